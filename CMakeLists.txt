@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.22)
+project(headrace VERSION 0.1.0 LANGUAGES CXX)
+
+set(HEADRACE_CUDA AUTO CACHE STRING "Build the Hopper back end: ON, OFF, or AUTO if there is a toolkit")
+option(HEADRACE_TESTS "Build the tests" OFF)
+option(HEADRACE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
+include(cmake/targets.cmake)
+
+# Each folder may include only the ones before it.
+foreach(folder isa graph ops compiler runtime llm)
+  add_subdirectory(src/${folder})
+endforeach()
+
+if(HEADRACE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

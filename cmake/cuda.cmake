@@ -1,0 +1,17 @@
+# Sets HEADRACE_HAS_CUDA, and enables the language if so.
+set(HEADRACE_HAS_CUDA OFF)
+if(HEADRACE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    # Only sm_90a machine code: plain compute_90 PTX cannot hold Hopper's own instructions.
+    set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+    set(CMAKE_CUDA_STANDARD 20)
+    set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+    enable_language(CUDA)
+    find_package(CUDAToolkit REQUIRED)
+    set(HEADRACE_HAS_CUDA ON)
+  elseif(NOT HEADRACE_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "HEADRACE_CUDA is ON, but nvcc was not found")
+  endif()
+endif()

@@ -1,0 +1,15 @@
+# What every target of ours shares.
+add_library(headrace_options INTERFACE)
+target_include_directories(headrace_options INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(headrace_options INTERFACE fmt::fmt-header-only)
+target_compile_options(headrace_options INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>
+  $<$<AND:$<BOOL:${HEADRACE_WERROR}>,$<COMPILE_LANGUAGE:CXX>>:-Werror>
+  $<$<AND:$<BOOL:${HEADRACE_WERROR}>,$<COMPILE_LANGUAGE:CUDA>>:--Werror=all-warnings>)
+
+# headrace_library(NAME SOURCES ... LINKS ...) makes the static library headrace_NAME.
+function(headrace_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
+  add_library(headrace_${name} STATIC ${ARG_SOURCES})
+  target_link_libraries(headrace_${name} PUBLIC headrace_options ${ARG_LINKS})
+endfunction()

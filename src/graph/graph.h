@@ -1,0 +1,81 @@
+// A tensor graph. Its nodes, evaluated in order, are the meaning of one step.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "isa/program.h"
+
+namespace headrace {
+
+class Op;
+
+/// A matrix in a graph: the number of the node that yields it.
+enum class Value : uint32_t {};
+
+/// A tensor that the caller supplies: its number in Graph::tensors().
+enum class TensorId : uint16_t {};
+
+struct Shape {
+  DType dtype = DType::kBf16;
+  uint32_t rows = 0, cols = 0;
+
+  bool operator==(const Shape&) const = default;
+};
+
+struct Plane {
+  TensorId tensor{};
+  uint32_t number = 0;
+};
+
+/// Where a result is written: into this step's copy of a tensor, or the next step's.
+struct Sink {
+  TensorId tensor{};
+  bool next = false;
+};
+
+struct Node {
+  std::string name;
+  Shape shape;
+  std::shared_ptr<const Op> op;  // null for a source, which stands for `plane`
+  std::vector<Value> inputs;
+  Plane plane;
+  std::vector<Sink> sinks;
+};
+
+/// Methods throw InputError for anything that would make the graph meaningless. Operators are added by
+/// the functions in ops/.
+class Graph {
+ public:
+  /// Declares a tensor that the caller supplies: a weight, a table, or state that operators update.
+  TensorId tensor(const std::string& name, const Layout& layout);
+  Value plane(TensorId tensor, uint32_t number);
+  /// Declares a tensor of one plane, and yields it.
+  Value input(const std::string& name, const Layout& layout) { return plane(tensor(name, layout), 0); }
+
+  /// Writes a computed value to a new output tensor.
+  void output(const std::string& name, Value value, uint32_t copies = 1);
+  /// Writes a computed value to the next step's copy of an input, which needs two copies or more.
+  void feed(Value input, Value value);
+
+  Value add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape);
+  /// Names a value in programs and reports. Like values of different layers should share a name.
+  Value named(const std::string& name, Value value);
+
+  const Node& operator[](Value value) const { return nodes_.at(static_cast<size_t>(value)); }
+  const TensorDecl& operator[](TensorId id) const { return tensors_.at(static_cast<size_t>(id)); }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<TensorDecl>& tensors() const { return tensors_; }
+
+ private:
+  TensorId declare(const std::string& name, Role role, const Layout& layout);
+  Node& computed(Value value, const char* purpose);
+
+  std::vector<Node> nodes_;
+  std::vector<TensorDecl> tensors_;
+  std::vector<Plane> updated_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,1 @@
+headrace_library(isa SOURCES program.cpp)

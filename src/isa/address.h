@@ -1,0 +1,77 @@
+// How a control unit turns a memory µop into coordinates. Both back ends run this code.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/layout.h"
+#include "isa/uop.h"
+
+namespace headrace {
+
+/// Where a region starts, with the registers applied.
+struct Origin {
+  uint32_t plane, row, col;
+  bool valid;  // the region is inside the tensor and starts on a granule, or on a line if it is tiled
+};
+
+HEADRACE_PORTABLE bool takes_slots(Opcode opcode) {
+  return opcode == Opcode::kLoadTiles || opcode == Opcode::kLoadPages;
+}
+
+/// An indexed µop has `row` 0; its unit checks the rows that the index gives.
+template <class Registers>
+HEADRACE_PORTABLE Origin origin_of(Opcode opcode, const MemoryFields& fields, const Layout& layout,
+                                   const Registers& registers) {
+  const int64_t plane = fields.plane + int64_t{fields.plane_scale} * registers.get(fields.plane_reg);
+  const int64_t row = int64_t{fields.row} + registers.get(fields.row_reg);
+  const int64_t col = int64_t{fields.col} + registers.get(fields.col_reg);
+  const uint32_t alignment = takes_slots(opcode) ? kLineBytes : kGranuleBytes;
+  const bool valid = plane >= 0 && plane < layout.planes && row >= 0 &&
+                     (fields.index != kNone || row + fields.rows <= layout.rows) && col >= 0 &&
+                     col + fields.cols <= layout.cols && (col * bytes_of(layout.dtype) & (alignment - 1)) == 0;
+  return {static_cast<uint32_t>(plane), static_cast<uint32_t>(row), static_cast<uint32_t>(col), valid};
+}
+
+/// The pages that hold positions [first, last). Negative positions hold nothing.
+struct PageRange {
+  uint32_t first, count;
+};
+
+HEADRACE_PORTABLE PageRange pages_of(int32_t first, int32_t last, uint32_t page_rows) {
+  if (first < 0) first = 0;
+  if (last <= first) return {0, 0};
+  const uint32_t first_page = static_cast<uint32_t>(first) / page_rows;
+  return {first_page, ceil_div(static_cast<uint32_t>(last), page_rows) - first_page};
+}
+
+/// Steps through the tiles of a load.tiles µop, in the order in which they enter the queue.
+/// `block` is a multiple of the tile's height.
+class TileWalk {
+ public:
+  HEADRACE_PORTABLE TileWalk(const MemoryFields& fields, TileShape tile)
+      : rows_(fields.rows), cols_(fields.cols), block_(fields.block), tile_(tile) {}
+
+  HEADRACE_PORTABLE uint32_t count() const { return ceil_div(rows_, tile_.rows) * ceil_div(cols_, tile_.cols); }
+
+  /// The current tile's corner, relative to the region's.
+  HEADRACE_PORTABLE uint32_t row() const { return row_; }
+  HEADRACE_PORTABLE uint32_t col() const { return col_; }
+
+  HEADRACE_PORTABLE void advance() {
+    row_ += tile_.rows;
+    if (row_ < rows_ && row_ < block_row_ + block_) return;
+    col_ += tile_.cols;
+    if (col_ >= cols_) {
+      col_ = 0;
+      block_row_ += block_;
+    }
+    row_ = block_row_;
+  }
+
+ private:
+  uint32_t rows_, cols_, block_;
+  TileShape tile_;
+  uint32_t block_row_ = 0, row_ = 0, col_ = 0;
+};
+
+}  // namespace headrace

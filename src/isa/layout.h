@@ -1,0 +1,38 @@
+// How a tensor lies in global memory.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/machine.h"
+#include "isa/scalar.h"
+
+namespace headrace {
+
+/// [copies][planes][rows][cols], row-major, each row padded to whole lines. The padding means nothing.
+/// Planes stack like tensors, such as one weight of every layer, so that a loop can step through them.
+/// Step s uses copy s % copies, which lets the host write and read ahead of and behind a running launch.
+struct Layout {
+  DType dtype = DType::kBf16;
+  uint32_t copies = 1;  // a power of two
+  uint32_t planes = 1, rows = 1, cols = 1;
+
+  HEADRACE_PORTABLE uint32_t pitch() const { return round_up(cols * bytes_of(dtype), kLineBytes); }
+  HEADRACE_PORTABLE uint64_t total_rows() const { return uint64_t{copies} * planes * rows; }
+  HEADRACE_PORTABLE uint64_t bytes() const { return total_rows() * pitch(); }
+
+  /// The number, among all total_rows(), of a plane's first row in a step.
+  HEADRACE_PORTABLE uint64_t first_row(uint64_t step, uint32_t plane) const {
+    return ((step & (copies - 1)) * planes + plane) * rows;
+  }
+
+  bool operator==(const Layout&) const = default;
+};
+
+/// The piece of a tensor that fills one slot. Where a tile overhangs its tensor, its content is arbitrary.
+struct TileShape {
+  uint32_t rows = 0, cols = 0;
+
+  bool operator==(const TileShape&) const = default;
+};
+
+}  // namespace headrace

@@ -1,0 +1,45 @@
+// The fixed dimensions of the virtual machine, and the ones that a device chooses.
+#pragma once
+
+#include <cstdint>
+
+namespace headrace {
+
+constexpr uint32_t kRegisters = 16;    // per control unit, 32 bits, signed; r0 is always zero
+constexpr uint32_t kLoadUnits = 5;     // a load runs on unit `flow % kLoadUnits`
+constexpr uint32_t kMaxStreams = 2;    // execution streams of a core, each with its own store unit
+constexpr uint32_t kQueueEntries = 32; // loads sent to one stream and not yet released by it
+constexpr uint32_t kUnitDepth = 8;     // µops that may wait at one load or store unit
+constexpr uint32_t kMaxSlots = 32;     // one bit each in the allocator's vote
+constexpr uint32_t kComputeWarps = 8;  // both execution units together
+
+constexpr uint32_t kGranuleBytes = 16;  // memory µops move whole granules
+constexpr uint32_t kLineBytes = 128;    // tensor rows start on lines, and tiles are whole lines wide
+constexpr uint32_t kTileBytes = 16384;  // the largest tile that a handler takes
+
+/// Shared memory that a Hopper core keeps for its queues and its code.
+constexpr uint32_t kRuntimeBytes = 13 * 1024;
+
+/// The word that a handoff buffer holds until it is written, and what a store writes in its place.
+/// Both are NaN as f32 and as two bf16.
+constexpr uint32_t kUnwritten = 0xFFFFFFFF;
+constexpr uint32_t kWrittenNan = 0x7FFF7FFF;
+
+/// What the compiler needs to know of a device.
+struct Machine {
+  uint32_t cores = 1;
+  uint32_t local_bytes = 0;      // per core, for slots and the arena together
+  uint32_t in_flight_bytes = 0;  // per load unit: enough to fill the memory system, and no more
+  uint32_t streams = 1;          // 1: the execution units work together; 2: each runs its own stream
+
+  /// An H100 or H200, which has 132 SMs unless it is a cut-down part.
+  static Machine hopper(uint32_t sms = 132, uint32_t shared_bytes = 227 * 1024) {
+    return {.cores = sms, .local_bytes = shared_bytes - kRuntimeBytes, .in_flight_bytes = 3 * kTileBytes};
+  }
+
+  static Machine cpu(uint32_t threads) {
+    return {.cores = threads, .local_bytes = 768 * 1024, .in_flight_bytes = 8 * kTileBytes};
+  }
+};
+
+}  // namespace headrace

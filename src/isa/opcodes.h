@@ -1,0 +1,88 @@
+// The one opcode table. A row gives the enumerator, the mnemonic, the unit that runs the µop, and
+// the fields of uop.h that it uses, as the text form lists them. `name:field` renames a field.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "isa/scalar.h"
+
+// clang-format off
+#define HEADRACE_OPCODES(X)                                                                              \
+  /* region -> place. With `index`, row i is row index[index_row + i][0] of the plane. */                \
+  X(kLoad,         "load",          kLoad,    "region to:place index wait after flow")                   \
+  /* Likewise, but rereads the region until none of its words is kUnwritten. */                          \
+  X(kLoadHandoff,  "load.handoff",  kLoad,    "region to:place after flow")                              \
+  /* region -> a run of slots, a tile each: by blocks of `block` rows, then columns, then rows. */       \
+  X(kLoadTiles,    "load.tiles",    kLoad,    "region block wait after flow")                            \
+  /* The pages that hold positions [first, last) -> a run of slots. A page is as tall as a tile, and */  \
+  /* page p is tile-row index[index_row][p] of the plane. The region is one tile wide. */                \
+  X(kLoadPages,    "load.pages",    kLoad,    "region index first last wait after flow")                 \
+  /* A hint that the region will be loaded soon. */                                                      \
+  X(kPrefetch,     "prefetch",      kLoad,    "region flow")                                             \
+  /* place -> region, indexed as in `load`. */                                                           \
+  X(kStore,        "store",         kStore,   "region from:place index next signal flow")                \
+  /* Likewise, never writing kUnwritten, and marks the region unwritten in the next step's copy. */      \
+  X(kStoreHandoff, "store.handoff", kStore,   "region from:place flow")                                  \
+                                                                                                         \
+  /* Elementwise over [rows, cols], in float32; each operand is bf16 or f32. `copy` also takes i32. */   \
+  X(kCopy,         "copy",          kCompute, "out a rows cols")                                         \
+  X(kAdd,          "add",           kCompute, "out a b rows cols")                                       \
+  X(kMul,          "mul",           kCompute, "out a b rows cols")                                       \
+  X(kSwiglu,       "swiglu",        kCompute, "out gate:a up:b rows cols")                               \
+  /* The remaining compute µops are defined in ops/NAME/op.h. */                                         \
+  X(kRmsNorm,      "rms_norm",      kCompute, "out x:a weight:b scratch rows cols group:depth eps:scalar") \
+  X(kRope,         "rope",          kCompute, "out x:a positions:b frequencies:c rows cols head:depth")  \
+  X(kMatvec,       "matvec",        kCompute, "out x:a scratch rows cols k:depth block streamed")        \
+  X(kAttention,    "attention",     kCompute, "out q:a k:b v:c scratch fresh:rows cols head:depth scale:scalar first last") \
+  X(kSample,       "sample",        kCompute, "out settings:a position:b scratch cols passes:last")      \
+                                                                                                         \
+  /* Runs the µops up to its `end` with dst = 0, 1, ... while dst < operand. */                          \
+  X(kLoop,         "loop",          kControl, "dst operand")                                             \
+  X(kEnd,          "end",           kControl, "")                                                        \
+  /* Skips to the innermost loop's next iteration if `src compare operand` holds. */                     \
+  X(kContinueIf,   "continue_if",   kControl, "src compare operand")                                     \
+  /* dst = src OP operand, wrapping. Division truncates, and gives 0 where it is undefined. */           \
+  X(kIadd,         "iadd",          kControl, "dst src operand")                                         \
+  X(kIsub,         "isub",          kControl, "dst src operand")                                         \
+  X(kImul,         "imul",          kControl, "dst src operand")                                         \
+  X(kIdiv,         "idiv",          kControl, "dst src operand")                                         \
+  X(kImin,         "imin",          kControl, "dst src operand")                                         \
+  X(kImax,         "imax",          kControl, "dst src operand")                                         \
+  /* dst = table[row + src][col], from an i32 tensor that no µop stores to. */                           \
+  X(kRead,         "read",          kControl, "dst element")
+// clang-format on
+
+namespace headrace {
+
+enum class UopKind : uint8_t { kLoad, kStore, kCompute, kControl };
+
+#define HEADRACE_ENUMERATOR(name, mnemonic, kind, fields) name,
+enum class Opcode : uint8_t { HEADRACE_OPCODES(HEADRACE_ENUMERATOR) };
+#undef HEADRACE_ENUMERATOR
+
+struct OpcodeInfo {
+  Opcode opcode;
+  std::string_view mnemonic;
+  UopKind kind;
+  std::string_view fields;
+};
+
+#define HEADRACE_ROW(name, mnemonic, kind, fields) OpcodeInfo{Opcode::name, mnemonic, UopKind::kind, fields},
+inline constexpr std::array kOpcodes{HEADRACE_OPCODES(HEADRACE_ROW)};
+#undef HEADRACE_ROW
+
+constexpr const OpcodeInfo& info_of(Opcode opcode) { return kOpcodes[static_cast<size_t>(opcode)]; }
+
+/// The table's `kind` column, packed into a word so that device code needs no lookup in memory.
+HEADRACE_PORTABLE constexpr UopKind kind_of(Opcode opcode) {
+#define HEADRACE_KIND(name, mnemonic, kind, fields) \
+  | static_cast<uint64_t>(UopKind::kind) << 2 * static_cast<uint32_t>(Opcode::name)
+  constexpr uint64_t kKinds = 0 HEADRACE_OPCODES(HEADRACE_KIND);
+#undef HEADRACE_KIND
+  return static_cast<UopKind>(kKinds >> 2 * static_cast<uint32_t>(opcode) & 3);
+}
+static_assert(kOpcodes.size() <= 32, "kind_of packs two bits an opcode");
+
+}  // namespace headrace

@@ -1,0 +1,71 @@
+// A µop program: what one step does on every core.
+//
+// A launch runs the program for a number of steps, with the registers zeroed before each. A step
+// *closes* when every core's stores in it are done. Stores, and loads from or indexed by a tensor that
+// the program stores to, wait for the previous step to close. Other loads run ahead freely.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "isa/layout.h"
+#include "isa/uop.h"
+
+namespace headrace {
+
+enum class Role : uint8_t {
+  kInput,    // the caller supplies it: weights, tables, state
+  kOutput,   // the caller supplies it, and reads it afterwards
+  kScratch,  // the runtime supplies it
+  kHandoff,  // the runtime supplies it in two copies, with every word kUnwritten
+};
+
+struct TensorDecl {
+  std::string name;
+  Role role = Role::kInput;
+  Layout layout{};
+  TileShape tile{};  // empty unless load.tiles or load.pages reads it
+
+  bool operator==(const TensorDecl&) const = default;
+};
+
+/// One counter for each plane. Counters only grow: in step s, one is complete at (s + 1) * signals.
+struct Dependency {
+  std::string name;
+  uint32_t planes = 1;
+  uint32_t signals = 1;
+
+  bool operator==(const Dependency&) const = default;
+};
+
+struct CoreProgram {
+  std::vector<Uop> memory;
+  std::vector<std::vector<Uop>> compute;  // one for each of Program::streams
+
+  bool operator==(const CoreProgram&) const = default;
+};
+
+struct Program {
+  uint32_t slots = 0;
+  uint32_t slot_bytes = kTileBytes;
+  uint32_t arena_bytes = 0;
+  uint32_t in_flight_bytes = 0;  // the most that a load unit has requested for slots and not yet received
+  uint32_t streams = 1;
+  uint32_t cluster = 1;  // cores that are scheduled together
+  std::vector<TensorDecl> tensors;
+  std::vector<Dependency> dependencies;
+  std::vector<CoreProgram> cores;
+
+  bool operator==(const Program&) const = default;
+};
+
+/// Fills in the jumps of a stream's control µops, and gives each `end` its loop's dst and operand.
+/// Throws InputError if loops are unbalanced or a `continue_if` is outside them.
+void link_loops(std::span<Uop> stream);
+
+/// For each tensor, whether any µop stores to it.
+std::vector<bool> stored_tensors(const Program& program);
+
+}  // namespace headrace

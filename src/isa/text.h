@@ -1,0 +1,19 @@
+// The text form of a program, which reads back to the same words.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "isa/program.h"
+
+namespace headrace {
+
+std::string to_text(const Program& program);
+
+/// One µop's line, without indentation.
+std::string to_text(const Program& program, const Uop& uop);
+
+/// Reads and validates a program. Throws InputError, with a message that starts `source:line:`.
+Program parse_program(std::string_view text, std::string_view source);
+
+}  // namespace headrace

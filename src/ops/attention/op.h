@@ -1,0 +1,40 @@
+// The µop: one row's attention for up to kAttentionMaxHeads query heads that share a KV head.
+// q and out are [1, cols], with `head` columns (64 or 128) a head; all operands are bf16. The keys are
+//   - the cached positions [r(first), r(last)), which arrive as the attention_tile(head) tiles of
+//     pages_of(first, last); what those pages hold outside the range must not affect the result; and
+//   - the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which this step computed.
+// Scores are q . k * scale. They, the softmax and the sums are float32.
+#pragma once
+
+#include <cstdint>
+
+#include "graph/graph.h"
+
+namespace headrace::ops {
+
+/// A paged KV cache and the tables that place a step's rows in it. All are inputs of the graph.
+struct KvCache {
+  /// bf16 [pages * attention_tile(head).rows, kv_heads * 2 * head]. A row is a position: for each KV
+  /// head, its key and then its value.
+  Value data;
+  Value pages;      // i32 [rows / span, most pages of a sequence]: each sequence's pages, in order
+  Value positions;  // i32 [rows, 1]: each row's position in its sequence
+  Value slots;      // i32 [rows, 1]: the row of `data` that takes each row's key and value
+};
+
+struct AttentionOptions {
+  uint32_t head = 0;
+  uint32_t window = 0;  // a query sees this many keys, its own included; 0 means all
+  /// Each run of `span` rows (at most kAttentionMaxFresh) holds consecutive positions of one sequence.
+  uint32_t span = 1;
+};
+
+/// Causal attention of q [rows, heads * head] over the cache and over this step's k and v
+/// [rows, kv_heads * head], scaled by 1 / sqrt(head). It reads only positions from before this step.
+Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const AttentionOptions& options);
+
+/// Writes k and v to the cache. It comes after the plane's last use in the graph. The slots must be
+/// distinct, and none may hold a position that this step attends to.
+void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head);
+
+}  // namespace headrace::ops

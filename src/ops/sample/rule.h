@@ -1,0 +1,86 @@
+// How a token is drawn, in pieces that both back ends share.
+//
+// The draw is the argmax of logit / temperature plus Gumbel noise, over the tokens that the filters keep.
+// The noise is a hash of seed, position and token, so the result does not depend on how the work is
+// split. Ties go to the lowest id.
+//
+// A filter keeps the tokens up to some *depth*: the distance below the largest scaled logit, in fixed
+// point. It finds that depth from two histograms, of the depth's upper and then its lower bits, weighted
+// by count for top-k and by probability for top-p. Weights are integers, so their sums have no order.
+// Tokens of equal depth stay or go together. The passes over the logits are:
+//   the largest logit, if there is a filter; two for top-k; two for top-p, over what top-k kept; the draw.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "isa/footprint.h"
+
+namespace headrace::ops {
+
+constexpr int32_t kNoToken = -1;
+
+struct SampleSettings {
+  uint32_t passes = 1;    // see sample_settings()
+  float temperature = 0;  // 0: greedy
+  uint32_t top_k = 0;     // 0: off
+  float top_p = 1;        // 1: off
+  uint64_t seed = 0;
+  uint64_t unused = 0;
+
+  HEADRACE_PORTABLE bool has_top_k() const { return top_k > 0; }
+  HEADRACE_PORTABLE bool has_top_p() const { return top_p < 1; }
+};
+static_assert(sizeof(SampleSettings) == kSampleSettingsWords * 4);
+
+/// Settings with the number of passes that they need.
+inline SampleSettings sample_settings(float temperature, uint32_t top_k, float top_p, uint64_t seed) {
+  constexpr float kColdest = 1e-6F;  // below it a scaled logit could overflow, and the draw is greedy anyway
+  if (temperature < kColdest || top_k == 1) return {};
+  SampleSettings settings{.temperature = temperature, .top_k = top_k, .top_p = top_p, .seed = seed};
+  const uint32_t filters = uint32_t{settings.has_top_k()} + uint32_t{settings.has_top_p()};
+  settings.passes = filters == 0 ? 1 : 2 + 2 * filters;
+  return settings;
+}
+
+enum class SamplePass : uint8_t { kLargest, kCountCoarse, kCountFine, kMassCoarse, kMassFine, kDraw };
+
+/// What pass number `pass` of `passes` does. The last one always draws.
+HEADRACE_PORTABLE SamplePass sample_pass(const SampleSettings& settings, int32_t pass, int32_t passes) {
+  if (pass == passes - 1) return SamplePass::kDraw;
+  if (pass == 0) return SamplePass::kLargest;
+  if (pass <= 2 && settings.has_top_k()) return pass == 1 ? SamplePass::kCountCoarse : SamplePass::kCountFine;
+  return pass % 2 == 1 ? SamplePass::kMassCoarse : SamplePass::kMassFine;
+}
+
+constexpr uint32_t kSampleBinBits = 11;
+constexpr uint32_t kSampleBins = 1U << kSampleBinBits;
+constexpr uint32_t kDeepest = kSampleBins * kSampleBins - 1;  // e^-32 of the likeliest token, or less
+constexpr float kDepthsPerNat = (kDeepest + 1) / 32.0F;
+
+HEADRACE_PORTABLE uint32_t depth_of(float logit, float largest, float inverse_temperature) {
+  return static_cast<uint32_t>(fmaxf(0, fminf((largest - logit) * inverse_temperature * kDepthsPerNat, kDeepest)));
+}
+
+/// A token's probability relative to the likeliest one's, in units of 2^-31.
+HEADRACE_PORTABLE uint32_t mass_at(uint32_t depth) {
+  return static_cast<uint32_t>(exp2f(31 - static_cast<float>(depth) * (1.44269504F / kDepthsPerNat)));
+}
+
+/// The weight that top-p must reach out of `total`. A filter keeps the least depth at which the running
+/// sum of weights reaches its goal, or every depth if none does. Top-k's goal is k.
+HEADRACE_PORTABLE uint64_t mass_goal(uint64_t total, float top_p) {
+  return static_cast<uint64_t>(static_cast<double>(total) * top_p) + 1;
+}
+
+HEADRACE_PORTABLE uint64_t noise_key(uint64_t seed, int32_t position) {
+  return mix(mix(seed) + static_cast<uint32_t>(position));
+}
+
+HEADRACE_PORTABLE float gumbel_noise(uint64_t key, uint32_t token) {
+  // The draws that win have `tail` near zero, where it keeps all of its 32 bits.
+  const float tail = (static_cast<float>(static_cast<uint32_t>(mix(key + token) >> 32)) + 0.5F) * 0x1p-32F;
+  return -logf(-log1pf(-fminf(tail, 0x1.fffffep-1F)));
+}
+
+}  // namespace headrace::ops

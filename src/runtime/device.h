@@ -1,0 +1,122 @@
+// The interface that both back ends implement. One thread at a time may use a device and its objects,
+// and the device must outlive them.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "isa/program.h"
+
+namespace headrace {
+
+enum class Residence : uint8_t {
+  kDevice,
+  kHost,  // small results that the host reads while later steps run
+};
+
+/// A tensor's storage, zeroed at first. Rows are numbered as in Layout::first_row, and on the host's
+/// side they are dense: `data` holds a whole number of rows with no padding.
+class Buffer {
+ public:
+  explicit Buffer(const Layout& layout) : layout_(layout) {}
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  virtual ~Buffer() = default;
+
+  const Layout& layout() const { return layout_; }
+
+  /// Takes effect after the launches already queued and before later ones. `data` is free on return,
+  /// and a small write does not wait for the device.
+  virtual void write(uint64_t first_row, std::span<const std::byte> data) = 0;
+
+  /// From Residence::kDevice, waits for the queued launches. From kHost it does not wait, and sees
+  /// every step that Executable::wait has reported closed.
+  virtual void read(uint64_t first_row, std::span<std::byte> data) = 0;
+
+  /// Fills a bf16 or f32 tensor, on the device, with random_value() of each element's number.
+  virtual void fill_random(uint64_t seed, float mean, float deviation) = 0;
+
+ private:
+  Layout layout_;
+};
+
+/// Uniform, with the given mean and standard deviation, and never exactly the mean.
+HEADRACE_PORTABLE float random_value(uint64_t seed, uint64_t element, float mean, float deviation) {
+  const auto odd = static_cast<int32_t>(mix(mix(seed) + element) >> 40 | 1) - (1 << 23);
+  return mean + deviation * 1.7320508F * 0x1p-23F * static_cast<float>(odd);
+}
+
+/// The buffers of a program's input and output tensors, by name. Others may be present too.
+using Bindings = std::map<std::string, std::shared_ptr<Buffer>, std::less<>>;
+
+/// A program on a device. Steps are numbered from zero, across launches, until it is reset by a
+/// failure or by cancel(). A reset leaves the bound buffers as they are, and the device usable.
+class Executable {
+ public:
+  Executable() = default;
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
+  /// Cancels whatever still runs.
+  virtual ~Executable() = default;
+
+  /// Queues a launch and returns. A device runs its launches in order.
+  virtual void launch(uint32_t steps) = 0;
+
+  /// The number of steps queued so far, which is the number of the next launch's first step.
+  virtual uint64_t launched() const = 0;
+
+  /// Waits until `steps` steps have closed or `patience` runs out, and says whether they have.
+  /// If the program failed before that, resets it and throws DeviceError with the report.
+  virtual bool wait(uint64_t steps, std::chrono::milliseconds patience) = 0;
+
+  /// Ends the queued launches early, waits for them to leave, and resets. Returns the report of what
+  /// each unit was waiting for, which is empty if nothing was running.
+  virtual std::string cancel() = 0;
+
+  /// Runs `steps` more steps to their end.
+  void run(uint32_t steps) {
+    launch(steps);
+    while (!wait(launched(), std::chrono::seconds(1))) {
+    }
+  }
+};
+
+struct LoadOptions {
+  /// A unit that waits longer than this for one thing ends the launch.
+  std::chrono::milliseconds deadline = std::chrono::seconds(20);
+};
+
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  /// "cpu" or "cuda:N".
+  virtual std::string id() const = 0;
+  /// The card's or processor's own name.
+  virtual std::string name() const = 0;
+  virtual Machine machine() const = 0;
+
+  /// What could still be allocated, and what this device's live buffers and executables take.
+  virtual uint64_t free_bytes() const = 0;
+  virtual uint64_t allocated_bytes() const = 0;
+
+  /// Throws InputError if there is no room.
+  virtual std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) = 0;
+
+  /// Throws InputError if the program is invalid, does not fit the device, or lacks a buffer.
+  virtual std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
+                                           const LoadOptions& options) = 0;
+
+  /// Measures the rate, in bytes a second, at which all cores together can read memory.
+  virtual double measure_read_ceiling() = 0;
+};
+
+}  // namespace headrace

@@ -1,0 +1,49 @@
+// What the units of a launch that ended early were doing.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "isa/program.h"
+
+namespace headrace {
+
+/// The units of a core, in the order in which their records are kept.
+constexpr uint32_t kControlUnit = 0;
+constexpr uint32_t kFirstLoadUnit = 1;
+constexpr uint32_t kFirstStoreUnit = kFirstLoadUnit + kLoadUnits;
+constexpr uint32_t kFirstComputeUnit = kFirstStoreUnit + kMaxStreams;
+constexpr uint32_t kUnitsPerCore = kFirstComputeUnit + kMaxStreams;
+
+/// Ordered so that a later one is the likelier cause of an earlier one.
+enum class Obstacle : uint8_t {
+  kNothing,       // the unit was idle, running or finished
+  kRoom,          // control unit: space in a load or store unit's queue
+  kSlot,          // control or load unit: a free slot or queue entry
+  kCopy,          // load unit: an earlier copy, to keep the cap on bytes in flight
+  kStore,         // load unit: the store named by `after`
+  kPreviousStep,  // the closing of the previous step
+  kLoop,          // still in a loop when the launch was ended
+  kResult,        // store unit: the compute stream's token
+  kOperand,       // compute stream: the next entry of its queue
+  kHandoff,       // load unit: words that are still unwritten
+  kCounter,       // load unit: a dependency; `seen` of `wanted` signals in this step
+  kBadAddress,    // a fault: registers put the region outside its tensor, or off its alignment
+  kBadIndex,      // a fault: the index `seen` is not below `wanted`
+};
+
+struct UnitRecord {
+  Obstacle obstacle = Obstacle::kNothing;
+  uint32_t pc = 0;  // in the memory stream, or for a compute unit in its own
+  uint32_t step = 0;
+  int32_t seen = 0, wanted = 0;
+};
+
+enum class Ending : uint32_t { kRunning, kDeadline, kFault, kCancelled };
+
+/// A few lines for a person: why the launch ended, and which core and µop waited for what, likeliest
+/// causes first. `records` has kUnitsPerCore entries for each core.
+std::string describe(const Program& program, Ending ending, std::span<const UnitRecord> records);
+
+}  // namespace headrace
