@@ -1,0 +1,95 @@
+// A language model, from token ids to token ids.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "headrace/error.h"
+
+namespace headrace {
+
+/// LLMOptions::interrupted returned true. The message reports what each unit of the device was waiting
+/// for, and is empty if nothing was running.
+class Interrupted : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct LLMOptions {
+  std::string device = "auto";  // "auto", "cpu", "cuda" or "cuda:N"
+  uint32_t threads = 0;         // on the CPU; 0: one for each core
+  uint32_t max_context = 0;     // tokens, prompt and output together; 0: as many as fit
+  uint64_t kv_memory = 0;       // the most bytes for the KV cache; 0: a share of what is free
+  bool random_weights = false;  // read no weights, and make them up on the device
+  /// Called on the calling thread at least every 50 ms while weights load or tokens are computed. If it
+  /// returns true, the work is cancelled and Interrupted is thrown.
+  std::function<bool()> interrupted;
+};
+
+/// Sampling settings that are left empty come from generation_config.json.
+struct GenerateOptions {
+  std::optional<uint32_t> max_tokens;  // empty: until the context is full
+  std::optional<float> temperature;    // 0: greedy
+  std::optional<uint32_t> top_k;       // 0: off
+  std::optional<float> top_p;          // 1: off
+  std::optional<uint64_t> seed;        // empty: a new one for each call
+  std::vector<int32_t> stop_tokens;    // end tokens besides the checkpoint's, such as the tokenizer's
+  bool ignore_eos = false;             // disables both kinds of end token
+  bool logits = false;                 // fill Generation::logits, at some cost in speed
+};
+
+enum class FinishReason : uint8_t {
+  kStop,       // the last token is an end token
+  kLength,     // max_tokens or the context was reached
+  kCancelled,  // the callback of stream() returned false
+};
+
+struct Generation {
+  std::vector<int32_t> tokens;
+  FinishReason finish_reason = FinishReason::kLength;
+  std::vector<float> logits;   // [tokens.size(), vocab_size], before temperature and filters
+  uint32_t cached_tokens = 0;  // how much of the prompt was already in the KV cache
+};
+
+struct LLMInfo {
+  std::string device;       // "cpu" or "cuda:N"
+  std::string device_name;  // the card's or processor's own
+  std::string passed_over;  // why "auto" took no GPU; empty if it took one or was not asked
+  uint32_t vocab_size = 0;
+  uint32_t max_context = 0;
+  std::vector<std::string> notices;  // where results may differ from the checkpoint's, a sentence each
+};
+
+/// One model on one device, for one thread at a time. It keeps its KV cache between calls and computes
+/// only the part of a prompt that differs from the previous prompt and output. It stays usable after
+/// InputError, DeviceError, Interrupted, or an exception from a callback.
+class LLM {
+ public:
+  /// `folder` holds config.json and safetensors files, as on the Hugging Face hub.
+  explicit LLM(const std::filesystem::path& folder, const LLMOptions& options = {});
+  LLM(LLM&&) noexcept;
+  LLM& operator=(LLM&&) noexcept;
+  ~LLM();
+
+  const LLMInfo& info() const;
+
+  Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options = {});
+
+  /// Like generate(), and passes each token to `on_token` as soon as it is drawn, an end token included.
+  /// `on_token` returns whether to go on.
+  Generation stream(std::span<const int32_t> prompt, const GenerateOptions& options,
+                    const std::function<bool(int32_t)>& on_token);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,32 @@
+// What config.json says of a model's shape.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace headrace::llm {
+
+struct Config {
+  std::string model_type;
+  uint32_t vocab = 0, hidden = 0, intermediate = 0, layers = 0;
+  uint32_t heads = 0, kv_heads = 0, head = 0;
+  uint32_t max_positions = 0;
+  float norm_eps = 0;
+  bool tied = false;  // the embedding table is also the output head
+  bool qkv_bias = false, output_bias = false, mlp_bias = false;
+  bool qk_norm = false;
+  std::vector<uint32_t> windows;        // for each layer, the keys that a query sees; 0 means all
+  std::vector<float> rope_frequencies;  // [head / 2], in radians a position, with any scaling applied
+};
+
+/// Absent keys take the defaults of transformers for that architecture. Throws InputError, with a
+/// message that starts `source:` and names the key, for any model that we would not compute rightly.
+Config parse_config(std::string_view text, std::string_view source);
+
+/// Reads `folder`/config.json, and no other file.
+Config read_config(const std::filesystem::path& folder);
+
+}  // namespace headrace::llm

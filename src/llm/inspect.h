@@ -1,0 +1,40 @@
+// Ways to look at a model other than generating from it: its program, its speed and its logits.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "headrace/llm.h"
+#include "isa/program.h"
+#include "llm/config.h"
+
+namespace headrace::llm {
+
+/// The decode step of `batch` sequences, with a KV cache of up to 4,096 positions for each.
+Program compile_decode(const Config& config, const Machine& machine, uint32_t batch);
+
+struct DecodeBench {
+  double ms_per_step = 0;
+  uint64_t bytes_per_step = 0;   // the weights and cached positions that the average step must read
+  double read_ceiling_gb_s = 0;  // measured in the same run
+  uint64_t allocated_bytes = 0;  // everything on the device, which includes the next two
+  uint64_t weight_bytes = 0, kv_bytes = 0;  // without padding; the cache's is its whole capacity
+  LLMInfo info;
+};
+
+constexpr uint32_t kBenchSteps = 128;
+
+/// Times kBenchSteps consecutive steps of `batch` sequences by the host's clock, sampling and token
+/// delivery included. They are centred on position `context`, or start at 0 if that is too near.
+DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options, uint32_t batch,
+                         uint32_t context);
+
+/// Feeds `tokens` to the model: the first `prefilled` as a prompt, and each other through a decode step.
+/// Returns those steps' logits, [tokens.size() - prefilled, vocab].
+std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,
+                                 std::span<const int32_t> tokens, uint32_t prefilled);
+
+}  // namespace headrace::llm
