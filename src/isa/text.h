@@ -1,12 +1,17 @@
 // The text form of a program, which reads back to the same words.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
 #include "isa/program.h"
 
 namespace headrace {
+
+/// A program's first line is these two.
+constexpr std::string_view kTextMagic = "headrace-program";
+constexpr uint32_t kTextVersion = 1;
 
 std::string to_text(const Program& program);
 

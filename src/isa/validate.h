@@ -1,5 +1,10 @@
 #pragma once
 
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <string>
+
 #include "isa/program.h"
 
 namespace headrace {
@@ -9,5 +14,24 @@ namespace headrace {
 /// registers and indices, a valid program cannot touch memory that is not its own. It can still stall,
 /// race or compute nonsense.
 void validate(const Program& program);
+
+/// A part of a program that has a line of its own in the text form.
+struct Site {
+  enum class Part : uint8_t { kProgram, kSetting, kTensor, kDependency, kMemory, kCompute };
+
+  Part part = Part::kProgram;
+  uint32_t core = 0, stream = 0;
+  uint32_t index = 0;  // in kSettings, among the tensors or dependencies, or in the stream
+
+  auto operator<=>(const Site&) const = default;
+};
+
+struct Flaw {
+  Site site;
+  std::string message;
+};
+
+/// What validate() would refuse, for a caller that has its own way to say where.
+std::optional<Flaw> find_flaw(const Program& program);
 
 }  // namespace headrace

@@ -1,0 +1,158 @@
+#include "isa/operands.h"
+
+#include <algorithm>
+#include <cstddef>
+
+#include "isa/fields.h"
+#include "isa/footprint.h"
+#include "isa/limits.h"
+#include "isa/require.h"
+
+namespace headrace {
+namespace {
+
+/// Collects the operands of one compute µop, under the names that the opcode table gives them.
+class Signature {
+ public:
+  using Types = std::initializer_list<DType>;
+
+  explicit Signature(const Uop& uop) : uop_(uop) {}
+
+  /// Requires that `value`, a field of the µop, is a multiple of `step` in [step, most].
+  void size(const uint32_t& value, uint32_t most, uint32_t step = 1) const {
+    require(value >= step && value <= most, "`{}` is {}, but must be from {} to {}", key_of(&value), value,
+            step, most);
+    require(value % step == 0, "`{}` is {}, but must be a multiple of {}", key_of(&value), value, step);
+  }
+
+  void writes(const Place& place, Types types, uint32_t rows, uint32_t cols) {
+    add(place, types, rows, cols, Access::kWrite);
+  }
+
+  void reads(const Place& place, Types types, uint32_t rows, uint32_t cols) {
+    add(place, types, rows, cols, Access::kRead);
+  }
+
+  void scratch(uint32_t bytes) {
+    require(uop_.compute.scratch.pitch() == 0, "`scratch` takes no pitch");
+    add(uop_.compute.scratch, {DType::kF32}, 1, bytes / 4, Access::kScratch);
+  }
+
+  std::vector<Operand> take() { return std::move(operands_); }
+
+ private:
+  void add(const Place& place, Types types, uint32_t rows, uint32_t cols, Access access) {
+    if (std::ranges::find(types, place.dtype()) == types.end()) {
+      std::vector<const char*> names;
+      for (const DType type : types) names.push_back(name_of(type));
+      refuse("`{}` is {}, but must be {}", key_of(&place), name_of(place.dtype()), fmt::join(names, " or "));
+    }
+    operands_.push_back({key_of(&place), place, rows, cols, access});
+  }
+
+  std::string_view key_of(const void* member) const {
+    const auto offset = static_cast<const std::byte*>(member) - reinterpret_cast<const std::byte*>(&uop_);
+    const auto fields = fields_of(uop_.opcode);
+    const auto field = std::ranges::find(fields, offset, &Field::offset);
+    ensure(field != fields.end(), "a signature uses only its opcode's fields");
+    return field->key;
+  }
+
+  const Uop& uop_;
+  std::vector<Operand> operands_;
+};
+
+constexpr Signature::Types kReal{DType::kBf16, DType::kF32};
+constexpr Signature::Types kBf16{DType::kBf16};
+constexpr Signature::Types kF32{DType::kF32};
+constexpr Signature::Types kI32{DType::kI32};
+
+/// `out` and the first operand, both [rows, cols].
+void unary(Signature& s, const ComputeFields& f, Signature::Types types = kReal) {
+  s.size(f.rows, kMaxRows);
+  s.size(f.cols, kMaxCols);
+  s.writes(f.out, types, f.rows, f.cols);
+  s.reads(f.a, types, f.rows, f.cols);
+}
+
+void binary(Signature& s, const ComputeFields& f) {
+  unary(s, f);
+  s.reads(f.b, kReal, f.rows, f.cols);
+}
+
+void rms_norm(Signature& s, const ComputeFields& f) {
+  unary(s, f);
+  s.size(f.depth, f.cols, f.depth == f.cols ? 1 : 8);
+  s.size(f.cols, kMaxCols, f.depth);
+  s.reads(f.b, kReal, 1, f.depth);
+  s.scratch(kRmsNormScratchBytes);
+}
+
+void rope(Signature& s, const ComputeFields& f) {
+  unary(s, f);
+  s.size(f.depth, kMaxCols, 16);
+  s.size(f.cols, kMaxCols, f.depth);
+  s.reads(f.b, kI32, f.rows, 1);
+  s.reads(f.c, kF32, 1, f.depth / 2);
+}
+
+void matvec(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMatvecMaxRows);
+  s.size(f.cols, kMaxCols);
+  s.size(f.depth, kMaxCols);
+  s.size(f.block, UINT16_MAX, kMatvecTileRows);  // as much as the field of load.tiles holds
+  s.writes(f.out, kReal, f.rows, f.cols);
+  if (f.streamed == 0) s.reads(f.a, kBf16, f.rows, f.depth);
+  s.scratch(matvec_scratch_bytes(f.rows, f.block));
+}
+
+void attention(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kAttentionMaxFresh);
+  s.size(f.depth, 128, 64);
+  s.size(f.cols, kAttentionMaxHeads * f.depth, f.depth);
+  s.writes(f.out, kBf16, 1, f.cols);
+  s.reads(f.a, kBf16, 1, f.cols);
+  s.reads(f.b, kBf16, f.rows, f.depth);
+  s.reads(f.c, kBf16, f.rows, f.depth);
+  s.scratch(attention_scratch_bytes(f.cols / f.depth, f.depth));
+}
+
+void sample(Signature& s, const ComputeFields& f) {
+  s.size(f.cols, kMaxCols);
+  s.writes(f.out, kI32, 1, 1);
+  s.reads(f.a, kI32, 1, kSampleSettingsWords);
+  s.reads(f.b, kI32, 1, 1);
+  s.scratch(kSampleScratchBytes);
+}
+
+std::vector<Operand> compute_operands(const Uop& uop) {
+  Signature s(uop);
+  const ComputeFields& f = uop.compute;
+  switch (uop.opcode) {
+    case Opcode::kCopy: unary(s, f, f.out.dtype() == DType::kI32 ? kI32 : kReal); break;
+    case Opcode::kAdd:
+    case Opcode::kMul:
+    case Opcode::kSwiglu: binary(s, f); break;
+    case Opcode::kRmsNorm: rms_norm(s, f); break;
+    case Opcode::kRope: rope(s, f); break;
+    case Opcode::kMatvec: matvec(s, f); break;
+    case Opcode::kAttention: attention(s, f); break;
+    case Opcode::kSample: sample(s, f); break;
+    default: ensure(false, "every compute opcode has a signature");
+  }
+  return s.take();
+}
+
+}  // namespace
+
+std::vector<Operand> operands_of(const Uop& uop) {
+  if (uop.kind() == UopKind::kCompute) return compute_operands(uop);
+
+  const auto fields = fields_of(uop.opcode);
+  const auto place = std::ranges::find(fields, Syntax::kPlace, &Field::syntax);
+  if (place == fields.end()) return {};
+  const Access access = uop.kind() == UopKind::kLoad ? Access::kWrite : Access::kRead;
+  return {{place->key, uop.memory.place, uop.memory.rows, uop.memory.cols, access}};
+}
+
+}  // namespace headrace

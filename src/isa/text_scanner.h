@@ -1,0 +1,104 @@
+// The tokens of one line of the text form. Blanks may stand between any two.
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <string_view>
+
+#include "isa/fields.h"
+#include "isa/limits.h"
+#include "isa/require.h"
+
+namespace headrace {
+
+/// Every reader throws InputError, saying what it expected and what it found.
+class Scanner {
+ public:
+  explicit Scanner(std::string_view line) : rest_(line.substr(0, line.find('#'))) { skip(0); }
+
+  bool done() const { return rest_.empty(); }
+  bool sees(std::string_view token) const { return rest_.starts_with(token); }
+
+  bool accept(std::string_view token) {
+    const bool found = sees(token);
+    if (found) skip(token.size());
+    return found;
+  }
+
+  void expect(std::string_view token) {
+    if (!accept(token)) expected(fmt::format("`{}`", token));
+  }
+
+  std::string_view name(std::string_view what) {
+    if (done() || !starts_name(rest_[0])) expected(what);
+    const std::string_view word(rest_.begin(), std::ranges::find_if_not(rest_, continues_name));
+    require(word.size() <= kMaxNameLength, "a name has {} characters; the limit is {}", word.size(),
+            kMaxNameLength);
+    skip(word.size());
+    return word;
+  }
+
+  template <class T = uint32_t>
+  T number(T most = std::numeric_limits<T>::max()) {
+    const auto value = read<uint64_t>("a number");
+    require(value <= uint64_t{most}, "{} is too large here; the limit is {}", value, most);
+    return static_cast<T>(value);
+  }
+
+  float real() { return read<float>("a float32 number"); }
+
+  uint8_t reg() {
+    if (!accept_register_prefix()) expected("a register");
+    const auto index = number();
+    require(index < kRegisters, "there is no register r{}; the last is r{}", index, kRegisters - 1);
+    return static_cast<uint8_t>(index);
+  }
+
+  DType dtype() {
+    for (const DType dtype : {DType::kBf16, DType::kF32, DType::kI32}) {
+      if (accept(name_of(dtype))) return dtype;
+    }
+    expected("bf16, f32 or i32");
+  }
+
+  /// The number of subscripts up to the next `]`.
+  size_t subscripts() const { return 1 + std::ranges::count(rest_.substr(0, rest_.find(']')), ','); }
+
+  [[noreturn]] void expected(std::string_view what) const {
+    if (done()) refuse("expected {}, found the end of the line", what);
+    // The file may be anything at all, and the message must stay short and printable.
+    constexpr size_t kQuoted = 24;
+    std::string found;
+    for (const char c : rest_.substr(0, std::min(kQuoted, rest_.find_first_of(kBlanks)))) {
+      found += c > ' ' && c <= '~' ? std::string(1, c) : fmt::format("\\x{:02x}", static_cast<uint8_t>(c));
+    }
+    refuse("expected {}, found `{}`", what, found);
+  }
+
+ private:
+  static constexpr std::string_view kBlanks = " \t\r";
+
+  void skip(size_t characters) {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(kBlanks, characters), rest_.size()));
+  }
+
+  bool accept_register_prefix() {
+    return rest_.size() > 1 && rest_[1] >= '0' && rest_[1] <= '9' && accept("r");
+  }
+
+  template <class T>
+  T read(std::string_view what) {
+    T value{};
+    const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
+    if (error != std::errc{}) expected(what);
+    skip(end - rest_.data());
+    return value;
+  }
+
+  std::string_view rest_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,235 @@
+#include "isa/validate.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "isa/fields.h"
+#include "isa/limits.h"
+#include "isa/require.h"
+#include "isa/validate_uop.h"
+
+namespace headrace {
+namespace {
+
+using Part = Site::Part;
+
+void check_count(std::string_view what, uint64_t value, uint64_t least, uint64_t most) {
+  require(value >= least && value <= most, "{} is {}, but must be from {} to {}", what, value, least, most);
+}
+
+void check_name(std::string_view name, std::set<std::string_view>& taken) {
+  check_count("the length of the name", name.size(), 1, kMaxNameLength);
+  require(starts_name(name[0]) && std::ranges::all_of(name, continues_name),
+          "the name `{}` does not match [A-Za-z_][A-Za-z0-9_.]*", name);
+  require(taken.insert(name).second, "`{}` is declared twice", name);
+}
+
+void check_layout(const Layout& layout) {
+  require(layout.dtype <= DType::kI32, "unknown element type");
+  require(std::has_single_bit(layout.copies), "`copies` is {}, but must be a power of two", layout.copies);
+  check_count("the number of planes", layout.planes, 1, kMaxPlanes);
+  check_count("the number of rows", layout.rows, 1, kMaxRows);
+  check_count("the number of columns", layout.cols, 1, kMaxCols);
+  require(uint64_t{layout.planes} * layout.rows <= kMaxRows / layout.copies,
+          "all copies and planes together have more than {} rows", kMaxRows);
+}
+
+void check_tile(TileShape tile, DType dtype) {
+  const uint64_t row_bytes = uint64_t{tile.cols} * bytes_of(dtype);
+  check_count("the tile's height", tile.rows, 1, kMaxTileRows);
+  require(row_bytes > 0 && row_bytes % kLineBytes == 0,
+          "the tile is {} bytes wide, but must be whole lines of {}", row_bytes, kLineBytes);
+  require(tile.rows * row_bytes <= kTileBytes, "the tile takes {} bytes; the limit is {}",
+          tile.rows * row_bytes, kTileBytes);
+}
+
+void check_tensor(const TensorDecl& tensor) {
+  require(tensor.role <= Role::kHandoff, "unknown role");
+  check_layout(tensor.layout);
+  if (tensor.tile != TileShape{}) check_tile(tensor.tile, tensor.layout.dtype);
+  if (tensor.role != Role::kHandoff) return;
+  require(tensor.layout.copies == 2, "a handoff needs `copies=2`");
+  require(tensor.layout.dtype != DType::kI32, "a handoff cannot be i32, in which -1 would mean unwritten");
+  require(tensor.tile == TileShape{}, "a handoff cannot have a tile");
+}
+
+/// Walks a program, throws at its first flaw, and remembers where it was.
+class Validator {
+ public:
+  explicit Validator(const Program& program) : program_(program) {}
+
+  const Site& site() const { return site_; }
+
+  void run() {
+    check_settings();
+    check_sizes();
+    check_declarations();
+    for_each_stream([this](std::span<const Uop> stream) { check_stream(stream); });
+    const std::vector<bool> stored = stored_tensors(program_);
+    for_each_stream([&](std::span<const Uop> stream) { check_reads(stream, stored); });
+  }
+
+ private:
+  void check_setting(uint32_t Program::* member, uint32_t least, uint32_t most, uint32_t step = 1) {
+    const auto* setting = std::ranges::find(kSettings, member, &Setting::member);
+    site_ = {.part = Part::kSetting, .index = static_cast<uint32_t>(setting - kSettings.begin())};
+    const uint32_t value = program_.*member;
+    check_count(fmt::format("`{}`", setting->name), value, least, most);
+    require(value % step == 0, "`{}` is {}, but must be a multiple of {}", setting->name, value, step);
+  }
+
+  void check_settings() {
+    check_setting(&Program::slots, 0, kMaxSlots);
+    check_setting(&Program::slot_bytes, kTileBytes, kMaxSlotBytes, kSlotAlignment);
+    check_setting(&Program::arena_bytes, 0, kMaxArenaBytes);
+    check_setting(&Program::streams, 1, kMaxStreams);
+    check_setting(&Program::cluster, 1, 1);
+  }
+
+  void check_sizes() {
+    site_ = {};
+    check_count("the number of cores", program_.cores.size(), 1, kMaxCores);
+    check_count("the number of tensors", program_.tensors.size(), 0, kMaxIds);
+    check_count("the number of dependencies", program_.dependencies.size(), 0, kMaxIds);
+    uint64_t uops = 0;
+    for (const CoreProgram& core : program_.cores) {
+      require(core.compute.size() == program_.streams, "a core has {} compute streams, but `streams` is {}",
+              core.compute.size(), program_.streams);
+      uops += core.memory.size();
+      for (const auto& stream : core.compute) uops += stream.size();
+    }
+    check_count("the number of µops", uops, 0, kMaxUops);
+  }
+
+  void check_declarations() {
+    std::set<std::string_view> names;
+    for (site_ = {.part = Part::kTensor}; site_.index < program_.tensors.size(); ++site_.index) {
+      check_name(program_.tensors[site_.index].name, names);
+      check_tensor(program_.tensors[site_.index]);
+    }
+    names.clear();
+    for (site_ = {.part = Part::kDependency}; site_.index < program_.dependencies.size(); ++site_.index) {
+      const Dependency& dependency = program_.dependencies[site_.index];
+      check_name(dependency.name, names);
+      check_count("`planes`", dependency.planes, 1, kMaxPlanes);
+      check_count("`signals`", dependency.signals, 1, kMaxSignals);
+    }
+  }
+
+  template <class Visit>
+  void for_each_stream(const Visit& visit) {
+    for (uint32_t core = 0; core < program_.cores.size(); ++core) {
+      site_ = {.part = Part::kMemory, .core = core};
+      visit(program_.cores[core].memory);
+      for (uint32_t stream = 0; stream < program_.streams; ++stream) {
+        site_ = {.part = Part::kCompute, .core = core, .stream = stream};
+        visit(program_.cores[core].compute[stream]);
+      }
+    }
+  }
+
+  void check_stream(std::span<const Uop> stream) {
+    const bool computes = site_.part == Part::kCompute;
+    for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
+      const Uop& uop = stream[site_.index];
+      require(static_cast<size_t>(uop.opcode) < kOpcodes.size(), "unknown opcode {}",
+              static_cast<int>(uop.opcode));
+      require(uop.kind() == UopKind::kControl || uop.is_memory() != computes,
+              "`{}` belongs in a `{}` section", info_of(uop.opcode).mnemonic,
+              computes ? "memory" : "compute");
+      validate_uop(program_, uop);
+    }
+    check_loops(stream);
+    check_words(stream);
+  }
+
+  /// Nothing inside a loop changes how often it runs. Each level takes a register, which bounds nesting.
+  void check_loops(std::span<const Uop> stream) {
+    std::vector<uint32_t> open;
+    for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
+      const Uop& uop = stream[site_.index];
+      if (uop.kind() != UopKind::kControl) continue;
+      if (uop.opcode == Opcode::kEnd || uop.opcode == Opcode::kContinueIf) {
+        require(!open.empty(), "`{}` outside a loop", info_of(uop.opcode).mnemonic);
+        if (uop.opcode == Opcode::kEnd) open.pop_back();
+        continue;
+      }
+      const uint8_t dst = uop.control.dst;
+      require(dst != 0, "r0 is always zero, and cannot be written");
+      for (const uint32_t pc : open) {
+        require(dst != stream[pc].control.dst, "r{} is the counter of an enclosing loop", dst);
+        require(dst != stream[pc].control.reg, "r{} is the bound of an enclosing loop", dst);
+      }
+      if (uop.opcode != Opcode::kLoop) continue;
+      require(dst != uop.control.reg, "r{} is both the counter and the bound", dst);
+      open.push_back(site_.index);
+    }
+    if (open.empty()) return;
+    site_.index = open.back();
+    refuse("`loop` without an `end`");
+  }
+
+  /// The words hold nothing that the text form would lose.
+  void check_words(std::span<const Uop> stream) {
+    std::vector<Uop> expected(stream.size());
+    std::ranges::transform(stream, expected.begin(), used_part);
+    link_loops(expected);
+    for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
+      const Uop& uop = stream[site_.index];
+      require(uop.kind() != UopKind::kControl || uop.control.jump == expected[site_.index].control.jump,
+              "the jump is not the one that link_loops gives");
+      require(uop == expected[site_.index], "a field that `{}` does not use is set",
+              info_of(uop.opcode).mnemonic);
+    }
+  }
+
+  /// A control unit reads without waiting for anything, so its tables must not change under it.
+  void check_reads(std::span<const Uop> stream, const std::vector<bool>& stored) {
+    for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
+      const Uop& uop = stream[site_.index];
+      if (uop.opcode != Opcode::kRead) continue;
+      require(!stored[uop.control.table], "`read` cannot take `{}`, because the program stores to it",
+              program_.tensors[uop.control.table].name);
+    }
+  }
+
+  const Program& program_;
+  Site site_;
+};
+
+std::string locate(const Program& program, const Site& site) {
+  const auto uop = [&](const std::string& section, std::span<const Uop> stream) {
+    const auto opcode = static_cast<size_t>(stream[site.index].opcode);
+    return fmt::format("core {}, {}, µop {} ({})", site.core, section, site.index,
+                       opcode < kOpcodes.size() ? kOpcodes[opcode].mnemonic : "?");
+  };
+  switch (site.part) {
+    case Part::kTensor: return fmt::format("tensor `{}`", program.tensors[site.index].name);
+    case Part::kDependency: return fmt::format("dependency `{}`", program.dependencies[site.index].name);
+    case Part::kMemory: return uop("memory", program.cores[site.core].memory);
+    case Part::kCompute:
+      return uop(fmt::format("compute {}", site.stream), program.cores[site.core].compute[site.stream]);
+    default: return "header";
+  }
+}
+
+}  // namespace
+
+std::optional<Flaw> find_flaw(const Program& program) {
+  Validator validator(program);
+  try {
+    validator.run();
+  } catch (const InputError& error) {
+    return Flaw{validator.site(), error.what()};
+  }
+  return std::nullopt;
+}
+
+void validate(const Program& program) {
+  if (const auto flaw = find_flaw(program)) {
+    refuse("invalid program: {}: {}", locate(program, flaw->site), flaw->message);
+  }
+}
+
+}  // namespace headrace

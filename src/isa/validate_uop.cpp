@@ -1,0 +1,178 @@
+#include "isa/validate_uop.h"
+
+#include <bit>
+#include <cmath>
+
+#include "isa/address.h"
+#include "isa/fields.h"
+#include "isa/limits.h"
+#include "isa/operands.h"
+#include "isa/require.h"
+
+namespace headrace {
+namespace {
+
+void check_register(uint32_t number) {
+  require(number < kRegisters, "there is no register r{}; the last is r{}", number, kRegisters - 1);
+}
+
+const TensorDecl& tensor_at(const Program& program, uint32_t id) {
+  require(id < program.tensors.size(), "there is no tensor number {}", id);
+  return program.tensors[id];
+}
+
+const TensorDecl& table_at(const Program& program, uint32_t id) {
+  const TensorDecl& table = tensor_at(program, id);
+  require(table.layout.dtype == DType::kI32 && table.layout.planes == 1,
+          "the table `{}` must be i32, with one plane", table.name);
+  return table;
+}
+
+/// What holds for a field in whichever opcode has it.
+void check_field(const Program& program, const Uop& uop, const Field& field) {
+  const uint32_t value = field.get(uop);
+  switch (field.syntax) {
+    case Syntax::kRegister:
+    case Syntax::kOperand: check_register(value); break;
+    case Syntax::kFlag: {
+      const uint32_t most = field.key == "recv" && uop.kind() == UopKind::kCompute ? kQueueEntries : 1;
+      require(value <= most, "`{}` is {}, but may be at most {}", field.key, value, most);
+      break;
+    }
+    case Syntax::kFloat:
+      require(std::isfinite(std::bit_cast<float>(value)), "`{}` must be finite", field.key);
+      break;
+    case Syntax::kPlace:
+      require(std::bit_cast<Place>(value).dtype() <= DType::kI32, "`{}` has an unknown element type",
+              field.key);
+      break;
+    case Syntax::kDependency:
+      require(value == kNone || value < program.dependencies.size(), "there is no dependency number {}",
+              value);
+      break;
+    case Syntax::kCompare: require(value < kCompareNames.size(), "unknown comparison {}", value); break;
+    default: break;
+  }
+}
+
+/// One axis of a region. Where a register moves it, only its length is known here.
+void check_range(const TensorDecl& tensor, std::string_view axis, uint8_t reg, uint64_t first, uint64_t count,
+                 uint64_t size) {
+  check_register(reg);
+  require((reg == 0 ? first : 0) + count <= size, "{} {}:{} are outside `{}`, which has {}", axis, first,
+          first + count, tensor.name, size);
+  require(first <= kMaxRows, "{} start at {}; the limit is {}", axis, first, kMaxRows);
+}
+
+void check_region(const TensorDecl& tensor, const Uop& uop) {
+  const MemoryFields& f = uop.memory;
+  const Layout& layout = tensor.layout;
+  require(f.rows > 0 && f.cols > 0, "the region is empty");
+  check_range(tensor, "planes", f.plane_reg, f.plane, 1, layout.planes);
+  check_range(tensor, "columns", f.col_reg, f.col, f.cols, layout.cols);
+  if (f.index == kNone) check_range(tensor, "rows", f.row_reg, f.row, f.rows, layout.rows);
+  if (f.col_reg != 0) return;
+
+  const uint32_t element = bytes_of(layout.dtype);
+  const uint32_t alignment = takes_slots(uop.opcode) ? kLineBytes : kGranuleBytes;
+  require(f.col * element % alignment == 0,
+          "the region starts at column {}, which is not on a multiple of {} bytes", f.col, alignment);
+  // The rest of the last granule would land on the neighbouring columns.
+  require(
+      uop.kind() != UopKind::kStore || f.cols * element % kGranuleBytes == 0 || f.col + f.cols == layout.cols,
+      "a store must end on a multiple of {} bytes, or at its tensor's last column", kGranuleBytes);
+}
+
+void check_index(const Program& program, const Uop& uop) {
+  const MemoryFields& f = uop.memory;
+  const bool pages = uop.opcode == Opcode::kLoadPages;
+  if (f.index == kNone) {
+    require(!pages, "`index` must name the page table");
+    require(f.index_row == 0, "an index row is set without an index");
+    return;
+  }
+  require(f.row == 0 && f.row_reg == 0, "with `index`, the region's rows must start at 0, with no register");
+  const TensorDecl& table = table_at(program, f.index);
+  check_range(table, "index rows", 0, f.index_row, pages ? 1 : f.rows, table.layout.rows);
+}
+
+void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uop) {
+  const MemoryFields& f = uop.memory;
+  const TileShape tile = tensor.tile;
+  require(tile != TileShape{}, "`{}` is declared without a tile", tensor.name);
+  require(program.slots > 0, "the µop takes slots, but `slots` is 0");
+  require(program.in_flight_bytes >= program.slot_bytes, "`in_flight_bytes` is {}, less than one slot of {}",
+          program.in_flight_bytes, program.slot_bytes);
+  if (uop.opcode == Opcode::kLoadPages) {
+    require(TileShape{f.rows, f.cols} == tile, "the region must be one tile, {}x{}", tile.rows, tile.cols);
+    require(tensor.layout.rows % tile.rows == 0, "the {} rows of `{}` are not whole pages of {}",
+            tensor.layout.rows, tensor.name, tile.rows);
+    return;
+  }
+  require(f.block > 0 && f.block % tile.rows == 0,
+          "`block` is {}, but must be a positive multiple of the tile's {} rows", f.block, tile.rows);
+  const uint64_t tiles = uint64_t{ceil_div(f.rows, tile.rows)} * ceil_div(f.cols, tile.cols);
+  require(tiles <= INT32_MAX, "the region has {} tiles; the limit is {}", tiles, INT32_MAX);
+}
+
+void check_memory(const Program& program, const Uop& uop) {
+  const MemoryFields& f = uop.memory;
+  const TensorDecl& tensor = tensor_at(program, f.tensor);
+  require(uop.stream < program.streams, "there is no stream {}; `streams` is {}", uop.stream,
+          program.streams);
+  if (uop.opcode == Opcode::kPrefetch) {
+    require(uop.send == 0, "a prefetch has nothing to `send`");
+  } else if (uop.kind() == UopKind::kLoad) {
+    require(uop.send == 1, "a load needs `send`");
+  }
+
+  if (uop.opcode == Opcode::kLoadHandoff || uop.opcode == Opcode::kStoreHandoff) {
+    require(tensor.role == Role::kHandoff, "`{}` is not a handoff", tensor.name);
+  } else {
+    require(tensor.role != Role::kHandoff,
+            "`{}` is a handoff, which only load.handoff and store.handoff take", tensor.name);
+  }
+  require(f.next == 0 || tensor.layout.copies >= 2, "`next` needs `{}` to have at least 2 copies",
+          tensor.name);
+
+  check_region(tensor, uop);
+  check_index(program, uop);
+  if (takes_slots(uop.opcode)) check_tiles(program, tensor, uop);
+  for (const uint16_t id : {f.wait, f.signal}) {
+    if (id >= program.dependencies.size()) continue;
+    const Dependency& dependency = program.dependencies[id];
+    require(dependency.planes >= tensor.layout.planes, "the dependency `{}` has {} planes, but `{}` has {}",
+            dependency.name, dependency.planes, tensor.name, tensor.layout.planes);
+  }
+}
+
+void check_read(const Program& program, const ControlFields& f) {
+  const TensorDecl& table = table_at(program, f.table);
+  check_range(table, "rows", f.src, f.row, 1, table.layout.rows);
+  check_range(table, "columns", 0, f.col, 1, table.layout.cols);
+}
+
+void check_operand(const Program& program, const Uop& uop, const Operand& operand) {
+  if (uop.is_memory()) {
+    const TensorDecl& tensor = program.tensors[uop.memory.tensor];
+    require(operand.place.dtype() == tensor.layout.dtype, "`{}` is {}, but `{}` is {}", operand.name,
+            name_of(operand.place.dtype()), tensor.name, name_of(tensor.layout.dtype));
+  }
+  require(
+      operand.access == Access::kRead || operand.rows == 1 || operand.place.pitch() >= operand.row_bytes(),
+      "the rows of `{}` overlap: its pitch is {}, and a row takes {} bytes", operand.name,
+      operand.place.pitch(), operand.row_bytes());
+  require(operand.end() <= program.arena_bytes, "`{}` ends at byte {}, but `arena_bytes` is {}", operand.name,
+          operand.end(), program.arena_bytes);
+}
+
+}  // namespace
+
+void validate_uop(const Program& program, const Uop& uop) {
+  for (const Field& field : fields_of(uop.opcode)) check_field(program, uop, field);
+  if (uop.is_memory()) check_memory(program, uop);
+  if (uop.opcode == Opcode::kRead) check_read(program, uop.control);
+  for (const Operand& operand : operands_of(uop)) check_operand(program, uop, operand);
+}
+
+}  // namespace headrace
