@@ -1,0 +1,34 @@
+#include "runtime/bindings.h"
+
+#include "isa/require.h"
+#include "isa/validate.h"
+
+namespace headrace {
+namespace {
+
+std::string layout_text(const Layout& layout) {
+  return fmt::format("{}[{}, {}, {}] copies={}", name_of(layout.dtype), layout.planes, layout.rows,
+                     layout.cols, layout.copies);
+}
+
+}  // namespace
+
+void check_loadable(const Program& program, const Bindings& bindings, const Machine& machine) {
+  validate(program);
+  const uint64_t local_bytes = uint64_t{program.slots} * program.slot_bytes + program.arena_bytes;
+  require(
+      local_bytes <= machine.local_bytes,
+      "the program needs {} bytes on each core ({} slots of {} and an arena of {}), but the device has {}",
+      local_bytes, program.slots, program.slot_bytes, program.arena_bytes, machine.local_bytes);
+
+  for (const TensorDecl& tensor : program.tensors) {
+    if (tensor.role != Role::kInput && tensor.role != Role::kOutput) continue;
+    const auto bound = bindings.find(tensor.name);
+    require(bound != bindings.end() && bound->second != nullptr, "the tensor `{}` has no buffer",
+            tensor.name);
+    require(bound->second->layout() == tensor.layout, "the tensor `{}` is {}, but its buffer is {}",
+            tensor.name, layout_text(tensor.layout), layout_text(bound->second->layout()));
+  }
+}
+
+}  // namespace headrace

@@ -1,0 +1,145 @@
+#include "runtime/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "isa/text.h"
+
+namespace headrace {
+namespace {
+
+constexpr size_t kMaxFindings = 8;
+constexpr size_t kMaxCoreRuns = 6;
+
+/// The units that wait for the same thing. The first of them speaks for all.
+struct Finding {
+  Obstacle obstacle;
+  uint32_t step, pc;
+  std::string text;
+  std::vector<uint32_t> cores;
+};
+
+std::string unit_name(uint32_t unit) {
+  if (unit >= kFirstComputeUnit) return fmt::format("compute stream {}", unit - kFirstComputeUnit);
+  if (unit >= kFirstStoreUnit) return fmt::format("store unit {}", unit - kFirstStoreUnit);
+  if (unit >= kFirstLoadUnit) return fmt::format("load unit {}", unit - kFirstLoadUnit);
+  return "control unit";
+}
+
+/// Null if the unit was past its last µop, as one is that waits for a step to close.
+const Uop* uop_at(const CoreProgram& core, uint32_t unit, uint32_t pc) {
+  if (unit >= kFirstComputeUnit + core.compute.size()) return nullptr;
+  const std::vector<Uop>& stream =
+      unit < kFirstComputeUnit ? core.memory : core.compute[unit - kFirstComputeUnit];
+  return pc < stream.size() ? &stream[pc] : nullptr;
+}
+
+template <class Declaration>
+std::string_view name_at(const std::vector<Declaration>& declarations, uint16_t id) {
+  return id < declarations.size() ? std::string_view(declarations[id].name) : "?";
+}
+
+std::string obstacle_text(const Program& program, const Uop* uop, const UnitRecord& record) {
+  MemoryFields fields{.tensor = kNone};
+  if (uop != nullptr && uop->is_memory()) fields = uop->memory;
+  if (uop != nullptr && uop->opcode == Opcode::kRead) fields.tensor = uop->control.table;
+  const std::string_view tensor = name_at(program.tensors, fields.tensor);
+
+  switch (record.obstacle) {
+    case Obstacle::kNothing: break;
+    case Obstacle::kRoom: return "waited for room at a load or store unit";
+    case Obstacle::kSlot: return "waited for a free slot or queue entry";
+    case Obstacle::kCopy: return "waited for an earlier copy to land";
+    case Obstacle::kStore: return "waited for the store named by `after`";
+    case Obstacle::kPreviousStep: return "waited for the previous step to close";
+    case Obstacle::kLoop: return "was still in a loop";
+    case Obstacle::kResult: return "waited for a result from the compute stream";
+    case Obstacle::kOperand: return "waited for an operand from the memory stream";
+    case Obstacle::kHandoff: return fmt::format("waited for the handoff `{}` to be written", tensor);
+    case Obstacle::kCounter:
+      return fmt::format("waited for the dependency `{}`, which had {} of {} signals",
+                         name_at(program.dependencies, fields.wait), record.seen, record.wanted);
+    case Obstacle::kBadAddress:
+      return fmt::format("formed an address outside `{}`, or off its alignment", tensor);
+    case Obstacle::kBadIndex:
+      return fmt::format("found the index {} into `{}` through `{}`, outside [0, {})", record.seen, tensor,
+                         name_at(program.tensors, fields.index), record.wanted);
+  }
+  return "was running";
+}
+
+/// Likeliest causes first: by obstacle, and then whoever had come the least far.
+std::vector<Finding> gather_findings(const Program& program, std::span<const UnitRecord> records) {
+  std::map<std::tuple<uint32_t, uint32_t, std::string>, Finding> groups;
+  for (uint32_t i = 0; i < std::min(records.size(), program.cores.size() * kUnitsPerCore); ++i) {
+    const UnitRecord& record = records[i];
+    if (record.obstacle == Obstacle::kNothing) continue;
+    const uint32_t core = i / kUnitsPerCore;
+    const uint32_t unit = i % kUnitsPerCore;
+    const Uop* uop = uop_at(program.cores[core], unit, record.pc);
+    const std::string what = obstacle_text(program, uop, record);
+
+    Finding& finding = groups[{unit, record.step, what}];
+    if (finding.cores.empty()) {
+      const std::string where =
+          uop == nullptr ? "" : fmt::format(", µop {} `{}`", record.pc, to_text(program, *uop));
+      finding = {record.obstacle, record.step, record.pc,
+                 fmt::format("core {}, {}, step {}{}: {}", core, unit_name(unit), record.step, where, what)};
+    }
+    finding.cores.push_back(core);
+  }
+
+  std::vector<Finding> findings;
+  findings.reserve(groups.size());
+  for (auto& [key, finding] : groups) findings.push_back(std::move(finding));
+  std::ranges::stable_sort(findings, [](const Finding& a, const Finding& b) {
+    return std::tie(b.obstacle, a.step, a.pc) < std::tie(a.obstacle, b.step, b.pc);
+  });
+  return findings;
+}
+
+/// `1-3, 7`, from ascending numbers.
+std::string runs_text(std::span<const uint32_t> cores) {
+  std::vector<std::string> runs;
+  size_t next = 0;
+  while (next < cores.size() && runs.size() < kMaxCoreRuns) {
+    const uint32_t first = cores[next];
+    uint32_t last = first;
+    while (++next < cores.size() && cores[next] == last + 1) ++last;
+    runs.push_back(first == last ? fmt::format("{}", first) : fmt::format("{}-{}", first, last));
+  }
+  if (next < cores.size()) runs.push_back(fmt::format("and {} more", cores.size() - next));
+  return fmt::format("{}", fmt::join(runs, ", "));
+}
+
+std::string_view ending_text(Ending ending) {
+  switch (ending) {
+    case Ending::kDeadline: return "the program stalled: a wait passed its deadline";
+    case Ending::kFault: return "the program stopped at an address out of range";
+    case Ending::kCancelled: return "the program was cancelled";
+    default: return "the program is running";
+  }
+}
+
+}  // namespace
+
+std::string describe(const Program& program, Ending ending, std::span<const UnitRecord> records) {
+  const std::vector<Finding> findings = gather_findings(program, records);
+  const size_t shown = std::min(findings.size(), kMaxFindings);
+
+  std::string report(ending_text(ending));
+  for (const Finding& finding : std::span(findings).first(shown)) {
+    report += "\n  " + finding.text;
+    const auto others = std::span(finding.cores).subspan(1);
+    if (others.empty()) continue;
+    report += fmt::format(" (likewise core{} {})", others.size() == 1 ? "" : "s", runs_text(others));
+  }
+  if (shown < findings.size()) report += fmt::format("\n  and {} more", findings.size() - shown);
+  return report;
+}
+
+}  // namespace headrace
