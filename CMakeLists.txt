@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(headrace VERSION 0.1.0 LANGUAGES CXX)
 
 set(HEADRACE_CUDA AUTO CACHE STRING "Build the Hopper back end: ON, OFF, or AUTO if there is a toolkit")
+option(HEADRACE_PYTHON "Build the Python package" OFF)
 option(HEADRACE_TESTS "Build the tests" OFF)
 option(HEADRACE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -16,12 +17,17 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/portable.cmake)
 include(cmake/targets.cmake)
 
 # Each folder may include only the ones before it.
 foreach(folder isa graph ops compiler runtime llm)
   add_subdirectory(src/${folder})
 endforeach()
+
+if(HEADRACE_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(HEADRACE_TESTS)
   enable_testing()

@@ -1,5 +1,4 @@
-find_package(GTest REQUIRED)
-find_package(rapidcheck REQUIRED)
+headrace_require(GTest libgmock-dev rapidcheck librapidcheck-dev)
 include(GoogleTest)
 
 # headrace_test(NAME SOURCES ... LINKS ...) makes the program NAME_test and registers its cases.
@@ -9,6 +8,7 @@ function(headrace_test name)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE ${ARG_LINKS} GTest::gmock GTest::gtest_main rapidcheck)
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  headrace_make_portable(${name}_test DESTINATION . COMPONENT tests)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
