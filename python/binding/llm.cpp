@@ -1,0 +1,142 @@
+// Language models: loading, generating, compiling and timing.
+#include "headrace/llm.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+
+#include "isa/text.h"
+#include "job.h"
+#include "llm/inspect.h"
+
+namespace headrace::python {
+namespace {
+
+using std::filesystem::path;
+
+/// An LLM that jobs take in turns.
+class Model {
+ public:
+  Model(const path& folder, LLMOptions options, Job& loader) : job_(&loader), llm_(folder, hooked(options)) {}
+
+  const LLMInfo& info() const { return llm_.info(); }
+
+  Generation generate(const std::vector<int32_t>& prompt, const GenerateOptions& options, Job& job) {
+    std::unique_lock turn(turn_, std::defer_lock);
+    while (!turn.try_lock_for(std::chrono::milliseconds(50))) {
+      if (job.cancelled()) throw Interrupted("");
+    }
+    job_ = &job;
+    return llm_.stream(prompt, options, [&](int32_t token) {
+      job.push(token);
+      return true;
+    });
+  }
+
+ private:
+  const LLMOptions& hooked(LLMOptions& options) {
+    options.interrupted = [this] { return job_->cancelled(); };
+    return options;
+  }
+
+  std::timed_mutex turn_;
+  Job* job_;  // whose turn it is
+  LLM llm_;
+};
+
+/// What Python holds of a model. Jobs share the model itself, which is no Python object.
+struct ModelHandle {
+  std::shared_ptr<Model> model;
+};
+
+std::unique_ptr<Job> load(const path& folder, const LLMOptions& options) {
+  return Job::start([=](Job& job) { return ModelHandle{std::make_shared<Model>(folder, options, job)}; });
+}
+
+std::unique_ptr<Job> generate(const ModelHandle& handle, const std::vector<int32_t>& prompt,
+                              const GenerateOptions& options) {
+  return Job::start([=](Job& job) { return handle.model->generate(prompt, options, job); });
+}
+
+std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options, uint32_t batch,
+                                  uint32_t context) {
+  return Job::start([=](Job& job) {
+    LLMOptions hooked = options;
+    hooked.interrupted = [&] { return job.cancelled(); };
+    return llm::bench_decode(folder, hooked, batch, context);
+  });
+}
+
+std::string compile_decode(const path& folder, const Machine& machine, uint32_t batch) {
+  return to_text(llm::compile_decode(llm::read_config(folder), machine, batch));
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<LLMOptions>(module, "LLMOptions")
+      .def(nb::init())
+      .def_rw("device", &LLMOptions::device)
+      .def_rw("threads", &LLMOptions::threads)
+      .def_rw("max_context", &LLMOptions::max_context)
+      .def_rw("kv_memory", &LLMOptions::kv_memory)
+      .def_rw("random_weights", &LLMOptions::random_weights);
+  nb::class_<GenerateOptions>(module, "GenerateOptions")
+      .def(nb::init())
+      .def_rw("max_tokens", &GenerateOptions::max_tokens)
+      .def_rw("temperature", &GenerateOptions::temperature)
+      .def_rw("top_k", &GenerateOptions::top_k)
+      .def_rw("top_p", &GenerateOptions::top_p)
+      .def_rw("seed", &GenerateOptions::seed)
+      .def_rw("stop_tokens", &GenerateOptions::stop_tokens)
+      .def_rw("ignore_eos", &GenerateOptions::ignore_eos)
+      .def_rw("logits", &GenerateOptions::logits);
+  nb::class_<Machine>(module, "Machine")
+      .def_static("hopper", [] { return Machine::hopper(); })
+      .def_static("cpu", &Machine::cpu)
+      .def_rw("cores", &Machine::cores);
+}
+
+void bind_results(nb::module_& module) {
+  nb::class_<LLMInfo>(module, "LLMInfo")
+      .def_ro("device", &LLMInfo::device)
+      .def_ro("device_name", &LLMInfo::device_name)
+      .def_ro("passed_over", &LLMInfo::passed_over)
+      .def_ro("vocab_size", &LLMInfo::vocab_size)
+      .def_ro("max_context", &LLMInfo::max_context)
+      .def_ro("notices", &LLMInfo::notices);
+  nb::class_<Generation>(module, "Generation")
+      .def_prop_ro("stopped",
+                   [](const Generation& self) { return self.finish_reason == FinishReason::kStop; })
+      .def_ro("cached_tokens", &Generation::cached_tokens)
+      .def_prop_ro("logits", [](Generation& self) {
+        return nb::ndarray<nb::numpy, float>(self.logits.data(), {self.logits.size()});
+      });
+  nb::class_<llm::DecodeBench>(module, "DecodeBench")
+      .def_ro("ms_per_step", &llm::DecodeBench::ms_per_step)
+      .def_ro("bytes_per_step", &llm::DecodeBench::bytes_per_step)
+      .def_ro("read_ceiling_gb_s", &llm::DecodeBench::read_ceiling_gb_s)
+      .def_ro("allocated_bytes", &llm::DecodeBench::allocated_bytes)
+      .def_ro("weight_bytes", &llm::DecodeBench::weight_bytes)
+      .def_ro("kv_bytes", &llm::DecodeBench::kv_bytes)
+      .def_ro("info", &llm::DecodeBench::info);
+}
+
+}  // namespace
+
+void bind_llm(nb::module_& module) {
+  bind_options(module);
+  bind_results(module);
+  nb::class_<ModelHandle>(module, "Model")
+      .def_prop_ro("info", [](const ModelHandle& self) { return self.model->info(); })
+      .def("generate", &generate);
+  module.def("check_config", [](const path& folder) { llm::read_config(folder); });
+  module.def("load", &load);
+  module.def("bench_decode", &bench_decode);
+  module.def("compile_decode", &compile_decode, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace headrace::python

@@ -1,0 +1,126 @@
+// Running a program in text form. Tensors cross as dense bytes of i32 or f32, since NumPy has no bf16.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#include "headrace/llm.h"
+#include "isa/require.h"
+#include "isa/text.h"
+#include "job.h"
+#include "runtime/open.h"
+
+namespace headrace::python {
+namespace {
+
+using Words = std::vector<uint32_t>;
+using Tensors = std::map<std::string, Words>;
+
+struct Outputs {
+  Tensors tensors;
+};
+
+/// A job shares the device, so that it outlives the job's buffers.
+struct DeviceHandle {
+  std::shared_ptr<Device> device;
+  std::string passed_over;
+};
+
+bool is_bound(const TensorDecl& tensor) {
+  return tensor.role == Role::kInput || tensor.role == Role::kOutput;
+}
+
+uint64_t elements_of(const Layout& layout) { return layout.total_rows() * layout.cols; }
+
+void write_words(Buffer& buffer, const Words& words) {
+  ensure(words.size() == elements_of(buffer.layout()), "an input has its tensor's size");
+  if (buffer.layout().dtype == DType::kBf16) {
+    std::vector<uint16_t> narrow(words.size());
+    std::ranges::transform(words, narrow.begin(),
+                           [](uint32_t word) { return to_bf16(bits_as<float>(word)); });
+    buffer.write(0, std::as_bytes(std::span(narrow)));
+  } else {
+    buffer.write(0, std::as_bytes(std::span(words)));
+  }
+}
+
+Words read_words(Buffer& buffer) {
+  Words words(elements_of(buffer.layout()));
+  if (buffer.layout().dtype == DType::kBf16) {
+    std::vector<uint16_t> narrow(words.size());
+    buffer.read(0, std::as_writable_bytes(std::span(narrow)));
+    std::ranges::transform(narrow, words.begin(),
+                           [](uint16_t bits) { return bits_as<uint32_t>(from_bf16(bits)); });
+  } else {
+    buffer.read(0, std::as_writable_bytes(std::span(words)));
+  }
+  return words;
+}
+
+void run_steps(Executable& executable, uint32_t steps, const Job& job) {
+  executable.launch(steps);
+  while (!executable.wait(steps, std::chrono::milliseconds(50))) {
+    if (job.cancelled()) throw Interrupted(executable.cancel());
+  }
+}
+
+std::unique_ptr<Job> execute(const DeviceHandle& handle, const Program& program,
+                             const std::map<std::string, nb::bytes>& input_bytes,
+                             const std::vector<std::string>& wanted, uint32_t steps, uint32_t deadline_ms) {
+  Tensors inputs;
+  for (const auto& [name, bytes] : input_bytes) {
+    Words& words = inputs[name] = Words(bytes.size() / sizeof(uint32_t));
+    std::memcpy(words.data(), bytes.data(), words.size() * sizeof(uint32_t));
+  }
+  return Job::start([=, device = handle.device, inputs = std::move(inputs)](Job& job) {
+    Bindings bindings;
+    for (const TensorDecl& tensor : program.tensors) {
+      if (is_bound(tensor)) bindings[tensor.name] = device->allocate(tensor.layout, Residence::kDevice);
+    }
+    for (const auto& [name, words] : inputs) write_words(*bindings.at(name), words);
+    run_steps(*device->load(program, bindings, {.deadline = std::chrono::milliseconds(deadline_ms)}), steps,
+              job);
+    Outputs outputs;
+    for (const std::string& name : wanted) outputs.tensors[name] = read_words(*bindings.at(name));
+    return outputs;
+  });
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  nb::class_<TensorDecl>(module, "Tensor")
+      .def_ro("name", &TensorDecl::name)
+      .def_prop_ro("is_input", [](const TensorDecl& self) { return self.role == Role::kInput; })
+      .def_prop_ro("dtype", [](const TensorDecl& self) { return name_of(self.layout.dtype); })
+      .def_prop_ro("shape", [](const TensorDecl& self) {
+        return std::tuple(self.layout.copies, self.layout.planes, self.layout.rows, self.layout.cols);
+      });
+  nb::class_<Program>(module, "Program").def("bound_tensors", [](const Program& self) {
+    std::vector<TensorDecl> tensors;
+    std::ranges::copy_if(self.tensors, std::back_inserter(tensors), is_bound);
+    return tensors;
+  });
+  nb::class_<Outputs>(module, "Outputs").def("__getitem__", [](const Outputs& self, const std::string& name) {
+    const Words& words = self.tensors.at(name);
+    return nb::bytes(words.data(), words.size() * sizeof(uint32_t));
+  });
+  nb::class_<DeviceHandle>(module, "Device")
+      .def_prop_ro("id", [](const DeviceHandle& self) { return self.device->id(); })
+      .def_prop_ro("name", [](const DeviceHandle& self) { return self.device->name(); })
+      .def_ro("passed_over", &DeviceHandle::passed_over)
+      .def("execute", &execute);
+  module.def("parse_program", &parse_program);
+  module.def("open_device", [](std::string_view id, uint32_t threads) {
+    OpenedDevice opened = open_device(id, threads);
+    return DeviceHandle{std::move(opened.device), std::move(opened.passed_over)};
+  });
+}
+
+}  // namespace headrace::python

@@ -1,0 +1,104 @@
+"""Flags that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+from headrace._options import MAX_INT32, MAX_UINT64
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([KMGT])(iB|B)?|B)?", re.IGNORECASE | re.ASCII)
+
+
+def integer(least: int, most: int = MAX_INT32) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected an integer from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def number(least: float, most: float, *, above: bool = False) -> Callable[[str], float]:
+    """With `above`, `least` itself is refused."""
+
+    def parse(text: str) -> float:
+        try:
+            if least <= (value := float(text)) <= most and not (above and value == least):
+                return value
+        except ValueError:
+            pass
+        limits = f"above {least:g} and at most {most:g}" if above else f"from {least:g} to {most:g}"
+        raise argparse.ArgumentTypeError(f"expected a number {limits}, not {text!r}")
+
+    return parse
+
+
+def size(text: str) -> int:
+    """Bytes. GB is 1000³, and G or GiB is 1024³."""
+    if match := _SIZE.fullmatch(text.strip()):
+        base: int = 1000 if (match[3] or "").upper() == "B" else 1024
+        count = int(float(match[1]) * base ** " KMGT".index((match[2] or " ").upper()))
+        if 1 <= count <= MAX_UINT64:
+            return count
+    raise argparse.ArgumentTypeError(f"expected a size such as 512MiB or 4GB, not {text!r}")
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
+    return text
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or OWNER/NAME on the Hugging Face hub")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", type=device, default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    add("--threads", type=integer(1), metavar="N", help="on the CPU (default: one for each core)")
+
+
+def add_random_weights(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--random-weights", action="store_true", help="make the weights up; needs config.json alone"
+    )
+
+
+def add_batch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--batch", type=integer(1), default=1, metavar="B", help="sequences in a step (default: 1)"
+    )
+
+
+def add_generation(parser: argparse.ArgumentParser) -> None:
+    """The flags of both `run` and `chat`."""
+    add = parser.add_argument_group("prompt").add_argument
+    add("--system", metavar="TEXT", help="the system message")
+    add("--no-think", action="store_true", help="turn off the thinking mode of models such as Qwen3")
+
+    add = parser.add_argument_group("sampling (defaults come from generation_config.json)").add_argument
+    add(
+        "-n",
+        "--max-tokens",
+        type=integer(1),
+        metavar="N",
+        help="in an answer (default: until the context is full)",
+    )
+    add("--temperature", type=number(0, 1e6), metavar="T", help="0 is greedy")
+    add("--top-k", type=integer(0), metavar="K", help="0 is off")
+    add("--top-p", type=number(0, 1, above=True), metavar="P", help="1 is off")
+    add("--seed", type=integer(0, MAX_UINT64), metavar="S", help="(default: a new one for each answer)")
+    add("--ignore-eos", action="store_true", help="go on past end tokens")
+
+    add = parser.add_argument_group("memory").add_argument
+    add(
+        "--max-context",
+        type=integer(1),
+        metavar="N",
+        help="tokens (default: as many as fit, up to the model's)",
+    )
+    add("--kv-memory", type=size, metavar="SIZE", help="the most for the KV cache, such as 4GiB")
+
+    add_device(parser)
+    add_random_weights(parser)

@@ -1,0 +1,67 @@
+"""Measure speed."""
+
+import argparse
+import json
+import warnings
+
+from headrace import _core, _job
+from headrace._cli import arguments
+from headrace._cli.status import say_device
+from headrace._options import llm_options
+from headrace._source import Source
+
+_DECODE = "Time 128 consecutive decode steps by the host's clock, sampling and token delivery included."
+_FIGURES = (
+    "ms_per_step",
+    "bytes_per_step",
+    "read_ceiling_gb_s",
+    "allocated_bytes",
+    "weight_bytes",
+    "kv_bytes",
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+    decode = benchmarks.add_parser("decode", help=_DECODE, description=_DECODE)
+    decode.set_defaults(command=_decode)
+    arguments.add_model(decode)
+    arguments.add_random_weights(decode)
+    arguments.add_batch(decode)
+    add = decode.add_argument
+    add(
+        "--context",
+        type=arguments.integer(1),
+        default=128,
+        metavar="N",
+        help="at the middle step (default: 128)",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+    arguments.add_device(decode)
+
+
+def _decode(options: argparse.Namespace) -> None:
+    source = Source(options.model)
+    if not options.random_weights:
+        source.fetch_weights()
+    engine = llm_options(options.device, options.threads, None, None, options.random_weights)
+    bench = _job.finish(_core.bench_decode(source.folder, engine, options.batch, options.context))
+    info = bench.info
+    for notice in info.notices:
+        warnings.warn(notice, stacklevel=1)
+    say_device(info.device, info.device_name, info.passed_over)
+    if options.json:
+        figures = {name: getattr(bench, name) for name in _FIGURES}
+        setting = {"device": info.device, "device_name": info.device_name, "batch": options.batch}
+        print(json.dumps(figures | setting | {"context": options.context}))
+        return
+    read_gb_s = bench.bytes_per_step / bench.ms_per_step / 1e6
+    print(f"step       {bench.ms_per_step:.3f} ms at batch {options.batch}, context {options.context}")
+    print(f"rate       {1000 * options.batch / bench.ms_per_step:.1f} tokens/s")
+    print(f"read       {bench.bytes_per_step / 1e6:.1f} MB a step, {read_gb_s:.1f} GB/s")
+    share = read_gb_s / bench.read_ceiling_gb_s
+    print(f"ceiling    {bench.read_ceiling_gb_s:.1f} GB/s, of which that is {share:.1%}")
+    needed = bench.weight_bytes + bench.kv_bytes
+    print(
+        f"allocated  {bench.allocated_bytes / 1e6:.1f} MB, for {needed / 1e6:.1f} MB of weights and KV cache"
+    )

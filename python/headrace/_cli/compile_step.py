@@ -1,0 +1,38 @@
+"""Write a model's decode step as a program in text form. Needs config.json alone, and no GPU."""
+
+import argparse
+import os
+from pathlib import Path
+
+from headrace import _core
+from headrace._cli import arguments
+from headrace._cli.status import say
+from headrace._files import output_file
+from headrace._source import Source
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_compile)
+    arguments.add_model(parser)
+    add = parser.add_argument
+    add("--target", choices=("h100", "h200", "cpu"), required=True)
+    add(
+        "--sms",
+        type=arguments.integer(1),
+        metavar="N",
+        help="cores (default: 132 on a GPU, this machine's on the CPU)",
+    )
+    arguments.add_batch(parser)
+    add("-o", "--output", type=Path, metavar="FILE", required=True, help="where the program goes")
+
+
+def _compile(options: argparse.Namespace) -> None:
+    machine = (
+        _core.Machine.cpu(len(os.sched_getaffinity(0))) if options.target == "cpu" else _core.Machine.hopper()
+    )
+    machine.cores = options.sms or machine.cores
+    with output_file(options.output) as file:
+        text = _core.compile_decode(Source(options.model).folder, machine, options.batch)
+        file.write(text.encode())
+    lines = text.count("\n")
+    say(f"wrote {options.output}: {lines} lines for {machine.cores} cores")

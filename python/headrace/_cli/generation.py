@@ -1,0 +1,65 @@
+"""What `run` and `chat` share: loading the model, and printing an answer as it comes."""
+
+import argparse
+import time
+from collections.abc import Callable
+
+from headrace import LLM, Generation, Stream
+from headrace._cli.status import say_device
+from headrace._options import Settings
+
+
+def load(options: argparse.Namespace) -> LLM:
+    return LLM(
+        options.model,
+        device=options.device,
+        threads=options.threads,
+        max_context=options.max_context,
+        kv_memory=options.kv_memory,
+        random_weights=options.random_weights,
+    )
+
+
+def say_loaded(llm: LLM) -> None:
+    info = llm._info
+    say_device(info.device, info.device_name, info.passed_over, f", context of {info.max_context} tokens")
+
+
+def settings(options: argparse.Namespace) -> Settings:
+    return Settings(
+        think=not options.no_think,
+        max_tokens=options.max_tokens,
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        seed=options.seed,
+        ignore_eos=options.ignore_eos,
+    )
+
+
+def opening_messages(options: argparse.Namespace) -> list[dict[str, str]]:
+    return [] if options.system is None else [{"role": "system", "content": options.system}]
+
+
+def show(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def follow(stream: Stream, on_piece: Callable[[str], None]) -> tuple[Generation, str]:
+    """Passes each piece on. Returns the answer, and a line about its speed."""
+    start = time.perf_counter()
+    first = None
+    with stream:
+        for piece in stream:
+            first = first or time.perf_counter()
+            on_piece(piece)
+        answer = stream.result()
+    end = time.perf_counter()
+    first = first or end
+    count = len(answer.output_ids)
+    cached = f" ({answer.cached_tokens} cached)" if answer.cached_tokens else ""
+    rate = f" at {(count - 1) / (end - first):.1f} tokens/s" if count > 1 else ""
+    return answer, (
+        f"prompt: {len(answer.prompt_ids)} tokens{cached} in {first - start:.2f} s; "
+        f"output: {count} tokens{rate}; finish: {answer.finish_reason}"
+    )

@@ -1,0 +1,102 @@
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Result = TypeVar("_Result")
+
+version: str
+
+class InputError(ValueError): ...
+class DeviceError(RuntimeError): ...
+
+class Job(Generic[_Result]):
+    def poll(self) -> tuple[list[int], bool]: ...
+    def cancel(self) -> str: ...
+    def result(self) -> _Result: ...
+
+class LLMOptions:
+    device: str
+    threads: int
+    max_context: int
+    kv_memory: int
+    random_weights: bool
+
+class GenerateOptions:
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    stop_tokens: list[int]
+    ignore_eos: bool
+    logits: bool
+
+class Machine:
+    cores: int
+    @staticmethod
+    def hopper() -> Machine: ...
+    @staticmethod
+    def cpu(threads: int, /) -> Machine: ...
+
+class LLMInfo:
+    device: str
+    device_name: str
+    passed_over: str
+    vocab_size: int
+    max_context: int
+    notices: list[str]
+
+class Generation:
+    stopped: bool
+    cached_tokens: int
+    logits: NDArray[np.float32]
+
+class DecodeBench:
+    ms_per_step: float
+    bytes_per_step: int
+    read_ceiling_gb_s: float
+    allocated_bytes: int
+    weight_bytes: int
+    kv_bytes: int
+    info: LLMInfo
+
+class Model:
+    info: LLMInfo
+    def generate(self, prompt: Sequence[int], options: GenerateOptions, /) -> Job[Generation]: ...
+
+def check_config(folder: Path, /) -> None: ...
+def load(folder: Path, options: LLMOptions, /) -> Job[Model]: ...
+def bench_decode(folder: Path, options: LLMOptions, batch: int, context: int, /) -> Job[DecodeBench]: ...
+def compile_decode(folder: Path, machine: Machine, batch: int, /) -> str: ...
+
+class Tensor:
+    name: str
+    is_input: bool
+    dtype: Literal["bf16", "f32", "i32"]
+    shape: tuple[int, int, int, int]
+
+class Program:
+    def bound_tensors(self) -> list[Tensor]: ...
+
+class Outputs:
+    def __getitem__(self, name: str, /) -> bytes: ...
+
+class Device:
+    id: str
+    name: str
+    passed_over: str
+    def execute(
+        self,
+        program: Program,
+        inputs: Mapping[str, bytes],
+        wanted: Sequence[str],
+        steps: int,
+        deadline_ms: int,
+        /,
+    ) -> Job[Outputs]: ...
+
+def parse_program(text: str, source: str, /) -> Program: ...
+def open_device(device: str, threads: int, /) -> Device: ...

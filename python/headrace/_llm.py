@@ -1,0 +1,81 @@
+"""The language model, with text in and out."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import TYPE_CHECKING
+
+from headrace import _core, _job
+from headrace._options import Settings, generate_options, llm_options
+from headrace._source import Source
+from headrace._stream import Generation, Stream
+from headrace._text import Prompt, Text
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class LLM:
+    """A model from a folder or the Hugging Face hub, on one device.
+
+    It keeps its KV cache between calls, and computes only the part of a prompt that is new.
+    Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        max_context: int | None = None,
+        kv_memory: int | None = None,
+        random_weights: bool = False,
+    ) -> None:
+        options = llm_options(device, threads, max_context, kv_memory, random_weights)
+        source = Source(model)
+        if not random_weights:
+            source.fetch_tokenizer()
+            source.fetch_weights()
+        self._text = Text(source)
+        self._model = _job.finish(_core.load(source.folder, options))
+        self._info = self._model.info
+        for notice in self._info.notices:
+            warnings.warn(notice, stacklevel=2)
+
+    @property
+    def device(self) -> str:
+        """The device in use: "cpu" or "cuda:N"."""
+        return self._info.device
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens in a prompt and its output together."""
+        return self._info.max_context
+
+    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Generation:
+        """Answers a string or a list of messages, or continues a list of token ids.
+
+        raw: continue the string as it is, without the chat template.
+        think: if false, asks a template that has a thinking mode to turn it off.
+        max_tokens: by default, until the context is full.
+        temperature, top_k, top_p: by default, as generation_config.json says. 0, 0 and 1 turn them off.
+        seed: by default, a new one for each call.
+        ignore_eos: go on past end tokens.
+        logits: fill Generation.logits, a row for each output token.
+        """
+        return self.stream(prompt, **settings).result()
+
+    def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
+        """Like generate(), but yields the text as it comes."""
+        options = generate_options(settings)
+        ids, continues = self._text.encode(
+            prompt, raw=settings.get("raw", False), think=settings.get("think", True)
+        )
+        detokenizer = None
+        if self._text.has_tokenizer:
+            tokenizer = self._text.tokenizer
+            options.stop_tokens = [token for token in tokenizer.end_ids if token < self._info.vocab_size]
+            detokenizer = tokenizer.detokenizer(ids if continues else [])
+        return Stream(self._model.generate(ids, options), ids, detokenizer, options.logits)

@@ -1,0 +1,121 @@
+"""Text to token ids and back. The oracle is tokenizer.json, as the `tokenizers` library runs it."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from headrace._core import InputError
+from headrace._files import read_json_object, read_text
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_ALPHABET = _byte_alphabet()
+
+
+class TokenizerConfig:
+    """What tokenizer_config.json says, and special_tokens_map.json in saves that still rely on it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "tokenizer_config.json"
+        self.values: dict[str, Any] = read_json_object(self.path) if self.path.exists() else {}
+        legacy = folder / "special_tokens_map.json"
+        if "added_tokens_decoder" not in self.values and legacy.exists():
+            self.values |= read_json_object(legacy)
+
+    def special_tokens(self) -> dict[str, str]:
+        """Such as {"eos_token": "</s>"}."""
+        tokens = {key: value for key, value in self.values.items() if key.endswith("_token")}
+        texts = {
+            key: value.get("content") if isinstance(value, dict) else value for key, value in tokens.items()
+        }
+        return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        text = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"{path}: not a valid tokenizer: {error}") from None
+        # Files saved after training often still ask for these, which would silently change a prompt.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._path = path
+        self.config = TokenizerConfig(folder)
+        end_id = self._tokenizer.token_to_id(self.config.special_tokens().get("eos_token", ""))
+        self.end_ids: list[int] = [] if end_id is None else [end_id]
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token_id for token_id, token in added.items() if token.special} | set(
+            self.end_ids
+        )
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid UTF-8 (at character {error.start})") from None
+        try:
+            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        except Exception as error:  # as above
+            raise InputError(f"{self._path}: cannot encode the prompt: {error}") from None
+        return ids
+
+    def detokenizer(self, continues: Sequence[int] = ()) -> "Detokenizer":
+        return Detokenizer(self, continues)
+
+    def bytes_of(self, token_id: int, *, first: bool) -> bytes | None:
+        """What a token adds to a text; None for a special token, or an id that has no token.
+
+        The `first` token of a text may lose a leading space.
+        """
+        token = self._tokenizer.id_to_token(token_id)
+        if token is None or token_id in self._special_ids:
+            return None
+        decoder = self._tokenizer.decoder
+        join = " ".join if decoder is None else decoder.decode
+        text: str = join([token]) if first else join(["a", token])[len(join(["a"])) :]
+        if "\ufffd" in text:  # part of a character, whose bytes the library does not give out
+            if match := _BYTE_TOKEN.fullmatch(token):
+                return bytes.fromhex(match[1])
+            if all(letter in _BYTE_ALPHABET for letter in token):
+                return bytes(_BYTE_ALPHABET[letter] for letter in token)
+        return text.encode()
+
+
+class Detokenizer:
+    """Turns tokens into text as they come, holding back the bytes of an unfinished character."""
+
+    _CONTEXT_TOKENS = 8  # enough to tell whether the text has begun, and to hold any unfinished character
+
+    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._first = True
+        self.push(continues[-self._CONTEXT_TOKENS :])
+
+    def push(self, token_ids: Sequence[int]) -> str:
+        data = b""
+        for token_id in token_ids:
+            piece = self._tokenizer.bytes_of(token_id, first=self._first)
+            if piece is not None:
+                data += piece
+                self._first = False
+        return self._utf8.decode(data)
+
+    def finish(self) -> str:
+        """U+FFFD if the text ends inside a character."""
+        return self._utf8.decode(b"", final=True)
