@@ -1,0 +1,74 @@
+// What a compute handler on the CPU may use.
+//
+// A handler is a function of its µop's fields and a Context. One that takes tiles is a coroutine that
+// returns Task. It never synchronises and never forms a global address. Padding, a tile's overhang and
+// the scratch may hold anything, NaN included, and the order of every sum is fixed by the fields alone.
+#pragma once
+
+#include <coroutine>
+#include <cstddef>
+#include <cstdint>
+
+#include "isa/cpu_task.h"
+#include "isa/footprint.h"
+#include "isa/uop.h"
+
+namespace headrace::cpu {
+
+/// The rows of a place or of a tile.
+struct Matrix {
+  std::byte* data = nullptr;
+  size_t pitch = 0;
+  DType dtype = DType::kBf16;
+
+  /// The part that starts at an element.
+  Matrix from(uint32_t row, uint32_t col) const {
+    return {data + row * pitch + size_t{col} * bytes_of(dtype), pitch, dtype};
+  }
+
+  template <class T>
+  T* row(uint32_t index) const {
+    return reinterpret_cast<T*>(data + index * pitch);
+  }
+};
+
+/// Room for matvec's rows of one tile's width, in float32, with a cache line between rows.
+constexpr uint32_t kWorkspaceFloats = kMatvecMaxRows * (kMatvecTileCols + 16);
+
+class Context {
+ public:
+  Context() = default;
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  virtual ~Context() = default;
+
+  virtual Matrix at(Place place) const = 0;
+  virtual int32_t reg(uint8_t index) const = 0;
+
+  /// kWorkspaceFloats floats that start on a cache line, for what a GPU would keep in registers.
+  virtual float* workspace() const = 0;
+
+  /// `co_await` it for the stream's next tile. The tile is read-only, and is released by the next call or
+  /// by the handler's end.
+  auto next_tile(TileShape shape, DType dtype) {
+    struct Arrival : std::suspend_always {
+      Context* context;
+      TileShape shape;
+      DType dtype;
+
+      bool await_suspend(std::coroutine_handle<> handler) const { return context->await_tile(handler); }
+      Matrix await_resume() const { return context->take_tile(shape, dtype); }
+    };
+    return Arrival{{}, this, shape, dtype};
+  }
+
+  /// Where the tile after the current one lies, as a hint for prefetching. Null if that is not known yet.
+  virtual const std::byte* upcoming_tile() const = 0;
+
+ private:
+  /// Says whether `handler` has to sleep, and if so resumes it when the tile has landed.
+  virtual bool await_tile(std::coroutine_handle<> handler) = 0;
+  virtual Matrix take_tile(TileShape shape, DType dtype) = 0;
+};
+
+}  // namespace headrace::cpu

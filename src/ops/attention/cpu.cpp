@@ -1,0 +1,126 @@
+#include "ops/attention/cpu.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <new>
+
+#include "isa/address.h"
+#include "ops/attention/cpu_softmax.h"
+#include "ops/matvec/cpu_dots.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/attention/cpu.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu_vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Turns a head's `count` new scores into weights, and rescales what it has summed to its new largest score.
+void weigh(RunningSoftmax& state, uint32_t head, uint32_t count, float scale) {
+  float* scores = state.scores[head];
+  const Vector lowest = hn::Set(kF32, -std::numeric_limits<float>::infinity());
+  Vector largest = hn::Set(kF32, state.largest[head]);
+  for (uint32_t key = 0; key < count; key += kLanes) {
+    const Vector scaled = hn::Mul(hn::Load(kF32, scores + key), hn::Set(kF32, scale));
+    const Vector masked = hn::IfThenElse(hn::FirstN(kF32, count - key), scaled, lowest);
+    hn::Store(masked, kF32, scores + key);
+    largest = hn::Max(largest, masked);
+  }
+  largest = hn::Set(kF32, largest_of(largest));
+
+  Vector total = hn::Zero(kF32);
+  for (uint32_t key = 0; key < count; key += kLanes) {
+    const Vector weights = exp(hn::Sub(hn::Load(kF32, scores + key), largest));
+    hn::Store(weights, kF32, scores + key);
+    total = hn::Add(total, weights);
+  }
+
+  const Vector decay = exp(hn::Sub(hn::Set(kF32, state.largest[head]), largest));
+  state.largest[head] = hn::GetLane(largest);
+  state.total[head] = state.total[head] * hn::GetLane(decay) + sum_of(total);
+  for (uint32_t col = 0; col < state.head_cols; col += kLanes) {
+    hn::Store(hn::Mul(hn::Load(kF32, state.sums[head] + col), decay), kF32, state.sums[head] + col);
+  }
+}
+
+/// Adds the weighted values to the sums of kHeads heads, which share each unpacked value.
+template <uint32_t kHeads>
+void add_values(RunningSoftmax& state, uint32_t first_head, Matrix values, uint32_t count) {
+  constexpr uint32_t kWidth = kAccumulators / 4;  // vectors of a row; they never span more than 64 columns
+  for (uint32_t col = 0; col < state.head_cols; col += kWidth * kLanes) {
+    Vector sums[kHeads * kWidth];
+    const auto sums_at = [&](uint32_t i) {
+      return &state.sums[first_head + i / kWidth][col + i % kWidth * kLanes];
+    };
+    HWY_UNROLL(16)
+    for (uint32_t i = 0; i < kHeads * kWidth; ++i) sums[i] = hn::Load(kF32, sums_at(i));
+    for (uint32_t key = 0; key < count; ++key) {
+      HWY_UNROLL(16)
+      for (uint32_t i = 0; i < kHeads * kWidth; ++i) {
+        const Vector value = load_bf16(values.row<uint16_t>(key) + col + size_t{i % kWidth} * kLanes);
+        sums[i] = hn::MulAdd(hn::Set(kF32, state.scores[first_head + i / kWidth][key]), value, sums[i]);
+      }
+    }
+    HWY_UNROLL(16)
+    for (uint32_t i = 0; i < kHeads * kWidth; ++i) hn::Store(sums[i], kF32, sums_at(i));
+  }
+}
+
+void absorb_scores(RunningSoftmax& state, const Matrix& values, uint32_t count, float scale) {
+  for (uint32_t head = 0; head < state.heads; ++head) weigh(state, head, count, scale);
+  constexpr std::array kByHeads{add_values<1>, add_values<2>, add_values<3>, add_values<4>};
+  for (uint32_t head = 0; head < state.heads; head += kByHeads.size()) {
+    kByHeads[std::min<size_t>(state.heads - head, kByHeads.size()) - 1](state, head, values, count);
+  }
+}
+
+}  // namespace
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace headrace::cpu {
+
+HWY_EXPORT(absorb_scores);
+
+Task attention(const ComputeFields& fields, Context& context) {
+  const uint32_t head_cols = fields.depth;
+  auto& state = *new (context.workspace()) RunningSoftmax(fields.cols / head_cols, head_cols);
+  const WideRows queries{state.queries[0], RunningSoftmax::kMaxCols, state.heads, head_cols};
+  widen({context.at(fields.a).data, size_t{head_cols} * 2, DType::kBf16}, queries);
+
+  const auto attend = [&](const Matrix& keys, const Matrix& values, uint32_t count,
+                          const std::byte* upcoming) {
+    const Matrix scores{reinterpret_cast<std::byte*>(state.scores), sizeof state.scores[0], DType::kF32};
+    std::fill_n(scores.data, state.heads * scores.pitch, std::byte{0});
+    add_dots(queries, keys, count, scores, upcoming);
+    HWY_DYNAMIC_DISPATCH(absorb_scores)(state, values, count, fields.scalar);
+  };
+
+  const TileShape shape = attention_tile(head_cols);
+  const int32_t first = context.reg(fields.first);
+  const int32_t last = context.reg(fields.last);
+  const PageRange pages = pages_of(first, last, shape.rows);
+  for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
+    // Rows outside the range are never read: another core may be appending to them.
+    const Matrix tile = co_await context.next_tile(shape, DType::kBf16);
+    const int64_t start = int64_t{page} * shape.rows;
+    const auto begin = static_cast<uint32_t>(std::max<int64_t>(first - start, 0));
+    const auto end = static_cast<uint32_t>(std::min<int64_t>(last - start, shape.rows));
+    attend(tile.from(begin, 0), tile.from(begin, head_cols), end - begin, context.upcoming_tile());
+  }
+  attend(context.at(fields.b), context.at(fields.c), fields.rows, nullptr);
+
+  for (uint32_t head = 0; head < state.heads; ++head) {
+    auto* out = context.at(fields.out).from(0, head * head_cols).row<uint16_t>(0);
+    for (uint32_t col = 0; col < head_cols; ++col)
+      out[col] = to_bf16(state.sums[head][col] / state.total[head]);
+  }
+}
+
+}  // namespace headrace::cpu
+#endif

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "isa/cpu_handler.h"
+
+namespace headrace::cpu {
+
+/// Attention over the keys seen so far, a page at a time. A key's weight is exp(score - largest).
+struct alignas(64) RunningSoftmax {
+  static constexpr uint32_t kMaxCols = 128;
+  static constexpr uint32_t kMaxKeys = 64;  // the page of the smallest head
+
+  RunningSoftmax(uint32_t head_count, uint32_t cols) : heads(head_count), head_cols(cols) {
+    for (uint32_t head = 0; head < heads; ++head) std::fill_n(sums[head], cols, 0.0F);
+    std::fill_n(largest, heads, -std::numeric_limits<float>::infinity());
+  }
+
+  float queries[kAttentionMaxHeads][kMaxCols];
+  float scores[kAttentionMaxHeads][kMaxKeys];  // of the current page, and then its weights
+  float sums[kAttentionMaxHeads][kMaxCols];    // of weight * value
+  float total[kAttentionMaxHeads] = {};        // of the weights
+  float largest[kAttentionMaxHeads];
+  uint32_t heads, head_cols;
+};
+static_assert(sizeof(RunningSoftmax) <= kWorkspaceFloats * sizeof(float));
+
+}  // namespace headrace::cpu

@@ -1,0 +1,84 @@
+// Float32 vectors for the CPU handlers. Highway includes this once for each target that it compiles.
+#if defined(HEADRACE_OPS_CPU_VECTORS_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADRACE_OPS_CPU_VECTORS_H
+#undef HEADRACE_OPS_CPU_VECTORS_H
+#else
+#define HEADRACE_OPS_CPU_VECTORS_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "isa/cpu_handler.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::CappedTag<float, 16>;
+using Vector = hn::Vec<Floats>;
+
+constexpr Floats kF32;
+constexpr hn::Rebind<uint32_t, Floats> kU32;
+constexpr hn::Rebind<int32_t, Floats> kI32;
+constexpr hn::Rebind<uint16_t, Floats> kU16;
+constexpr uint32_t kLanes = hn::MaxLanes(kF32);
+
+/// Half of the vector registers: the running sums that an inner loop can keep without spilling.
+constexpr uint32_t kAccumulators = kLanes == 16 ? 16 : 8;
+
+HWY_INLINE Vector load_bf16(const uint16_t* from) {
+  return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kU32, hn::LoadU(kU16, from))));
+}
+
+/// Rounds as to_bf16() does. Highway's own demotion truncates in some versions.
+HWY_INLINE void store_bf16(Vector values, uint16_t* to) {
+  const auto bits = hn::BitCast(kU32, values);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(kU32, 0x7FFF)), odd));
+  const auto result = hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(values)), hn::Set(kU32, 0x7FFF), rounded);
+  hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, result)), kU16, to);
+}
+
+/// The elements from `col` on in the first row of a bf16 or f32 matrix, with zeros from `end` on.
+HWY_INLINE Vector load(const Matrix& matrix, uint32_t col, uint32_t end) {
+  Matrix from = matrix.from(0, col);
+  float tail[kLanes];
+  if (HWY_UNLIKELY(end - col < kLanes)) {
+    std::fill_n(tail, kLanes, 0.0F);
+    std::memcpy(tail, from.data, size_t{end - col} * bytes_of(from.dtype));
+    from.data = reinterpret_cast<std::byte*>(tail);
+  }
+  return from.dtype == DType::kBf16 ? load_bf16(from.row<uint16_t>(0)) : hn::LoadU(kF32, from.row<float>(0));
+}
+
+/// The reverse of load(). It writes nothing from `end` on.
+HWY_INLINE void store(Vector values, const Matrix& matrix, uint32_t col, uint32_t end) {
+  const Matrix to = matrix.from(0, col);
+  const bool whole = end - col >= kLanes;
+  float tail[kLanes];
+  void* first = whole ? static_cast<void*>(to.data) : tail;
+  if (to.dtype == DType::kBf16) {
+    store_bf16(values, static_cast<uint16_t*>(first));
+  } else {
+    hn::StoreU(values, kF32, static_cast<float*>(first));
+  }
+  if (HWY_UNLIKELY(!whole)) std::memcpy(to.data, tail, size_t{end - col} * bytes_of(to.dtype));
+}
+
+/// e^x for every x. Highway's is defined only up to 104, and turns NaN into zero.
+HWY_INLINE Vector exp(Vector x) {
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(kF32, hn::Min(x, hn::Set(kF32, 100.0F))));
+}
+
+HWY_INLINE float sum_of(Vector values) { return hn::GetLane(hn::SumOfLanes(kF32, values)); }
+HWY_INLINE float largest_of(Vector values) { return hn::GetLane(hn::MaxOfLanes(kF32, values)); }
+
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,155 @@
+#include "ops/matvec/cpu_dots.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/matvec/cpu_dots.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu_vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+namespace {
+
+// A 32-bit lane holds two bf16. A shift makes the even one a float and a mask the odd one, with no shuffle.
+using Pairs = hn::Vec<decltype(kU32)>;
+constexpr uint32_t kStep = 2 * kLanes;
+
+HWY_INLINE Vector even_of(Pairs pairs) { return hn::BitCast(kF32, hn::ShiftLeft<16>(pairs)); }
+HWY_INLINE Vector odd_of(Pairs pairs) { return hn::BitCast(kF32, hn::And(pairs, hn::Set(kU32, 0xFFFF0000))); }
+HWY_INLINE Pairs load_pairs(const uint16_t* from) {
+  return hn::LoadU(kU32, reinterpret_cast<const uint32_t*>(from));
+}
+
+void widen_rows(const Matrix& from, const WideRows& to) {
+  for (uint32_t row = 0; row < to.rows; ++row) {
+    float* wide = to.slice(row, 1).data;
+    for (uint32_t col = 0; col < to.cols; col += kStep) {
+      const uint16_t* narrow = from.row<uint16_t>(row) + col;
+      uint16_t tail[kStep];
+      if (HWY_UNLIKELY(to.cols - col < kStep)) {
+        std::fill(std::copy_n(narrow, to.cols - col, tail), tail + kStep, 0);
+        narrow = tail;
+      }
+      hn::Store(even_of(load_pairs(narrow)), kF32, wide + col);
+      hn::Store(odd_of(load_pairs(narrow)), kF32, wide + col + kLanes);
+    }
+  }
+}
+
+/// totals[i] = the sum of the lanes of vectors[i]. Each round adds neighbouring lanes of two vectors into
+/// one, which takes a third of the work of summing each vector by itself.
+template <uint32_t kCount, uint32_t kRunLanes = kLanes>
+HWY_INLINE void total_lanes(const Vector* vectors, float* totals) {
+  if constexpr (kRunLanes == 1) {
+    for (uint32_t i = 0; i < kCount; ++i) hn::StoreU(vectors[i], kF32, totals + size_t{i} * kLanes);
+  } else {
+#if HWY_TARGET != HWY_SCALAR
+    Vector merged[ceil_div(kCount, 2U)];
+    HWY_UNROLL(16)
+    for (uint32_t i = 0; i < kCount; i += 2) {
+      const Vector low = vectors[i];
+      const Vector high = vectors[std::min(i + 1, kCount - 1)];
+      merged[i / 2] = hn::Add(hn::ConcatEven(kF32, high, low), hn::ConcatOdd(kF32, high, low));
+    }
+    total_lanes<ceil_div(kCount, 2U), kRunLanes / 2>(merged, totals);
+#endif
+  }
+}
+
+/// The dot products of kRows rows of x with kCount rows of weights, in registers.
+template <uint32_t kRows, uint32_t kCount>
+class DotBlock {
+ public:
+  HWY_INLINE DotBlock() {
+    HWY_UNROLL(16)
+    for (Vector& partial : partials_) partial = hn::Zero(kF32);
+  }
+
+  /// Adds the kStep columns from `col`, keeping only the bits of the weights that are in `keep`.
+  HWY_INLINE void step(const WideRows& x, const Matrix& weights, uint32_t col, Pairs keep) {
+    HWY_UNROLL(8)
+    for (uint32_t j = 0; j < kCount; ++j) {
+      const Pairs pairs = hn::And(load_pairs(weights.row<uint16_t>(j) + col), keep);
+      HWY_UNROLL(4)
+      for (uint32_t i = 0; i < kRows; ++i) {
+        const float* wide = x.slice(i, 1).data + col;
+        Vector& partial = partials_[i * kCount + j];
+        partial = hn::MulAdd(even_of(pairs), hn::Load(kF32, wide), partial);
+        partial = hn::MulAdd(odd_of(pairs), hn::Load(kF32, wide + kLanes), partial);
+      }
+    }
+  }
+
+  HWY_INLINE void add_to(const Matrix& sums) const {
+    float totals[round_up(kRows * kCount, kLanes)];
+    total_lanes<kRows * kCount>(partials_, totals);
+    for (uint32_t i = 0; i < kRows; ++i) {
+      for (uint32_t j = 0; j < kCount; ++j) sums.row<float>(i)[j] += totals[i * kCount + j];
+    }
+  }
+
+ private:
+  Vector partials_[kRows * kCount];
+};
+
+template <uint32_t kRows, uint32_t kCount>
+HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, const std::byte* upcoming) {
+  DotBlock<kRows, kCount> block;
+  uint32_t col = 0;
+  for (; col + kStep <= x.cols; col += kStep) {
+    HWY_UNROLL(8)
+    for (uint32_t j = 0; j < kCount; ++j)
+      __builtin_prefetch(upcoming + j * weights.pitch + size_t{col} * 2, 0, 2);
+    block.step(x, weights, col, hn::Set(kU32, ~0U));
+  }
+  if (col < x.cols) {
+    // The zeros in x are not enough, since the weights' padding may be NaN.
+    uint16_t keep[kStep] = {};
+    std::fill_n(keep, x.cols - col, 0xFFFF);
+    block.step(x, weights, col, load_pairs(keep));
+  }
+  block.add_to(sums);
+}
+
+template <uint32_t kRows>
+void add_rows(WideRows x, Matrix weights, uint32_t count, Matrix sums, const std::byte* upcoming) {
+  constexpr uint32_t kCount = std::bit_floor(std::min(kAccumulators / kRows, kMatvecTileRows));
+  uint32_t j = 0;
+  for (; j + kCount <= count; j += kCount) {
+    add_block<kRows, kCount>(x, weights.from(j, 0), sums.from(0, j), upcoming + j * weights.pitch);
+  }
+  for (; j < count; ++j) add_block<kRows, 1>(x, weights.from(j, 0), sums.from(0, j), weights.data);
+}
+
+void add_all_rows(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
+                  const std::byte* upcoming) {
+  constexpr std::array kByRows{add_rows<1>, add_rows<2>, add_rows<3>, add_rows<4>};
+  for (uint32_t row = 0; row < x.rows; row += kByRows.size()) {
+    const uint32_t rows = std::min<uint32_t>(x.rows - row, kByRows.size());
+    kByRows[rows - 1](x.slice(row, rows), weights, count, sums.from(row, 0), upcoming);
+  }
+}
+
+}  // namespace
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace headrace::cpu {
+
+HWY_EXPORT(widen_rows);
+HWY_EXPORT(add_all_rows);
+
+void widen(const Matrix& from, const WideRows& to) { HWY_DYNAMIC_DISPATCH(widen_rows)(from, to); }
+
+void add_dots(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
+              const std::byte* upcoming) {
+  HWY_DYNAMIC_DISPATCH(add_all_rows)(x, weights, count, sums, upcoming != nullptr ? upcoming : weights.data);
+}
+
+}  // namespace headrace::cpu
+#endif

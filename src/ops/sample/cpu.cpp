@@ -1,0 +1,170 @@
+#include "ops/sample/cpu.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <span>
+
+#include "ops/sample/rule.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/sample/cpu.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu_vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+namespace {
+
+/// The largest of the logits, or NaN if any of them is not finite.
+float largest_finite(const float* logits, uint32_t count) {
+  Vector largest = hn::Set(kF32, logits[0]);
+  Vector zero = hn::Zero(kF32);  // until it meets an infinity or a NaN
+  uint32_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vector values = hn::LoadU(kF32, logits + i);
+    largest = hn::Max(largest, values);
+    zero = hn::Add(zero, hn::Sub(values, values));
+  }
+  for (; i < count; ++i) {
+    const Vector values = hn::Set(kF32, logits[i]);
+    largest = hn::Max(largest, values);
+    zero = hn::Add(zero, hn::Sub(values, values));
+  }
+  return largest_of(largest) + sum_of(zero);
+}
+
+}  // namespace
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace headrace::cpu {
+
+HWY_EXPORT(largest_finite);
+
+namespace {
+
+using ops::SamplePass;
+
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
+
+/// The state of one draw, from pass to pass.
+class Sampler {
+ public:
+  Sampler(const ops::SampleSettings& settings, int32_t position, uint64_t* bins)
+      : settings_(settings),
+        inverse_temperature_(1 / settings.temperature),
+        noise_key_(ops::noise_key(settings.seed, position)),
+        bins_(bins, ops::kSampleBins) {}
+
+  void begin(SamplePass pass) {
+    pass_ = pass;
+    if (fills_bins()) std::ranges::fill(bins_, 0);
+  }
+
+  /// Takes the logits of the tokens from `first` on.
+  void take(std::span<const float> logits, uint32_t first) {
+    if (fills_bins()) {
+      for (const float logit : logits) count(depth(logit));
+      return;
+    }
+    const float largest = HWY_DYNAMIC_DISPATCH(largest_finite)(logits.data(), logits.size());
+    finite_ = finite_ && !std::isnan(largest);
+    if (!finite_) return;
+    if (pass_ == SamplePass::kLargest) {
+      largest_ = std::max(largest_, largest);
+    } else if (settings_.temperature == 0) {
+      if (largest > best_) offer(largest, first + (std::ranges::find(logits, largest) - logits.begin()));
+    } else {
+      draw(logits, first);
+    }
+  }
+
+  /// After a histogram, finds the bin in which the running sum of weights reaches the goal.
+  void end() {
+    if (!fills_bins()) return;
+    if (pass_ == SamplePass::kCountCoarse) goal_ = settings_.top_k;
+    if (pass_ == SamplePass::kMassCoarse) {
+      goal_ = ops::mass_goal(std::reduce(bins_.begin(), bins_.end()), settings_.top_p);
+    }
+    uint32_t bin = 0;
+    for (; bin + 1 < bins_.size() && bins_[bin] < goal_; ++bin) goal_ -= bins_[bin];
+    if (is_coarse()) {
+      coarse_bin_ = bin;
+    } else {
+      deepest_ = std::min(deepest_, coarse_bin_ << ops::kSampleBinBits | bin);
+    }
+  }
+
+  int32_t token() const { return finite_ ? token_ : ops::kNoToken; }
+
+ private:
+  bool fills_bins() const { return pass_ != SamplePass::kLargest && pass_ != SamplePass::kDraw; }
+  bool is_coarse() const { return pass_ == SamplePass::kCountCoarse || pass_ == SamplePass::kMassCoarse; }
+  bool is_by_mass() const { return pass_ == SamplePass::kMassCoarse || pass_ == SamplePass::kMassFine; }
+  uint32_t depth(float logit) const { return ops::depth_of(logit, largest_, inverse_temperature_); }
+
+  void count(uint32_t depth) {
+    const uint32_t upper = depth >> ops::kSampleBinBits;
+    if (depth > deepest_ || (!is_coarse() && upper != coarse_bin_)) return;
+    bins_[is_coarse() ? upper : depth % ops::kSampleBins] += is_by_mass() ? ops::mass_at(depth) : 1;
+  }
+
+  void draw(std::span<const float> logits, uint32_t first) {
+    constexpr float kLoudest = 23;  // above all noise, whose least `tail` is 2^-33
+    for (uint32_t i = 0; i < logits.size(); ++i) {
+      const float scaled = logits[i] * inverse_temperature_;
+      if (scaled + kLoudest < best_ || (deepest_ < ops::kDeepest && depth(logits[i]) > deepest_)) continue;
+      offer(scaled + ops::gumbel_noise(noise_key_, first + i), first + i);
+    }
+  }
+
+  void offer(float score, uint32_t token) {
+    if (token_ != ops::kNoToken && score <= best_) return;
+    best_ = score;
+    token_ = static_cast<int32_t>(token);
+  }
+
+  ops::SampleSettings settings_;
+  float inverse_temperature_;
+  uint64_t noise_key_;
+  std::span<uint64_t> bins_;
+
+  SamplePass pass_ = SamplePass::kDraw;
+  bool finite_ = true;
+  float largest_ = kLowest;
+  uint64_t goal_ = 0;  // the weight that the current filter has still to reach
+  uint32_t coarse_bin_ = 0;
+  uint32_t deepest_ = ops::kDeepest;  // that the filters so far keep
+  float best_ = kLowest;
+  int32_t token_ = ops::kNoToken;
+};
+static_assert(ops::kSampleBins * sizeof(uint64_t) <= kSampleScratchBytes);
+
+}  // namespace
+
+Task sample(const ComputeFields& fields, Context& context) {
+  ops::SampleSettings settings;
+  std::memcpy(&settings, context.at(fields.a).row<void>(0), sizeof settings);
+  Sampler sampler(settings, *context.at(fields.b).row<int32_t>(0),
+                  context.at(fields.scratch).row<uint64_t>(0));
+
+  const TileShape shape = sample_tile(fields.cols);
+  const int32_t passes = context.reg(fields.last);
+  for (int32_t pass = 0; pass < passes; ++pass) {
+    sampler.begin(ops::sample_pass(settings, pass, passes));
+    for (uint32_t first = 0; first < fields.cols; first += shape.cols) {
+      const Matrix tile = co_await context.next_tile(shape, DType::kF32);
+      sampler.take({tile.row<float>(0), std::min(shape.cols, fields.cols - first)}, first);
+    }
+    sampler.end();
+  }
+  *context.at(fields.out).row<int32_t>(0) = sampler.token();
+}
+
+}  // namespace headrace::cpu
+#endif

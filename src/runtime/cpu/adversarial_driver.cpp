@@ -1,0 +1,131 @@
+// Runs cores on one thread, in an order meant to break a program that lacks a wait.
+//
+// A fair random order keeps all units close together, and so hides most races. Here time is cut into spells.
+// For a spell, some actors are starved and move only when nothing else can, and some race ahead.
+#include <algorithm>
+#include <vector>
+
+#include "runtime/cpu/driver.h"
+
+namespace headrace::cpu {
+namespace {
+
+/// A core's actors are its units, and then for each load unit the memory system that lands its copies.
+constexpr uint32_t kActorsPerCore = kUnitsPerCore + kLoadUnits;
+
+enum class Pace : uint8_t { kPlain, kRacing, kStarved };  // the last of those that apply wins
+
+struct Actor {
+  uint32_t core, role;
+  Pace pace = Pace::kPlain;
+};
+
+/// The same numbers from the same seed with every standard library.
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : state_(mix(seed)) {}
+  uint32_t below(size_t bound) { return static_cast<uint32_t>(mix(state_++) % bound); }
+
+ private:
+  uint64_t state_;
+};
+
+class Schedule {
+ public:
+  Schedule(Globals& globals, Cores& cores, Dice& dice)
+      : globals_(globals), cores_(cores), dice_(dice), watchdogs_(cores.size()) {
+    for (uint32_t core = 0; core < cores.size(); ++core) {
+      for (uint32_t role = 0; role < kActorsPerCore; ++role) actors_.push_back({core, role});
+    }
+  }
+
+  void run(std::chrono::milliseconds deadline) {
+    while (true) {
+      begin_spell();
+      for (uint32_t rounds = 4U << dice_.below(8); rounds > 0; --rounds) {
+        if (!globals_.is_running()) return;
+        if (play_round()) continue;
+        if (!std::ranges::all_of(cores_, &Core::done)) globals_.end(Ending::kDeadline);
+        return;
+      }
+      // A unit that spins in a loop keeps a stalled program moving, so the clock is needed as well.
+      for (size_t core = 0; core < cores_.size(); ++core) watchdogs_[core].check(cores_[core], deadline);
+    }
+  }
+
+ private:
+  /// A pace falls on single actors, on whole cores, and on one role in every core.
+  void begin_spell() {
+    const uint32_t odds = 3U << dice_.below(3);
+    const auto roll = [&] {
+      const uint32_t face = dice_.below(odds);
+      return face <= static_cast<uint32_t>(Pace::kStarved) ? static_cast<Pace>(face) : Pace::kPlain;
+    };
+    std::vector<Pace> of_core(cores_.size());
+    std::vector<Pace> of_role(kActorsPerCore);
+    std::ranges::generate(of_core, roll);
+    std::ranges::generate(of_role, roll);
+    for (size_t i = 0; i < actors_.size(); ++i) {
+      actors_[i].pace = std::max({roll(), of_core[actors_[i].core], of_role[actors_[i].role]});
+      std::swap(actors_[i], actors_[dice_.below(i + 1)]);
+    }
+    const auto is_fed = [](const Actor& actor) { return actor.pace != Pace::kStarved; };
+    fed_ = std::ranges::stable_partition(actors_, is_fed).begin() - actors_.begin();
+  }
+
+  /// Says whether anything could move.
+  bool play_round() {
+    constexpr uint32_t kRacingMoves = 64;
+    bool moved = false;
+    for (const Actor& actor : std::span(actors_).first(fed_)) {
+      uint32_t moves = actor.pace == Pace::kRacing ? kRacingMoves : 1;
+      for (; moves > 0 && move(actor); --moves) moved = true;
+    }
+    // The order among the starved holds for the spell, so the last of them waits for all the rest.
+    return moved || std::ranges::any_of(std::span(actors_).subspan(fed_),
+                                        [&](const Actor& actor) { return move(actor); });
+  }
+
+  bool move(const Actor& actor) {
+    Core& core = cores_[actor.core];
+    if (actor.role < kUnitsPerCore) {
+      if (!core.units[actor.role].advance()) return false;
+      watchdogs_[actor.core].has_moved(actor.role);
+      return true;
+    }
+    LoadPort& port = core.ports[actor.role - kUnitsPerCore];
+    if (port.in_flight.empty()) return false;
+    port.land(dice_.below(port.in_flight.size()));
+    return true;
+  }
+
+  Globals& globals_;
+  Cores& cores_;
+  Dice& dice_;
+  std::vector<Watchdog> watchdogs_;
+  std::vector<Actor> actors_;  // the first `fed_` are not starved
+  size_t fed_ = 0;
+};
+
+class AdversarialDriver final : public Driver {
+ public:
+  explicit AdversarialDriver(uint64_t seed) : dice_(seed) {}
+
+  Temper temper() const override { return Temper::kHostile; }
+
+  void run(Globals& globals, Cores& cores, Workers& /*workers*/,
+           std::chrono::milliseconds deadline) override {
+    Schedule(globals, cores, dice_).run(deadline);
+  }
+
+ private:
+  Dice dice_;
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> make_adversarial_driver(uint64_t seed) {
+  return std::make_unique<AdversarialDriver>(seed);
+}
+
+}  // namespace headrace::cpu

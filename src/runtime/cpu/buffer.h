@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/cpu/memory.h"
+#include "runtime/cpu/workers.h"
+#include "runtime/device.h"
+
+namespace headrace::cpu {
+
+class HostBuffer final : public Buffer, public std::enable_shared_from_this<HostBuffer> {
+ public:
+  HostBuffer(const Layout& layout, Residence residence, Heap& heap, Workers& workers);
+
+  void write(uint64_t first_row, std::span<const std::byte> data) override;
+  void read(uint64_t first_row, std::span<std::byte> data) override;
+  void fill_random(uint64_t seed, float mean, float deviation) override;
+
+  std::byte* data() const { return memory_.data(); }
+  bool is_ordered_by(const Workers& workers) const { return &workers == &workers_; }
+
+  /// Makes the padding of every row NaN, so that a program that depends on it shows.
+  void poison_padding();
+
+ private:
+  size_t row_bytes() const { return size_t{layout().cols} * bytes_of(layout().dtype); }
+  std::byte* row(uint64_t number) const { return data() + number * layout().pitch(); }
+  void check_rows(uint64_t first_row, size_t bytes) const;
+  void write_now(uint64_t first_row, std::span<const std::byte> data);
+
+  Residence residence_;
+  Allocation memory_;
+  Workers& workers_;
+};
+
+}  // namespace headrace::cpu

@@ -1,0 +1,117 @@
+// A compute stream takes its operands from its queue and runs handlers on them.
+#include <vector>
+
+#include "isa/operands.h"
+#include "ops/attention/cpu.h"
+#include "ops/elementwise/cpu.h"
+#include "ops/matvec/cpu.h"
+#include "ops/rms_norm/cpu.h"
+#include "ops/rope/cpu.h"
+#include "ops/sample/cpu.h"
+#include "runtime/cpu/core.h"
+#include "runtime/cpu/memory.h"
+#include "runtime/cpu/sequencer.h"
+
+namespace headrace::cpu {
+namespace {
+
+/// What a handler gets if the queue holds something other than the tile that it expects: NaN, and no
+/// memory that is not the program's own.
+Matrix wrong_tile(DType dtype) {
+  static std::vector<uint32_t> row(kTileBytes / 4, kWrittenNan);
+  return {reinterpret_cast<std::byte*>(row.data()), 0, dtype};
+}
+
+class ComputeStream final : public Context {
+ public:
+  ComputeStream(Core& core, Unit& unit, uint32_t number)
+      : core_(core), unit_(unit), number_(number), stream_(core.streams[number]) {}
+
+  Task run_step(uint64_t step) {
+    return run_stream(core_, unit_, core_.code.compute[number_], step, registers_,
+                      [this](const Uop& uop) { return run(uop); });
+  }
+
+  Matrix at(Place place) const override { return core_.at(place); }
+  int32_t reg(uint8_t index) const override { return registers_.get(index); }
+  float* workspace() const override { return core_.workspaces + size_t{number_} * kWorkspaceFloats; }
+  const std::byte* upcoming_tile() const override {
+    return has_landed() ? stream_.entry(taken_).tile.data : nullptr;
+  }
+
+ private:
+  Task run(const Uop& uop) {
+    for (uint32_t place = 0; place < uop.recv; ++place) {
+      co_await unit_.until(Obstacle::kOperand, [this] { return has_landed(); });
+      ++taken_;
+      release();
+    }
+
+    if (core_.temper == Temper::kHostile) {
+      co_await unit_.yield(Obstacle::kNothing);
+      poison_undefined(uop, Access::kScratch);
+    }
+    switch (uop.opcode) {
+      case Opcode::kRmsNorm: rms_norm(uop.compute, *this); break;
+      case Opcode::kRope: rope(uop.compute, *this); break;
+      case Opcode::kMatvec: co_await matvec(uop.compute, *this); break;
+      case Opcode::kAttention: co_await attention(uop.compute, *this); break;
+      case Opcode::kSample: co_await sample(uop.compute, *this); break;
+      default: elementwise(uop.opcode, uop.compute, *this);
+    }
+    if (core_.temper == Temper::kHostile) {
+      poison_undefined(uop, Access::kScratch);
+      poison_undefined(uop, Access::kWrite);
+    }
+
+    release();
+    stream_.tokens += uop.send;
+  }
+
+  bool has_landed() const { return taken_ < stream_.allocated && stream_.entry(taken_).pending == 0; }
+
+  void release() {
+    for (; stream_.released < taken_; ++stream_.released) {
+      core_.free_slots |= stream_.entry(stream_.released).slot_bit;
+    }
+  }
+
+  bool await_tile(std::coroutine_handle<> handler) override {
+    release();
+    if (core_.temper == Temper::kEager && has_landed()) return false;
+    unit_.park(handler, Obstacle::kOperand, [this] { return has_landed(); });
+    return true;
+  }
+
+  Matrix take_tile(TileShape shape, DType dtype) override {
+    const Entry& entry = stream_.entry(taken_++);
+    return entry.shape == shape && entry.tile.dtype == dtype ? entry.tile : wrong_tile(dtype);
+  }
+
+  /// A GPU handler may overwrite all of its scratch, and the rest of the last granule of each row it writes.
+  void poison_undefined(const Uop& uop, Access access) const {
+    for (const Operand& operand : operands_of(uop)) {
+      if (operand.access != access) continue;
+      const size_t defined = access == Access::kScratch ? 0 : operand.cols * bytes_of(operand.place.dtype());
+      for (uint32_t row = 0; row < operand.rows; ++row) {
+        poison(at(operand.place).row<std::byte>(row) + defined, operand.row_bytes() - defined);
+      }
+    }
+  }
+
+  Core& core_;
+  Unit& unit_;
+  uint32_t number_;
+  Stream& stream_;
+  Registers registers_;
+  uint64_t taken_ = 0;
+};
+
+}  // namespace
+
+Task run_compute_unit(Core& core, Unit& unit, uint32_t stream) {
+  ComputeStream compute(core, unit, stream);
+  for (uint64_t step = core.steps.first; step < core.steps.end; ++step) co_await compute.run_step(step);
+}
+
+}  // namespace headrace::cpu

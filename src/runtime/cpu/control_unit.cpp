@@ -1,0 +1,72 @@
+// The control unit runs the memory stream: it forms addresses, dispatches, and allocates in program order.
+#include "runtime/cpu/core.h"
+#include "runtime/cpu/sequencer.h"
+
+namespace headrace::cpu {
+namespace {
+
+auto room_in(Unit& unit, const Inbox& inbox) {
+  return unit.until(Obstacle::kRoom, [&inbox] { return !inbox.full(); });
+}
+
+uint32_t count_entries(const Order& order, const Tensor& tensor) {
+  switch (order.uop->opcode) {
+    case Opcode::kLoadTiles: return TileWalk(order.uop->memory, tensor.tile).count();
+    case Opcode::kLoadPages: return order.pages.count;
+    default: return order.uop->send;
+  }
+}
+
+Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Registers& registers) {
+  const MemoryFields& fields = uop.memory;
+  const Tensor& tensor = core.globals.tensors[fields.tensor];
+  Stream& stream = core.streams[uop.stream];
+
+  Order order{&uop, unit.record.pc, step, origin_of(uop.opcode, fields, tensor.layout, registers)};
+  if (!order.origin.valid) co_await core.fault(unit, Obstacle::kBadAddress);
+
+  if (uop.kind() == UopKind::kStore) {
+    co_await room_in(unit, stream.stores);
+    stream.stores.push(order);
+    ++stream.stores_dispatched;
+    co_return;
+  }
+
+  if (uop.opcode == Opcode::kLoadPages) {
+    order.pages = pages_of(registers.get(fields.first), registers.get(fields.last), tensor.tile.rows);
+  }
+  if (fields.after > 0 && fields.after <= stream.stores_dispatched) {
+    order.stores_before = stream.stores_dispatched - fields.after + 1;
+  }
+  order.first_entry = stream.allocated;
+  Inbox& loads = core.ports[fields.flow % kLoadUnits].loads;
+  co_await room_in(unit, loads);
+  loads.push(order);
+
+  const bool needs_slot = takes_slots(uop.opcode);
+  for (uint32_t left = count_entries(order, tensor); left > 0; --left) {
+    co_await unit.until(Obstacle::kSlot, [&] {
+      return stream.allocated - stream.released < kQueueEntries && (!needs_slot || core.free_slots != 0);
+    });
+    const uint32_t slot_bit = needs_slot ? core.free_slots & -core.free_slots : 0;
+    core.free_slots ^= slot_bit;
+    stream.entry(stream.allocated++) = {.pending = 1, .slot_bit = slot_bit};
+  }
+}
+
+}  // namespace
+
+Task run_control_unit(Core& core, Unit& unit) {
+  Registers registers;
+  for (uint64_t step = core.steps.first; step < core.steps.end; ++step) {
+    co_await run_stream(core, unit, core.code.memory, step, registers,
+                        [&](const Uop& uop) { return dispatch(core, unit, uop, step, registers); });
+    for (uint32_t stream = 0; stream < core.globals.program.streams; ++stream) {
+      Inbox& stores = core.streams[stream].stores;
+      co_await room_in(unit, stores);
+      stores.push({.pc = unit.record.pc, .step = step});
+    }
+  }
+}
+
+}  // namespace headrace::cpu

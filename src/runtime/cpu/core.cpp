@@ -1,0 +1,55 @@
+#include "runtime/cpu/core.h"
+
+#include <algorithm>
+
+#include "runtime/cpu/memory.h"
+
+namespace headrace::cpu {
+
+Core::Core(Globals& shared, uint32_t number, std::byte* local, Steps launch, Temper driver_temper)
+    : globals(shared),
+      code(shared.program.cores[number]),
+      steps(launch),
+      temper(driver_temper),
+      slots(local),
+      workspaces(reinterpret_cast<float*>(slots + size_t{shared.program.slots} * shared.program.slot_bytes)),
+      arena(reinterpret_cast<std::byte*>(workspaces + size_t{shared.program.streams} * kWorkspaceFloats)),
+      free_slots(static_cast<uint32_t>((uint64_t{1} << shared.program.slots) - 1)) {
+  // A GPU keeps nothing in shared memory from one launch to the next.
+  if (temper == Temper::kHostile) poison(arena, round_up(globals.program.arena_bytes, kGranuleBytes));
+
+  units[kControlUnit].start(run_control_unit(*this, units[kControlUnit]), temper);
+  for (uint32_t port = 0; port < kLoadUnits; ++port) {
+    Unit& load = units[kFirstLoadUnit + port];
+    load.start(run_load_unit(*this, load, ports[port]), temper);
+  }
+  for (uint32_t stream = 0; stream < globals.program.streams; ++stream) {
+    Unit& store = units[kFirstStoreUnit + stream];
+    Unit& compute = units[kFirstComputeUnit + stream];
+    store.start(run_store_unit(*this, store, streams[stream]), temper);
+    compute.start(run_compute_unit(*this, compute, stream), temper);
+  }
+}
+
+uint64_t Core::local_bytes(const Program& program) {
+  return uint64_t{program.slots} * program.slot_bytes + program.streams * sizeof(float) * kWorkspaceFloats +
+         round_up(program.arena_bytes, kLineBytes);
+}
+
+bool Core::done() const { return std::ranges::all_of(units, &Unit::done); }
+
+bool check_index(Unit& unit, int64_t index, uint32_t size) {
+  unit.record.seen = static_cast<int32_t>(index);
+  unit.record.wanted = static_cast<int32_t>(size);
+  return index >= 0 && index < size;
+}
+
+std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Order& order, uint32_t row) {
+  const MemoryFields& fields = order.uop->memory;
+  if (fields.index == kNone) return order.origin.row + row;
+  const int32_t index = core.globals.tensors[fields.index].entry(order.step, fields.index_row + row, 0);
+  if (!check_index(unit, index, core.globals.tensors[fields.tensor].layout.rows)) return std::nullopt;
+  return index;
+}
+
+}  // namespace headrace::cpu

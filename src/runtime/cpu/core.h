@@ -1,0 +1,147 @@
+// One virtual core during one launch: its units, and the queues between them.
+// One thread at a time runs a core, so only what is in Globals needs atomics.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "isa/address.h"
+#include "isa/cpu_handler.h"
+#include "runtime/cpu/globals.h"
+#include "runtime/cpu/unit.h"
+
+namespace headrace::cpu {
+
+/// The steps [first, end) of a launch.
+struct Steps {
+  uint64_t first = 0, end = 0;
+};
+
+/// A memory µop on its way from the control unit to a load or store unit, with the registers applied.
+struct Order {
+  const Uop* uop = nullptr;  // null: the end of a step's memory stream
+  uint32_t pc = 0;
+  uint64_t step = 0;
+  Origin origin{};
+  PageRange pages{};
+  uint64_t first_entry = 0;    // of a load: where its entries start in the stream's queue
+  uint64_t stores_before = 0;  // of a load: how many of the stream's stores must be done, for `after`
+
+  UnitRecord record() const { return {.pc = pc, .step = static_cast<uint32_t>(step)}; }
+};
+
+/// The orders at one unit. The one that it is carrying out is still the front.
+class Inbox {
+ public:
+  bool empty() const { return head_ == tail_; }
+  bool full() const { return tail_ - head_ == kUnitDepth; }
+  const Order& front() const { return orders_[head_ % kUnitDepth]; }
+  void push(const Order& order) { orders_[tail_++ % kUnitDepth] = order; }
+  void pop() { ++head_; }
+
+ private:
+  std::array<Order, kUnitDepth> orders_;
+  uint64_t head_ = 0, tail_ = 0;
+};
+
+/// A place or a tile in the queue to a compute stream.
+struct Entry {
+  uint32_t pending = 0;   // copies that have not landed, and one more until the load unit has started all
+  uint32_t slot_bit = 0;  // zero for a place
+  TileShape shape{};
+  Matrix tile{};
+};
+
+/// The queues between the memory core and one compute stream. Counts start with the launch.
+struct Stream {
+  std::array<Entry, kQueueEntries> entries;
+  uint64_t allocated = 0, released = 0;
+  uint64_t tokens = 0;  // sent by compute µops and not yet taken by stores
+  uint64_t stores_dispatched = 0, stores_done = 0;
+  Inbox stores;
+
+  Entry& entry(uint64_t number) { return entries[number % kQueueEntries]; }
+};
+
+/// Rows on their way from global memory.
+struct Copy {
+  Matrix from, to;
+  uint32_t rows = 0, row_bytes = 0;
+  Entry* entry = nullptr;
+  uint32_t tile_bytes = 0;  // what it counts towards the cap on bytes in flight
+};
+
+struct LoadPort {
+  Inbox loads;
+  std::vector<Copy> in_flight;
+  uint32_t in_flight_bytes = 0;
+
+  /// Carries out `in_flight[index]`.
+  void land(size_t index);
+};
+
+struct Core {
+  /// `local` has local_bytes() bytes, and starts on a line.
+  Core(Globals& shared, uint32_t number, std::byte* local, Steps launch, Temper driver_temper);
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+
+  /// The slots, the arena and each stream's workspace.
+  static uint64_t local_bytes(const Program& program);
+
+  Matrix at(Place place) const { return {arena + place.offset(), place.pitch(), place.dtype()}; }
+  bool done() const;
+
+  /// `co_await` it to end the launch at a bad address or index. It never returns.
+  auto fault(Unit& unit, Obstacle obstacle) {
+    globals.end(Ending::kFault);
+    return unit.until(obstacle, [] { return false; });
+  }
+
+  /// `co_await` it for the closing of the step before `step`.
+  auto previous_step(Unit& unit, uint64_t step) {
+    return unit.until(Obstacle::kPreviousStep, [this, step] { return globals.have_closed(step); });
+  }
+
+  Globals& globals;
+  const CoreProgram& code;
+  Steps steps;
+  Temper temper;
+
+  std::byte* slots;
+  float* workspaces;
+  std::byte* arena;
+  uint32_t free_slots;  // one bit each
+
+  std::array<Stream, kMaxStreams> streams;
+  std::array<LoadPort, kLoadUnits> ports;
+  std::array<Unit, kUnitsPerCore> units;  // numbered as in report.h
+};
+
+// The life of each kind of unit, from the start of a launch to its end.
+Task run_control_unit(Core& core, Unit& unit);
+Task run_load_unit(Core& core, Unit& unit, LoadPort& port);
+Task run_store_unit(Core& core, Unit& unit, Stream& stream);
+Task run_compute_unit(Core& core, Unit& unit, uint32_t stream);
+
+/// The row of the plane that a row of a load's or a store's region is, or nothing if its index is out of
+/// range, which the unit's record then shows.
+std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Order& order, uint32_t row);
+
+/// Whether `index` is in [0, size). If not, it goes on the unit's record.
+bool check_index(Unit& unit, int64_t index, uint32_t size);
+
+/// The bytes that a load or a store moves for each row of its place.
+inline uint32_t moved_bytes(const MemoryFields& fields) {
+  return round_up(fields.cols * bytes_of(fields.place.dtype()), kGranuleBytes);
+}
+
+/// `co_await` it for the next order, or for the end of the launch, which leaves the inbox empty.
+inline auto next_order(Core& core, Unit& unit, const Inbox& inbox) {
+  return unit.until(Obstacle::kNothing, [&] { return !inbox.empty() || core.units[kControlUnit].done(); });
+}
+
+}  // namespace headrace::cpu

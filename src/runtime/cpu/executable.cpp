@@ -1,0 +1,139 @@
+#include "runtime/cpu/executable.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "isa/require.h"
+#include "runtime/cpu/buffer.h"
+
+namespace headrace::cpu {
+
+HostExecutable::HostExecutable(const Program& program, const Bindings& bindings, const LoadOptions& options,
+                               Heap& heap, Workers& workers, Driver& driver)
+    : options_(options),
+      workers_(workers),
+      driver_(driver),
+      local_(heap, program.cores.size() * Core::local_bytes(program)),
+      globals_{.program = program} {
+  const std::vector<bool> stored = stored_tensors(program);
+  for (size_t id = 0; id < program.tensors.size(); ++id) {
+    const TensorDecl& tensor = program.tensors[id];
+    globals_.tensors.push_back({bind(tensor, bindings, heap), tensor.layout, tensor.tile, stored[id]});
+  }
+  for (const Dependency& dependency : program.dependencies) globals_.counters.emplace_back(dependency.planes);
+  reset();
+}
+
+HostExecutable::~HostExecutable() { stop(); }
+
+std::byte* HostExecutable::bind(const TensorDecl& tensor, const Bindings& bindings, Heap& heap) {
+  if (tensor.role == Role::kInput || tensor.role == Role::kOutput) {
+    const auto* buffer = dynamic_cast<HostBuffer*>(bound_.emplace_back(bindings.at(tensor.name)).get());
+    require(buffer != nullptr && buffer->is_ordered_by(workers_), "the buffer of `{}` is from another device",
+            tensor.name);
+    return buffer->data();
+  }
+  const Allocation& memory = owned_.emplace_back(heap, tensor.layout.bytes());
+  if (driver_.temper() == Temper::kHostile) poison(memory.data(), memory.bytes());
+  return memory.data();
+}
+
+void HostExecutable::launch(uint32_t steps) {
+  if (steps == 0) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    ++queued_;
+  }
+  workers_.post([this, range = Steps{launched_, launched_ + steps}] { run_launch(range); });
+  launched_ += steps;
+}
+
+void HostExecutable::run_launch(Steps steps) {
+  std::vector<UnitRecord> records;
+  if (globals_.is_running()) {
+    // The last step is announced only once the launch has drained, so whoever waits for it finds the device
+    // idle, and hears of a stall in µops that no store depends on.
+    globals_.on_close = [this, steps](uint64_t closed) {
+      if (closed < steps.end) publish_closed(closed);
+    };
+    Cores cores;
+    for (uint32_t core = 0; core < globals_.program.cores.size(); ++core) {
+      std::byte* local = local_.data() + core * Core::local_bytes(globals_.program);
+      cores.emplace_back(globals_, core, local, steps, driver_.temper());
+    }
+    driver_.run(globals_, cores, workers_, options_.deadline);
+
+    if (globals_.is_running()) {
+      publish_closed(steps.end);
+    } else {
+      for (const Core& core : cores) {
+        for (const Unit& unit : core.units) records.push_back(unit.final_record());
+      }
+    }
+  }
+
+  // The host may destroy this object as soon as the lock is free.
+  const std::scoped_lock lock(mutex_);
+  if (!records.empty()) records_ = std::move(records);
+  --queued_;
+  changed_.notify_all();
+}
+
+void HostExecutable::publish_closed(uint64_t steps) {
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_ = std::max(closed_, steps);
+  }
+  changed_.notify_all();
+}
+
+bool HostExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
+  constexpr std::chrono::milliseconds kForever = std::chrono::years(100);  // more would overflow the clock
+  {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, std::min(patience, kForever),
+                      [&] { return closed_ >= steps || !records_.empty(); });
+    if (closed_ >= steps) return true;
+    if (records_.empty()) return false;
+  }
+  stop();
+  throw DeviceError(report_and_reset());
+}
+
+std::string HostExecutable::cancel() {
+  if (stop()) return report_and_reset();
+  reset();
+  return {};
+}
+
+bool HostExecutable::stop() {
+  std::unique_lock lock(mutex_);
+  globals_.end(Ending::kCancelled);
+  changed_.wait(lock, [this] { return queued_ == 0; });
+  return closed_ < launched_;
+}
+
+std::string HostExecutable::report_and_reset() {
+  records_.resize(globals_.program.cores.size() * kUnitsPerCore);  // there are none if no launch had begun
+  std::string report = describe(globals_.program, globals_.ending, records_);
+  reset();
+  return report;
+}
+
+void HostExecutable::reset() {
+  static_assert(kUnwritten == 0xFFFFFFFF);
+  for (size_t id = 0; id < globals_.tensors.size(); ++id) {
+    const Tensor& tensor = globals_.tensors[id];
+    if (globals_.program.tensors[id].role == Role::kHandoff)
+      std::memset(tensor.data, 0xFF, tensor.layout.bytes());
+  }
+  for (std::vector<Counter>& planes : globals_.counters) {
+    for (Counter& counter : planes) counter.store(0);
+  }
+  globals_.step_ends.store(0);
+  globals_.ending = Ending::kRunning;
+  launched_ = closed_ = 0;
+  records_.clear();
+}
+
+}  // namespace headrace::cpu

@@ -1,0 +1,59 @@
+// What the cores of a loaded program share: tensors, counters and the reason to stop.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "isa/program.h"
+#include "runtime/report.h"
+
+namespace headrace::cpu {
+
+struct Tensor {
+  std::byte* data = nullptr;
+  Layout layout{};
+  TileShape tile{};
+  bool stored = false;  // by some µop of the program
+
+  std::byte* at(uint64_t step, uint32_t plane, uint32_t row, uint32_t col) const {
+    return data + (layout.first_row(step, plane) + row) * layout.pitch() +
+           size_t{col} * bytes_of(layout.dtype);
+  }
+
+  /// An element of an i32 table.
+  int32_t entry(uint64_t step, uint32_t row, uint32_t col) const {
+    return *reinterpret_cast<const int32_t*>(at(step, 0, row, col));
+  }
+};
+
+/// Each has a cache line to itself, since cores poll it. Whoever sees a count also sees what was written
+/// before it was reached.
+struct alignas(64) Counter : std::atomic<uint64_t> {};
+
+struct Globals {
+  Program program;
+  std::vector<Tensor> tensors;
+  std::vector<std::vector<Counter>> counters;  // [dependency][plane]
+
+  /// Ends of steps that store units have passed. None passes one before the previous step has closed.
+  Counter step_ends{};
+  /// Called with the number of closed steps, by the unit that closes one.
+  std::function<void(uint64_t)> on_close;
+
+  std::atomic<Ending> ending = Ending::kRunning;
+
+  uint64_t store_units() const { return program.cores.size() * program.streams; }
+  bool have_closed(uint64_t steps) const { return step_ends >= steps * store_units(); }
+  bool is_running() const { return ending == Ending::kRunning; }
+
+  /// The first reason stands.
+  void end(Ending reason) {
+    Ending running = Ending::kRunning;
+    ending.compare_exchange_strong(running, reason);
+  }
+};
+
+}  // namespace headrace::cpu

@@ -1,0 +1,196 @@
+// A load unit waits for each load's dependencies, and starts its copies as their entries are allocated.
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstring>
+
+#include "runtime/cpu/core.h"
+#include "runtime/cpu/memory.h"
+
+namespace headrace::cpu {
+
+void LoadPort::land(size_t index) {
+  const Copy copy = std::exchange(in_flight[index], in_flight.back());
+  in_flight.pop_back();
+  for (uint32_t row = 0; row < copy.rows; ++row) {
+    std::memcpy(copy.to.row<void>(row), copy.from.row<void>(row), copy.row_bytes);
+  }
+  in_flight_bytes -= copy.tile_bytes;
+  --copy.entry->pending;
+}
+
+namespace {
+
+/// One load, from when it reaches the front of its unit.
+class Load {
+ public:
+  Load(Core& core, Unit& unit, LoadPort& port)
+      : core_(core),
+        unit_(unit),
+        port_(port),
+        order_(port.loads.front()),
+        fields_(order_.uop->memory),
+        tensor_(core.globals.tensors[fields_.tensor]),
+        stream_(core.streams[order_.uop->stream]) {}
+
+  Task run() {
+    const Opcode opcode = order_.uop->opcode;
+    if (opcode == Opcode::kPrefetch) co_return;  // a handler prefetches its next tile, which is all that pays
+
+    if (tensor_.stored || (fields_.index != kNone && core_.globals.tensors[fields_.index].stored)) {
+      co_await core_.previous_step(unit_, order_.step);
+    }
+    co_await unit_.until(Obstacle::kStore, [this] { return stream_.stores_done >= order_.stores_before; });
+    if (fields_.wait != kNone) co_await unit_.until(Obstacle::kCounter, [this] { return is_signalled(); });
+
+    switch (opcode) {
+      case Opcode::kLoadTiles: co_await load_tiles(); break;
+      case Opcode::kLoadPages: co_await load_pages(); break;
+      case Opcode::kLoadHandoff: co_await load_handoff(); break;
+      default: co_await load_place();
+    }
+  }
+
+ private:
+  bool is_signalled() const {
+    const uint64_t signals = core_.globals.program.dependencies[fields_.wait].signals;
+    const uint64_t count = core_.globals.counters[fields_.wait][order_.origin.plane];
+    unit_.record.seen = static_cast<int32_t>(count - order_.step * signals);
+    unit_.record.wanted = static_cast<int32_t>(signals);
+    return count >= (order_.step + 1) * signals;
+  }
+
+  /// Waits for the control unit to allocate the load's entry number `index`.
+  auto allocation(uint32_t index) {
+    return unit_.until(Obstacle::kSlot,
+                       [this, index] { return stream_.allocated > order_.first_entry + index; });
+  }
+
+  auto room_in_flight() {
+    return unit_.until(Obstacle::kCopy, [this] {
+      return port_.in_flight_bytes + tile_bytes() <= core_.globals.program.in_flight_bytes;
+    });
+  }
+
+  uint32_t tile_bytes() const {
+    return tensor_.tile.rows * tensor_.tile.cols * bytes_of(tensor_.layout.dtype);
+  }
+  Entry& entry(uint32_t index) const { return stream_.entry(order_.first_entry + index); }
+
+  /// The plane from a row on, and from `col` columns into the region.
+  Matrix source(uint32_t row, uint32_t col = 0) const {
+    return {tensor_.at(order_.step, order_.origin.plane, row, order_.origin.col + col),
+            tensor_.layout.pitch(), tensor_.layout.dtype};
+  }
+
+  void start(const Copy& copy) {
+    ++copy.entry->pending;
+    port_.in_flight_bytes += copy.tile_bytes;
+    port_.in_flight.push_back(copy);
+    if (core_.temper == Temper::kEager) port_.land(0);
+  }
+
+  Task load_place() {
+    co_await allocation(0);
+    for (uint32_t row = 0; row < fields_.rows; ++row) {
+      const std::optional<uint32_t> from = resolve_row(core_, unit_, order_, row);
+      if (!from) co_await core_.fault(unit_, Obstacle::kBadIndex);
+      const Matrix to = core_.at(fields_.place).from(row, 0);
+      if (core_.temper == Temper::kHostile) poison(to.data, moved_bytes(fields_));
+      start({source(*from), to, 1, moved_bytes(fields_), &entry(0)});
+    }
+    --entry(0).pending;
+  }
+
+  Task load_handoff() {
+    co_await allocation(0);
+    const uint32_t words = moved_bytes(fields_) / 4;
+    for (uint32_t row = 0; row < fields_.rows; ++row) {
+      auto* from = source(order_.origin.row + row).row<uint32_t>(0);
+      auto* to = core_.at(fields_.place).row<std::byte>(row);
+      if (core_.temper == Temper::kHostile) poison(to, moved_bytes(fields_));
+      uint32_t copied = 0;
+      co_await unit_.until(Obstacle::kHandoff, [from, to, words, &copied] {
+        for (uint32_t next = copied; next < words; copied = ++next) {
+          const uint32_t word =
+              std::atomic_ref(from[next]).load(std::memory_order_acquire);  // see write_handoff
+          if (word == kUnwritten) return false;
+          std::memcpy(to + next * sizeof word, &word, sizeof word);
+        }
+        return true;
+      });
+    }
+    --entry(0).pending;
+  }
+
+  Task load_tiles() {
+    TileWalk walk(fields_, tensor_.tile);
+    for (uint32_t index = 0, count = walk.count(); index < count; ++index, walk.advance()) {
+      co_await allocation(index);
+      co_await room_in_flight();
+      send_tile(entry(index), order_.origin.row + walk.row(), walk.col());
+    }
+  }
+
+  Task load_pages() {
+    const Tensor& table = core_.globals.tensors[fields_.index];
+    for (uint32_t index = 0; index < order_.pages.count; ++index) {
+      const uint32_t position = order_.pages.first + index;
+      if (!check_index(unit_, position, table.layout.cols)) co_await core_.fault(unit_, Obstacle::kBadIndex);
+      const int32_t page = table.entry(order_.step, fields_.index_row, position);
+      if (!check_index(unit_, page, tensor_.layout.rows / tensor_.tile.rows)) {
+        co_await core_.fault(unit_, Obstacle::kBadIndex);
+      }
+      co_await allocation(index);
+      co_await room_in_flight();
+      send_tile(entry(index), page * tensor_.tile.rows, 0);
+    }
+  }
+
+  // An eager core lends the handler the tensor's own bytes, so it reads them later than a copy would have.
+  // No correct program can tell. Only the handler sees that a tile has landed, and nothing else hears of
+  // that until the handler has ended, so any store that is ordered after the copy is after the handler too.
+  void send_tile(Entry& to, uint32_t row, uint32_t col) {
+    const Layout& layout = tensor_.layout;
+    const TileShape shape = tensor_.tile;
+    const Matrix from = source(row, col);
+    const uint32_t width = shape.cols * bytes_of(layout.dtype);
+    const uint64_t end =
+        static_cast<uint64_t>(from.data - tensor_.data) + (shape.rows - 1) * from.pitch + width;
+
+    to.shape = shape;
+    if (core_.temper == Temper::kEager && end <= layout.bytes()) {
+      to.tile = from;
+    } else {
+      const size_t slot = std::countr_zero(to.slot_bit);
+      to.tile = {core_.slots + slot * core_.globals.program.slot_bytes, width, layout.dtype};
+      if (core_.temper == Temper::kHostile) poison(to.tile.data, tile_bytes());
+      const uint32_t rows = std::min(shape.rows, layout.rows - row);
+      const uint32_t cols = std::min(shape.cols, layout.cols - order_.origin.col - col);
+      start({from, to.tile, rows, cols * bytes_of(layout.dtype), &to, tile_bytes()});
+    }
+    --to.pending;
+  }
+
+  Core& core_;
+  Unit& unit_;
+  LoadPort& port_;
+  const Order& order_;
+  const MemoryFields& fields_;
+  const Tensor& tensor_;
+  Stream& stream_;
+};
+
+}  // namespace
+
+Task run_load_unit(Core& core, Unit& unit, LoadPort& port) {
+  for (;; port.loads.pop()) {
+    co_await next_order(core, unit, port.loads);
+    if (port.loads.empty()) co_return;
+    unit.record = port.loads.front().record();
+    Load load(core, unit, port);
+    co_await load.run();
+  }
+}
+
+}  // namespace headrace::cpu

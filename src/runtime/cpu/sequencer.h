@@ -1,0 +1,47 @@
+// What the control unit and the compute streams have in common: registers, and control µops.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "isa/control.h"
+#include "runtime/cpu/core.h"
+
+namespace headrace::cpu {
+
+class Registers {
+ public:
+  int32_t get(uint32_t index) const { return values_[index]; }
+  void set(uint32_t index, int32_t value) { values_[index] = value; }  // no valid µop writes r0
+
+ private:
+  std::array<int32_t, kRegisters> values_{};
+};
+
+/// Runs a stream for one step. `run(uop)` gives a Task for each µop that is not a control µop.
+template <class Run>
+Task run_stream(Core& core, Unit& unit, std::span<const Uop> stream, uint64_t step, Registers& registers,
+                Run run) {
+  registers = {};
+  unit.record.step = static_cast<uint32_t>(step);
+  for (uint32_t& pc = unit.record.pc = 0; pc < stream.size();) {
+    const Uop& uop = stream[pc];
+    int32_t distance = 1;
+    if (uop.kind() != UopKind::kControl) {
+      co_await run(uop);
+    } else if (uop.opcode == Opcode::kRead) {
+      const Tensor& table = core.globals.tensors[uop.control.table];
+      const int64_t row = int64_t{uop.control.row} + registers.get(uop.control.src);
+      if (row < 0 || row >= table.layout.rows) co_await core.fault(unit, Obstacle::kBadAddress);
+      registers.set(uop.control.dst, table.entry(step, static_cast<uint32_t>(row), uop.control.col));
+    } else {
+      distance = run_control(uop.opcode, uop.control, registers);
+      if (distance <= 0) co_await unit.yield(Obstacle::kLoop);
+    }
+    pc += distance;
+  }
+  co_await unit.yield(Obstacle::kNothing);  // the steps of a launch are a loop too
+}
+
+}  // namespace headrace::cpu

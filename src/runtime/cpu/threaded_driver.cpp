@@ -1,0 +1,85 @@
+// Runs cores on all of a device's threads, as fast as it can.
+#include <atomic>
+#include <vector>
+
+#include "runtime/cpu/backoff.h"
+#include "runtime/cpu/driver.h"
+
+namespace headrace::cpu {
+namespace {
+
+/// One launch. Each thread has cores of its own, whose memory stays in its cache. A thread that has waited
+/// for a while also takes turns on the others' cores, since their threads may have lost their processors.
+class Rota {
+ public:
+  Rota(Globals& globals, Cores& cores, uint32_t threads, std::chrono::milliseconds deadline)
+      : globals_(globals), cores_(cores), seats_(cores.size()), threads_(threads), deadline_(deadline) {}
+
+  void work(uint32_t thread) {
+    if (thread >= cores_.size()) return;
+    Backoff backoff;
+    while (finished_ < cores_.size() && globals_.is_running()) {
+      const bool everywhere = !backoff.is_spinning();
+      bool moved = false;
+      for (size_t core = everywhere ? 0 : thread; core < cores_.size(); core += everywhere ? 1 : threads_) {
+        moved |= take_turn(cores_[core], seats_[core]);
+      }
+      if (moved) {
+        backoff = {};
+      } else {
+        backoff.pause();
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Seat {
+    std::atomic<bool> taken = false;  // a lock on the core, which is kept for good once it is done
+    uint32_t turns = 0;
+    Watchdog watchdog;
+  };
+
+  /// Gives each unit a chance to run, and says whether any did.
+  bool take_turn(Core& core, Seat& seat) {
+    constexpr uint32_t kTurnsPerCheck = 32;
+    if (seat.taken.load(std::memory_order_relaxed) || seat.taken.exchange(true, std::memory_order_acquire)) {
+      return false;
+    }
+    bool moved = false;
+    for (uint32_t unit = 0; unit < kUnitsPerCore; ++unit) {
+      if (!core.units[unit].advance()) continue;
+      seat.watchdog.has_moved(unit);
+      moved = true;
+    }
+    if (++seat.turns % kTurnsPerCheck == 0) seat.watchdog.check(core, deadline_);
+    if (moved && core.done()) {
+      ++finished_;
+    } else {
+      seat.taken.store(false, std::memory_order_release);
+    }
+    return moved;
+  }
+
+  Globals& globals_;
+  Cores& cores_;
+  std::vector<Seat> seats_;
+  uint32_t threads_;
+  std::chrono::milliseconds deadline_;
+  std::atomic<size_t> finished_ = 0;
+};
+
+class ThreadedDriver final : public Driver {
+ public:
+  Temper temper() const override { return Temper::kEager; }
+
+  void run(Globals& globals, Cores& cores, Workers& workers, std::chrono::milliseconds deadline) override {
+    Rota rota(globals, cores, workers.size(), deadline);
+    workers.spread([&](uint32_t thread) { rota.work(thread); });
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> make_threaded_driver() { return std::make_unique<ThreadedDriver>(); }
+
+}  // namespace headrace::cpu
