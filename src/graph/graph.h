@@ -28,12 +28,16 @@ struct Shape {
 struct Plane {
   TensorId tensor{};
   uint32_t number = 0;
+
+  bool operator==(const Plane&) const = default;
 };
 
 /// Where a result is written: into this step's copy of a tensor, or the next step's.
 struct Sink {
   TensorId tensor{};
   bool next = false;
+
+  bool operator==(const Sink&) const = default;
 };
 
 struct Node {

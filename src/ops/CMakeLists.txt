@@ -1,0 +1,4 @@
+# The shape rules, references and lowerings. Each back end builds its own handlers.
+headrace_library(ops
+  SOURCES attention/op.cpp elementwise/op.cpp gather/op.cpp matvec/op.cpp rms_norm/op.cpp rope/op.cpp sample/op.cpp
+  LINKS headrace_graph)

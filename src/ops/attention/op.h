@@ -31,7 +31,8 @@ struct AttentionOptions {
 
 /// Causal attention of q [rows, heads * head] over the cache and over this step's k and v
 /// [rows, kv_heads * head], scaled by 1 / sqrt(head). It reads only positions from before this step.
-Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const AttentionOptions& options);
+Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
+                const AttentionOptions& options);
 
 /// Writes k and v to the cache. It comes after the plane's last use in the graph. The slots must be
 /// distinct, and none may hold a position that this step attends to.

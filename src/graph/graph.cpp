@@ -1,0 +1,90 @@
+#include "graph/graph.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "graph/op.h"
+#include "isa/require.h"
+
+namespace headrace {
+
+TensorId Graph::declare(const std::string& name, Role role, const Layout& layout) {
+  require(std::ranges::count(tensors_, name, &TensorDecl::name) == 0, "the graph already has a tensor `{}`",
+          name);
+  require(tensors_.size() < kNone, "a graph has at most {} tensors", kNone);
+  require(layout.planes > 0 && layout.rows > 0 && layout.cols > 0, "tensor `{}` is empty", name);
+  require(layout.planes <= kNone, "tensor `{}` has {} planes; the limit is {}", name, layout.planes, kNone);
+  require(std::has_single_bit(layout.copies), "tensor `{}` has {} copies; expected a power of two", name,
+          layout.copies);
+  tensors_.push_back({.name = name, .role = role, .layout = layout});
+  return static_cast<TensorId>(tensors_.size() - 1);
+}
+
+TensorId Graph::tensor(const std::string& name, const Layout& layout) {
+  return declare(name, Role::kInput, layout);
+}
+
+Value Graph::plane(TensorId tensor, uint32_t number) {
+  const TensorDecl& decl = (*this)[tensor];
+  require(decl.role == Role::kInput, "tensor `{}` is an output, and cannot be read", decl.name);
+  require(number < decl.layout.planes, "tensor `{}` has {} planes, so no plane {}", decl.name,
+          decl.layout.planes, number);
+  nodes_.push_back({.name = decl.name,
+                    .shape = {decl.layout.dtype, decl.layout.rows, decl.layout.cols},
+                    .plane = {tensor, number}});
+  return static_cast<Value>(nodes_.size() - 1);
+}
+
+Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Node& input = (*this)[inputs[i]];
+    if (input.op) {
+      require(!input.op->updates(), "{}: `{}` has no result", op->name(), input.name);
+      require(op->access(i) != Access::kTable, "{}: `{}` must be an input of the graph", op->name(),
+              input.name);
+    } else {
+      require(std::ranges::count(updated_, input.plane) == 0,
+              "{}: `{}` is used after its update in the same step", op->name(), input.name);
+    }
+  }
+  if (const auto updated = op->updates()) updated_.push_back((*this)[inputs.at(*updated)].plane);
+  nodes_.push_back(
+      {.name = std::string(op->name()), .shape = shape, .op = std::move(op), .inputs = std::move(inputs)});
+  return static_cast<Value>(nodes_.size() - 1);
+}
+
+Node& Graph::computed(Value value, const char* purpose) {
+  Node& node = nodes_.at(static_cast<size_t>(value));
+  require(node.op && !node.op->updates(), "{} needs a computed value, which `{}` is not", purpose, node.name);
+  return node;
+}
+
+void Graph::output(const std::string& name, Value value, uint32_t copies) {
+  Node& node = computed(value, "an output");
+  const Layout layout{
+      .dtype = node.shape.dtype, .copies = copies, .rows = node.shape.rows, .cols = node.shape.cols};
+  node.sinks.push_back({.tensor = declare(name, Role::kOutput, layout)});
+}
+
+void Graph::feed(Value input, Value value) {
+  Node& node = computed(value, "feed");
+  const Node& target = (*this)[input];
+  require(!target.op, "feed: `{}` is not an input", target.name);
+  const Layout& layout = (*this)[target.plane.tensor].layout;
+  require(layout.planes == 1 && layout.copies >= 2, "feed: `{}` needs one plane and two copies or more",
+          target.name);
+  require(target.shape == node.shape, "feed: `{}` and `{}` differ in shape or type", target.name, node.name);
+  const Sink sink{.tensor = target.plane.tensor, .next = true};
+  for (const Node& other : nodes_) {
+    require(std::ranges::count(other.sinks, sink) == 0, "feed: `{}` is already fed", target.name);
+  }
+  node.sinks.push_back(sink);
+}
+
+Value Graph::named(const std::string& name, Value value) {
+  nodes_.at(static_cast<size_t>(value)).name = name;
+  return value;
+}
+
+}  // namespace headrace

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "isa/scalar.h"
+
+namespace headrace {
+
+/// A dense view for the sequential evaluator. Every element is a float; an i32 is kept in one's bits.
+struct Matrix {
+  float* data = nullptr;
+  uint32_t rows = 0, cols = 0;
+
+  float& operator()(uint32_t row, uint32_t col) const { return data[size_t{row} * cols + col]; }
+  int32_t integer(uint32_t row, uint32_t col = 0) const { return bits_as<int32_t>((*this)(row, col)); }
+};
+
+}  // namespace headrace

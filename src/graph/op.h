@@ -1,0 +1,94 @@
+// What an operator tells the evaluator and the compiler about itself.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "graph/matrix.h"
+#include "isa/layout.h"
+#include "isa/uop.h"
+
+namespace headrace {
+
+struct Region {
+  uint32_t row = 0, rows = 0, col = 0, cols = 0;
+
+  auto operator<=>(const Region&) const = default;
+};
+
+/// How a region of an operator's result depends on one input.
+enum class Access : uint8_t {
+  kPointwise,  // on the same region, in the arena
+  kWindow,     // on some other region, in the arena
+  kRows,       // on whole rows: in the arena if they are small, and otherwise as tiles
+  kTiles,      // on tiles from global memory
+  kTable,      // on an input of the graph, which it addresses or is addressed by
+};
+
+/// The least piece of an operator's result that is worth computing alone.
+struct Grain {
+  uint32_t rows = 1;
+  uint32_t cols = 8;   // a piece starts on a multiple of this
+  uint64_t bytes = 0;  // what the piece reads, as a measure of its cost
+  bool heavy = false;  // too costly to compute more than once
+};
+
+/// Collects the µops that compute one region of a node. Inputs are numbered as in Node::inputs.
+/// Where operands come from, and all synchronisation, is the compiler's business.
+class Lowering {
+ public:
+  /// The first register that an operator may use. It must expect operand() to overwrite none of them.
+  static constexpr uint8_t kFirstRegister = 2;
+
+  /// A region of an input, in the arena. A region of one row has a pitch of zero.
+  virtual Place operand(size_t input, const Region& region) = 0;
+  /// Whether a kRows input has to come as tiles.
+  virtual bool is_tiled(size_t input) const = 0;
+
+  /// Room for the region that is being lowered.
+  virtual Place result() = 0;
+  /// Room that lasts for one compute µop.
+  virtual Place scratch(uint32_t bytes) = 0;
+
+  virtual void compute(Opcode opcode, const ComputeFields& fields) = 0;
+  /// Control µops run on the memory core, and on the compute core too unless `memory_only`.
+  virtual void control(Opcode opcode, const ControlFields& fields, bool memory_only) = 0;
+  virtual void read(uint8_t dst, size_t table, uint32_t row, uint32_t col) = 0;
+
+  virtual void load_tiles(size_t input, const Region& region, TileShape tile, uint32_t block) = 0;
+  /// Positions [r(first), r(last)) of the sequence whose pages are row `table_row` of `table`.
+  virtual void load_pages(size_t input, uint32_t col, TileShape tile, size_t table, uint32_t table_row,
+                          uint8_t first, uint8_t last) = 0;
+  /// The region's rows number the entries of `table`, and those number the rows of `input`.
+  virtual Place load_indexed(size_t input, size_t table, const Region& region) = 0;
+  virtual void store_indexed(size_t input, size_t table, const Region& region, Place from) = 0;
+
+ protected:
+  ~Lowering() = default;
+};
+
+class Op {
+ public:
+  Op() = default;
+  Op(const Op&) = delete;
+  Op& operator=(const Op&) = delete;
+  virtual ~Op() = default;
+
+  virtual std::string_view name() const = 0;
+  virtual Access access(size_t input) const = 0;
+  virtual Grain grain() const = 0;
+
+  /// The input that the operator writes in place. Such an operator's own result is not a value.
+  virtual std::optional<size_t> updates() const { return std::nullopt; }
+
+  /// The reference, in float32. Throws InputError for an index out of range.
+  virtual void evaluate(std::span<const Matrix> inputs, const Matrix& result) const = 0;
+
+  /// Emits the µops for a region whose columns start and end on the grain, or at the node's edge.
+  virtual Place lower(Lowering& lowering, const Region& region) const = 0;
+};
+
+}  // namespace headrace

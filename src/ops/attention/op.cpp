@@ -1,0 +1,205 @@
+#include "ops/attention/op.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "graph/expect.h"
+#include "graph/op.h"
+#include "isa/footprint.h"
+
+namespace headrace::ops {
+namespace {
+
+class Attention final : public Op {
+ public:
+  Attention(const AttentionOptions& options, uint32_t group)
+      : head_(options.head), span_(options.span), window_(options.window), group_(group) {}
+
+  std::string_view name() const override { return "attention"; }
+  Access access(size_t input) const override { return input <= kV ? Access::kWindow : Access::kTable; }
+  Grain grain() const override {
+    return {.cols = group_ * head_, .bytes = uint64_t{4} * kTileBytes, .heavy = true};
+  }
+
+  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
+    for (uint32_t row = 0; row < result.rows; ++row) {
+      for (uint32_t col = 0; col < result.cols; col += head_) {
+        attend(&inputs[kQ](row, col), visible(inputs, row, col / head_ / group_), &result(row, col));
+      }
+    }
+  }
+
+  Place lower(Lowering& lowering, const Region& region) const override {
+    const Place out = lowering.result();
+    for (uint32_t row = 0; row < region.rows; ++row) {
+      for (uint32_t col = 0; col < region.cols; col += group_ * head_) {
+        lower_group(lowering, region.row + row, (region.col + col) / head_ / group_, out.from(row, col));
+      }
+    }
+    return out;
+  }
+
+ private:
+  static constexpr size_t kQ = 0, kK = 1, kV = 2, kCache = 3, kPages = 4, kPositions = 5;
+
+  struct Entry {
+    const float *key, *value;
+  };
+
+  float scale() const { return 1 / std::sqrt(static_cast<float>(head_)); }
+
+  std::vector<Entry> visible(std::span<const Matrix> inputs, uint32_t row, uint32_t kv_head) const {
+    const uint32_t page_rows = attention_tile(head_).rows;
+    const int64_t position = inputs[kPositions].integer(row);
+    std::vector<Entry> entries;
+    for (int64_t back = 0; back <= position && (window_ == 0 || back < window_); ++back) {
+      if (back <= row % span_) {
+        const auto fresh = static_cast<uint32_t>(row - back);
+        entries.push_back({&inputs[kK](fresh, kv_head * head_), &inputs[kV](fresh, kv_head * head_)});
+        continue;
+      }
+      const auto cached = static_cast<uint32_t>(position - back);
+      require(cached / page_rows < inputs[kPages].cols, "attention: position {} has no page", cached);
+      const int32_t page = inputs[kPages].integer(row / span_, cached / page_rows);
+      require(static_cast<uint32_t>(page) < inputs[kCache].rows / page_rows, "attention: there is no page {}",
+              page);
+      const float* key = &inputs[kCache](page * page_rows + cached % page_rows, 2 * kv_head * head_);
+      entries.push_back({key, key + head_});
+    }
+    return entries;
+  }
+
+  void attend(const float* query, const std::vector<Entry>& entries, float* out) const {
+    std::vector<float> weights;
+    weights.reserve(entries.size());
+    float largest = -INFINITY, total = 0;
+    for (const Entry& entry : entries) {
+      weights.push_back(std::inner_product(query, query + head_, entry.key, 0.0F) * scale());
+      largest = std::max(largest, weights.back());
+    }
+    for (float& weight : weights) {
+      weight = std::exp(weight - largest);
+      total += weight;
+    }
+    for (size_t i = 0; i < entries.size(); ++i) {
+      for (uint32_t d = 0; d < head_; ++d) out[d] += weights[i] / total * entries[i].value[d];
+    }
+  }
+
+  void lower_group(Lowering& lowering, uint32_t row, uint32_t kv_head, Place out) const {
+    // The cached range is worked out first, while the operands are still on their way.
+    constexpr uint8_t kLast = Lowering::kFirstRegister;
+    const uint8_t first = window_ == 0 ? 0 : kLast + 1;
+    const auto offset = [&](uint8_t dst, int64_t by) {
+      lowering.control(Opcode::kIadd, {.immediate = static_cast<int32_t>(by), .dst = dst, .src = kLast},
+                       false);
+    };
+    const uint32_t earlier = row % span_;
+    lowering.read(kLast, kPositions, row, 0);
+    if (window_ != 0) offset(first, 1 - int64_t{window_});
+    if (earlier != 0) offset(kLast, -int64_t{earlier});
+
+    const uint32_t fresh = window_ == 0 ? earlier + 1 : std::min(earlier + 1, window_);
+    const Region fresh_rows{row + 1 - fresh, fresh, kv_head * head_, head_};
+    const Place q = lowering.operand(kQ, {row, 1, kv_head * group_ * head_, group_ * head_});
+    const Place k = lowering.operand(kK, fresh_rows);
+    const Place v = lowering.operand(kV, fresh_rows);
+    for (uint32_t done = 0; done < group_; done += kAttentionMaxHeads) {
+      const uint32_t heads = std::min(group_ - done, kAttentionMaxHeads);
+      lowering.load_pages(kCache, 2 * kv_head * head_, attention_tile(head_), kPages, row / span_, first,
+                          kLast);
+      lowering.compute(Opcode::kAttention,
+                       {.out = out.from(0, done * head_),
+                        .a = q.from(0, done * head_),
+                        .b = k,
+                        .c = v,
+                        .scratch = lowering.scratch(attention_scratch_bytes(heads, head_)),
+                        .rows = fresh,
+                        .cols = heads * head_,
+                        .depth = head_,
+                        .scalar = scale(),
+                        .first = first,
+                        .last = kLast});
+    }
+  }
+
+  uint32_t head_, span_, window_;
+  uint32_t group_;  // query heads for each KV head
+};
+
+class Append final : public Op {
+ public:
+  explicit Append(uint32_t head) : head_(head) {}
+
+  std::string_view name() const override { return "append"; }
+  Access access(size_t input) const override { return input <= kV ? Access::kWindow : Access::kTable; }
+  Grain grain() const override {
+    return {.rows = kAttentionMaxFresh, .cols = head_, .bytes = uint64_t{4} * head_};
+  }
+  std::optional<size_t> updates() const override { return kCache; }
+
+  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
+    for (uint32_t row = 0; row < result.rows; ++row) {
+      const int32_t slot = inputs[kSlots].integer(row);
+      require(static_cast<uint32_t>(slot) < inputs[kCache].rows, "append: there is no slot {}", slot);
+      for (uint32_t col = 0; col < result.cols; col += head_) {
+        std::copy_n(&inputs[kK](row, col), head_, &inputs[kCache](slot, 2 * col));
+        std::copy_n(&inputs[kV](row, col), head_, &inputs[kCache](slot, 2 * col + head_));
+      }
+    }
+  }
+
+  Place lower(Lowering& lowering, const Region& region) const override {
+    const Place k = lowering.operand(kK, region);
+    const Place v = lowering.operand(kV, region);
+    for (uint32_t done = 0; done < region.cols; done += head_) {
+      const uint32_t col = 2 * (region.col + done);
+      lowering.store_indexed(kCache, kSlots, {region.row, region.rows, col, head_}, k.from(0, done));
+      lowering.store_indexed(kCache, kSlots, {region.row, region.rows, col + head_, head_}, v.from(0, done));
+    }
+    return {};
+  }
+
+ private:
+  static constexpr size_t kK = 0, kV = 1, kCache = 2, kSlots = 3;
+  uint32_t head_;
+};
+
+/// Checks k, v and the cache against each other, and returns the shape of k.
+Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value cache, uint32_t head) {
+  require(head == 64 || head == 128, "{}: the head size is {}; expected 64 or 128", op, head);
+  const Shape shape{DType::kBf16, graph[k].shape.rows, round_up(graph[k].shape.cols, head)};
+  expect_shape(op, graph[k], shape);
+  expect_shape(op, graph[v], shape);
+  expect_shape(op, graph[cache],
+               {DType::kBf16, round_up(graph[cache].shape.rows, attention_tile(head).rows), 2 * shape.cols});
+  return shape;
+}
+
+}  // namespace
+
+Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
+                const AttentionOptions& options) {
+  const Shape kv = kv_shape("attention", graph, k, v, cache.data, options.head);
+  require(options.span >= 1 && options.span <= kAttentionMaxFresh && kv.rows % options.span == 0,
+          "attention: the span is {}; expected at most {} and a divisor of the {} rows", options.span,
+          kAttentionMaxFresh, kv.rows);
+  require(options.window <= INT32_MAX, "attention: a window of {} is too long", options.window);
+  const Shape shape{DType::kBf16, kv.rows, round_up(graph[q].shape.cols, kv.cols)};
+  expect_shape("attention", graph[q], shape);
+  expect_shape("attention", graph[cache.pages],
+               {DType::kI32, kv.rows / options.span, graph[cache.pages].shape.cols});
+  expect_shape("attention", graph[cache.positions], {DType::kI32, kv.rows, 1});
+  return graph.add(std::make_shared<Attention>(options, shape.cols / kv.cols),
+                   {q, k, v, cache.data, cache.pages, cache.positions}, shape);
+}
+
+void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head) {
+  const Shape shape = kv_shape("append", graph, k, v, cache.data, head);
+  expect_shape("append", graph[cache.slots], {DType::kI32, shape.rows, 1});
+  graph.add(std::make_shared<Append>(head), {k, v, cache.data, cache.slots}, shape);
+}
+
+}  // namespace headrace::ops
