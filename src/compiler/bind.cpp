@@ -1,0 +1,139 @@
+#include "compiler/bind.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <tuple>
+
+#include "isa/require.h"
+
+namespace headrace::compiler {
+namespace {
+
+/// Above this, polling the data costs more than the counter and the fence that it saves.
+constexpr uint32_t kMaxHandoffBytes = 32 * 1024;
+
+struct Traffic {
+  uint32_t stores = 0;  // to the node's home
+  bool loaded = false, tiled = false;
+};
+
+struct Binding {
+  uint16_t tensor = kNone, plane = 0, dependency = kNone;
+};
+
+class Binder {
+ public:
+  Binder(const Graph& graph, Program& program) : graph_(graph), program_(program), bindings_(graph) {
+    program_.tensors = graph.tensors();
+  }
+
+  void run(std::vector<Task>& tasks) {
+    PerNode<Traffic> traffic(graph_);
+    for (const Task& task : tasks) {
+      for (const MemoryUop& load : task.operands) traffic[load.data].loaded = true;
+      for (const MemoryUop& load : task.body) {
+        if (load.uop.is_memory()) traffic[load.data].loaded = traffic[load.data].tiled = true;
+      }
+      traffic[task.root].stores += 1;
+    }
+    for (uint32_t number = 0; number < graph_.nodes().size(); ++number) {
+      bindings_[Value{number}] = choose(graph_[Value{number}], traffic[Value{number}]);
+    }
+    for (Task& task : tasks) {
+      std::erase_if(task.results, [&](const MemoryUop& store) { return is_redundant(store); });
+      for (auto* part : {&task.operands, &task.body, &task.results}) {
+        for (MemoryUop& uop : *part) {
+          if (uop.uop.is_memory()) patch(uop);
+        }
+      }
+    }
+  }
+
+ private:
+  Binding choose(const Node& node, const Traffic& traffic) {
+    if (!node.op) return {static_cast<uint16_t>(node.plane.tensor), static_cast<uint16_t>(node.plane.number)};
+    if (!traffic.loaded) return {};
+    const auto [dtype, rows, cols] = node.shape;
+
+    // Readers of an output need no second copy of it.
+    if (const auto sink = std::ranges::find(node.sinks, false, &Sink::next); sink != node.sinks.end()) {
+      const auto tensor = static_cast<uint16_t>(sink->tensor);
+      return {.tensor = tensor, .dependency = add_dependency(tensor, traffic.stores)};
+    }
+
+    const bool handoff =
+        !traffic.tiled && dtype != DType::kI32 && uint64_t{rows} * cols * bytes_of(dtype) <= kMaxHandoffBytes;
+    Binding& last = stacks_[{node.name, dtype, rows, cols, handoff ? 0 : traffic.stores}];
+    if (last.tensor == kNone || last.plane + 1 == kNone) {
+      require(program_.tensors.size() < kNone, "the program needs over {} tensors", kNone);
+      last = {.tensor = static_cast<uint16_t>(program_.tensors.size())};
+      program_.tensors.push_back(
+          {.name = unused_name(node.name),
+           .role = handoff ? Role::kHandoff : Role::kScratch,
+           .layout = {.dtype = dtype, .copies = handoff ? 2U : 1U, .rows = rows, .cols = cols}});
+      if (!handoff) last.dependency = add_dependency(last.tensor, traffic.stores);
+    } else {
+      last.plane += 1;
+      program_.tensors[last.tensor].layout.planes += 1;
+      if (!handoff) program_.dependencies[last.dependency].planes += 1;
+    }
+    return last;
+  }
+
+  uint16_t add_dependency(uint16_t tensor, uint32_t signals) {
+    program_.dependencies.push_back({.name = program_.tensors[tensor].name + ".written", .signals = signals});
+    return static_cast<uint16_t>(program_.dependencies.size() - 1);
+  }
+
+  std::string unused_name(const std::string& wanted) const {
+    std::string name = wanted;
+    for (int number = 2; std::ranges::count(program_.tensors, name, &TensorDecl::name) != 0; ++number) {
+      name = fmt::format("{}.{}", wanted, number);
+    }
+    return name;
+  }
+
+  /// A root is stored to its home and to each sink. It may need no home, or have a sink for one.
+  bool is_redundant(const MemoryUop& store) const {
+    const uint16_t home = bindings_[store.data].tensor;
+    return store.sink ? static_cast<uint16_t>(store.sink->tensor) == home : home == kNone;
+  }
+
+  void patch(MemoryUop& memory) {
+    MemoryFields& fields = memory.uop.memory;
+    if (memory.sink) {
+      fields.tensor = static_cast<uint16_t>(memory.sink->tensor);
+      fields.next = memory.sink->next ? 1 : 0;
+      return;
+    }
+    const bool is_store = memory.uop.kind() == UopKind::kStore;
+    const Binding& binding = bindings_[memory.data];
+    fields.tensor = binding.tensor;
+    fields.plane = binding.plane;
+    (is_store ? fields.signal : fields.wait) = binding.dependency;
+
+    TensorDecl& tensor = program_.tensors[binding.tensor];
+    if (tensor.role == Role::kHandoff)
+      memory.uop.opcode = is_store ? Opcode::kStoreHandoff : Opcode::kLoadHandoff;
+    if (memory.tile != TileShape{}) {
+      require(tensor.tile == TileShape{} || tensor.tile == memory.tile, "`{}` is read in tiles of two shapes",
+              tensor.name);
+      tensor.tile = memory.tile;
+    }
+  }
+
+  const Graph& graph_;
+  Program& program_;
+  PerNode<Binding> bindings_;
+  /// The last plane given out, by name, shape and number of signals.
+  std::map<std::tuple<std::string, DType, uint32_t, uint32_t, uint32_t>, Binding> stacks_;
+};
+
+}  // namespace
+
+void bind(const Graph& graph, std::vector<Task>& tasks, Program& program) {
+  Binder(graph, program).run(tasks);
+}
+
+}  // namespace headrace::compiler

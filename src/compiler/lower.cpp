@@ -1,0 +1,191 @@
+#include "compiler/lower.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "isa/require.h"
+
+namespace headrace::compiler {
+namespace {
+
+MemoryFields fields_of(const Region& region, Place place = {}) {
+  return {.row = region.row, .col = region.col, .rows = region.rows, .cols = region.cols, .place = place};
+}
+
+class TaskLowering final : public Lowering {
+ public:
+  TaskLowering(const Graph& graph, const Homes& homes, const Machine& machine, Task& task)
+      : graph_(graph), homes_(homes), machine_(machine), task_(task) {}
+
+  void lower_root() {
+    const Node& root = graph_[task_.root];
+    const Place result = lower_node(task_.root, task_.region);
+    if (root.op->updates()) return;
+    store({.data = task_.root}, fields_of(task_.region, result));
+    for (const Sink& sink : root.sinks)
+      store({.data = task_.root, .sink = sink}, fields_of(task_.region, result));
+  }
+
+  Place operand(size_t input, const Region& region) override {
+    const Value value = input_of(input);
+    const Node& node = graph_[value];
+    const bool local = homes_[value] == Home::kArena;
+    Region whole = region;
+    if (local) {
+      const uint32_t grain = node.op->grain().cols;
+      whole.col = region.col / grain * grain;
+      whole.cols = std::min(round_up(region.col + region.cols, grain), node.shape.cols) - whole.col;
+    }
+    auto known = known_.find({value, whole});
+    if (known == known_.end()) {
+      known = known_.emplace(std::pair{value, whole}, local ? lower_node(value, whole) : load(value, whole))
+                  .first;
+    }
+    return known->second.from(0, region.col - whole.col);
+  }
+
+  bool is_tiled(size_t input) const override {
+    return comes_as_tiles(graph_[input_of(input)].shape, graph_[current_.node].op->grain().rows, machine_);
+  }
+
+  Place result() override { return allocate(graph_[current_.node].shape.dtype, current_.region); }
+
+  Place scratch(uint32_t bytes) override {
+    if (bytes > scratch_bytes_) {
+      scratch_ = allocate(DType::kF32, {.rows = 1, .cols = bytes / 4});
+      scratch_bytes_ = bytes;
+    }
+    return scratch_;
+  }
+
+  void compute(Opcode opcode, const ComputeFields& fields) override {
+    task_.compute.emplace_back(opcode, fields);
+  }
+
+  void control(Opcode opcode, const ControlFields& fields, bool memory_only) override {
+    task_.body.push_back({.uop = {opcode, fields}});
+    if (!memory_only) task_.compute.emplace_back(opcode, fields);
+  }
+
+  void read(uint8_t dst, size_t table, uint32_t row, uint32_t col) override {
+    control(Opcode::kRead, {.row = row, .col = col, .table = table_id(table), .dst = dst}, false);
+  }
+
+  void load_tiles(size_t input, const Region& region, TileShape tile, uint32_t block) override {
+    MemoryFields fields = fields_of(region);
+    fields.block = static_cast<uint16_t>(block);
+    task_.body.push_back({.uop = {Opcode::kLoadTiles, fields}, .data = input_of(input), .tile = tile});
+  }
+
+  void load_pages(size_t input, uint32_t col, TileShape tile, size_t table, uint32_t table_row, uint8_t first,
+                  uint8_t last) override {
+    MemoryFields fields = indexed_fields_of(table, {table_row, tile.rows, col, tile.cols}, {});
+    fields.first = first;
+    fields.last = last;
+    task_.body.push_back({.uop = {Opcode::kLoadPages, fields}, .data = input_of(input), .tile = tile});
+  }
+
+  Place load_indexed(size_t input, size_t table, const Region& region) override {
+    const Place place = allocate(graph_[input_of(input)].shape.dtype, region);
+    task_.operands.push_back(
+        {.uop = {Opcode::kLoad, indexed_fields_of(table, region, place)}, .data = input_of(input)});
+    return place;
+  }
+
+  void store_indexed(size_t input, size_t table, const Region& region, Place from) override {
+    store({.data = input_of(input)}, indexed_fields_of(table, region, from));
+  }
+
+ private:
+  struct Frame {
+    Value node{};
+    Region region;
+  };
+
+  Value input_of(size_t input) const { return graph_[current_.node].inputs.at(input); }
+
+  /// A table is a tensor of the graph's, and those keep their ids in the program.
+  uint16_t table_id(size_t input) const {
+    const TensorId id = graph_[input_of(input)].plane.tensor;
+    const Layout& layout = graph_[id].layout;
+    require(layout.planes == 1 && layout.rows < kNone, "table `{}` must have one plane, of under {} rows",
+            graph_[id].name, kNone);
+    return static_cast<uint16_t>(id);
+  }
+
+  /// The fields of a µop whose rows are those that the table gives for the region's.
+  MemoryFields indexed_fields_of(size_t table, const Region& region, Place place) const {
+    MemoryFields fields = fields_of({0, region.rows, region.col, region.cols}, place);
+    fields.index = table_id(table);
+    fields.index_row = static_cast<uint16_t>(region.row);
+    return fields;
+  }
+
+  Place lower_node(Value node, const Region& region) {
+    const Frame outer = std::exchange(current_, {node, region});
+    const Place place = graph_[node].op->lower(*this, region);
+    current_ = outer;
+    return place;
+  }
+
+  Place allocate(DType dtype, const Region& region) {
+    // Rows an odd number of granules apart fall in different banks of shared memory.
+    const uint32_t granules = ceil_div(region.cols * bytes_of(dtype), kGranuleBytes);
+    const uint32_t pitch = (region.rows == 1 ? granules : granules | 1) * kGranuleBytes;
+    const uint64_t offset = uint64_t{task_.stream} * arena_budget(machine_) + task_.arena_bytes;
+    task_.arena_bytes += uint64_t{region.rows} * pitch;
+    return {dtype, static_cast<uint32_t>(offset), region.rows == 1 ? 0 : pitch};
+  }
+
+  Place load(Value value, const Region& region) {
+    const Place place = allocate(graph_[value].shape.dtype, region);
+    task_.operands.push_back({.uop = {Opcode::kLoad, fields_of(region, place)}, .data = value});
+    return place;
+  }
+
+  void store(MemoryUop store, MemoryFields fields) {
+    // Only a compute µop can tell a store that its data is there, so a task has at least one.
+    if (task_.compute.empty()) {
+      const Place copy = allocate(fields.place.dtype(), {.rows = fields.rows, .cols = fields.cols});
+      compute(Opcode::kCopy, {.out = copy, .a = fields.place, .rows = fields.rows, .cols = fields.cols});
+      fields.place = copy;
+    }
+    store.uop = {Opcode::kStore, fields};
+    task_.results.push_back(store);
+  }
+
+  const Graph& graph_;
+  const Homes& homes_;
+  const Machine& machine_;
+  Task& task_;
+  Frame current_;
+  std::map<std::pair<Value, Region>, Place> known_;
+  Place scratch_;
+  uint32_t scratch_bytes_ = 0;
+};
+
+}  // namespace
+
+void lower(const Graph& graph, const Homes& homes, const Machine& machine, Task& task) {
+  TaskLowering(graph, homes, machine, task).lower_root();
+}
+
+Grain fused_grain(const Graph& graph, const Homes& homes, Value root) {
+  const Node& node = graph[root];
+  Grain grain = node.op->grain();
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (homes[node.inputs[i]] != Home::kArena || node.op->access(i) != Access::kPointwise) continue;
+    const Grain inner = fused_grain(graph, homes, node.inputs[i]);
+    if (!inner.heavy) continue;
+    const uint32_t cols = std::lcm(grain.cols, inner.cols);
+    grain = {.rows = std::max(grain.rows, inner.rows),
+             .cols = cols,
+             .bytes = grain.bytes * (cols / grain.cols) + inner.bytes * (cols / inner.cols),
+             .heavy = true};
+  }
+  return grain;
+}
+
+}  // namespace headrace::compiler

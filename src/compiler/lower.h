@@ -1,0 +1,19 @@
+#pragma once
+
+#include "compiler/task.h"
+
+namespace headrace::compiler {
+
+/// Fills in a task's µops from its root, region and stream. Each operand that lives in the arena is
+/// computed once, ahead of its first use. Nothing is synchronised yet.
+void lower(const Graph& graph, const Homes& homes, const Machine& machine, Task& task);
+
+/// Whether a lowered task's operands fit the arena and the queue.
+inline bool fits(const Task& task, const Machine& machine) {
+  return task.arena_bytes <= arena_budget(machine) && task.operands.size() <= kQueueEntries;
+}
+
+/// The least piece of a root that suits it and the heavy operators fused into it, and that piece's cost.
+Grain fused_grain(const Graph& graph, const Homes& homes, Value root);
+
+}  // namespace headrace::compiler

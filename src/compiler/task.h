@@ -1,0 +1,70 @@
+// What the passes hand to each other.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/op.h"
+#include "isa/machine.h"
+
+namespace headrace::compiler {
+
+/// Something for each node of a graph.
+template <class T>
+class PerNode {
+ public:
+  explicit PerNode(const Graph& graph) : items_(graph.nodes().size()) {}
+  T& operator[](Value value) { return items_[static_cast<size_t>(value)]; }
+  const T& operator[](Value value) const { return items_[static_cast<size_t>(value)]; }
+
+ private:
+  std::vector<T> items_;
+};
+
+/// Where a node's result lives.
+enum class Home : uint8_t {
+  kNowhere,  // nothing needs it
+  kSource,   // in a tensor of the caller's
+  kArena,    // each task that needs it computes it
+  kGlobal,   // it is the root of tasks of its own, which store it
+};
+
+using Homes = PerNode<Home>;
+
+/// The part of a core's local memory that one stream's tasks may use as their arena.
+inline uint32_t arena_budget(const Machine& machine) {
+  return machine.local_bytes / 2 / machine.streams / kLineBytes * kLineBytes;
+}
+
+/// Whether a kRows input is too large for the arena, which may have to hold it twice: before and after a
+/// norm.
+inline bool comes_as_tiles(const Shape& shape, uint32_t rows, const Machine& machine) {
+  return uint64_t{std::min(rows, shape.rows)} * shape.cols * bytes_of(shape.dtype) >
+         arena_budget(machine) / 3;
+}
+
+/// A µop of the memory stream. Until `bind` has run, `data` stands in for its tensor and plane.
+struct MemoryUop {
+  Uop uop;
+  Value data{};
+  std::optional<Sink> sink;  // of a store that goes elsewhere than the home of `data`
+  TileShape tile{};
+};
+
+/// One region of a root, computed on one stream of one core from operands in global memory.
+struct Task {
+  Value root{};
+  Region region;
+  uint32_t core = 0, stream = 0;
+
+  std::vector<MemoryUop> operands;  // loads into the arena
+  std::vector<MemoryUop> body;      // control µops and runs of tiles
+  std::vector<MemoryUop> results;   // stores
+  std::vector<Uop> compute;
+  uint64_t arena_bytes = 0;
+};
+
+}  // namespace headrace::compiler
