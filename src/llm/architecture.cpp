@@ -1,0 +1,138 @@
+#include "llm/architecture.h"
+
+#include <map>
+#include <string>
+#include <utility>
+
+#include "isa/require.h"
+#include "llm/weights.h"
+#include "ops/attention/op.h"
+#include "ops/elementwise/op.h"
+#include "ops/gather/op.h"
+#include "ops/matvec/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "ops/sample/op.h"
+
+namespace headrace::llm {
+namespace {
+
+using enum DType;
+
+/// Builds one step. Values are bf16 where they feed a product or join the residual stream, and stay f32
+/// between a product and the next such place.
+class Transformer {
+ public:
+  Transformer(const Config& config, const Capacity& capacity, uint32_t sequences, uint32_t span)
+      : config_(config), span_(span), rows_(sequences * span) {
+    for (const Weight& weight : weights_of(config)) layouts_[weight.name] = weight.layout;
+    const Layout ring{.dtype = kI32, .copies = kRingSteps, .rows = rows_};
+    tokens_ = graph_.input(tensors::kTokens, ring);
+    positions_ = graph_.input(tensors::kPositions, ring);
+    slots_ = graph_.input(tensors::kSlots, ring);
+    pages_ = graph_.input(
+        tensors::kPages,
+        {.dtype = kI32, .rows = sequences, .cols = ceil_div(capacity.context, page_rows(config))});
+    frequencies_ = graph_.input(tensors::kFrequencies, frequencies_layout(config));
+    cache_ = graph_.tensor(tensors::kCache, cache_layout(config, capacity.pages));
+  }
+
+  /// From the tokens to the residual stream after the last layer.
+  Value body() {
+    Value x = graph_.named("embedded", ops::gather(graph_, weight(std::string(kEmbedding), 0), tokens_));
+    for (uint32_t layer = 0; layer < config_.layers; ++layer) {
+      x = graph_.named("mid",
+                       ops::add(graph_, x, attention(norm("attention_norm", layer, x, kBf16), layer), kBf16));
+      x = graph_.named("residual", ops::add(graph_, x, mlp(norm("mlp_norm", layer, x, kBf16), layer), kBf16));
+    }
+    return x;
+  }
+
+  void head(Value x) {
+    x = norm("final_norm", 0, x, kBf16);
+    const Value table = weight(std::string(config_.tied ? kEmbedding : kHead), 0);
+    const Value logits = graph_.named(tensors::kLogits, ops::matvec(graph_, x, table, kF32));
+    const Value settings =
+        graph_.input(tensors::kSettings, {.dtype = kI32, .rows = rows_, .cols = kSampleSettingsWords});
+    const Value sampled = graph_.named(tensors::kSampled, ops::sample(graph_, logits, settings, positions_));
+    graph_.output(tensors::kLogits, logits);
+    graph_.output(tensors::kSampled, sampled, kRingSteps);
+    graph_.feed(tokens_, sampled);
+  }
+
+  Graph finish() && { return std::move(graph_); }
+
+ private:
+  Value attention(Value x, uint32_t layer) {
+    const Value q = rotated("q", layer, x);
+    const Value k = rotated("k", layer, x);
+    const Value v = graph_.named("v", linear("v", layer, x, kBf16));
+    const ops::KvCache cache{graph_.plane(cache_, layer), pages_, positions_, slots_};
+    const ops::AttentionOptions options{
+        .head = config_.head, .window = config_.windows[layer], .span = span_};
+    const Value attended = graph_.named("attended", ops::attention(graph_, q, k, v, cache, options));
+    ops::append(graph_, k, v, cache, config_.head);
+    return linear("o", layer, attended, kF32);
+  }
+
+  Value mlp(Value x, uint32_t layer) {
+    const Value gate = linear("gate", layer, x, kF32);
+    const Value up = linear("up", layer, x, kF32);
+    return linear("down", layer, graph_.named("hidden", ops::swiglu(graph_, gate, up, kBf16)), kF32);
+  }
+
+  Value rotated(const std::string& name, uint32_t layer, Value x) {
+    x = linear(name, layer, x, kF32);
+    if (config_.qk_norm) x = norm(name + "_norm", layer, x, kF32);
+    return graph_.named(name, ops::rope(graph_, x, positions_, frequencies_, kBf16));
+  }
+
+  Value linear(const std::string& name, uint32_t layer, Value x, DType result) {
+    const bool biased = layouts_.contains(name + "_bias");
+    x = graph_.named(name + "_product",
+                     ops::matvec(graph_, x, weight(name + "_weight", layer), biased ? kF32 : result));
+    return biased ? graph_.named(name + "_biased", ops::add(graph_, x, weight(name + "_bias", layer), result))
+                  : x;
+  }
+
+  Value norm(const std::string& name, uint32_t layer, Value x, DType result) {
+    return graph_.named(name + "ed", ops::rms_norm(graph_, x, weight(name, layer), config_.norm_eps, result));
+  }
+
+  /// Declares a tensor at its first use, so that a graph lists only the weights that it reads.
+  Value weight(const std::string& name, uint32_t layer) {
+    if (!declared_.contains(name)) declared_[name] = graph_.tensor(name, layouts_.at(name));
+    return graph_.plane(declared_[name], layer);
+  }
+
+  const Config& config_;
+  uint32_t span_, rows_;
+  Graph graph_;
+  std::map<std::string, Layout> layouts_;
+  std::map<std::string, TensorId> declared_;
+  Value tokens_{}, positions_{}, slots_{}, pages_{}, frequencies_{};
+  TensorId cache_{};
+};
+
+}  // namespace
+
+Layout frequencies_layout(const Config& config) { return {.dtype = kF32, .cols = config.head / 2}; }
+
+void require_batch(uint32_t batch) {
+  require(batch >= 1 && batch <= kMaxBatch, "batch is {}, but it must be from 1 to {}", batch, kMaxBatch);
+}
+
+Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch) {
+  require_batch(batch);
+  Transformer transformer(config, capacity, batch, 1);
+  transformer.head(transformer.body());
+  return std::move(transformer).finish();
+}
+
+Graph prefill_graph(const Config& config, const Capacity& capacity) {
+  Transformer transformer(config, capacity, 1, kPrefillRows);
+  transformer.body();
+  return std::move(transformer).finish();
+}
+
+}  // namespace headrace::llm

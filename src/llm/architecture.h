@@ -1,0 +1,43 @@
+// A decoder-only transformer as graphs. The supported architectures differ only in their Config.
+#pragma once
+
+#include <cstdint>
+
+#include "graph/graph.h"
+#include "isa/footprint.h"
+#include "llm/capacity.h"
+#include "llm/config.h"
+
+namespace headrace::llm {
+
+constexpr uint32_t kMaxBatch = kMatvecMaxRows;
+constexpr uint32_t kPrefillRows = kAttentionMaxFresh;
+
+/// The copies of each tensor that changes from step to step.
+constexpr uint32_t kRingSteps = 64;
+
+/// The graphs' tensors, besides those of weights_of().
+namespace tensors {
+constexpr const char* kCache = "kv_cache";           // cache_layout()
+constexpr const char* kFrequencies = "frequencies";  // f32 [1, head / 2]
+constexpr const char* kPages = "pages";              // i32 [sequences, pages of a whole context]
+constexpr const char* kTokens = "tokens";            // a ring of i32 [rows, 1], as are the next three
+constexpr const char* kPositions = "positions";
+constexpr const char* kSlots = "slots";
+constexpr const char* kSampled = "sampled";
+constexpr const char* kSettings = "settings";  // an ops::SampleSettings for each row
+constexpr const char* kLogits = "logits";      // f32 [rows, vocab]
+}  // namespace tensors
+
+Layout frequencies_layout(const Config& config);
+
+/// Throws InputError unless a decode step can have this many rows.
+void require_batch(uint32_t batch);
+
+/// One token of each of `batch` sequences. The tokens drawn are the next step's input.
+Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch);
+
+/// kPrefillRows consecutive tokens of one sequence. Its only effect is on the cache.
+Graph prefill_graph(const Config& config, const Capacity& capacity);
+
+}  // namespace headrace::llm

@@ -1,0 +1,145 @@
+#include "llm/checkpoint.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "isa/require.h"
+#include "llm/json.h"
+
+namespace headrace::llm {
+namespace {
+
+constexpr size_t kPieceBytes = 8 << 20;
+
+/// Older checkpoints store RoPE's frequencies, which follow from the config.
+bool may_go_unused(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }
+
+std::vector<uint64_t> stored_shape(const Weight& weight) {
+  if (weight.kind == WeightKind::kMatrix) return {weight.layout.rows, weight.layout.cols};
+  return {weight.layout.cols};
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder, Config config, std::function<void()> poll)
+    : config_(std::move(config)), poll_(std::move(poll)) {
+  const std::filesystem::path index = folder / "model.safetensors.index.json";
+  const std::filesystem::path single = folder / "model.safetensors";
+  if (is_present(index)) {
+    source_ = index.string();
+    add_shards(index);
+  } else {
+    require(is_present(single), "{}: has neither model.safetensors nor model.safetensors.index.json",
+            folder.string());
+    source_ = single.string();
+    add_file(single);
+  }
+  if (config_.tied) resolve_tie();
+  match_weights();
+}
+
+void Checkpoint::add_file(const std::filesystem::path& path) {
+  poll_();
+  const auto file = std::make_shared<const MappedFile>(path);
+  for (const auto& [name, tensor] : parse_safetensors(file->bytes(), path.string())) {
+    const auto [entry, is_new] = entries_.try_emplace(name, Entry{tensor, path.string(), file});
+    require(is_new, "{}: tensor {} is also in {}", path.string(), name, entry->second.source);
+  }
+}
+
+void Checkpoint::add_shards(const std::filesystem::path& index) {
+  const Json shards = Json::parse(MappedFile(index).text(), source_)["weight_map"];
+  std::set<std::filesystem::path> added;
+  for (const std::string& name : shards.keys()) {
+    const std::string shard = shards[name].string();
+    if (shard.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
+      shards[name].refuse("a shard must be a file in the same folder");
+    }
+    const std::filesystem::path path = index.parent_path() / shard;
+    if (added.insert(path).second) add_file(path);
+    require(entries_.contains(name), "{}: lacks tensor {}, which the index places there", path.string(),
+            name);
+  }
+}
+
+bool Checkpoint::equal(const Entry& a, const Entry& b) const {
+  if (a.tensor.type != b.tensor.type || a.tensor.shape != b.tensor.shape) return false;
+  bool same = true;
+  for (size_t start = 0; same && start < a.tensor.data.size(); start += kPieceBytes) {
+    poll_();
+    const size_t size = std::min(kPieceBytes, a.tensor.data.size() - start);
+    same = std::memcmp(&a.tensor.data[start], &b.tensor.data[start], size) == 0;
+    a.file->release();
+    b.file->release();
+  }
+  return same;
+}
+
+/// A tied table may be stored under either name or both. If the two differ, transformers keeps both.
+void Checkpoint::resolve_tie() {
+  const auto head = entries_.find(kStoredHead);
+  if (head == entries_.end()) return;
+  const auto [embedding, was_absent] = entries_.try_emplace(std::string(kStoredEmbedding), head->second);
+  if (was_absent || equal(embedding->second, head->second)) {
+    entries_.erase(head);
+    return;
+  }
+  config_.tied = false;
+  notices_.push_back(
+      fmt::format("{}: {} differs from {}, so both are used although tie_word_embeddings is set", source_,
+                  kStoredHead, kStoredEmbedding));
+}
+
+void Checkpoint::match_weights() {
+  std::set<std::string> used;
+  std::set<std::string_view> narrowed;
+  for (const Weight& weight : weights_of(config_)) {
+    for (const std::string& name : weight.stored_names) {
+      const auto found = entries_.find(name);
+      require(found != entries_.end(), "{}: tensor {} is missing{}", source_, name,
+              name == kStoredHead ? ", and tie_word_embeddings is not set" : "");
+      const StoredTensor& tensor = found->second.tensor;
+      require(tensor.shape == stored_shape(weight), "{}: tensor {} has shape {}, but config.json implies {}",
+              found->second.source, name, tensor.shape, stored_shape(weight));
+      if (tensor.type != StoredType::kBf16) narrowed.insert(tensor.type == StoredType::kF16 ? "F16" : "F32");
+      used.insert(name);
+    }
+  }
+  for (const auto& [name, entry] : entries_) {
+    require(used.contains(name) || may_go_unused(name),
+            "{}: tensor {} has no place in the {} model that config.json describes", entry.source, name,
+            config_.model_type);
+  }
+  if (!narrowed.empty()) {
+    notices_.push_back(
+        fmt::format("{}: {} weights are rounded to bf16", source_, fmt::join(narrowed, " and ")));
+  }
+}
+
+void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
+  const Layout& layout = weight.layout;
+  std::vector<uint16_t> narrowed;
+  for (uint32_t plane = 0; plane < layout.planes; ++plane) {
+    const Entry& entry = entries_.at(weight.stored_names[plane]);
+    const size_t row_bytes = layout.cols * bytes_of(entry.tensor.type);
+    const size_t piece_rows = ceil_div(kPieceBytes, row_bytes);
+    for (size_t row = 0; row < layout.rows; row += piece_rows) {
+      poll_();
+      const size_t rows = std::min(piece_rows, layout.rows - row);
+      std::span<const std::byte> piece = entry.tensor.data.subspan(row * row_bytes, rows * row_bytes);
+      if (entry.tensor.type != StoredType::kBf16) {
+        narrowed.resize(rows * layout.cols);
+        narrow_to_bf16(entry.tensor.type, piece, narrowed);
+        piece = std::as_bytes(std::span(narrowed));
+      }
+      buffer.write(layout.first_row(0, plane) + row, piece);
+      entry.file->release();
+    }
+  }
+}
+
+}  // namespace headrace::llm

@@ -1,0 +1,53 @@
+// The safetensors files of a model's folder.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "llm/config.h"
+#include "llm/mapped_file.h"
+#include "llm/safetensors.h"
+#include "llm/weights.h"
+#include "runtime/device.h"
+
+namespace headrace::llm {
+
+class Checkpoint {
+ public:
+  /// Maps the shards that model.safetensors.index.json lists, or without it model.safetensors. Throws
+  /// InputError unless they hold exactly the weights of `config`. `poll` is called between small pieces
+  /// of work, here and in upload(), and may throw.
+  Checkpoint(const std::filesystem::path& folder, Config config, std::function<void()> poll);
+
+  /// The given config, but untied if the files hold a head that differs from their embedding.
+  const Config& config() const { return config_; }
+  const std::vector<std::string>& notices() const { return notices_; }
+
+  /// Copies a weight to the device a piece at a time, so that the host never holds more than a piece.
+  void upload(const Weight& weight, Buffer& buffer) const;
+
+ private:
+  struct Entry {
+    StoredTensor tensor;
+    std::string source;
+    std::shared_ptr<const MappedFile> file;
+  };
+
+  void add_file(const std::filesystem::path& path);
+  void add_shards(const std::filesystem::path& index);
+  bool equal(const Entry& a, const Entry& b) const;
+  void resolve_tie();
+  void match_weights();
+
+  Config config_;
+  std::function<void()> poll_;
+  std::string source_;  // the index, or the only file
+  std::map<std::string, Entry, std::less<>> entries_;
+  std::vector<std::string> notices_;
+};
+
+}  // namespace headrace::llm

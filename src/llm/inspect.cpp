@@ -1,0 +1,101 @@
+#include "llm/inspect.h"
+
+#include <algorithm>
+#include <chrono>
+#include <deque>
+
+#include "compiler/compile.h"
+#include "isa/require.h"
+#include "llm/architecture.h"
+#include "llm/decode.h"
+#include "llm/session.h"
+#include "llm/weights.h"
+#include "runtime/open.h"
+
+namespace headrace::llm {
+namespace {
+
+constexpr uint32_t kCompiledContext = 4096;
+
+/// Warming up ends after this long or after kBenchSteps, whichever is sooner.
+constexpr std::chrono::milliseconds kWarmUp{500};
+
+uint64_t weight_bytes(const Config& config) {
+  uint64_t bytes = 0;
+  for (const Weight& weight : weights_of(config)) bytes += weight.bytes();
+  return bytes;
+}
+
+/// The mean over the steps at positions [first, first + kBenchSteps).
+uint64_t bytes_per_step(const Config& config, uint32_t batch, uint32_t first) {
+  uint64_t cached_rows = 0;
+  for (uint32_t position = first; position < first + kBenchSteps; ++position) {
+    for (const uint32_t window : config.windows)
+      cached_rows += window > 0 ? std::min(position, window - 1) : position;
+  }
+  // A table that serves only as the embedding is read one row for each sequence.
+  const uint64_t unread_rows = config.tied ? 0 : config.vocab - std::min(batch, config.vocab);
+  return weight_bytes(config) - unread_rows * config.hidden * bytes_of(DType::kBf16) +
+         batch * cached_rows * kv_row_bytes(config) / kBenchSteps;
+}
+
+}  // namespace
+
+Program compile_decode(const Config& config, const Machine& machine, uint32_t batch) {
+  require_batch(batch);
+  const Capacity capacity =
+      capacity_for(config, std::min(config.max_positions, kCompiledContext), {.sequences = batch});
+  return compile(decode_graph(config, capacity, batch), machine);
+}
+
+DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options, uint32_t batch,
+                         uint32_t context) {
+  using Clock = std::chrono::steady_clock;
+  require_batch(batch);
+  require(context <= INT32_MAX, "context is {}, but the limit is {}", context, INT32_MAX);
+  const uint32_t first = context - std::min(context, kBenchSteps / 2);
+  const OpenedDevice opened = open_device(options.device, options.threads);
+  Device& device = *opened.device;
+  Model model(device, folder, options, {.sequences = batch, .length = first + kBenchSteps});
+  const Config& config = model.config();
+  Decode decode(model, batch);
+
+  // Random keys and values stand in for a prompt.
+  Buffer& cache = *model.buffers().at(tensors::kCache);
+  cache.fill_random(0, 0, 1);
+  std::deque<Sequence> sequences;
+  std::vector<Decode::Row> rows;
+  for (uint32_t i = 0; i < batch; ++i) {
+    Sequence& sequence = sequences.emplace_back(model.pages());
+    sequence.reserve(first);
+    while (sequence.length() < first) sequence.append(0);
+    rows.push_back({&sequence, static_cast<int32_t>(mix(i) % config.vocab),
+                    choose_sampling(model.generation_config(), {.seed = i})});
+  }
+
+  const Clock::time_point warm = Clock::now() + kWarmUp;
+  decode.run(rows, kBenchSteps, [&](std::span<const int32_t>) { return Clock::now() < warm; });
+  for (Sequence& sequence : sequences) sequence.truncate(first);
+
+  const Clock::time_point start = Clock::now();
+  decode.run(rows, kBenchSteps, [](std::span<const int32_t>) { return true; });
+  const std::chrono::duration<double, std::milli> elapsed = Clock::now() - start;
+
+  const uint64_t allocated_bytes = device.allocated_bytes();
+  return {.ms_per_step = elapsed.count() / kBenchSteps,
+          .bytes_per_step = bytes_per_step(config, batch, first),
+          .read_ceiling_gb_s = device.measure_read_ceiling() * 1e-9,
+          .allocated_bytes = allocated_bytes,
+          .weight_bytes = weight_bytes(config),
+          .kv_bytes = cache.layout().bytes(),
+          .info = model.info(opened.passed_over)};
+}
+
+std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,
+                                 std::span<const int32_t> tokens, uint32_t prefilled) {
+  const OpenedDevice opened = open_device(options.device, options.threads);
+  Model model(*opened.device, folder, options);
+  return Session(model).forced_logits(tokens, prefilled);
+}
+
+}  // namespace headrace::llm

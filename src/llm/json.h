@@ -1,0 +1,61 @@
+// Typed reading of JSON that a stranger wrote.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace headrace::llm {
+
+constexpr size_t kMaxJsonBytes = 32 << 20;
+constexpr uint32_t kMaxJsonDepth = 32;
+
+/// A value in a document, or the absence of one. Asking for the wrong type or range throws an
+/// InputError that names the file, the key and what was found.
+class Json {
+ public:
+  /// The document must be an object. `source` names it in messages.
+  static Json parse(std::string_view text, std::string_view source);
+
+  Json operator[](const std::string& key) const;
+  std::vector<std::string> keys() const;
+  std::vector<Json> items() const;
+
+  bool is_absent() const { return value_ == nullptr; }
+  /// Neither absent nor null.
+  bool is_given() const;
+  bool is_array() const;
+  /// Given, and none of false, zero, "", [] and {}.
+  bool is_truthy() const;
+
+  bool boolean() const;
+  int64_t integer(int64_t least, int64_t most) const;
+  double number(double least, double most) const;
+  std::string string() const;
+
+  bool boolean_or(bool fallback) const { return is_given() ? boolean() : fallback; }
+  double number_or(double fallback, double least, double most) const {
+    return is_given() ? number(least, most) : fallback;
+  }
+
+  /// "FILE: KEY is VALUE", with a long value cut short.
+  std::string describe() const;
+  /// Throws InputError: "FILE: KEY is VALUE, but `objection`".
+  [[noreturn]] void refuse(std::string_view objection) const;
+
+ private:
+  struct Document;
+
+  Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string path);
+  const nlohmann::json& object() const;
+
+  std::shared_ptr<const Document> document_;
+  const nlohmann::json* value_;
+  std::string path_;
+};
+
+}  // namespace headrace::llm

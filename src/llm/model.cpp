@@ -1,0 +1,79 @@
+#include "llm/model.h"
+
+#include <cmath>
+#include <optional>
+
+#include "isa/require.h"
+#include "llm/architecture.h"
+#include "llm/checkpoint.h"
+#include "llm/weights.h"
+
+namespace headrace::llm {
+namespace {
+
+/// A product with such a matrix keeps the scale of its input, so activations stay finite at any depth.
+void randomise(const Weight& weight, uint64_t seed, Buffer& buffer) {
+  const float deviation =
+      weight.kind == WeightKind::kMatrix ? 1 / std::sqrt(static_cast<float>(weight.layout.cols)) : 0.1F;
+  buffer.fill_random(seed, weight.kind == WeightKind::kNorm ? 1 : 0, deviation);
+}
+
+}  // namespace
+
+Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptions& options,
+             const Demand& demand)
+    : device_(device),
+      interrupted_(options.interrupted),
+      config_(read_config(folder)),
+      generation_config_(read_generation_config(folder)),
+      notices_(generation_config_.notices) {
+  const auto poll = [this] {
+    if (interrupted()) throw Interrupted("");
+  };
+  std::optional<Checkpoint> checkpoint;
+  if (!options.random_weights) {
+    checkpoint.emplace(folder, config_, poll);
+    config_ = checkpoint->config();
+    notices_.insert(notices_.end(), checkpoint->notices().begin(), checkpoint->notices().end());
+  }
+  capacity_ = plan_capacity(config_, options, demand, device.free_bytes());
+  pages_ = PagePool(capacity_.pages, page_rows(config_));
+
+  for (const Weight& weight : weights_of(config_)) {
+    poll();
+    Buffer& buffer = allocate(weight.name, weight.layout);
+    if (checkpoint) {
+      checkpoint->upload(weight, buffer);
+    } else {
+      randomise(weight, buffers_.size(), buffer);
+    }
+  }
+  allocate(tensors::kFrequencies, frequencies_layout(config_))
+      .write(0, std::as_bytes(std::span(config_.rope_frequencies)));
+  allocate(tensors::kCache, cache_layout(config_, capacity_.pages));
+}
+
+Buffer& Model::allocate(const std::string& name, const Layout& layout) {
+  return *(buffers_[name] = device_.allocate(layout, Residence::kDevice));
+}
+
+LLMInfo Model::info(const std::string& passed_over) const {
+  return {.device = device_.id(),
+          .device_name = device_.name(),
+          .passed_over = passed_over,
+          .vocab_size = config_.vocab,
+          .max_context = capacity_.context,
+          .notices = notices_};
+}
+
+void Model::require_prompt(std::span<const int32_t> tokens) const {
+  require(!tokens.empty(), "the prompt is empty, but it needs at least one token");
+  require(tokens.size() <= capacity_.context, "the prompt has {} tokens, but the context (max_context) is {}",
+          tokens.size(), capacity_.context);
+  for (const int32_t token : tokens) {
+    require(token >= 0 && static_cast<uint32_t>(token) < config_.vocab,
+            "token id {} is outside the vocabulary (vocab_size is {})", token, config_.vocab);
+  }
+}
+
+}  // namespace headrace::llm

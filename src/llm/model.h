@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "headrace/llm.h"
+#include "llm/capacity.h"
+#include "llm/config.h"
+#include "llm/generation_config.h"
+#include "llm/pages.h"
+#include "runtime/device.h"
+
+namespace headrace::llm {
+
+/// A model's weights and KV cache on a device, which all its programs share.
+class Model {
+ public:
+  /// Checks the files and the room on the device before it allocates anything.
+  Model(Device& device, const std::filesystem::path& folder, const LLMOptions& options,
+        const Demand& demand = {});
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  Device& device() const { return device_; }
+  const Config& config() const { return config_; }
+  const GenerationConfig& generation_config() const { return generation_config_; }
+  const Capacity& capacity() const { return capacity_; }
+  const Bindings& buffers() const { return buffers_; }
+  PagePool& pages() { return pages_; }
+
+  LLMInfo info(const std::string& passed_over) const;
+  bool interrupted() const { return interrupted_ && interrupted_(); }
+
+  /// Throws InputError unless the tokens are in the vocabulary and fit the context.
+  void require_prompt(std::span<const int32_t> tokens) const;
+
+ private:
+  Buffer& allocate(const std::string& name, const Layout& layout);
+
+  Device& device_;
+  std::function<bool()> interrupted_;
+  Config config_;
+  GenerationConfig generation_config_;
+  std::vector<std::string> notices_;
+  Capacity capacity_;
+  PagePool pages_;
+  Bindings buffers_;
+};
+
+}  // namespace headrace::llm

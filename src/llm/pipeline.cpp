@@ -1,0 +1,84 @@
+#include "llm/pipeline.h"
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include "compiler/compile.h"
+#include "isa/require.h"
+#include "llm/architecture.h"
+
+namespace headrace::llm {
+namespace {
+
+/// Long enough to hide the cost of a launch. A second one is queued behind the one that runs.
+constexpr uint32_t kLaunchSteps = 16;
+static_assert(2 * kLaunchSteps < kRingSteps, "no step may overwrite a result that is still to be collected");
+
+constexpr std::chrono::milliseconds kPollInterval{20};
+
+}  // namespace
+
+Pipeline::Pipeline(Model& model, const Graph& graph) : model_(model), buffers_(model.buffers()) {
+  Device& device = model.device();
+  const Program program = compile(graph, device.machine());
+  for (const TensorDecl& tensor : graph.tensors()) {
+    if (buffers_.contains(tensor.name)) continue;
+    buffers_[tensor.name] = device.allocate(
+        tensor.layout, tensor.name == tensors::kSampled ? Residence::kHost : Residence::kDevice);
+  }
+  executable_ = device.load(program, buffers_, {});
+}
+
+void Pipeline::run(const Job& job) {
+  try {
+    if (!advance(job)) executable_->cancel();
+  } catch (...) {
+    executable_->cancel();
+    throw;
+  }
+}
+
+/// Says whether the job ran to its end.
+bool Pipeline::advance(const Job& job) {
+  const uint64_t origin = executable_->launched();
+  const uint32_t launch_steps = job.lockstep ? 1 : kLaunchSteps;
+  const uint32_t lead = job.lockstep ? 0 : kLaunchSteps;
+  uint32_t queued = 0;
+  for (uint32_t step = 0; step < job.steps; ++step) {
+    while (queued < job.steps && queued - step <= lead) {
+      // A launch stops at the end of the rings, so that each of its tables is one write.
+      const auto ring_left = static_cast<uint32_t>(kRingSteps - (origin + queued) % kRingSteps);
+      const uint32_t count = std::min({launch_steps, ring_left, job.steps - queued});
+      job.prepare(queued, count);
+      executable_->launch(count);
+      queued += count;
+    }
+    collecting_ = origin + step;
+    do {
+      if (model_.interrupted()) throw Interrupted(executable_->cancel());
+    } while (!executable_->wait(collecting_ + 1, kPollInterval));
+    if (!job.collect(step)) return false;
+  }
+  return true;
+}
+
+void Pipeline::write(const char* name, std::span<const std::byte> data) {
+  Buffer& buffer = *buffers_.at(name);
+  buffer.write(buffer.layout().first_row(executable_->launched(), 0), data);
+}
+
+void Pipeline::write_pages(uint32_t row, const Sequence& sequence) {
+  Buffer& buffer = *buffers_.at(tensors::kPages);
+  std::vector<int32_t> pages(buffer.layout().cols, PagePool::kSparePage);
+  ensure(sequence.pages().size() <= pages.size(), "a sequence fits the context");
+  std::ranges::copy(sequence.pages(), pages.begin());
+  buffer.write(row, std::as_bytes(std::span(pages)));
+}
+
+void Pipeline::read(const char* name, std::span<std::byte> data) {
+  Buffer& buffer = *buffers_.at(name);
+  buffer.read(buffer.layout().first_row(collecting_, 0), data);
+}
+
+}  // namespace headrace::llm

@@ -1,0 +1,51 @@
+// Keeps a device busy with the steps of one graph, while the host follows behind.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "graph/graph.h"
+#include "llm/model.h"
+
+namespace headrace::llm {
+
+class Pipeline {
+ public:
+  /// What to run. Its steps are numbered from zero.
+  struct Job {
+    uint32_t steps = 0;
+    /// Launch a step only after the one before has been collected, for outputs that have one copy.
+    bool lockstep = false;
+    /// Writes the tables of the next launch, which has the steps [first, first + count).
+    std::function<void(uint32_t first, uint32_t count)> prepare;
+    /// Called in order as each step closes. Returns whether to go on.
+    std::function<bool(uint32_t step)> collect;
+  };
+
+  /// Compiles and loads the graph, with buffers of its own for the tensors that the model lacks.
+  Pipeline(Model& model, const Graph& graph);
+
+  /// However it ends, nothing is left running.
+  void run(const Job& job);
+
+  /// Writes a tensor from the next launch's first step on.
+  void write(const char* name, std::span<const std::byte> data);
+  void write(const char* name, std::span<const int32_t> data) { write(name, std::as_bytes(data)); }
+  /// Writes one row of the page table.
+  void write_pages(uint32_t row, const Sequence& sequence);
+
+  /// Reads a tensor as the step that is being collected left it.
+  void read(const char* name, std::span<std::byte> data);
+
+ private:
+  bool advance(const Job& job);
+
+  Model& model_;
+  Bindings buffers_;
+  std::unique_ptr<Executable> executable_;
+  uint64_t collecting_ = 0;  // in the executable's numbering
+};
+
+}  // namespace headrace::llm

@@ -1,0 +1,52 @@
+#include "llm/weights.h"
+
+#include <fmt/format.h>
+
+namespace headrace::llm {
+
+std::vector<Weight> weights_of(const Config& config) {
+  using enum WeightKind;
+  std::vector<Weight> weights;
+  const auto once = [&](std::string_view name, std::string_view stored, WeightKind kind, uint32_t rows) {
+    weights.push_back(
+        {std::string(name), kind, {.rows = rows, .cols = config.hidden}, {std::string(stored)}});
+  };
+  const auto each_layer = [&](const std::string& name, const std::string& stored, WeightKind kind,
+                              uint32_t rows, uint32_t cols) {
+    Weight weight{name, kind, {.planes = config.layers, .rows = rows, .cols = cols}};
+    for (uint32_t layer = 0; layer < config.layers; ++layer) {
+      weight.stored_names.push_back(fmt::format("model.layers.{}.{}", layer, stored));
+    }
+    weights.push_back(std::move(weight));
+  };
+  const auto norm = [&](const std::string& name, const std::string& module, uint32_t cols) {
+    each_layer(name, module + ".weight", kNorm, 1, cols);
+  };
+  const auto linear = [&](const std::string& name, const std::string& module, uint32_t outputs,
+                          uint32_t inputs, bool bias) {
+    each_layer(name + "_weight", module + ".weight", kMatrix, outputs, inputs);
+    if (bias) each_layer(name + "_bias", module + ".bias", kBias, 1, outputs);
+  };
+
+  const uint32_t q_cols = config.heads * config.head;
+  const uint32_t kv_cols = config.kv_heads * config.head;
+  once(kEmbedding, kStoredEmbedding, kMatrix, config.vocab);
+  norm("attention_norm", "input_layernorm", config.hidden);
+  linear("q", "self_attn.q_proj", q_cols, config.hidden, config.qkv_bias);
+  linear("k", "self_attn.k_proj", kv_cols, config.hidden, config.qkv_bias);
+  linear("v", "self_attn.v_proj", kv_cols, config.hidden, config.qkv_bias);
+  if (config.qk_norm) {
+    norm("q_norm", "self_attn.q_norm", config.head);
+    norm("k_norm", "self_attn.k_norm", config.head);
+  }
+  linear("o", "self_attn.o_proj", config.hidden, q_cols, config.output_bias);
+  norm("mlp_norm", "post_attention_layernorm", config.hidden);
+  linear("gate", "mlp.gate_proj", config.intermediate, config.hidden, config.mlp_bias);
+  linear("up", "mlp.up_proj", config.intermediate, config.hidden, config.mlp_bias);
+  linear("down", "mlp.down_proj", config.hidden, config.intermediate, config.mlp_bias);
+  once("final_norm", "model.norm.weight", kNorm, 1);
+  if (!config.tied) once(kHead, kStoredHead, kMatrix, config.vocab);
+  return weights;
+}
+
+}  // namespace headrace::llm
