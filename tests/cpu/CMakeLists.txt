@@ -1,0 +1,1 @@
+headrace_test(cpu SOURCES adversary_test.cpp handlers_test.cpp memory_test.cpp LINKS headrace_cpu)
