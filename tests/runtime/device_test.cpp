@@ -1,0 +1,97 @@
+// Buffers, and what a device refuses to load.
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include "runtime/rig.h"
+#include "support/devices.h"
+
+namespace headrace {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+class Devices : public DeviceTest {
+ protected:
+  void expect_refusal(const Program& program, const Bindings& bindings, std::string_view reason) {
+    EXPECT_THAT([&] { device().load(program, bindings, {}); }, ThrowsMessage<InputError>(HasSubstr(reason)));
+  }
+};
+HEADRACE_ON_EVERY_DEVICE(Devices);
+
+TEST_P(Devices, BuffersStartAtZeroAndKeepRowsApart) {
+  for (const Residence residence : {Residence::kDevice, Residence::kHost}) {
+    Rig rig(device(), "output x bf16[2, 1, 3] copies=2 \n core 0", {.outputs = residence});
+    rig.write("x", {1, 2, 3, 4, 5, 6}, 1);
+    rig->run(1);
+    EXPECT_EQ(rig.read("x"), (Values{0, 0, 0, 1, 2, 3, 4, 5, 6, 0, 0, 0}));
+  }
+}
+
+TEST_P(Devices, RandomValuesFollowTheElementsNumbers) {
+  Rig rig(device(), "input x f32[2, 3, 5] \n core 0");
+  rig.buffer("x").fill_random(7, 0, 2);
+  Values expected(30);
+  for (size_t i = 0; i < expected.size(); ++i) expected[i] = random_value(7, i, 0, 2);
+  EXPECT_THAT(rig.read("x"), testing::Pointwise(testing::FloatEq(), expected));
+}
+
+TEST_P(Devices, AllocatedBytesFollowWhatIsAlive) {
+  const uint64_t before = device().allocated_bytes();
+  {
+    const Rig rig(device(), "input x f32[1024, 1024] \n scratch y f32[1024, 1024] \n core 0");
+    EXPECT_GE(device().allocated_bytes(), before + (8 << 20));
+  }
+  EXPECT_EQ(device().allocated_bytes(), before);
+}
+
+TEST_P(Devices, RefuseABufferTooLarge) {
+  const Layout petabyte{.dtype = DType::kF32, .rows = 1 << 24, .cols = 1 << 24};
+  EXPECT_THROW(device().allocate(petabyte, Residence::kDevice), InputError);
+  expect_refusal(program_of("scratch x f32[16777216, 16777216] \n core 0"), {}, "");
+}
+
+TEST_P(Devices, RefuseAnInvalidProgram) { expect_refusal(Program{}, {}, "the number of cores is 0"); }
+
+TEST_P(Devices, RefuseAMissingOrMisshapenBuffer) {
+  const Program program = program_of("output y f32[2, 8] \n core 0");
+  expect_refusal(program, {}, "`y` has no buffer");
+  const auto buffer = device().allocate({.dtype = DType::kF32, .rows = 2, .cols = 7}, Residence::kDevice);
+  expect_refusal(program, {{"y", buffer}}, "its buffer is f32[1, 2, 7]");
+}
+
+TEST_P(Devices, TakeAllOfTheirLocalMemoryAndNoMore) {
+  const uint32_t arena_bytes = device().machine().local_bytes - 2 * kTileBytes;
+  Program program = program_of(fmt::format(R"(
+    slots 2
+    arena_bytes {0}
+    input x f32[1, 4]
+    output y f32[1, 4]
+    core 0
+    memory
+      load x[:, :] to=f32@0 send
+      store y[:, :] from=f32@{1} recv
+    compute 0
+      copy out=f32@{1} a=f32@0 rows=1 cols=4 recv send)",
+                                           arena_bytes, arena_bytes - kGranuleBytes));
+  Rig rig(device(), program);
+  rig.write("x", ramp(4, 1));
+  rig->run(1);
+  EXPECT_EQ(rig.read("y"), ramp(4, 1));
+
+  program.arena_bytes += kGranuleBytes;
+  expect_refusal(program, {}, "bytes on each core");
+}
+
+TEST_P(Devices, OnlyAGpuLimitsTheCores) {
+  Program program = program_of("core 0");
+  program.cores.resize(device().machine().cores + 1, program.cores[0]);
+  if (on_gpu()) {
+    expect_refusal(program, {}, std::to_string(program.cores.size()));
+  } else if (GetParam() == "cpu") {
+    EXPECT_NO_THROW(Rig(device(), program)->run(1));
+  }
+}
+
+}  // namespace
+}  // namespace headrace
