@@ -1,0 +1,65 @@
+#pragma once
+
+#include <string_view>
+
+namespace headrace {
+
+/// A program as the printer writes it, with every opcode and every field.
+constexpr std::string_view kEverything = R"(headrace-program 1
+slots 4
+slot_bytes 17408
+arena_bytes 65536
+in_flight_bytes 49152
+streams 2
+
+input layers.w bf16[16, 64, 2048] tile=8x1024
+input cache bf16[256, 128] tile=64x128
+output ids i32[8, 4] copies=4
+input table i32[8, 4]
+scratch r1 f32[2, 64]
+handoff h bf16[2, 64] copies=2
+
+dependency ready planes=16 signals=3
+dependency done
+
+core 0
+memory
+  loop r1, 7
+    read r2, table[r1+1, 3]
+    continue_if r1 <= r2-3
+    loop r3, r2
+      load.tiles layers.w[2*r1+1, r3+16:40, 0:2048] block=24 wait=ready after=2 flow=7 stream=1 send
+    end
+  end
+  load layers.w[r4, 0:2, r5+8:16] to=bf16@32/48 index=table[6] send
+  load.handoff h[0:2, 0:64] to=bf16@0/128 send
+  load.pages cache[0:64, 0:128] index=table[0] first=r1 last=r2 send
+  prefetch layers.w[0, 0:8, 0:64]
+  store ids[0:1, 0:4] from=i32@0 next signal=done recv
+  store r1[r1+0:2, 0:64] from=f32@0
+  store.handoff h[0:2, 0:64] from=bf16@0/128 flow=1
+compute 1
+  copy out=i32@0 a=i32@16 rows=1 cols=3 recv=32 send
+  add out=f32@0/16 a=bf16@32/16 b=f32@64 rows=2 cols=4 recv
+  mul out=bf16@0 a=bf16@0 b=bf16@0 rows=1 cols=8
+  swiglu out=bf16@0 gate=f32@16 up=f32@48 rows=1 cols=8
+  rms_norm out=f32@0 x=f32@0 weight=bf16@64 scratch=f32@128 rows=1 cols=16 group=8 eps=1e-05
+  rope out=f32@0 x=f32@0 positions=i32@64 frequencies=f32@80 rows=1 cols=16 head=16
+  matvec out=f32@0 x=bf16@96 scratch=f32@8192 rows=1 cols=24 k=2048 block=24
+  matvec out=f32@0 scratch=f32@8192 rows=1 cols=24 k=2048 block=24 streamed
+  attention out=bf16@0 q=bf16@0 k=bf16@128 v=bf16@256 scratch=f32@512 fresh=1 cols=64 head=64 scale=0.125 first=r1 last=r2
+  sample out=i32@0 settings=i32@16 position=i32@48 scratch=f32@64 cols=100 passes=r3
+
+core 1
+compute 0
+  iadd r1, r0, -2147483648
+  isub r1, r1, r2+2147483647
+  imul r15, r1, r1
+  idiv r1, r1, 0
+  imin r1, r1, 1
+  imax r1, r1, -1
+
+core 2
+)";
+
+}  // namespace headrace

@@ -1,0 +1,72 @@
+#include "isa/text.h"
+
+#include <gmock/gmock.h>
+
+#include "headrace/error.h"
+#include "isa/sample.h"
+
+namespace headrace {
+namespace {
+
+using testing::ThrowsMessage;
+
+Program parse(std::string_view text) { return parse_program(text, "p.uops"); }
+
+TEST(Text, PrintsWhatItRead) { EXPECT_EQ(to_text(parse(kEverything)), kEverything); }
+
+TEST(Text, TheSampleHasEveryOpcode) {
+  for (const OpcodeInfo& info : kOpcodes)
+    EXPECT_THAT(kEverything, testing::HasSubstr("  " + std::string(info.mnemonic)));
+}
+
+TEST(Text, FieldsLandInTheirMembers) {
+  const Program program = parse(kEverything);
+  // clang-format off
+  Uop tiles(Opcode::kLoadTiles, MemoryFields{.row = 16, .rows = 24, .cols = 2048, .plane = 1, .wait = 0, .block = 24,
+                                             .plane_reg = 1, .plane_scale = 2, .row_reg = 3, .flow = 7, .after = 2});
+  const Uop norm(Opcode::kRmsNorm, ComputeFields{.out = {DType::kF32, 0, 0}, .a = {DType::kF32, 0, 0},
+                                                 .b = {DType::kBf16, 64, 0}, .scratch = {DType::kF32, 128, 0},
+                                                 .rows = 1, .cols = 16, .depth = 8, .scalar = 1e-5F});
+  const Uop skip(Opcode::kContinueIf, ControlFields{.immediate = -3, .jump = 4, .src = 1, .reg = 2,
+                                                    .compare = Compare::kLe});
+  // clang-format on
+  tiles.send = tiles.stream = 1;
+  EXPECT_EQ(program.cores[0].memory[4], tiles);
+  EXPECT_EQ(program.cores[0].compute[1][4], norm);
+  EXPECT_EQ(program.cores[0].memory[2], skip);
+  EXPECT_EQ(program.tensors[0].layout, (Layout{.planes = 16, .rows = 64, .cols = 2048}));
+}
+
+TEST(Text, ByteOrderMarksLineEndsAndCommentsChangeNothing) {
+  const std::string text(kEverything);
+  const auto with_line_ends = [&](const std::string& end) {
+    std::string changed;
+    for (const char c : text) changed += c == '\n' ? end : std::string(1, c);
+    return changed;
+  };
+  EXPECT_EQ(parse("\xEF\xBB\xBF" + with_line_ends("\r\n")), parse(text));
+  EXPECT_EQ(parse(with_line_ends("\t# µop, end]\n\n")), parse(text));
+  EXPECT_EQ(parse(text.substr(0, text.size() - 1)), parse(text));
+}
+
+TEST(Text, ShortFormsMeanTheLongOnes) {
+  const auto with = [](const std::string& uop) {
+    return parse("headrace-program 1\narena_bytes 256\ninput x f32[4, 8]\ncore 0\nmemory\n" + uop);
+  };
+  EXPECT_EQ(with("load x[:, :] to=f32@0/32 send"), with("load x[0, 0:4, 0:8] to=f32@0/32 send=1 flow=0"));
+  EXPECT_EQ(with("load x[r1, 4] to=f32@0 send"), with("load x [ 1*r0 , r1 + 0:1, 4:5 ] send to = f32@0/0"));
+  EXPECT_EQ(with("load x[r1+2, r2:4] to=f32@0 send"), with("load x[r1+2:3, r2+0:4] to=f32@0 send"));
+}
+
+TEST(Text, RefusesOtherFilesAndVersions) {
+  EXPECT_THAT([] { parse(""); }, ThrowsMessage<InputError>(
+                                     "p.uops:1: expected `headrace-program 1`, found the end of the line"));
+  EXPECT_THAT([] { parse("\x93NUMPY\x01"); },
+              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 1`, found `\\x93NUMPY\\x01`"));
+  EXPECT_THAT(
+      [] { parse("headrace-program 2\nnovelty"); },
+      ThrowsMessage<InputError>("p.uops:1: this is a version 2 program, and only version 1 can be read"));
+}
+
+}  // namespace
+}  // namespace headrace
