@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-project(headrace VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version ${version_line})
+project(headrace VERSION ${version} LANGUAGES CXX)
 
 set(HEADRACE_CUDA AUTO CACHE STRING "Build the Hopper back end: ON, OFF, or AUTO if there is a toolkit")
 option(HEADRACE_PYTHON "Build the Python package" OFF)

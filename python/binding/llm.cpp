@@ -13,6 +13,7 @@
 #include "isa/text.h"
 #include "job.h"
 #include "llm/inspect.h"
+#include "runtime/cpu_count.h"
 
 namespace headrace::python {
 namespace {
@@ -72,7 +73,10 @@ std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options,
   });
 }
 
-std::string compile_decode(const path& folder, const Machine& machine, uint32_t batch) {
+/// `cores` is 0 for a whole card, or for this machine's CPUs.
+std::string compile_decode(const path& folder, bool for_gpu, uint32_t cores, uint32_t batch) {
+  Machine machine = for_gpu ? Machine::hopper() : Machine::cpu(usable_cpus());
+  if (cores != 0) machine.cores = cores;
   return to_text(llm::compile_decode(llm::read_config(folder), machine, batch));
 }
 
@@ -94,10 +98,6 @@ void bind_options(nb::module_& module) {
       .def_rw("stop_tokens", &GenerateOptions::stop_tokens)
       .def_rw("ignore_eos", &GenerateOptions::ignore_eos)
       .def_rw("logits", &GenerateOptions::logits);
-  nb::class_<Machine>(module, "Machine")
-      .def_static("hopper", [] { return Machine::hopper(); })
-      .def_static("cpu", &Machine::cpu)
-      .def_rw("cores", &Machine::cores);
 }
 
 void bind_results(nb::module_& module) {

@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "headrace/error.h"
+#include "isa/limits.h"
 #include "job.h"
 
 namespace headrace::python {
@@ -33,6 +34,7 @@ void bind(nb::module_& module) {
   // Python need not free what its globals hold at exit, and a user can do nothing about that.
   nb::set_leak_warnings(false);
   module.attr("version") = HEADRACE_VERSION;
+  module.attr("max_cores") = kMaxCores;
   bind_error<InputError>(module, "headrace.InputError", "A file, option or request is at fault.",
                          PyExc_ValueError);
   bind_error<DeviceError>(module, "headrace.DeviceError", "A valid request failed while it ran.",

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 _Result = TypeVar("_Result")
 
 version: str
+max_cores: int
 
 class InputError(ValueError): ...
 class DeviceError(RuntimeError): ...
@@ -33,13 +34,6 @@ class GenerateOptions:
     stop_tokens: list[int]
     ignore_eos: bool
     logits: bool
-
-class Machine:
-    cores: int
-    @staticmethod
-    def hopper() -> Machine: ...
-    @staticmethod
-    def cpu(threads: int, /) -> Machine: ...
 
 class LLMInfo:
     device: str
@@ -70,7 +64,7 @@ class Model:
 def check_config(folder: Path, /) -> None: ...
 def load(folder: Path, options: LLMOptions, /) -> Job[Model]: ...
 def bench_decode(folder: Path, options: LLMOptions, batch: int, context: int, /) -> Job[DecodeBench]: ...
-def compile_decode(folder: Path, machine: Machine, batch: int, /) -> str: ...
+def compile_decode(folder: Path, for_gpu: bool, cores: int, batch: int, /) -> str: ...
 
 class Tensor:
     name: str

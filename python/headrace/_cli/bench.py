@@ -6,7 +6,7 @@ import warnings
 
 from headrace import _core, _job
 from headrace._cli import arguments
-from headrace._cli.status import say_device
+from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
 from headrace._source import Source
 
@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _decode(options: argparse.Namespace) -> None:
+    say_progress(f"loading and timing {options.model}")
     source = Source(options.model)
     if not options.random_weights:
         source.fetch_weights()

@@ -41,7 +41,8 @@ def _piped_lines() -> Iterator[str]:
 def _answer(llm: LLM, messages: list[dict[str, str]], settings: Settings) -> str:
     stream = llm.stream(messages, **settings)
     try:
-        _, speed = generation.follow(stream, generation.show)
+        with stream:
+            speed = generation.follow(stream, stream)
         print(flush=True)
         say(speed)
     except KeyboardInterrupt as cause:

@@ -1,7 +1,6 @@
 """Write a model's decode step as a program in text form. Needs config.json alone, and no GPU."""
 
 import argparse
-import os
 from pathlib import Path
 
 from headrace import _core
@@ -18,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--target", choices=("h100", "h200", "cpu"), required=True)
     add(
         "--sms",
-        type=arguments.integer(1),
+        type=arguments.integer(1, _core.max_cores),
         metavar="N",
         help="cores (default: 132 on a GPU, this machine's on the CPU)",
     )
@@ -27,12 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _compile(options: argparse.Namespace) -> None:
-    machine = (
-        _core.Machine.cpu(len(os.sched_getaffinity(0))) if options.target == "cpu" else _core.Machine.hopper()
-    )
-    machine.cores = options.sms or machine.cores
     with output_file(options.output) as file:
-        text = _core.compile_decode(Source(options.model).folder, machine, options.batch)
+        folder = Source(options.model).folder
+        text = _core.compile_decode(folder, options.target != "cpu", options.sms or 0, options.batch)
         file.write(text.encode())
-    lines = text.count("\n")
-    say(f"wrote {options.output}: {lines} lines for {machine.cores} cores")
+    say(f"wrote {len(text.splitlines())} lines to {options.output}")

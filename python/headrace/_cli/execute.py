@@ -72,8 +72,8 @@ def _execute(options: argparse.Namespace) -> None:
         files = {name: stack.enter_context(output_file(path)) for name, path in output_paths.items()}
         device = _core.open_device(options.device, options.threads or 0)
         deadline_ms = math.ceil(1000 * options.deadline)
-        outputs = _job.finish(device.execute(program, inputs, wanted, options.steps, deadline_ms))
         say_device(device.id, device.name, device.passed_over)
+        outputs = _job.finish(device.execute(program, inputs, wanted, options.steps, deadline_ms))
         for name, file in files.items():
             arrays.write(file, outputs[name], tensors[name])
     for name in wanted:

@@ -2,14 +2,15 @@
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 
-from headrace import LLM, Generation, Stream
-from headrace._cli.status import say_device
+from headrace import LLM, Stream
+from headrace._cli.status import say_device, say_progress
 from headrace._options import Settings
 
 
 def load(options: argparse.Namespace) -> LLM:
+    say_progress(f"loading {options.model}")
     return LLM(
         options.model,
         device=options.device,
@@ -41,25 +42,21 @@ def opening_messages(options: argparse.Namespace) -> list[dict[str, str]]:
     return [] if options.system is None else [{"role": "system", "content": options.system}]
 
 
-def show(text: str) -> None:
-    print(text, end="", flush=True)
-
-
-def follow(stream: Stream, on_piece: Callable[[str], None]) -> tuple[Generation, str]:
-    """Passes each piece on. Returns the answer, and a line about its speed."""
+def follow(stream: Stream, pieces: Iterable[str], *, quiet: bool = False) -> str:
+    """Prints the pieces of a stream as they come. Returns a line about its speed."""
     start = time.perf_counter()
     first = None
-    with stream:
-        for piece in stream:
-            first = first or time.perf_counter()
-            on_piece(piece)
-        answer = stream.result()
+    for piece in pieces:
+        first = first or time.perf_counter()
+        if not quiet:
+            print(piece, end="", flush=True)
     end = time.perf_counter()
     first = first or end
+    answer = stream.result()
     count = len(answer.output_ids)
     cached = f" ({answer.cached_tokens} cached)" if answer.cached_tokens else ""
     rate = f" at {(count - 1) / (end - first):.1f} tokens/s" if count > 1 else ""
-    return answer, (
+    return (
         f"prompt: {len(answer.prompt_ids)} tokens{cached} in {first - start:.2f} s; "
         f"output: {count} tokens{rate}; finish: {answer.finish_reason}"
     )

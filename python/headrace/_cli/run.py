@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -55,17 +56,13 @@ def _run(options: argparse.Namespace) -> None:
         llm = generation.load(options)
         settings = generation.settings(options)
         settings.update({"raw": options.raw, "logits": logits_file is not None})
-        stream = llm.stream(prompt, **settings)
-        has_text = llm._text.has_tokenizer
-
-        def on_piece(piece: str) -> None:
-            first = len(stream.output_ids) == 1
-            if first:  # no sooner, so that a refused prompt gets its one message alone
-                generation.say_loaded(llm)
-            if not options.json:
-                generation.show(piece if has_text else f"{'' if first else ','}{stream.output_ids[-1]}")
-
-        answer, speed = generation.follow(stream, on_piece)
+        with llm.stream(prompt, **settings) as stream:
+            generation.say_loaded(llm)
+            pieces: Iterable[str] = stream
+            if not llm._text.has_tokenizer:
+                pieces = (f"{',' if i else ''}{stream.output_ids[i]}" for i, _ in enumerate(stream))
+            speed = generation.follow(stream, pieces, quiet=options.json)
+            answer = stream.result()
         if logits_file is not None and answer.logits is not None:
             import numpy as np
 

@@ -11,9 +11,13 @@ def say(message: str, end: str = "\n") -> None:
 
 
 def say_device(device: str, name: str, passed_over: str, detail: str = "") -> None:
-    say(f"device: {device} ({name}){detail}")
-    if passed_over:
-        say(f"no GPU taken: {passed_over}")
+    say(f"device: {device} ({name}){detail}" + (f"; no GPU taken: {passed_over}" if passed_over else ""))
+
+
+def say_progress(message: str) -> None:
+    """For a person who is waiting, and of no use in a log."""
+    if sys.stderr and sys.stderr.isatty():
+        say(message)
 
 
 def say_interrupted(cause: BaseException) -> None:
