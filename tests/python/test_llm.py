@@ -1,0 +1,166 @@
+"""headrace.LLM."""
+
+import ctypes
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from checkpoints import (
+    BOS,
+    END,
+    EOS,
+    VOCAB,
+    edit_json,
+    ids_of,
+    random_tensors,
+    scripted_tensors,
+    write_json,
+    write_model,
+)
+from command import PATIENCE
+from headrace import LLM, DeviceError, InputError
+
+
+def test_answers_text_through_the_template(parrot, device):
+    llm = LLM(parrot, device=device)
+    answer = llm.generate("é")
+    assert answer.prompt_ids == ids_of("<s>[user]é<|end|>\n>")  # one <s>, the template's
+    assert answer.output_ids == [*ids_of("Hi 🦙!"), END]
+    assert (answer.text, str(answer), answer.finish_reason) == ("Hi 🦙!", "Hi 🦙!", "stop")
+    assert llm.device == device
+    assert llm.generate([{"role": "user", "content": "é"}]) == answer
+    assert llm.generate(np.array(answer.prompt_ids)) == answer
+
+
+def test_raw_text_goes_through_the_post_processor(parrot):
+    answer = LLM(parrot).generate("H", raw=True)
+    assert (answer.prompt_ids, answer.text) == ([BOS, *ids_of("H")], "i 🦙!")
+
+
+def test_streams_whole_characters(parrot, device):
+    llm = LLM(parrot, device=device)
+    assert list(llm.stream("")) == ["H", "i", " ", "", "", "", "🦙", "!", ""]
+    cut = llm.generate("", max_tokens=5)
+    assert (cut.text, cut.finish_reason) == ("Hi \ufffd", "length")
+    assert "".join(llm.stream("", max_tokens=5)) == cut.text
+
+
+@pytest.mark.parametrize("end", [EOS, END, 100], ids=["config", "tokenizer", "generation_config"])
+def test_every_end_token_stops_unless_ignored(tmp_path, end):
+    folder = write_model(tmp_path, scripted_tensors([10, 11, end, 12, 13]))
+    write_json(folder / "generation_config.json", {"eos_token_id": [99, 100]})
+    llm = LLM(folder)
+    stopped = llm.generate([10], max_tokens=4)
+    assert (stopped.output_ids, stopped.finish_reason) == ([11, end], "stop")
+    ignored = llm.generate([10], max_tokens=4, ignore_eos=True)
+    assert (ignored.output_ids, ignored.finish_reason) == ([11, end, 12, 13], "length")
+
+
+def test_a_seed_repeats_a_draw(model, device):
+    llm = LLM(model, device=device)
+    draws = [
+        llm.generate([5], max_tokens=20, temperature=1, seed=seed, ignore_eos=True) for seed in (1, 2, 1)
+    ]
+    assert draws[0] == draws[2] != draws[1]
+
+
+def test_the_cache_is_kept_between_calls(model, device):
+    llm = LLM(model, device=device)
+    first = llm.generate(range(5, 45), max_tokens=10, ignore_eos=True)
+    longer = [*first.prompt_ids, *first.output_ids, 7]
+    second = llm.generate(longer, max_tokens=10, ignore_eos=True)
+    assert first.cached_tokens == 0
+    assert second.cached_tokens >= len(longer) - 2
+    assert second == LLM(model, device=device).generate(longer, max_tokens=10, ignore_eos=True)
+
+
+def test_closing_or_dropping_a_stream_cancels_it(endless, device):
+    llm = LLM(endless, device=device)
+    with llm.stream("") as stream:
+        assert [next(stream), next(stream)] == ["a", "b"]
+    assert list(stream) == []
+    assert (stream.result().text, stream.result().finish_reason) == ("ab", "cancelled")
+    for _ in llm.stream(""):
+        break
+    assert llm.generate("", max_tokens=3).text == "aba"
+
+
+def test_a_stream_outlives_its_model(parrot):
+    stream = LLM(parrot).stream("")
+    assert "".join(stream) == "Hi 🦙!"
+
+
+def test_a_process_can_exit_with_a_stream_running(endless, device):
+    script = (
+        f"import headrace; s = headrace.LLM({str(endless)!r}, device={device!r}).stream(''); print(next(s))"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, timeout=PATIENCE, check=False
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"a\n", b"")
+
+
+def test_decoding_goes_on_while_python_holds_the_interpreter_lock(endless, device):
+    job = LLM(endless, device=device).stream("", max_tokens=200)
+    ctypes.PyDLL(None).sleep(2)  # PyDLL keeps the lock. A loop that needed it would have one token by now.
+    tokens, _ = job._job.poll()
+    assert len(tokens) > 10
+
+
+def test_calls_from_several_threads_take_turns(model, device):
+    llm = LLM(model, device=device)
+
+    def answer(token):
+        return llm.generate([token], max_tokens=20, ignore_eos=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, range(8))) == [answer(token) for token in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        ([], {}, "empty"),
+        ([VOCAB], {}, str(VOCAB)),
+        ([-1], {}, "token id"),
+        ([1.5], {}, "token id"),
+        (["a", "b"], {}, "token id"),
+        (b"hi", {}, "not bytes"),
+        (None, {}, "not NoneType"),
+        ("\ud800", {}, "UTF-8"),
+        ([5] * 513, {}, "512"),
+        ([{"role": "user", "content": ""}], {"raw": True}, "raw"),
+        ([5], {"max_tokens": -1}, "max_tokens"),
+        ([5], {"temperature": float("nan")}, "temperature"),
+        ([5], {"top_k": 2**40}, "top_k"),
+        ([5], {"top_p": "1"}, "top_p"),
+        ([5], {"seed": -1}, "seed"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_next_one_works(parrot, prompt, settings, message):
+    llm = LLM(parrot)
+    with pytest.raises(InputError, match=message):
+        llm.generate(prompt, **settings)
+    assert llm.generate("").text == "Hi 🦙!"
+
+
+def test_a_mistyped_setting_is_refused(parrot):
+    with pytest.raises(TypeError, match="max_new_tokens"):
+        LLM(parrot).generate("", max_new_tokens=1)
+
+
+def test_a_nan_weight_fails_the_request(tmp_path, device):
+    tensors = random_tensors()
+    tensors["model.norm.weight"][3] = np.nan
+    with pytest.raises(DeviceError, match="finite"):
+        LLM(write_model(tmp_path, tensors), device=device).generate([5])
+
+
+def test_the_context_bounds_the_answer(model):
+    edit_json(model / "config.json", max_position_embeddings=4096)
+    llm = LLM(model, max_context=20)
+    answer = llm.generate([5] * 12, ignore_eos=True)
+    assert (llm.max_context, len(answer.output_ids), answer.finish_reason) == (20, 8, "length")
