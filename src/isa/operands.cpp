@@ -155,4 +155,9 @@ std::vector<Operand> operands_of(const Uop& uop) {
   return {{place->key, uop.memory.place, uop.memory.rows, uop.memory.cols, access}};
 }
 
+bool takes_tiles(const Uop& uop) {
+  if (uop.opcode == Opcode::kAttention) return uop.compute.last != 0;
+  return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample;
+}
+
 }  // namespace headrace

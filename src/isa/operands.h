@@ -30,4 +30,7 @@ struct Operand {
 /// handlers do not take.
 std::vector<Operand> operands_of(const Uop& uop);
 
+/// Whether a compute µop's handler may take tiles from its queue.
+bool takes_tiles(const Uop& uop);
+
 }  // namespace headrace

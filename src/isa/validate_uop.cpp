@@ -173,6 +173,8 @@ void validate_uop(const Program& program, const Uop& uop) {
   if (uop.is_memory()) check_memory(program, uop);
   if (uop.opcode == Opcode::kRead) check_read(program, uop.control);
   for (const Operand& operand : operands_of(uop)) check_operand(program, uop, operand);
+  // A handler that finds a place in its queue where it expects a tile reads a slot all the same.
+  require(program.slots > 0 || !takes_tiles(uop), "the µop takes tiles, but `slots` is 0");
 }
 
 }  // namespace headrace

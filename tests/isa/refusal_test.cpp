@@ -235,6 +235,11 @@ TEST(Refusal, OfComputeUops) {
       });
 }
 
+TEST(Refusal, OfTilesWithoutSlots) {
+  expect_refusals("arena_bytes 1024\ncore 0\ncompute 0\n",
+                  {{"matvec out=f32@0 x=bf16@0 scratch=f32@0 rows=1 cols=8 k=8 block=8", "takes tiles"}});
+}
+
 TEST(Refusal, OfControlUops) {
   expect_refusals(in_section("memory"),
                   {
