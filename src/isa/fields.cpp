@@ -72,7 +72,7 @@ Field resolve(std::string_view word, UopKind kind) {
 
   const size_t colon = word.find(':');
   const auto found =
-      std::ranges::find(known, colon == word.npos ? word : word.substr(colon + 1), &Field::key);
+      std::ranges::find(known, colon == std::string_view::npos ? word : word.substr(colon + 1), &Field::key);
   ensure(found != known.end(), "the opcode table names only known fields");
   Field field = *found;
   field.key = word.substr(0, colon);

@@ -1,12 +1,10 @@
 headrace_library(runtime_common SOURCES bindings.cpp cpu_count.cpp report.cpp LINKS headrace_isa)
 headrace_library(runtime SOURCES open.cpp LINKS headrace_runtime_common)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
-  add_subdirectory(cpu)
-  target_link_libraries(headrace_runtime PUBLIC headrace_cpu)
-endif()
+add_subdirectory(cpu)
+target_link_libraries(headrace_runtime PUBLIC headrace_cpu)
 
-if(HEADRACE_HAS_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
+if(HEADRACE_HAS_CUDA)
   add_subdirectory(cuda)
   target_link_libraries(headrace_runtime PUBLIC headrace_cuda)
   target_compile_definitions(headrace_runtime PRIVATE HEADRACE_HAS_CUDA)

@@ -96,8 +96,8 @@ std::vector<Finding> gather_findings(const Program& program, std::span<const Uni
   std::vector<Finding> findings;
   findings.reserve(groups.size());
   for (auto& [key, finding] : groups) findings.push_back(std::move(finding));
-  std::ranges::stable_sort(findings, [](const Finding& a, const Finding& b) {
-    return std::tie(b.obstacle, a.step, a.pc) < std::tie(a.obstacle, b.step, b.pc);
+  std::ranges::sort(findings, [](const Finding& a, const Finding& b) {
+    return std::tie(b.obstacle, a.step, a.pc, a.text) < std::tie(a.obstacle, b.step, b.pc, b.text);
   });
   return findings;
 }
@@ -107,9 +107,9 @@ std::string runs_text(std::span<const uint32_t> cores) {
   std::vector<std::string> runs;
   size_t next = 0;
   while (next < cores.size() && runs.size() < kMaxCoreRuns) {
-    const uint32_t first = cores[next];
+    const uint32_t first = cores[next++];
     uint32_t last = first;
-    while (++next < cores.size() && cores[next] == last + 1) ++last;
+    while (next < cores.size() && cores[next] == last + 1) last = cores[next++];
     runs.push_back(first == last ? fmt::format("{}", first) : fmt::format("{}-{}", first, last));
   }
   if (next < cores.size()) runs.push_back(fmt::format("and {} more", cores.size() - next));

@@ -43,7 +43,7 @@ TEST_P(Steps, AStepSeesTheStoresOfTheOneBefore) {
 
 TEST_P(Steps, AWriteTakesEffectBetweenQueuedLaunches) {
   Rig rig(device(), kCount);
-  for (const float addend : {1, 100, 10000}) {
+  for (const float addend : {1.0F, 100.0F, 10000.0F}) {
     rig.write("one", {addend});
     rig->launch(30);
   }
@@ -131,7 +131,7 @@ TEST_P(Steps, EachPlaneHasItsOwnCounter) {
       loop r1, 10
         copy out=f32@16 a=f32@0 rows=1 cols=1 recv send
       end)");
-  for (const float first : {1, 3}) {
+  for (const float first : {1.0F, 3.0F}) {
     rig.write("a", {first});
     rig->run(1);
     Values expected{first};
