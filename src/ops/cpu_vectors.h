@@ -75,6 +75,9 @@ HWY_INLINE Vector exp(Vector x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(kF32, hn::Min(x, hn::Set(kF32, 100.0F))));
 }
 
+/// Into the second-level cache, since a whole tile would push the current one out of the first.
+HWY_INLINE void prefetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
+
 HWY_INLINE float sum_of(Vector values) { return hn::GetLane(hn::SumOfLanes(kF32, values)); }
 HWY_INLINE float largest_of(Vector values) { return hn::GetLane(hn::MaxOfLanes(kF32, values)); }
 

@@ -49,7 +49,8 @@ void weigh(RunningSoftmax& state, uint32_t head, uint32_t count, float scale) {
 
 /// Adds the weighted values to the sums of kHeads heads, which share each unpacked value.
 template <uint32_t kHeads>
-void add_values(RunningSoftmax& state, uint32_t first_head, Matrix values, uint32_t count) {
+void add_values(RunningSoftmax& state, uint32_t first_head, const Matrix& values, uint32_t count,
+                const std::byte* upcoming) {
   constexpr uint32_t kWidth = kAccumulators / 4;  // vectors of a row; they never span more than 64 columns
   for (uint32_t col = 0; col < state.head_cols; col += kWidth * kLanes) {
     Vector sums[kHeads * kWidth];
@@ -59,6 +60,9 @@ void add_values(RunningSoftmax& state, uint32_t first_head, Matrix values, uint3
     HWY_UNROLL(16)
     for (uint32_t i = 0; i < kHeads * kWidth; ++i) sums[i] = hn::Load(kF32, sums_at(i));
     for (uint32_t key = 0; key < count; ++key) {
+      for (uint32_t line = 0; line < 2 * kWidth * kLanes; line += 64) {
+        prefetch(upcoming + key * values.pitch + 2 * col + line);
+      }
       HWY_UNROLL(16)
       for (uint32_t i = 0; i < kHeads * kWidth; ++i) {
         const Vector value = load_bf16(values.row<uint16_t>(key) + col + size_t{i % kWidth} * kLanes);
@@ -70,11 +74,12 @@ void add_values(RunningSoftmax& state, uint32_t first_head, Matrix values, uint3
   }
 }
 
-void absorb_scores(RunningSoftmax& state, const Matrix& values, uint32_t count, float scale) {
+void absorb_scores(RunningSoftmax& state, const Matrix& values, uint32_t count, float scale,
+                   const std::byte* upcoming) {
   for (uint32_t head = 0; head < state.heads; ++head) weigh(state, head, count, scale);
   constexpr std::array kByHeads{add_values<1>, add_values<2>, add_values<3>, add_values<4>};
   for (uint32_t head = 0; head < state.heads; head += kByHeads.size()) {
-    kByHeads[std::min<size_t>(state.heads - head, kByHeads.size()) - 1](state, head, values, count);
+    kByHeads[std::min<size_t>(state.heads - head, kByHeads.size()) - 1](state, head, values, count, upcoming);
   }
 }
 
@@ -98,7 +103,8 @@ Task attention(const ComputeFields& fields, Context& context) {
     const Matrix scores{reinterpret_cast<std::byte*>(state.scores), sizeof state.scores[0], DType::kF32};
     std::fill_n(scores.data, state.heads * scores.pitch, std::byte{0});
     add_dots(queries, keys, count, scores, upcoming);
-    HWY_DYNAMIC_DISPATCH(absorb_scores)(state, values, count, fields.scalar);
+    const std::byte* upcoming_values = upcoming != nullptr ? upcoming + 2 * head_cols : values.data;
+    HWY_DYNAMIC_DISPATCH(absorb_scores)(state, values, count, fields.scalar, upcoming_values);
   };
 
   const TileShape shape = attention_tile(head_cols);

@@ -1,7 +1,6 @@
 #include "ops/matvec/cpu_dots.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #undef HWY_TARGET_INCLUDE
@@ -85,10 +84,13 @@ class DotBlock {
   }
 
   HWY_INLINE void add_to(const Matrix& sums) const {
+    constexpr hn::CappedTag<float, std::min(kCount, kLanes)> kRun;
     float totals[round_up(kRows * kCount, kLanes)];
     total_lanes<kRows * kCount>(partials_, totals);
-    for (uint32_t i = 0; i < kRows; ++i) {
-      for (uint32_t j = 0; j < kCount; ++j) sums.row<float>(i)[j] += totals[i * kCount + j];
+    HWY_UNROLL(16)
+    for (uint32_t i = 0; i < kRows * kCount; i += hn::MaxLanes(kRun)) {
+      float* to = sums.row<float>(i / kCount) + i % kCount;
+      hn::StoreU(hn::Add(hn::LoadU(kRun, to), hn::LoadU(kRun, totals + i)), kRun, to);
     }
   }
 
@@ -96,14 +98,19 @@ class DotBlock {
   Vector partials_[kRows * kCount];
 };
 
+/// The part of the upcoming weights that one pass over the current ones asks for, at the same pitch.
+struct Prefetch {
+  const std::byte* first;
+  uint32_t bytes_per_step;
+};
+
 template <uint32_t kRows, uint32_t kCount>
-HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, const std::byte* upcoming) {
+HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, Prefetch ahead) {
   DotBlock<kRows, kCount> block;
   uint32_t col = 0;
-  for (; col + kStep <= x.cols; col += kStep) {
+  for (; col + kStep <= x.cols; col += kStep, ahead.first += ahead.bytes_per_step) {
     HWY_UNROLL(8)
-    for (uint32_t j = 0; j < kCount; ++j)
-      __builtin_prefetch(upcoming + j * weights.pitch + size_t{col} * 2, 0, 2);
+    for (uint32_t j = 0; j < kCount; ++j) prefetch(ahead.first + j * weights.pitch);
     block.step(x, weights, col, hn::Set(kU32, ~0U));
   }
   if (col < x.cols) {
@@ -116,21 +123,31 @@ HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, const std::by
 }
 
 template <uint32_t kRows>
-void add_rows(WideRows x, Matrix weights, uint32_t count, Matrix sums, const std::byte* upcoming) {
+HWY_INLINE void add_rows(WideRows x, Matrix weights, uint32_t count, Matrix sums, Prefetch ahead) {
   constexpr uint32_t kCount = std::bit_floor(std::min(kAccumulators / kRows, kMatvecTileRows));
   uint32_t j = 0;
-  for (; j + kCount <= count; j += kCount) {
-    add_block<kRows, kCount>(x, weights.from(j, 0), sums.from(0, j), upcoming + j * weights.pitch);
+  for (; j + kCount <= count; j += kCount, ahead.first += kCount * weights.pitch) {
+    add_block<kRows, kCount>(x, weights.from(j, 0), sums.from(0, j), ahead);
   }
-  for (; j < count; ++j) add_block<kRows, 1>(x, weights.from(j, 0), sums.from(0, j), weights.data);
+  for (; j < count; ++j, ahead.first += weights.pitch) {
+    add_block<kRows, 1>(x, weights.from(j, 0), sums.from(0, j), ahead);
+  }
 }
 
 void add_all_rows(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
                   const std::byte* upcoming) {
-  constexpr std::array kByRows{add_rows<1>, add_rows<2>, add_rows<3>, add_rows<4>};
-  for (uint32_t row = 0; row < x.rows; row += kByRows.size()) {
-    const uint32_t rows = std::min<uint32_t>(x.rows - row, kByRows.size());
-    kByRows[rows - 1](x.slice(row, rows), weights, count, sums.from(row, 0), upcoming);
+  // Each pass takes four rows of x and a share of the prefetching, so memory is busy during all of them.
+  const uint32_t passes = ceil_div(x.rows, 4U);
+  for (uint32_t pass = 0; pass < passes; ++pass) {
+    const WideRows some = x.slice(4 * pass, std::min(x.rows - 4 * pass, 4U));
+    const Matrix their_sums = sums.from(4 * pass, 0);
+    const Prefetch ahead{upcoming + 2 * x.cols * pass / passes, 2 * kStep / passes};
+    switch (some.rows) {
+      case 1: add_rows<1>(some, weights, count, their_sums, ahead); break;
+      case 2: add_rows<2>(some, weights, count, their_sums, ahead); break;
+      case 3: add_rows<3>(some, weights, count, their_sums, ahead); break;
+      default: add_rows<4>(some, weights, count, their_sums, ahead);
+    }
   }
 }
 

@@ -21,6 +21,17 @@ void LoadPort::land(size_t index) {
 
 namespace {
 
+/// Copies words from `first` up to `end` or the first unwritten one, and returns where it stopped.
+uint32_t read_handoff(uint32_t* from, std::byte* to, uint32_t first, uint32_t end) {
+#pragma GCC unroll 4
+  for (size_t i = first; i < end; ++i) {
+    const uint32_t word = std::atomic_ref(from[i]).load(std::memory_order_acquire);  // see write_handoff
+    if (word == kUnwritten) return i;
+    std::memcpy(to + i * sizeof word, &word, sizeof word);
+  }
+  return end;
+}
+
 /// One load, from when it reaches the front of its unit.
 class Load {
  public:
@@ -110,14 +121,9 @@ class Load {
       auto* to = core_.at(fields_.place).row<std::byte>(row);
       if (core_.temper == Temper::kHostile) poison(to, moved_bytes(fields_));
       uint32_t copied = 0;
-      co_await unit_.until(Obstacle::kHandoff, [from, to, words, &copied] {
-        for (uint32_t next = copied; next < words; copied = ++next) {
-          const uint32_t word =
-              std::atomic_ref(from[next]).load(std::memory_order_acquire);  // see write_handoff
-          if (word == kUnwritten) return false;
-          std::memcpy(to + next * sizeof word, &word, sizeof word);
-        }
-        return true;
+      co_await unit_.until(Obstacle::kHandoff, [&] {
+        copied = read_handoff(from, to, copied, words);
+        return copied == words;
       });
     }
     --entry(0).pending;

@@ -11,7 +11,7 @@ void write_handoff(const std::byte* from, std::byte* to, std::byte* next_copy, u
   for (uint32_t at = 0; at < bytes; at += sizeof(uint32_t)) {
     uint32_t word = 0;
     std::memcpy(&word, from + at, sizeof word);
-    // The release pairs with the acquire in load_handoff. The step's closing publishes the marks.
+    // The release pairs with the acquire in read_handoff. The step's closing publishes the marks.
     std::atomic_ref(*reinterpret_cast<uint32_t*>(to + at))
         .store(word == kUnwritten ? kWrittenNan : word, std::memory_order_release);
   }
