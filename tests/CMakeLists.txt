@@ -15,3 +15,7 @@ endfunction()
 foreach(folder isa compiler runtime cpu llm)
   add_subdirectory(${folder})
 endforeach()
+
+# With the programs, these make a folder that runs by itself on another host.
+install(DIRECTORY data/models DESTINATION data COMPONENT tests)
+install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/run-gpu-tests RENAME run DESTINATION . COMPONENT tests)

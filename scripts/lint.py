@@ -1,0 +1,76 @@
+"""Runs every linter on every tracked file: lint.py BUILD_FOLDER [PATH...].
+
+With paths, runs clang-tidy alone, on the sources under them.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def tracked(*patterns: str) -> list[str]:
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *patterns]
+    return [name for name in subprocess.check_output(command, text=True).split("\0") if os.path.isfile(name)]
+
+
+def cuda_flags(nvcc_command: str) -> list[str]:
+    """clang's flags for a file that nvcc builds. It parses host and device code alike in the device pass."""
+    nvcc, *words = shlex.split(nvcc_command)
+    toolkit = Path(nvcc).resolve().parents[1]
+    return [
+        *("-xcuda", "-std=c++20", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}"),
+        *("-Wno-unknown-cuda-version", "-isystem", f"{toolkit}/include/cccl"),
+        *(word for word in words if word.startswith(("-I", "-D"))),
+    ]
+
+
+def tidy_commands(build: Path, paths: list[str]) -> list[list[str]]:
+    entries = json.loads((build / "compile_commands.json").read_text())
+    built = {os.path.relpath(entry["file"]): entry["command"] for entry in entries}
+    tidy = ["clang-tidy-22", "--quiet"]
+    commands = []
+    for name in tracked(*paths):
+        if name.endswith(".cu") and name in built:
+            commands.append([*tidy, name, "--", *cuda_flags(built[name])])
+        elif name.endswith((".cu", ".cpp")) and name not in built and "cuda" in name:
+            print(f"skipped {name}: needs the CUDA toolkit")
+        elif name.endswith(".cpp"):
+            # clang-tidy gives a file that is not in this build, such as a fuzzer, a neighbour's flags.
+            commands.append([*tidy, "-p", str(build), "--extra-arg=-Wno-error", name])
+    return commands
+
+
+def other_commands() -> list[list[str]]:
+    scripts = [name for name in tracked("scripts", ".ci") if re.match(r"#!.*sh\n", Path(name).read_text())]
+    return [
+        ["clang-format-22", "--dry-run", "--Werror", *tracked("*.h", "*.cpp", "*.cuh", "*.cu")],
+        [sys.executable, "-m", "ruff", "format", "--check", "--quiet"],
+        [sys.executable, "-m", "ruff", "check", "--quiet"],
+        [sys.executable, "-m", "mypy", "--no-error-summary"],
+        ["shellcheck", *scripts],
+    ]
+
+
+def passes(command: list[str]) -> bool:
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    if result.returncode != 0:
+        print(f"failed: {shlex.join(command)[:100]}\n{result.stdout}", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    build, *paths = sys.argv[1:]
+    commands = ([] if paths else other_commands()) + tidy_commands(Path(build), paths)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = sum(pool.map(passes, commands))
+    print(f"{passed} of {len(commands)} lint runs passed")
+    return passed != len(commands)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
