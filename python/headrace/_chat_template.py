@@ -82,6 +82,8 @@ def _flatten(message: object, where: str) -> dict[str, Any]:
 class ChatTemplate:
     def __init__(self, folder: Path, config: TokenizerConfig) -> None:
         self._path, source = _find_template(folder, config)
+        if not source.strip():
+            raise InputError(f"{self._path}: the chat template is empty")
         self._special_tokens = config.special_tokens()
         try:
             self._template = _environment().from_string(source)

@@ -17,10 +17,10 @@ _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 def decode_text(data: bytes, source: object) -> str:
-    """Drops a byte-order mark and turns CRLF into LF."""
+    """Drops a byte-order mark and turns every kind of line end into LF."""
     encoding = "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{source}: not UTF-8 text (at byte {error.start})") from None
 

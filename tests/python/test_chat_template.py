@@ -50,6 +50,7 @@ def test_without_a_template_none_is_made_up(tmp_path):
     ("template", "message"),
     [
         ("{{ raise_exception('roles must alternate') }}", "refuses these messages: roles must alternate"),
+        ("", "template is empty"),
         ("\n{% if %}", "tokenizer_config.json: line 2"),
         ("{{ 1 | no_such_filter }}", "no_such_filter"),
         ("{{ messages[0].content + 1 }}", "the chat template failed"),
@@ -74,4 +75,4 @@ def test_content_parts_are_flattened(render):
 )
 def test_a_malformed_message_is_named(render, message):
     with pytest.raises(InputError, match="message 1"):
-        render("", [CONVERSATION[0], message])
+        render("x", [CONVERSATION[0], message])
