@@ -1,5 +1,7 @@
 #include "isa/operands.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstddef>
 

@@ -1,5 +1,7 @@
 #include "isa/text_parse_uop.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
 #include <vector>

@@ -1,5 +1,7 @@
 #include "runtime/open.h"
 
+#include <fmt/ranges.h>
+
 #include <charconv>
 #include <vector>
 
