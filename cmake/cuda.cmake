@@ -1,27 +1,37 @@
 # Sets HEADRACE_HAS_CUDA, and enables the language if so.
 set(HEADRACE_OLDEST_CUDA 12.8)
 
-# Sets `nvcc` to the first one that is new enough, or else `obstacle` to what was found. A distribution's
+# Sets `nvcc` to the first one that will do, or else `obstacle` to what was found. A distribution's
 # old nvcc is often on the PATH while NVIDIA's newer one is not.
 function(headrace_find_nvcc)
   find_program(on_path nvcc NO_CACHE NO_CMAKE_SYSTEM_PATH)
-  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
-    set(candidates ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX})
+  set(chosen ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX})
+  set(candidates ${on_path} /usr/local/cuda/bin/nvcc)
+  if(chosen)
+    set(candidates ${chosen})
   elseif(DEFINED ENV{CUDA_HOME})
-    set(candidates $ENV{CUDA_HOME}/bin/nvcc ${on_path} /usr/local/cuda/bin/nvcc)
-  else()
-    set(candidates ${on_path} /usr/local/cuda/bin/nvcc)
+    list(PREPEND candidates $ENV{CUDA_HOME}/bin/nvcc)
   endif()
   set(obstacle "no nvcc was found through CUDACXX, CUDA_HOME, the PATH or /usr/local/cuda" PARENT_SCOPE)
   foreach(candidate ${candidates})
     execute_process(COMMAND ${candidate} --version OUTPUT_VARIABLE banner ERROR_QUIET)
     if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)")
       continue()
-    elseif(CMAKE_MATCH_1 VERSION_GREATER_EQUAL HEADRACE_OLDEST_CUDA)
-      set(nvcc ${candidate} PARENT_SCOPE)
-      return()
+    elseif(CMAKE_MATCH_1 VERSION_LESS HEADRACE_OLDEST_CUDA)
+      set(obstacle "${candidate} is CUDA ${CMAKE_MATCH_1}, and ${HEADRACE_OLDEST_CUDA} is needed" PARENT_SCOPE)
+      continue()
     endif()
-    set(obstacle "${candidate} is CUDA ${CMAKE_MATCH_1}, and ${HEADRACE_OLDEST_CUDA} is needed" PARENT_SCOPE)
+    # A toolkit also fails with a g++ or a C library that is newer than it knows. A chosen one is trusted.
+    if(NOT chosen)
+      execute_process(COMMAND ${candidate} -x cu -c /dev/null -o ${PROJECT_BINARY_DIR}/CMakeFiles/empty.o
+        RESULT_VARIABLE failed ERROR_VARIABLE errors OUTPUT_QUIET)
+      if(failed)
+        set(obstacle "${candidate} cannot compile an empty file:\n${errors}" PARENT_SCOPE)
+        continue()
+      endif()
+    endif()
+    set(nvcc ${candidate} PARENT_SCOPE)
+    return()
   endforeach()
 endfunction()
 
