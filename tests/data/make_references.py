@@ -1,0 +1,79 @@
+"""Stores what transformers makes of each small model in models/, for the accuracy gate.
+
+Weights and tokens come from an integer hash that tests/llm/checkpoints.cpp repeats, so only the
+outputs are kept. Keys of config.json that start with `test_` are read here and there alone.
+Run it, with torch and transformers installed, after adding or changing a model.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+LENGTH = 72  # past the end of the tallest KV page
+
+
+def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+def hashes(name: str, count: int) -> NDArray[np.uint64]:
+    key = np.zeros(1, np.uint64)
+    for byte in name.encode():
+        key = mix(key + np.uint64(byte))
+    return mix(key + np.arange(count, dtype=np.uint64))
+
+
+def weight(name: str, shape: torch.Size, large_biases: bool) -> torch.Tensor:
+    """Eight random bits times a power of two, which every stored type holds exactly."""
+    bits = (hashes(name, shape.numel()) >> np.uint64(56)).astype(np.int64)
+    values = (bits - 128) / 128
+    if name.endswith("norm.weight"):
+        values = 0.5 + bits // 2 / 128
+    elif len(shape) == 2:
+        values *= 2.0 ** (1 - (shape[1].bit_length() - 1) // 2)
+    result = torch.tensor(values, dtype=torch.float32).reshape(shape)
+    # A slow RoPE pair that is the same in every key adds thousands to all scores alike. That leaves
+    # the softmax as it was, unless scores are rounded to 16 bits.
+    if large_biases and name.endswith(("q_proj.bias", "k_proj.bias")):
+        result[31::32] = 300
+    if large_biases and name.endswith("k_proj.weight"):
+        result[31::32] = 0
+    return result
+
+
+def logits(folder: Path, tokens: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    config = AutoConfig.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    large_biases = getattr(config, "test_large_biases", False)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_(weight(name, parameter.shape, large_biases))
+        result: torch.Tensor = model(tokens[None]).logits[0].float()
+    return result
+
+
+def make_reference(folder: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    length = config.get("test_length", LENGTH)
+    kept = config.get("test_kept", length)
+    ids = hashes("tokens", length) % np.uint64(config["vocab_size"])
+    tokens = torch.tensor(ids.astype(np.int64))
+    exact = logits(folder, tokens, torch.float32)[-kept:]
+    rounded = logits(folder, tokens, torch.bfloat16)[-kept:]
+    error = ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).max()
+    tensors = {"tokens": tokens.float(), "logits": exact.clone(), "bf16_error": error[None]}
+    save_file(tensors, folder / "reference.safetensors")
+    print(f"{folder.name}: the largest error of transformers in bf16 is {error:.4f}")
+
+
+if __name__ == "__main__":
+    for model_folder in sorted((Path(__file__).parent / "models").iterdir()):
+        make_reference(model_folder)

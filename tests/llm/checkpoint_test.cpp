@@ -1,0 +1,224 @@
+#include "llm/checkpoint.h"
+
+#include <cmath>
+
+#include "llm/checkpoints.h"
+#include "llm/json.h"
+#include "runtime/cpu/device.h"
+
+namespace headrace::llm {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+const std::string kHeadName(kStoredHead);
+const std::string kEmbeddingName(kStoredEmbedding);
+const std::string kUp = "model.layers.1.mlp.up_proj.weight";
+
+Checkpoint open(const TempFolder& folder) {
+  return {folder.path(), read_config(folder.path()), [] {}};
+}
+
+auto opening(const TempFolder& folder) {
+  return [&folder] { open(folder); };
+}
+
+/// Expects that what reaches a device is `tensors`.
+void expect_weights(const Checkpoint& checkpoint, const TestTensors& tensors) {
+  const auto device = open_cpu_device(1);
+  for (const Weight& weight : weights_of(checkpoint.config())) {
+    const auto buffer = device->allocate(weight.layout, Residence::kDevice);
+    checkpoint.upload(weight, *buffer);
+    std::vector<uint16_t> found(weight.bytes() / 2);
+    buffer->read(0, std::as_writable_bytes(std::span(found)));
+    std::vector<uint16_t> expected;
+    for (const std::string& name : weight.stored_names) {
+      for (const float value : tensors.at(name).values) expected.push_back(to_bf16(value));
+    }
+    EXPECT_TRUE(found == expected) << weight.name;
+  }
+}
+
+class Files : public testing::Test {
+ protected:
+  /// Moves the weights into two shards and an index, and leaves other files about that must not be read.
+  void shard() {
+    TestTensors shards[2];
+    std::string map;
+    for (const auto& [name, tensor] : tensors) {
+      const int number = name.find("layers.1") == std::string::npos ? 0 : 1;
+      shards[number][name] = tensor;
+      map += (map.empty() ? "\"" : ",\"") + name + R"(": "part-)" + std::to_string(number) + ".safetensors\"";
+    }
+    index = R"({"metadata": {}, "weight_map": {)" + map + "}}";
+    folder.write("model.safetensors.index.json", index);
+    folder.write("part-0.safetensors", safetensors(shards[0]));
+    folder.write("part-1.safetensors", safetensors(shards[1]));
+    folder.write("consolidated.safetensors", safetensors({{"tok_embeddings.weight", {{1}, {1}}}}));
+    folder.write("model.safetensors", "stale");
+  }
+
+  const TempFolder& rewritten() {
+    folder.write("config.json", config);
+    folder.write("model.safetensors", safetensors(tensors));
+    return folder;
+  }
+
+  void tie() { config = replaced(config, "{", R"({"tie_word_embeddings": true,)"); }
+
+  std::string config = config_of("qwen2_large_biases");
+  TestTensors tensors = hashed_weights(config);
+  TestCheckpoint folder{config, tensors};
+  std::string index;
+};
+
+TEST_F(Files, EachTensorHasItsOwnTypeAndNarrowingIsNoticed) {
+  EXPECT_THAT(open(folder).notices(), IsEmpty());
+  size_t count = 0;
+  for (auto& [name, tensor] : tensors) tensor.dtype = std::array{"BF16", "F16", "F32"}[count++ % 3];
+  tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {{3}, {1, 2, 3}};
+  const Checkpoint checkpoint = open(rewritten());
+  expect_weights(checkpoint, tensors);
+  EXPECT_THAT(checkpoint.notices(), ElementsAre(HasSubstr("F16 and F32 weights are rounded to bf16")));
+}
+
+TEST_F(Files, ATensorMayTakeSeveralPieces) {
+  config = replaced(config, "67", "20011");
+  tensors = hashed_weights(config);
+  tensors[kHeadName].dtype = "F32";
+  expect_weights(open(rewritten()), tensors);
+}
+
+TEST_F(Files, TheIndexAloneSaysWhichToRead) {
+  shard();
+  expect_weights(open(folder), tensors);
+}
+
+TEST_F(Files, LinksAreFollowed) {
+  shard();
+  const TempFolder links;
+  for (const auto& entry : std::filesystem::directory_iterator(folder.path())) {
+    create_symlink(entry.path(), links.path() / entry.path().filename());
+  }
+  expect_weights(open(links), tensors);
+  remove(folder.path() / "model.safetensors.index.json");
+  EXPECT_THAT(opening(links), is_refused("model.safetensors.index.json", "No such file"));
+}
+
+TEST_F(Files, ABrokenSetOfShardsIsNamed) {
+  shard();
+  const auto with_index = [&](std::string_view from, std::string_view to) {
+    folder.write("model.safetensors.index.json", replaced(index, from, to));
+    return opening(folder);
+  };
+  EXPECT_THAT(with_index("part-1", "part-2"), is_refused("part-2.safetensors", "No such file"));
+  EXPECT_THAT(with_index("part-1", "../part-1"), is_refused("same folder"));
+  EXPECT_THAT(with_index("lm_head", "other_head"),
+              is_refused("part-0.safetensors", "lacks tensor other_head"));
+  EXPECT_THAT(with_index("weight_map", "weights"), is_refused("weight_map is absent"));
+  copy_file(folder.path() / "part-0.safetensors", folder.path() / "copy.safetensors");
+  EXPECT_THAT(with_index("part-0", "copy"), is_refused("is also in"));
+}
+
+TEST_F(Files, ATiedTableLoadsUnderEitherNameOrBoth) {
+  tie();
+  tensors[kHeadName] = tensors[kEmbeddingName];
+  const TestTensors both = tensors;
+  for (const std::string& dropped : {std::string(), kHeadName, kEmbeddingName}) {
+    tensors = both;
+    tensors.erase(dropped);
+    const Checkpoint checkpoint = open(rewritten());
+    EXPECT_TRUE(checkpoint.config().tied);
+    EXPECT_THAT(checkpoint.notices(), IsEmpty());
+    expect_weights(checkpoint, both);
+  }
+}
+
+TEST_F(Files, AHeadThatDiffersFromItsTiedEmbeddingIsUsed) {
+  tie();
+  const Checkpoint checkpoint = open(rewritten());
+  EXPECT_FALSE(checkpoint.config().tied);
+  EXPECT_THAT(checkpoint.notices(), ElementsAre(HasSubstr("lm_head.weight differs")));
+}
+
+TEST_F(Files, AnUntiedModelNeedsItsHead) {
+  tensors.erase(kHeadName);
+  EXPECT_THAT(opening(rewritten()), is_refused("lm_head.weight is missing", "tie_word_embeddings"));
+}
+
+TEST_F(Files, AMissingTensorIsNamed) {
+  tensors.erase(kUp);
+  EXPECT_THAT(opening(rewritten()), is_refused("model.safetensors", kUp, "missing"));
+}
+
+TEST_F(Files, AMisshapenTensorIsNamed) {
+  tensors[kUp].shape = {128, 200};
+  EXPECT_THAT(opening(rewritten()), is_refused("model.safetensors", kUp, "[128, 200]", "[200, 128]"));
+}
+
+TEST_F(Files, AnUnusedTensorIsNamed) {
+  tensors["model.layers.0.self_attn.o_proj.bias"] = {{1}, {0}};
+  EXPECT_THAT(opening(rewritten()), is_refused("model.safetensors", "o_proj.bias has no place"));
+}
+
+TEST_F(Files, WhatIsNotAWholeFileIsNamed) {
+  const auto holding = [&](const std::string& bytes) {
+    folder.write("model.safetensors", bytes);
+    return opening(folder);
+  };
+  const std::string whole = safetensors(tensors);
+  for (const size_t kept : {size_t{5}, size_t{100}, whole.size() - 1}) {
+    EXPECT_THAT(holding(whole.substr(0, kept)), is_refused("model.safetensors", "cut short"));
+  }
+  EXPECT_THAT(holding(""), is_refused("model.safetensors", "empty"));
+  EXPECT_THAT(holding("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"),
+              is_refused("model.safetensors", "Git LFS pointer"));
+  EXPECT_THAT(holding("<!DOCTYPE html>"),
+              is_refused("not a safetensors file", std::to_string(kMaxJsonBytes)));
+  remove(folder.path() / "model.safetensors");
+  EXPECT_THAT(opening(folder), is_refused("neither model.safetensors"));
+  create_directory(folder.path() / "model.safetensors");
+  EXPECT_THAT(opening(folder), is_refused("not a regular file"));
+}
+
+TEST(Safetensors, RefusesAHeaderThatDoesNotDescribeTheData) {
+  const std::string header = R"({"a": {"dtype": "BF16", "shape": [3], "data_offsets": [0, 6]},)"
+                             R"( "b": {"dtype": "F32", "shape": [1, 1], "data_offsets": [6, 10]}})";
+  const auto parsing = [&](std::string_view from, std::string_view to, size_t data_bytes = 10) {
+    return [file = raw_safetensors(replaced(header, from, to), std::string(data_bytes, 'x'))] {
+      return parse_safetensors(std::as_bytes(std::span(file)), "file").size();
+    };
+  };
+  EXPECT_EQ(parsing("a", "a")(), 2);
+  EXPECT_THAT(parsing("[6, 10]", "[4, 8]"), is_refused("a and b overlap"));
+  EXPECT_THAT(parsing("[6, 10]", "[8, 12]", 12), is_refused("2 bytes before tensor b"));
+  EXPECT_THAT(parsing("a", "a", 11), is_refused("last 1 bytes"));
+  EXPECT_THAT(parsing(R"("a")", R"("b")"), is_refused("belong to no tensor"));
+  EXPECT_THAT(parsing("[0, 6]", "[6, 0]"), is_refused("a.data_offsets", "6 bytes"));
+  EXPECT_THAT(parsing("[0, 6]", "[0]"), is_refused("a.data_offsets"));
+  EXPECT_THAT(parsing("[3]", "[4]"), is_refused("a.data_offsets", "8 bytes"));
+  EXPECT_THAT(parsing("[3]", "[-3]"), is_refused("a.shape[0]"));
+  EXPECT_THAT(parsing("[3]", "[4294967295, 4294967295]"), is_refused("a.shape", "64 bits"));
+  EXPECT_THAT(parsing("[3]", "[3, 1, 1, 1, 1, 1, 1, 1, 1]"), is_refused("a.shape", "8 dimensions"));
+  EXPECT_THAT(parsing("BF16", "F8_E4M3"), is_refused(R"(a.dtype is "F8_E4M3")"));
+  EXPECT_THAT(parsing("}}", "}"), is_refused("file: invalid JSON"));
+}
+
+TEST(Safetensors, NarrowsEveryF16) {
+  for (uint32_t bits = 0; bits <= 0xFFFF; ++bits) {
+    const int exponent = static_cast<int>(bits >> 10 & 31);
+    const auto fraction = static_cast<float>(bits & 1023);
+    float value = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
+    if (exponent == 31) value = fraction == 0 ? INFINITY : NAN;
+
+    const auto stored = static_cast<uint16_t>(bits);
+    uint16_t narrowed = 0;
+    narrow_to_bf16(StoredType::kF16, std::as_bytes(std::span(&stored, 1)), {&narrowed, 1});
+    ASSERT_EQ(narrowed, to_bf16(bits >> 15 != 0 ? -value : value)) << bits;
+  }
+}
+
+}  // namespace
+}  // namespace headrace::llm

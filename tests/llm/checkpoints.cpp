@@ -1,0 +1,143 @@
+#include "llm/checkpoints.h"
+
+#include <fmt/ranges.h>
+
+#include <bit>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "isa/require.h"
+#include "llm/json.h"
+#include "llm/mapped_file.h"
+#include "llm/safetensors.h"
+#include "llm/weights.h"
+
+namespace headrace::llm {
+namespace {
+
+std::filesystem::path folder_of(const std::string& model) {
+  const char* data = std::getenv("HEADRACE_TEST_DATA");  // NOLINT(concurrency-mt-unsafe): no writer
+  return std::filesystem::path(data != nullptr ? data : HEADRACE_DEFAULT_TEST_DATA) / "models" / model;
+}
+
+template <class T>
+void append_bytes(std::string& bytes, T value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+/// For zero, and for values that are normal in f16.
+uint16_t to_f16(float value) {
+  const auto bits = bits_as<uint32_t>(value);
+  if (value == 0) return 0;
+  return static_cast<uint16_t>((bits >> 16 & 0x8000) | (((bits & 0x7FFFFFFF) >> 13) - ((127 - 15) << 10)));
+}
+
+TestTensor hashed_tensor(const std::string& name, const Weight& weight, bool large_biases) {
+  const uint32_t rows = weight.layout.rows;
+  const uint32_t cols = weight.layout.cols;
+  const bool is_matrix = weight.kind == WeightKind::kMatrix;
+  TestTensor tensor{.shape = is_matrix ? std::vector<uint64_t>{rows, cols} : std::vector<uint64_t>{cols}};
+  const float scale = is_matrix ? std::ldexp(1.0F, 1 - static_cast<int>(std::bit_width(cols) - 1) / 2) : 1;
+  const bool raised = large_biases && (weight.name == "q_bias" || weight.name == "k_bias");
+  const bool silenced = large_biases && weight.name == "k_weight";
+
+  uint64_t key = 0;
+  for (const char c : name) key = mix(key + c);
+  for (uint32_t i = 0; i < rows * cols; ++i) {
+    const auto bits = static_cast<int>(mix(key + i) >> 56);
+    float value = static_cast<float>(bits - 128) / 128 * scale;
+    if (weight.kind == WeightKind::kNorm) value = 0.5F + static_cast<float>(bits >> 1) / 128;
+    if (raised && i % 32 == 31) value = 300;
+    if (silenced && i / cols % 32 == 31) value = 0;
+    tensor.values.push_back(value);
+  }
+  return tensor;
+}
+
+std::vector<float> floats_of(const StoredTensor& tensor) {
+  std::vector<float> values(tensor.data.size() / sizeof(float));
+  std::memcpy(values.data(), tensor.data.data(), tensor.data.size());
+  return values;
+}
+
+}  // namespace
+
+TempFolder::TempFolder() {
+  std::string name = (std::filesystem::temp_directory_path() / "headrace modèle XXXXXX").string();
+  ensure(mkdtemp(name.data()) != nullptr, "a temporary folder can be made");
+  path_ = name;
+}
+
+TempFolder::~TempFolder() { remove_all(path_); }
+
+void TempFolder::write(const std::string& name, std::string_view bytes) const {
+  std::ofstream file(path_ / name, std::ios::binary);
+  ensure((file << bytes << std::flush).good(), "a temporary file can be written");
+}
+
+std::string raw_safetensors(std::string_view header, std::string_view data) {
+  std::string file;
+  append_bytes(file, uint64_t{header.size()});
+  return file.append(header).append(data);
+}
+
+std::string safetensors(const TestTensors& tensors) {
+  std::string header = R"({"__metadata__":{"format":"pt"})";
+  std::string data;
+  for (const auto& [name, tensor] : tensors) {
+    const size_t start = data.size();
+    const bool is_f32 = tensor.dtype == "F32";
+    const auto narrow = tensor.dtype == "F16" ? to_f16 : to_bf16;
+    for (const float value : tensor.values)
+      is_f32 ? append_bytes(data, value) : append_bytes(data, narrow(value));
+    header += fmt::format(R"(,"{}":{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", name, tensor.dtype,
+                          tensor.shape, start, data.size());
+  }
+  header += header.size() % 2 == 0 ? "}" : "} ";
+  return raw_safetensors(header, data);
+}
+
+std::string config_of(const std::string& model) {
+  return std::string(MappedFile(folder_of(model) / "config.json").text());
+}
+
+TestTensors hashed_weights(std::string_view config) {
+  const bool large_biases = Json::parse(config, "config.json")["test_large_biases"].is_truthy();
+  TestTensors tensors;
+  for (const Weight& weight : weights_of(parse_config(config, "config.json"))) {
+    for (const std::string& name : weight.stored_names)
+      tensors[name] = hashed_tensor(name, weight, large_biases);
+  }
+  return tensors;
+}
+
+TestCheckpoint::TestCheckpoint(std::string_view config, const TestTensors& tensors) {
+  write("config.json", config);
+  write("model.safetensors", safetensors(tensors));
+}
+
+Reference reference_of(const std::string& model) {
+  const MappedFile file(folder_of(model) / "reference.safetensors");
+  const auto tensors = parse_safetensors(file.bytes(), model);
+  Reference reference{.bf16_error = floats_of(tensors.at("bf16_error")).at(0)};
+  for (const float token : floats_of(tensors.at("tokens")))
+    reference.tokens.push_back(static_cast<int32_t>(token));
+
+  const StoredTensor& kept = tensors.at("logits");
+  const std::vector<float> logits = floats_of(kept);
+  const auto vocab = static_cast<ptrdiff_t>(kept.shape.at(1));
+  reference.logits.resize(reference.tokens.size() - kept.shape.at(0));
+  for (auto row = logits.begin(); row != logits.end(); row += vocab)
+    reference.logits.emplace_back(row, row + vocab);
+  return reference;
+}
+
+std::string replaced(std::string text, std::string_view from, std::string_view to) {
+  const size_t at = text.find(from);
+  ensure(at != std::string::npos, "the text to replace is there");
+  return text.replace(at, from.size(), to);
+}
+
+}  // namespace headrace::llm

@@ -1,0 +1,163 @@
+#include "llm/config.h"
+
+#include "llm/checkpoints.h"
+#include "llm/generation_config.h"
+
+namespace headrace::llm {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+Config config_with(const std::string& type, const std::string& members = "") {
+  return parse_config(R"({"model_type": ")" + type + (members.empty() ? "\"" : "\", ") + members + "}",
+                      "config.json");
+}
+
+auto reading(const std::string& type, const std::string& members) {
+  return [=] { config_with(type, members); };
+}
+
+TEST(Config, AbsentKeysTakeTheArchitecturesDefaults) {
+  const Config llama = config_with("llama", R"("num_attention_heads": 64)");
+  EXPECT_EQ(llama.kv_heads, 64);
+  EXPECT_EQ(llama.head, 64);
+  EXPECT_EQ(llama.max_positions, 2048);
+  EXPECT_FLOAT_EQ(llama.norm_eps, 1e-6F);
+  EXPECT_FLOAT_EQ(llama.rope_frequencies.at(16), 0.01F);
+  EXPECT_FALSE(llama.tied || llama.qkv_bias || llama.mlp_bias || llama.qk_norm);
+
+  EXPECT_EQ(config_with("mistral").kv_heads, 8);
+  EXPECT_EQ(config_with("qwen2", R"("num_attention_heads": 64)").kv_heads, 32);
+  EXPECT_EQ(config_with("qwen2", R"("num_attention_heads": 64, "num_key_value_heads": null)").kv_heads, 64);
+  EXPECT_EQ(config_with("qwen3", R"("hidden_size": 2048)").head, 128);
+}
+
+TEST(Config, Qwen2HasBiasesOnQkvAlone) {
+  const Config config = config_with("qwen2");
+  EXPECT_TRUE(config.qkv_bias);
+  EXPECT_FALSE(config.output_bias || config.mlp_bias);
+}
+
+TEST(Config, Windows) {
+  EXPECT_THAT(config_with("mistral").windows, Each(4096));
+  EXPECT_THAT(config_with("mistral", R"("sliding_window": null)").windows, Each(0));
+  const std::string qwen = R"("num_hidden_layers": 3, "sliding_window": 8, "max_window_layers": 1)";
+  const std::string sliding = qwen + R"(, "use_sliding_window": true)";
+  const std::string types = R"(, "layer_types": ["sliding_attention", "full_attention", "full_attention"])";
+  EXPECT_THAT(config_with("qwen2", qwen).windows, ElementsAre(0, 0, 0));
+  EXPECT_THAT(config_with("qwen3", sliding).windows, ElementsAre(0, 8, 8));
+  EXPECT_THAT(config_with("qwen2", sliding + types).windows, ElementsAre(8, 0, 0));
+  EXPECT_THAT(config_with("mistral", qwen + types).windows, ElementsAre(8, 0, 0));
+  EXPECT_THAT(reading("qwen2", qwen + types), is_refused("layer_types[0]", "sliding_window"));
+}
+
+TEST(Config, BothRopeLayoutsMeanTheSame) {
+  const std::vector<float> expected =
+      config_with("llama", R"("rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2})")
+          .rope_frequencies;
+  EXPECT_FLOAT_EQ(expected.at(32), 0.0005F);
+  for (
+      const char* members : {
+          R"("rope_theta": 1000000, "rope_scaling": {"rope_type": "linear", "factor": 2.0})",
+          R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 1e6}, "rope_scaling": null)",
+          R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 1e6}, "rope_theta": 5)",
+      }) {
+    EXPECT_EQ(config_with("llama", members).rope_frequencies, expected) << members;
+  }
+}
+
+TEST(Config, RefusesByKey) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("architectures": ["LlamaForSequenceClassification"])", "architectures[0]"},
+      {R"("quantization_config": {"quant_method": "fp8"})", "quantization_config"},
+      {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 32})", R"(rope_scaling.type is "yarn")"},
+      {R"("rope_parameters": {"rope_type": "dynamic"})", R"(rope_parameters.rope_type is "dynamic")"},
+      {R"("rope_parameters": {"mrope_section": [16, 24, 24]})", "rope_parameters.mrope_section"},
+      {R"("rope_scaling": {"factor": 2})", "rope_scaling.rope_type is absent"},
+      {R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", "low_freq_factor is absent"},
+      {R"("rope_scaling": "linear")", "rope_scaling"},
+      {R"("rope_theta": "10000")", "rope_theta"},
+      {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {R"("rope_interleaved": true)", "rope_interleaved"},
+      {R"("is_causal": false)", "is_causal"},
+      {R"("sliding_window": 8)", "sliding_window"},
+      {R"("layer_types": ["full_attention"])", "32 layers"},
+      {R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "layer_types[0]"},
+      {R"("head_dim": 96)", "head_dim is 96"},
+      {R"("hidden_size": 2560)", "not 80"},
+      {R"("num_key_value_heads": 5)", "num_key_value_heads is 5"},
+      {R"("num_attention_heads": 0)", "num_attention_heads is 0"},
+      {R"("hidden_size": -4096)", "hidden_size"},
+      {R"("hidden_size": 4096.5)", "hidden_size"},
+      {R"("hidden_size": null)", "hidden_size is null"},
+      {R"("vocab_size": 18446744073709551615)", "vocab_size"},
+      {R"("num_hidden_layers": 1025)", "1024"},
+      {R"("tie_word_embeddings": "yes")", "tie_word_embeddings"},
+      {R"("rms_norm_eps": 1e999)", "invalid JSON"},
+  };
+  for (const auto& [members, cause] : cases) {
+    EXPECT_THAT(reading("llama", members), is_refused("config.json: ", cause)) << members;
+  }
+  EXPECT_THAT(reading("qwen3_moe", ""), is_refused(R"(model_type is "qwen3_moe")"));
+}
+
+TEST(Config, RefusesWhatIsNotAConfig) {
+  const auto parsing = [](const std::string& text) { return [=] { parse_config(text, "config.json"); }; };
+  EXPECT_THAT(parsing("{}"), is_refused("model_type is absent"));
+  EXPECT_THAT(parsing("[]"), is_refused("config.json", "object"));
+  EXPECT_THAT(parsing("{\n\"a\": \xff"), is_refused("config.json", "line 2", "?"));
+  EXPECT_THAT(parsing(std::string(100000, '[')), is_refused("nested", "32"));
+  EXPECT_THAT(parsing(std::string(kMaxJsonBytes + 1, ' ')), is_refused("limit"));
+  EXPECT_THAT([] { read_config(TempFolder().path()); }, is_refused("config.json", "No such file"));
+}
+
+TEST(Config, IgnoresAByteOrderMarkCrlfAndBracketsInStrings) {
+  const std::string text =
+      "\xEF\xBB\xBF{\r\n\"model_type\": \"qwen3\",\r\n\"note\": \"\\\"" + std::string(50, '[') + "\"}\r\n";
+  EXPECT_TRUE(parse_config(text, "config.json").qk_norm);
+}
+
+GenerationConfig generation_with(const std::string& text) {
+  return parse_generation_config(Json::parse(R"({"eos_token_id": 5})", "config.json"),
+                                 Json::parse(text, "generation_config.json"));
+}
+
+TEST(GenerationConfig, EndTokensComeFromBothFiles) {
+  EXPECT_THAT(generation_with(R"({"eos_token_id": [6, 7]})").end_tokens, ElementsAre(5, 6, 7));
+  EXPECT_THAT([] { generation_with(R"({"eos_token_id": "</s>"})"); }, is_refused("eos_token_id"));
+}
+
+TEST(GenerationConfig, TheCallerOverridesEachSettingByItself) {
+  const GenerationConfig defaults =
+      generation_with(R"({"do_sample": true, "temperature": 0.5, "top_k": 20, "top_p": 0.75})");
+  const auto chosen = [&](const GenerateOptions& options) {
+    const ops::SampleSettings settings = choose_sampling(defaults, options);
+    return std::tuple(settings.temperature, settings.top_k, settings.top_p);
+  };
+  EXPECT_EQ(chosen({}), std::tuple(0.5F, 20U, 0.75F));
+  EXPECT_EQ(chosen({.top_k = 0}), std::tuple(0.5F, 0U, 0.75F));
+  EXPECT_EQ(chosen({.temperature = 2, .top_p = 1}), std::tuple(2.0F, 20U, 1.0F));
+}
+
+TEST(GenerationConfig, WithoutDoSampleItIsGreedyUntilTheCallerAsks) {
+  const GenerationConfig defaults = generation_with(R"({"temperature": 0.5})");
+  EXPECT_EQ(choose_sampling(defaults, {}).temperature, 0);
+  EXPECT_EQ(choose_sampling(defaults, {.top_k = 0}).temperature, 0);
+  EXPECT_EQ(choose_sampling(defaults, {.top_p = 0.5F}).temperature, 0.5F);
+  EXPECT_EQ(choose_sampling(defaults, {.temperature = 1}).top_k, 50);
+}
+
+TEST(GenerationConfig, NamesTheSettingsThatItDoesNotApply) {
+  EXPECT_THAT(
+      generation_with(R"({"repetition_penalty": 1.0, "min_length": 0, "bad_words_ids": null})").notices,
+      IsEmpty());
+  EXPECT_THAT(generation_with(R"({"repetition_penalty": 1.05, "min_p": 0.1})").notices,
+              ElementsAre(HasSubstr("repetition_penalty is 1.05"), HasSubstr("min_p is 0.1")));
+}
+
+}  // namespace
+}  // namespace headrace::llm

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cmath>
+#include <span>
+#include <string>
+
+#include "llm/checkpoints.h"
+#include "llm/session.h"
+
+namespace headrace::llm {
+
+/// A test model on a device, ready to generate.
+struct Loaded {
+  Loaded(Device& device, const TempFolder& folder, const LLMOptions& options = {})
+      : model(device, folder.path(), options), session(model) {}
+  Loaded(Device& device, const std::string& name, const LLMOptions& options = {})
+      : Loaded(device, TestCheckpoint(config_of(name)), options) {}
+
+  Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
+    return session.stream(prompt, options, {});
+  }
+
+  Model model;
+  Session session;
+};
+
+/// The measure of the accuracy gate, for one position. It is infinite if a logit is not finite.
+inline double relative_error(std::span<const float> logits, std::span<const float> exact) {
+  if (logits.size() != exact.size()) return INFINITY;
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    error += std::pow(logits[i] - exact[i], 2);
+    norm += std::pow(exact[i], 2);
+  }
+  return std::isfinite(error) ? std::sqrt(error / norm) : INFINITY;
+}
+
+}  // namespace headrace::llm
