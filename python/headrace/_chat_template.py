@@ -12,7 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from headrace._core import InputError
-from headrace._files import read_text
+from headrace._files import present, read_text
 from headrace._tokenizer import TokenizerConfig
 
 
@@ -47,7 +47,7 @@ def _environment() -> jinja2.Environment:
 
 def _find_template(folder: Path, config: TokenizerConfig) -> tuple[Path, str]:
     path = folder / "chat_template.jinja"
-    if path.exists():
+    if present(path):
         return path, read_text(path)
     template = config.values.get("chat_template")
     if template is None:

@@ -16,6 +16,11 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
+def present(path: Path) -> bool:
+    """A dangling link counts, so that reading it fails where a default would otherwise be taken."""
+    return os.path.lexists(path)
+
+
 def decode_text(data: bytes, source: object) -> str:
     """Drops a byte-order mark and turns every kind of line end into LF."""
     encoding = "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig"

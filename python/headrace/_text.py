@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from headrace._core import InputError
+from headrace._files import present
 from headrace._options import integer
 from headrace._source import Source
 
@@ -24,7 +25,7 @@ class Text:
 
     @property
     def has_tokenizer(self) -> bool:
-        return (self._source.folder / "tokenizer.json").exists()
+        return present(self._source.folder / "tokenizer.json")
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

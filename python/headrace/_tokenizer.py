@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from headrace._core import InputError
-from headrace._files import read_json_object, read_text
+from headrace._files import present, read_json_object, read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -29,9 +29,9 @@ class TokenizerConfig:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tokenizer_config.json"
-        self.values: dict[str, Any] = read_json_object(self.path) if self.path.exists() else {}
+        self.values: dict[str, Any] = read_json_object(self.path) if present(self.path) else {}
         legacy = folder / "special_tokens_map.json"
-        if "added_tokens_decoder" not in self.values and legacy.exists():
+        if "added_tokens_decoder" not in self.values and present(legacy):
             self.values |= read_json_object(legacy)
 
     def special_tokens(self) -> dict[str, str]:

@@ -186,6 +186,7 @@ DAMAGE = {
     "config.json": lambda m: (m / "config.json").unlink(),
     "model.safetensors": lambda m: cut(m / "model.safetensors"),
     "tokenizer.json": lambda m: cut(m / "tokenizer.json"),
+    "chat_template.jinja": lambda m: (m / "chat_template.jinja").symlink_to("gone"),
     "LFS": lambda m: (m / "model.safetensors").write_text(
         "version https://git-lfs.github.com/spec/v1\noid x\n"
     ),
