@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from headrace import LLM, InputError
 from headrace._cli import arguments, generation
-from headrace._cli.status import say, say_interrupted
+from headrace._cli.status import say
 from headrace._files import decode_text
 from headrace._options import Settings
 
@@ -45,9 +45,9 @@ def _answer(llm: LLM, messages: list[dict[str, str]], settings: Settings) -> str
             speed = generation.follow(stream, stream)
         print(flush=True)
         say(speed)
-    except KeyboardInterrupt as cause:
+    except KeyboardInterrupt:
         print(flush=True)
-        say_interrupted(cause)
+        say("interrupted")
     return stream.result().text
 
 
