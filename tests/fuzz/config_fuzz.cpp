@@ -1,0 +1,25 @@
+// Any text is refused with an InputError, or gives a model that makes sense.
+#include <algorithm>
+#include <cmath>
+
+#include "isa/require.h"
+#include "llm/config.h"
+#include "llm/generation_config.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace headrace;
+  const std::string_view text(reinterpret_cast<const char*>(data), size);
+  try {
+    const llm::Config config = llm::parse_config(text, "config.json");
+    ensure(config.heads % config.kv_heads == 0, "heads come in whole groups");
+    ensure(config.windows.size() == config.layers, "each layer has a window");
+    ensure(config.rope_frequencies.size() == config.head / 2, "each pair has a frequency");
+    ensure(std::ranges::all_of(config.rope_frequencies, [](float value) { return std::isnormal(value); }),
+           "frequencies are finite and not zero");
+    const llm::Json json = llm::Json::parse(text, "config.json");
+    llm::choose_sampling(llm::parse_generation_config(json, json), {.seed = 0});
+  } catch (const InputError&) {
+    return 0;
+  }
+  return 0;
+}
