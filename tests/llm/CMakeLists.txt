@@ -4,4 +4,3 @@ headrace_test(llm
   LINKS headrace_llm)
 set_source_files_properties(checkpoints.cpp PROPERTIES
   COMPILE_DEFINITIONS HEADRACE_DEFAULT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
-install(DIRECTORY ${PROJECT_SOURCE_DIR}/tests/data/models DESTINATION data COMPONENT tests)
