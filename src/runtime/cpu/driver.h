@@ -1,10 +1,13 @@
 // The ways to run the machine: which unit goes next, and on which thread.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <utility>
 
 #include "runtime/cpu/core.h"
 #include "runtime/cpu/workers.h"
@@ -38,18 +41,22 @@ class Watchdog {
   void has_moved(uint32_t unit) { moved_ |= 1U << unit; }
 
   void check(Core& core, std::chrono::milliseconds deadline) {
+    // A long gap between checks means that the process was stopped, as by Ctrl-Z, and not that it stalled.
+    constexpr Clock::duration kLongestGap = std::chrono::milliseconds(250);
     const Clock::time_point now = Clock::now();
+    const Clock::duration gap = std::min(now - std::exchange(checked_, now), kLongestGap);
     for (uint32_t unit = 0; unit < kUnitsPerCore; ++unit) {
-      if ((moved_ >> unit & 1) != 0) since_[unit] = now;
-      const auto waited = std::chrono::floor<std::chrono::milliseconds>(now - since_[unit]);
-      if (waited > deadline && core.units[unit].is_blocked()) core.globals.end(Ending::kDeadline);
+      waited_[unit] = (moved_ >> unit & 1) != 0 ? Clock::duration{} : waited_[unit] + gap;
+      const bool overdue = std::chrono::floor<std::chrono::milliseconds>(waited_[unit]) > deadline;
+      if (overdue && core.units[unit].is_blocked()) core.globals.end(Ending::kDeadline);
     }
     moved_ = 0;
   }
 
  private:
-  uint32_t moved_ = ~0U;
-  std::array<Clock::time_point, kUnitsPerCore> since_;
+  uint32_t moved_ = ~0U;  // since the last check, one bit for each unit
+  Clock::time_point checked_;
+  std::array<Clock::duration, kUnitsPerCore> waited_{};
 };
 
 }  // namespace headrace::cpu
