@@ -22,6 +22,10 @@ class TaskLowering final : public Lowering {
   void lower_root() {
     const Node& root = graph_[task_.root];
     const Place result = lower_node(task_.root, task_.region);
+    // The arrival of its operands is what tells a task that the arena is its own, so it has at least one.
+    if (task_.operands.empty()) {
+      load(std::ranges::find_if(task_.body, &Uop::is_memory, &MemoryUop::uop)->data, {.rows = 1, .cols = 1});
+    }
     if (root.op->updates()) return;
     store({.data = task_.root}, fields_of(task_.region, result));
     for (const Sink& sink : root.sinks)
