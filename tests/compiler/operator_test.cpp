@@ -1,0 +1,161 @@
+// Each operator's lowering and handlers against its reference, with the execution units together and apart.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "compiler/case.h"
+#include "isa/footprint.h"
+#include "ops/attention/op.h"
+#include "ops/elementwise/op.h"
+#include "ops/gather/op.h"
+#include "ops/matvec/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "support/devices.h"
+
+namespace headrace {
+namespace {
+
+constexpr DType kBf16 = DType::kBf16, kF32 = DType::kF32;
+
+class Operators : public DeviceTest {
+ protected:
+  void expect_match(const Case& c, float tolerance) {
+    Machine machine = device().machine();
+    c.expect_match(device(), machine, tolerance);
+    machine.cores = 1;
+    c.expect_match(device(), machine, tolerance);
+    machine.streams = 2;
+    c.expect_match(device(), machine, tolerance);
+  }
+};
+HEADRACE_ON_EVERY_DEVICE(Operators);
+
+TEST_P(Operators, Elementwise) {
+  for (const auto& [rows, cols] : {std::pair{1U, 1U}, {3U, 13U}, {2U, 1001U}, {40U, 72U}}) {
+    Case c;
+    const Value a = c.random(kBf16, rows, cols), b = c.random(kF32, rows, cols, 30),
+                row = c.random(kF32, 1, cols);
+    c.output(ops::add(c.graph, a, b, kF32));
+    c.output(ops::mul(c.graph, a, row, kF32));
+    c.output(ops::swiglu(c.graph, ops::add(c.graph, b, row, kF32), a, kF32));
+    c.output(ops::cast(c.graph, b, kBf16));
+    expect_match(c, 1e-4F);  // one element alone can be a silu far out on its tail
+  }
+}
+
+TEST_P(Operators, Gather) {
+  Case c;
+  const Value indices = c.integers(5, {6, 0, 6, 3, 1});
+  c.output(ops::gather(c.graph, c.random(kBf16, 7, 101), indices));
+  c.output(ops::gather(c.graph, c.integers(7, {-1, 1, 2, 3, 4, 5, INT32_MIN}), indices));
+  expect_match(c, 0);
+}
+
+TEST_P(Operators, RmsNorm) {
+  struct Size {
+    uint32_t rows, cols, group;
+  };
+  for (const auto [rows, cols, group] :
+       {Size{1, 4096, 4096}, {3, 577, 577}, {1, 3, 3}, {2, 384, 128}, {17, 1280, 64}}) {
+    SCOPED_TRACE(fmt::format("{} x {} in groups of {}", rows, cols, group));
+    Case c;
+    c.output(ops::rms_norm(c.graph, c.random(kBf16, rows, cols), c.random(kF32, 1, group), 0.1F, kF32));
+    c.output(ops::rms_norm(c.graph, c.random(kF32, rows, cols), c.random(kBf16, 1, group), 1e-6F, kF32));
+    expect_match(c, kFloatTolerance);
+  }
+}
+
+TEST_P(Operators, RopeAtNearAndFarPositions) {
+  for (const uint32_t head : {16U, 64U, 128U}) {
+    Case c;
+    const Value frequencies = c.random(kF32, 1, head / 2, 0.5F);
+    c.output(ops::rope(c.graph, c.random(kF32, 4, 11 * head), c.integers(4, {0, 1, 4097, 131071}),
+                       frequencies, kF32));
+    expect_match(c, kFloatTolerance);
+  }
+}
+
+TEST_P(Operators, Matvec) {
+  struct Size {
+    uint32_t rows, n, k;
+  };
+  for (const auto [rows, n, k] : {Size{1, 24, 2048},
+                                  {1, 301, 576},
+                                  {1, 17, 7},
+                                  {2, 150, 1025},
+                                  {7, 77, 900},
+                                  {8, 72, 4864},
+                                  {9, 40, 100},
+                                  {16, 139, 2100},
+                                  {35, 20, 1500},
+                                  {1, 16, 70001}}) {
+    SCOPED_TRACE(fmt::format("{} x {} x {}", rows, n, k));
+    Case c;
+    c.output(ops::matvec(c.graph, c.random(kBf16, rows, k), c.random(kBf16, n, k), kF32));
+    expect_match(c, kFloatTolerance);
+  }
+}
+
+struct AttentionSize {
+  uint32_t kv_heads, group;
+  ops::AttentionOptions options;
+  std::vector<int32_t> starts;  // of each sequence's rows
+};
+
+/// Pages are shuffled, and every position that the step may not see holds NaN.
+Case attention_case(const AttentionSize& size) {
+  const auto [head, window, span] = size.options;
+  const auto sequences = static_cast<uint32_t>(size.starts.size());
+  const uint32_t rows = sequences * span, page_rows = attention_tile(head).rows,
+                 cols = 2 * size.kv_heads * head;
+  const uint32_t own_pages = ceil_div(std::ranges::max(size.starts) + span, page_rows);
+  std::vector<int32_t> pages(size_t{sequences} * own_pages), positions, slots;
+  std::iota(pages.begin(), pages.end(), 0);
+  std::ranges::shuffle(pages, std::mt19937(rows));
+  const auto slot_of = [&](uint32_t sequence, uint32_t position) {
+    return pages[sequence * own_pages + position / page_rows] * page_rows + position % page_rows;
+  };
+
+  Case c;
+  const Value data = c.random(kBf16, sequences * own_pages * page_rows, cols);
+  for (uint32_t sequence = 0; sequence < sequences; ++sequence) {
+    const auto start = static_cast<uint32_t>(size.starts[sequence]);
+    for (uint32_t position = 0; position < own_pages * page_rows; ++position) {
+      if (position < start && (window == 0 || position + window > start)) continue;
+      std::fill_n(&c.data(data)[size_t{slot_of(sequence, position)} * cols], cols, NAN);
+    }
+    for (uint32_t position = start; position < start + span; ++position) {
+      positions.push_back(static_cast<int32_t>(position));
+      slots.push_back(static_cast<int32_t>(slot_of(sequence, position)));
+    }
+  }
+  const ops::KvCache cache{data, c.integers(sequences, pages), c.integers(rows, positions),
+                           c.integers(rows, slots)};
+  const Value k = c.random(kBf16, rows, cols / 2), v = c.random(kBf16, rows, cols / 2);
+  c.output(
+      ops::attention(c.graph, c.random(kBf16, rows, size.group * cols / 2, 2), k, v, cache, size.options));
+  ops::append(c.graph, k, v, cache, head);
+  return c;
+}
+
+TEST_P(Operators, AttentionAndAppend) {
+  const std::vector<AttentionSize> sizes{
+      {2, 4, {.head = 64}, {0, 1, 15, 16, 63, 64, 65, 129}},
+      {1, 7, {.head = 128}, {0, 31, 32, 33, 1100}},
+      {3, 1, {.head = 64, .window = 8}, {6, 7, 8, 20, 70, 200}},
+      {1, 3, {.head = 128, .window = 100}, {50, 99, 100, 333}},
+      {1, 11, {.head = 64, .span = 16}, {0, 60}},
+      {2, 8, {.head = 128, .window = 5, .span = 16}, {27}},
+      {1, 2, {.head = 64, .window = 1, .span = 3}, {0, 9}},
+  };
+  for (const AttentionSize& size : sizes) {
+    SCOPED_TRACE(fmt::format("case {}", &size - sizes.data()));
+    expect_match(attention_case(size), kBf16Tolerance);
+  }
+}
+
+}  // namespace
+}  // namespace headrace

@@ -1,0 +1,116 @@
+// Seeded random graphs on random machine shapes.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "compiler/case.h"
+#include "compiler/compile.h"
+#include "isa/text.h"
+#include "ops/elementwise/op.h"
+#include "ops/gather/op.h"
+#include "ops/matvec/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "support/devices.h"
+
+namespace headrace {
+namespace {
+
+class GraphMaker {
+ public:
+  explicit GraphMaker(uint64_t seed) : c_(seed), rows_(pick(std::array{1U, 1U, 2U, 5U, 8U, 16U, 19U})) {}
+
+  /// A chain with branches, whose end is fed back to its start in the next step.
+  Case make() {
+    const uint32_t cols = width();
+    const Value start = c_.graph.plane(c_.random_tensor({.copies = 2, .rows = rows_, .cols = cols}), 0);
+    values_ = {start};
+    for (uint32_t nodes = 3 + c_.below(14); nodes > 0; --nodes) {
+      values_.push_back(grow(c_.below(3) == 0 ? pick(values_) : values_.back()));
+      if (c_.below(6) == 0) c_.output(values_.back());
+    }
+    const Value end = ops::rms_norm(c_.graph, project(values_.back(), cols), c_.random(DType::kF32, 1, cols),
+                                    1e-5F, DType::kBf16);
+    c_.graph.feed(start, end);
+    return std::move(c_);
+  }
+
+ private:
+  template <class Items>
+  typename Items::value_type pick(const Items& items) {
+    return items[c_.below(static_cast<uint32_t>(items.size()))];
+  }
+  uint32_t width() { return pick(std::array{29U, 64U, 96U, 203U, 512U, 1200U}); }
+  DType dtype() { return pick(std::array{DType::kBf16, DType::kF32}); }
+
+  Value project(Value x, uint32_t cols) {
+    const Shape shape = c_.graph[x].shape;
+    if (shape.dtype != DType::kBf16) x = ops::cast(c_.graph, x, DType::kBf16);
+    return ops::matvec(
+        c_.graph, x, c_.random(DType::kBf16, cols, shape.cols, 1 / std::sqrt(static_cast<float>(shape.cols))),
+        dtype());
+  }
+
+  Value table(uint32_t limit) {
+    std::vector<int32_t> entries(rows_);
+    for (int32_t& entry : entries) entry = static_cast<int32_t>(c_.below(limit));
+    return c_.integers(rows_, entries);
+  }
+
+  /// An earlier value of this width, or a new one.
+  Value partner(uint32_t cols) {
+    const Value other = pick(values_);
+    if (c_.graph[other].shape.cols == cols) return other;
+    if (c_.below(2) == 0) return project(other, cols);
+    return c_.below(2) == 0 ? c_.random(dtype(), 1, cols)
+                            : ops::gather(c_.graph, c_.random(dtype(), 9, cols), table(9));
+  }
+
+  Value grow(Value x) {
+    const uint32_t cols = c_.graph[x].shape.cols;
+    const bool has_heads = cols % 32 == 0;
+    switch (c_.below(7)) {
+      case 0: return ops::add(c_.graph, x, partner(cols), dtype());
+      case 1: return ops::mul(c_.graph, x, c_.random(dtype(), 1, cols), dtype());
+      case 2: return ops::swiglu(c_.graph, x, partner(cols), dtype());
+      case 3:
+        return ops::rms_norm(c_.graph, x, c_.random(dtype(), 1, has_heads && c_.below(2) == 0 ? 32 : cols),
+                             0.01F, dtype());
+      case 4:
+        return has_heads ? ops::rope(c_.graph, x, table(500), c_.random(DType::kF32, 1, 16), dtype())
+                         : project(x, 64);
+      default: return project(x, width());
+    }
+  }
+
+  Case c_;
+  uint32_t rows_;
+  std::vector<Value> values_;
+};
+
+class RandomGraphs : public DeviceTest {};
+HEADRACE_ON_EVERY_DEVICE(RandomGraphs);
+
+TEST_P(RandomGraphs, MatchTheEvaluator) {
+  // Roundings to bf16 that fall the other way add up along a chain; a misplaced tile is off by about 1.
+  constexpr float kTolerance = 4 * kBf16Tolerance;
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    Case c = GraphMaker(seed).make();
+    Machine machine = Machine::hopper(std::array{1U, 2U, 7U, 78U, 114U, 132U}[seed % 6],
+                                      seed % 5 == 0 ? 120 * 1024 : 227 * 1024);
+    machine.streams = 1 + c.below(2);
+    if (on_gpu()) machine.cores = std::min(machine.cores, device().machine().cores);
+    c.expect_match(device(), machine, kTolerance, 2);
+  }
+}
+
+TEST(RandomPrograms, ReadBackFromText) {
+  for (uint64_t seed = 100; seed < 120; ++seed) {
+    const Program program = compile(GraphMaker(seed).make().graph, Machine::hopper(7));
+    EXPECT_TRUE(parse_program(to_text(program), "random") == program) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace headrace
