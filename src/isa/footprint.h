@@ -11,7 +11,7 @@ constexpr uint32_t kMatvecMaxRows = 16;
 constexpr uint32_t kMatvecTileRows = 8;
 constexpr uint32_t kMatvecTileCols = 1024;
 
-HEADRACE_PORTABLE TileShape matvec_tile(uint32_t k) {
+HEADRACE_PORTABLE constexpr TileShape matvec_tile(uint32_t k) {
   return {kMatvecTileRows, k < kMatvecTileCols ? round_up(k, kLineBytes / 2) : kMatvecTileCols};
 }
 
@@ -24,7 +24,7 @@ constexpr uint32_t kAttentionMaxHeads = 8;
 constexpr uint32_t kAttentionMaxFresh = 16;
 
 /// One page of one KV head: each row is a position's key and then its value.
-HEADRACE_PORTABLE TileShape attention_tile(uint32_t head) { return {kTileBytes / (4 * head), 2 * head}; }
+HEADRACE_PORTABLE constexpr TileShape attention_tile(uint32_t head) { return {kTileBytes / (4 * head), 2 * head}; }
 
 /// From each warp for each head: an output, its largest score and its sum of weights, and padding.
 HEADRACE_PORTABLE uint32_t attention_scratch_bytes(uint32_t heads, uint32_t head) {
@@ -37,7 +37,7 @@ constexpr uint32_t kSampleTileCols = kTileBytes / 4;
 constexpr uint32_t kSampleSettingsWords = 8;
 constexpr uint32_t kSampleScratchBytes = 16 * 1024 + 256;  // a histogram, and a few words from each warp
 
-HEADRACE_PORTABLE TileShape sample_tile(uint32_t cols) {
+HEADRACE_PORTABLE constexpr TileShape sample_tile(uint32_t cols) {
   return {1, cols < kSampleTileCols ? round_up(cols, kLineBytes / 4) : kSampleTileCols};
 }
 

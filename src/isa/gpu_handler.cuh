@@ -1,0 +1,140 @@
+// The contract of a GPU handler. It is a type with
+//
+//   static constexpr bool handles(Opcode);
+//   template <class Context> static void run(Context&, Opcode, const ComputeFields&);
+//
+// and all threads of a stream call `run` together, once its operands are in the arena. The context has
+//
+//   kWarps, kThreads                     the size of the stream
+//   thread(), warp(), lane()             the caller's position in it
+//   sync()                               a barrier among them; another follows the handler
+//   reg(index)                           a register of the stream
+//   view(place)                          an operand, as a View
+//   next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when read
+//
+// A handler waits for nothing else and forms no global address. If the launch is ended early, tiles
+// come at once and hold rubbish, so no address may depend on what is in them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "isa/footprint.h"
+#include "isa/uop.h"
+#include "ptx/matrix.cuh"
+
+namespace headrace {
+
+using ptx::kAllLanes;
+using ptx::kWarpSize;
+using ptx::lane_id;
+
+constexpr uint32_t kLineGranules = kLineBytes / kGranuleBytes;
+
+/// One row of a place or of a tile, by granules.
+struct Row {
+  const std::byte* start;
+  uint32_t line_stride;
+  uint32_t swizzle;
+
+  __device__ const std::byte* granule(uint32_t number) const {
+    return start + number / kLineGranules * line_stride + (number % kLineGranules ^ swizzle) * kGranuleBytes;
+  }
+};
+
+/// A slot holds the first line of each of a tile's rows, then the second of each, and so on. Within the
+/// n-th of all those lines, granule g is at g ^ n % 8, which keeps a fragment's rows in different banks.
+struct Tile {
+  const std::byte* data;
+
+  /// For a tile whose height is a multiple of 8.
+  __device__ Row row(uint32_t number, uint32_t height) const {
+    return {data + number * kLineBytes, height * kLineBytes, number % kLineGranules};
+  }
+
+  /// For a tile of one row.
+  __device__ const std::byte* granule(uint32_t number) const {
+    return data + (number ^ number / kLineGranules % kLineGranules) * kGranuleBytes;
+  }
+};
+
+/// A place. Its floats are read and written as float32, singly or as four that start on a multiple of 4.
+struct View {
+  std::byte* data;
+  uint32_t pitch;
+  bool is_bf16;
+
+  template <class T>
+  __device__ T* as(uint32_t row = 0) const {
+    return reinterpret_cast<T*>(data + row * pitch);
+  }
+
+  __device__ Row row(uint32_t number) const { return {as<std::byte>(number), kLineBytes, 0}; }
+
+  __device__ float get(uint32_t row, uint32_t col) const {
+    return is_bf16 ? from_bf16(as<uint16_t>(row)[col]) : as<float>(row)[col];
+  }
+
+  __device__ void set(uint32_t row, uint32_t col, float value) const {
+    if (is_bf16) {
+      as<uint16_t>(row)[col] = static_cast<uint16_t>(ptx::pack(value, 0));
+    } else {
+      as<float>(row)[col] = value;
+    }
+  }
+
+  __device__ float4 get4(uint32_t row, uint32_t col) const {
+    if (!is_bf16) return as<float4>(row)[col / 4];
+    const uint2 pairs = as<uint2>(row)[col / 4];
+    const float2 low = ptx::unpack(pairs.x), high = ptx::unpack(pairs.y);
+    return {low.x, low.y, high.x, high.y};
+  }
+
+  __device__ void set4(uint32_t row, uint32_t col, float4 values) const {
+    if (is_bf16) {
+      as<uint2>(row)[col / 4] = {ptx::pack(values.x, values.y), ptx::pack(values.z, values.w)};
+    } else {
+      as<float4>(row)[col / 4] = values;
+    }
+  }
+};
+
+/// Combines a value over the lanes that differ only in the bits from `kFrom` up, in a fixed order.
+template <uint32_t kFrom = 1, class T, class Combine>
+__device__ __forceinline__ T across_lanes(T value, Combine combine) {
+#pragma unroll
+  for (uint32_t bit = kFrom; bit < kWarpSize; bit *= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+}
+
+template <uint32_t kFrom = 1>
+__device__ __forceinline__ float lanes_sum(float value) {
+  return across_lanes<kFrom>(value, [](float a, float b) { return a + b; });
+}
+
+template <uint32_t kFrom = 1>
+__device__ __forceinline__ float lanes_max(float value) {
+  return across_lanes<kFrom>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+/// Deals `threads` threads, a power of two, to `items` items in equal teams whose size is a power of two.
+/// With more items than threads, each thread is a team and takes every count()-th item.
+class Teams {
+ public:
+  __device__ Teams(uint32_t threads, uint32_t items) : threads_(threads), shift_(shift_for(threads, items)) {}
+
+  __device__ uint32_t size() const { return 1U << shift_; }
+  __device__ uint32_t count() const { return threads_ >> shift_; }
+  __device__ uint32_t team_of(uint32_t thread) const { return thread >> shift_; }
+  __device__ uint32_t rank_of(uint32_t thread) const { return thread & (size() - 1); }
+
+ private:
+  __device__ static uint32_t shift_for(uint32_t threads, uint32_t items) {
+    return max(0, __clz(static_cast<int>(items - 1)) - __clz(static_cast<int>(threads - 1)));
+  }
+
+  uint32_t threads_, shift_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,180 @@
+#pragma once
+
+#include "isa/address.h"
+#include "isa/gpu_handler.cuh"
+
+namespace headrace::ops {
+
+/// One warp's running softmax over blocks of 16 keys. Everything is transposed, with keys or dimensions
+/// down and the 8 heads across, since that is the narrow side of an mma. A lane holds two heads:
+/// 2 * (lane % 4) and the next.
+template <uint32_t kHead>
+class WarpAttention {
+ public:
+  static constexpr uint32_t kBlockKeys = 16;
+  static constexpr uint32_t kResultFloats = kHead + 4;  // a head's output, largest score and sum of weights
+
+  __device__ __forceinline__ WarpAttention(const View& q, uint32_t heads, float scale, uint32_t lane)
+      : lane_(lane), scale_(scale * 1.44269504F) {
+    const Row row = q.row(0);
+    const uint32_t head = min(lane_ % 8, heads - 1);
+#pragma unroll
+    for (uint32_t i = 0; i < kSteps / 2; ++i) {
+      q_[i] = ptx::load_fragments(row.granule(head * kHead / 8 + 4 * i + lane_ / 8));
+    }
+  }
+
+  /// The rows of a block that a lane passes to `add`. Those outside [first, last) are swapped for one
+  /// inside, so that whatever they hold is never read.
+  __device__ uint32_t key_row(int32_t first, int32_t last) const { return clamp(lane_ % 16, first, last); }
+  __device__ uint32_t value_row(int32_t first, int32_t last) const {
+    return clamp(lane_ % 8 + lane_ / 16 * 8, first, last);
+  }
+
+  /// Takes in the keys [first, last) of a block, which must be at least one.
+  __device__ __forceinline__ void add(const Row& keys, const Row& values, int32_t first, int32_t last) {
+    float4 even{}, odd{};
+#pragma unroll
+    for (uint32_t i = 0; i < kSteps / 2; ++i) {
+      ptx::mma(even, ptx::load_fragments(keys.granule(4 * i + lane_ / 16)), q_[i].at[0], q_[i].at[1]);
+      ptx::mma(odd, ptx::load_fragments(keys.granule(4 * i + 2 + lane_ / 16)), q_[i].at[2], q_[i].at[3]);
+    }
+    const auto key = static_cast<int32_t>(lane_ / 4);
+    const auto scores = [&](int32_t at, float left, float right) {
+      return at >= first && at < last ? float2{left * scale_, right * scale_} : float2{-INFINITY, -INFINITY};
+    };
+    const float2 top = scores(key, even.x + odd.x, even.y + odd.y);
+    const float2 bottom = scores(key + 8, even.z + odd.z, even.w + odd.w);
+
+    const float2 largest{fmaxf(largest_.x, lanes_max<4>(fmaxf(top.x, bottom.x))),
+                         fmaxf(largest_.y, lanes_max<4>(fmaxf(top.y, bottom.y)))};
+    const auto weights = [&](float2 score) {
+      return float2{exp2f(score.x - largest.x), exp2f(score.y - largest.y)};
+    };
+    const float2 decay = weights(largest_), top_weights = weights(top), bottom_weights = weights(bottom);
+    largest_ = largest;
+    total_ = {total_.x * decay.x + top_weights.x + bottom_weights.x,
+              total_.y * decay.y + top_weights.y + bottom_weights.y};
+
+    const uint32_t left = ptx::transpose(ptx::pack(top_weights.x, top_weights.y));
+    const uint32_t right = ptx::transpose(ptx::pack(bottom_weights.x, bottom_weights.y));
+#pragma unroll
+    for (uint32_t i = 0; i < kSteps; ++i) {
+      float4& out = out_[i];
+      out = {out.x * decay.x, out.y * decay.y, out.z * decay.x, out.w * decay.y};
+      ptx::mma(out, ptx::load_transposed_fragments(values.granule(2 * i + lane_ / 8 % 2)), left, right);
+    }
+  }
+
+  /// Writes [heads][kResultFloats].
+  __device__ __forceinline__ void write(float* results, uint32_t heads) const {
+    const float2 total{lanes_sum<4>(total_.x), lanes_sum<4>(total_.y)};
+#pragma unroll
+    for (uint32_t side = 0; side < 2; ++side) {
+      const uint32_t head = 2 * (lane_ % 4) + side;
+      if (head >= heads) break;
+      float* const result = results + head * kResultFloats;
+#pragma unroll
+      for (uint32_t i = 0; i < kSteps; ++i) {
+        result[16 * i + lane_ / 4] = side == 0 ? out_[i].x : out_[i].y;
+        result[16 * i + lane_ / 4 + 8] = side == 0 ? out_[i].z : out_[i].w;
+      }
+      if (lane_ >= 4) continue;
+      *reinterpret_cast<float2*>(result + kHead) =
+          side == 0 ? float2{largest_.x, total.x} : float2{largest_.y, total.y};
+    }
+  }
+
+ private:
+  static constexpr uint32_t kSteps = kHead / 16;
+
+  __device__ static uint32_t clamp(uint32_t row, int32_t first, int32_t last) {
+    return min(max(static_cast<int32_t>(row), first), last - 1);
+  }
+
+  uint32_t lane_;
+  float scale_;  // to base 2
+  ptx::Fragments q_[kSteps / 2];
+  float4 out_[kSteps] = {};
+  float2 largest_{-INFINITY, -INFINITY};
+  float2 total_{};  // of this lane's keys only
+};
+
+/// Blocks of 16 positions go round the warps, the fresh keys last, and the warps' results are then merged.
+struct AttentionHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kAttention; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    if (uop.depth == 64) {
+      attend<64>(context, uop);
+    } else {
+      attend<128>(context, uop);
+    }
+  }
+
+ private:
+  template <uint32_t kHead, class Context>
+  __device__ __forceinline__ static void attend(Context& context, const ComputeFields& uop) {
+    using Warp = WarpAttention<kHead>;
+    constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / Warp::kBlockKeys;
+    const uint32_t heads = uop.cols / kHead;
+    const int32_t first = max(context.reg(uop.first), 0), last = max(context.reg(uop.last), 0);
+    const PageRange pages = pages_of(first, last, kPageRows);
+
+    Warp warp(context.view(uop.a), heads, uop.scalar, context.lane());
+#pragma unroll 1
+    for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
+      const Tile tile = context.next_tile();
+      const uint32_t row = (context.warp() - page * kPageBlocks) % Context::kWarps * Warp::kBlockKeys;
+      const auto start = static_cast<int32_t>(page * kPageRows + min(row, kPageRows - 1));
+      const int32_t from = first - start, to = last - start;
+      if (row < kPageRows && from < static_cast<int32_t>(Warp::kBlockKeys) && to > 0) {
+        Row values = tile.row(row + warp.value_row(from, to), kPageRows);
+        values.start += 2 * kHead / kLineBytes * values.line_stride;
+        warp.add(tile.row(row + warp.key_row(from, to), kPageRows), values, from, to);
+      }
+      context.release_tile();
+    }
+    if (context.warp() == ceil_div<uint32_t>(last, Warp::kBlockKeys) % Context::kWarps) {
+      const auto fresh = static_cast<int32_t>(uop.rows);
+      warp.add(context.view(uop.b).row(warp.key_row(0, fresh)),
+               context.view(uop.c).row(warp.value_row(0, fresh)), 0, fresh);
+    }
+
+    float* const results = context.view(uop.scratch).template as<float>();
+    warp.write(results + context.warp() * heads * Warp::kResultFloats, heads);
+    context.sync();
+    merge<kHead>(context, results, heads, context.view(uop.out));
+  }
+
+  template <uint32_t kHead, class Context>
+  __device__ __forceinline__ static void merge(Context& context, const float* results, uint32_t heads,
+                                               const View& out) {
+    constexpr uint32_t kResultFloats = WarpAttention<kHead>::kResultFloats;
+#pragma unroll 1
+    for (uint32_t col = 2 * context.thread(); col < heads * kHead; col += 2 * Context::kThreads) {
+      float2 scales[Context::kWarps],
+          parts[Context::kWarps];  // scales: the largest score and the sum of weights
+      float largest = -INFINITY;
+#pragma unroll
+      for (uint32_t warp = 0; warp < Context::kWarps; ++warp) {
+        const float* result = results + (warp * heads + col / kHead) * kResultFloats;
+        scales[warp] = *reinterpret_cast<const float2*>(result + kHead);
+        parts[warp] = *reinterpret_cast<const float2*>(result + col % kHead);
+        largest = fmaxf(largest, scales[warp].x);
+      }
+      float total = 0;
+      float2 sum{};
+#pragma unroll
+      for (uint32_t warp = 0; warp < Context::kWarps; ++warp) {
+        const float weight = exp2f(scales[warp].x - largest);
+        total += weight * scales[warp].y;
+        sum = {sum.x + weight * parts[warp].x, sum.y + weight * parts[warp].y};
+      }
+      out.as<uint32_t>()[col / 2] = ptx::pack(__fdividef(sum.x, total), __fdividef(sum.y, total));
+    }
+  }
+};
+
+}  // namespace headrace::ops

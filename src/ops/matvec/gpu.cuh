@@ -1,0 +1,164 @@
+#pragma once
+
+#include "isa/gpu_handler.cuh"
+
+namespace headrace::ops {
+
+/// A warp's lines of 8 rows, as *quads*: the four fragments of 32 columns that one instruction loads.
+///
+/// An mma takes a quad of x as it is loaded, as 16 rows by 16 columns: fragments 0 and 2 are its top rows,
+/// 1 and 3 its bottom rows. So one mma with the weights' fragments 0 and 2 is right in its top half, and
+/// one with 1 and 3 in its bottom half. The weights are loaded in that order, and no register is moved.
+template <uint32_t kWarps>
+class MatvecShare {
+ public:
+  static constexpr bool kAsX = false, kAsWeights = true;
+
+  /// Columns from `cols` on count as zero.
+  __device__ MatvecShare(uint32_t warp, uint32_t lane, uint32_t cols)
+      : first_col_(warp * kLineCols), lane_(lane), cols_(cols) {}
+
+  /// From a slot, all of which may be read. Each lane passes row lane % 8.
+  template <bool kWeights>
+  __device__ __forceinline__ void load(const Row& row) {
+    const uint32_t granule = first_col_ / 8 + fragment_at<kWeights>(lane_ / 8);
+    const std::byte* const starts[2] = {row.granule(granule), row.granule(granule + 4)};
+#pragma unroll
+    for (uint32_t i = 0; i < kQuads; ++i)
+      quads_[i] = ptx::load_fragments(starts[i % 2] + i / 2 * kWarps * row.line_stride);
+    clear_tail<kWeights>();
+  }
+
+  /// x, from a place that ends with the columns.
+  __device__ __forceinline__ void load_within(const Row& row) {
+#pragma unroll
+    for (uint32_t i = 0; i < kQuads; ++i) {
+      quads_[i] =
+          ptx::load_fragments(row.start + min(col_of(i) / 8 + lane_ / 8, (cols_ - 1) / 8) * kGranuleBytes);
+    }
+    clear_tail<kAsX>();
+  }
+
+  /// `sum` plus these rows times the weights' transpose, laid out as a fragment.
+  __device__ __forceinline__ float2 times(const MatvecShare& weights, float2 sum) const {
+    float4 top{sum.x, sum.y}, bottom{};
+#pragma unroll
+    for (uint32_t i = 0; i < kQuads; ++i) {
+      ptx::mma(top, quads_[i], weights.quads_[i].at[0], weights.quads_[i].at[1]);
+      ptx::mma(bottom, quads_[i], weights.quads_[i].at[2], weights.quads_[i].at[3]);
+    }
+    return {top.x + bottom.z, top.y + bottom.w};
+  }
+
+ private:
+  static constexpr uint32_t kLineCols = kLineBytes / 2, kQuadCols = 32;
+  static constexpr uint32_t kQuads = kMatvecTileCols / kQuadCols / kWarps;
+
+  template <bool kWeights>
+  __device__ static constexpr uint32_t fragment_at(uint32_t position) {
+    return kWeights ? position % 2 * 2 + position / 2 : position;
+  }
+
+  __device__ uint32_t col_of(uint32_t quad) const {
+    return first_col_ + quad / 2 * kWarps * kLineCols + quad % 2 * kQuadCols;
+  }
+
+  /// Both factors are cleared, since either may hold NaN there.
+  template <bool kWeights>
+  __device__ __forceinline__ void clear_tail() {
+    if (cols_ >= kMatvecTileCols) [[likely]] {
+      return;
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < kQuads; ++i) {
+#pragma unroll
+      for (uint32_t position = 0; position < 4; ++position) {
+        const uint32_t col = col_of(i) + 8 * fragment_at<kWeights>(position) + 2 * (lane_ % 4);
+        quads_[i].at[position] &= (col < cols_ ? 0xFFFFU : 0) | (col + 1 < cols_ ? 0xFFFF0000U : 0);
+      }
+    }
+  }
+
+  uint32_t first_col_, lane_, cols_;
+  ptx::Fragments quads_[kQuads] = {};
+};
+
+/// The warps split each tile by lines of 64 columns. A warp keeps its lines of x in registers for a whole
+/// column of tiles, so a tile costs one read of shared memory. Its sums wait in scratch, as
+/// [warp][tile of the block][row of x][row of the tile], until the block ends and they are added in order.
+struct MatvecHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kMatvec; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    float* const sums = context.view(uop.scratch).template as<float>();
+    float* const own_sums = sums + context.warp() * uop.block * uop.rows;
+
+    for (uint32_t done = 0; done < uop.cols; done += uop.block) {
+      const uint32_t outputs = min(uop.block, uop.cols - done);
+      if (done > 0) context.sync();
+      for (uint32_t col = 0; col < uop.depth; col += kMatvecTileCols) {
+        multiply_column(context, uop, col, ceil_div(outputs, kMatvecTileRows), own_sums);
+      }
+      context.sync();
+      add_up(context, uop, sums, done, outputs);
+    }
+  }
+
+ private:
+  template <class Context>
+  __device__ __forceinline__ static void multiply_column(Context& context, const ComputeFields& uop,
+                                                         uint32_t col, uint32_t tiles, float* own_sums) {
+    using Share = MatvecShare<Context::kWarps>;
+    const uint32_t lane = context.lane(), cols = uop.depth - col;
+
+    // Rows of x past the last need no mask: they only reach sums that are never stored.
+    const auto load_x = [&](uint32_t first_row) {
+      Share x(context.warp(), lane, cols);
+      if (uop.streamed != 0) {
+        x.template load<Share::kAsX>(context.next_tile().row(lane % 8, kMatvecTileRows));
+        context.release_tile();
+      } else {
+        x.load_within(context.view(uop.a.from(0, col)).row(min(first_row + lane % 8, uop.rows - 1)));
+      }
+      return x;
+    };
+    const Share top = load_x(0);
+    const Share bottom = uop.rows > 8 ? load_x(8) : Share(0, 0, 0);
+
+    const bool has_top = lane / 4 < uop.rows, has_bottom = lane / 4 + 8 < uop.rows;
+    float2* sum = reinterpret_cast<float2*>(own_sums) + lane;
+#pragma unroll 1
+    for (; tiles > 0; --tiles, sum += uop.rows * kMatvecTileRows / 2) {
+      const float2 earlier = col > 0 && has_top ? sum[0] : float2{};
+      Share weights(context.warp(), lane, cols);
+      weights.template load<Share::kAsWeights>(context.next_tile().row(lane % 8, kMatvecTileRows));
+      context.release_tile();
+
+      const float2 top_sum = top.times(weights, earlier);
+      if (has_top) sum[0] = top_sum;
+      if (uop.rows <= 8) continue;
+      const float2 bottom_sum = bottom.times(weights, col > 0 && has_bottom ? sum[kWarpSize] : float2{});
+      if (has_bottom) sum[kWarpSize] = bottom_sum;
+    }
+  }
+
+  template <class Context>
+  __device__ __forceinline__ static void add_up(Context& context, const ComputeFields& uop, const float* sums,
+                                                uint32_t first_output, uint32_t outputs) {
+    const View out = context.view(uop.out);
+    const Teams teams(Context::kThreads, uop.rows);
+    const uint32_t row = teams.team_of(context.thread());
+    if (row >= uop.rows) return;
+#pragma unroll 1
+    for (uint32_t output = teams.rank_of(context.thread()); output < outputs; output += teams.size()) {
+      const float* sum = sums + (output / 8 * uop.rows + row) * 8 + output % 8;
+      float total = 0;
+#pragma unroll
+      for (uint32_t warp = 0; warp < Context::kWarps; ++warp) total += sum[warp * uop.block * uop.rows];
+      out.set(row, first_output + output, total);
+    }
+  }
+};
+
+}  // namespace headrace::ops

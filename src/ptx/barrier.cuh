@@ -1,0 +1,68 @@
+// Barriers within a thread block.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+namespace headrace::ptx {
+
+constexpr uint32_t kWarpSize = 32;
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+/// threadIdx.x, as a value that the optimiser takes to be new each time.
+__device__ __forceinline__ uint32_t opaque_thread_id() {
+  uint32_t id = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  return id;
+}
+
+__device__ __forceinline__ uint32_t lane_id() { return threadIdx.x % kWarpSize; }
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// An mbarrier in shared memory. An arrival releases and a successful wait acquires, at block scope.
+class Mbarrier {
+ public:
+  __device__ void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
+  __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
+
+  /// Makes the current phase wait for copies of this many bytes too.
+  __device__ void expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  __device__ void arrive_and_expect(uint32_t bytes) {
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                         cuda::ptx::space_shared, &state_, bytes);
+  }
+
+  /// Whether the phase, which must be the current or the previous one, is complete. If it is not, the
+  /// hardware parks the thread until it is or a short time has passed.
+  __device__ bool try_wait(uint32_t phase) { return cuda::ptx::mbarrier_try_wait_parity(&state_, phase & 1); }
+  /// Likewise, without parking.
+  __device__ bool test(uint32_t phase) { return cuda::ptx::mbarrier_test_wait_parity(&state_, phase & 1); }
+
+ private:
+  uint64_t state_;
+};
+
+/// Joins `kThreads` threads at a named barrier.
+template <uint32_t kThreads>
+__device__ __forceinline__ void named_sync(uint32_t barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+/// Likewise, and tells each whether any of them passed true.
+template <uint32_t kThreads>
+__device__ __forceinline__ bool named_sync_any(uint32_t barrier, bool vote) {
+  uint32_t any = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(barrier), "n"(kThreads), "r"(static_cast<uint32_t>(vote))
+               : "memory");
+  return any != 0;
+}
+
+}  // namespace headrace::ptx

@@ -1,0 +1,59 @@
+// The copy engine. Its accesses are in the async proxy: they are ordered after ordinary ones only by a
+// proxy fence, and before them once their mbarrier has been seen to complete.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "ptx/barrier.cuh"
+
+namespace headrace::ptx {
+
+enum class CachePolicy : uint64_t {};
+
+/// Data that is read once should be the first to leave L2.
+__device__ __forceinline__ CachePolicy cache_policy(bool read_once) {
+  uint64_t policy = 0;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return static_cast<CachePolicy>(policy);
+}
+
+/// Addresses and size are multiples of 16.
+__device__ __forceinline__ void copy_bytes(void* to, const void* from, uint32_t bytes, Mbarrier& landed,
+                                           CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+/// Copies the box at (0, row, line) of a three-dimensional tensor map.
+__device__ __forceinline__ void copy_box(void* to, const void* map, uint32_t row, uint32_t line,
+                                         Mbarrier& landed, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(map), "r"(0), "r"(row), "r"(line), "r"(shared_address(&landed)), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+/// Orders later copies after the ordinary accesses to shared memory that this thread has acquired.
+__device__ __forceinline__ void fence_shared_for_copies() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+/// Likewise for global memory.
+__device__ __forceinline__ void fence_global_for_copies() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+}
+
+}  // namespace headrace::ptx

@@ -1,0 +1,3 @@
+headrace_library(cuda
+  SOURCES buffer.cpp device.cpp driver.cpp executable.cpp image.cpp interpreter.cu service_kernels.cu
+  LINKS headrace_runtime_common CUDA::cudart_static)

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/cuda/driver.h"
+
+namespace headrace::gpu {
+
+class CudaBuffer final : public Buffer {
+ public:
+  CudaBuffer(Card& card, const Layout& layout, Residence residence)
+      : Buffer(layout), card_(card), residence_(residence), memory_(card, layout.bytes(), residence) {}
+
+  void write(uint64_t first_row, std::span<const std::byte> data) override;
+  void read(uint64_t first_row, std::span<std::byte> data) override;
+  void fill_random(uint64_t seed, float mean, float deviation) override;
+
+  const Card& card() const { return card_; }
+  std::byte* data() const { return memory_.get(); }
+
+ private:
+  size_t row_bytes() const { return size_t{layout().cols} * bytes_of(layout().dtype); }
+  size_t count_rows(uint64_t first_row, size_t bytes) const;
+  void copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t rows) const;
+
+  Card& card_;
+  Residence residence_;
+  Allocation memory_;
+};
+
+}  // namespace headrace::gpu

@@ -1,0 +1,85 @@
+#include "runtime/cuda/device.h"
+
+#include <algorithm>
+#include <array>
+
+#include "isa/require.h"
+#include "runtime/bindings.h"
+#include "runtime/cuda/buffer.h"
+#include "runtime/cuda/executable.h"
+#include "runtime/cuda/service_kernels.h"
+
+namespace headrace {
+namespace gpu {
+namespace {
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int ordinal) : card_(ordinal) {}
+
+  std::string id() const override { return fmt::format("cuda:{}", card_.ordinal()); }
+  std::string name() const override { return static_cast<const char*>(card_.properties().name); }
+  Machine machine() const override { return card_.machine(); }
+  uint64_t free_bytes() const override { return card_.free_bytes(); }
+  uint64_t allocated_bytes() const override { return card_.allocated_bytes(); }
+
+  std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) override {
+    return std::make_shared<CudaBuffer>(card_, layout, residence);
+  }
+
+  std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
+                                   const LoadOptions& options) override {
+    check_loadable(program, bindings, machine());
+    require(program.cores.size() <= machine().cores, "the program has {} cores, but {} ({}) has {} SMs",
+            program.cores.size(), id(), name(), machine().cores);
+    return std::make_unique<CudaExecutable>(card_, program, bindings, options);
+  }
+
+  double measure_read_ceiling() override {
+    // Far more than L2 holds, and random, since the card reads zeros faster.
+    constexpr uint64_t kWantedBytes = uint64_t{8} << 30;
+    const uint32_t cores = machine().cores;
+    const auto tiles = static_cast<uint32_t>(std::min(kWantedBytes, free_bytes() / 2) / kTileBytes / cores);
+    CudaBuffer data(card_, {.rows = tiles * cores, .cols = kTileBytes / 2}, Residence::kDevice);
+    data.fill_random(1, 0, 1);
+
+    const Event begin = make_event(cudaEventDefault), end = make_event(cudaEventDefault);
+    std::array<float, 7> times_ms{};
+    for (float& ms : times_ms) {
+      check(cudaEventRecord(begin.get(), card_.stream()), "to time a read");
+      check(launch_read(data.data(), cores, tiles, card_.stream()), "to time a read");
+      check(cudaEventRecord(end.get(), card_.stream()), "to time a read");
+      card_.synchronize();
+      check(cudaEventElapsedTime(&ms, begin.get(), end.get()), "to time a read");
+    }
+    std::ranges::sort(times_ms);
+    return static_cast<double>(data.layout().bytes()) / times_ms[times_ms.size() / 2] * 1e3;
+  }
+
+ private:
+  Card card_;
+};
+
+}  // namespace
+}  // namespace gpu
+
+int count_cuda_devices() {
+  int driver = 0, count = 0;
+  cudaDriverGetVersion(&driver);
+  require(driver != 0, "no NVIDIA driver is installed");
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  require(status != cudaErrorInsufficientDriver,
+          "the NVIDIA driver supports CUDA {}.{}, and this build needs CUDA {}", driver / 1000,
+          driver % 1000 / 10, CUDART_VERSION / 1000);
+  require(status == cudaSuccess, "CUDA found no usable card: {}", cudaGetErrorString(status));
+  return count;
+}
+
+std::unique_ptr<Device> open_cuda_device(int ordinal) {
+  const int count = count_cuda_devices();
+  require(ordinal >= 0 && ordinal < count, "there is no cuda:{}; the last card is cuda:{}", ordinal,
+          count - 1);
+  return std::make_unique<gpu::CudaDevice>(ordinal);
+}
+
+}  // namespace headrace

@@ -1,0 +1,78 @@
+#include "runtime/cuda/driver.h"
+
+#include <algorithm>
+
+#include "isa/require.h"
+
+namespace headrace::gpu {
+
+Event make_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "to create an event");
+  return Event(event);
+}
+
+Card::Card(int ordinal) : ordinal_(ordinal) {
+  check(cudaGetDeviceProperties(&properties_, ordinal), "to describe the card");
+  require(properties_.major == 9 && properties_.minor == 0,
+          "cuda:{} is {}, of compute capability {}.{}; a Hopper card (9.0) is needed", ordinal,
+          static_cast<const char*>(properties_.name), properties_.major, properties_.minor);
+  const cudaError_t status = cudaSetDevice(ordinal);
+  require(status == cudaSuccess, "cuda:{} cannot be used: {}", ordinal, cudaGetErrorString(status));
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "to create a stream");
+  stream_.reset(stream);
+}
+
+cudaStream_t Card::stream() const {
+  check(cudaSetDevice(ordinal_), "to select the card");
+  return stream_.get();
+}
+
+uint64_t Card::free_bytes() const {
+  size_t free = 0, total = 0;
+  stream();
+  check(cudaMemGetInfo(&free, &total), "to measure free memory");
+  return free;
+}
+
+Allocation::Allocation(Card& card, uint64_t bytes, Residence residence)
+    : data_(nullptr, {&card, std::max<uint64_t>(bytes, 1), residence}) {
+  const uint64_t size = data_.get_deleter().bytes;
+  const bool on_device = residence == Residence::kDevice;
+  void* data = nullptr;
+  card.stream();
+  const cudaError_t status =
+      on_device ? cudaMalloc(&data, size) : cudaHostAlloc(&data, size, cudaHostAllocMapped);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    require(on_device, "the host has no room to pin {} bytes", size);
+    refuse("cuda:{} has no room for {} bytes: {} are free", card.ordinal(), size, card.free_bytes());
+  }
+  check(status, "to allocate memory");
+  data_.reset(data);
+  if (on_device) {
+    card.allocated_bytes_ += size;
+    fill(0);
+  } else {
+    std::fill_n(get(), size, std::byte{0});
+  }
+}
+
+void Allocation::fill(uint8_t byte) const {
+  const Release& owner = data_.get_deleter();
+  check(cudaMemsetAsync(data_.get(), byte, owner.bytes, owner.card->stream()), "to fill memory");
+}
+
+void Allocation::Release::operator()(void* data) const {
+  // Both calls wait for the work that may still use the memory.
+  cudaSetDevice(card->ordinal());
+  if (residence == Residence::kDevice) {
+    card->allocated_bytes_ -= bytes;
+    cudaFree(data);
+  } else {
+    cudaFreeHost(data);
+  }
+}
+
+}  // namespace headrace::gpu

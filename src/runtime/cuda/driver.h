@@ -1,0 +1,94 @@
+// Owning wrappers for the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <fmt/format.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <type_traits>
+
+#include "headrace/error.h"
+#include "runtime/device.h"
+
+namespace headrace::gpu {
+
+inline void check(cudaError_t status, std::string_view doing) {
+  if (status != cudaSuccess)
+    throw DeviceError(fmt::format("CUDA failed {}: {}", doing, cudaGetErrorString(status)));
+}
+
+template <auto kDestroy>
+struct Destroyer {
+  void operator()(auto* handle) const { kDestroy(handle); }
+};
+using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Destroyer<cudaStreamDestroy>>;
+using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroyer<cudaEventDestroy>>;
+
+Event make_event(unsigned flags);
+
+/// One card, and the one stream on which all our work for it is ordered.
+class Card {
+ public:
+  explicit Card(int ordinal);
+
+  /// Makes this the calling thread's card, which every call on its stream needs.
+  cudaStream_t stream() const;
+  void synchronize() const { check(cudaStreamSynchronize(stream()), "while running"); }
+
+  int ordinal() const { return ordinal_; }
+  const cudaDeviceProp& properties() const { return properties_; }
+  Machine machine() const {
+    return Machine::hopper(properties_.multiProcessorCount, properties_.sharedMemPerBlockOptin);
+  }
+  uint64_t free_bytes() const;
+  uint64_t allocated_bytes() const { return allocated_bytes_; }
+
+ private:
+  friend class Allocation;
+
+  int ordinal_;
+  cudaDeviceProp properties_{};
+  Stream stream_;
+  uint64_t allocated_bytes_ = 0;
+};
+
+/// Memory that the card can address. Host memory is mapped at the same address on both sides.
+class Allocation {
+ public:
+  /// Zeroed. Throws InputError if there is no room.
+  Allocation(Card& card, uint64_t bytes, Residence residence);
+
+  /// A copy on the device.
+  template <class T>
+  Allocation(Card& card, std::span<const T> items)
+      : Allocation(card, items.size_bytes(), Residence::kDevice) {
+    check(
+        cudaMemcpyAsync(data_.get(), items.data(), items.size_bytes(), cudaMemcpyHostToDevice, card.stream()),
+        "to upload a program");
+  }
+
+  template <class T = std::byte>
+  T* get() const {
+    return static_cast<T*>(data_.get());
+  }
+
+  /// In the stream's order.
+  void fill(uint8_t byte) const;
+
+ private:
+  struct Release {
+    Card* card;
+    uint64_t bytes;
+    Residence residence;
+
+    void operator()(void* data) const;
+  };
+
+  std::unique_ptr<void, Release> data_;
+};
+
+}  // namespace headrace::gpu

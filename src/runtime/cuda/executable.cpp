@@ -1,0 +1,121 @@
+#include "runtime/cuda/executable.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "isa/require.h"
+
+namespace headrace::gpu {
+namespace {
+
+/// At the card's highest clock, so that a deadline never comes early.
+uint32_t periods_in(std::chrono::milliseconds time, const Card& card) {
+  int cycles_per_ms = 0;
+  check(cudaDeviceGetAttribute(&cycles_per_ms, cudaDevAttrClockRate, card.ordinal()),
+        "to read the clock rate");
+  const double periods = static_cast<double>(time.count()) * cycles_per_ms / kCheckCycles;
+  return static_cast<uint32_t>(std::clamp<double>(periods, 1, UINT32_MAX - 1));
+}
+
+}  // namespace
+
+CudaExecutable::CudaExecutable(Card& card, const Program& program, const Bindings& bindings,
+                               const LoadOptions& options)
+    : card_(card),
+      program_(program),
+      image_(card, program, bindings),
+      status_(card, sizeof(DeviceStatus), Residence::kDevice),
+      host_(card, sizeof(HostStatus), Residence::kHost),
+      records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
+      last_launch_(make_event(cudaEventDisableTiming)),
+      kernel_(interpreter_kernel(program.streams)),
+      shared_bytes_(kRuntimeBytes + program.slots * program.slot_bytes + program.arena_bytes),
+      deadline_periods_(periods_in(options.deadline, card)) {
+  // This also loads the kernel, which could otherwise wait for the device at the first launch.
+  check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(card.properties().sharedMemPerBlockOptin)),
+        "to load the interpreter");
+}
+
+CudaExecutable::~CudaExecutable() {
+  std::atomic_ref(host().cancel).store(1);
+  cudaEventSynchronize(last_launch_.get());
+}
+
+void CudaExecutable::launch(uint32_t steps) {
+  Launch launch = image_.launch();
+  launch.status = status_.get<DeviceStatus>();
+  launch.host = &host();
+  launch.records = records_.get<UnitRecord>();
+  launch.deadline_periods = deadline_periods_;
+  launch.first_step = static_cast<uint32_t>(launched_);
+  launch.steps = steps;
+
+  // Only a cooperative launch promises that all cores are resident together.
+  void* argument = &launch;
+  check(cudaLaunchCooperativeKernel(kernel_, program_.cores.size(), kBlockThreads, &argument, shared_bytes_,
+                                    card_.stream()),
+        "to launch the interpreter");
+  check(cudaEventRecord(last_launch_.get(), card_.stream()), "to record a launch");
+  launched_ += steps;
+}
+
+bool CudaExecutable::has_closed(uint64_t steps) const {
+  const uint32_t open =
+      static_cast<uint32_t>(launched_) - std::atomic_ref(host().closed_steps).load(std::memory_order_acquire);
+  return launched_ - open >= steps;
+}
+
+bool CudaExecutable::is_idle() const {
+  const cudaError_t status = cudaEventQuery(last_launch_.get());
+  if (status == cudaErrorNotReady) return false;
+  check(status, "while running");
+  return true;
+}
+
+bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
+  ensure(steps <= launched_, "only launched steps are waited for");
+  const auto end = std::chrono::steady_clock::now() + patience;
+  while (true) {
+    // The last step counts only once the kernel has left, since a unit that stores nothing may yet fail.
+    if (steps < launched_ && has_closed(steps)) return true;
+    if (is_idle()) {
+      const bool failed = std::atomic_ref(host().ended_early).load() != 0;
+      if (!failed || (steps < launched_ && has_closed(steps))) return true;
+      throw DeviceError(wind_down());
+    }
+    if (std::chrono::steady_clock::now() >= end) return false;
+    std::this_thread::yield();
+  }
+}
+
+std::string CudaExecutable::cancel() {
+  std::atomic_ref(host().cancel).store(1);
+  return wind_down();
+}
+
+std::string CudaExecutable::wind_down() {
+  check(cudaEventSynchronize(last_launch_.get()), "while running");
+  std::string report;
+  if (host().ended_early != 0) {
+    DeviceStatus status{};
+    std::vector<UnitRecord> records(program_.cores.size() * kUnitsPerCore);
+    check(cudaMemcpyAsync(&status, status_.get(), sizeof status, cudaMemcpyDeviceToHost, card_.stream()),
+          "to read a report");
+    check(cudaMemcpyAsync(records.data(), records_.get(), records.size() * sizeof(UnitRecord),
+                          cudaMemcpyDeviceToHost, card_.stream()),
+          "to read a report");
+    card_.synchronize();
+    report = describe(program_, static_cast<Ending>(status.ending), records);
+  }
+  image_.reset();
+  status_.fill(0);
+  records_.fill(0);
+  host() = {};
+  launched_ = 0;
+  return report;
+}
+
+}  // namespace headrace::gpu

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "runtime/cuda/image.h"
+
+namespace headrace::gpu {
+
+/// Launches the interpreter, and follows its progress through mapped memory.
+class CudaExecutable final : public Executable {
+ public:
+  CudaExecutable(Card& card, const Program& program, const Bindings& bindings, const LoadOptions& options);
+  ~CudaExecutable() override;
+
+  void launch(uint32_t steps) override;
+  uint64_t launched() const override { return launched_; }
+  bool wait(uint64_t steps, std::chrono::milliseconds patience) override;
+  std::string cancel() override;
+
+ private:
+  HostStatus& host() const { return *host_.get<HostStatus>(); }
+  bool has_closed(uint64_t steps) const;
+  bool is_idle() const;
+  /// Waits for the launches to leave, resets, and returns their report if they ended early.
+  std::string wind_down();
+
+  Card& card_;
+  Program program_;
+  Image image_;
+  Allocation status_, host_, records_;
+  Event last_launch_;
+  const void* kernel_;
+  uint32_t shared_bytes_;
+  uint32_t deadline_periods_;
+  uint64_t launched_ = 0;
+};
+
+}  // namespace headrace::gpu

@@ -1,0 +1,124 @@
+#include "runtime/cuda/image.h"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <bit>
+
+#include "isa/require.h"
+#include "runtime/cuda/buffer.h"
+
+namespace headrace::gpu {
+namespace {
+
+/// Describes a tensor as (byte of a line, row, line), so that one copy brings many lines of a few rows.
+TensorMap encode_map(std::byte* data, const TensorDecl& tensor) {
+  // Fetched from the driver at run time, so that the library loads where there is none.
+  static const auto kEncode = [] {
+    void* entry = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
+          "to find tensor maps");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
+  }();
+
+  const Layout& layout = tensor.layout;
+  const std::array<cuuint64_t, 3> sizes{kLineBytes, layout.total_rows(), layout.pitch() / kLineBytes};
+  const std::array<cuuint64_t, 2> strides{layout.pitch(), kLineBytes};
+  const std::array<cuuint32_t, 3> box{kLineBytes, tensor.tile.rows,
+                                      tensor.tile.cols * bytes_of(layout.dtype) / kLineBytes};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  CUtensorMap map;
+  // Promoting requests to whole L2 lines slows a stream of such tiles by several percent.
+  const CUresult result =
+      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, data, sizes.data(), strides.data(), box.data(),
+              steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw DeviceError(
+        fmt::format("CUDA refused a tensor map for `{}` (error {})", tensor.name, static_cast<int>(result)));
+  }
+  return std::bit_cast<TensorMap>(map);
+}
+
+uint64_t counter_bytes(const Program& program) {
+  uint64_t counters = 0;
+  for (const Dependency& dependency : program.dependencies) counters += dependency.planes;
+  return counters * kCounterStride * sizeof(uint32_t);
+}
+
+}  // namespace
+
+Image::Image(Card& card, const Program& program, const Bindings& bindings)
+    : card_(card), counters_(card, counter_bytes(program), Residence::kDevice) {
+  launch_.slots = program.slots;
+  launch_.slot_bytes = program.slot_bytes;
+  launch_.in_flight_bytes = program.in_flight_bytes;
+  link_tensors(program, bindings);
+  link_dependencies(program);
+  link_code(program);
+  reset();
+}
+
+void Image::reset() const {
+  static_assert(kUnwritten == 0xFFFFFFFF);
+  counters_.fill(0);
+  for (const Allocation& handoff : handoffs_) handoff.fill(0xFF);
+}
+
+std::byte* Image::storage_for(const TensorDecl& tensor, const Bindings& bindings) {
+  if (tensor.role == Role::kScratch || tensor.role == Role::kHandoff) {
+    auto& list = tensor.role == Role::kHandoff ? handoffs_ : owned_;
+    return list.emplace_back(card_, tensor.layout.bytes(), Residence::kDevice).get();
+  }
+  const auto* buffer = dynamic_cast<const CudaBuffer*>(bound_.emplace_back(bindings.at(tensor.name)).get());
+  require(buffer != nullptr && &buffer->card() == &card_, "the buffer for `{}` is on another device",
+          tensor.name);
+  return buffer->data();
+}
+
+void Image::link_tensors(const Program& program, const Bindings& bindings) {
+  const std::vector<bool> stored = stored_tensors(program);
+  std::vector<LinkedTensor> tensors;
+  std::vector<TensorMap> maps;
+  for (const TensorDecl& tensor : program.tensors) {
+    std::byte* const data = storage_for(tensor, bindings);
+    tensors.push_back({.data = data,
+                       .layout = tensor.layout,
+                       .tile = tensor.tile,
+                       .pitch = tensor.layout.pitch(),
+                       .stored = stored[tensors.size()],
+                       .read_once = tensor.role == Role::kInput});
+    maps.push_back(tensor.tile == TileShape{} ? TensorMap{} : encode_map(data, tensor));
+  }
+  launch_.tensors = upload(tensors);
+  launch_.maps = upload(maps);
+  launch_.tensor_count = tensors.size();
+}
+
+void Image::link_dependencies(const Program& program) {
+  std::vector<LinkedDependency> dependencies;
+  auto* next = counters_.get<uint32_t>();
+  for (const Dependency& dependency : program.dependencies) {
+    dependencies.push_back({next, dependency.signals});
+    next += size_t{dependency.planes} * kCounterStride;
+  }
+  launch_.dependencies = upload(dependencies);
+  launch_.dependency_count = dependencies.size();
+}
+
+void Image::link_code(const Program& program) {
+  std::vector<Uop> code;
+  std::vector<CoreCode> cores;
+  for (const CoreProgram& core : program.cores) {
+    CoreCode& linked = cores.emplace_back(CoreCode{.first = static_cast<uint32_t>(code.size())});
+    for (uint32_t i = 0; i <= program.streams; ++i) {
+      const std::vector<Uop>& stream = i == 0 ? core.memory : core.compute[i - 1];
+      linked.sizes[i] = stream.size();
+      code.insert(code.end(), stream.begin(), stream.end());
+    }
+  }
+  launch_.code = upload(code);
+  launch_.cores = upload(cores);
+}
+
+}  // namespace headrace::gpu

@@ -1,0 +1,76 @@
+// What the host hands to the kernel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "isa/layout.h"
+#include "isa/uop.h"
+#include "runtime/report.h"
+
+namespace headrace::gpu {
+
+struct alignas(16) LinkedTensor {
+  std::byte* data;
+  Layout layout;
+  TileShape tile;
+  uint32_t pitch;
+  bool stored;     // by this program, so its readers wait for the previous step
+  bool read_once;  // in a step, so not worth keeping in L2
+};
+
+struct alignas(16) LinkedDependency {
+  uint32_t* counters;  // kCounterStride words apart
+  uint32_t signals;
+};
+
+/// Each counter has a cache line to itself, so that its pollers delay nobody else.
+constexpr uint32_t kCounterStride = kLineBytes / 4;
+
+struct alignas(64) TensorMap {
+  std::byte opaque[128];
+};
+
+/// A core's streams lie end to end in the code: the memory stream, then each compute stream.
+struct CoreCode {
+  uint32_t first;
+  uint32_t sizes[1 + kMaxStreams];
+};
+
+/// In device memory. Step numbers and counts wrap.
+struct DeviceStatus {
+  alignas(kLineBytes) uint32_t closings;  // by every store unit in every step so far
+  alignas(kLineBytes) uint32_t ending;    // an Ending
+};
+
+/// In mapped host memory.
+struct HostStatus {
+  alignas(kLineBytes) uint32_t closed_steps;  // written by the device
+  uint32_t ended_early;                       // likewise
+  alignas(kLineBytes) uint32_t cancel;        // written by the host
+};
+
+/// A waiting warp looks this often whether the launch has ended. A healthy wait seldom lasts the 0.2 ms.
+constexpr uint32_t kCheckCycles = 400'000;
+
+struct Launch {
+  const LinkedTensor* tensors;
+  const LinkedDependency* dependencies;
+  const TensorMap* maps;  // one for each tensor
+  const Uop* code;
+  const CoreCode* cores;
+  DeviceStatus* status;
+  HostStatus* host;
+  UnitRecord* records;
+  uint32_t deadline_periods;  // of kCheckCycles
+  uint32_t tensor_count, dependency_count;
+  uint32_t slots, slot_bytes, in_flight_bytes;
+  uint32_t first_step, steps;
+};
+
+constexpr uint32_t kBlockThreads = (kComputeWarps + 1 + kLoadUnits + kMaxStreams) * 32;
+
+/// The interpreter for programs of this many streams, to be launched with a Launch.
+const void* interpreter_kernel(uint32_t streams);
+
+}  // namespace headrace::gpu
