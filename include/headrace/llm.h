@@ -28,8 +28,8 @@ struct LLMOptions {
   uint32_t max_context = 0;     // tokens, prompt and output together; 0: as many as fit
   uint64_t kv_memory = 0;       // the most bytes for the KV cache; 0: a share of what is free
   bool random_weights = false;  // read no weights, and make them up on the device
-  /// Called on the calling thread at least every 50 ms while weights load or tokens are computed. If it
-  /// returns true, the work is cancelled and Interrupted is thrown.
+  /// Called on the calling thread: at least every 50 ms while tokens are computed, and between pieces of
+  /// work while the model loads. If it returns true, the work is cancelled and Interrupted is thrown.
   std::function<bool()> interrupted;
 };
 

@@ -8,3 +8,4 @@ headrace_library(llm
   SOURCES architecture.cpp capacity.cpp decode.cpp inspect.cpp llm.cpp model.cpp pages.cpp pipeline.cpp
           prefill.cpp session.cpp
   LINKS headrace_checkpoint headrace_ops headrace_compiler headrace_runtime)
+target_compile_features(headrace_llm PUBLIC cxx_std_20)

@@ -27,7 +27,7 @@ def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 def hashes(name: str, count: int) -> NDArray[np.uint64]:
     key = np.zeros(1, np.uint64)
     for byte in name.encode():
-        key = mix(key + np.uint64(byte))
+        key = mix(key + np.full(1, byte, np.uint64))
     return mix(key + np.arange(count, dtype=np.uint64))
 
 
@@ -51,7 +51,8 @@ def weight(name: str, shape: torch.Size, large_biases: bool) -> torch.Tensor:
 
 def logits(folder: Path, tokens: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     config = AutoConfig.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+    model.eval()
     large_biases = getattr(config, "test_large_biases", False)
     with torch.no_grad():
         for name, parameter in model.named_parameters():

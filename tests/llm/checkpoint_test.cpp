@@ -41,8 +41,7 @@ void expect_weights(const Checkpoint& checkpoint, const TestTensors& tensors) {
   }
 }
 
-class Files : public testing::Test {
- protected:
+struct Files : testing::Test {
   /// Moves the weights into two shards and an index, and leaves other files about that must not be read.
   void shard() {
     TestTensors shards[2];
