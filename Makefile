@@ -70,7 +70,7 @@ WITHOUT_PACKAGE := $(addprefix --config-settings=,wheel.cmake=false wheel.py-api
 $(VENV)/venv.stamp: pyproject.toml
 	@scripts/make-venv $(VENV) 10
 	@echo "Installing with pip, into $(VENV): nanobind and the dependencies in pyproject.toml"
-	@$(PIP) install --quiet nanobind
+	@$(PIP) install --quiet 'nanobind>=3,<4'
 	@$(PIP) install --quiet $(WITHOUT_PACKAGE) .
 	@touch $@
 
