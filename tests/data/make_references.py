@@ -27,8 +27,8 @@ def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 def hashes(name: str, count: int) -> NDArray[np.uint64]:
     key = np.zeros(1, np.uint64)
     for byte in name.encode():
-        key = mix(key + np.full(1, byte, np.uint64))
-    return mix(key + np.arange(count, dtype=np.uint64))
+        key = mix(key + np.uint64(byte))
+    return mix(np.add(key, np.arange(count, dtype=np.uint64)))
 
 
 def weight(name: str, shape: torch.Size, large_biases: bool) -> torch.Tensor:
