@@ -11,6 +11,7 @@
 #include <string>
 
 #include "isa/program.h"
+#include "runtime/trace.h"
 
 namespace headrace {
 
@@ -78,6 +79,10 @@ class Executable {
   /// each unit was waiting for, which is empty if nothing was running.
   virtual std::string cancel() = 0;
 
+  /// Waits for the queued launches, and returns the latest step that closed, even if a reset followed it.
+  /// Needs LoadOptions::trace_events.
+  virtual StepTrace trace() { return {}; }
+
   /// Runs `steps` more steps to their end.
   void run(uint32_t steps) {
     launch(steps);
@@ -89,6 +94,8 @@ class Executable {
 struct LoadOptions {
   /// A unit that waits longer than this for one thing ends the launch.
   std::chrono::milliseconds deadline = std::chrono::seconds(20);
+  /// If not zero, each unit records up to this many events in every step.
+  uint32_t trace_events = 0;
 };
 
 class Device {

@@ -1,3 +1,3 @@
 headrace_library(cuda
-  SOURCES buffer.cpp device.cpp driver.cpp executable.cpp image.cpp interpreter.cu service_kernels.cu
+  SOURCES buffer.cpp device.cpp driver.cpp executable.cpp image.cpp interpreter.cu service_kernels.cu trace_ring.cpp
   LINKS headrace_runtime_common CUDA::cudart_static)

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "runtime/cuda/sequencer.cuh"
+#include "runtime/cuda/tracer.cuh"
 
 namespace headrace::gpu {
 
@@ -18,7 +19,8 @@ class ComputeStream {
       : core_(core),
         stream_(stream),
         queues_(local_memory().queues.streams[stream]),
-        watch_(core.launch, kFirstComputeUnit + stream) {}
+        watch_(core.launch, kFirstComputeUnit + stream),
+        tracer_(core.launch, kFirstComputeUnit + stream, threadIdx.x % kThreads == kThreads - 1) {}
 
   __device__ __forceinline__ void run(const Uop* code, uint32_t size) {
     sequence(core_, code, size, registers_, watch_, *this);
@@ -26,20 +28,24 @@ class ComputeStream {
 
   // For the sequencer.
 
-  __device__ __forceinline__ bool issue(uint32_t /*step*/, uint32_t /*pc*/, const Uop& uop) {
+  __device__ __forceinline__ bool issue(uint32_t step, uint32_t pc, const Uop& uop) {
     // Otherwise every handler's per-lane addresses are lifted out of the interpreter's loop, and spilled.
     thread_ = ptx::opaque_thread_id();
+    tracer_.issue(step, pc);
+    const uint32_t first_entry = entry_;
 #pragma unroll 1
     for (uint32_t i = 0; i < uop.recv; ++i) {
       await_entry();
       release_tile();
     }
+    tracer_.ready();
     ((Handlers::handles(uop.opcode) && (Handlers::run(*this, uop.opcode, uop.compute), true)) || ...);
 
     // A warp that has stopped goes on to here, so that none is left alone at a handler's barrier.
     if (all_agree_to_stop(watch_.stopped())) return false;
     tokens_ += uop.send;
     if (uop.send != 0 && thread() == 0) queues_.tokens.raise_to(tokens_);
+    tracer_.finish({.entries = entry_ - first_entry});
     return true;
   }
 
@@ -60,7 +66,9 @@ class ComputeStream {
   }
 
   __device__ __forceinline__ Tile next_tile() {
+    const uint32_t since = tracer_.now();
     await_entry();
+    tracer_.stalled(since);
     return {slot_memory() + queues_.slot_offsets[entry_ % kQueueEntries]};
   }
 
@@ -82,6 +90,7 @@ class ComputeStream {
   uint32_t stream_;
   StreamQueues& queues_;
   Watch watch_;
+  Tracer tracer_;
   WarpRegisters registers_;
   uint32_t thread_ = 0, entry_ = 0, tokens_ = 0;
 };

@@ -6,6 +6,7 @@
 
 #include "isa/address.h"
 #include "runtime/cuda/sequencer.cuh"
+#include "runtime/cuda/tracer.cuh"
 
 namespace headrace::gpu {
 
@@ -78,7 +79,10 @@ template <uint32_t kStreams>
 class ControlUnit {
  public:
   __device__ explicit ControlUnit(const Core& core)
-      : core_(core), watch_(core.launch, kControlUnit), allocator_(core.launch) {}
+      : core_(core),
+        watch_(core.launch, kControlUnit),
+        tracer_(core.launch, kControlUnit, lane_id() == 0),
+        allocator_(core.launch) {}
 
   __device__ __forceinline__ void run(uint32_t size) {
     sequence(core_, core_.code, size, registers_, watch_, *this);
@@ -87,6 +91,7 @@ class ControlUnit {
   }
 
   __device__ __forceinline__ bool issue(uint32_t step, uint32_t pc, const Uop& uop) {
+    tracer_.issue(step, pc);
     const MemoryFields& fields = uop.memory;
     const LinkedTensor& tensor = core_.tensors[fields.tensor];
     const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers_);
@@ -118,10 +123,12 @@ class ControlUnit {
 
     // The request goes first: its unit starts on each tile as soon as that has a slot.
     if (!send(unit, request)) return false;
+    tracer_.ready();
 #pragma unroll 1
     for (uint32_t i = 0; i < request.entries; ++i) {
       if (!allocator_.allocate(stream, takes_slots(uop.opcode), watch_)) return false;
     }
+    tracer_.finish(request);
     return true;
   }
 
@@ -149,6 +156,7 @@ class ControlUnit {
 
   const Core& core_;
   Watch watch_;
+  Tracer tracer_;
   Allocator<kStreams> allocator_;
   WarpRegisters registers_;
   WarpRegisters sent_;             // requests, by unit

@@ -33,6 +33,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       kernel_(interpreter_kernel(program.streams)),
       shared_bytes_(kRuntimeBytes + program.slots * program.slot_bytes + program.arena_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
+  if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
   // This also loads the kernel, which could otherwise wait for the device at the first launch.
   check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(card.properties().sharedMemPerBlockOptin)),
@@ -52,6 +53,7 @@ void CudaExecutable::launch(uint32_t steps) {
   launch.deadline_periods = deadline_periods_;
   launch.first_step = static_cast<uint32_t>(launched_);
   launch.steps = steps;
+  if (trace_ring_) trace_ring_->attach(launch);
 
   // Only a cooperative launch promises that all cores are resident together.
   void* argument = &launch;
@@ -62,10 +64,10 @@ void CudaExecutable::launch(uint32_t steps) {
   launched_ += steps;
 }
 
-bool CudaExecutable::has_closed(uint64_t steps) const {
+uint64_t CudaExecutable::closed() const {
   const uint32_t open =
       static_cast<uint32_t>(launched_) - std::atomic_ref(host().closed_steps).load(std::memory_order_acquire);
-  return launched_ - open >= steps;
+  return launched_ - open;
 }
 
 bool CudaExecutable::is_idle() const {
@@ -80,10 +82,10 @@ bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
   const auto end = std::chrono::steady_clock::now() + patience;
   while (true) {
     // The last step counts only once the kernel has left, since a unit that stores nothing may yet fail.
-    if (steps < launched_ && has_closed(steps)) return true;
+    if (steps < launched_ && closed() >= steps) return true;
     if (is_idle()) {
       const bool failed = std::atomic_ref(host().ended_early).load() != 0;
-      if (!failed || (steps < launched_ && has_closed(steps))) return true;
+      if (!failed || (steps < launched_ && closed() >= steps)) return true;
       throw DeviceError(wind_down());
     }
     if (std::chrono::steady_clock::now() >= end) return false;
@@ -94,6 +96,12 @@ bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
 std::string CudaExecutable::cancel() {
   std::atomic_ref(host().cancel).store(1);
   return wind_down();
+}
+
+StepTrace CudaExecutable::trace() {
+  card_.synchronize();
+  if (trace_ring_ && closed() > 0) latest_trace_ = trace_ring_->read(closed() - 1);
+  return latest_trace_;
 }
 
 std::string CudaExecutable::wind_down() {
@@ -109,6 +117,10 @@ std::string CudaExecutable::wind_down() {
           "to read a report");
     card_.synchronize();
     report = describe(program_, static_cast<Ending>(status.ending), records);
+  }
+  if (trace_ring_) {
+    trace();
+    trace_ring_->clear();
   }
   image_.reset();
   status_.fill(0);

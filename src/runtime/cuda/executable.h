@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "runtime/cuda/image.h"
+#include "runtime/cuda/trace_ring.h"
 
 namespace headrace::gpu {
 
@@ -14,10 +17,11 @@ class CudaExecutable final : public Executable {
   uint64_t launched() const override { return launched_; }
   bool wait(uint64_t steps, std::chrono::milliseconds patience) override;
   std::string cancel() override;
+  StepTrace trace() override;
 
  private:
   HostStatus& host() const { return *host_.get<HostStatus>(); }
-  bool has_closed(uint64_t steps) const;
+  uint64_t closed() const;
   bool is_idle() const;
   /// Waits for the launches to leave, resets, and returns their report if they ended early.
   std::string wind_down();
@@ -31,6 +35,8 @@ class CudaExecutable final : public Executable {
   uint32_t shared_bytes_;
   uint32_t deadline_periods_;
   uint64_t launched_ = 0;
+  std::optional<TraceRing> trace_ring_;
+  StepTrace latest_trace_;
 };
 
 }  // namespace headrace::gpu

@@ -7,6 +7,7 @@
 #include "isa/layout.h"
 #include "isa/uop.h"
 #include "runtime/report.h"
+#include "runtime/trace.h"
 
 namespace headrace::gpu {
 
@@ -41,6 +42,7 @@ struct CoreCode {
 struct DeviceStatus {
   alignas(kLineBytes) uint32_t closings;  // by every store unit in every step so far
   alignas(kLineBytes) uint32_t ending;    // an Ending
+  uint32_t host_asked_ms;
 };
 
 /// In mapped host memory.
@@ -53,6 +55,9 @@ struct HostStatus {
 /// A waiting warp looks this often whether the launch has ended. A healthy wait seldom lasts the 0.2 ms.
 constexpr uint32_t kCheckCycles = 400'000;
 
+/// Units run only a few steps ahead of the latest to have closed, so a short ring keeps that one whole.
+constexpr uint32_t kTracedSteps = 16;
+
 struct Launch {
   const LinkedTensor* tensors;
   const LinkedDependency* dependencies;
@@ -62,6 +67,8 @@ struct Launch {
   DeviceStatus* status;
   HostStatus* host;
   UnitRecord* records;
+  TraceEvent* trace;  // [kTracedSteps][cores][kUnitsPerCore][trace_events + 1]; the last takes any overflow
+  uint32_t trace_events;
   uint32_t deadline_periods;  // of kCheckCycles
   uint32_t tensor_count, dependency_count;
   uint32_t slots, slot_bytes, in_flight_bytes;

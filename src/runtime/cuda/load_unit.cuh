@@ -49,6 +49,7 @@ class LoadUnit : MemoryUnit<kStreams> {
 
   __device__ __forceinline__ void run() {
     while (this->take(request_)) {
+      tracer_.issue(request_.step, request_.pc);
       const Uop& uop = core_.code[request_.pc];
       stream_ = kStreams == 1 ? 0 : uop.stream;
       if (uop.opcode == Opcode::kPrefetch) {
@@ -60,12 +61,14 @@ class LoadUnit : MemoryUnit<kStreams> {
       } else {
         copy_tiles(uop.memory, uop.opcode == Opcode::kLoadPages);
       }
+      tracer_.finish(request_);
     }
   }
 
  private:
   using MemoryUnit<kStreams>::core_;
   using MemoryUnit<kStreams>::watch_;
+  using MemoryUnit<kStreams>::tracer_;
 
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
   static constexpr uint32_t kShortPoll = 3, kLongPoll = 11;
@@ -88,6 +91,7 @@ class LoadUnit : MemoryUnit<kStreams> {
       };
       watch_.until(Obstacle::kCounter, complete, seen, signals);
     }
+    tracer_.ready();
     return !watch_.stopped();
   }
 
@@ -102,6 +106,7 @@ class LoadUnit : MemoryUnit<kStreams> {
   }
 
   __device__ __forceinline__ void prefetch(const MemoryFields& fields) {
+    tracer_.ready();
     for (uint32_t done = 0; done < fields.rows; done += kWarpSize) {
       const std::byte* from = this->row_start(fields, request_, done + lane_id(), request_.step);
       if (done + lane_id() < fields.rows)
@@ -159,7 +164,9 @@ class LoadUnit : MemoryUnit<kStreams> {
       const uint32_t line = (request_.col + walk.col()) * element_bytes / kLineBytes,
                      entry = request_.entry + i;
 
+      const uint32_t since = tracer_.now();
       if (!await_entry(entry)) return;
+      tracer_.stalled(since);
       std::byte* const slot = slot_memory() + queues().slot_offsets[entry % kQueueEntries];
       ptx::fence_shared_for_copies();  // after the reads of the slot's last tile
       if (!in_flight_.make_room(tile_bytes, core_.launch.in_flight_bytes, watch_)) return;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "runtime/cuda/tracer.cuh"
 #include "runtime/cuda/watch.cuh"
 
 namespace headrace::gpu {
@@ -14,6 +15,7 @@ class MemoryUnit {
   __device__ MemoryUnit(const Core& core, uint32_t number)
       : core_(core),
         watch_(core.launch, kFirstLoadUnit + number),
+        tracer_(core.launch, kFirstLoadUnit + number, lane_id() == 0),
         queue_(local_memory().queues.units[number]),
         open_step_(core.launch.first_step) {}
 
@@ -69,6 +71,7 @@ class MemoryUnit {
 
   const Core& core_;
   Watch watch_;
+  Tracer tracer_;
 
  private:
   UnitQueue& queue_;

@@ -20,8 +20,10 @@ class StoreUnit : MemoryUnit<kStreams> {
       if (request.pc == Request::kEndOfStep) {
         close_step(request.step);
       } else {
+        tracer_.issue(request.step, request.pc);
         const Uop uop = core_.code[request.pc];
         store(uop.memory, request, uop.opcode == Opcode::kStoreHandoff);
+        tracer_.finish(request);
       }
     }
   }
@@ -29,6 +31,7 @@ class StoreUnit : MemoryUnit<kStreams> {
  private:
   using MemoryUnit<kStreams>::core_;
   using MemoryUnit<kStreams>::watch_;
+  using MemoryUnit<kStreams>::tracer_;
 
   __device__ static uint32_t written(uint32_t word) { return word == kUnwritten ? kWrittenNan : word; }
 
@@ -51,6 +54,7 @@ class StoreUnit : MemoryUnit<kStreams> {
         }
       }
       if (!watch_.until(Obstacle::kResult, queues_.tokens, request.ticket)) return;
+      if (done == 0) tracer_.ready();
 #pragma unroll 1
       for (uint32_t i = rank; i < end; i += teams.size()) {
         const uint4 w = from[i];

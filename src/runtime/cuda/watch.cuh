@@ -12,24 +12,32 @@ namespace headrace::gpu {
 using DeviceWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 using HostWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
 
+/// Reads of host memory take microseconds and queue behind each other, so the whole grid makes only one
+/// a millisecond.
+__device__ __forceinline__ bool host_has_cancelled(const Launch& launch) {
+  const auto now_ms = static_cast<uint32_t>(cuda::ptx::get_sreg_globaltimer() >> 20);
+  const DeviceWord asked_ms(launch.status->host_asked_ms);
+  return asked_ms.load(cuda::memory_order_relaxed) != now_ms &&
+         asked_ms.exchange(now_ms, cuda::memory_order_relaxed) != now_ms &&
+         HostWord(launch.host->cancel).load(cuda::memory_order_relaxed) != 0;
+}
+
 /// Ends the launch if `why` gives a reason or the host has cancelled it; the first reason stands. Says
-/// whether it has ended, and if so leaves the unit's record. It reads host memory, which takes
-/// microseconds, and it is a call so that each of the kernel's waits is a few instructions long.
+/// whether it has ended, and if so leaves the unit's record. It is a call so that each of the kernel's
+/// waits is a few instructions long.
 __device__ __noinline__ inline bool check_launch(const Launch& launch, Ending why, uint32_t unit,
                                                  UnitRecord record) {
   bool ended = false;
   if (lane_id() == 0) {
     const DeviceWord ending(launch.status->ending);
-    if (why == Ending::kRunning && HostWord(launch.host->cancel).load(cuda::memory_order_relaxed) != 0)
-      why = Ending::kCancelled;
+    if (why == Ending::kRunning && host_has_cancelled(launch)) why = Ending::kCancelled;
     auto found = static_cast<uint32_t>(Ending::kRunning);
-    if (why != Ending::kRunning)
-      ending.compare_exchange_strong(found, static_cast<uint32_t>(why), cuda::memory_order_relaxed);
-    ended = ending.load(cuda::memory_order_relaxed) != static_cast<uint32_t>(Ending::kRunning);
-    if (ended) {
+    if (why != Ending::kRunning &&
+        ending.compare_exchange_strong(found, static_cast<uint32_t>(why), cuda::memory_order_relaxed)) {
       HostWord(launch.host->ended_early).store(1, cuda::memory_order_relaxed);
-      launch.records[blockIdx.x * kUnitsPerCore + unit] = record;
     }
+    ended = ending.load(cuda::memory_order_relaxed) != static_cast<uint32_t>(Ending::kRunning);
+    if (ended) launch.records[blockIdx.x * kUnitsPerCore + unit] = record;
   }
   return __any_sync(kAllLanes, ended);
 }
@@ -59,10 +67,10 @@ class Watch {
       if (__all_sync(kAllLanes, clock_now() - began < kCheckCycles)) [[likely]] {
         continue;
       }
+      began = clock_now();
       const bool late = obstacle != Obstacle::kNothing && ++periods > launch_.deadline_periods;
       if (check(late ? Ending::kDeadline : Ending::kRunning, {obstacle, pc_, step_, seen, wanted}))
         return false;
-      began = clock_now();
     }
     return true;
   }
