@@ -14,16 +14,16 @@ class [[nodiscard]] Task {
     std::coroutine_handle<> caller = std::noop_coroutine();
 
     struct ReturnToCaller : std::suspend_always {
-      static std::coroutine_handle<> await_suspend(std::coroutine_handle<Promise> task) noexcept {
+      std::coroutine_handle<> await_suspend(std::coroutine_handle<Promise> task) const noexcept {
         return task.promise().caller;
       }
     };
 
     Task get_return_object() { return Task(std::coroutine_handle<Promise>::from_promise(*this)); }
-    static std::suspend_always initial_suspend() { return {}; }
-    static ReturnToCaller final_suspend() noexcept { return {}; }
-    static void return_void() {}
-    static void unhandled_exception() { std::terminate(); }  // a unit's failure is a record, never a throw
+    std::suspend_always initial_suspend() { return {}; }
+    ReturnToCaller final_suspend() noexcept { return {}; }
+    void return_void() {}
+    void unhandled_exception() { std::terminate(); }  // a unit's failure is a record, never a throw
   };
   using promise_type = Promise;
 
@@ -46,7 +46,7 @@ class [[nodiscard]] Task {
     return handle_.done();
   }
   void await_suspend(std::coroutine_handle<> caller) const { handle_.promise().caller = caller; }
-  static void await_resume() {}
+  void await_resume() const {}
 
  private:
   explicit Task(std::coroutine_handle<Promise> handle) : handle_(handle) {}

@@ -1,1 +1,3 @@
-headrace_test(cpu SOURCES adversary_test.cpp handlers_test.cpp memory_test.cpp LINKS headrace_cpu)
+headrace_test(cpu
+  SOURCES adversary_test.cpp drivers_test.cpp handlers_test.cpp memory_test.cpp
+  LINKS headrace_compiler headrace_cpu headrace_ops)

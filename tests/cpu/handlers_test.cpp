@@ -78,8 +78,9 @@ TEST_P(Handlers, NarrowingRoundsAsTheScalarRuleDoes) {
   const Place out = context.place(kBf16, 1, values.cols);
   elementwise(Opcode::kCopy, {.out = out, .a = context.put(kF32, values), .rows = 1, .cols = values.cols},
               context);
-  for (uint32_t i = 0; i < values.cols; ++i)
+  for (uint32_t i = 0; i < values.cols; ++i) {
     EXPECT_EQ(context.at(out).row<uint16_t>(0)[i], to_bf16(values(0, i)));
+  }
 }
 
 TEST_P(Handlers, RmsNormMatches) {
@@ -136,8 +137,9 @@ Values run_matvec(const Values& x, const Values& weights, uint32_t block, bool s
   const TileShape tile = matvec_tile(x.cols);
   for (uint32_t first = 0; first < weights.rows; first += block) {
     for (uint32_t col = 0; col < x.cols; col += tile.cols) {
-      for (uint32_t row = 0; streamed && row < x.rows; row += tile.rows)
+      for (uint32_t row = 0; streamed && row < x.rows; row += tile.rows) {
         context.queue_tile(kBf16, x, row, col, tile);
+      }
       for (uint32_t row = first; row < std::min(first + block, weights.rows); row += tile.rows) {
         context.queue_tile(kBf16, weights, row, col, tile);
       }
@@ -153,8 +155,9 @@ Values run_matvec(const Values& x, const Values& weights, uint32_t block, bool s
                              .streamed = static_cast<uint8_t>(streamed)};
   EXPECT_TRUE(context.run(matvec(fields, context)));
   Values out{x.rows, weights.rows};
-  for (uint32_t i = 0; i < out.data.size(); ++i)
+  for (uint32_t i = 0; i < out.data.size(); ++i) {
     out.data[i] = context.get(fields.out, i / out.cols, i % out.cols);
+  }
   return out;
 }
 
@@ -220,8 +223,9 @@ TEST_P(Handlers, AttentionMatchesWithNanInTheMaskedRows) {
     context.registers = {0, first, last};
     const TileShape tile = attention_tile(head);
     const PageRange pages = pages_of(first, last, tile.rows);
-    for (uint32_t i = 0; i < pages.count; ++i)
+    for (uint32_t i = 0; i < pages.count; ++i) {
       context.queue_tile(kBf16, cache, (pages.first + i) * tile.rows, 0, tile);
+    }
     const Place keys = context.put(kBf16, recent);
     const ComputeFields fields{.out = context.place(kBf16, 1, q.cols),
                                .a = context.put(kBf16, q),
@@ -265,8 +269,9 @@ int32_t run_sample(const Values& logits, const ops::SampleSettings& settings, in
   LoneContext context;
   const TileShape tile = sample_tile(logits.cols);
   for (uint32_t pass = 0; pass < settings.passes; ++pass) {
-    for (uint32_t col = 0; col < logits.cols; col += tile.cols)
+    for (uint32_t col = 0; col < logits.cols; col += tile.cols) {
       context.queue_tile(kF32, logits, 0, col, tile);
+    }
   }
   const ComputeFields fields{.out = context.place(kI32, 1, 1),
                              .a = context.place(kI32, 1, kSampleSettingsWords),
@@ -303,13 +308,15 @@ TEST_P(Handlers, SamplingGivesNoTokenIfAnyLogitIsNotFinite) {
 int32_t exact_draw(const Values& logits, const ops::SampleSettings& settings, int32_t position) {
   std::vector<float> kept = logits.data;
   std::ranges::sort(kept, std::greater());
-  if (settings.has_top_k())
+  if (settings.has_top_k()) {
     std::erase_if(kept, [least = kept[settings.top_k - 1]](float v) { return v < least; });
+  }
   const auto add_mass = [&](double sum, float logit) { return sum + std::exp(logit / settings.temperature); };
   const double goal = std::accumulate(kept.begin(), kept.end(), 0.0, add_mass) * settings.top_p;
   size_t last = 0;
-  for (double sum = add_mass(0, kept[0]); sum < goal && last + 1 < kept.size();)
+  for (double sum = add_mass(0, kept[0]); sum < goal && last + 1 < kept.size();) {
     sum = add_mass(sum, kept[++last]);
+  }
 
   std::vector<float> scores(logits.cols, -INFINITY);
   for (uint32_t token = 0; token < logits.cols; ++token) {

@@ -97,7 +97,7 @@ class LoneContext final : public Context {
     return tile;
   }
 
-  static inline Heap heap_;
+  Heap heap_;
   Allocation arena_{heap_, 192 << 10};
   Allocation workspace_{heap_, kWorkspaceFloats * sizeof(float)};
   std::deque<Allocation> slots_;

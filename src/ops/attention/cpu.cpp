@@ -123,8 +123,9 @@ Task attention(const ComputeFields& fields, Context& context) {
 
   for (uint32_t head = 0; head < state.heads; ++head) {
     auto* out = context.at(fields.out).from(0, head * head_cols).row<uint16_t>(0);
-    for (uint32_t col = 0; col < head_cols; ++col)
+    for (uint32_t col = 0; col < head_cols; ++col) {
       out[col] = to_bf16(state.sums[head][col] / state.total[head]);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 // A fair random order keeps all units close together, and so hides most races. Here time is cut into spells.
 // For a spell, some actors are starved and move only when nothing else can, and some race ahead.
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "runtime/cpu/driver.h"
@@ -69,8 +70,10 @@ class Schedule {
       actors_[i].pace = std::max({roll(), of_core[actors_[i].core], of_role[actors_[i].role]});
       std::swap(actors_[i], actors_[dice_.below(i + 1)]);
     }
-    const auto is_fed = [](const Actor& actor) { return actor.pace != Pace::kStarved; };
-    fed_ = std::ranges::stable_partition(actors_, is_fed).begin() - actors_.begin();
+    fed_ = 0;
+    for (Actor& actor : actors_) {
+      if (actor.pace != Pace::kStarved) std::swap(actor, actors_[fed_++]);
+    }
   }
 
   /// Says whether anything could move.

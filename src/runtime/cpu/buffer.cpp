@@ -24,7 +24,10 @@ uint64_t checked_bytes(const Layout& layout) {
 }  // namespace
 
 HostBuffer::HostBuffer(const Layout& layout, Residence residence, Heap& heap, Workers& workers)
-    : Buffer(layout), residence_(residence), memory_(heap, checked_bytes(layout)), workers_(workers) {}
+    : Buffer(layout),
+      residence_(residence),
+      memory_(std::make_shared<Allocation>(heap, checked_bytes(layout))),
+      workers_(workers) {}
 
 void HostBuffer::check_rows(uint64_t first_row, size_t bytes) const {
   const uint64_t total = layout().total_rows();
@@ -33,28 +36,26 @@ void HostBuffer::check_rows(uint64_t first_row, size_t bytes) const {
           "{} rows from row {} are outside a buffer of {}", bytes / row_bytes(), first_row, total);
 }
 
-void HostBuffer::write_now(uint64_t first_row, std::span<const std::byte> data) {
-  for (size_t at = 0; at < data.size(); at += row_bytes())
-    std::memcpy(row(first_row++), &data[at], row_bytes());
-}
-
 void HostBuffer::write(uint64_t first_row, std::span<const std::byte> data) {
   check_rows(first_row, data.size());
+  const auto put = [first = row(first_row), pitch = layout().pitch(),
+                    width = row_bytes()](std::span<const std::byte> rows) {
+    for (size_t i = 0; i < rows.size() / width; ++i) std::memcpy(first + i * pitch, &rows[i * width], width);
+  };
   if (data.size() > kMaxQueuedWriteBytes) workers_.drain();
   if (workers_.is_idle()) {
-    write_now(first_row, data);
-    return;
+    put(data);
+  } else {
+    workers_.post([put, alive = memory_, copy = std::vector(data.begin(), data.end())] { put(copy); });
   }
-  workers_.post([self = shared_from_this(), first_row, copy = std::vector(data.begin(), data.end())] {
-    self->write_now(first_row, copy);
-  });
 }
 
 void HostBuffer::read(uint64_t first_row, std::span<std::byte> data) {
   check_rows(first_row, data.size());
   if (residence_ == Residence::kDevice) workers_.drain();
-  for (size_t at = 0; at < data.size(); at += row_bytes())
+  for (size_t at = 0; at < data.size(); at += row_bytes()) {
     std::memcpy(&data[at], row(first_row++), row_bytes());
+  }
 }
 
 void HostBuffer::fill_random(uint64_t seed, float mean, float deviation) {
@@ -80,8 +81,9 @@ void HostBuffer::fill_random(uint64_t seed, float mean, float deviation) {
 void HostBuffer::poison_padding() {
   const size_t padding = layout().pitch() - row_bytes();
   if (padding == 0) return;
-  for (uint64_t number = 0; number < layout().total_rows(); ++number)
+  for (uint64_t number = 0; number < layout().total_rows(); ++number) {
     poison(row(number) + row_bytes(), padding);
+  }
 }
 
 }  // namespace headrace::cpu

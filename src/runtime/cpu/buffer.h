@@ -8,7 +8,7 @@
 
 namespace headrace::cpu {
 
-class HostBuffer final : public Buffer, public std::enable_shared_from_this<HostBuffer> {
+class HostBuffer final : public Buffer {
  public:
   HostBuffer(const Layout& layout, Residence residence, Heap& heap, Workers& workers);
 
@@ -16,7 +16,7 @@ class HostBuffer final : public Buffer, public std::enable_shared_from_this<Host
   void read(uint64_t first_row, std::span<std::byte> data) override;
   void fill_random(uint64_t seed, float mean, float deviation) override;
 
-  std::byte* data() const { return memory_.data(); }
+  std::byte* data() const { return memory_->data(); }
   bool is_ordered_by(const Workers& workers) const { return &workers == &workers_; }
 
   /// Makes the padding of every row NaN, so that a program that depends on it shows.
@@ -26,10 +26,9 @@ class HostBuffer final : public Buffer, public std::enable_shared_from_this<Host
   size_t row_bytes() const { return size_t{layout().cols} * bytes_of(layout().dtype); }
   std::byte* row(uint64_t number) const { return data() + number * layout().pitch(); }
   void check_rows(uint64_t first_row, size_t bytes) const;
-  void write_now(uint64_t first_row, std::span<const std::byte> data);
 
   Residence residence_;
-  Allocation memory_;
+  std::shared_ptr<Allocation> memory_;  // a queued write may outlive the buffer
   Workers& workers_;
 };
 

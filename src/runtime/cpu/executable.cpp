@@ -124,8 +124,9 @@ void HostExecutable::reset() {
   static_assert(kUnwritten == 0xFFFFFFFF);
   for (size_t id = 0; id < globals_.tensors.size(); ++id) {
     const Tensor& tensor = globals_.tensors[id];
-    if (globals_.program.tensors[id].role == Role::kHandoff)
+    if (globals_.program.tensors[id].role == Role::kHandoff) {
       std::memset(tensor.data, 0xFF, tensor.layout.bytes());
+    }
   }
   for (std::vector<Counter>& planes : globals_.counters) {
     for (Counter& counter : planes) counter.store(0);

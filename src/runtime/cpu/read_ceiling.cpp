@@ -37,8 +37,9 @@ double measure_read_rate(Heap& heap, Workers& workers) {
     std::atomic<uint64_t> next = 0;
     const auto start = std::chrono::steady_clock::now();
     workers.spread([&](uint32_t /*thread*/) {
-      for (uint64_t piece = next++; piece < pieces; piece = next++)
+      for (uint64_t piece = next++; piece < pieces; piece = next++) {
         visit(memory.data() + piece * kPieceBytes);
+      }
     });
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
