@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -164,13 +165,18 @@ def test_marks_line_ends_links_and_odd_paths_change_nothing(model, tmp_path):
         (["-p", "x", "--temperature", "nan"], "--temperature"),
         (["-p", "x", "--top-p", "0"], "--top-p"),
         (["-p", "x", "--device", "tpu"], "--device"),
-        (["-p", "x", "--device", "cuda:99"], "CUDA"),
         (["-p", "x", "--temp", "1"], "--temp"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
 def test_a_bad_request_gets_one_message(model, flags, named):
     assert named in refusal("run", model, *flags)
+
+
+def test_an_absent_card_is_refused_and_not_replaced(model):
+    # What is missing depends on the machine: the back end, the driver or the card.
+    message = refusal("run", model, "-p", "x", "--device", "cuda:99")
+    assert re.search("no CUDA back end|no NVIDIA driver|99", message)
 
 
 def cut(path):
