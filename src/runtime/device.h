@@ -81,7 +81,7 @@ class Executable {
 
   /// Waits for the queued launches, and returns the latest step that closed, even if a reset followed it.
   /// Needs LoadOptions::trace_events.
-  virtual StepTrace trace() { return {}; }
+  virtual StepTrace trace() = 0;
 
   /// Runs `steps` more steps to their end.
   void run(uint32_t steps) {

@@ -24,13 +24,6 @@ struct Finding {
   std::vector<uint32_t> cores;
 };
 
-std::string unit_name(uint32_t unit) {
-  if (unit >= kFirstComputeUnit) return fmt::format("compute stream {}", unit - kFirstComputeUnit);
-  if (unit >= kFirstStoreUnit) return fmt::format("store unit {}", unit - kFirstStoreUnit);
-  if (unit >= kFirstLoadUnit) return fmt::format("load unit {}", unit - kFirstLoadUnit);
-  return "control unit";
-}
-
 /// Null if the unit was past its last µop, as one is that waits for a step to close.
 const Uop* uop_at(const CoreProgram& core, uint32_t unit, uint32_t pc) {
   if (unit >= kFirstComputeUnit + core.compute.size()) return nullptr;
@@ -127,6 +120,13 @@ std::string_view ending_text(Ending ending) {
 }
 
 }  // namespace
+
+std::string unit_name(uint32_t unit) {
+  if (unit >= kFirstComputeUnit) return fmt::format("compute stream {}", unit - kFirstComputeUnit);
+  if (unit >= kFirstStoreUnit) return fmt::format("store unit {}", unit - kFirstStoreUnit);
+  if (unit >= kFirstLoadUnit) return fmt::format("load unit {}", unit - kFirstLoadUnit);
+  return "control unit";
+}
 
 std::string describe(const Program& program, Ending ending, std::span<const UnitRecord> records) {
   const std::vector<Finding> findings = gather_findings(program, records);

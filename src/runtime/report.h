@@ -16,6 +16,8 @@ constexpr uint32_t kFirstStoreUnit = kFirstLoadUnit + kLoadUnits;
 constexpr uint32_t kFirstComputeUnit = kFirstStoreUnit + kMaxStreams;
 constexpr uint32_t kUnitsPerCore = kFirstComputeUnit + kMaxStreams;
 
+std::string unit_name(uint32_t unit);
+
 /// Ordered so that a later one is the likelier cause of an earlier one.
 enum class Obstacle : uint8_t {
   kNothing,       // the unit was idle, running or finished

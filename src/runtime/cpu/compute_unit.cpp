@@ -29,7 +29,7 @@ class ComputeStream final : public Context {
 
   Task run_step(uint64_t step) {
     return run_stream(core_, unit_, core_.code.compute[number_], step, registers_,
-                      [this](const Uop& uop) { return run(uop); });
+                      [this, step](const Uop& uop) { return run(uop, step); });
   }
 
   Matrix at(Place place) const override { return core_.at(place); }
@@ -40,12 +40,15 @@ class ComputeStream final : public Context {
   }
 
  private:
-  Task run(const Uop& uop) {
+  Task run(const Uop& uop, uint64_t step) {
+    unit_.tracer.issue(step, unit_.record.pc);
+    const uint64_t first_entry = taken_;
     for (uint32_t place = 0; place < uop.recv; ++place) {
       co_await unit_.until(Obstacle::kOperand, [this] { return has_landed(); });
       ++taken_;
       release();
     }
+    unit_.tracer.ready();
 
     if (core_.temper == Temper::kHostile) {
       co_await unit_.yield(Obstacle::kNothing);
@@ -66,6 +69,7 @@ class ComputeStream final : public Context {
 
     release();
     stream_.tokens += uop.send;
+    unit_.tracer.finish({}, static_cast<uint32_t>(taken_ - first_entry));
   }
 
   bool has_landed() const { return taken_ < stream_.allocated && stream_.entry(taken_).pending == 0; }

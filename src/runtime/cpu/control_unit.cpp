@@ -18,6 +18,7 @@ uint32_t count_entries(const Order& order, const Tensor& tensor) {
 }
 
 Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Registers& registers) {
+  unit.tracer.issue(step, unit.record.pc);
   const MemoryFields& fields = uop.memory;
   const Tensor& tensor = core.globals.tensors[fields.tensor];
   Stream& stream = core.streams[uop.stream];
@@ -29,22 +30,27 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
     co_await room_in(unit, stream.stores);
     stream.stores.push(order);
     ++stream.stores_dispatched;
+    unit.tracer.ready();
+    unit.tracer.finish(order.origin, 0);
     co_return;
   }
 
   if (uop.opcode == Opcode::kLoadPages) {
     order.pages = pages_of(registers.get(fields.first), registers.get(fields.last), tensor.tile.rows);
+    order.origin.row = order.pages.first;
   }
   if (fields.after > 0 && fields.after <= stream.stores_dispatched) {
     order.stores_before = stream.stores_dispatched - fields.after + 1;
   }
   order.first_entry = stream.allocated;
+  order.entries = count_entries(order, tensor);
   Inbox& loads = core.ports[fields.flow % kLoadUnits].loads;
   co_await room_in(unit, loads);
   loads.push(order);
+  unit.tracer.ready();
 
   const bool needs_slot = takes_slots(uop.opcode);
-  for (uint32_t left = count_entries(order, tensor); left > 0; --left) {
+  for (uint32_t left = order.entries; left > 0; --left) {
     co_await unit.until(Obstacle::kSlot, [&] {
       return stream.allocated - stream.released < kQueueEntries && (!needs_slot || core.free_slots != 0);
     });
@@ -52,6 +58,7 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
     core.free_slots ^= slot_bit;
     stream.entry(stream.allocated++) = {.pending = 1, .slot_bit = slot_bit};
   }
+  unit.tracer.finish(order.origin, order.entries);
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ struct Order {
   uint64_t step = 0;
   Origin origin{};
   PageRange pages{};
-  uint64_t first_entry = 0;    // of a load: where its entries start in the stream's queue
+  uint64_t first_entry = 0;  // of a load: where its entries start in the stream's queue
+  uint32_t entries = 0;
   uint64_t stores_before = 0;  // of a load: how many of the stream's stores must be done, for `after`
 
   UnitRecord record() const { return {.pc = pc, .step = static_cast<uint32_t>(step)}; }

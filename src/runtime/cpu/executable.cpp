@@ -61,6 +61,9 @@ void HostExecutable::run_launch(Steps steps) {
       std::byte* local = local_.data() + core * Core::local_bytes(globals_.program);
       cores.emplace_back(globals_, core, local, steps, driver_.temper());
     }
+    for (uint32_t i = 0; i < logs_.size(); ++i) {
+      cores[i / kUnitsPerCore].units[i % kUnitsPerCore].tracer = Tracer(logs_[i], i % kUnitsPerCore);
+    }
     driver_.run(globals_, cores, workers_, options_.deadline);
 
     if (globals_.is_running()) {
@@ -106,6 +109,13 @@ std::string HostExecutable::cancel() {
   return {};
 }
 
+StepTrace HostExecutable::trace() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return queued_ == 0; });
+  if (!logs_.empty() && closed_ > 0) latest_trace_ = read_logs(logs_, closed_ - 1);
+  return latest_trace_;
+}
+
 bool HostExecutable::stop() {
   std::unique_lock lock(mutex_);
   globals_.end(Ending::kCancelled);
@@ -121,6 +131,10 @@ std::string HostExecutable::report_and_reset() {
 }
 
 void HostExecutable::reset() {
+  if (options_.trace_events != 0) {
+    HostExecutable::trace();
+    logs_.assign(globals_.program.cores.size() * kUnitsPerCore, {.capacity = options_.trace_events});
+  }
   static_assert(kUnwritten == 0xFFFFFFFF);
   for (size_t id = 0; id < globals_.tensors.size(); ++id) {
     const Tensor& tensor = globals_.tensors[id];

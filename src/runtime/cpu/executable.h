@@ -24,6 +24,7 @@ class HostExecutable final : public Executable {
   uint64_t launched() const override { return launched_; }
   bool wait(uint64_t steps, std::chrono::milliseconds patience) override;
   std::string cancel() override;
+  StepTrace trace() override;
 
  private:
   std::byte* bind(const TensorDecl& tensor, const Bindings& bindings, Heap& heap);
@@ -44,6 +45,8 @@ class HostExecutable final : public Executable {
   Allocation local_;              // of all cores
   Globals globals_;
   uint64_t launched_ = 0;
+  std::vector<UnitLog> logs_;  // of all cores; empty unless tracing
+  StepTrace latest_trace_;
 
   std::mutex mutex_;  // guards the rest
   std::condition_variable changed_;

@@ -46,13 +46,17 @@ class Load {
 
   Task run() {
     const Opcode opcode = order_.uop->opcode;
-    if (opcode == Opcode::kPrefetch) co_return;  // a handler prefetches its next tile, which is all that pays
+    if (opcode == Opcode::kPrefetch) {
+      unit_.tracer.ready();
+      co_return;  // a handler prefetches its next tile, which is all that pays
+    }
 
     if (tensor_.stored || (fields_.index != kNone && core_.globals.tensors[fields_.index].stored)) {
       co_await core_.previous_step(unit_, order_.step);
     }
     co_await unit_.until(Obstacle::kStore, [this] { return stream_.stores_done >= order_.stores_before; });
     if (fields_.wait != kNone) co_await unit_.until(Obstacle::kCounter, [this] { return is_signalled(); });
+    unit_.tracer.ready();
 
     switch (opcode) {
       case Opcode::kLoadTiles: co_await load_tiles(); break;
@@ -193,9 +197,12 @@ Task run_load_unit(Core& core, Unit& unit, LoadPort& port) {
   for (;; port.loads.pop()) {
     co_await next_order(core, unit, port.loads);
     if (port.loads.empty()) co_return;
-    unit.record = port.loads.front().record();
+    const Order& order = port.loads.front();
+    unit.record = order.record();
+    unit.tracer.issue(order.step, order.pc);
     Load load(core, unit, port);
     co_await load.run();
+    unit.tracer.finish(order.origin, order.entries);
   }
 }
 

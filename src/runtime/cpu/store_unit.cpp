@@ -46,6 +46,7 @@ Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vect
 
   co_await unit.until(Obstacle::kResult, [&] { return stream.tokens >= order.uop->recv; });
   stream.tokens -= order.uop->recv;
+  unit.tracer.ready();
 
   for (uint32_t i = 0; i < fields.rows; ++i) {
     const auto* from = core.at(fields.place).row<std::byte>(i);
@@ -75,7 +76,9 @@ Task run_store_unit(Core& core, Unit& unit, Stream& stream) {
 
     co_await core.previous_step(unit, order.step);
     if (order.uop != nullptr) {
+      unit.tracer.issue(order.step, order.pc);
       co_await store(core, unit, stream, order, targets);
+      unit.tracer.finish(order.origin, 0);
     } else if (++globals.step_ends == (order.step + 1) * globals.store_units()) {
       globals.on_close(order.step + 1);
     }

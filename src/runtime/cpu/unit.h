@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "isa/cpu_task.h"
+#include "runtime/cpu/tracer.h"
 #include "runtime/report.h"
 
 namespace headrace::cpu {
@@ -21,6 +22,7 @@ class Unit {
  public:
   /// The unit's code keeps `pc` and `step` up to date, and `seen` and `wanted` where they apply.
   UnitRecord record;
+  Tracer tracer;
 
   void start(Task task, Temper temper) {
     task_ = std::move(task);
@@ -33,6 +35,7 @@ class Unit {
   /// Runs the unit to its next wait, and says whether it could run at all.
   bool advance() {
     if (done() || !ready_()) return false;
+    tracer.resume(record.obstacle);
     record.obstacle = Obstacle::kNothing;
     sleeper_.resume();
     return true;
@@ -81,6 +84,7 @@ class Unit {
   void park(std::coroutine_handle<> sleeper, Obstacle obstacle, std::function<bool()> ready) {
     sleeper_ = sleeper;
     record.obstacle = obstacle;
+    tracer.suspend(obstacle);
     ready_ = std::move(ready);
   }
 
