@@ -41,7 +41,8 @@ Rig::Rig(Device& device, const Program& program, const RigOptions& options) {
     if (tensor.role == Role::kOutput)
       bindings_[tensor.name] = device.allocate(tensor.layout, options.outputs);
   }
-  executable_ = device.load(program, bindings_, {.deadline = options.deadline});
+  executable_ =
+      device.load(program, bindings_, {.deadline = options.deadline, .trace_events = options.trace_events});
 }
 
 Buffer& Rig::buffer(std::string_view name) { return *bindings_.at(std::string(name)); }

@@ -22,6 +22,7 @@ Program program_of(std::string_view body);
 struct RigOptions {
   std::chrono::milliseconds deadline = std::chrono::seconds(10);
   Residence outputs = Residence::kDevice;
+  uint32_t trace_events = 0;
 };
 
 class Rig {
