@@ -14,7 +14,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/headrace)
 
 # STABLE_ABI takes effect from Python 3.12.
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
-  binding/job.cpp binding/llm.cpp binding/module.cpp binding/program.cpp)
+  binding/job.cpp binding/llm.cpp binding/module.cpp binding/program.cpp binding/trace.cpp)
 target_link_libraries(_core PRIVATE headrace_options headrace_llm headrace_runtime)
 target_compile_definitions(_core PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 # Our copies of fmt and the CUDA runtime must not meet those of another extension, such as PyTorch's.

@@ -28,6 +28,7 @@ struct LLMOptions {
   uint32_t max_context = 0;     // tokens, prompt and output together; 0: as many as fit
   uint64_t kv_memory = 0;       // the most bytes for the KV cache; 0: a share of what is free
   bool random_weights = false;  // read no weights, and make them up on the device
+  bool trace = false;           // fill Generation::trace, at a cost of up to a few seconds a call
   /// Called on the calling thread: at least every 50 ms while tokens are computed, and between pieces of
   /// work while the model loads. If it returns true, the work is cancelled and Interrupted is thrown.
   std::function<bool()> interrupted;
@@ -56,6 +57,7 @@ struct Generation {
   FinishReason finish_reason = FinishReason::kLength;
   std::vector<float> logits;   // [tokens.size(), vocab_size], before temperature and filters
   uint32_t cached_tokens = 0;  // how much of the prompt was already in the KV cache
+  std::string trace;           // the latest decode step, as the content of a trace file
 };
 
 struct LLMInfo {

@@ -87,7 +87,8 @@ void bind_options(nb::module_& module) {
       .def_rw("threads", &LLMOptions::threads)
       .def_rw("max_context", &LLMOptions::max_context)
       .def_rw("kv_memory", &LLMOptions::kv_memory)
-      .def_rw("random_weights", &LLMOptions::random_weights);
+      .def_rw("random_weights", &LLMOptions::random_weights)
+      .def_rw("trace", &LLMOptions::trace);
   nb::class_<GenerateOptions>(module, "GenerateOptions")
       .def(nb::init())
       .def_rw("max_tokens", &GenerateOptions::max_tokens)
@@ -112,6 +113,7 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("stopped",
                    [](const Generation& self) { return self.finish_reason == FinishReason::kStop; })
       .def_ro("cached_tokens", &Generation::cached_tokens)
+      .def_ro("trace", &Generation::trace)
       .def_prop_ro("logits", [](Generation& self) {
         return nb::ndarray<nb::numpy, float>(self.logits.data(), {self.logits.size()});
       });
@@ -122,6 +124,7 @@ void bind_results(nb::module_& module) {
       .def_ro("allocated_bytes", &llm::DecodeBench::allocated_bytes)
       .def_ro("weight_bytes", &llm::DecodeBench::weight_bytes)
       .def_ro("kv_bytes", &llm::DecodeBench::kv_bytes)
+      .def_ro("trace", &llm::DecodeBench::trace)
       .def_ro("info", &llm::DecodeBench::info);
 }
 

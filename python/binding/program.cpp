@@ -15,6 +15,7 @@
 #include "isa/text.h"
 #include "job.h"
 #include "runtime/open.h"
+#include "trace/file.h"
 
 namespace headrace::python {
 namespace {
@@ -24,6 +25,7 @@ using Tensors = std::map<std::string, Words>;
 
 struct Outputs {
   Tensors tensors;
+  std::string trace;
 };
 
 /// A job shares the device, so that it outlives the job's buffers.
@@ -72,7 +74,8 @@ void run_steps(Executable& executable, uint32_t steps, const Job& job) {
 
 std::unique_ptr<Job> execute(const DeviceHandle& handle, const Program& program,
                              const std::map<std::string, nb::bytes>& input_bytes,
-                             const std::vector<std::string>& wanted, uint32_t steps, uint32_t deadline_ms) {
+                             const std::vector<std::string>& wanted, uint32_t steps, uint32_t deadline_ms,
+                             bool traced) {
   Tensors inputs;
   for (const auto& [name, bytes] : input_bytes) {
     Words& words = inputs[name] = Words(bytes.size() / sizeof(uint32_t));
@@ -84,9 +87,12 @@ std::unique_ptr<Job> execute(const DeviceHandle& handle, const Program& program,
       if (is_bound(tensor)) bindings[tensor.name] = device->allocate(tensor.layout, Residence::kDevice);
     }
     for (const auto& [name, words] : inputs) write_words(*bindings.at(name), words);
-    run_steps(*device->load(program, bindings, {.deadline = std::chrono::milliseconds(deadline_ms)}), steps,
-              job);
-    Outputs outputs;
+    const std::unique_ptr<Executable> executable =
+        device->load(program, bindings,
+                     {.deadline = std::chrono::milliseconds(deadline_ms),
+                      .trace_events = traced ? trace::events_per_unit(program) : 0});
+    run_steps(*executable, steps, job);
+    Outputs outputs{.trace = trace::capture(*device, program, *executable)};
     for (const std::string& name : wanted) outputs.tensors[name] = read_words(*bindings.at(name));
     return outputs;
   });
@@ -107,10 +113,12 @@ void bind_program(nb::module_& module) {
     std::ranges::copy_if(self.tensors, std::back_inserter(tensors), is_bound);
     return tensors;
   });
-  nb::class_<Outputs>(module, "Outputs").def("__getitem__", [](const Outputs& self, const std::string& name) {
-    const Words& words = self.tensors.at(name);
-    return nb::bytes(words.data(), words.size() * sizeof(uint32_t));
-  });
+  nb::class_<Outputs>(module, "Outputs")
+      .def_ro("trace", &Outputs::trace)
+      .def("__getitem__", [](const Outputs& self, const std::string& name) {
+        const Words& words = self.tensors.at(name);
+        return nb::bytes(words.data(), words.size() * sizeof(uint32_t));
+      });
   nb::class_<DeviceHandle>(module, "Device")
       .def_prop_ro("id", [](const DeviceHandle& self) { return self.device->id(); })
       .def_prop_ro("name", [](const DeviceHandle& self) { return self.device->name(); })

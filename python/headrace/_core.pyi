@@ -24,6 +24,7 @@ class LLMOptions:
     max_context: int
     kv_memory: int
     random_weights: bool
+    trace: bool
 
 class GenerateOptions:
     max_tokens: int | None
@@ -46,6 +47,7 @@ class LLMInfo:
 class Generation:
     stopped: bool
     cached_tokens: int
+    trace: str
     logits: NDArray[np.float32]
 
 class DecodeBench:
@@ -55,6 +57,7 @@ class DecodeBench:
     allocated_bytes: int
     weight_bytes: int
     kv_bytes: int
+    trace: str
     info: LLMInfo
 
 class Model:
@@ -76,6 +79,7 @@ class Program:
     def bound_tensors(self) -> list[Tensor]: ...
 
 class Outputs:
+    trace: str
     def __getitem__(self, name: str, /) -> bytes: ...
 
 class Device:
@@ -89,8 +93,17 @@ class Device:
         wanted: Sequence[str],
         steps: int,
         deadline_ms: int,
+        traced: bool,
         /,
     ) -> Job[Outputs]: ...
 
 def parse_program(text: str, source: str, /) -> Program: ...
 def open_device(device: str, threads: int, /) -> Device: ...
+
+class Timeline:
+    length: int
+    def summary(self) -> str: ...
+    def layers(self, first: int, end: int, /) -> tuple[int, int]: ...
+    def draw(self, begin: int, end: int, /) -> str: ...
+
+def read_trace(content: bytes, source: str, /) -> Timeline: ...

@@ -30,14 +30,18 @@ def decode_text(data: bytes, source: object) -> str:
         raise InputError(f"{source}: not UTF-8 text (at byte {error.start})") from None
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot read: {error.strerror}") from None
     if data.startswith(_LFS_POINTER):
         raise InputError(f"{path}: is a Git LFS pointer, not the file itself; run `git lfs pull`")
-    return decode_text(data, path)
+    return data
+
+
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), path)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -23,6 +23,8 @@ class LLM:
     Calls from several threads take turns.
     """
 
+    _traces = False  # whether to fill Stream._trace
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -34,6 +36,7 @@ class LLM:
         random_weights: bool = False,
     ) -> None:
         options = llm_options(device, threads, max_context, kv_memory, random_weights)
+        options.trace = self._traces
         source = Source(model)
         if not random_weights:
             source.fetch_tokenizer()

@@ -47,6 +47,7 @@ class Stream:
         self._pieces: list[str] = []
         self._waiting: deque[int] = deque()
         self._ended = False
+        self._trace = ""
         self._result: Generation | None = None
         # This also runs at exit, so that no launch outlives the interpreter.
         weakref.finalize(self, job.cancel)
@@ -99,6 +100,7 @@ class Stream:
 
     def _collect(self) -> Generation:
         done = self._job.result()
+        self._trace = done.trace
         return Generation(
             self._prompt_ids,
             self.output_ids,

@@ -8,7 +8,7 @@ namespace headrace::llm {
 Decode::Decode(Model& model, uint32_t batch)
     : batch_(batch),
       vocab_(model.config().vocab),
-      pipeline_(model, decode_graph(model.config(), model.capacity(), batch)) {}
+      pipeline_(model, decode_graph(model.config(), model.capacity(), batch), model.traces()) {}
 
 void Decode::run(std::span<const Row> rows, uint32_t steps, const Listener& listener,
                  std::vector<float>* logits) {

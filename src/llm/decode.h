@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "llm/model.h"
@@ -32,6 +33,8 @@ class Decode {
 
   /// One step, for its logits alone.
   std::vector<float> logits(std::span<const Row> rows);
+
+  std::string trace() { return pipeline_.trace(); }
 
  private:
   uint32_t batch_, vocab_;

@@ -88,7 +88,8 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
           .allocated_bytes = allocated_bytes,
           .weight_bytes = weight_bytes(config),
           .kv_bytes = cache.layout().bytes(),
-          .info = model.info(opened.passed_over)};
+          .info = model.info(opened.passed_over),
+          .trace = decode.trace()};
 }
 
 std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,

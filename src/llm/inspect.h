@@ -23,6 +23,7 @@ struct DecodeBench {
   uint64_t allocated_bytes = 0;  // everything on the device, which includes the next two
   uint64_t weight_bytes = 0, kv_bytes = 0;  // without padding; the cache's is its whole capacity
   LLMInfo info;
+  std::string trace;  // of the last step, with LLMOptions::trace
 };
 
 constexpr uint32_t kBenchSteps = 128;

@@ -24,6 +24,7 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
              const Demand& demand)
     : device_(device),
       interrupted_(options.interrupted),
+      traces_(options.trace),
       config_(read_config(folder)),
       generation_config_(read_generation_config(folder)),
       notices_(generation_config_.notices) {

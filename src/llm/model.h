@@ -33,6 +33,7 @@ class Model {
   PagePool& pages() { return pages_; }
 
   LLMInfo info(const std::string& passed_over) const;
+  bool traces() const { return traces_; }
   bool interrupted() const { return interrupted_ && interrupted_(); }
 
   /// Throws InputError unless the tokens are in the vocabulary and fit the context.
@@ -43,6 +44,7 @@ class Model {
 
   Device& device_;
   std::function<bool()> interrupted_;
+  bool traces_;
   Config config_;
   GenerationConfig generation_config_;
   std::vector<std::string> notices_;

@@ -7,6 +7,7 @@
 #include "compiler/compile.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
+#include "trace/file.h"
 
 namespace headrace::llm {
 namespace {
@@ -19,15 +20,16 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 
 }  // namespace
 
-Pipeline::Pipeline(Model& model, const Graph& graph) : model_(model), buffers_(model.buffers()) {
+Pipeline::Pipeline(Model& model, const Graph& graph, bool traced)
+    : model_(model), buffers_(model.buffers()), program_(compile(graph, model.device().machine())) {
   Device& device = model.device();
-  const Program program = compile(graph, device.machine());
   for (const TensorDecl& tensor : graph.tensors()) {
     if (buffers_.contains(tensor.name)) continue;
     buffers_[tensor.name] = device.allocate(
         tensor.layout, tensor.name == tensors::kSampled ? Residence::kHost : Residence::kDevice);
   }
-  executable_ = device.load(program, buffers_, {});
+  executable_ =
+      device.load(program_, buffers_, {.trace_events = traced ? trace::events_per_unit(program_) : 0});
 }
 
 void Pipeline::run(const Job& job) {
@@ -80,5 +82,7 @@ void Pipeline::read(const char* name, std::span<std::byte> data) {
   Buffer& buffer = *buffers_.at(name);
   buffer.read(buffer.layout().first_row(collecting_, 0), data);
 }
+
+std::string Pipeline::trace() { return trace::capture(model_.device(), program_, *executable_); }
 
 }  // namespace headrace::llm

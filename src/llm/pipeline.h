@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "graph/graph.h"
 #include "llm/model.h"
@@ -25,7 +26,7 @@ class Pipeline {
   };
 
   /// Compiles and loads the graph, with buffers of its own for the tensors that the model lacks.
-  Pipeline(Model& model, const Graph& graph);
+  Pipeline(Model& model, const Graph& graph, bool traced = false);
 
   /// However it ends, nothing is left running.
   void run(const Job& job);
@@ -39,11 +40,15 @@ class Pipeline {
   /// Reads a tensor as the step that is being collected left it.
   void read(const char* name, std::span<std::byte> data);
 
+  /// The latest step as a trace file, or nothing if it is not traced.
+  std::string trace();
+
  private:
   bool advance(const Job& job);
 
   Model& model_;
   Bindings buffers_;
+  Program program_;
   std::unique_ptr<Executable> executable_;
   uint64_t collecting_ = 0;  // in the executable's numbering
 };

@@ -63,6 +63,7 @@ Generation Session::stream(std::span<const int32_t> prompt, const GenerateOption
     sequence_.truncate(0);  // the fault may lie in what was cached
     throw;
   }
+  if (model_.traces()) result.trace = decode_.trace();
   return result;
 }
 

@@ -5,7 +5,7 @@ import json
 import warnings
 
 from headrace import _core, _job
-from headrace._cli import arguments
+from headrace._cli import arguments, trace
 from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
 from headrace._source import Source
@@ -37,16 +37,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="at the middle step (default: 128)",
     )
     add("--json", action="store_true", help="print one JSON object")
+    trace.add_flag(decode, "the last step")
     arguments.add_device(decode)
 
 
 def _decode(options: argparse.Namespace) -> None:
     say_progress(f"loading and timing {options.model}")
-    source = Source(options.model)
-    if not options.random_weights:
-        source.fetch_weights()
-    engine = llm_options(options.device, options.threads, None, None, options.random_weights)
-    bench = _job.finish(_core.bench_decode(source.folder, engine, options.batch, options.context))
+    with trace.saver(options.trace) as save_trace:
+        source = Source(options.model)
+        if not options.random_weights:
+            source.fetch_weights()
+        engine = llm_options(options.device, options.threads, None, None, options.random_weights)
+        engine.trace = options.trace is not None
+        bench = _job.finish(_core.bench_decode(source.folder, engine, options.batch, options.context))
+        save_trace(bench.trace)
     info = bench.info
     for notice in info.notices:
         warnings.warn(notice, stacklevel=1)

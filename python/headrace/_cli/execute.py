@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from headrace import InputError, _core, _job
-from headrace._cli import arguments
+from headrace._cli import arguments, trace
 from headrace._cli.status import say_device
 from headrace._files import output_file, read_text
 
@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the longest that a unit may wait for one thing (default: 20)",
     )
+    trace.add_flag(parser, "the last step")
     arguments.add_device(parser)
 
 
@@ -70,10 +71,13 @@ def _execute(options: argparse.Namespace) -> None:
 
     with ExitStack() as stack:
         files = {name: stack.enter_context(output_file(path)) for name, path in output_paths.items()}
+        save_trace = stack.enter_context(trace.saver(options.trace))
         device = _core.open_device(options.device, options.threads or 0)
         deadline_ms = math.ceil(1000 * options.deadline)
         say_device(device.id, device.name, device.passed_over)
-        outputs = _job.finish(device.execute(program, inputs, wanted, options.steps, deadline_ms))
+        traced = options.trace is not None
+        outputs = _job.finish(device.execute(program, inputs, wanted, options.steps, deadline_ms, traced))
+        save_trace(outputs.trace)
         for name, file in files.items():
             arrays.write(file, outputs[name], tensors[name])
     for name in wanted:

@@ -9,9 +9,13 @@ from headrace._cli.status import say_device, say_progress
 from headrace._options import Settings
 
 
-def load(options: argparse.Namespace) -> LLM:
+class _TracedLLM(LLM):
+    _traces = True
+
+
+def load(options: argparse.Namespace, *, traced: bool = False) -> LLM:
     say_progress(f"loading {options.model}")
-    return LLM(
+    return (_TracedLLM if traced else LLM)(
         options.model,
         device=options.device,
         threads=options.threads,
@@ -45,12 +49,13 @@ def opening_messages(options: argparse.Namespace) -> list[dict[str, str]]:
 def follow(stream: Stream, pieces: Iterable[str], *, quiet: bool = False) -> str:
     """Prints the pieces of a stream as they come. Returns a line about its speed."""
     start = time.perf_counter()
-    first = None
+    first = end = None
     for piece in pieces:
-        first = first or time.perf_counter()
+        end = time.perf_counter()  # writing a trace, which follows the last piece, is no part of the rate
+        first = first or end
         if not quiet:
             print(piece, end="", flush=True)
-    end = time.perf_counter()
+    end = end or time.perf_counter()
     first = first or end
     answer = stream.result()
     count = len(answer.output_ids)

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from headrace import InputError
-from headrace._cli import arguments, generation
+from headrace._cli import arguments, generation, trace
 from headrace._cli.status import say
 from headrace._files import decode_text, output_file
 from headrace._text import Prompt
@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--json", action="store_true", help="print one JSON object at the end, in place of the text")
     add("--save-logits", type=Path, metavar="F.npy", help="float32, a row for each generated token")
+    trace.add_flag(parser, "the last decode step")
     arguments.add_generation(parser)
 
 
@@ -52,8 +53,11 @@ def _prompt(options: argparse.Namespace) -> Prompt:
 
 def _run(options: argparse.Namespace) -> None:
     prompt = _prompt(options)
-    with output_file(options.save_logits) if options.save_logits else nullcontext() as logits_file:
-        llm = generation.load(options)
+    with (
+        output_file(options.save_logits) if options.save_logits else nullcontext() as logits_file,
+        trace.saver(options.trace) as save_trace,
+    ):
+        llm = generation.load(options, traced=options.trace is not None)
         settings = generation.settings(options)
         settings.update({"raw": options.raw, "logits": logits_file is not None})
         with llm.stream(prompt, **settings) as stream:
@@ -63,6 +67,7 @@ def _run(options: argparse.Namespace) -> None:
                 pieces = (f"{',' if i else ''}{stream.output_ids[i]}" for i, _ in enumerate(stream))
             speed = generation.follow(stream, pieces, quiet=options.json)
             answer = stream.result()
+        save_trace(stream._trace)
         if logits_file is not None and answer.logits is not None:
             import numpy as np
 
