@@ -5,20 +5,20 @@
 
 namespace headrace {
 
-constexpr uint32_t kRegisters = 16;    // per control unit, 32 bits, signed; r0 is always zero
-constexpr uint32_t kLoadUnits = 5;     // a load runs on unit `flow % kLoadUnits`
-constexpr uint32_t kMaxStreams = 2;    // execution streams of a core, each with its own store unit
-constexpr uint32_t kQueueEntries = 32; // loads sent to one stream and not yet released by it
-constexpr uint32_t kUnitDepth = 8;     // µops that may wait at one load or store unit
-constexpr uint32_t kMaxSlots = 32;     // one bit each in the allocator's vote
-constexpr uint32_t kComputeWarps = 8;  // both execution units together
+constexpr uint32_t kRegisters = 16;     // per control unit, 32 bits, signed; r0 is always zero
+constexpr uint32_t kLoadUnits = 5;      // a load runs on unit `flow % kLoadUnits`
+constexpr uint32_t kMaxStreams = 2;     // execution streams of a core, each with its own store unit
+constexpr uint32_t kQueueEntries = 32;  // loads sent to one stream and not yet released by it
+constexpr uint32_t kUnitDepth = 8;      // µops that may wait at one load or store unit
+constexpr uint32_t kMaxSlots = 32;      // one bit each in the allocator's vote
+constexpr uint32_t kComputeWarps = 8;   // both execution units together
 
 constexpr uint32_t kGranuleBytes = 16;  // memory µops move whole granules
 constexpr uint32_t kLineBytes = 128;    // tensor rows start on lines, and tiles are whole lines wide
 constexpr uint32_t kTileBytes = 16384;  // the largest tile that a handler takes
 
 /// Shared memory that a Hopper core keeps for its queues and its code.
-constexpr uint32_t kRuntimeBytes = 13 * 1024;
+constexpr uint32_t kRuntimeBytes = 14 * 1024;
 
 /// The word that a handoff buffer holds until it is written, and what a store writes in its place.
 /// Both are NaN as f32 and as two bf16.

@@ -18,6 +18,13 @@ __device__ __forceinline__ uint32_t opaque_thread_id() {
 
 __device__ __forceinline__ uint32_t lane_id() { return threadIdx.x % kWarpSize; }
 
+/// True in one lane of a converged warp. The compiler knows that, and issues a copy under it directly.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

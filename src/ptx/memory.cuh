@@ -23,6 +23,13 @@ __device__ __forceinline__ void store_relaxed(void* to, uint4 words) {
                : "memory");
 }
 
+/// Keeps the optimiser from lifting what is derived from a pointer out of a loop.
+template <class T>
+__device__ __forceinline__ T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 /// Acquire and release at block scope on shared memory, where atomic_ref would use a generic address.
 __device__ __forceinline__ uint32_t load_acquire_shared(const uint32_t& from) {
   uint32_t word = 0;

@@ -9,7 +9,7 @@
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, class... Handlers>
+template <uint32_t kStreams, bool kTraced, class... Handlers>
 class ComputeStream {
  public:
   static constexpr uint32_t kWarps = kComputeWarps / kStreams;
@@ -74,23 +74,20 @@ class ComputeStream {
 
   __device__ __forceinline__ void release_tile() {
     __syncwarp();
-    if (lane_id() == 0 && !watch_.stopped()) queues_.released[entry_ % kQueueEntries].arrive();
+    if (lane_id() == 0 && !watch_.stopped()) queues_.released[entry_].arrive();
     entry_ += 1;
   }
 
  private:
   __device__ uint32_t barrier() const { return 1 + stream_; }  // 0 is the whole block's
 
-  __device__ __forceinline__ void await_entry() {
-    watch_.until(Obstacle::kOperand,
-                 [&] { return queues_.landed[entry_ % kQueueEntries].try_wait(entry_ / kQueueEntries); });
-  }
+  __device__ __forceinline__ void await_entry() { watch_.until(Obstacle::kOperand, queues_.landed, entry_); }
 
   const Core& core_;
   uint32_t stream_;
   StreamQueues& queues_;
   Watch watch_;
-  Tracer tracer_;
+  Tracer<kTraced> tracer_;
   WarpRegisters registers_;
   uint32_t thread_ = 0, entry_ = 0, tokens_ = 0;
 };

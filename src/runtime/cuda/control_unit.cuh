@@ -22,12 +22,12 @@ class Allocator {
 
   __device__ __forceinline__ bool allocate(uint32_t stream, bool with_slot, Watch& watch) {
     const uint32_t entry = next_entry(stream);
-    uint32_t free_slots = 0;
-    const auto has_room = [&] {
-      free_slots = __ballot_sync(kAllLanes, is_slot_ && holder_stream_ == kFree);
-      return entry - of(reclaimed_, stream) < kQueueEntries && (!with_slot || free_slots != 0);
-    };
-    if (!watch.until(Obstacle::kSlot, [&] { return has_room() || (reclaim() && has_room()); })) return false;
+    const auto vote = [&] { return __ballot_sync(kAllLanes, is_slot_ && holder_stream_ == kFree); };
+    uint32_t free_slots = vote();
+    while (entry - of(reclaimed_, stream) == kQueueEntries || (with_slot && free_slots == 0)) {
+      if (!reclaim(watch)) return false;
+      free_slots = vote();
+    }
 
     StreamQueues& queues = local_memory().queues.streams[stream];
     const uint32_t slot = with_slot ? __ffs(static_cast<int>(free_slots)) - 1 : 0;
@@ -37,10 +37,9 @@ class Allocator {
     }
     if (lane_id() == 0) {
       queues.slot_offsets[entry % kQueueEntries] = slot * slot_bytes_;
-      queues.allocated.raise_to(entry + 1);
+      queues.allocated[entry].arrive();
     }
-#pragma unroll
-    for (uint32_t s = 0; s < kStreams; ++s) allocated_[s] += s == stream ? 1 : 0;
+    count_one(allocated_, stream);
     return true;
   }
 
@@ -52,21 +51,34 @@ class Allocator {
     return stream == 0 ? counts[0] : counts[kStreams - 1];
   }
 
-  __device__ __forceinline__ bool reclaim() {
-    bool any = false;
-#pragma unroll
-    for (uint32_t stream = 0; stream < kStreams; ++stream) {
-      const uint32_t entry = reclaimed_[stream];
-      if (entry == allocated_[stream]) continue;
-      ptx::Mbarrier& released = local_memory().queues.streams[stream].released[entry % kQueueEntries];
-      const uint32_t phase = entry / kQueueEntries;
+  __device__ static BarrierRing<kQueueEntries>& released(uint32_t stream) {
+    return local_memory().queues.streams[stream].released;
+  }
+
+  /// Waits for the oldest entry of either stream to be released, and takes it back.
+  __device__ __forceinline__ bool reclaim(Watch& watch) {
+    uint32_t stream = 0;
+    if constexpr (kStreams == 1) {
+      if (!watch.until(Obstacle::kSlot, released(0), reclaimed_[0])) return false;
+    } else {
       // Parking on one stream would leave the other's releases unseen.
-      if (!__all_sync(kAllLanes, kStreams == 1 ? released.try_wait(phase) : released.test(phase))) continue;
-      if (holder_stream_ == stream && holder_entry_ == entry) holder_stream_ = kFree;
-      reclaimed_[stream] += 1;
-      any = true;
+      const auto is_released = [&](uint32_t s) {
+        return __all_sync(kAllLanes, released(s)[reclaimed_[s]].test(released(s).phase(reclaimed_[s])));
+      };
+      const auto either = [&] {
+        stream = is_released(0) ? 0 : 1;
+        return stream == 0 || is_released(1);
+      };
+      if (!watch.until(Obstacle::kSlot, either)) return false;
     }
-    return any;
+    if (holder_stream_ == stream && holder_entry_ == of(reclaimed_, stream)) holder_stream_ = kFree;
+    count_one(reclaimed_, stream);
+    return true;
+  }
+
+  __device__ static void count_one(uint32_t (&counts)[kStreams], uint32_t stream) {
+#pragma unroll
+    for (uint32_t s = 0; s < kStreams; ++s) counts[s] += s == stream ? 1 : 0;
   }
 
   uint32_t slot_bytes_;
@@ -75,7 +87,7 @@ class Allocator {
   uint32_t holder_stream_ = kFree, holder_entry_ = 0;
 };
 
-template <uint32_t kStreams>
+template <uint32_t kStreams, bool kTraced>
 class ControlUnit {
  public:
   __device__ explicit ControlUnit(const Core& core)
@@ -145,10 +157,10 @@ class ControlUnit {
   __device__ __forceinline__ bool send(uint32_t unit, const Request& request) {
     UnitQueue& queue = local_memory().queues.units[unit];
     const uint32_t number = sent_.get(unit);
-    if (!watch_.until(Obstacle::kRoom, queue.taken, number + 1 - kUnitDepth)) return false;
+    if (!watch_.until(Obstacle::kRoom, queue.taken, number - kUnitDepth)) return false;
     if (lane_id() == 0) {
       queue.requests[number % kUnitDepth] = request;
-      queue.sent.raise_to(number + 1);
+      queue.sent[number].arrive();
     }
     sent_.set(unit, static_cast<int32_t>(number + 1));
     return true;
@@ -156,7 +168,7 @@ class ControlUnit {
 
   const Core& core_;
   Watch watch_;
-  Tracer tracer_;
+  Tracer<kTraced> tracer_;
   Allocator<kStreams> allocator_;
   WarpRegisters registers_;
   WarpRegisters sent_;             // requests, by unit

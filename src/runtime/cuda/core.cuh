@@ -54,19 +54,30 @@ struct alignas(16) Request {
   uint32_t ticket;           // the count to wait for: of stores for a load, of tokens for a store
 };
 
+/// A barrier for each item of an endless sequence, as long as items kSize apart never overlap in time.
+template <uint32_t kSize>
+struct BarrierRing {
+  ptx::Mbarrier barriers[kSize];
+
+  __device__ ptx::Mbarrier& operator[](uint32_t item) { return barriers[item % kSize]; }
+  /// The phase before the first counts as complete, so items -kSize to -1 are.
+  __device__ static uint32_t phase(uint32_t item) { return item / kSize; }
+  __device__ bool try_wait(uint32_t item) { return (*this)[item].try_wait(phase(item)); }
+};
+
 struct UnitQueue {
   Request requests[kUnitDepth];
-  EventCount sent, taken;
+  BarrierRing<kUnitDepth> sent, taken;
 };
 
 /// The queues between the memory core and one compute stream. Entries are numbered from the start of the
-/// launch; entry n uses element n % kQueueEntries of each array, and phase n / kQueueEntries of its barriers.
+/// launch, and entry n uses element n % kQueueEntries of each array.
 struct StreamQueues {
-  ptx::Mbarrier landed[kQueueEntries];    // load unit and copy engine -> compute warps
-  ptx::Mbarrier released[kQueueEntries];  // compute warps -> control unit
+  BarrierRing<kQueueEntries> allocated;  // control unit -> load unit
+  BarrierRing<kQueueEntries> landed;     // load unit and copy engine -> compute warps
+  BarrierRing<kQueueEntries> released;   // compute warps -> control unit
   uint32_t slot_offsets[kQueueEntries];
   uint32_t started[kQueueEntries];  // the latest entry whose load has begun
-  EventCount allocated;             // control unit -> load units
   EventCount tokens;                // compute stream -> store unit
   EventCount stores;                // store unit -> load units
 };

@@ -30,7 +30,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       host_(card, sizeof(HostStatus), Residence::kHost),
       records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
       last_launch_(make_event(cudaEventDisableTiming)),
-      kernel_(interpreter_kernel(program.streams)),
+      kernel_(interpreter_kernel(program.streams, options.trace_events != 0)),
       shared_bytes_(kRuntimeBytes + program.slots * program.slot_bytes + program.arena_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
@@ -41,7 +41,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
 }
 
 CudaExecutable::~CudaExecutable() {
-  std::atomic_ref(host().cancel).store(1);
+  std::atomic_ref(host().cancel).store(static_cast<uint32_t>(Ending::kCancelled));
   cudaEventSynchronize(last_launch_.get());
 }
 
@@ -94,7 +94,7 @@ bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
 }
 
 std::string CudaExecutable::cancel() {
-  std::atomic_ref(host().cancel).store(1);
+  std::atomic_ref(host().cancel).store(static_cast<uint32_t>(Ending::kCancelled));
   return wind_down();
 }
 

@@ -2,6 +2,7 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -40,6 +41,11 @@ TensorMap encode_map(std::byte* data, const TensorDecl& tensor) {
   return std::bit_cast<TensorMap>(map);
 }
 
+uint8_t tiles_in_flight(const Program& program, const TensorDecl& tensor) {
+  const uint32_t tile_bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
+  return tile_bytes == 0 ? 0 : std::clamp(program.in_flight_bytes / tile_bytes, 1U, kMaxSlots);
+}
+
 uint64_t counter_bytes(const Program& program) {
   uint64_t counters = 0;
   for (const Dependency& dependency : program.dependencies) counters += dependency.planes;
@@ -52,7 +58,7 @@ Image::Image(Card& card, const Program& program, const Bindings& bindings)
     : card_(card), counters_(card, counter_bytes(program), Residence::kDevice) {
   launch_.slots = program.slots;
   launch_.slot_bytes = program.slot_bytes;
-  launch_.in_flight_bytes = program.in_flight_bytes;
+
   link_tensors(program, bindings);
   link_dependencies(program);
   link_code(program);
@@ -86,6 +92,7 @@ void Image::link_tensors(const Program& program, const Bindings& bindings) {
                        .layout = tensor.layout,
                        .tile = tensor.tile,
                        .pitch = tensor.layout.pitch(),
+                       .tiles_in_flight = tiles_in_flight(program, tensor),
                        .stored = stored[tensors.size()],
                        .read_once = tensor.role == Role::kInput});
     maps.push_back(tensor.tile == TileShape{} ? TensorMap{} : encode_map(data, tensor));

@@ -11,15 +11,18 @@
 namespace headrace::gpu {
 namespace {
 
-template <uint32_t kStreams>
+template <uint32_t kStreams, bool kTraced>
 const void* kernel() {
   return reinterpret_cast<const void*>(
-      &interpret<kStreams, ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler, ops::RopeHandler,
-                 ops::AttentionHandler, ops::SampleHandler>);
+      &interpret<kStreams, kTraced, ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler,
+                 ops::RopeHandler, ops::AttentionHandler, ops::SampleHandler>);
 }
 
 }  // namespace
 
-const void* interpreter_kernel(uint32_t streams) { return streams == 1 ? kernel<1>() : kernel<2>(); }
+const void* interpreter_kernel(uint32_t streams, bool traced) {
+  if (traced) return streams == 1 ? kernel<1, true>() : kernel<2, true>();
+  return streams == 1 ? kernel<1, false>() : kernel<2, false>();
+}
 
 }  // namespace headrace::gpu

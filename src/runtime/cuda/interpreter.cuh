@@ -33,19 +33,20 @@ class CacheFiller {
 template <uint32_t kStreams>
 __device__ __forceinline__ void init_queues() {
   Queues& queues = local_memory().queues;
-  if (threadIdx.x < kLoadUnits + kStreams) {
-    queues.units[threadIdx.x].sent.init();
-    queues.units[threadIdx.x].taken.init();
+  if (threadIdx.x < (kLoadUnits + kStreams) * kUnitDepth) {
+    UnitQueue& unit = queues.units[threadIdx.x / kUnitDepth];
+    unit.sent[threadIdx.x].init(1);
+    unit.taken[threadIdx.x].init(1);
   }
   if (threadIdx.x < kStreams * kQueueEntries) {
     StreamQueues& stream = queues.streams[threadIdx.x / kQueueEntries];
     const uint32_t at = threadIdx.x % kQueueEntries;
+    stream.allocated[at].init(1);
     stream.landed[at].init(1);
     stream.released[at].init(kComputeWarps / kStreams);
     stream.slot_offsets[at] = 0;
-    stream.started[at] = at - kQueueEntries;  // in the phase before the first, which counts as complete
+    stream.started[at] = at - kQueueEntries;
     if (at == 0) {
-      stream.allocated.init();
       stream.tokens.init();
       stream.stores.init();
     }
@@ -59,11 +60,11 @@ __device__ __forceinline__ void await_started_copies() {
   if (threadIdx.x >= kStreams * kQueueEntries) return;
   StreamQueues& stream = local_memory().queues.streams[threadIdx.x / kQueueEntries];
   const uint32_t at = threadIdx.x % kQueueEntries;
-  while (!stream.landed[at].try_wait(stream.started[at] / kQueueEntries)) {
+  while (!stream.landed.try_wait(stream.started[at])) {
   }
 }
 
-template <uint32_t kStreams, class... Handlers>
+template <uint32_t kStreams, bool kTraced, class... Handlers>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
   const CoreCode streams = launch.cores[blockIdx.x];
   CacheFiller cache;
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
     return;
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
-  constexpr uint32_t kComputeRegisters = 152, kMemoryRegisters = 104;
+  constexpr uint32_t kComputeRegisters = 144, kMemoryRegisters = 112;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
                 (kComputeRegisters + kMemoryRegisters) * kBlockThreads / 2 == 65536);
   const uint32_t warp =
@@ -87,17 +88,17 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
     ptx::grow_registers_to<kComputeRegisters>();
     const uint32_t stream = kStreams == 1 ? 0 : warp / (kComputeWarps / kStreams);
     const Uop* code = core.code + streams.sizes[0] + (stream == 0 ? 0 : streams.sizes[1]);
-    ComputeStream<kStreams, Handlers...>(core, stream)
+    ComputeStream<kStreams, kTraced, Handlers...>(core, stream)
         .run(code, stream == 0 ? streams.sizes[1] : streams.sizes[2]);
   } else {
     ptx::shrink_registers_to<kMemoryRegisters>();
     const uint32_t unit = warp - kComputeWarps;
     if (unit == kControlUnit) {
-      ControlUnit<kStreams>(core).run(streams.sizes[0]);
+      ControlUnit<kStreams, kTraced>(core).run(streams.sizes[0]);
     } else if (unit < kFirstStoreUnit) {
-      LoadUnit<kStreams>(core, unit - kFirstLoadUnit).run();
+      LoadUnit<kStreams, kTraced>(core, unit - kFirstLoadUnit).run();
     } else if (unit < kFirstStoreUnit + kStreams) {
-      StoreUnit<kStreams>(core, unit - kFirstStoreUnit).run();
+      StoreUnit<kStreams, kTraced>(core, unit - kFirstStoreUnit).run();
     }
   }
   __syncthreads();

@@ -16,6 +16,7 @@ struct alignas(16) LinkedTensor {
   Layout layout;
   TileShape tile;
   uint32_t pitch;
+  uint8_t tiles_in_flight;
   bool stored;     // by this program, so its readers wait for the previous step
   bool read_once;  // in a step, so not worth keeping in L2
 };
@@ -42,14 +43,13 @@ struct CoreCode {
 struct DeviceStatus {
   alignas(kLineBytes) uint32_t closings;  // by every store unit in every step so far
   alignas(kLineBytes) uint32_t ending;    // an Ending
-  uint32_t host_asked_ms;
 };
 
 /// In mapped host memory.
 struct HostStatus {
   alignas(kLineBytes) uint32_t closed_steps;  // written by the device
   uint32_t ended_early;                       // likewise
-  alignas(kLineBytes) uint32_t cancel;        // written by the host
+  alignas(kLineBytes) uint32_t cancel;        // written by the host: an Ending
 };
 
 /// A waiting warp looks this often whether the launch has ended. A healthy wait seldom lasts the 0.2 ms.
@@ -71,13 +71,13 @@ struct Launch {
   uint32_t trace_events;
   uint32_t deadline_periods;  // of kCheckCycles
   uint32_t tensor_count, dependency_count;
-  uint32_t slots, slot_bytes, in_flight_bytes;
+  uint32_t slots, slot_bytes;
   uint32_t first_step, steps;
 };
 
 constexpr uint32_t kBlockThreads = (kComputeWarps + 1 + kLoadUnits + kMaxStreams) * 32;
 
 /// The interpreter for programs of this many streams, to be launched with a Launch.
-const void* interpreter_kernel(uint32_t streams);
+const void* interpreter_kernel(uint32_t streams, bool traced);
 
 }  // namespace headrace::gpu

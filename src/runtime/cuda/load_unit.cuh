@@ -10,42 +10,43 @@
 
 namespace headrace::gpu {
 
-/// The tiles that a unit has requested and not yet seen land, oldest first, one a lane. Requests beyond
-/// what fills the memory system gain nothing, and every message between SMs queues behind them.
+/// The latest tiles that a unit has requested, one a lane. Requests beyond what fills the memory system
+/// gain nothing, and every message between SMs queues behind them.
+template <uint32_t kStreams>
 class InFlight {
  public:
-  __device__ __forceinline__ bool make_room(uint32_t bytes, uint32_t cap, Watch& watch) {
-    while (bytes_ + bytes > cap || added_ - removed_ == kWarpSize) {
-      StreamQueues& queues = local_memory().queues.streams[__shfl_sync(kAllLanes, own_stream_, removed_)];
-      const uint32_t entry = __shfl_sync(kAllLanes, own_entry_, removed_), at = entry % kQueueEntries;
+  /// Waits until fewer than `most` tiles, at most 32, are on their way.
+  __device__ __forceinline__ bool make_room(uint32_t most, Watch& watch) {
+#pragma unroll 1
+    for (; added_ - landed_ >= most; ++landed_) {
+      StreamQueues& queues =
+          local_memory().queues.streams[kStreams == 1 ? 0 : __shfl_sync(kAllLanes, own_stream_, landed_)];
+      const uint32_t entry = __shfl_sync(kAllLanes, own_entry_, landed_);
       // If a later entry has taken its place, the barrier's phase says nothing, but it landed long ago.
-      const auto landed = [&] {
-        return ptx::load_acquire_shared(queues.started[at]) != entry ||
-               queues.landed[at].try_wait(entry / kQueueEntries);
+      const auto has_landed = [&] {
+        return ptx::load_acquire_shared(queues.started[entry % kQueueEntries]) != entry ||
+               queues.landed.try_wait(entry);
       };
-      if (!watch.until(Obstacle::kCopy, landed)) return false;
-      bytes_ -= __shfl_sync(kAllLanes, own_bytes_, removed_++);
+      if (!watch.soon(Obstacle::kCopy, has_landed)) return false;
     }
     return true;
   }
 
-  __device__ void add(uint32_t stream, uint32_t entry, uint32_t bytes) {
-    bytes_ += bytes;
-    if (lane_id() != added_++ % kWarpSize) return;
-    own_stream_ = stream;
-    own_entry_ = entry;
-    own_bytes_ = bytes;
+  __device__ void add(uint32_t stream, uint32_t entry) {
+    const bool own = lane_id() == added_++ % kWarpSize;
+    own_stream_ = own ? stream : own_stream_;
+    own_entry_ = own ? entry : own_entry_;
   }
 
  private:
-  uint32_t added_ = 0, removed_ = 0, bytes_ = 0;
-  uint32_t own_stream_ = 0, own_entry_ = 0, own_bytes_ = 0;
+  uint32_t added_ = 0, landed_ = 0;
+  uint32_t own_stream_ = 0, own_entry_ = 0;
 };
 
-template <uint32_t kStreams>
-class LoadUnit : MemoryUnit<kStreams> {
+template <uint32_t kStreams, bool kTraced>
+class LoadUnit : MemoryUnit<kStreams, kTraced> {
  public:
-  __device__ LoadUnit(const Core& core, uint32_t number) : MemoryUnit<kStreams>(core, number) {}
+  __device__ LoadUnit(const Core& core, uint32_t number) : MemoryUnit<kStreams, kTraced>(core, number) {}
 
   __device__ __forceinline__ void run() {
     while (this->take(request_)) {
@@ -58,17 +59,19 @@ class LoadUnit : MemoryUnit<kStreams> {
         poll_handoff(uop.memory);
       } else if (uop.opcode == Opcode::kLoad) {
         copy_rows(uop.memory);
+      } else if (uop.opcode == Opcode::kLoadTiles) {
+        copy_tiles(uop.memory);
       } else {
-        copy_tiles(uop.memory, uop.opcode == Opcode::kLoadPages);
+        copy_pages(uop.memory);
       }
       tracer_.finish(request_);
     }
   }
 
  private:
-  using MemoryUnit<kStreams>::core_;
-  using MemoryUnit<kStreams>::watch_;
-  using MemoryUnit<kStreams>::tracer_;
+  using MemoryUnit<kStreams, kTraced>::core_;
+  using MemoryUnit<kStreams, kTraced>::watch_;
+  using MemoryUnit<kStreams, kTraced>::tracer_;
 
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
   static constexpr uint32_t kShortPoll = 3, kLongPoll = 11;
@@ -84,25 +87,23 @@ class LoadUnit : MemoryUnit<kStreams> {
     if (fields.wait != kNone) {
       const DeviceWord counter(core_.counter(fields.wait, request_.plane));
       const auto signals = static_cast<int32_t>(core_.dependencies[fields.wait].signals);
-      int32_t seen = 0;
-      const auto complete = [&] {
-        seen = static_cast<int32_t>(counter.load(cuda::memory_order_acquire) - request_.step * signals);
-        return seen >= signals;
+      const auto in_this_step = [&] {
+        return static_cast<int32_t>(counter.load(cuda::memory_order_acquire) - request_.step * signals);
       };
-      watch_.until(Obstacle::kCounter, complete, seen, signals);
+      watch_.until_count(Obstacle::kCounter, in_this_step, signals);
     }
     tracer_.ready();
     return !watch_.stopped();
   }
 
   __device__ __forceinline__ bool await_entry(uint32_t entry) {
-    return watch_.until(Obstacle::kSlot, queues().allocated, entry + 1);
+    return watch_.until(Obstacle::kSlot, queues().allocated, entry);
   }
 
   /// One lane calls this before it first touches an entry's barrier, whose phase it must then complete.
   __device__ ptx::Mbarrier& start(uint32_t entry) const {
     ptx::store_relaxed_shared(queues().started[entry % kQueueEntries], entry);
-    return queues().landed[entry % kQueueEntries];
+    return queues().landed[entry];
   }
 
   __device__ __forceinline__ void prefetch(const MemoryFields& fields) {
@@ -120,7 +121,7 @@ class LoadUnit : MemoryUnit<kStreams> {
     if (core_.tensors[fields.tensor].stored) ptx::fence_global_for_copies();
     ptx::fence_shared_for_copies();
 
-    ptx::Mbarrier& landed = queues().landed[request_.entry % kQueueEntries];
+    ptx::Mbarrier& landed = queues().landed[request_.entry];
     if (lane_id() == 0) start(request_.entry);
     for (uint32_t done = 0; done < fields.rows; done += kWarpSize) {
       const uint32_t row = done + lane_id();
@@ -136,57 +137,81 @@ class LoadUnit : MemoryUnit<kStreams> {
     if (lane_id() == 0) landed.arrive();
   }
 
-  __device__ __forceinline__ void copy_tiles(const MemoryFields& fields, bool paged) {
-    if (!await_dependencies(fields)) return;
-    const LinkedTensor tensor = core_.tensors[fields.tensor];
-    if (tensor.stored) ptx::fence_global_for_copies();
-    if (paged && !this->all_below(request_.entries > 0, request_.row + request_.entries - 1,
-                                  core_.tensors[fields.index].layout.cols)) {
-      return;
-    }
+  /// What the tiles of one µop share.
+  struct Run {
+    const TensorMap* map;
+    ptx::CachePolicy policy;
+    TileShape tile;
+    uint32_t element_bytes, tile_bytes, most_in_flight, plane_row;
+  };
 
-    const TensorMap* const map = &core_.launch.maps[fields.tensor];
-    const ptx::CachePolicy policy = ptx::cache_policy(tensor.read_once);
+  /// The launch has ended if the watch has stopped.
+  __device__ __forceinline__ Run begin_run(const MemoryFields& fields) {
+    const LinkedTensor& tensor = core_.tensors[fields.tensor];
     const uint32_t element_bytes = bytes_of(tensor.layout.dtype);
-    const uint32_t tile_bytes = tensor.tile.rows * tensor.tile.cols * element_bytes;
-    const auto plane_row = static_cast<uint32_t>(tensor.layout.first_row(request_.step, request_.plane));
-    TileWalk walk(fields, tensor.tile);
-    uint32_t own_page = 0;  // the warp looks up 32 pages at a time
+    const Run run{.map = &core_.launch.maps[fields.tensor],
+                  .policy = ptx::cache_policy(tensor.read_once),
+                  .tile = tensor.tile,
+                  .element_bytes = element_bytes,
+                  .tile_bytes = tensor.tile.rows * tensor.tile.cols * element_bytes,
+                  .most_in_flight = tensor.tiles_in_flight,
+                  .plane_row = static_cast<uint32_t>(tensor.layout.first_row(request_.step, request_.plane))};
+    if (await_dependencies(fields) && tensor.stored) ptx::fence_global_for_copies();
+    return run;
+  }
 
+  __device__ __forceinline__ bool copy_tile(const Run& run, uint32_t entry, uint32_t row, uint32_t col) {
+    const uint32_t since = tracer_.now();
+    if (!await_entry(entry)) return false;
+    tracer_.stalled(since);
+    std::byte* const slot = slot_memory() + queues().slot_offsets[entry % kQueueEntries];
+    ptx::fence_shared_for_copies();  // after the reads of the slot's last tile
+
+    // The cap comes last, so that a copy follows closely on the one that made room for it.
+    if (!in_flight_.make_room(run.most_in_flight, watch_)) return false;
+    if (ptx::elect_one()) {
+      ptx::Mbarrier& landed = start(entry);
+      landed.arrive_and_expect(run.tile_bytes);
+      ptx::copy_box(slot, run.map, run.plane_row + row, col * run.element_bytes / kLineBytes, landed,
+                    run.policy);
+    }
+    __syncwarp();
+    in_flight_.add(stream_, entry);
+    return true;
+  }
+
+  __device__ __forceinline__ void copy_tiles(const MemoryFields& fields) {
+    const Run run = begin_run(fields);
+    if (watch_.stopped()) return;
+    TileWalk walk(fields, run.tile);
 #pragma unroll 1
     for (uint32_t i = 0; i < request_.entries; ++i, walk.advance()) {
-      uint32_t row = request_.row + walk.row();
-      if (paged) {
-        if (i % kWarpSize == 0 && !look_up_pages(fields, i, tensor.layout.rows / tensor.tile.rows, own_page))
-          return;
-        row = __shfl_sync(kAllLanes, own_page, i) * tensor.tile.rows;
-      }
-      const uint32_t line = (request_.col + walk.col()) * element_bytes / kLineBytes,
-                     entry = request_.entry + i;
-
-      const uint32_t since = tracer_.now();
-      if (!await_entry(entry)) return;
-      tracer_.stalled(since);
-      std::byte* const slot = slot_memory() + queues().slot_offsets[entry % kQueueEntries];
-      ptx::fence_shared_for_copies();  // after the reads of the slot's last tile
-      if (!in_flight_.make_room(tile_bytes, core_.launch.in_flight_bytes, watch_)) return;
-      if (lane_id() == 0) {
-        ptx::Mbarrier& landed = start(entry);
-        landed.arrive_and_expect(tile_bytes);
-        ptx::copy_box(slot, map, plane_row + row, line, landed, policy);
-      }
-      __syncwarp();
-      in_flight_.add(stream_, entry, tile_bytes);
+      if (!copy_tile(run, request_.entry + i, request_.row + walk.row(), request_.col + walk.col())) return;
     }
   }
 
-  __device__ __forceinline__ bool look_up_pages(const MemoryFields& fields, uint32_t done, uint32_t pages,
-                                                uint32_t& own_page) {
-    const bool needed = done + lane_id() < request_.entries;
-    if (needed)
-      own_page =
-          core_.table_row(fields.index, request_.step, fields.index_row)[request_.row + done + lane_id()];
-    return this->all_below(needed, own_page, pages);
+  __device__ __forceinline__ void copy_pages(const MemoryFields& fields) {
+    const Run run = begin_run(fields);
+    const uint32_t table_cols = core_.tensors[fields.index].layout.cols;
+    if (watch_.stopped() ||
+        !this->all_below(request_.entries > 0, request_.row + request_.entries - 1, table_cols))
+      return;
+    const int32_t* const table =
+        core_.table_row(fields.index, request_.step, fields.index_row) + request_.row;
+    const uint32_t pages = core_.tensors[fields.tensor].layout.rows / run.tile.rows;
+
+    uint32_t own_page = 0;
+#pragma unroll 1
+    for (uint32_t i = 0; i < request_.entries; ++i) {
+      if (i % kWarpSize == 0) {
+        const bool needed = i + lane_id() < request_.entries;
+        if (needed) own_page = table[i + lane_id()];
+        if (!this->all_below(needed, own_page, pages)) return;
+      }
+      if (!copy_tile(run, request_.entry + i, __shfl_sync(kAllLanes, own_page, i) * run.tile.rows,
+                     request_.col))
+        return;
+    }
   }
 
   /// A team of lanes takes each row, so that all rows are in flight together.
@@ -222,10 +247,11 @@ class LoadUnit : MemoryUnit<kStreams> {
                                                 uint32_t count) {
     uint32_t missing = (1U << min(count, kMost)) - 1;
     watch_.until(Obstacle::kHandoff, [&] {
+      const uint4* const start = ptx::opaque(from);
       uint4 words[kMost];
 #pragma unroll
       for (uint32_t i = 0; i < kMost; ++i) {
-        words[i] = (missing >> i & 1) != 0 ? ptx::load_relaxed(from + i * stride) : uint4{kUnwritten};
+        words[i] = (missing >> i & 1) != 0 ? ptx::load_relaxed(start + i * stride) : uint4{kUnwritten};
       }
 #pragma unroll
       for (uint32_t i = 0; i < kMost; ++i) {
@@ -239,7 +265,7 @@ class LoadUnit : MemoryUnit<kStreams> {
 
   Request request_{};
   uint32_t stream_ = 0;
-  InFlight in_flight_;
+  InFlight<kStreams> in_flight_;
 };
 
 }  // namespace headrace::gpu

@@ -8,7 +8,7 @@
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams>
+template <uint32_t kStreams, bool kTraced>
 class MemoryUnit {
  protected:
   /// `number` counts the load units and then the store units.
@@ -21,11 +21,11 @@ class MemoryUnit {
 
   /// False when there are no more.
   __device__ __forceinline__ bool take(Request& request) {
-    if (!watch_.until(Obstacle::kNothing, queue_.sent, taken_ + 1)) return false;
+    if (watch_.stopped() || !watch_.until(Obstacle::kNothing, queue_.sent, taken_)) return false;
     request = queue_.requests[taken_ % kUnitDepth];
-    taken_ += 1;
     __syncwarp();
-    if (lane_id() == 0) queue_.taken.raise_to(taken_);
+    if (lane_id() == 0) queue_.taken[taken_].arrive();
+    taken_ += 1;
     watch_.at(request.step, request.pc);
     return request.pc != Request::kEndOfLaunch;
   }
@@ -71,7 +71,7 @@ class MemoryUnit {
 
   const Core& core_;
   Watch watch_;
-  Tracer tracer_;
+  Tracer<kTraced> tracer_;
 
  private:
   UnitQueue& queue_;

@@ -8,11 +8,12 @@
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams>
-class StoreUnit : MemoryUnit<kStreams> {
+template <uint32_t kStreams, bool kTraced>
+class StoreUnit : MemoryUnit<kStreams, kTraced> {
  public:
   __device__ StoreUnit(const Core& core, uint32_t stream)
-      : MemoryUnit<kStreams>(core, kLoadUnits + stream), queues_(local_memory().queues.streams[stream]) {}
+      : MemoryUnit<kStreams, kTraced>(core, kLoadUnits + stream),
+        queues_(local_memory().queues.streams[stream]) {}
 
   __device__ __forceinline__ void run() {
     Request request;
@@ -29,9 +30,9 @@ class StoreUnit : MemoryUnit<kStreams> {
   }
 
  private:
-  using MemoryUnit<kStreams>::core_;
-  using MemoryUnit<kStreams>::watch_;
-  using MemoryUnit<kStreams>::tracer_;
+  using MemoryUnit<kStreams, kTraced>::core_;
+  using MemoryUnit<kStreams, kTraced>::watch_;
+  using MemoryUnit<kStreams, kTraced>::tracer_;
 
   __device__ static uint32_t written(uint32_t word) { return word == kUnwritten ? kWrittenNan : word; }
 
@@ -45,6 +46,7 @@ class StoreUnit : MemoryUnit<kStreams> {
       const auto* from =
           reinterpret_cast<const uint4*>(core_.arena(fields.place) + row * fields.place.pitch());
       auto* to = reinterpret_cast<uint4*>(this->row_start(fields, request, row, request.step + fields.next));
+      if (watch_.stopped()) return;
       if (handoff) {
         // The previous step has closed, so nobody reads this copy until this step has too.
         auto* idle = reinterpret_cast<uint4*>(this->row_start(fields, request, row, request.step + 1));

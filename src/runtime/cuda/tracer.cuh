@@ -8,16 +8,17 @@
 namespace headrace::gpu {
 
 /// Records a unit's events. Each field goes straight to global memory, so that it takes no register.
-/// In all threads but the unit's one `writer`, and when tracing is off, every call is one untaken branch.
+/// Only the unit's one `writer` thread does anything, and a kernel without kTraced has none of this code.
+template <bool kTraced>
 class Tracer {
  public:
   __device__ Tracer(const Launch& launch, uint32_t unit, bool writer)
-      : launch_(launch), unit_(unit), on_(writer && launch.trace != nullptr), step_(launch.first_step) {}
+      : launch_(launch), unit_(unit), writer_(writer), step_(launch.first_step) {}
 
-  __device__ uint32_t now() const { return on_ ? cuda::ptx::get_sreg_globaltimer_lo() : 0; }
+  __device__ uint32_t now() const { return on() ? cuda::ptx::get_sreg_globaltimer_lo() : 0; }
 
   __device__ __forceinline__ void issue(uint32_t step, uint32_t pc) {
-    if (!on_) return;
+    if (!on()) return;
     if (step != step_) count_ = 0;
     step_ = step;
     stalled_ = 0;
@@ -27,7 +28,7 @@ class Tracer {
   }
 
   __device__ __forceinline__ void ready() {
-    if (on_) event().ready = now();
+    if (on()) event().ready = now();
   }
 
   /// `since` came from now().
@@ -35,7 +36,7 @@ class Tracer {
 
   /// A compute µop passes only its entries.
   __device__ __forceinline__ void finish(const Request& request) {
-    if (!on_) return;
+    if (!on()) return;
     TraceEvent& last = event();
     last.finish = now();
     last.stalled = stalled_;
@@ -47,6 +48,8 @@ class Tracer {
   }
 
  private:
+  __device__ bool on() const { return kTraced && writer_; }
+
   __device__ TraceEvent& event() const {
     const uint32_t list = (step_ % kTracedSteps * gridDim.x + blockIdx.x) * kUnitsPerCore + unit_;
     return launch_.trace[uint64_t{list} * (launch_.trace_events + 1) + count_];
@@ -54,7 +57,7 @@ class Tracer {
 
   const Launch& launch_;
   uint32_t unit_;
-  bool on_;
+  bool writer_;
   uint32_t step_, count_ = 0, stalled_ = 0;
 };
 

@@ -12,94 +12,108 @@ namespace headrace::gpu {
 using DeviceWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 using HostWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
 
-/// Reads of host memory take microseconds and queue behind each other, so the whole grid makes only one
-/// a millisecond.
-__device__ __forceinline__ bool host_has_cancelled(const Launch& launch) {
-  const auto now_ms = static_cast<uint32_t>(cuda::ptx::get_sreg_globaltimer() >> 20);
-  const DeviceWord asked_ms(launch.status->host_asked_ms);
-  return asked_ms.load(cuda::memory_order_relaxed) != now_ms &&
-         asked_ms.exchange(now_ms, cuda::memory_order_relaxed) != now_ms &&
-         HostWord(launch.host->cancel).load(cuda::memory_order_relaxed) != 0;
-}
-
-/// Ends the launch if `why` gives a reason or the host has cancelled it; the first reason stands. Says
-/// whether it has ended, and if so leaves the unit's record. It is a call so that each of the kernel's
-/// waits is a few instructions long.
-__device__ __noinline__ inline bool check_launch(const Launch& launch, Ending why, uint32_t unit,
-                                                 UnitRecord record) {
-  bool ended = false;
-  if (lane_id() == 0) {
-    const DeviceWord ending(launch.status->ending);
-    if (why == Ending::kRunning && host_has_cancelled(launch)) why = Ending::kCancelled;
-    auto found = static_cast<uint32_t>(Ending::kRunning);
-    if (why != Ending::kRunning &&
-        ending.compare_exchange_strong(found, static_cast<uint32_t>(why), cuda::memory_order_relaxed)) {
-      HostWord(launch.host->ended_early).store(1, cuda::memory_order_relaxed);
-    }
-    ended = ending.load(cuda::memory_order_relaxed) != static_cast<uint32_t>(Ending::kRunning);
-    if (ended) launch.records[blockIdx.x * kUnitsPerCore + unit] = record;
-  }
-  return __any_sync(kAllLanes, ended);
-}
-
-/// A warp's watch. All lanes call its methods together, and get the same answer.
+/// A warp's watch. All lanes call its methods together, and get the same answer. A wait returns false if
+/// the watch has stopped. Its unit must then start nothing more and leave, and the watch reports as it goes.
 class Watch {
  public:
   __device__ Watch(const Launch& launch, uint32_t unit) : launch_(launch), unit_(unit) {}
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+
+  /// Of all the reasons for which units stop, the first to get here is the launch's.
+  __device__ __forceinline__ ~Watch() {
+    if (!stopped() || lane_id() != 0) return;
+    launch_.records[blockIdx.x * kUnitsPerCore + unit_] = {static_cast<Obstacle>(stop_ >> 8), pc_, step_,
+                                                           seen_, wanted_};
+    uint32_t running = 0;
+    if (DeviceWord(launch_.status->ending)
+            .compare_exchange_strong(running, stop_ & 0xFF, cuda::memory_order_relaxed)) {
+      HostWord(launch_.host->ended_early).store(1, cuda::memory_order_relaxed);
+    }
+  }
 
   __device__ void at(uint32_t step, uint32_t pc) {
     step_ = step;
     pc_ = pc;
   }
 
-  /// Once true, the warp has given its record, and must neither wait nor signal again.
-  __device__ bool stopped() const { return stopped_; }
+  __device__ bool stopped() const { return stop_ != 0; }
 
-  /// Spins until `ready` holds in every lane, and returns true, or until the launch ends. An idle unit
-  /// (Obstacle::kNothing) has no deadline. `seen` is read afterwards, so `ready` may update it.
+  /// Spins until `ready` holds in every lane. An idle unit (Obstacle::kNothing) has no deadline.
   template <class Ready>
-  __device__ __forceinline__ bool until(Obstacle obstacle, Ready ready, const int32_t& seen = 0,
-                                        int32_t wanted = 0) {
-    if (stopped_) return false;
-    uint32_t began = clock_now(), periods = 0;
+  __device__ __forceinline__ bool until(Obstacle obstacle, Ready ready) {
+    uint32_t began = cuda::ptx::get_sreg_clock(), periods = 0;
 #pragma unroll 1
-    while (!__all_sync(kAllLanes, ready())) {
-      if (__all_sync(kAllLanes, clock_now() - began < kCheckCycles)) [[likely]] {
-        continue;
-      }
-      began = clock_now();
-      const bool late = obstacle != Obstacle::kNothing && ++periods > launch_.deadline_periods;
-      if (check(late ? Ending::kDeadline : Ending::kRunning, {obstacle, pc_, step_, seen, wanted}))
-        return false;
+    while (!stopped()) {
+      if (__all_sync(kAllLanes, ready())) return true;
+      const uint32_t now = cuda::ptx::get_sreg_clock();
+      if (__all_sync(kAllLanes, now - began < kCheckCycles)) continue;
+      began = now;
+      if (obstacle != Obstacle::kNothing) periods += 1;
+      // Reads of host memory queue behind each other, so only a wait that is far too long makes them.
+      const uint32_t ending = read_ending(periods % 256 == 255);
+      stop(periods > launch_.deadline_periods ? static_cast<uint32_t>(Ending::kDeadline) : ending, obstacle);
     }
-    return true;
+    return false;
+  }
+
+  /// A wait that is likely to be over at the first try, which may succeed even after a stop.
+  template <class Ready>
+  __device__ __forceinline__ bool soon(Obstacle obstacle, Ready ready) {
+    if (__all_sync(kAllLanes, ready())) [[likely]] {
+      return true;
+    }
+    return until(obstacle, ready);
+  }
+
+  template <uint32_t kSize>
+  __device__ __forceinline__ bool until(Obstacle obstacle, BarrierRing<kSize>& ring, uint32_t item) {
+    return soon(obstacle, [&] { return ring.try_wait(item); });
   }
 
   __device__ __forceinline__ bool until(Obstacle obstacle, EventCount& count, uint32_t target) {
     return until(obstacle, [&] { return count.poll(target); });
   }
 
-  /// For a unit that is busy rather than waiting: says whether the launch has ended.
+  /// Until `count()` is at least `wanted`. The report says how far it got.
+  template <class Count>
+  __device__ __forceinline__ bool until_count(Obstacle obstacle, Count count, int32_t wanted) {
+    int32_t seen = 0;
+    if (stopped()) return false;
+    if (until(obstacle, [&] { return (seen = count()) >= wanted; })) return true;
+    seen_ = seen;
+    wanted_ = wanted;
+    return false;
+  }
+
+  /// For a unit that is busy rather than waiting. It reads host memory, which takes microseconds.
   __device__ __forceinline__ bool interrupted(Obstacle doing) {
-    return stopped_ || check(Ending::kRunning, {doing, pc_, step_});
+    if (!stopped()) stop(max(read_ending(false), read_ending(true)), doing);
+    return stopped();
   }
 
   __device__ __forceinline__ void fault(Obstacle what, int32_t seen = 0, int32_t wanted = 0) {
-    if (!stopped_) check(Ending::kFault, {what, pc_, step_, seen, wanted});
+    if (stopped()) return;
+    stop(static_cast<uint32_t>(Ending::kFault), what);
+    seen_ = seen;
+    wanted_ = wanted;
   }
 
  private:
-  __device__ static uint32_t clock_now() { return cuda::ptx::get_sreg_clock(); }
+  __device__ __forceinline__ uint32_t read_ending(bool from_host) const {
+    uint32_t& word = from_host ? launch_.host->cancel : launch_.status->ending;
+    return __shfl_sync(kAllLanes, HostWord(word).load(cuda::memory_order_relaxed), 0);
+  }
 
-  __device__ __forceinline__ bool check(Ending why, const UnitRecord& record) {
-    stopped_ = check_launch(launch_, why, unit_, record);
-    return stopped_;
+  __device__ void stop(uint32_t ending, Obstacle obstacle) {
+    stop_ = ending == 0 ? 0 : ending | static_cast<uint32_t>(obstacle) << 8;
   }
 
   const Launch& launch_;
   uint32_t unit_;
   uint32_t step_ = 0, pc_ = 0;
-  bool stopped_ = false;
+  uint32_t stop_ = 0;  // the Ending, and above it the Obstacle; zero while running
+  int32_t seen_ = 0, wanted_ = 0;
 };
 
 }  // namespace headrace::gpu
