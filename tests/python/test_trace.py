@@ -87,7 +87,7 @@ def test_bench_compresses_a_trace(model, tmp_path, device):
 def test_exec_traces_its_last_step(tmp_path, device):
     (tmp_path / "p.uops").write_text(COPY)
     headrace("exec", tmp_path / "p.uops", "--steps", 3, "--device", device, "--trace", tmp_path / "t.json")
-    assert "number 2 on 1 core" in headrace("trace", tmp_path / "t.json").stdout
+    assert "number 2 on 1 core of" in headrace("trace", tmp_path / "t.json").stdout
 
 
 def test_a_trace_needs_a_place_and_a_step(model, tmp_path):
