@@ -26,7 +26,7 @@ def test_each_turn_sees_the_ones_before_and_reuses_their_cache(parrot, device):
 
 
 def test_clear_forgets_and_exit_leaves(parrot):
-    result = headrace("chat", parrot, typed=b"one\n/clear\ntwo\n/exit\nthree\n")
+    result = headrace("chat", parrot, typed=b"one\n/clear\rtwo\r\n/exit\nthree\n")
     first, second = prompt_sizes(result.stderr)
     assert first[0] == second[0]
 

@@ -56,6 +56,11 @@ def test_a_prompt_comes_from_standard_input(model, typed):
     assert run_json(model, "--raw", "-n", 1, typed=typed)["prompt_ids"] == [BOS, *ids_of("a\né")]
 
 
+def test_a_prompt_may_be_utf8_in_an_ascii_locale(model):
+    answer = run_json(model, "-p", "é", "--system", "ü", "-n", 1, env={"LC_ALL": "C", "PYTHONUTF8": "0"})
+    assert answer["prompt_ids"] == ids_of("<s>[system]ü<|end|>\n[user]é<|end|>\n>")
+
+
 def test_ids_need_no_tokenizer(tmp_path):
     folder = write_model(tmp_path, scripted_tensors([7, 8, 9, 10]))
     (folder / "tokenizer.json").unlink()
@@ -155,7 +160,7 @@ def test_marks_line_ends_links_and_odd_paths_change_nothing(model, tmp_path):
         (["--ids", "9" * 30], "--ids"),
         (["--ids", f"1,{VOCAB + 5}"], str(VOCAB + 5)),
         (["--ids", "1", "--system", "x"], "--system"),
-        (["-p", os.fsdecode(b"\xff")], "UTF-8"),
+        (["-p", os.fsdecode(b"ab\xff")], "not UTF-8 text (at byte 2)"),
         (["-p", "x" * 600], "512"),
         (["-p", "x" * 60, "--max-context", "50"], "50"),
         (["-p", "x", "--max-context", "513"], "512"),

@@ -43,6 +43,14 @@ def size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"expected a size such as 512MiB or 4GB, not {text!r}")
 
 
+def words(text: str) -> str:
+    """Bytes that the locale could not decode are taken as UTF-8."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeDecodeError as error:
+        raise argparse.ArgumentTypeError(f"not UTF-8 text (at byte {error.start})") from None
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
@@ -74,7 +82,7 @@ def add_batch(parser: argparse.ArgumentParser) -> None:
 def add_generation(parser: argparse.ArgumentParser) -> None:
     """The flags of both `run` and `chat`."""
     add = parser.add_argument_group("prompt").add_argument
-    add("--system", metavar="TEXT", help="the system message")
+    add("--system", type=words, metavar="TEXT", help="the system message")
     add("--no-think", action="store_true", help="turn off the thinking mode of models such as Qwen3")
 
     add = parser.add_argument_group("sampling (defaults come from generation_config.json)").add_argument

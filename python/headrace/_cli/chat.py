@@ -35,7 +35,7 @@ def _typed_lines() -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     for line in sys.stdin.buffer:
-        yield decode_text(line, "standard input").removesuffix("\n")
+        yield from decode_text(line, "standard input").removesuffix("\n").split("\n")  # at a lone CR
 
 
 def _answer(llm: LLM, messages: list[dict[str, str]], settings: Settings) -> str:

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_run)
     arguments.add_model(parser)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("-p", "--prompt", metavar="TEXT", help="(default: standard input)")
+    add("-p", "--prompt", type=arguments.words, metavar="TEXT", help="(default: standard input)")
     add("--ids", type=_ids, metavar="1,2,3", help="the prompt as token ids, which need no tokenizer")
     add = parser.add_argument
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
