@@ -55,10 +55,10 @@ std::vector<TraceEvent> events_of(const json& numbers, size_t unit, uint64_t ste
   const auto is_word = [](const json& number) {
     return number.is_number_unsigned() && number.get<uint64_t>() <= UINT32_MAX;
   };
-  require(numbers.is_array() && numbers.size() % kNumbersPerEvent == 0 &&
-              std::all_of(numbers.begin(), numbers.end(), is_word),
-          "metadata.units[{}] must be a list with {} unsigned 32-bit numbers for each event", unit,
-          kNumbersPerEvent);
+  require(
+      numbers.is_array() && numbers.size() % kNumbersPerEvent == 0 && std::ranges::all_of(numbers, is_word),
+      "metadata.units[{}] must be a list with {} unsigned 32-bit numbers for each event", unit,
+      kNumbersPerEvent);
   std::vector<TraceEvent> events;
   uint32_t time = 0;
   for (size_t i = 0; i < numbers.size();) {
