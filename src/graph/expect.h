@@ -20,4 +20,13 @@ inline void expect_floats(std::string_view op, const Node& operand, DType result
   require(result != DType::kI32, "{}: the result must be bf16 or f32", op);
 }
 
+/// The precondition that every element of a table is from 0 to `limit` - 1.
+inline InRange all_below(const Graph& graph, Value table, uint32_t limit) {
+  const Shape& shape = graph[table].shape;
+  return {.table = graph.table(table),
+          .rows = shape.rows,
+          .cols = shape.cols,
+          .most = static_cast<int32_t>(limit - 1)};
+}
+
 }  // namespace headrace

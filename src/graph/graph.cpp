@@ -82,6 +82,17 @@ void Graph::feed(Value input, Value value) {
   node.sinks.push_back(sink);
 }
 
+void Graph::assume(const Precondition& precondition) {
+  if (std::ranges::count(preconditions_, precondition) == 0) preconditions_.push_back(precondition);
+}
+
+uint16_t Graph::table(Value input) const {
+  const Node& node = (*this)[input];
+  require(!node.op && (*this)[node.plane.tensor].layout.planes == 1,
+          "the table `{}` must be an input of the graph, with one plane", node.name);
+  return static_cast<uint16_t>(node.plane.tensor);
+}
+
 Value Graph::named(const std::string& name, Value value) {
   nodes_.at(static_cast<size_t>(value)).name = name;
   return value;

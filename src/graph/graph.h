@@ -68,10 +68,15 @@ class Graph {
   /// Names a value in programs and reports. Like values of different layers should share a name.
   Value named(const std::string& name, Value value);
 
+  /// Records what an operator needs of its tables. table() gives the id of one.
+  void assume(const Precondition& precondition);
+  uint16_t table(Value input) const;
+
   const Node& operator[](Value value) const { return nodes_.at(static_cast<size_t>(value)); }
   const TensorDecl& operator[](TensorId id) const { return tensors_.at(static_cast<size_t>(id)); }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<TensorDecl>& tensors() const { return tensors_; }
+  const std::vector<Precondition>& preconditions() const { return preconditions_; }
 
  private:
   TensorId declare(const std::string& name, Role role, const Layout& layout);
@@ -80,6 +85,7 @@ class Graph {
   std::vector<Node> nodes_;
   std::vector<TensorDecl> tensors_;
   std::vector<Plane> updated_;
+  std::vector<Precondition> preconditions_;
 };
 
 }  // namespace headrace

@@ -9,6 +9,7 @@
 
 #include "graph/matrix.h"
 #include "isa/layout.h"
+#include "isa/meaning.h"
 #include "isa/uop.h"
 
 namespace headrace {
@@ -78,6 +79,8 @@ class Op {
   virtual ~Op() = default;
 
   virtual std::string_view name() const = 0;
+  /// All that the result depends on besides the inputs, for the checker.
+  virtual Attributes attributes() const { return {}; }
   virtual Access access(size_t input) const = 0;
   virtual Grain grain() const = 0;
 

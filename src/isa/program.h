@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "isa/layout.h"
+#include "isa/meaning.h"
 #include "isa/uop.h"
 
 namespace headrace {
@@ -57,6 +58,8 @@ struct Program {
   std::vector<TensorDecl> tensors;
   std::vector<Dependency> dependencies;
   std::vector<CoreProgram> cores;
+  std::vector<Precondition> preconditions;
+  std::vector<NodeDecl> nodes;  // none, if the program claims to compute nothing in particular
 
   bool operator==(const Program&) const = default;
 };

@@ -1,12 +1,12 @@
 // Reads a program's lines. What they mean is left to validate(), whose findings get a line number here.
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "isa/fields.h"
 #include "isa/limits.h"
 #include "isa/require.h"
 #include "isa/text.h"
+#include "isa/text_meaning.h"
 #include "isa/text_parse_uop.h"
 #include "isa/validate.h"
 
@@ -19,6 +19,7 @@ class Parser {
  public:
   /// The line that an error is about.
   uint32_t line_number() const { return line_number_; }
+  Lines take_lines() { return std::move(lines_); }
 
   Program parse(std::string_view text) {
     require(text.size() <= kMaxTextBytes, "the text has {} bytes; the limit is {}", text.size(),
@@ -78,10 +79,20 @@ class Parser {
       const Site site{.part = Part::kSetting, .index = static_cast<uint32_t>(setting - kSettings.begin())};
       require(lines_.emplace(site, line_number_).second, "`{}` is given twice", word);
       program_.*setting->member = line.number();
+    } else if (word == "require") {
+      append(Part::kPrecondition, program_.preconditions, parse_precondition(line, program_, names_));
+    } else if (word == "node") {
+      append(Part::kNode, program_.nodes, parse_node(line, program_, names_));
     } else {
       require(word == "dependency", "unknown directive or µop `{}`", word);
       dependency(line);
     }
+  }
+
+  template <class Item>
+  void append(Part part, std::vector<Item>& items, Item item) {
+    lines_[{.part = part, .index = static_cast<uint32_t>(items.size())}] = line_number_;
+    items.push_back(std::move(item));
   }
 
   std::string declare(Part part, Names::Ids& ids, Scanner& line) {
@@ -189,7 +200,7 @@ class Parser {
 
   Program program_;
   Names names_;
-  std::map<Site, uint32_t> lines_;
+  Lines lines_;
   uint32_t line_number_ = 1;
   uint32_t uops_ = 0;
 
@@ -200,10 +211,12 @@ class Parser {
 
 }  // namespace
 
-Program parse_program(std::string_view text, std::string_view source) {
+Program parse_program(std::string_view text, std::string_view source, Lines* lines) {
   Parser parser;
   try {
-    return parser.parse(text);
+    Program program = parser.parse(text);
+    if (lines != nullptr) *lines = parser.take_lines();
+    return program;
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source, parser.line_number(), error.what());
   }

@@ -5,6 +5,7 @@
 
 #include "isa/fields.h"
 #include "isa/text.h"
+#include "isa/text_meaning.h"
 
 namespace headrace {
 namespace {
@@ -136,6 +137,10 @@ std::string to_text(const Program& program) {
   for (const TensorDecl& tensor : program.tensors) text += tensor_text(tensor) + '\n';
   if (!program.dependencies.empty()) text += '\n';
   for (const Dependency& dependency : program.dependencies) text += dependency_text(dependency) + '\n';
+  if (!program.preconditions.empty()) text += '\n';
+  for (const Precondition& rule : program.preconditions) text += precondition_text(program, rule) + '\n';
+  if (!program.nodes.empty()) text += '\n';
+  for (uint32_t node = 0; node < program.nodes.size(); ++node) text += node_text(program, node) + '\n';
 
   for (size_t number = 0; number < program.cores.size(); ++number) {
     const CoreProgram& core = program.cores[number];

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <string>
@@ -44,11 +45,19 @@ class Scanner {
   template <class T = uint32_t>
   T number(T most = std::numeric_limits<T>::max()) {
     const auto value = read<uint64_t>("a number");
-    require(value <= uint64_t{most}, "{} is too large here; the limit is {}", value, most);
+    require(value <= static_cast<uint64_t>(most), "{} is too large here; the limit is {}", value, most);
     return static_cast<T>(value);
   }
 
   float real() { return read<float>("a float32 number"); }
+
+  /// A whole number exactly, and any other as a float32.
+  double whole_or_real() {
+    Scanner ahead = *this;
+    const auto exact = ahead.read<double>("a number");
+    const float rounded = real();
+    return exact == std::trunc(exact) ? exact : rounded;
+  }
 
   uint8_t reg() {
     if (!accept_register_prefix()) expected("a register");

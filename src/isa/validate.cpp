@@ -7,6 +7,7 @@
 #include "isa/fields.h"
 #include "isa/limits.h"
 #include "isa/require.h"
+#include "isa/validate_meaning.h"
 #include "isa/validate_uop.h"
 
 namespace headrace {
@@ -19,9 +20,7 @@ void check_count(std::string_view what, uint64_t value, uint64_t least, uint64_t
 }
 
 void check_name(std::string_view name, std::set<std::string_view>& taken) {
-  check_count("the length of the name", name.size(), 1, kMaxNameLength);
-  require(starts_name(name[0]) && std::ranges::all_of(name, continues_name),
-          "the name `{}` does not match [A-Za-z_][A-Za-z0-9_.]*", name);
+  validate_name(name);
   require(taken.insert(name).second, "`{}` is declared twice", name);
 }
 
@@ -65,6 +64,7 @@ class Validator {
     check_settings();
     check_sizes();
     check_declarations();
+    check_meaning();
     for_each_stream([this](std::span<const Uop> stream) { check_stream(stream); });
     const std::vector<bool> stored = stored_tensors(program_);
     for_each_stream([&](std::span<const Uop> stream) { check_reads(stream, stored); });
@@ -114,6 +114,16 @@ class Validator {
       check_name(dependency.name, names);
       check_count("`planes`", dependency.planes, 1, kMaxPlanes);
       check_count("`signals`", dependency.signals, 1, kMaxSignals);
+    }
+  }
+
+  void check_meaning() {
+    for (site_ = {.part = Part::kPrecondition}; site_.index < program_.preconditions.size(); ++site_.index) {
+      validate_precondition(program_, program_.preconditions[site_.index]);
+    }
+    NodeValidator nodes(program_);
+    for (site_ = {.part = Part::kNode}; site_.index < program_.nodes.size(); ++site_.index) {
+      nodes.validate(site_.index);
     }
   }
 
@@ -207,6 +217,8 @@ std::string locate(const Program& program, const Site& site) {
   switch (site.part) {
     case Part::kTensor: return fmt::format("tensor `{}`", program.tensors[site.index].name);
     case Part::kDependency: return fmt::format("dependency `{}`", program.dependencies[site.index].name);
+    case Part::kPrecondition: return fmt::format("precondition {}", site.index);
+    case Part::kNode: return fmt::format("node {}", site.index);
     case Part::kMemory: return uop("memory", program.cores[site.core].memory);
     case Part::kCompute:
       return uop(fmt::format("compute {}", site.stream), program.cores[site.core].compute[site.stream]);

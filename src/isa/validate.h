@@ -17,11 +17,20 @@ void validate(const Program& program);
 
 /// A part of a program that has a line of its own in the text form.
 struct Site {
-  enum class Part : uint8_t { kProgram, kSetting, kTensor, kDependency, kMemory, kCompute };
+  enum class Part : uint8_t {
+    kProgram,
+    kSetting,
+    kTensor,
+    kDependency,
+    kPrecondition,
+    kNode,
+    kMemory,
+    kCompute
+  };
 
   Part part = Part::kProgram;
   uint32_t core = 0, stream = 0;
-  uint32_t index = 0;  // in kSettings, among the tensors or dependencies, or in the stream
+  uint32_t index = 0;  // in kSettings, among the declarations of its kind, or in the stream
 
   auto operator<=>(const Site&) const = default;
 };

@@ -1,5 +1,6 @@
 #include "isa/validate_uop.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -14,18 +15,6 @@ namespace {
 
 void check_register(uint32_t number) {
   require(number < kRegisters, "there is no register r{}; the last is r{}", number, kRegisters - 1);
-}
-
-const TensorDecl& tensor_at(const Program& program, uint32_t id) {
-  require(id < program.tensors.size(), "there is no tensor number {}", id);
-  return program.tensors[id];
-}
-
-const TensorDecl& table_at(const Program& program, uint32_t id) {
-  const TensorDecl& table = tensor_at(program, id);
-  require(table.layout.dtype == DType::kI32 && table.layout.planes == 1,
-          "the table `{}` must be i32, with one plane", table.name);
-  return table;
 }
 
 /// What holds for a field in whichever opcode has it.
@@ -167,6 +156,25 @@ void check_operand(const Program& program, const Uop& uop, const Operand& operan
 }
 
 }  // namespace
+
+void validate_name(std::string_view name) {
+  require(!name.empty() && name.size() <= kMaxNameLength,
+          "the length of the name is {}, but must be from 1 to {}", name.size(), kMaxNameLength);
+  require(starts_name(name[0]) && std::ranges::all_of(name, continues_name),
+          "the name `{}` does not match [A-Za-z_][A-Za-z0-9_.]*", name);
+}
+
+const TensorDecl& tensor_at(const Program& program, uint32_t id) {
+  require(id < program.tensors.size(), "there is no tensor number {}", id);
+  return program.tensors[id];
+}
+
+const TensorDecl& table_at(const Program& program, uint32_t id) {
+  const TensorDecl& table = tensor_at(program, id);
+  require(table.layout.dtype == DType::kI32 && table.layout.planes == 1,
+          "the table `{}` must be i32, with one plane", table.name);
+  return table;
+}
 
 void validate_uop(const Program& program, const Uop& uop) {
   for (const Field& field : fields_of(uop.opcode)) check_field(program, uop, field);

@@ -18,6 +18,7 @@ class Attention final : public Op {
       : head_(options.head), span_(options.span), window_(options.window), group_(group) {}
 
   std::string_view name() const override { return "attention"; }
+  Attributes attributes() const override { return {{"head", head_}, {"span", span_}, {"window", window_}}; }
   Access access(size_t input) const override { return input <= kV ? Access::kWindow : Access::kTable; }
   Grain grain() const override {
     return {.cols = group_ * head_, .bytes = uint64_t{4} * kTileBytes, .heavy = true};
@@ -134,6 +135,7 @@ class Append final : public Op {
   explicit Append(uint32_t head) : head_(head) {}
 
   std::string_view name() const override { return "append"; }
+  Attributes attributes() const override { return {{"head", head_}}; }
   Access access(size_t input) const override { return input <= kV ? Access::kWindow : Access::kTable; }
   Grain grain() const override {
     return {.rows = kAttentionMaxFresh, .cols = head_, .bytes = uint64_t{4} * head_};
@@ -178,6 +180,30 @@ Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value 
   return shape;
 }
 
+/// Each row's earlier positions have pages, and none of them is written in this step.
+void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& options) {
+  const uint32_t page_rows = attention_tile(options.head).rows;
+  const uint64_t longest = uint64_t{graph[cache.pages].shape.cols} * page_rows;
+  const uint16_t positions = graph.table(cache.positions);
+  graph.assume(all_below(graph, cache.pages, graph[cache.data].shape.rows / page_rows));
+  for (uint32_t row = 0; row < graph[cache.positions].shape.rows; ++row) {
+    const uint32_t earlier = row % options.span;
+    graph.assume(InRange{.table = positions,
+                         .row = row,
+                         .rows = 1,
+                         .cols = 1,
+                         .least = static_cast<int32_t>(earlier),
+                         .most = static_cast<int32_t>(std::min<uint64_t>(longest + earlier, INT32_MAX))});
+    graph.assume(Unread{.table = graph.table(cache.slots),
+                        .pages = graph.table(cache.pages),
+                        .lengths = positions,
+                        .pages_row = row / options.span,
+                        .page_rows = page_rows,
+                        .length_row = row,
+                        .less = earlier});
+  }
+}
+
 }  // namespace
 
 Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
@@ -192,6 +218,8 @@ Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
   expect_shape("attention", graph[cache.pages],
                {DType::kI32, kv.rows / options.span, graph[cache.pages].shape.cols});
   expect_shape("attention", graph[cache.positions], {DType::kI32, kv.rows, 1});
+  expect_shape("attention", graph[cache.slots], {DType::kI32, kv.rows, 1});
+  assume_history(graph, cache, options);
   return graph.add(std::make_shared<Attention>(options, shape.cols / kv.cols),
                    {q, k, v, cache.data, cache.pages, cache.positions}, shape);
 }
@@ -199,6 +227,8 @@ Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
 void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head) {
   const Shape shape = kv_shape("append", graph, k, v, cache.data, head);
   expect_shape("append", graph[cache.slots], {DType::kI32, shape.rows, 1});
+  graph.assume(all_below(graph, cache.slots, graph[cache.data].shape.rows));
+  graph.assume(Distinct{graph.table(cache.slots)});
   graph.add(std::make_shared<Append>(head), {k, v, cache.data, cache.slots}, shape);
 }
 

@@ -33,7 +33,9 @@ class Gather final : public Op {
 Value gather(Graph& graph, Value table, Value indices) {
   const Shape shape{graph[table].shape.dtype, graph[indices].shape.rows, graph[table].shape.cols};
   expect_shape("gather", graph[indices], {DType::kI32, shape.rows, 1});
-  return graph.add(std::make_shared<Gather>(), {table, indices}, shape);
+  const Value result = graph.add(std::make_shared<Gather>(), {table, indices}, shape);
+  graph.assume(all_below(graph, indices, graph[table].shape.rows));
+  return result;
 }
 
 }  // namespace headrace::ops

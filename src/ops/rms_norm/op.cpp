@@ -14,6 +14,7 @@ class RmsNorm final : public Op {
   RmsNorm(uint32_t group, float eps) : group_(group), eps_(eps) {}
 
   std::string_view name() const override { return "rms_norm"; }
+  Attributes attributes() const override { return {{"eps", eps_}}; }
   Access access(size_t /*input*/) const override { return Access::kWindow; }
   Grain grain() const override { return {.cols = round_up(group_, 8U), .bytes = uint64_t{4} * group_}; }
 

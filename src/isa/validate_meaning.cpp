@@ -1,0 +1,110 @@
+#include "isa/validate_meaning.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "isa/limits.h"
+#include "isa/require.h"
+#include "isa/validate_uop.h"
+
+namespace headrace {
+namespace {
+
+void check_within(const TensorDecl& table, uint64_t row, uint64_t rows, uint64_t col, uint64_t cols) {
+  require(rows > 0 && cols > 0 && row + rows <= table.layout.rows && col + cols <= table.layout.cols,
+          "[{}:{}, {}:{}] is not a region of `{}`, which is [{}, {}]", row, row + rows, col, col + cols,
+          table.name, table.layout.rows, table.layout.cols);
+}
+
+/// Only the caller can vouch for a table.
+const TensorDecl& input_table(const Program& program, uint16_t id) {
+  const TensorDecl& table = table_at(program, id);
+  require(table.role == Role::kInput, "a precondition is about inputs, and `{}` is not one", table.name);
+  return table;
+}
+
+void check_attribute(std::string_view key, double value) {
+  validate_name(key);
+  require(key != "name" && key != "to" && key != "next", "an attribute cannot be called `{}`", key);
+  require(std::abs(value) <= FLT_MAX && (value == std::trunc(value) || value == static_cast<float>(value)),
+          "`{}` must be a whole number or a finite float32", key);
+}
+
+bool is_operator(std::string_view name) {
+  const auto* uop = std::ranges::find(kOpcodes, name, &OpcodeInfo::mnemonic);
+  return name == "gather" || name == "append" || (uop != kOpcodes.end() && uop->kind == UopKind::kCompute);
+}
+
+}  // namespace
+
+void validate_precondition(const Program& program, const Precondition& precondition) {
+  const TensorDecl& table =
+      input_table(program, std::visit([](const auto& rule) { return rule.table; }, precondition));
+  if (const auto* rule = std::get_if<InRange>(&precondition)) {
+    check_within(table, rule->row, rule->rows, rule->col, rule->cols);
+    require(rule->least <= rule->most, "no value is from {} to {}", rule->least, rule->most);
+  }
+  if (const auto* rule = std::get_if<Unread>(&precondition)) {
+    check_within(input_table(program, rule->pages), rule->pages_row, 1, 0, 1);
+    check_within(input_table(program, rule->lengths), rule->length_row, 1, 0, 1);
+    require(rule->page_rows >= 1 && rule->page_rows <= kMaxTileRows,
+            "`page_rows` is {}, but must be from 1 to {}", rule->page_rows, kMaxTileRows);
+    require(rule->less <= INT32_MAX, "{} is too much to take from a length", rule->less);
+  }
+}
+
+void NodeValidator::validate(uint32_t number) {
+  const NodeDecl& node = program_.nodes[number];
+  if (node.op.empty()) {
+    const TensorDecl& tensor = tensor_at(program_, node.tensor);
+    require(tensor.role == Role::kInput, "a source must be an input, which `{}` is not", tensor.name);
+    require(node.plane < tensor.layout.planes, "`{}` has no plane {}", tensor.name, node.plane);
+    require(node == NodeDecl{.tensor = node.tensor, .plane = node.plane},
+            "a source has only a tensor and a plane");
+    return;
+  }
+  validate_name(node.name);
+  require(node.dtype <= DType::kI32, "unknown element type");
+  require(node.rows >= 1 && node.rows <= kMaxRows && node.cols >= 1 && node.cols <= kMaxCols,
+          "a node cannot be [{}, {}]", node.rows, node.cols);
+  for (const auto& [key, value] : node.attributes) check_attribute(key, value);
+  check_operator(node, number);
+  for (const uint16_t id : node.to) check_sink(node, id, false);
+  for (const uint16_t id : node.to_next) check_sink(node, id, true);
+}
+
+void NodeValidator::check_operator(const NodeDecl& node, uint32_t number) {
+  require(is_operator(node.op), "unknown operator `{}`", node.op);
+  require(!node.inputs.empty(), "`{}` has no inputs", node.op);
+  for (const uint32_t input : node.inputs) {
+    require(input < number, "node {} does not come before this one", input);
+    const NodeDecl& from = program_.nodes[input];
+    require(from.op != "append", "node {} has no result", input);
+    require(!from.op.empty() || !updated_.contains({from.tensor, from.plane}),
+            "node {} is used after its update", input);
+  }
+  if (node.op != "append") return;
+
+  require(node.inputs.size() == kAppendInputs, "`append` takes keys, values, a cache and slots");
+  const NodeDecl& cache = program_.nodes[node.inputs[kAppendCache]];
+  require(cache.op.empty(), "the cache of `append` must be a source");
+  const auto head = node.attributes.find("head");
+  require(node.attributes.size() == 1 && head != node.attributes.end() && head->second >= 1 &&
+              head->second <= kMaxCols && head->second == std::trunc(head->second),
+          "`append` has one attribute, `head`, which is from 1 to {}", kMaxCols);
+  require(node.to.empty() && node.to_next.empty(), "`append` has no result");
+  updated_.emplace(cache.tensor, cache.plane);
+}
+
+void NodeValidator::check_sink(const NodeDecl& node, uint16_t id, bool next) {
+  const TensorDecl& tensor = tensor_at(program_, id);
+  const Layout& layout = tensor.layout;
+  require(next ? tensor.role == Role::kInput && layout.copies >= 2 : tensor.role == Role::kOutput,
+          "`to` takes an output, and `next` an input of two copies or more; `{}` is not one", tensor.name);
+  require(layout == Layout{node.dtype, layout.copies, 1, node.rows, node.cols},
+          "`{}` differs from the node in shape or type", tensor.name);
+  require(sinks_.insert(id).second, "`{}` takes two results", tensor.name);
+}
+
+}  // namespace headrace
