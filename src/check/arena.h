@@ -1,0 +1,52 @@
+// One core's arena: for each range of bytes, what it holds, who wrote it and who has read it since.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "check/clock.h"
+#include "isa/operands.h"
+
+namespace headrace::check {
+
+/// Notes a fault for each access that is not ordered after those that it conflicts with.
+class Arena {
+ public:
+  explicit Arena(Step& step) : step_(step), spans_{{.end = UINT32_MAX}} {}
+
+  /// An event that goes on to write the very same place `leaves_no_trace`, so as not to race with itself.
+  Piece read(const Event& event, const Clock& clock, const Operand& operand, bool leaves_no_trace = false);
+  void write(const Event& event, const Clock& clock, const Operand& operand, const Piece& piece);
+
+  /// Once the step is over: the next one's first writes must follow this one's last accesses.
+  void wrap_around();
+
+ private:
+  struct Span {
+    uint32_t begin = 0, end = 0;
+    uint32_t data_end = 0;  // past it is the rest of a granule, or scratch
+    Piece piece;            // at `begin`
+    const Event* writer = nullptr;
+    std::array<const Event*, 2 * kMaxStreams> readers{};  // the latest on each timeline
+  };
+
+  struct FirstWrite {
+    const Event* event;
+    Clock clock;
+    uint32_t begin, end;
+  };
+
+  /// The index of the span that starts at an offset, after a split if need be.
+  size_t cut(uint32_t offset);
+  std::span<Span> isolate(uint32_t begin, uint32_t end);
+  void write_row(const Span& written, const Clock& clock);
+  void race(const Span& span, const Event& earlier, const Event& later, bool later_writes, bool across_steps);
+
+  Step& step_;
+  std::vector<Span> spans_;  // in order, with no gaps
+  std::vector<FirstWrite> first_writes_;
+};
+
+}  // namespace headrace::check

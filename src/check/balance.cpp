@@ -1,0 +1,111 @@
+#include "check/balance.h"
+
+#include <deque>
+
+#include "check/clock.h"
+#include "check/handlers.h"
+#include "isa/address.h"
+
+namespace headrace::check {
+namespace {
+
+void pair_entries(Step& step, StreamEvents& stream) {
+  uint32_t taken = 0;
+  for (uint32_t number = 0; number < stream.compute.size(); ++number) {
+    Event& taker = stream.compute[number];
+    taker.time = end_time(number);
+    for (uint32_t place = 0; place < taker.uop->recv; ++place) {
+      if (taken == stream.queue.size()) {
+        step.refuse(fault_at(taker, Rule::kBalance, "`recv` takes a place that no load of the step sends"));
+      }
+      Event& load = *stream.queue[taken++];
+      load.time = start_time(number);
+      if (!takes_slots(load.uop->opcode)) continue;
+      step.refuse({Rule::kBalance,
+                   "`recv` takes a place, but the queue has tiles next",
+                   {{&taker, "takes"}, {&load, "sends"}}});
+    }
+    Taker tiles(step, taker, taken);
+    if (const auto takes = handler_of(taker.uop->opcode).takes) takes(tiles);
+    taken = taker.queue_end = tiles.finish();
+  }
+  if (taken == stream.queue.size()) return;
+  step.refuse(fault_at(*stream.queue[taken], Rule::kBalance,
+                       "no compute µop of the step takes what the load sends, so its room is never freed"));
+}
+
+void pair_tokens(Step& step, CoreEvents& core, uint32_t number) {
+  StreamEvents& stream = core.streams[number];
+  std::deque<const Event*> senders;
+  for (const Event& event : stream.compute) {
+    if (event.uop->send != 0) senders.push_back(&event);
+  }
+  for (Event& event : core.memory) {
+    if (event.stream != number) continue;
+    event.stores_before = static_cast<uint32_t>(stream.vouched.size());
+    if (!event.is_store()) continue;
+    event.time = static_cast<int32_t>(event.stores_before + 1);
+    stream.vouched.push_back(stream.last_vouched());
+    if (event.uop->recv == 0) continue;
+    if (senders.empty()) {
+      step.refuse(
+          fault_at(event, Rule::kBalance, "`recv` takes a token that no compute µop of the step sends"));
+    }
+    stream.vouched.back() = senders.front()->time;
+    senders.pop_front();
+  }
+  if (senders.empty()) return;
+  step.refuse(
+      fault_at(*senders.front(), Rule::kBalance, "no store of the step takes the token of this `send`"));
+}
+
+}  // namespace
+
+void balance_queues(Step& step) {
+  for (CoreEvents& core : step.cores) {
+    for (Event& event : core.memory) {
+      if (event.entries != 0) core.streams[event.stream].queue.push_back(&event);
+    }
+    for (uint32_t stream = 0; stream < step.program.streams; ++stream) {
+      pair_entries(step, core.streams[stream]);
+      pair_tokens(step, core, stream);
+    }
+  }
+}
+
+void balance_publications(Step& step, std::optional<Publications>& first) {
+  Publications now;
+  std::map<std::pair<uint16_t, uint32_t>, const Event*> users;
+  for (const CoreEvents& core : step.cores) {
+    for (const Event& event : core.memory) {
+      const MemoryFields& fields = event.memory();
+      if (fields.signal != kNone) now.signals[{fields.signal, event.plane}] += 1;
+      for (const uint16_t id : {fields.wait, fields.signal}) {
+        if (id != kNone) users.try_emplace({id, event.plane}, &event);
+      }
+      if (event.uop->opcode == Opcode::kStoreHandoff) {
+        now.handed_off.emplace_back(fields.tensor, event.plane, event.rect());
+      }
+    }
+  }
+  for (const auto& [counter, user] : users) {
+    const Dependency& dependency = step.program.dependencies[counter.first];
+    const uint32_t signals = now.signals[counter];
+    if (signals == dependency.signals) continue;
+    step.refuse(fault_at(*user, Rule::kBalance, "plane {} of `{}` gets {} signals in a step, but declares {}",
+                         counter.second, dependency.name, signals, dependency.signals));
+  }
+
+  std::ranges::sort(now.handed_off);
+  if (!first) {
+    first = std::move(now);
+  } else if (now.signals != first->signals) {
+    step.refuse({Rule::kBalance, "which counters a step signals depends on the tables"});
+  } else if (now.handed_off != first->handed_off) {
+    step.refuse({Rule::kBalance,
+                 "which regions of handoffs a step stores depends on the tables, so a region may be used "
+                 "again before it is marked unwritten"});
+  }
+}
+
+}  // namespace headrace::check

@@ -1,0 +1,54 @@
+// The stages of the proof, in order, and the report.
+#include "check/check.h"
+
+#include <array>
+
+#include "check/balance.h"
+#include "check/schedule.h"
+#include "check/unroll.h"
+
+namespace headrace {
+namespace {
+
+constexpr std::array<std::string_view, 7> kRuleNames{"out of bounds",  "unbalanced",   "deadlock",    "race",
+                                                     "undefined data", "wrong result", "cannot prove"};
+
+}  // namespace
+
+std::optional<Finding> check_program(const Program& program) {
+  using namespace check;
+  validate(program);
+  Tables tables(program);
+  std::optional<Publications> publications;
+  uint64_t work = 0;
+  do {
+    Step step(program, tables, work);
+    try {
+      unroll(step);
+      balance_queues(step);
+      balance_publications(step, publications);
+      run_schedule(step);
+    } catch (const Refused&) {
+      return step.finding();
+    }
+  } while (tables.next_case());
+  return std::nullopt;
+}
+
+std::string to_text(const Program& program, const Finding& finding, std::string_view source,
+                    const Lines& lines) {
+  std::string text = fmt::format("{}: {}", kRuleNames.at(static_cast<size_t>(finding.rule)), finding.message);
+  for (const auto& [site, role] : finding.notes) {
+    const CoreProgram& core = program.cores[site.core];
+    const bool computes = site.part == Site::Part::kCompute;
+    text += "\n  ";
+    if (lines.contains(site)) text += fmt::format("{}:{}: ", source, lines.at(site));
+    text += fmt::format("core {}, {}, µop {}: {}", site.core,
+                        computes ? fmt::format("compute {}", site.stream) : "memory", site.index,
+                        to_text(program, (computes ? core.compute[site.stream] : core.memory)[site.index]));
+    if (!role.empty()) text += "\n      " + role;
+  }
+  return text;
+}
+
+}  // namespace headrace

@@ -1,0 +1,76 @@
+#include "check/clock.h"
+
+#include <algorithm>
+
+namespace headrace::check {
+namespace {
+
+void raise(std::vector<int32_t>& times, const std::vector<int32_t>& others) {
+  for (size_t i = 0; i < times.size(); ++i) times[i] = std::max(times[i], others[i]);
+}
+
+int32_t compute_times(const StreamEvents& events) { return static_cast<int32_t>(2 * events.compute.size()); }
+
+}  // namespace
+
+Clock::Clock(const Program& program, uint32_t core)
+    : first_own_(core * program.streams * kTimelines), streams_(program.streams) {
+  own_.fill(kNever);
+}
+
+bool Clock::follows_in_previous_step(const Event& event, const StreamEvents& its_stream) const {
+  const auto length =
+      event.is_store() ? static_cast<int32_t>(its_stream.vouched.size()) : compute_times(its_stream);
+  return at(event, timeline_of(event)) >= event.time - length;
+}
+
+void Clock::learn(uint32_t stream, Timeline timeline, int32_t time) {
+  int32_t& known = own_[stream * kTimelines + static_cast<uint32_t>(timeline)];
+  known = std::max(known, time);
+}
+
+void Clock::learn(const Clock& other) {
+  for (size_t i = 0; i < own_.size(); ++i) own_[i] = std::max(own_[i], other.own_[i]);
+  hear(other.shared_);
+}
+
+void Clock::learn_of_previous_step(uint32_t stream, const StreamEvents& events, uint32_t back) {
+  if (back >= events.vouched.size()) return;
+  learn(stream, Timeline::kPlaceRead, -static_cast<int32_t>(back));
+  learn(stream, Timeline::kCompute, events.vouched[events.vouched.size() - 1 - back] - compute_times(events));
+}
+
+void Clock::hear(const std::shared_ptr<const Times>& news) {
+  if (!news || news == shared_) return;
+  if (!shared_) {
+    shared_ = news;
+    return;
+  }
+  // One of the two nearly always holds all that the other does, and can be shared as it is.
+  uint32_t ahead = 0, behind = 0;
+  for (size_t i = 0; i < news->size(); ++i) {
+    ahead |= static_cast<uint32_t>((*shared_)[i] > (*news)[i]);
+    behind |= static_cast<uint32_t>((*shared_)[i] < (*news)[i]);
+  }
+  if (ahead == 0) {
+    shared_ = news;
+  } else if (behind != 0) {
+    auto both = std::make_shared<Times>(*shared_);
+    raise(*both, *news);
+    shared_ = std::move(both);
+  }
+}
+
+void Counter::signal(const Program& program, const Clock& clock) {
+  if (signals_++ == 0) {
+    times_ = std::make_shared<Clock::Times>(program.cores.size() * program.streams * Clock::kTimelines,
+                                            Clock::kNever);
+  }
+  if (clock.shared_) raise(*times_, *clock.shared_);
+  for (uint32_t i = 0; i < program.streams * Clock::kTimelines; ++i) {
+    int32_t& time = (*times_)[clock.first_own_ + i];
+    time = std::max(time, clock.own_[i]);
+  }
+}
+
+}  // namespace headrace::check

@@ -1,0 +1,80 @@
+// Vector clocks for the order that every interleaving has.
+//
+// A stream has three timelines, each of which runs in order: its compute µops, its stores' reading of their
+// places, and those stores' becoming visible. A load has none. Copies land in any order, so all that anyone
+// can learn of a load is that the µop which takes it has started or, for tiles, ended.
+//
+// Times count from 1 in the step. Those of the previous step count back from 0.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "check/step.h"
+
+namespace headrace::check {
+
+/// Of a stream's compute µop, by its number.
+inline int32_t start_time(uint32_t number) { return static_cast<int32_t>(2 * number + 1); }
+inline int32_t end_time(uint32_t number) { return static_cast<int32_t>(2 * number + 2); }
+
+enum class Timeline : uint8_t { kCompute, kPlaceRead, kVisible };
+
+/// What a unit knows to have happened. News of other cores comes only through counters, and many units hear
+/// the same, so that part is shared.
+class Clock {
+ public:
+  Clock() = default;
+  Clock(const Program& program, uint32_t core);
+
+  /// Whether all that an event reads, and all that it writes in the arena, is behind this clock.
+  bool follows(const Event& event) const { return at(event, timeline_of(event)) >= event.time; }
+  bool follows_in_previous_step(const Event& event, const StreamEvents& its_stream) const;
+  bool sees(const Event& store) const { return at(store, Timeline::kVisible) >= store.time; }
+
+  /// These take news of the clock's own core.
+  void learn(uint32_t stream, Timeline timeline, int32_t time);
+  void learn(const Clock& other);
+  /// That a stream's store of the previous step has read its place; `back` is 0 for the last.
+  void learn_of_previous_step(uint32_t stream, const StreamEvents& events, uint32_t back);
+
+ private:
+  friend class Counter;
+  using Times = std::vector<int32_t>;
+
+  static constexpr int32_t kNever = INT32_MIN;
+  static constexpr uint32_t kTimelines = 3;
+
+  static Timeline timeline_of(const Event& event) {
+    return event.is_store() ? Timeline::kPlaceRead : Timeline::kCompute;
+  }
+
+  int32_t at(const Event& event, Timeline timeline) const {
+    const uint32_t index =
+        (event.core * streams_ + event.stream) * kTimelines + static_cast<uint32_t>(timeline);
+    const int32_t heard = shared_ ? (*shared_)[index] : kNever;
+    return index - first_own_ < own_.size() ? std::max(heard, own_[index - first_own_]) : heard;
+  }
+
+  void hear(const std::shared_ptr<const Times>& news);
+
+  std::shared_ptr<const Times> shared_;
+  std::array<int32_t, kMaxStreams * kTimelines> own_{};
+  uint32_t first_own_ = 0, streams_ = 1;
+};
+
+/// A counter releases all that its signallers knew, but only to whoever waits for the last of them.
+class Counter {
+ public:
+  uint32_t signals() const { return signals_; }
+  void signal(const Program& program, const Clock& clock);
+  void release_to(Clock& clock) const { clock.hear(times_); }
+
+ private:
+  uint32_t signals_ = 0;
+  std::shared_ptr<Clock::Times> times_;
+};
+
+}  // namespace headrace::check

@@ -1,0 +1,96 @@
+#include "check/effects.h"
+
+#include <array>
+#include <bit>
+#include <map>
+
+#include "check/handlers.h"
+#include "isa/address.h"
+
+namespace headrace::check {
+namespace {
+
+Operand place_of(const Event& event) {
+  const MemoryFields& fields = event.memory();
+  return {event.is_store() ? "from" : "to", fields.place, fields.rows, fields.cols};
+}
+
+bool is_in_place(const Uop& uop, const Operand& operand) {
+  return handler_of(uop.opcode).works_in_place &&
+         std::bit_cast<uint32_t>(operand.place) == std::bit_cast<uint32_t>(uop.compute.out);
+}
+
+/// Puts the inputs that came as tiles among those from the arena.
+void add_tiles(std::span<const Delivery> deliveries, std::vector<Piece>& inputs) {
+  std::map<size_t, Piece> tiled;
+  const auto add = [&](size_t input, const Piece& corner) {
+    Piece& known = tiled.try_emplace(input, corner).first->second;
+    if (known != corner) known = {};
+  };
+  for (const auto& [load, tiles, index] : deliveries) {
+    add(load->input, tiles.moved(-load->input_row, -load->input_col));
+    if (load->uop->opcode == Opcode::kLoadPages) add(load->input + 1, index);
+  }
+  for (const auto& [input, corner] : tiled) {
+    inputs.resize(std::max(inputs.size(), input));
+    inputs.insert(inputs.begin() + static_cast<ptrdiff_t>(input), corner);
+  }
+}
+
+}  // namespace
+
+Effects::Effects(Step& step)
+    : step_(step), values_(step), planes_(step, values_), arenas_(step.cores.size(), Arena(step)) {}
+
+Delivery Effects::load(Event& event, const Clock& clock) {
+  const bool indexed = event.memory().index != kNone;
+  const Piece index = indexed ? planes_.read_index(event, clock) : Piece{};
+  Piece piece = planes_.read(event, clock);
+  if (!takes_slots(event.uop->opcode)) {
+    if (indexed) piece = values_.compute(event, std::array{piece, index});
+    arenas_[event.core].write(event, clock, place_of(event), piece);
+  }
+  event.node = piece.node;
+  stop_at_race();
+  return {&event, piece, index};
+}
+
+void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery> deliveries) {
+  Arena& arena = arenas_[event.core];
+  const std::vector<Operand> operands = operands_of(*event.uop);
+  std::vector<Piece> inputs;
+  for (const Operand& operand : operands) {
+    if (operand.access != Access::kRead) continue;
+    inputs.push_back(arena.read(event, clock, operand, is_in_place(*event.uop, operand)));
+  }
+  add_tiles(deliveries, inputs);
+
+  const Piece result = values_.compute(event, inputs);
+  event.node = result.node;
+  for (const Operand& operand : operands) {
+    if (operand.access == Access::kRead) continue;
+    arena.write(event, clock, operand, operand.access == Access::kWrite ? result : Piece{});
+  }
+  stop_at_race();
+}
+
+void Effects::store(Event& event, const Clock& before_token, const Clock& clock) {
+  const Piece index = event.memory().index != kNone ? planes_.read_index(event, before_token) : Piece{};
+  const Piece piece = arenas_[event.core].read(event, clock, place_of(event));
+  event.node = piece.node;
+  planes_.write(event, clock, piece);
+  values_.store(event, piece, index);
+  stop_at_race();
+}
+
+void Effects::finish() {
+  values_.expect_complete();
+  for (Arena& arena : arenas_) arena.wrap_around();
+  if (step_.has_fault()) throw Refused{};
+}
+
+void Effects::stop_at_race() const {
+  if (step_.has_race()) throw Refused{};
+}
+
+}  // namespace headrace::check

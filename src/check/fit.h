@@ -1,0 +1,68 @@
+// The words in which handlers.cpp says what a µop computes.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "check/step.h"
+
+namespace headrace::check {
+
+struct NodeShape {
+  DType dtype = DType::kBf16;
+  uint32_t rows = 1, cols = 1;
+
+  bool operator==(const NodeShape&) const = default;
+};
+
+NodeShape shape_of(const Program& program, uint32_t node);
+
+/// An attempt to see a µop as computing a region of one node. It keeps the first reason why not.
+class Fit {
+ public:
+  /// `inputs` are what the µop has, which are pieces of the node's first inputs.
+  Fit(Step& step, const Event& event, uint32_t node, std::span<const Piece> inputs);
+
+  const ComputeFields& uop;
+  const Term first, last;  // the µop's registers of those names
+  Tables& tables;
+  uint32_t row, col;  // the corner of the result, which is that of input 0 unless the rule sets it
+
+  // The node.
+
+  NodeShape shape(uint32_t input) const;
+  uint32_t whole(std::string_view attribute);
+  float real(std::string_view attribute);
+  /// Of an input that is a table, from which the µop's registers should come.
+  Term element(uint32_t input, uint32_t table_row, uint32_t table_col);
+
+  // The µop.
+
+  Piece has(uint32_t input) const { return input < inputs_.size() ? inputs_[input] : Piece{}; }
+  /// The µop must have the input from this element on, or else that one row for each of its own.
+  void needs(uint32_t input, uint32_t from_row, uint32_t from_col);
+  void needs_repeated(uint32_t input, uint32_t from_row, uint32_t from_col);
+  void starts_on(uint32_t cols);
+  void field(std::string_view key, uint32_t actual, uint32_t wanted);
+  void field(std::string_view key, float actual, float wanted);
+  void field(std::string_view key, Term actual, Term wanted);
+  void expect(bool condition, std::string_view otherwise);
+
+  /// Once the rule has run. It is empty if the µop fits.
+  std::string mismatch();
+
+ private:
+  double attribute(std::string_view key);
+  void needs(uint32_t input, Piece wanted);
+  bool account_for(uint32_t input);
+
+  const Step& step_;
+  const NodeDecl& node_;
+  std::span<const Piece> inputs_;
+  uint64_t seen_inputs_ = 0, seen_attributes_ = 0;  // a bit each
+  std::string mismatch_;
+};
+
+}  // namespace headrace::check

@@ -1,0 +1,137 @@
+// These rules are written from the definitions in ops/NAME/op.h, and share nothing with the lowerings beside
+// those. Inputs are numbered as in the graph. A rule must account for each input and each attribute of the
+// node, so one that has fallen behind its operator refuses programs and never passes a wrong one.
+#include "check/handlers.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "isa/footprint.h"
+
+namespace headrace::check {
+namespace {
+
+void unary(Fit& f) { f.needs(0, f.row, f.col); }
+
+void binary(Fit& f) {
+  unary(f);
+  if (f.shape(1).rows == 1) {
+    f.needs_repeated(1, 0, f.col);
+  } else {
+    f.needs(1, f.row, f.col);
+  }
+}
+
+void gather(Fit& f) {
+  f.row = f.has(1).row;
+  f.needs(0, 0, f.col);
+  f.needs(1, f.row, 0);
+}
+
+void rms_norm(Fit& f) {
+  unary(f);
+  f.needs(1, 0, 0);
+  f.field("group", f.uop.depth, f.shape(1).cols);
+  f.field("eps", f.uop.scalar, f.real("eps"));
+  f.starts_on(f.uop.depth);
+}
+
+void rope(Fit& f) {
+  unary(f);
+  f.needs(1, f.row, 0);
+  f.needs(2, 0, 0);
+  f.field("head", f.uop.depth, 2 * f.shape(2).cols);
+  f.starts_on(f.uop.depth);
+}
+
+void matvec(Fit& f) {
+  f.col = f.has(1).row;
+  f.needs(0, f.row, 0);
+  f.needs(1, f.col, 0);
+  f.field("k", f.uop.depth, f.shape(0).cols);
+  f.field("k", f.uop.depth, f.shape(1).cols);
+}
+
+void matvec_tiles(Taker& t) {
+  const TileShape tile = matvec_tile(t.uop.depth);
+  t.expect(DType::kBf16, tile);
+  for (uint32_t row = 0; row < t.uop.cols; row += t.uop.block) {
+    for (uint32_t col = 0; col < t.uop.depth; col += tile.cols) {
+      const uint32_t col_end = std::min(col + tile.cols, t.uop.depth);
+      if (t.uop.streamed != 0) t.column(0, {0, t.uop.rows, col, col_end});
+      t.column(1, {row, std::min(row + t.uop.block, t.uop.cols), col, col_end});
+    }
+  }
+}
+
+enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions };
+
+void attention(Fit& f) {
+  const uint32_t head = f.uop.depth, span = std::max(f.whole("span"), 1U), window = f.whole("window");
+  f.field("head", head, f.whole("head"));
+  f.field("scale", f.uop.scalar, 1 / std::sqrt(static_cast<float>(head)));
+  f.starts_on(head);
+  f.needs(kQ, f.row, f.col);
+
+  const uint32_t group_cols = std::max(f.shape(kQ).cols / f.shape(kK).cols, 1U) * head;
+  const uint32_t kv_col = f.col / group_cols * head;
+  f.expect(f.col % group_cols + f.uop.cols <= group_cols, "its query heads do not share a KV head");
+
+  // The rows of a span up to this one are fresh, and the positions before those are cached.
+  const uint32_t earlier = f.row % span, fresh = window == 0 ? earlier + 1 : std::min(earlier + 1, window);
+  f.field("fresh", f.uop.rows, fresh);
+  f.needs(kK, f.row + 1 - fresh, kv_col);
+  f.needs(kV, f.row + 1 - fresh, kv_col);
+
+  const Term position = f.element(kPositions, f.row, 0), last = position.plus(-int64_t{earlier});
+  f.field("first", f.first, window == 0 ? Term{} : position.plus(1 - int64_t{window}));
+  f.field("last", f.last, last);
+  f.expect(f.tables.range_of(last).least >= 0, "no precondition keeps `last` from being negative");
+  f.needs(kCache, 0, 2 * kv_col);
+  f.needs(kPages, f.row / span, 0);
+}
+
+void attention_tiles(Taker& t) {
+  t.expect(DType::kBf16, attention_tile(t.uop.depth));
+  t.pages(kCache, t.first, t.last);
+}
+
+void sample(Fit& f) {
+  for (const uint32_t input : {0, 1, 2}) f.needs(input, f.row, 0);
+  f.field("cols", f.uop.cols, f.shape(0).cols);
+  f.field("passes", f.last, f.element(1, f.row, 0));
+}
+
+void sample_tiles(Taker& t) {
+  const TileShape tile = sample_tile(t.uop.cols);
+  t.expect(DType::kF32, tile);
+  t.repeat(t.last, [&] {
+    for (uint32_t col = 0; col < t.uop.cols; col += tile.cols) {
+      t.column(0, {0, 1, col, std::min(col + tile.cols, t.uop.cols)});
+    }
+  });
+}
+
+constexpr auto kHandlers = std::to_array<Handler>({
+    {Opcode::kLoad, gather},
+    {.opcode = Opcode::kCopy, .computes = unary, .works_in_place = true},
+    {.opcode = Opcode::kAdd, .computes = binary, .works_in_place = true},
+    {.opcode = Opcode::kMul, .computes = binary, .works_in_place = true},
+    {.opcode = Opcode::kSwiglu, .computes = binary, .works_in_place = true},
+    {Opcode::kRmsNorm, rms_norm},
+    {Opcode::kRope, rope},
+    {Opcode::kMatvec, matvec, matvec_tiles},
+    {Opcode::kAttention, attention, attention_tiles},
+    {Opcode::kSample, sample, sample_tiles},
+});
+
+constexpr bool is_covered(const OpcodeInfo& info) {
+  return info.kind != UopKind::kCompute || std::ranges::count(kHandlers, info.opcode, &Handler::opcode) == 1;
+}
+static_assert(std::ranges::all_of(kOpcodes, is_covered), "each compute µop needs a row in kHandlers");
+
+}  // namespace
+
+const Handler& handler_of(Opcode opcode) { return *std::ranges::find(kHandlers, opcode, &Handler::opcode); }
+
+}  // namespace headrace::check

@@ -1,0 +1,173 @@
+#include "check/planes.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace headrace::check {
+
+void Planes::Uses::add(const Use& use) {
+  if (uses_.size() % kGroup == 0) hulls_.push_back(use.rect);
+  hulls_.back() = hulls_.back() | use.rect;
+  uses_.push_back(use);
+}
+
+template <class Visit>
+void Planes::Uses::for_each_meeting(Step& step, const Rect& rect, const Visit& visit) const {
+  step.spend(hulls_.size());
+  for (size_t group = 0; group < hulls_.size(); ++group) {
+    if (!hulls_[group].meets(rect)) continue;
+    step.spend(kGroup);
+    for (size_t i = group * kGroup; i < std::min((group + 1) * kGroup, uses_.size()); ++i) {
+      if (uses_[i].rect.meets(rect)) visit(uses_[i]);
+    }
+  }
+}
+
+void Planes::Uses::carve(Step& step, const Rect& hole) {
+  step.spend(kGroup * uses_.size());
+  hulls_.clear();
+  for (const Use& use : std::exchange(uses_, {})) {
+    if (use.is_indexed || !use.rect.meets(hole)) {
+      add(use);
+      continue;
+    }
+    const Rect all = use.rect, gone = all & hole;
+    for (const Rect& rest : {Rect{all.row, gone.row, all.col, all.col_end},
+                             Rect{gone.row_end, all.row_end, all.col, all.col_end},
+                             Rect{gone.row, gone.row_end, all.col, gone.col},
+                             Rect{gone.row, gone.row_end, gone.col_end, all.col_end}}) {
+      if (rest.area() != 0)
+        add({rest, false, use.piece.moved(rest.row - all.row, rest.col - all.col), use.event});
+    }
+  }
+}
+
+Planes::Use Planes::use_of(const Event& event) const {
+  Use use{.rect = event.rect(), .is_indexed = event.memory().index != kNone, .event = &event};
+  if (use.is_indexed) use.rect.row_end = step_.tensor_of(event).layout.rows;
+  return use;
+}
+
+/// For two uses whose rectangles meet, of which `write` is a store.
+bool Planes::may_meet(const Use& write, const Use& other) const {
+  if (!write.is_indexed || !other.is_indexed) return true;
+  const MemoryFields &a = write.event->memory(), &b = other.event->memory();
+  // The tiles overlap the rows that the step appends, but the handler that takes them looks at none of those.
+  if (other.event->uop->opcode == Opcode::kLoadPages)
+    return !step_.tables.is_unread(a.index, b, other.event->last);
+  const bool share_rows = a.index_row < b.index_row + b.rows && b.index_row < a.index_row + a.rows;
+  return share_rows || a.index != b.index || !step_.tables.is_distinct(a.index);
+}
+
+Piece Planes::read(const Event& load, const Clock& clock) {
+  return read(load.memory().tensor, load.plane, use_of(load), clock);
+}
+
+Piece Planes::read_index(const Event& event, const Clock& clock) {
+  const MemoryFields& fields = event.memory();
+  Rect rect{fields.index_row, fields.index_row + fields.rows, 0, 1};
+  if (event.uop->opcode == Opcode::kLoadPages) {
+    rect = {rect.row, rect.row + 1, 0, step_.program.tensors[fields.index].layout.cols};
+  }
+  return read(fields.index, 0, {.rect = rect, .event = &event}, clock);
+}
+
+Piece Planes::read(uint16_t tensor, uint32_t number, const Use& use, const Clock& clock) {
+  const Role role = step_.program.tensors[tensor].role;
+  const Piece at_start = values_.source(tensor, number).moved(use.rect.row, use.rect.col);
+  std::optional<Piece> seen;
+  uint64_t written = 0;
+
+  if (step_.tables.is_stored(tensor)) {
+    expect_over_by_closing(*use.event, tensor);
+    Plane& plane = planes_[{tensor, number, false}];
+    plane.writes.for_each_meeting(step_, use.rect, [&](const Use& write) {
+      if (!may_meet(write, use)) return;
+      // A handoff's words say for themselves that they are written.
+      if (role != Role::kHandoff && !clock.sees(*write.event)) race(tensor, number, write, true, use, false);
+      const Piece piece = write.piece.moved(use.rect.row - write.rect.row, use.rect.col - write.rect.col);
+      seen = !write.is_indexed && seen.value_or(piece) == piece ? piece : Piece{};
+      if (!write.is_indexed) written += (write.rect & use.rect).area();
+    });
+    if (role != Role::kHandoff) plane.reads.add(use);
+  }
+
+  if (written == use.rect.area()) return *seen;
+  if (role == Role::kScratch) {
+    step_.note(fault_at(*use.event, Rule::kUndefined,
+                        "the step has not stored all of {} by the time it is read",
+                        step_.region_text(tensor, number, use.rect)));
+  }
+  return seen ? Piece{} : at_start;
+}
+
+void Planes::expect_over_by_closing(const Event& event, uint16_t tensor) {
+  if (event.is_store() || event.time <= step_.stream_of(event).last_vouched()) return;
+  const TensorDecl& decl = step_.program.tensors[tensor];
+  step_.note(
+      fault_at(event, Rule::kRace,
+               "the step can close before this load is over, and the next may then {} `{}`; the load's "
+               "taker, or a later µop, needs to `send` to a store",
+               decl.role == Role::kHandoff ? "mark it unwritten in" : "overwrite", decl.name));
+}
+
+void Planes::write(const Event& store, const Clock& clock, const Piece& piece) {
+  const MemoryFields& fields = store.memory();
+  const Role role = step_.tensor_of(store).role;
+  Use use = use_of(store);
+  use.piece = piece.repeats ? Piece{} : piece;
+  if (use.is_indexed && fields.rows > 1 && !step_.tables.is_distinct(fields.index)) {
+    step_.note(fault_at(store, Rule::kRace,
+                        "two rows may go to the same one, unless `require distinct {}` holds",
+                        step_.program.tensors[fields.index].name));
+  }
+
+  Plane& plane = planes_[{fields.tensor, store.plane, fields.next != 0}];
+  const bool only_once = role == Role::kHandoff || (role != Role::kScratch && values_.has_graph());
+  bool replaces = false;
+  plane.writes.for_each_meeting(step_, use.rect, [&](const Use& write) {
+    if (!may_meet(use, write)) return;
+    replaces = true;
+    if (!clock.sees(*write.event)) race(fields.tensor, store.plane, write, true, use, true);
+    if (!only_once) return;
+    step_.note({role == Role::kHandoff ? Rule::kRace : Rule::kMeaning,
+                fmt::format("{} is written twice in a step",
+                            step_.region_text(fields.tensor, store.plane, write.rect & use.rect)),
+                {{write.event, "writes it"}, {&store, "writes it again"}}});
+  });
+  plane.reads.for_each_meeting(step_, use.rect, [&](const Use& read) {
+    if (!may_meet(use, read)) return;
+    replaces = true;
+    if (!clock.follows(*read.event)) race(fields.tensor, store.plane, read, false, use, true);
+  });
+  if (replaces && !use.is_indexed) {
+    plane.writes.carve(step_, use.rect);
+    plane.reads.carve(step_, use.rect);
+  }
+  plane.writes.add(use);
+}
+
+bool Planes::is_handed_off(const Event& load) {
+  const Rect wanted = load.rect();
+  uint64_t written = 0;
+  planes_[{load.memory().tensor, load.plane, false}].writes.for_each_meeting(
+      step_, wanted, [&](const Use& write) { written += (write.rect & wanted).area(); });
+  return written == wanted.area();
+}
+
+void Planes::race(uint16_t tensor, uint32_t number, const Use& earlier, bool earlier_writes, const Use& later,
+                  bool later_writes) {
+  const char* remedy =
+      earlier_writes && later_writes
+          ? "one store must follow a load that waits for the other's `signal`"
+          : "the reader must `wait` for a counter that the store signals, or else be over first";
+  if (earlier.is_indexed && later.is_indexed)
+    remedy = "no precondition keeps the rows of their indices apart";
+  step_.note({Rule::kRace,
+              fmt::format("nothing orders these two at {}; {}",
+                          step_.region_text(tensor, number, earlier.rect & later.rect), remedy),
+              {{earlier.event, earlier_writes ? "writes it" : "reads it"},
+               {later.event, later_writes ? "writes it" : "reads it"}}});
+}
+
+}  // namespace headrace::check

@@ -1,0 +1,291 @@
+#include "check/schedule.h"
+
+#include <deque>
+#include <unordered_map>
+
+#include "check/deadlock.h"
+#include "check/effects.h"
+#include "isa/address.h"
+
+namespace headrace::check {
+namespace {
+
+using For = Wait::For;
+
+struct Shared {
+  Step& step;
+  Effects effects;
+  std::unordered_map<uint64_t, Counter> counters;
+
+  Counter& counter(uint16_t dependency, uint32_t plane) {
+    return counters[uint64_t{dependency} << 32 | plane];
+  }
+};
+
+/// A load whose waits are over.
+struct Started {
+  Delivery delivery;
+  Clock clock;
+};
+
+struct MemoryUnit {
+  std::deque<Event*> inbox;  // the µop at work is still the front
+  bool has_started = false;  // that one, which now waits only for its entries
+  Clock clock;
+};
+
+struct Stream {
+  uint32_t entries = 0;  // allocated and not yet taken
+  std::vector<Started> started;
+
+  uint32_t next_uop = 0, next_load = 0;
+  Clock clock;        // of the compute unit, with the places that it has taken
+  Clock tiles_clock;  // of the tiles that it has taken, which order only the end of their µop
+  std::vector<Delivery> deliveries;
+
+  std::deque<Clock> tokens;
+  std::vector<Clock> places_read;  // by store
+};
+
+/// Each run_* method does one thing if it can. If not, it records what the unit waits for.
+class Core {
+ public:
+  Core(Shared& shared, uint32_t number, Waits& waits)
+      : shared_(shared),
+        program_(shared.step.program),
+        events_(shared.step.cores[number]),
+        waits_(waits),
+        free_slots_(program_.slots) {
+    const Clock blank(program_, number);
+    closed_ = blank;
+    for (uint32_t s = 0; s < program_.streams; ++s) {
+      closed_.learn_of_previous_step(s, events_.streams[s], 0);
+      streams_[s].clock = streams_[s].tiles_clock = blank;
+    }
+    for (uint32_t unit = kFirstLoader; unit < kFirstComputer; ++unit) {
+      units_[unit].clock = unit < kFirstStorer ? blank : closed_;
+    }
+  }
+
+  /// Goes as far as it can without the other cores, and says whether that was any way at all.
+  bool run() {
+    const uint64_t before = moves_;
+    for (uint64_t last = moves_ - 1; last != moves_;) {
+      last = moves_;
+      while (run_control()) ++moves_;
+      for (uint32_t unit = kFirstLoader; unit < kFirstStorer; ++unit) {
+        while (run_loader(unit)) ++moves_;
+      }
+      for (uint32_t s = 0; s < program_.streams; ++s) {
+        while (run_computer(s)) ++moves_;
+        while (run_storer(s)) ++moves_;
+      }
+    }
+    return moves_ != before;
+  }
+
+  bool is_done() const {
+    return std::ranges::all_of(waits_, [](const Wait& wait) { return wait.at == nullptr; });
+  }
+
+ private:
+  bool wait(uint32_t unit, const Wait& why) {
+    waits_[unit] = why;
+    return false;
+  }
+
+  bool is_allocated(const Event& load) const { return &load < events_.memory.data() + next_; }
+
+  void advance_control() {
+    next_ += 1;
+    dispatched_ = false;
+  }
+
+  /// A run of tiles is allocated whole if it fits. Otherwise it streams: see take().
+  bool run_control() {
+    if (next_ == events_.memory.size()) return wait(kControl, {});
+    Event& event = events_.memory[next_];
+    if (!dispatched_) {
+      std::deque<Event*>& inbox = units_[unit_of(event)].inbox;
+      if (inbox.size() == kUnitDepth) return wait(kControl, {For::kUnitRoom, &event, unit_of(event)});
+      inbox.push_back(&event);
+      dispatched_ = true;
+      return true;
+    }
+
+    Stream& stream = streams_[event.stream];
+    const uint32_t slots = takes_slots(event.uop->opcode) ? event.entries : 0;
+    if (slots > free_slots_ || event.entries > kQueueEntries - stream.entries) {
+      // With nothing of this stream's ahead of it and no slot free, the other stream has them all.
+      const uint32_t holder = stream.entries == 0 && free_slots_ == 0 ? 1 - event.stream : event.stream;
+      return wait(kControl,
+                  {slots > free_slots_ ? For::kSlot : For::kQueueRoom, &event, kFirstComputer + holder});
+    }
+    free_slots_ -= slots;
+    stream.entries += event.entries;
+    advance_control();
+    return true;
+  }
+
+  bool run_loader(uint32_t number) {
+    MemoryUnit& unit = units_[number];
+    if (unit.inbox.empty()) return wait(number, {});
+    Event& load = *unit.inbox.front();
+    if (unit.has_started) {
+      if (!is_allocated(load)) return wait(number, {For::kAllocation, &load});
+      unit.inbox.pop_front();
+      unit.has_started = false;
+      return true;
+    }
+
+    const MemoryFields& fields = load.memory();
+    Stream& stream = streams_[load.stream];
+    if (fields.after != 0 && stream.places_read.size() + fields.after <= load.stores_before) {
+      return wait(number, {For::kStore, &load, kFirstStorer + load.stream});
+    }
+    const Counter* counter = fields.wait == kNone ? nullptr : &shared_.counter(fields.wait, load.plane);
+    if (counter != nullptr && counter->signals() < program_.dependencies[fields.wait].signals) {
+      return wait(number, {For::kCounter, &load});
+    }
+    if (load.uop->opcode == Opcode::kLoadHandoff && !shared_.effects.is_handed_off(load)) {
+      return wait(number, {For::kHandoff, &load});
+    }
+
+    unit.has_started = true;
+    if (load.entries == 0) return true;
+    Clock clock = clock_at_start(load, unit.clock, counter);
+    const Delivery delivery = shared_.effects.load(load, clock);
+    // A run that the tables may leave empty passes nothing on.
+    if (load.entries == Event::kAnyNumber) {
+      clock = stream.tiles_clock;
+    } else {
+      unit.clock = clock;
+    }
+    stream.started.push_back({delivery, std::move(clock)});
+    return true;
+  }
+
+  Clock clock_at_start(const Event& load, Clock clock, const Counter* counter) const {
+    const MemoryFields& fields = load.memory();
+    const Tables& tables = shared_.step.tables;
+    if (tables.is_stored(fields.tensor) || (fields.index != kNone && tables.is_stored(fields.index))) {
+      clock.learn(closed_);
+    }
+    if (counter != nullptr) counter->release_to(clock);
+    if (fields.after > load.stores_before) {
+      clock.learn_of_previous_step(load.stream, events_.streams[load.stream],
+                                   fields.after - load.stores_before - 1);
+    } else if (fields.after != 0) {
+      clock.learn(streams_[load.stream].places_read[load.stores_before - fields.after]);
+    }
+    return clock;
+  }
+
+  bool run_computer(uint32_t s) {
+    Stream& stream = streams_[s];
+    StreamEvents& events = events_.streams[s];
+    if (stream.next_uop == events.compute.size()) return wait(kFirstComputer + s, {});
+    Event& event = events.compute[stream.next_uop];
+    if (stream.next_load < event.queue_end) return take(event, *events.queue[stream.next_load]);
+
+    stream.clock.learn(s, Timeline::kCompute, start_time(stream.next_uop++));
+    shared_.effects.compute(event, stream.clock, stream.deliveries);
+    stream.deliveries.clear();
+    stream.clock.learn(stream.tiles_clock);
+    stream.clock.learn(s, Timeline::kCompute, event.time);
+    if (event.uop->send != 0) stream.tokens.push_back(stream.clock);
+    return true;
+  }
+
+  /// A handler frees each tile before it takes the next. So once the control unit, the load unit and the
+  /// handler are all at a run, one free slot sees it through, however long it is.
+  bool take(const Event& taker, const Event& load) {
+    Stream& stream = streams_[taker.stream];
+    const uint32_t unit = kFirstComputer + taker.stream;
+    const auto started =
+        std::ranges::find(stream.started, &load, [](const Started& s) { return s.delivery.load; });
+    if (started == stream.started.end()) return wait(unit, {For::kLoad, &taker, unit_of(load), &load});
+
+    const bool is_tiled = takes_slots(load.uop->opcode);
+    if (is_allocated(load)) {
+      stream.entries -= load.entries;
+      if (is_tiled) free_slots_ += load.entries;
+    } else if (is_tiled && free_slots_ != 0) {
+      advance_control();
+    } else {
+      return wait(unit, {For::kLoad, &taker, kControl, &load});
+    }
+
+    (is_tiled ? stream.tiles_clock : stream.clock).learn(started->clock);
+    if (is_tiled) stream.deliveries.push_back(started->delivery);
+    stream.started.erase(started);
+    stream.next_load += 1;
+    return true;
+  }
+
+  bool run_storer(uint32_t s) {
+    MemoryUnit& unit = units_[kFirstStorer + s];
+    Stream& stream = streams_[s];
+    if (unit.inbox.empty()) return wait(kFirstStorer + s, {});
+    Event& store = *unit.inbox.front();
+    if (store.uop->recv != 0 && stream.tokens.empty()) {
+      return wait(kFirstStorer + s, {For::kToken, &store, kFirstComputer + s});
+    }
+
+    // A unit's own stores are in order. Only a counter tells anyone else that they are visible.
+    const auto with_stores = [&](int32_t time) {
+      Clock clock = unit.clock;
+      clock.learn(s, Timeline::kVisible, time);
+      return clock;
+    };
+    const Clock before_token = with_stores(store.time - 1);
+    if (store.uop->recv != 0) {
+      unit.clock.learn(stream.tokens.front());
+      stream.tokens.pop_front();
+    }
+    shared_.effects.store(store, before_token, with_stores(store.time - 1));
+    unit.clock.learn(s, Timeline::kPlaceRead, store.time);
+    stream.places_read.push_back(unit.clock);
+    if (const uint16_t signal = store.memory().signal; signal != kNone) {
+      shared_.step.spend(program_.cores.size());
+      shared_.counter(signal, store.plane).signal(program_, with_stores(store.time));
+    }
+    unit.inbox.pop_front();
+    return true;
+  }
+
+  Shared& shared_;
+  const Program& program_;
+  CoreEvents& events_;
+  Waits& waits_;
+  Clock closed_;  // what the closing of the previous step tells
+  uint64_t moves_ = 0;
+
+  uint32_t next_ = 0;  // in the memory section
+  bool dispatched_ = false;
+  uint32_t free_slots_;
+  std::array<MemoryUnit, kFirstComputer> units_;
+  std::array<Stream, kMaxStreams> streams_;
+};
+
+}  // namespace
+
+void run_schedule(Step& step) {
+  Shared shared{step, Effects(step), {}};
+  std::vector<Waits> waits(step.cores.size());
+  std::deque<Core> cores;
+  std::vector<Core*> running;
+  for (uint32_t core = 0; core < waits.size(); ++core) {
+    running.push_back(&cores.emplace_back(shared, core, waits[core]));
+  }
+
+  while (!running.empty()) {
+    bool moved = false;
+    for (Core* core : running) moved |= core->run();
+    std::erase_if(running, [](const Core* core) { return core->is_done(); });
+    if (!moved && !running.empty()) step.refuse(explain_deadlock(step, waits));
+  }
+  shared.effects.finish();
+}
+
+}  // namespace headrace::check

@@ -1,0 +1,53 @@
+// The words in which handlers.cpp says which tiles a µop takes.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "check/step.h"
+
+namespace headrace::check {
+
+/// Follows a handler through its queue. Proves that the loads there bring the tiles that it takes, in its
+/// order and number, and notes in each load which part of which input it is.
+class Taker {
+ public:
+  /// `position` is that of the next load in the queue.
+  Taker(Step& step, const Event& event, uint32_t position);
+
+  const ComputeFields& uop;
+  const Term first, last;  // the µop's registers of those names
+
+  /// The kind of tile that the calls after this one take.
+  void expect(DType dtype, TileShape shape);
+  /// The tiles, from the top, that cover a part of an input which is at most one tile wide. The part is
+  /// counted from the corner of what the µop has of that input.
+  void column(uint8_t input, Rect part);
+  /// The pages of positions [from, to) of a cache. Its page table is the next input.
+  void pages(uint8_t input, Term from, Term to);
+  void repeat(Term times, const std::function<void()>& pass);
+
+  /// Returns the position after the loads that were taken.
+  uint32_t finish() const;
+
+ private:
+  Event& front(Opcode opcode);
+  void next_column(const MemoryFields& sent);
+  bool is_within_load() const { return row_ != 0 || col_ != 0; }
+  std::string text(Term term) const { return step_.tables.text(term); }
+  [[noreturn]] void mismatch(std::string message) const;
+
+  Step& step_;
+  const Event& event_;
+  const std::vector<Event*>& queue_;
+  TileShape shape_;
+  DType dtype_ = DType::kBf16;
+  Term times_{0, 1};
+
+  uint32_t position_;
+  uint32_t block_row_ = 0, row_ = 0, col_ = 0;  // the next tile, within the region of the load there
+};
+
+}  // namespace headrace::check

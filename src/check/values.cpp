@@ -1,0 +1,144 @@
+#include "check/values.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "check/handlers.h"
+
+namespace headrace::check {
+
+Values::Values(Step& step)
+    : step_(step), users_(step.program.nodes.size()), sources_(step.program.tensors.size()) {
+  step.spend(Step::kEventWork * step.program.nodes.size());
+  for (uint32_t number = 0; number < step.program.nodes.size(); ++number) {
+    add_node(number);
+    const NodeDecl& node = step.program.nodes[number];
+    const Result result{first_alike_[number], uint64_t{node.rows} * node.cols};
+    for (const uint16_t tensor : node.to) results_[{tensor, 0, false}] = result;
+    for (const uint16_t tensor : node.to_next) results_[{tensor, 0, true}] = result;
+    if (node.op != "append") continue;
+    const NodeDecl& cache = step.program.nodes[node.inputs[kAppendCache]];
+    results_[{cache.tensor, cache.plane, false}] = {number, 2 * result.missing};
+  }
+}
+
+uint32_t Values::input_of(uint32_t node, size_t input) const {
+  return first_alike_[step_.program.nodes[node].inputs[input]];
+}
+
+void Values::add_node(uint32_t number) {
+  const Program& program = step_.program;
+  const NodeDecl& node = program.nodes[number];
+  if (node.op.empty()) {
+    std::vector<uint32_t>& planes = sources_[node.tensor];
+    planes.resize(std::max<size_t>(planes.size(), node.plane + 1), kNoNode);
+    planes[node.plane] = std::min(planes[node.plane], number);
+    first_alike_.push_back(planes[node.plane]);
+    return;
+  }
+  // A µop may move a piece with `copy` wherever it likes, so a node that only does that is its input.
+  const uint32_t first_input = input_of(number, 0);
+  if (node.op == "copy" && node.inputs.size() == 1 && node.attributes.empty() &&
+      shape_of(program, first_input) == shape_of(program, number)) {
+    first_alike_.push_back(first_input);
+    return;
+  }
+  const auto is_alike = [&](uint32_t earlier) {
+    const NodeDecl& other = program.nodes[earlier];
+    const auto alike = [&](uint32_t input) { return first_alike_[input]; };
+    return other.op == node.op && other.attributes == node.attributes &&
+           shape_of(program, earlier) == shape_of(program, number) &&
+           std::ranges::equal(other.inputs, node.inputs, {}, alike, alike);
+  };
+  std::vector<uint32_t>& users = users_[first_input];
+  step_.spend(users.size());
+  const auto found = std::ranges::find_if(users, is_alike);
+  first_alike_.push_back(found == users.end() ? number : *found);
+  if (found == users.end()) users.push_back(number);
+}
+
+Piece Values::source(uint16_t tensor, uint32_t plane) const {
+  return {plane < sources_[tensor].size() ? sources_[tensor][plane] : kNoNode};
+}
+
+Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
+  if (!has_graph()) return {};
+  const Uop& uop = *event.uop;
+  const std::string_view op = uop.is_memory() ? "gather" : info_of(uop.opcode).mnemonic;
+  const DType dtype = (uop.is_memory() ? uop.memory.place : uop.compute.out).dtype();
+  if (uop.opcode == Opcode::kCopy && dtype == uop.compute.a.dtype()) return inputs[0];
+
+  std::optional<Fault> near_miss;
+  const bool may_fit = !inputs.empty() && inputs[0].node != kNoNode;
+  for (const uint32_t number : may_fit ? std::span(users_[inputs[0].node]) : std::span<uint32_t>()) {
+    step_.spend(1);
+    const NodeDecl& node = step_.program.nodes[number];
+    if (node.op != op || node.dtype != dtype || node.inputs.size() < inputs.size()) continue;
+    // A µop has no operand for the tables that its registers are read from, which are the last inputs.
+    const auto alike = [&](uint32_t input) { return first_alike_[input]; };
+    if (!std::ranges::equal(std::span(node.inputs).first(inputs.size()), inputs, {}, alike, &Piece::node))
+      continue;
+
+    Fit fit(step_, event, number, inputs);
+    handler_of(uop.opcode).computes(fit);
+    const std::string mismatch = fit.mismatch();
+    if (mismatch.empty()) return {number, fit.row, fit.col};
+    near_miss = fault_at(event, Rule::kMeaning, "the µop computes no part of {}: {}", step_.node_text(number),
+                         mismatch);
+  }
+  if (step_.has_fault()) return {};
+
+  std::vector<std::string> names;
+  for (const Piece& input : inputs) names.push_back(step_.node_text(input.node));
+  step_.note(near_miss.value_or(fault_at(event, Rule::kMeaning, "the graph has no {} `{}` of {}",
+                                         name_of(dtype), op, fmt::join(names, " and "))));
+  return {};
+}
+
+void Values::store(const Event& event, const Piece& piece, const Piece& index) {
+  const MemoryFields& fields = event.memory();
+  const TensorDecl& tensor = step_.tensor_of(event);
+  if (!has_graph() || tensor.role == Role::kScratch || tensor.role == Role::kHandoff) return;
+
+  const auto region = [&] { return step_.region_text(fields.tensor, event.plane, event.rect()); };
+  const auto found = results_.find({fields.tensor, event.plane, fields.next != 0});
+  const bool appends = found != results_.end() && step_.program.nodes[found->second.node].op == "append";
+  if (found == results_.end() || appends != (fields.index != kNone)) {
+    step_.note(fault_at(event, Rule::kMeaning, "the graph has no such write to {}", region()));
+    return;
+  }
+
+  Result& result = found->second;
+  Piece wanted{result.node, event.row, event.col};
+  if (appends) {
+    // For each head, a row of the cache has the key and then the value.
+    const NodeDecl& node = step_.program.nodes[result.node];
+    const auto head = static_cast<uint32_t>(node.attributes.at("head"));
+    const uint32_t half = event.col / head;
+    wanted = {input_of(result.node, half % 2 == 0 ? kAppendKeys : kAppendValues), index.row,
+              half / 2 * head + event.col % head};
+    if (index != Piece{input_of(result.node, kAppendSlots), index.row} ||
+        event.col % head + fields.cols > head || index.row + fields.rows > node.rows ||
+        wanted.col + fields.cols > node.cols) {
+      step_.note(fault_at(event, Rule::kMeaning, "the store is not one head's keys or values, indexed by {}",
+                          step_.node_text(input_of(result.node, kAppendSlots))));
+    }
+  }
+  if (piece != wanted) {
+    step_.note(fault_at(event, Rule::kMeaning, "{} is to get {}, but gets {}", region(),
+                        step_.piece_text(wanted), step_.piece_text(piece)));
+  }
+  result.missing -= event.rect().area();
+}
+
+void Values::expect_complete() {
+  for (const auto& [target, result] : results_) {
+    if (result.missing == 0) continue;
+    step_.note({Rule::kMeaning,
+                fmt::format("{} elements of {} are never stored to `{}`", result.missing,
+                            step_.node_text(result.node), step_.program.tensors[std::get<0>(target)].name)});
+  }
+}
+
+}  // namespace headrace::check

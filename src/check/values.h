@@ -1,0 +1,52 @@
+// The graph, as the µops see it. No µop is told what it is for: one whose operands hold certain pieces
+// computes the piece that the graph defines from those, or else it is at fault.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "check/step.h"
+
+namespace headrace::check {
+
+/// Nodes that compute the same are one, under the first's number. Without a graph, no piece has a node
+/// and nothing is at fault.
+class Values {
+ public:
+  explicit Values(Step& step);
+
+  bool has_graph() const { return !step_.program.nodes.empty(); }
+
+  /// What a plane holds when the step begins.
+  Piece source(uint16_t tensor, uint32_t plane) const;
+
+  /// The result of a compute µop or an indexed load. `inputs` are in the order of the operator's.
+  Piece compute(const Event& event, std::span<const Piece> inputs);
+
+  /// Holds a store to what the graph writes in the caller's tensors.
+  void store(const Event& event, const Piece& piece, const Piece& index);
+
+  /// Once the step is over: all that the graph writes has been stored.
+  void expect_complete();
+
+ private:
+  /// What a node writes. No element is stored twice, so counting them shows that it is whole.
+  struct Result {
+    uint32_t node = 0;
+    uint64_t missing = 0;
+  };
+
+  void add_node(uint32_t number);
+  uint32_t input_of(uint32_t node, size_t input) const;
+
+  Step& step_;
+  std::vector<uint32_t> first_alike_;
+  std::vector<std::vector<uint32_t>> users_;    // for each node, those whose first input it is
+  std::vector<std::vector<uint32_t>> sources_;  // by tensor and plane
+  std::map<std::tuple<uint16_t, uint32_t, bool>, Result> results_;  // by tensor, plane and `next`
+};
+
+}  // namespace headrace::check
