@@ -24,7 +24,7 @@ include(cmake/portable.cmake)
 include(cmake/targets.cmake)
 
 # Each folder may include only the ones before it.
-foreach(folder isa graph ops compiler runtime trace llm)
+foreach(folder isa check graph ops compiler runtime trace llm)
   add_subdirectory(src/${folder})
 endforeach()
 
@@ -35,6 +35,7 @@ endif()
 if(HEADRACE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()
 
 if(HEADRACE_FUZZ)

@@ -12,7 +12,7 @@ function(headrace_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(folder isa compiler runtime cpu trace llm)
+foreach(folder isa check compiler runtime cpu trace llm)
   add_subdirectory(${folder})
 endforeach()
 

@@ -74,10 +74,10 @@ std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options,
 }
 
 /// `cores` is 0 for a whole card, or for this machine's CPUs.
-std::string compile_decode(const path& folder, bool for_gpu, uint32_t cores, uint32_t batch) {
+std::string compile_decode(const path& folder, bool for_gpu, uint32_t cores, uint32_t batch, bool check) {
   Machine machine = for_gpu ? Machine::hopper() : Machine::cpu(usable_cpus());
   if (cores != 0) machine.cores = cores;
-  return to_text(llm::compile_decode(llm::read_config(folder), machine, batch));
+  return to_text(llm::compile_decode(llm::read_config(folder), machine, batch, {.check = check}));
 }
 
 void bind_options(nb::module_& module) {

@@ -1,5 +1,7 @@
-// Running a program in text form. Tensors cross as dense bytes of i32 or f32, since NumPy has no bf16.
+// Checking and running a program in text form. Tensors cross as dense bytes of i32 or f32, since NumPy has no
+// bf16.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -10,6 +12,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "check/check.h"
+#include "check/preconditions.h"
 #include "headrace/llm.h"
 #include "isa/require.h"
 #include "isa/text.h"
@@ -23,6 +27,11 @@ namespace {
 using Words = std::vector<uint32_t>;
 using Tensors = std::map<std::string, Words>;
 
+struct ProgramFile : Program {
+  std::string source;
+  Lines lines;
+};
+
 struct Outputs {
   Tensors tensors;
   std::string trace;
@@ -33,6 +42,26 @@ struct DeviceHandle {
   std::shared_ptr<Device> device;
   std::string passed_over;
 };
+
+ProgramFile parse_file(std::string_view text, const std::string& source) {
+  Lines lines;
+  Program program = parse_program(text, source, &lines);
+  return {std::move(program), source, std::move(lines)};
+}
+
+std::optional<std::string> counterexample(const ProgramFile& file) {
+  const std::optional<Finding> finding = check_program(file);
+  if (!finding) return std::nullopt;
+  return fmt::format("{}: {}", file.source, to_text(file, *finding, file.source, file.lines));
+}
+
+void require_preconditions(const ProgramFile& file, const std::map<std::string, nb::bytes>& inputs,
+                           uint32_t steps) {
+  TableGuard guard(file);
+  for (const auto& [name, bytes] : inputs)
+    guard.write(name, 0, std::as_bytes(std::span(bytes.c_str(), bytes.size())));
+  guard.require_preconditions(0, steps);
+}
 
 bool is_bound(const TensorDecl& tensor) {
   return tensor.role == Role::kInput || tensor.role == Role::kOutput;
@@ -72,7 +101,7 @@ void run_steps(Executable& executable, uint32_t steps, const Job& job) {
   }
 }
 
-std::unique_ptr<Job> execute(const DeviceHandle& handle, const Program& program,
+std::unique_ptr<Job> execute(const DeviceHandle& handle, const ProgramFile& program,
                              const std::map<std::string, nb::bytes>& input_bytes,
                              const std::vector<std::string>& wanted, uint32_t steps, uint32_t deadline_ms,
                              bool traced) {
@@ -108,11 +137,16 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("shape", [](const TensorDecl& self) {
         return std::tuple(self.layout.copies, self.layout.planes, self.layout.rows, self.layout.cols);
       });
-  nb::class_<Program>(module, "Program").def("bound_tensors", [](const Program& self) {
-    std::vector<TensorDecl> tensors;
-    std::ranges::copy_if(self.tensors, std::back_inserter(tensors), is_bound);
-    return tensors;
-  });
+  nb::class_<ProgramFile>(module, "Program")
+      .def_ro("source", &ProgramFile::source)
+      .def_prop_ro("has_graph", [](const ProgramFile& self) { return !self.nodes.empty(); })
+      .def("check", &counterexample, nb::call_guard<nb::gil_scoped_release>())
+      .def("require_preconditions", &require_preconditions)
+      .def("bound_tensors", [](const ProgramFile& self) {
+        std::vector<TensorDecl> tensors;
+        std::ranges::copy_if(self.tensors, std::back_inserter(tensors), is_bound);
+        return tensors;
+      });
   nb::class_<Outputs>(module, "Outputs")
       .def_ro("trace", &Outputs::trace)
       .def("__getitem__", [](const Outputs& self, const std::string& name) {
@@ -124,7 +158,7 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("name", [](const DeviceHandle& self) { return self.device->name(); })
       .def_ro("passed_over", &DeviceHandle::passed_over)
       .def("execute", &execute);
-  module.def("parse_program", &parse_program);
+  module.def("parse_program", &parse_file);
   module.def("open_device", [](std::string_view id, uint32_t threads) {
     OpenedDevice opened = open_device(id, threads);
     return DeviceHandle{std::move(opened.device), std::move(opened.passed_over)};

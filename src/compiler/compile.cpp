@@ -1,16 +1,18 @@
 // The passes, in order.
 #include "compiler/compile.h"
 
+#include "check/check.h"
 #include "compiler/bind.h"
 #include "compiler/encode.h"
 #include "compiler/flows.h"
 #include "compiler/fuse.h"
 #include "compiler/tile.h"
+#include "graph/declare.h"
 #include "isa/require.h"
 
 namespace headrace {
 
-Program compile(const Graph& graph, const Machine& machine) {
+Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options) {
   // Half is for slots, and a matvec may hold two tiles of x and one of weights.
   constexpr uint32_t kLeastLocalBytes = 2 * 3 * kTileBytes;
   require(machine.cores >= 1, "a machine needs at least one core");
@@ -25,6 +27,11 @@ Program compile(const Graph& graph, const Machine& machine) {
   std::vector<compiler::Task> tasks = compiler::tile(graph, homes, machine);
   compiler::bind(graph, tasks, program);
   compiler::encode(tasks, compiler::assign_flows(tasks, program), machine, program);
+  declare_meaning(graph, program);
+
+  if (const auto finding = options.check ? check_program(program) : std::nullopt) {
+    throw DeviceError("the checker refuses the compiled program: " + to_text(program, *finding));
+  }
   return program;
 }
 

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <deque>
 
-#include "compiler/compile.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
 #include "llm/decode.h"
@@ -41,11 +40,12 @@ uint64_t bytes_per_step(const Config& config, uint32_t batch, uint32_t first) {
 
 }  // namespace
 
-Program compile_decode(const Config& config, const Machine& machine, uint32_t batch) {
+Program compile_decode(const Config& config, const Machine& machine, uint32_t batch,
+                       const CompileOptions& options) {
   require_batch(batch);
   const Capacity capacity =
       capacity_for(config, std::min(config.max_positions, kCompiledContext), {.sequences = batch});
-  return compile(decode_graph(config, capacity, batch), machine);
+  return compile(decode_graph(config, capacity, batch), machine, options);
 }
 
 DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options, uint32_t batch,

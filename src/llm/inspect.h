@@ -7,14 +7,15 @@
 #include <string>
 #include <vector>
 
+#include "compiler/compile.h"
 #include "headrace/llm.h"
-#include "isa/program.h"
 #include "llm/config.h"
 
 namespace headrace::llm {
 
 /// The decode step of `batch` sequences, with a KV cache of up to 4,096 positions for each.
-Program compile_decode(const Config& config, const Machine& machine, uint32_t batch);
+Program compile_decode(const Config& config, const Machine& machine, uint32_t batch,
+                       const CompileOptions& options = {});
 
 struct DecodeBench {
   double ms_per_step = 0;

@@ -21,7 +21,10 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 }  // namespace
 
 Pipeline::Pipeline(Model& model, const Graph& graph, bool traced)
-    : model_(model), buffers_(model.buffers()), program_(compile(graph, model.device().machine())) {
+    : model_(model),
+      buffers_(model.buffers()),
+      program_(compile(graph, model.device().machine())),
+      guard_(program_) {
   Device& device = model.device();
   for (const TensorDecl& tensor : graph.tensors()) {
     if (buffers_.contains(tensor.name)) continue;
@@ -53,6 +56,7 @@ bool Pipeline::advance(const Job& job) {
       const auto ring_left = static_cast<uint32_t>(kRingSteps - (origin + queued) % kRingSteps);
       const uint32_t count = std::min({launch_steps, ring_left, job.steps - queued});
       job.prepare(queued, count);
+      guard_.require_preconditions(executable_->launched(), count);
       executable_->launch(count);
       queued += count;
     }
@@ -65,17 +69,20 @@ bool Pipeline::advance(const Job& job) {
   return true;
 }
 
+void Pipeline::write_rows(const char* name, uint64_t first_row, std::span<const std::byte> data) {
+  guard_.write(name, first_row, data);
+  buffers_.at(name)->write(first_row, data);
+}
+
 void Pipeline::write(const char* name, std::span<const std::byte> data) {
-  Buffer& buffer = *buffers_.at(name);
-  buffer.write(buffer.layout().first_row(executable_->launched(), 0), data);
+  write_rows(name, buffers_.at(name)->layout().first_row(executable_->launched(), 0), data);
 }
 
 void Pipeline::write_pages(uint32_t row, const Sequence& sequence) {
-  Buffer& buffer = *buffers_.at(tensors::kPages);
-  std::vector<int32_t> pages(buffer.layout().cols, PagePool::kSparePage);
+  std::vector<int32_t> pages(buffers_.at(tensors::kPages)->layout().cols, PagePool::kSparePage);
   ensure(sequence.pages().size() <= pages.size(), "a sequence fits the context");
   std::ranges::copy(sequence.pages(), pages.begin());
-  buffer.write(row, std::as_bytes(std::span(pages)));
+  write_rows(tensors::kPages, row, std::as_bytes(std::span(pages)));
 }
 
 void Pipeline::read(const char* name, std::span<std::byte> data) {

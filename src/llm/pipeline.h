@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "check/preconditions.h"
 #include "graph/graph.h"
 #include "llm/model.h"
 
@@ -45,10 +46,12 @@ class Pipeline {
 
  private:
   bool advance(const Job& job);
+  void write_rows(const char* name, uint64_t first_row, std::span<const std::byte> data);
 
   Model& model_;
   Bindings buffers_;
   Program program_;
+  TableGuard guard_;
   std::unique_ptr<Executable> executable_;
   uint64_t collecting_ = 0;  // in the executable's numbering
 };

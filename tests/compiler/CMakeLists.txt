@@ -1,3 +1,6 @@
+headrace_library(test_case SOURCES case.cpp LINKS headrace_compiler headrace_ops headrace_runtime GTest::gtest)
+target_include_directories(headrace_test_case PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+
 headrace_test(compiler
-  SOURCES case.cpp operator_test.cpp passes_test.cpp random_graph_test.cpp sample_test.cpp
-  LINKS headrace_compiler headrace_ops headrace_runtime)
+  SOURCES operator_test.cpp passes_test.cpp random_graph_test.cpp sample_test.cpp
+  LINKS headrace_test_case)

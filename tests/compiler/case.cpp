@@ -79,12 +79,16 @@ HostTensors Case::evaluated(uint32_t steps) const {
 }
 
 HostTensors Case::run(Device& device, const Machine& machine, uint32_t steps) const {
+  return run(device, compile(graph, machine), steps);
+}
+
+HostTensors Case::run(Device& device, const Program& program, uint32_t steps) const {
   Bindings buffers;
   for (const TensorDecl& tensor : graph.tensors()) {
     const auto& buffer = buffers[tensor.name] = device.allocate(tensor.layout, Residence::kDevice);
     if (tensor.role == Role::kInput) upload(tensors_.at(tensor.name), *buffer);
   }
-  device.load(compile(graph, machine), buffers, {})->run(steps);
+  device.load(program, buffers, {})->run(steps);
   HostTensors tensors;
   for (const auto& [name, buffer] : buffers) tensors[name] = download(*buffer);
   return tensors;

@@ -33,6 +33,7 @@ class Case {
   HostTensors evaluated(uint32_t steps = 1) const;
   /// Every tensor after the steps.
   HostTensors run(Device& device, const Machine& machine, uint32_t steps = 1) const;
+  HostTensors run(Device& device, const Program& program, uint32_t steps = 1) const;
 
   /// Expects equal integers, NaN in the same places, and each row of floats within `tolerance` of the
   /// evaluator's, relative to that row's norm.

@@ -77,7 +77,7 @@ def test_steps_carry_state_and_bf16_crosses_as_float32(device):
 
 def test_a_stall_ends_in_a_report(device):
     Path("p").write_text(STALL)
-    result = finish(start("exec", "p", "-o", "y=y.npy", "--deadline", 0.1, "--device", device))
+    result = finish(start("exec", "p", "--no-check", "-o", "y=y.npy", "--deadline", 0.1, "--device", device))
     assert result.returncode == 1
     assert "core 0" in result.stderr
     assert "store y" in result.stderr
@@ -86,7 +86,7 @@ def test_a_stall_ends_in_a_report(device):
 
 def test_ctrl_c_reports_what_was_waiting(device):
     Path("p").write_text(STALL)
-    process = start("exec", "p", "--deadline", 1000, "--device", device)
+    process = start("exec", "p", "--no-check", "--deadline", 1000, "--device", device)
     assert process.stderr.readline().startswith(b"device:")
     time.sleep(1)  # for the launch to reach its wait
     process.send_signal(signal.SIGINT)

@@ -13,7 +13,7 @@ from command import headrace, refusal, run_json
 
 COPY = """headrace-program 1
 arena_bytes 32
-scratch x f32[1, 4]
+output x f32[1, 4]
 output y f32[1, 4]
 core 0
 memory

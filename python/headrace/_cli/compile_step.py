@@ -22,12 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="cores (default: 132 on a GPU, this machine's on the CPU)",
     )
     arguments.add_batch(parser)
+    add("--no-check", action="store_true", help="write the program without proving it right")
     add("-o", "--output", type=Path, metavar="FILE", required=True, help="where the program goes")
 
 
 def _compile(options: argparse.Namespace) -> None:
     with output_file(options.output) as file:
         folder = Source(options.model).folder
-        text = _core.compile_decode(folder, options.target != "cpu", options.sms or 0, options.batch)
+        text = _core.compile_decode(
+            folder, options.target != "cpu", options.sms or 0, options.batch, not options.no_check
+        )
         file.write(text.encode())
     say(f"wrote {len(text.splitlines())} lines to {options.output}")

@@ -5,10 +5,11 @@ import math
 from contextlib import ExitStack
 from pathlib import Path
 
-from headrace import InputError, _core, _job
+from headrace import DeviceError, InputError, _core, _job
 from headrace._cli import arguments, trace
+from headrace._cli.check import read_program
 from headrace._cli.status import say_device
-from headrace._files import output_file, read_text
+from headrace._files import output_file
 
 
 def _assignment(text: str) -> tuple[str, Path]:
@@ -35,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the longest that a unit may wait for one thing (default: 20)",
     )
+    add("--no-check", action="store_true", help="run what the checker or the preconditions would refuse")
     trace.add_flag(parser, "the last step")
     arguments.add_device(parser)
 
@@ -55,8 +57,7 @@ def _paths(flag: str, assignments: list[tuple[str, Path]], known: list[str]) -> 
 def _execute(options: argparse.Namespace) -> None:
     from headrace._cli import arrays  # NumPy is slow to import
 
-    source = str(options.file).encode(errors="backslashreplace").decode()
-    program = _core.parse_program(read_text(options.file), source)
+    program = read_program(options.file)
     tensors = {tensor.name: tensor for tensor in program.bound_tensors()}
     input_names = [name for name, tensor in tensors.items() if tensor.is_input]
     input_paths = _paths("--input", options.input, input_names)
@@ -65,9 +66,17 @@ def _execute(options: argparse.Namespace) -> None:
         raise InputError("--output: two tensors would go to the same file")
     for name in input_names:
         if name not in input_paths:
-            raise InputError(f"{source}: needs --input {name}=FILE.npy, of {arrays.describe(tensors[name])}")
+            raise InputError(
+                f"{program.source}: needs --input {name}=FILE.npy, of {arrays.describe(tensors[name])}"
+            )
     inputs = {name: arrays.read(path, tensors[name]) for name, path in input_paths.items()}
     wanted = [name for name, tensor in tensors.items() if name in output_paths or not tensor.is_input]
+    if not options.no_check:
+        if counterexample := program.check():
+            raise DeviceError(
+                f"the checker refuses the program, so only --no-check runs it: {counterexample}"
+            )
+        program.require_preconditions(inputs, options.steps)
 
     with ExitStack() as stack:
         files = {name: stack.enter_context(output_file(path)) for name, path in output_paths.items()}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from headrace import DeviceError, InputError, __version__
-from headrace._cli import bench, chat, compile_step, execute, run, trace
+from headrace._cli import bench, chat, check, compile_step, execute, run, trace
 from headrace._cli.status import say, say_interrupted
 
 _EXIT_FAILURE = 1
@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         "run": run,
         "chat": chat,
         "compile": compile_step,
+        "check": check,
         "exec": execute,
         "bench": bench,
         "trace": trace,
@@ -72,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _prepare_process()
     try:
         options = _parser().parse_args(arguments)
-        options.command(options)
+        status: int = options.command(options) or 0
         print(end="", flush=True)
     except (InputError, DeviceError) as error:
         say(f"headrace: error: {error}")
@@ -89,4 +90,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"headrace: error: {'out of memory' if isinstance(error, MemoryError) else error}")
         _drop_output()
         return _EXIT_FAILURE
-    return 0
+    return status

@@ -1,0 +1,174 @@
+#include "check/mutants.h"
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "headrace/error.h"
+#include "isa/operands.h"
+#include "isa/validate.h"
+
+namespace headrace {
+namespace {
+
+/// Each change is to one µop of one section, and may do nothing or leave the program invalid.
+class Mutator {
+ public:
+  Mutator(Program& program, std::mt19937_64& random, bool in_memory)
+      : program_(program), random_(random), code_(section(in_memory)), at_(below(code_.size())) {}
+
+  bool has_uop() const { return !code_.empty(); }
+
+  void drop_wait() { memory().wait = kNone; }
+  void drop_after() { memory().after = 0; }
+  void drop_signal() {
+    const uint16_t id = std::exchange(memory().signal, kNone);
+    if (id != kNone && below(2) == 0) program_.dependencies[id].signals -= 1;
+  }
+  void retarget_wait() { memory().wait = static_cast<uint16_t>(below(program_.dependencies.size())); }
+  void retarget_signal() { std::swap(memory().signal, memory_of(neighbour()).signal); }
+  void retarget_after() { memory().after = static_cast<uint8_t>(below(5)); }
+  void retarget_flow() { memory().flow = static_cast<uint8_t>(below(kLoadUnits)); }
+  void retarget_stream() { uop().stream ^= 1; }
+
+  void flip_flag() { (below(2) == 0 ? uop().send : uop().recv) ^= 1; }
+  void move_send() { std::swap(uop().send, neighbour().send); }
+  void move_recv() {
+    if (uop().recv == 0) return;
+    uop().recv -= 1;
+    neighbour().recv += 1;
+  }
+
+  void change_slots() { program_.slots = 1 + below(program_.slots); }
+  void change_block() { memory().block += nudge(8); }
+  void move_place() {
+    Place& place = any_place(uop());
+    const uint32_t offset =
+        below(2) == 0 ? place.offset() + nudge(kGranuleBytes) : any_place(neighbour()).offset();
+    place = {place.dtype(), offset, place.pitch()};
+  }
+  /// For the µop and all that use the same bytes, so that only the sharing of the arena changes.
+  void move_value() {
+    const uint32_t from = any_place(uop()).offset(), to = any_place(neighbour()).offset();
+    const auto move = [&](Uop& user) {
+      for (Place* place : places_of(user)) {
+        if (place->offset() == from) *place = {place->dtype(), to, place->pitch()};
+      }
+    };
+    std::ranges::for_each(core_->memory, move);
+    for (std::vector<Uop>& stream : core_->compute) std::ranges::for_each(stream, move);
+  }
+
+  void move_region() {
+    MemoryFields& fields = memory();
+    switch (below(6)) {
+      case 0: fields.row += nudge(below(2) == 0 ? 1 : 8); break;
+      case 1: fields.col += nudge(below(2) == 0 ? 8 : 64); break;
+      case 2: fields.rows += nudge(1); break;
+      case 3: fields.cols += nudge(8); break;
+      case 4: fields.plane += nudge(1); break;
+      default: fields.index_row += nudge(1);
+    }
+  }
+  void retarget_tensor() {
+    const auto id = static_cast<uint16_t>(below(program_.tensors.size()));
+    (memory().index != kNone && below(2) == 0 ? memory().index : memory().tensor) = id;
+  }
+  void flip_next() { memory().next ^= 1; }
+  void change_control() {
+    if (uop().kind() != UopKind::kControl) return;
+    if (uop().opcode == Opcode::kRead) {
+      uop().control.row += nudge(1);
+    } else {
+      uop().control.immediate += static_cast<int32_t>(nudge(1));
+    }
+  }
+
+  void drop_uop() { code_.erase(code_.begin() + at_); }
+  void reorder() { std::swap(uop(), neighbour()); }
+
+ private:
+  uint32_t below(size_t limit) { return limit == 0 ? 0 : static_cast<uint32_t>(random_() % limit); }
+  uint32_t nudge(uint32_t step) { return below(2) == 0 ? step : -step; }
+
+  std::vector<Uop>& section(bool in_memory) {
+    core_ = &program_.cores[below(program_.cores.size())];
+    return in_memory ? core_->memory : core_->compute[below(program_.streams)];
+  }
+
+  Uop& uop() { return code_[at_]; }
+  Uop& neighbour() { return code_[std::min<size_t>(at_ + nudge(1 + below(4)), code_.size() - 1)]; }
+  MemoryFields& memory_of(Uop& uop) { return uop.is_memory() ? uop.memory : spare_; }
+  MemoryFields& memory() { return memory_of(uop()); }
+
+  static std::vector<Place*> places_of(Uop& uop) {
+    ComputeFields& f = uop.compute;
+    if (uop.kind() == UopKind::kControl || operands_of(uop).empty()) return {};
+    if (uop.is_memory()) return {&uop.memory.place};
+    std::vector<Place*> places{&f.out};
+    for (Place* place : {&f.a, &f.b, &f.c, &f.scratch}) {
+      if (place->offset() != 0) places.push_back(place);
+    }
+    return places;
+  }
+  Place& any_place(Uop& uop) {
+    const std::vector<Place*> places = places_of(uop);
+    return places.empty() ? spare_.place : *places[below(places.size())];
+  }
+
+  Program& program_;
+  std::mt19937_64& random_;
+  CoreProgram* core_ = nullptr;
+  std::vector<Uop>& code_;
+  uint32_t at_;
+  MemoryFields spare_;  // takes the changes that a µop has no field for
+};
+
+using Change = std::pair<std::string_view, void (Mutator::*)()>;
+
+constexpr auto kChanges = std::to_array<Change>({
+    {"wait", &Mutator::drop_wait},         {"wait", &Mutator::drop_after},
+    {"wait", &Mutator::drop_signal},       {"wait", &Mutator::retarget_wait},
+    {"wait", &Mutator::retarget_signal},   {"wait", &Mutator::retarget_after},
+    {"wait", &Mutator::retarget_flow},     {"flag", &Mutator::retarget_stream},
+    {"flag", &Mutator::flip_flag},         {"flag", &Mutator::move_send},
+    {"flag", &Mutator::move_recv},         {"flag", &Mutator::flip_next},
+    {"slot", &Mutator::change_slots},      {"slot", &Mutator::change_block},
+    {"slot", &Mutator::move_place},        {"slot", &Mutator::move_value},
+    {"address", &Mutator::move_region},    {"address", &Mutator::retarget_tensor},
+    {"address", &Mutator::change_control}, {"order", &Mutator::drop_uop},
+    {"order", &Mutator::reorder},          {"order", &Mutator::reorder},
+});
+
+bool relinks(Program& program) try {
+  for (CoreProgram& core : program.cores) {
+    link_loops(core.memory);
+    for (std::vector<Uop>& stream : core.compute) link_loops(stream);
+  }
+  return true;
+} catch (const InputError&) {
+  return false;
+}
+
+}  // namespace
+
+Mutant mutate(const Program& original, uint64_t seed) {
+  constexpr int kTries = 200;  // of a change, which may have nothing to work on in this program
+  std::mt19937_64 random(seed);
+  Program program = original;
+  while (true) {
+    const auto [name, change] = kChanges[random() % kChanges.size()];
+    for (int tries = 0; tries < kTries; ++tries) {
+      Mutator mutator(program, random, random() % 3 != 0);
+      if (mutator.has_uop()) (mutator.*change)();
+      if (program == original) continue;
+      if (relinks(program) && program != original && !find_flaw(program)) return {program, std::string(name)};
+      program = original;
+    }
+  }
+}
+
+}  // namespace headrace

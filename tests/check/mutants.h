@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "isa/program.h"
+
+namespace headrace {
+
+struct Mutant {
+  Program program;
+  std::string change;  // what kind it was
+};
+
+/// A valid program that differs from `original` in a wait, a flag, a slot, an address or the order of its
+/// µops. Some changes come in pairs that keep the step balanced, so that only the order is at stake.
+Mutant mutate(const Program& original, uint64_t seed);
+
+}  // namespace headrace

@@ -1,0 +1,208 @@
+// Whatever the checker passes, the adversarial scheduler cannot break. HEADRACE_MUTANTS=N runs N mutants
+// under more seeds, and also counts how many of the refused ones the scheduler does break.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <numeric>
+#include <optional>
+
+#include "check/check.h"
+#include "check/mutants.h"
+#include "compiler/case.h"
+#include "compiler/compile.h"
+#include "headrace/error.h"
+#include "isa/footprint.h"
+#include "ops/attention/op.h"
+#include "ops/elementwise/op.h"
+#include "ops/gather/op.h"
+#include "ops/matvec/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "ops/sample/op.h"
+#include "ops/sample/rule.h"
+#include "runtime/cpu/device.h"
+
+namespace headrace {
+namespace {
+
+using enum DType;
+
+constexpr uint32_t kSteps = 3, kCopies = 4, kHead = 64, kPagesEach = 3, kVocab = 96;
+
+struct Size {
+  uint32_t cores, streams, layers, sequences, span, window, hidden;
+};
+
+/// The sequences have different lengths, and cross the end of a page during the steps.
+ops::KvCache make_tables(Case& c, const Size& size) {
+  const uint32_t page_rows = attention_tile(kHead).rows, rows = size.sequences * size.span;
+  std::vector<int32_t> pages(size_t{size.sequences} * kPagesEach);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  const ops::KvCache cache{.pages = c.integers(size.sequences, pages),
+                           .positions = c.integers(rows, std::vector<int32_t>(rows), kCopies),
+                           .slots = c.integers(rows, std::vector<int32_t>(rows), kCopies)};
+  for (uint32_t i = 0; i < kCopies * rows; ++i) {
+    const uint32_t sequence = i % rows / size.span;
+    const uint32_t position = (2 - sequence % 2) * page_rows - 1 + i / rows * size.span + i % size.span;
+    const uint32_t page = pages[sequence * kPagesEach + position / page_rows];
+    c.data(cache.positions)[i] = bits_as<float>(position);
+    c.data(cache.slots)[i] = bits_as<float>(page * page_rows + position % page_rows);
+  }
+  return cache;
+}
+
+/// A language model that has every operator, and feeds its tokens back.
+Case make_model(const Size& size) {
+  constexpr uint32_t kWidth = 64;
+  const uint32_t rows = size.sequences * size.span;
+  Case c;
+  Graph& g = c.graph;
+  std::map<std::string, TensorId> stacks;
+  const auto plane = [&](const std::string& name, uint32_t layer, uint32_t height, uint32_t width) {
+    if (layer == 0)
+      stacks[name] = c.random_tensor({.planes = size.layers, .rows = height, .cols = width}, 0.2F);
+    return g.plane(stacks.at(name), layer);
+  };
+
+  std::vector<int32_t> ids(rows);
+  std::iota(ids.begin(), ids.end(), 5);
+  const Value tokens = c.integers(rows, ids, kCopies), frequencies = c.random(kF32, 1, kHead / 2);
+  ops::KvCache cache = make_tables(c, size);
+  Value x = g.named("embedded", ops::gather(g, c.random(kBf16, kVocab, kWidth), tokens));
+  for (uint32_t layer = 0; layer < size.layers; ++layer) {
+    const auto project = [&](const char* name, Value from, uint32_t cols, DType type) {
+      return g.named(name, ops::matvec(g, from, plane(name, layer, cols, g[from].shape.cols), type));
+    };
+    const Value normed = ops::rms_norm(g, x, plane("norm", layer, 1, kWidth), 1e-5F, kBf16);
+    const Value q = ops::rope(g, project("q", normed, 2 * kHead, kF32), cache.positions, frequencies, kBf16);
+    const Value k = ops::rope(g, project("k", normed, kHead, kF32), cache.positions, frequencies, kBf16);
+    const Value v = project("v", normed, kHead, kBf16);
+    cache.data = plane("cache", layer, size.sequences * kPagesEach * attention_tile(kHead).rows, 2 * kHead);
+    const Value attended = ops::attention(g, q, k, v, cache, {kHead, size.window, size.span});
+    ops::append(g, k, v, cache, kHead);
+    x = ops::add(g, x, project("o", attended, kWidth, kF32), kBf16);
+    const Value gate = project("gate", x, size.hidden, kF32), up = project("up", x, size.hidden, kF32);
+    const Value down = project("down", ops::swiglu(g, gate, up, kBf16), kWidth, kF32);
+    x = ops::cast(g, ops::mul(g, down, plane("scale", layer, 1, kWidth), kF32), kBf16);
+  }
+
+  const Value logits = ops::matvec(g, x, c.random(kBf16, kVocab, kWidth), kF32);
+  std::vector<int32_t> settings(size_t{rows} * kSampleSettingsWords);
+  for (uint32_t row = 0; row < rows; ++row) {
+    const ops::SampleSettings own = ops::sample_settings(1, row % 2 == 0 ? 20 : 0, 1, row);
+    std::memcpy(&settings[size_t{row} * kSampleSettingsWords], &own, sizeof own);
+  }
+  const Value sampled = ops::sample(g, logits, c.integers(rows, settings), cache.positions);
+  g.output("logits", logits, kCopies);
+  g.output("sampled", sampled, kCopies);
+  g.feed(tokens, sampled);
+  return c;
+}
+
+/// The bits of every tensor, or else the report of a failure.
+struct Outcome {
+  std::vector<uint32_t> bits;
+  std::string failure;
+
+  bool operator==(const Outcome&) const = default;
+};
+
+class Subject {
+ public:
+  explicit Subject(const Size& size)
+      : case_(make_model(size)), machine_(Machine::hopper(size.cores, 120 * 1024)) {
+    machine_.streams = size.streams;
+    original_ = compile(case_.graph, machine_);
+    expected_ = run(original_, 0);
+  }
+
+  const Program& original() const { return original_; }
+  const Outcome& expected() const { return expected_; }
+
+  Outcome run(const Program& program, uint64_t seed) const try {
+    Outcome outcome;
+    for (const auto& [name, elements] :
+         case_.run(*open_adversarial_device(machine_, seed), program, kSteps)) {
+      for (const float element : elements) outcome.bits.push_back(bits_as<uint32_t>(element));
+    }
+    return outcome;
+  } catch (const DeviceError& error) {
+    return {.failure = error.what()};
+  }
+
+  bool always_gives(const Outcome& wanted, const Program& program, uint64_t first_seed,
+                    uint32_t seeds) const {
+    for (uint64_t seed = first_seed; seed < first_seed + seeds; ++seed) {
+      if (run(program, seed) != wanted) return false;
+    }
+    return true;
+  }
+
+ private:
+  Case case_;
+  Machine machine_;
+  Program original_;
+  Outcome expected_;
+};
+
+TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
+  const char* asked = std::getenv("HEADRACE_MUTANTS");  // NOLINT(concurrency-mt-unsafe): no writer
+  const uint64_t mutants = asked != nullptr ? std::stoull(asked) : 360;
+  const uint32_t seeds = asked != nullptr ? 32 : 4;
+
+  std::vector<Subject> subjects;
+  for (const Size& size : std::initializer_list<Size>{{1, 1, 1, 1, 1, 0, 64},
+                                                      {2, 2, 2, 2, 1, 0, 96},
+                                                      {3, 1, 3, 1, 1, 70, 64},
+                                                      {5, 1, 1, 1, 3, 2, 128},
+                                                      {3, 2, 1, 3, 1, 0, 1600},
+                                                      {4, 1, 2, 2, 4, 0, 1200}}) {
+    ASSERT_EQ(subjects.emplace_back(size).expected().failure, "");
+  }
+
+  std::map<std::string, uint32_t> counts;
+  for (uint64_t number = 0; number < mutants; ++number) {
+    SCOPED_TRACE(fmt::format("mutant {}", number));
+    const Subject& subject = subjects[number % subjects.size()];
+    auto [program, change] = mutate(subject.original(), number);
+    const auto is_unchanged = [&] {
+      return subject.always_gives(subject.expected(), program, number * seeds, seeds);
+    };
+
+    const std::optional<Finding> finding = check_program(program);
+    counts[fmt::format("{}: {}", finding ? "refused" : "passed", change)] += 1;
+    if (!finding) {
+      counts["passed"] += 1;
+      ASSERT_TRUE(is_unchanged());
+      continue;
+    }
+    const std::string report = to_text(program, *finding), rule = report.substr(0, report.find(':'));
+    counts["refused as " + rule] += 1;
+    if (asked != nullptr && !is_unchanged()) counts["refused as " + rule + ", and seen to fail"] += 1;
+
+    // Without its graph a mutant may compute anything, but still the same in every order.
+    program.nodes.clear();
+    if (check_program(program)) continue;
+    counts["passed only without the graph"] += 1;
+    const Outcome first = subject.run(program, number);
+    // The tokens that it feeds back may then break their precondition.
+    if (first.failure.find("found the index") != std::string::npos) {
+      counts["passed only without the graph, and fed back a bad token"] += 1;
+      continue;
+    }
+    ASSERT_EQ(first.failure, "");
+    ASSERT_TRUE(subject.always_gives(first, program, number * seeds, seeds));
+  }
+
+  for (const auto& [what, count] : counts) fmt::print("{:6} {}\n", count, what);
+  for (const char* verdict : {"passed", "passed only without the graph", "refused as race",
+                              "refused as deadlock", "refused as unbalanced", "refused as wrong result"}) {
+    EXPECT_GT(counts[verdict], 0) << verdict;
+  }
+}
+
+}  // namespace
+}  // namespace headrace
