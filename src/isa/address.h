@@ -28,7 +28,8 @@ HEADRACE_PORTABLE Origin origin_of(Opcode opcode, const MemoryFields& fields, co
   const uint32_t alignment = takes_slots(opcode) ? kLineBytes : kGranuleBytes;
   const bool valid = plane >= 0 && plane < layout.planes && row >= 0 &&
                      (fields.index != kNone || row + fields.rows <= layout.rows) && col >= 0 &&
-                     col + fields.cols <= layout.cols && (col * bytes_of(layout.dtype) & (alignment - 1)) == 0;
+                     col + fields.cols <= layout.cols &&
+                     (col * bytes_of(layout.dtype) & (alignment - 1)) == 0;
   return {static_cast<uint32_t>(plane), static_cast<uint32_t>(row), static_cast<uint32_t>(col), valid};
 }
 
@@ -44,34 +45,32 @@ HEADRACE_PORTABLE PageRange pages_of(int32_t first, int32_t last, uint32_t page_
   return {first_page, ceil_div(static_cast<uint32_t>(last), page_rows) - first_page};
 }
 
-/// Steps through the tiles of a load.tiles µop, in the order in which they enter the queue.
-/// `block` is a multiple of the tile's height.
+/// Where a tile starts, relative to its region.
+struct Corner {
+  uint32_t row = 0, col = 0;
+};
+
+/// The tiles of a load.tiles µop, in the order in which they enter the queue.
 class TileWalk {
  public:
+  /// `block` is a multiple of the tile's height.
   HEADRACE_PORTABLE TileWalk(const MemoryFields& fields, TileShape tile)
-      : rows_(fields.rows), cols_(fields.cols), block_(fields.block), tile_(tile) {}
+      : down_(ceil_div(fields.rows, tile.rows)),
+        across_(ceil_div(fields.cols, tile.cols)),
+        block_(fields.block / tile.rows),
+        tile_(tile) {}
 
-  HEADRACE_PORTABLE uint32_t count() const { return ceil_div(rows_, tile_.rows) * ceil_div(cols_, tile_.cols); }
+  HEADRACE_PORTABLE uint32_t count() const { return down_ * across_; }
 
-  /// The current tile's corner, relative to the region's.
-  HEADRACE_PORTABLE uint32_t row() const { return row_; }
-  HEADRACE_PORTABLE uint32_t col() const { return col_; }
-
-  HEADRACE_PORTABLE void advance() {
-    row_ += tile_.rows;
-    if (row_ < rows_ && row_ < block_row_ + block_) return;
-    col_ += tile_.cols;
-    if (col_ >= cols_) {
-      col_ = 0;
-      block_row_ += block_;
-    }
-    row_ = block_row_;
+  HEADRACE_PORTABLE Corner corner_of(uint32_t number) const {
+    const uint32_t top = number / across_ / block_ * block_;
+    const uint32_t height = down_ - top < block_ ? down_ - top : block_, in_block = number - top * across_;
+    return {(top + in_block % height) * tile_.rows, in_block / height * tile_.cols};
   }
 
  private:
-  uint32_t rows_, cols_, block_;
+  uint32_t down_, across_, block_;  // in tiles
   TileShape tile_;
-  uint32_t block_row_ = 0, row_ = 0, col_ = 0;
 };
 
 }  // namespace headrace

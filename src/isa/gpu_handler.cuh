@@ -12,8 +12,8 @@
 //   view(place)                          an operand, as a View
 //   next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when read
 //
-// A handler waits for nothing else and forms no global address. If the launch is ended early, tiles
-// come at once and hold rubbish, so no address may depend on what is in them.
+// A handler waits for nothing else and forms no global address. If the launch ends early, sync() and
+// next_tile() do not return.
 #pragma once
 
 #include <cstddef>
@@ -22,6 +22,8 @@
 #include "isa/footprint.h"
 #include "isa/uop.h"
 #include "ptx/matrix.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/warp.cuh"
 
 namespace headrace {
 

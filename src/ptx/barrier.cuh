@@ -6,25 +6,6 @@
 
 namespace headrace::ptx {
 
-constexpr uint32_t kWarpSize = 32;
-constexpr uint32_t kAllLanes = 0xFFFFFFFF;
-
-/// threadIdx.x, as a value that the optimiser takes to be new each time.
-__device__ __forceinline__ uint32_t opaque_thread_id() {
-  uint32_t id = 0;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
-  return id;
-}
-
-__device__ __forceinline__ uint32_t lane_id() { return threadIdx.x % kWarpSize; }
-
-/// True in one lane of a converged warp. The compiler knows that, and issues a copy under it directly.
-__device__ __forceinline__ bool elect_one() {
-  uint32_t elected = 0;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected != 0;
-}
-
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -35,11 +16,7 @@ class Mbarrier {
   __device__ void init(uint32_t arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
   __device__ void arrive() { cuda::ptx::mbarrier_arrive(&state_); }
 
-  /// Makes the current phase wait for copies of this many bytes too.
-  __device__ void expect(uint32_t bytes) {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
-  }
+  /// Arrives, and makes the phase wait for copies of this many bytes too.
   __device__ void arrive_and_expect(uint32_t bytes) {
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state_, bytes);
@@ -55,13 +32,7 @@ class Mbarrier {
   uint64_t state_;
 };
 
-/// Joins `kThreads` threads at a named barrier.
-template <uint32_t kThreads>
-__device__ __forceinline__ void named_sync(uint32_t barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
-/// Likewise, and tells each whether any of them passed true.
+/// Joins `kThreads` threads at a named barrier, and tells each whether any of them passed true.
 template <uint32_t kThreads>
 __device__ __forceinline__ bool named_sync_any(uint32_t barrier, bool vote) {
   uint32_t any = 0;

@@ -42,6 +42,12 @@ __device__ __forceinline__ void copy_box(void* to, const void* map, uint32_t row
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_box(const void* map, uint32_t row, uint32_t line) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(0), "r"(row),
+               "r"(line)
+               : "memory");
+}
+
 __device__ __forceinline__ void prefetch_bytes(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

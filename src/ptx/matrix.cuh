@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "ptx/barrier.cuh"
+#include "ptx/warp.cuh"
 
 namespace headrace::ptx {
 

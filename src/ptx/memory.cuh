@@ -23,22 +23,37 @@ __device__ __forceinline__ void store_relaxed(void* to, uint4 words) {
                : "memory");
 }
 
-/// Keeps the optimiser from lifting what is derived from a pointer out of a loop.
+/// Keeps the optimiser from lifting what is derived from a value out of a loop.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 template <class T>
 __device__ __forceinline__ T* opaque(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
 }
 
-/// Acquire and release at block scope on shared memory, where atomic_ref would use a generic address.
-__device__ __forceinline__ uint32_t load_acquire_shared(const uint32_t& from) {
-  uint32_t word = 0;
-  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(word) : "r"(shared_address(&from)) : "memory");
-  return word;
+// The rest is for shared memory at block scope, where atomic_ref would use a generic address.
+
+/// The two words are one access.
+__device__ __forceinline__ uint2 load_acquire_shared(const uint2& from) {
+  uint64_t words = 0;
+  asm volatile("ld.acquire.cta.shared.u64 %0, [%1];" : "=l"(words) : "r"(shared_address(&from)) : "memory");
+  return {static_cast<uint32_t>(words), static_cast<uint32_t>(words >> 32)};
 }
 
-__device__ __forceinline__ void store_release_shared(uint32_t& to, uint32_t word) {
-  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(&to)), "r"(word) : "memory");
+__device__ __forceinline__ void store_release_shared(uint2& to, uint2 words) {
+  asm volatile("st.release.cta.shared.u64 [%0], %1;" ::"r"(shared_address(&to)),
+               "l"(uint64_t{words.y} << 32 | words.x)
+               : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_relaxed_shared(const uint32_t& from) {
+  uint32_t word = 0;
+  asm volatile("ld.relaxed.cta.shared.u32 %0, [%1];" : "=r"(word) : "r"(shared_address(&from)) : "memory");
+  return word;
 }
 
 __device__ __forceinline__ void store_relaxed_shared(uint32_t& to, uint32_t word) {

@@ -16,7 +16,7 @@ namespace headrace {
 /// |         |             |                              | or its handoff is all there      |                 |
 /// | store   | taken       | its result is there          | written and signalled            |                 |
 /// | compute | fetched     | its operands have landed     | all its threads are done         | for tiles       |
-struct TraceEvent {
+struct alignas(8) TraceEvent {
   uint32_t step = 0;
   uint32_t pc = 0;
   uint32_t plane = 0, row = 0, col = 0;  // of a memory µop, with the registers applied

@@ -9,7 +9,8 @@ namespace headrace::ops {
 /// An mma takes a quad of x as it is loaded, as 16 rows by 16 columns: fragments 0 and 2 are its top rows,
 /// 1 and 3 its bottom rows. So one mma with the weights' fragments 0 and 2 is right in its top half, and
 /// one with 1 and 3 in its bottom half. The weights are loaded in that order, and no register is moved.
-template <uint32_t kWarps>
+/// With kWhole, the tile is known to have all its columns.
+template <uint32_t kWarps, bool kWhole>
 class MatvecShare {
  public:
   static constexpr bool kAsX = false, kAsWeights = true;
@@ -33,21 +34,23 @@ class MatvecShare {
   __device__ __forceinline__ void load_within(const Row& row) {
 #pragma unroll
     for (uint32_t i = 0; i < kQuads; ++i) {
+      const uint32_t granule = first_col_ / 8 + lane_ / 8 + offset_of(i) / 8;
       quads_[i] =
-          ptx::load_fragments(row.start + min(col_of(i) / 8 + lane_ / 8, (cols_ - 1) / 8) * kGranuleBytes);
+          ptx::load_fragments(row.start + (kWhole ? granule : min(granule, (cols_ - 1) / 8)) * kGranuleBytes);
     }
     clear_tail<kAsX>();
   }
 
   /// `sum` plus these rows times the weights' transpose, laid out as a fragment.
   __device__ __forceinline__ float2 times(const MatvecShare& weights, float2 sum) const {
-    float4 top{sum.x, sum.y}, bottom{};
+    float4 tops[2] = {{sum.x, sum.y}}, bottoms[2] = {};  // four short chains end sooner than two long ones
 #pragma unroll
     for (uint32_t i = 0; i < kQuads; ++i) {
-      ptx::mma(top, quads_[i], weights.quads_[i].at[0], weights.quads_[i].at[1]);
-      ptx::mma(bottom, quads_[i], weights.quads_[i].at[2], weights.quads_[i].at[3]);
+      ptx::mma(tops[i % 2], quads_[i], weights.quads_[i].at[0], weights.quads_[i].at[1]);
+      ptx::mma(bottoms[i % 2], quads_[i], weights.quads_[i].at[2], weights.quads_[i].at[3]);
     }
-    return {top.x + bottom.z, top.y + bottom.w};
+    return {(tops[0].x + bottoms[0].z) + (tops[1].x + bottoms[1].z),
+            (tops[0].y + bottoms[0].w) + (tops[1].y + bottoms[1].w)};
   }
 
  private:
@@ -59,22 +62,23 @@ class MatvecShare {
     return kWeights ? position % 2 * 2 + position / 2 : position;
   }
 
-  __device__ uint32_t col_of(uint32_t quad) const {
-    return first_col_ + quad / 2 * kWarps * kLineCols + quad % 2 * kQuadCols;
+  /// In columns, from the warp's first.
+  __device__ static constexpr uint32_t offset_of(uint32_t quad) {
+    return quad / 2 * kWarps * kLineCols + quad % 2 * kQuadCols;
   }
 
   /// Both factors are cleared, since either may hold NaN there.
   template <bool kWeights>
   __device__ __forceinline__ void clear_tail() {
-    if (cols_ >= kMatvecTileCols) [[likely]] {
-      return;
-    }
+    if (kWhole || cols_ >= kMatvecTileCols) return;
+    // Lifted out of the loop over tiles, the masks would be worked out for whole tiles too.
+    const uint32_t own_cols = ptx::opaque(cols_) - first_col_ - 2 * (lane_ % 4);
 #pragma unroll
     for (uint32_t i = 0; i < kQuads; ++i) {
 #pragma unroll
       for (uint32_t position = 0; position < 4; ++position) {
-        const uint32_t col = col_of(i) + 8 * fragment_at<kWeights>(position) + 2 * (lane_ % 4);
-        quads_[i].at[position] &= (col < cols_ ? 0xFFFFU : 0) | (col + 1 < cols_ ? 0xFFFF0000U : 0);
+        const auto left = static_cast<int32_t>(own_cols - offset_of(i) - 8 * fragment_at<kWeights>(position));
+        quads_[i].at[position] &= left > 1 ? 0xFFFFFFFF : left == 1 ? 0xFFFF : 0;
       }
     }
   }
@@ -93,23 +97,32 @@ struct MatvecHandler {
   __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
     float* const sums = context.view(uop.scratch).template as<float>();
     float* const own_sums = sums + context.warp() * uop.block * uop.rows;
+    const uint32_t plain_cols = uop.rows <= 8 ? uop.depth / kMatvecTileCols * kMatvecTileCols : 0;
 
+#pragma unroll 1
     for (uint32_t done = 0; done < uop.cols; done += uop.block) {
       const uint32_t outputs = min(uop.block, uop.cols - done);
       if (done > 0) context.sync();
-      for (uint32_t col = 0; col < uop.depth; col += kMatvecTileCols) {
-        multiply_column(context, uop, col, ceil_div(outputs, kMatvecTileRows), own_sums);
-      }
+      const uint32_t tiles = ceil_div(outputs, kMatvecTileRows);
+      uint32_t col = 0;
+#pragma unroll 1
+      for (; col < plain_cols; col += kMatvecTileCols)
+        multiply_column<true>(context, uop, col, tiles, own_sums);
+#pragma unroll 1
+      for (; col < uop.depth; col += kMatvecTileCols)
+        multiply_column<false>(context, uop, col, tiles, own_sums);
       context.sync();
       add_up(context, uop, sums, done, outputs);
     }
   }
 
  private:
-  template <class Context>
+  /// A plain column has whole tiles and at most 8 rows of x, and its loop has no branch for anything else.
+  template <bool kPlain, class Context>
   __device__ __forceinline__ static void multiply_column(Context& context, const ComputeFields& uop,
                                                          uint32_t col, uint32_t tiles, float* own_sums) {
-    using Share = MatvecShare<Context::kWarps>;
+    using Share = MatvecShare<Context::kWarps, kPlain>;
+    const bool tall = !kPlain && uop.rows > 8;
     const uint32_t lane = context.lane(), cols = uop.depth - col;
 
     // Rows of x past the last need no mask: they only reach sums that are never stored.
@@ -124,7 +137,7 @@ struct MatvecHandler {
       return x;
     };
     const Share top = load_x(0);
-    const Share bottom = uop.rows > 8 ? load_x(8) : Share(0, 0, 0);
+    const Share bottom = tall ? load_x(8) : Share(0, 0, 0);
 
     const bool has_top = lane / 4 < uop.rows, has_bottom = lane / 4 + 8 < uop.rows;
     float2* sum = reinterpret_cast<float2*>(own_sums) + lane;
@@ -137,7 +150,7 @@ struct MatvecHandler {
 
       const float2 top_sum = top.times(weights, earlier);
       if (has_top) sum[0] = top_sum;
-      if (uop.rows <= 8) continue;
+      if (!tall) continue;
       const float2 bottom_sum = bottom.times(weights, col > 0 && has_bottom ? sum[kWarpSize] : float2{});
       if (has_bottom) sum[kWarpSize] = bottom_sum;
     }

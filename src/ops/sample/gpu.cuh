@@ -150,11 +150,7 @@ class GpuSampler {
 
     uint64_t own = 0;
     for (uint32_t bin = first; bin < first + kOwnBins; ++bin) own += weight_of(bin);
-    uint64_t through = own;
-    for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
-      const uint64_t earlier = __shfl_up_sync(kAllLanes, through, distance);
-      if (context_.lane() >= distance) through += earlier;
-    }
+    const uint64_t through = ptx::running_sum(own);
     if (context_.lane() == kWarpSize - 1) scratch_.warp_totals[context_.warp()] = through;
     context_.sync();
 

@@ -134,11 +134,12 @@ class Load {
   }
 
   Task load_tiles() {
-    TileWalk walk(fields_, tensor_.tile);
-    for (uint32_t index = 0, count = walk.count(); index < count; ++index, walk.advance()) {
+    const TileWalk walk(fields_, tensor_.tile);
+    for (uint32_t index = 0; index < walk.count(); ++index) {
+      const Corner corner = walk.corner_of(index);
       co_await allocation(index);
       co_await room_in_flight();
-      send_tile(entry(index), order_.origin.row + walk.row(), walk.col());
+      send_tile(entry(index), order_.origin.row + corner.row, corner.col);
     }
   }
 

@@ -9,87 +9,106 @@
 
 namespace headrace::gpu {
 
+/// The barrier of a stream's warps. One that leaves says so here, and the others then leave with it.
+template <uint32_t kThreads>
+struct StreamBarrier {
+  uint32_t id = 0;
+
+  __device__ __forceinline__ void join() const {
+    if (ptx::named_sync_any<kThreads>(id, false)) ptx::exit();
+  }
+
+  __device__ __forceinline__ void operator()() const { ptx::named_sync_any<kThreads>(id, true); }
+};
+
 template <uint32_t kStreams, bool kTraced, class... Handlers>
 class ComputeStream {
  public:
   static constexpr uint32_t kWarps = kComputeWarps / kStreams;
   static constexpr uint32_t kThreads = kWarps * kWarpSize;
 
-  __device__ ComputeStream(const Core& core, uint32_t stream)
+  __device__ ComputeStream(const Core& core, uint32_t stream, uint32_t warp)
       : core_(core),
-        stream_(stream),
+        warp_(warp),
         queues_(local_memory().queues.streams[stream]),
-        watch_(core.launch, kFirstComputeUnit + stream),
-        tracer_(core.launch, kFirstComputeUnit + stream, threadIdx.x % kThreads == kThreads - 1) {}
+        barrier_{1 + stream},  // 0 is the whole block's
+        watch_(core.launch, kFirstComputeUnit + stream, barrier_),
+        tracer_(core.launch, kFirstComputeUnit + stream) {}
 
-  __device__ __forceinline__ void run(const Uop* code, uint32_t size) {
-    sequence(core_, code, size, registers_, watch_, *this);
+  __device__ __forceinline__ void run(uint32_t first, uint32_t size) {
+    sequence(core_, first, size, registers_, watch_, *this);
+    barrier_();
   }
 
   // For the sequencer.
 
-  __device__ __forceinline__ bool issue(uint32_t step, uint32_t pc, const Uop& uop) {
+  __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& uop) {
     // Otherwise every handler's per-lane addresses are lifted out of the interpreter's loop, and spilled.
-    thread_ = ptx::opaque_thread_id();
-    tracer_.issue(step, pc);
+    thread_ = ptx::opaque(threadIdx.x);
+    warp_ = ptx::opaque(warp_);
+    tracer_.issue();
     const uint32_t first_entry = entry_;
 #pragma unroll 1
     for (uint32_t i = 0; i < uop.recv; ++i) {
       await_entry();
-      release_tile();
+      release_entry();
     }
+    look_ahead();
     tracer_.ready();
     ((Handlers::handles(uop.opcode) && (Handlers::run(*this, uop.opcode, uop.compute), true)) || ...);
-
-    // A warp that has stopped goes on to here, so that none is left alone at a handler's barrier.
-    if (all_agree_to_stop(watch_.stopped())) return false;
-    tokens_ += uop.send;
-    if (uop.send != 0 && thread() == 0) queues_.tokens.raise_to(tokens_);
-    tracer_.finish({.entries = entry_ - first_entry});
-    return true;
+    sync();
+    if (uop.send != 0) {
+      tokens_ = tokens_.plus(1);
+      if (warp() == 0) ptx::as_one([&] { queues_.tokens.publish(tokens_); });
+    }
+    tracer_.finish({.pc = pc, .step = step, .entries = entry_ - first_entry}, thread() == kThreads - 1);
+    return 1;
   }
 
-  __device__ static bool end_step(uint32_t /*step*/) { return true; }
-  __device__ bool all_agree_to_stop(bool stop) const {
-    return ptx::named_sync_any<kThreads>(barrier(), stop);
-  }
+  __device__ static void end_step(uint32_t /*step*/) {}
 
   // For handlers.
 
   __device__ uint32_t thread() const { return thread_ % kThreads; }
-  __device__ uint32_t warp() const { return thread() / kWarpSize; }
+  __device__ uint32_t warp() const { return warp_ % kWarps; }
   __device__ uint32_t lane() const { return thread_ % kWarpSize; }
-  __device__ void sync() const { ptx::named_sync<kThreads>(barrier() + kMaxStreams); }
+  __device__ void sync() const { barrier_.join(); }
   __device__ int32_t reg(uint32_t index) const { return registers_.get(index); }
   __device__ View view(Place place) const {
-    return {core_.arena(place), place.pitch(), place.dtype() == DType::kBf16};
+    return {arena_at(place.offset()), place.pitch(), place.dtype() == DType::kBf16};
   }
 
   __device__ __forceinline__ Tile next_tile() {
-    const uint32_t since = tracer_.now();
-    await_entry();
-    tracer_.stalled(since);
-    return {slot_memory() + queues_.slot_offsets[entry_ % kQueueEntries]};
+    if (!ptx::all(landed_)) tracer_.stall([&] { await_entry(); });
+    return {arena_at(queues_.slot_offsets[entry_ % kQueueEntries])};
   }
 
+  /// Also looks at the next entry, so that the answer arrives behind the handler's arithmetic.
   __device__ __forceinline__ void release_tile() {
-    __syncwarp();
-    if (lane_id() == 0 && !watch_.stopped()) queues_.released[entry_].arrive();
-    entry_ += 1;
+    release_entry();
+    look_ahead();
   }
 
  private:
-  __device__ uint32_t barrier() const { return 1 + stream_; }  // 0 is the whole block's
-
   __device__ __forceinline__ void await_entry() { watch_.until(Obstacle::kOperand, queues_.landed, entry_); }
 
+  __device__ __forceinline__ void release_entry() {
+    ptx::as_one([&] { queues_.released[entry_].arrive(); });
+    entry_ += 1;
+  }
+
+  __device__ __forceinline__ void look_ahead() { landed_ = queues_.landed.test(entry_); }
+
   const Core& core_;
-  uint32_t stream_;
+  uint32_t warp_;
   StreamQueues& queues_;
-  Watch watch_;
+  StreamBarrier<kThreads> barrier_;
+  Watch<StreamBarrier<kThreads>> watch_;
   Tracer<kTraced> tracer_;
   WarpRegisters registers_;
-  uint32_t thread_ = 0, entry_ = 0, tokens_ = 0;
+  uint32_t thread_ = 0, entry_ = 0;
+  bool landed_ = false;  // entry_ is known to have
+  Tally tokens_;
 };
 
 }  // namespace headrace::gpu

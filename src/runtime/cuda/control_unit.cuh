@@ -5,174 +5,172 @@
 #include <cstdint>
 
 #include "isa/address.h"
+#include "runtime/cuda/allocator.cuh"
 #include "runtime/cuda/sequencer.cuh"
 #include "runtime/cuda/tracer.cuh"
 
 namespace headrace::gpu {
 
-/// Lane s keeps slot s, and a vote finds the first free one. An entry's slot is taken back when there is a
-/// need, once the stream's warps have all released it.
-template <uint32_t kStreams>
-class Allocator {
- public:
-  __device__ explicit Allocator(const Launch& launch)
-      : slot_bytes_(launch.slot_bytes), is_slot_(lane_id() < launch.slots) {}
-
-  __device__ uint32_t next_entry(uint32_t stream) const { return of(allocated_, stream); }
-
-  __device__ __forceinline__ bool allocate(uint32_t stream, bool with_slot, Watch& watch) {
-    const uint32_t entry = next_entry(stream);
-    const auto vote = [&] { return __ballot_sync(kAllLanes, is_slot_ && holder_stream_ == kFree); };
-    uint32_t free_slots = vote();
-    while (entry - of(reclaimed_, stream) == kQueueEntries || (with_slot && free_slots == 0)) {
-      if (!reclaim(watch)) return false;
-      free_slots = vote();
-    }
-
-    StreamQueues& queues = local_memory().queues.streams[stream];
-    const uint32_t slot = with_slot ? __ffs(static_cast<int>(free_slots)) - 1 : 0;
-    if (with_slot && lane_id() == slot) {
-      holder_stream_ = stream;
-      holder_entry_ = entry;
-    }
-    if (lane_id() == 0) {
-      queues.slot_offsets[entry % kQueueEntries] = slot * slot_bytes_;
-      queues.allocated[entry].arrive();
-    }
-    count_one(allocated_, stream);
-    return true;
-  }
-
- private:
-  static constexpr uint32_t kFree = kStreams;
-
-  /// Indexing by a variable would move the array out of registers.
-  __device__ static uint32_t of(const uint32_t (&counts)[kStreams], uint32_t stream) {
-    return stream == 0 ? counts[0] : counts[kStreams - 1];
-  }
-
-  __device__ static BarrierRing<kQueueEntries>& released(uint32_t stream) {
-    return local_memory().queues.streams[stream].released;
-  }
-
-  /// Waits for the oldest entry of either stream to be released, and takes it back.
-  __device__ __forceinline__ bool reclaim(Watch& watch) {
-    uint32_t stream = 0;
-    if constexpr (kStreams == 1) {
-      if (!watch.until(Obstacle::kSlot, released(0), reclaimed_[0])) return false;
-    } else {
-      // Parking on one stream would leave the other's releases unseen.
-      const auto is_released = [&](uint32_t s) {
-        return __all_sync(kAllLanes, released(s)[reclaimed_[s]].test(released(s).phase(reclaimed_[s])));
-      };
-      const auto either = [&] {
-        stream = is_released(0) ? 0 : 1;
-        return stream == 0 || is_released(1);
-      };
-      if (!watch.until(Obstacle::kSlot, either)) return false;
-    }
-    if (holder_stream_ == stream && holder_entry_ == of(reclaimed_, stream)) holder_stream_ = kFree;
-    count_one(reclaimed_, stream);
-    return true;
-  }
-
-  __device__ static void count_one(uint32_t (&counts)[kStreams], uint32_t stream) {
-#pragma unroll
-    for (uint32_t s = 0; s < kStreams; ++s) counts[s] += s == stream ? 1 : 0;
-  }
-
-  uint32_t slot_bytes_;
-  uint32_t allocated_[kStreams] = {}, reclaimed_[kStreams] = {};
-  bool is_slot_;
-  uint32_t holder_stream_ = kFree, holder_entry_ = 0;
-};
-
+/// A lone warp takes about six cycles for each dependent instruction, and a µop takes hundreds to decode.
+/// So each lane decodes one, of all those up to the next control µop.
 template <uint32_t kStreams, bool kTraced>
 class ControlUnit {
  public:
-  __device__ explicit ControlUnit(const Core& core)
+  __device__ ControlUnit(const Core& core, uint32_t size)
       : core_(core),
+        size_(size),
         watch_(core.launch, kControlUnit),
-        tracer_(core.launch, kControlUnit, lane_id() == 0),
+        tracer_(core.launch, kControlUnit),
         allocator_(core.launch) {}
 
-  __device__ __forceinline__ void run(uint32_t size) {
-    sequence(core_, core_.code, size, registers_, watch_, *this);
-#pragma unroll 1
-    for (uint32_t unit = 0; unit < kLoadUnits + kStreams; ++unit) send(unit, {.pc = Request::kEndOfLaunch});
+  __device__ __forceinline__ void run() {
+    sequence(core_, 0, size_, registers_, watch_, *this);
+    announce(0, {.pc = Request::kEndOfLaunch});
   }
 
-  __device__ __forceinline__ bool issue(uint32_t step, uint32_t pc, const Uop& uop) {
-    tracer_.issue(step, pc);
-    const MemoryFields& fields = uop.memory;
-    const LinkedTensor& tensor = core_.tensors[fields.tensor];
-    const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers_);
-    if (!origin.valid) {
-      watch_.fault(Obstacle::kBadAddress);
-      return false;
-    }
-    const uint32_t stream = kStreams == 1 ? 0 : uop.stream;
-    Request request{.pc = pc, .step = step, .plane = origin.plane, .row = origin.row, .col = origin.col};
+  __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
+    tracer_.issue();
+    const Uop uop = core_.code[min(pc + lane_id(), size_ - 1)];
+    Decoded own{.request = {.pc = pc + lane_id(), .step = step}};
+    const uint32_t count = ptx::lanes_before_first(!decode(uop, own));
+    if (count == 0) watch_.fault(Obstacle::kBadAddress);
+    number_in_order(uop, lane_id() < count, own);
 
-    uint32_t unit = kLoadUnits + stream;
-    if (uop.kind() == UopKind::kStore) {
-      request.ticket = tokens_.get(stream) + uop.recv;
-      tokens_.set(stream, static_cast<int32_t>(request.ticket));
-      stores_.set(stream, wrapping_add(stores_.get(stream), 1));
-    } else {
-      unit = fields.flow % kLoadUnits;
-      request.ticket = stores_.get(stream) + 1U - fields.after;
-      request.entry = allocator_.next_entry(stream);
-      request.entries = uop.send;
-      if (uop.opcode == Opcode::kLoadTiles) request.entries = TileWalk(fields, tensor.tile).count();
-      if (uop.opcode == Opcode::kLoadPages) {
-        const PageRange pages =
-            pages_of(registers_.get(fields.first), registers_.get(fields.last), tensor.tile.rows);
-        request.row = pages.first;
-        request.entries = pages.count;
-      }
-    }
-
-    // The request goes first: its unit starts on each tile as soon as that has a slot.
-    if (!send(unit, request)) return false;
-    tracer_.ready();
+    // Requests go out ahead of their entries, so that each unit is ready for a load when it can start.
 #pragma unroll 1
-    for (uint32_t i = 0; i < request.entries; ++i) {
-      if (!allocator_.allocate(stream, takes_slots(uop.opcode), watch_)) return false;
+    for (uint32_t done = 0; done < count;) {
+      watch_.at(step, pc + done);
+      const uint32_t end = dispatch(own, done, count);
+      tracer_.ready();
+      allocate(own, step, pc, done, end);
+      tracer_.finish_together(own.request, done, end);
+      done = end;
     }
-    tracer_.finish(request);
-    return true;
+    return count;
   }
 
-  __device__ __forceinline__ bool end_step(uint32_t step) {
-#pragma unroll 1
-    for (uint32_t stream = 0; stream < kStreams; ++stream)
-      send(kLoadUnits + stream, {.pc = Request::kEndOfStep, .step = step});
-    return !watch_.stopped();
+  __device__ __forceinline__ void end_step(uint32_t step) {
+    announce(kLoadUnits, {.pc = Request::kEndOfStep, .step = step});
   }
-
-  __device__ static bool all_agree_to_stop(bool stop) { return stop; }
 
  private:
-  __device__ __forceinline__ bool send(uint32_t unit, const Request& request) {
-    UnitQueue& queue = local_memory().queues.units[unit];
-    const uint32_t number = sent_.get(unit);
-    if (!watch_.until(Obstacle::kRoom, queue.taken, number - kUnitDepth)) return false;
-    if (lane_id() == 0) {
-      queue.requests[number % kUnitDepth] = request;
-      queue.sent[number].arrive();
+  static constexpr uint32_t kUnits = kLoadUnits + kStreams;
+
+  /// A lane's µop.
+  struct Decoded {
+    Request request;
+    uint32_t stream = 0, unit = 0;
+    uint32_t number = 0;  // in its unit's queue
+    bool tiled = false;
+  };
+
+  /// False unless the lane has a memory µop with a good address.
+  __device__ __forceinline__ bool decode(const Uop& uop, Decoded& own) const {
+    const MemoryFields& fields = uop.memory;
+    const bool is_memory = own.request.pc < size_ && uop.is_memory();
+    const LinkedTensor tensor = core_.tensors[is_memory ? fields.tensor : 0];
+    const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers_);
+    const int32_t first = registers_.get(fields.first), last = registers_.get(fields.last);
+
+    own.stream = kStreams == 1 ? 0 : uop.stream;
+    own.unit = uop.kind() == UopKind::kStore ? kLoadUnits + own.stream : fields.flow % kLoadUnits;
+    own.tiled = takes_slots(uop.opcode);
+    own.request.plane = origin.plane;
+    own.request.row = origin.row;
+    own.request.col = origin.col;
+    own.request.entries = uop.kind() == UopKind::kLoad ? uop.send : 0;
+    if (uop.opcode == Opcode::kLoadTiles) own.request.entries = TileWalk(fields, tensor.tile).count();
+    if (uop.opcode == Opcode::kLoadPages) {
+      const PageRange pages = pages_of(first, last, tensor.tile.rows);
+      own.request.row = pages.first;
+      own.request.entries = pages.count;
     }
-    sent_.set(unit, static_cast<int32_t>(number + 1));
-    return true;
+    return is_memory && origin.valid;
   }
 
+  /// Gives each live lane its entries, its ticket and its place in its unit's queue.
+  __device__ __forceinline__ void number_in_order(const Uop& uop, bool live, Decoded& own) {
+    const bool is_store = uop.kind() == UopKind::kStore;
+#pragma unroll
+    for (uint32_t stream = 0; stream < kStreams; ++stream) {
+      const bool member = live && own.stream == stream;
+      const uint32_t stores = ptx::ballot(member && is_store);
+      const uint32_t tokens = ptx::ballot(member && is_store && uop.recv != 0);
+      const uint32_t entries = ptx::running_sum(member ? own.request.entries : 0);
+      Counts& counts = counts_[stream];
+      if (member) {
+        own.request.entry = counts.entries + entries - own.request.entries;
+        own.request.ticket = is_store ? counts.tokens + ptx::rank_in(tokens) + uop.recv
+                                      : counts.stores + ptx::rank_in(stores) + 1 - uop.memory.after;
+      }
+      counts.entries += ptx::from_lane(kWarpSize - 1, entries);
+      counts.stores += __popc(stores);
+      counts.tokens += __popc(tokens);
+    }
+    own.number = ptx::from_lane(own.unit, sent_);
+#pragma unroll
+    for (uint32_t unit = 0; unit < kUnits; ++unit) {
+      const uint32_t members = ptx::ballot(live && own.unit == unit);
+      if (own.unit == unit) own.number += ptx::rank_in(members);
+      if (lane_id() == unit) sent_ += __popc(members);
+    }
+  }
+
+  /// Sends the request of lane `first`, and of as many of the lanes up to `end` as follow it without a wait.
+  /// Returns the first lane that is left.
+  __device__ __forceinline__ uint32_t dispatch(const Decoded& own, uint32_t first, uint32_t end) {
+    UnitQueue& queue = local_memory().queues.units[own.unit];
+    const bool pending = lane_id() >= first && lane_id() < end;
+    // A barrier tells only two phases apart, so no lane may look past an earlier one's request.
+    const bool near = ptx::rank_in(__match_any_sync(kAllLanes, pending ? own.unit : kUnits)) < kUnitDepth;
+    watch_.until(Obstacle::kRoom, local_memory().queues.units[ptx::from_lane(first, own.unit)].taken,
+                 ptx::from_lane(first, own.number) - kUnitDepth);
+    const bool has_room = queue.taken.test(own.number - kUnitDepth) && near && pending;
+    const uint32_t left = ptx::lanes_before_first(lane_id() >= first && !has_room);
+    if (pending && lane_id() < left) {
+      queue.requests[own.number % kUnitDepth] = own.request;
+      queue.sent[own.number].arrive();
+    }
+    return left;
+  }
+
+  /// With one stream, the entries of loads into the arena go with the next run of tiles.
+  __device__ __forceinline__ void allocate(const Decoded& own, uint32_t step, uint32_t pc, uint32_t first,
+                                           uint32_t end) {
+    const bool ends_run = own.tiled || kStreams > 1 || lane_id() == end - 1;
+    const uint32_t own_end = own.request.entry + own.request.entries;
+#pragma unroll 1
+    for (uint32_t lanes = ptx::ballot(lane_id() >= first && lane_id() < end && ends_run); lanes != 0;
+         lanes &= lanes - 1) {
+      const uint32_t lane = __ffs(static_cast<int>(lanes)) - 1;
+      watch_.at(step, pc + lane);
+      allocator_.allocate(kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
+                          ptx::from_lane(lane, own.tiled ? own.request.entry : own_end),
+                          ptx::from_lane(lane, own_end), watch_);
+    }
+  }
+
+  /// Sends a request to every unit from `first_unit` on.
+  __device__ __forceinline__ void announce(uint32_t first_unit, const Request& request) {
+    const Decoded own{.request = request, .unit = min(lane_id(), kUnits - 1), .number = sent_};
+#pragma unroll 1
+    for (uint32_t unit = first_unit; unit < kUnits;) unit = dispatch(own, unit, kUnits);
+    if (lane_id() >= first_unit) sent_ += 1;
+  }
+
+  /// What has been dispatched for a stream.
+  struct Counts {
+    uint32_t entries = 0, stores = 0, tokens = 0;
+  };
+
   const Core& core_;
-  Watch watch_;
+  uint32_t size_;
+  Watch<NoFarewell> watch_;
   Tracer<kTraced> tracer_;
   Allocator<kStreams> allocator_;
   WarpRegisters registers_;
-  WarpRegisters sent_;             // requests, by unit
-  WarpRegisters stores_, tokens_;  // dispatched and claimed, by stream
+  Counts counts_[kStreams];
+  uint32_t sent_ = 0;  // lane u counts the requests for unit u
 };
 
 }  // namespace headrace::gpu

@@ -31,7 +31,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
       last_launch_(make_event(cudaEventDisableTiming)),
       kernel_(interpreter_kernel(program.streams, options.trace_events != 0)),
-      shared_bytes_(kRuntimeBytes + program.slots * program.slot_bytes + program.arena_bytes),
+      shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
   // This also loads the kernel, which could otherwise wait for the device at the first launch.

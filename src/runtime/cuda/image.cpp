@@ -58,6 +58,7 @@ Image::Image(Card& card, const Program& program, const Bindings& bindings)
     : card_(card), counters_(card, counter_bytes(program), Residence::kDevice) {
   launch_.slots = program.slots;
   launch_.slot_bytes = program.slot_bytes;
+  launch_.slots_offset = round_up(program.arena_bytes, kSlotAlignment);
 
   link_tensors(program, bindings);
   link_dependencies(program);

@@ -58,6 +58,9 @@ constexpr uint32_t kCheckCycles = 400'000;
 /// Units run only a few steps ahead of the latest to have closed, so a short ring keeps that one whole.
 constexpr uint32_t kTracedSteps = 16;
 
+/// The pattern of a swizzled copy starts on this many bytes.
+constexpr uint32_t kSlotAlignment = 1024;
+
 struct Launch {
   const LinkedTensor* tensors;
   const LinkedDependency* dependencies;
@@ -72,6 +75,7 @@ struct Launch {
   uint32_t deadline_periods;  // of kCheckCycles
   uint32_t tensor_count, dependency_count;
   uint32_t slots, slot_bytes;
+  uint32_t slots_offset;  // from the start of the arena
   uint32_t first_step, steps;
 };
 

@@ -6,230 +6,198 @@
 
 #include "isa/address.h"
 #include "ptx/copy.cuh"
+#include "runtime/cuda/in_flight.cuh"
 #include "runtime/cuda/memory_unit.cuh"
 
 namespace headrace::gpu {
 
-/// The latest tiles that a unit has requested, one a lane. Requests beyond what fills the memory system
-/// gain nothing, and every message between SMs queues behind them.
-template <uint32_t kStreams>
-class InFlight {
- public:
-  /// Waits until fewer than `most` tiles, at most 32, are on their way.
-  __device__ __forceinline__ bool make_room(uint32_t most, Watch& watch) {
-#pragma unroll 1
-    for (; added_ - landed_ >= most; ++landed_) {
-      StreamQueues& queues =
-          local_memory().queues.streams[kStreams == 1 ? 0 : __shfl_sync(kAllLanes, own_stream_, landed_)];
-      const uint32_t entry = __shfl_sync(kAllLanes, own_entry_, landed_);
-      // If a later entry has taken its place, the barrier's phase says nothing, but it landed long ago.
-      const auto has_landed = [&] {
-        return ptx::load_acquire_shared(queues.started[entry % kQueueEntries]) != entry ||
-               queues.landed.try_wait(entry);
-      };
-      if (!watch.soon(Obstacle::kCopy, has_landed)) return false;
-    }
-    return true;
-  }
-
-  __device__ void add(uint32_t stream, uint32_t entry) {
-    const bool own = lane_id() == added_++ % kWarpSize;
-    own_stream_ = own ? stream : own_stream_;
-    own_entry_ = own ? entry : own_entry_;
-  }
-
- private:
-  uint32_t added_ = 0, landed_ = 0;
-  uint32_t own_stream_ = 0, own_entry_ = 0;
-};
-
 template <uint32_t kStreams, bool kTraced>
-class LoadUnit : MemoryUnit<kStreams, kTraced> {
+class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
+  using Base = MemoryUnit<kStreams, kTraced, AwaitCopies>;
+  using Base::core_, Base::fields, Base::request_, Base::tensor_, Base::tracer_, Base::uop_, Base::watch_;
+
  public:
-  __device__ LoadUnit(const Core& core, uint32_t number) : MemoryUnit<kStreams, kTraced>(core, number) {}
+  __device__ LoadUnit(const Core& core, uint32_t number) : Base(core, number) {}
 
   __device__ __forceinline__ void run() {
-    while (this->take(request_)) {
-      tracer_.issue(request_.step, request_.pc);
-      const Uop& uop = core_.code[request_.pc];
-      stream_ = kStreams == 1 ? 0 : uop.stream;
-      if (uop.opcode == Opcode::kPrefetch) {
-        prefetch(uop.memory);
-      } else if (uop.opcode == Opcode::kLoadHandoff) {
-        poll_handoff(uop.memory);
-      } else if (uop.opcode == Opcode::kLoad) {
-        copy_rows(uop.memory);
-      } else if (uop.opcode == Opcode::kLoadTiles) {
-        copy_tiles(uop.memory);
+    while (this->take()) {
+      this->fetch();
+      if (uop_.opcode == Opcode::kLoadHandoff) {
+        poll_handoff();
+      } else if (takes_slots(uop_.opcode)) {
+        copy_tiles();
+      } else if (uop_.opcode == Opcode::kLoad) {
+        copy_rows();
       } else {
-        copy_pages(uop.memory);
+        prefetch_rows();
       }
       tracer_.finish(request_);
     }
+    AwaitCopies()();
   }
 
  private:
-  using MemoryUnit<kStreams, kTraced>::core_;
-  using MemoryUnit<kStreams, kTraced>::watch_;
-  using MemoryUnit<kStreams, kTraced>::tracer_;
-
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
   static constexpr uint32_t kShortPoll = 3, kLongPoll = 11;
 
-  __device__ StreamQueues& queues() const { return local_memory().queues.streams[stream_]; }
+  /// While no slot is free, this many tiles are fetched into L2, at about an SM's share of the bandwidth.
+  static constexpr uint32_t kPrefetchTiles = 12, kPrefetchCycles = 1100, kPrefetchNapNs = 100;
 
-  __device__ __forceinline__ bool await_dependencies(const MemoryFields& fields) {
-    const bool changes =
-        core_.tensors[fields.tensor].stored || (fields.index != kNone && core_.tensors[fields.index].stored);
-    // The local wait comes first, so that no core polls global memory before its own part is done.
-    if (fields.after != 0) watch_.until(Obstacle::kStore, queues().stores, request_.ticket);
-    if (changes) this->await_previous_step(request_.step);
-    if (fields.wait != kNone) {
-      const DeviceWord counter(core_.counter(fields.wait, request_.plane));
-      const auto signals = static_cast<int32_t>(core_.dependencies[fields.wait].signals);
-      const auto in_this_step = [&] {
-        return static_cast<int32_t>(counter.load(cuda::memory_order_acquire) - request_.step * signals);
+  __device__ uint32_t stream() const { return kStreams == 1 ? 0 : uop_.stream; }
+  __device__ StreamQueues& queues() const { return local_memory().queues.streams[stream()]; }
+
+  /// The local wait comes first, so that no core polls global memory before its own part is done.
+  __device__ __forceinline__ void await_dependencies() {
+    const bool changes = tensor_.stored || (fields().index != kNone && core_.tensors[fields().index].stored);
+    if (fields().after != 0) watch_.until(Obstacle::kStore, queues().stores, request_.ticket);
+    if (changes) this->await_previous_step();
+    if (fields().wait != kNone) {
+      const LinkedDependency dependency = core_.dependencies[fields().wait];
+      const auto signals = static_cast<int32_t>(dependency.signals);
+      int32_t seen = 0;
+      const auto is_complete = [&] {
+        seen = static_cast<int32_t>(this->counter_of(dependency).load(cuda::memory_order_acquire) -
+                                    request_.step * signals);
+        return seen >= signals;
       };
-      watch_.until_count(Obstacle::kCounter, in_this_step, signals);
+      watch_.until(Obstacle::kCounter, is_complete, seen, signals);
     }
     tracer_.ready();
-    return !watch_.stopped();
   }
 
-  __device__ __forceinline__ bool await_entry(uint32_t entry) {
-    return watch_.until(Obstacle::kSlot, queues().allocated, entry);
+  /// Returns how many entries are allocated.
+  __device__ __forceinline__ uint32_t await_entry(uint32_t entry) {
+    return watch_.until(Obstacle::kSlot, queues().allocated, entry + 1);
   }
 
-  /// One lane calls this before it first touches an entry's barrier, whose phase it must then complete.
-  __device__ ptx::Mbarrier& start(uint32_t entry) const {
-    ptx::store_relaxed_shared(queues().started[entry % kQueueEntries], entry);
-    return queues().landed[entry];
-  }
-
-  __device__ __forceinline__ void prefetch(const MemoryFields& fields) {
-    tracer_.ready();
-    for (uint32_t done = 0; done < fields.rows; done += kWarpSize) {
-      const std::byte* from = this->row_start(fields, request_, done + lane_id(), request_.step);
-      if (done + lane_id() < fields.rows)
-        ptx::prefetch_bytes(from, this->row_granules(fields) * kGranuleBytes);
+  /// Calls `act(row, start)` in one lane for each row in turn, as the copy engine takes them.
+  template <class Act>
+  __device__ __forceinline__ void for_each_row(Act act) {
+#pragma unroll 1
+    for (uint32_t row = 0; row < fields().rows; ++row) {
+      const std::byte* const start = this->row_start(row, request_.step);
+      ptx::as_one([&] { act(row, start); });
     }
   }
 
-  __device__ __forceinline__ void copy_rows(const MemoryFields& fields) {
-    const uint32_t row_bytes = this->row_granules(fields) * kGranuleBytes;
-    if (!await_entry(request_.entry) || !await_dependencies(fields)) return;
-    if (core_.tensors[fields.tensor].stored) ptx::fence_global_for_copies();
+  __device__ __forceinline__ void prefetch_rows() {
+    tracer_.ready();
+    for_each_row([&](uint32_t /*row*/, const std::byte* start) {
+      ptx::prefetch_bytes(start, this->row_granules() * kGranuleBytes);
+    });
+  }
+
+  __device__ __forceinline__ void copy_rows() {
+    const uint32_t row_bytes = this->row_granules() * kGranuleBytes;
+    await_entry(request_.entry);
+    await_dependencies();
+    this->check_index();
+    if (tensor_.stored) ptx::fence_global_for_copies();
     ptx::fence_shared_for_copies();
 
+    // A core's arena is smaller than the most bytes that a barrier can expect.
     ptx::Mbarrier& landed = queues().landed[request_.entry];
-    if (lane_id() == 0) start(request_.entry);
-    for (uint32_t done = 0; done < fields.rows; done += kWarpSize) {
-      const uint32_t row = done + lane_id();
-      const std::byte* from = this->row_start(fields, request_, row, request_.step);
-      if (watch_.stopped()) break;
-      if (lane_id() == 0) landed.expect(min(fields.rows - done, kWarpSize) * row_bytes);
-      __syncwarp();
-      if (row < fields.rows) {
-        ptx::copy_bytes(core_.arena(fields.place) + row * fields.place.pitch(), from, row_bytes, landed,
-                        ptx::cache_policy(false));
-      }
-    }
-    if (lane_id() == 0) landed.arrive();
+    ptx::as_one([&] { start_entry(queues(), request_.entry).arrive_and_expect(fields().rows * row_bytes); });
+    for_each_row([&](uint32_t row, const std::byte* start) {
+      ptx::copy_bytes(this->place_row(row), start, row_bytes, landed, ptx::cache_policy(false));
+    });
   }
 
-  /// What the tiles of one µop share.
-  struct Run {
-    const TensorMap* map;
-    ptx::CachePolicy policy;
-    TileShape tile;
-    uint32_t element_bytes, tile_bytes, most_in_flight, plane_row;
+  /// Where a tile is, in its tensor's map.
+  struct Box {
+    uint32_t row = 0, line = 0;
   };
 
-  /// The launch has ended if the watch has stopped.
-  __device__ __forceinline__ Run begin_run(const MemoryFields& fields) {
-    const LinkedTensor& tensor = core_.tensors[fields.tensor];
-    const uint32_t element_bytes = bytes_of(tensor.layout.dtype);
-    const Run run{.map = &core_.launch.maps[fields.tensor],
-                  .policy = ptx::cache_policy(tensor.read_once),
-                  .tile = tensor.tile,
-                  .element_bytes = element_bytes,
-                  .tile_bytes = tensor.tile.rows * tensor.tile.cols * element_bytes,
-                  .most_in_flight = tensor.tiles_in_flight,
-                  .plane_row = static_cast<uint32_t>(tensor.layout.first_row(request_.step, request_.plane))};
-    if (await_dependencies(fields) && tensor.stored) ptx::fence_global_for_copies();
-    return run;
-  }
-
-  __device__ __forceinline__ bool copy_tile(const Run& run, uint32_t entry, uint32_t row, uint32_t col) {
-    const uint32_t since = tracer_.now();
-    if (!await_entry(entry)) return false;
-    tracer_.stalled(since);
-    std::byte* const slot = slot_memory() + queues().slot_offsets[entry % kQueueEntries];
-    ptx::fence_shared_for_copies();  // after the reads of the slot's last tile
-
-    // The cap comes last, so that a copy follows closely on the one that made room for it.
-    if (!in_flight_.make_room(run.most_in_flight, watch_)) return false;
-    if (ptx::elect_one()) {
-      ptx::Mbarrier& landed = start(entry);
-      landed.arrive_and_expect(run.tile_bytes);
-      ptx::copy_box(slot, run.map, run.plane_row + row, col * run.element_bytes / kLineBytes, landed,
-                    run.policy);
+  /// Each lane finds one tile of the run, from tile `first` on.
+  __device__ __forceinline__ Box find_tiles(uint32_t first) {
+    const uint32_t number = min(first + lane_id(), request_.entries - 1);
+    Corner corner{};
+    if (uop_.opcode == Opcode::kLoadTiles) {
+      corner = TileWalk(fields(), tensor_.tile).corner_of(number);
+      corner.row += request_.row;
+    } else {
+      const LinkedTensor table = core_.tensors[fields().index];
+      this->require_below(true, request_.row + request_.entries - 1, table.layout.cols);
+      const uint32_t page = element_of(table, request_.step, fields().index_row, request_.row + number);
+      this->require_below(true, page, tensor_.layout.rows / tensor_.tile.rows);
+      corner.row = page * tensor_.tile.rows;
     }
-    __syncwarp();
-    in_flight_.add(stream_, entry);
-    return true;
+    return {static_cast<uint32_t>(tensor_.layout.first_row(request_.step, request_.plane)) + corner.row,
+            (request_.col + corner.col) * this->element_bytes() / kLineBytes};
   }
 
-  __device__ __forceinline__ void copy_tiles(const MemoryFields& fields) {
-    const Run run = begin_run(fields);
-    if (watch_.stopped()) return;
-    TileWalk walk(fields, run.tile);
-#pragma unroll 1
-    for (uint32_t i = 0; i < request_.entries; ++i, walk.advance()) {
-      if (!copy_tile(run, request_.entry + i, request_.row + walk.row(), request_.col + walk.col())) return;
-    }
-  }
+  __device__ __forceinline__ void copy_tiles() {
+    const TensorMap* const map = &core_.launch.maps[fields().tensor];
+    const ptx::CachePolicy policy = ptx::cache_policy(tensor_.read_once);
+    const uint32_t tile_bytes = tensor_.tile.rows * tensor_.tile.cols * this->element_bytes();
+    await_dependencies();
+    if (tensor_.stored) ptx::fence_global_for_copies();
 
-  __device__ __forceinline__ void copy_pages(const MemoryFields& fields) {
-    const Run run = begin_run(fields);
-    const uint32_t table_cols = core_.tensors[fields.index].layout.cols;
-    if (watch_.stopped() ||
-        !this->all_below(request_.entries > 0, request_.row + request_.entries - 1, table_cols))
-      return;
-    const int32_t* const table =
-        core_.table_row(fields.index, request_.step, fields.index_row) + request_.row;
-    const uint32_t pages = core_.tensors[fields.tensor].layout.rows / run.tile.rows;
-
-    uint32_t own_page = 0;
+    uint32_t allocated = request_.entry;
 #pragma unroll 1
-    for (uint32_t i = 0; i < request_.entries; ++i) {
-      if (i % kWarpSize == 0) {
-        const bool needed = i + lane_id() < request_.entries;
-        if (needed) own_page = table[i + lane_id()];
-        if (!this->all_below(needed, own_page, pages)) return;
+    for (uint32_t first = 0; first < request_.entries; first += kWarpSize) {
+      const Box own = find_tiles(first);
+      const uint32_t count = min(request_.entries - first, kWarpSize);
+      uint32_t prefetched = 0;
+#pragma unroll 1
+      for (uint32_t lane = 0; lane < count; ++lane) {
+        const uint32_t entry = request_.entry + first + lane;
+        const Box box{ptx::from_lane(lane, own.row), ptx::from_lane(lane, own.line)};
+        if (!ptx::all(allocated != entry)) {
+          tracer_.stall([&] {
+            prefetched =
+                prefetch_tiles(map, own, max(prefetched, lane), min(count, lane + kPrefetchTiles), entry);
+            allocated = await_entry(entry);
+          });
+          ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
+        }
+        std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
+
+        // The cap comes last, so that a copy follows closely on the one that made room for it.
+        in_flight_.make_room(tensor_.tiles_in_flight, watch_);
+        ptx::as_one([&] {
+          ptx::Mbarrier& landed = start_entry(queues(), entry);
+          landed.arrive_and_expect(tile_bytes);
+          ptx::copy_box(slot, map, box.row, box.line, landed, policy);
+        });
+        in_flight_.add(stream(), entry);
       }
-      if (!copy_tile(run, request_.entry + i, __shfl_sync(kAllLanes, own_page, i) * run.tile.rows,
-                     request_.col))
-        return;
     }
+  }
+
+  /// Prefetches the tiles of lanes [first, end) until `entry` is allocated. Returns the first that is left.
+  __device__ __forceinline__ uint32_t prefetch_tiles(const TensorMap* map, Box own, uint32_t first,
+                                                     uint32_t end, uint32_t entry) {
+    uint32_t latest = cuda::ptx::get_sreg_clock();
+#pragma unroll 1
+    while (first < end && !ptx::all(reached(queues().allocated.get(), entry + 1))) {
+      __nanosleep(kPrefetchNapNs);
+      if (ptx::all(cuda::ptx::get_sreg_clock() - latest < kPrefetchCycles)) continue;
+      const Box box{ptx::from_lane(first, own.row), ptx::from_lane(first, own.line)};
+      ptx::as_one([&] { ptx::prefetch_box(map, box.row, box.line); });
+      latest += kPrefetchCycles;
+      first += 1;
+    }
+    return first;
   }
 
   /// A team of lanes takes each row, so that all rows are in flight together.
-  __device__ __forceinline__ void poll_handoff(const MemoryFields& fields) {
-    const Teams teams(kWarpSize, fields.rows);
-    const uint32_t granules = this->row_granules(fields), rank = teams.rank_of(lane_id());
-    if (!await_entry(request_.entry)) return;
+  __device__ __forceinline__ void poll_handoff() {
+    const Teams teams(kWarpSize, fields().rows);
+    const uint32_t granules = this->row_granules(), rank = teams.rank_of(lane_id());
+    await_entry(request_.entry);
 
-    for (uint32_t done = 0; done < fields.rows; done += teams.count()) {
+#pragma unroll 1
+    for (uint32_t done = 0; done < fields().rows; done += teams.count()) {
       const uint32_t row = done + teams.team_of(lane_id());
-      const auto* from =
-          reinterpret_cast<const uint4*>(this->row_start(fields, request_, row, request_.step));
-      auto* to = reinterpret_cast<uint4*>(core_.arena(fields.place) + row * fields.place.pitch());
-      if (done == 0 && !await_dependencies(fields)) return;
+      const auto* from = reinterpret_cast<const uint4*>(this->row_start(row, request_.step));
+      auto* to = reinterpret_cast<uint4*>(this->place_row(row));
+      if (done == 0) await_dependencies();
+#pragma unroll 1
       for (uint32_t start = 0; start < granules; start += kLongPoll * teams.size()) {
         const uint32_t first = start + rank;
         const uint32_t count =
-            row < fields.rows && first < granules ? teams.team_of(granules - 1 - first) + 1 : 0;
+            row < fields().rows && first < granules ? teams.team_of(granules - 1 - first) + 1 : 0;
         if (granules <= kShortPoll * teams.size()) {
           poll_granules<kShortPoll>(from + first, to + first, teams.size(), count);
         } else {
@@ -237,8 +205,7 @@ class LoadUnit : MemoryUnit<kStreams, kTraced> {
         }
       }
     }
-    __syncwarp();
-    if (lane_id() == 0 && !watch_.stopped()) start(request_.entry).arrive();
+    ptx::as_one([&] { start_entry(queues(), request_.entry).arrive(); });
   }
 
   /// Copies `count` granules, `stride` apart, rereading each until all its words are written.
@@ -263,8 +230,6 @@ class LoadUnit : MemoryUnit<kStreams, kTraced> {
     });
   }
 
-  Request request_{};
-  uint32_t stream_ = 0;
   InFlight<kStreams> in_flight_;
 };
 

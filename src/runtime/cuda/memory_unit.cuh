@@ -8,72 +8,99 @@
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, bool kTraced>
+template <uint32_t kStreams, bool kTraced, class Farewell>
 class MemoryUnit {
  protected:
   /// `number` counts the load units and then the store units.
   __device__ MemoryUnit(const Core& core, uint32_t number)
       : core_(core),
         watch_(core.launch, kFirstLoadUnit + number),
-        tracer_(core.launch, kFirstLoadUnit + number, lane_id() == 0),
+        tracer_(core.launch, kFirstLoadUnit + number),
         queue_(local_memory().queues.units[number]),
         open_step_(core.launch.first_step) {}
 
-  /// False when there are no more.
-  __device__ __forceinline__ bool take(Request& request) {
-    if (watch_.stopped() || !watch_.until(Obstacle::kNothing, queue_.sent, taken_)) return false;
-    request = queue_.requests[taken_ % kUnitDepth];
-    __syncwarp();
-    if (lane_id() == 0) queue_.taken[taken_].arrive();
+  /// Sets request_, and says whether there was one.
+  __device__ __forceinline__ bool take() {
+    watch_.until(Obstacle::kNothing, queue_.sent, taken_);
+    request_ = queue_.requests[taken_ % kUnitDepth];
+    ptx::as_one([&] { queue_.taken[taken_].arrive(); });
     taken_ += 1;
-    watch_.at(request.step, request.pc);
-    return request.pc != Request::kEndOfLaunch;
+    watch_.at(request_.step, request_.pc);
+    return request_.pc != Request::kEndOfLaunch;
   }
+
+  /// Sets uop_ and tensor_.
+  __device__ __forceinline__ void fetch() {
+    tracer_.issue();
+    uop_ = core_.code[request_.pc];
+    tensor_ = core_.tensors[fields().tensor];
+  }
+
+  __device__ const MemoryFields& fields() const { return uop_.memory; }
 
   __device__ static uint32_t closings_before(uint32_t step) { return step * gridDim.x * kStreams; }
 
   /// Acquires from the release in StoreUnit::close_step.
-  __device__ __forceinline__ bool await_previous_step(uint32_t step) {
-    if (open_step_ == step) return true;
-    open_step_ = step;
-    return watch_.until(Obstacle::kPreviousStep, [&] {
+  __device__ __forceinline__ void await_previous_step() {
+    if (open_step_ == request_.step) return;
+    open_step_ = request_.step;
+    watch_.until(Obstacle::kPreviousStep, [&] {
       return reached(DeviceWord(core_.launch.status->closings).load(cuda::memory_order_acquire),
-                     closings_before(step));
+                     closings_before(open_step_));
     });
   }
 
+  __device__ DeviceWord counter_of(const LinkedDependency& dependency) const {
+    return DeviceWord(dependency.counters[request_.plane * kCounterStride]);
+  }
+
   /// Checks the index of every lane that has one.
-  __device__ __forceinline__ bool all_below(bool has_index, uint32_t index, uint32_t limit) {
-    const uint32_t bad = __ballot_sync(kAllLanes, has_index && index >= limit);
-    if (bad == 0) return true;
-    const uint32_t first_bad = __shfl_sync(kAllLanes, index, __ffs(static_cast<int>(bad)) - 1);
-    watch_.fault(Obstacle::kBadIndex, static_cast<int32_t>(first_bad), static_cast<int32_t>(limit));
-    return false;
+  __device__ __forceinline__ void require_below(bool has_index, uint32_t index, uint32_t limit) {
+    const uint32_t lane = ptx::lanes_before_first(has_index && index >= limit);
+    if (lane == kWarpSize) return;
+    watch_.fault(Obstacle::kBadIndex, static_cast<int32_t>(ptx::from_lane(lane, index)),
+                 static_cast<int32_t>(limit));
   }
 
-  /// Where a row of a region starts in a step's copy, following its index if it has one. A lane may ask
-  /// for a row past the last, and must not use the answer. After a bad index, the watch has stopped.
-  __device__ __forceinline__ std::byte* row_start(const MemoryFields& fields, const Request& request,
-                                                  uint32_t row, uint32_t copy_step) {
-    const LinkedTensor& tensor = core_.tensors[fields.tensor];
-    uint32_t in_plane = request.row + row;
-    if (fields.index != kNone) {
-      if (row < fields.rows) in_plane = *core_.table_row(fields.index, request.step, fields.index_row + row);
-      all_below(row < fields.rows, in_plane, tensor.layout.rows);
-    }
-    return tensor.data + (tensor.layout.first_row(copy_step, request.plane) + in_plane) * tensor.pitch +
-           request.col * bytes_of(tensor.layout.dtype);
+  /// A µop checks its whole index before it starts, so that it never stops half way.
+  __device__ __forceinline__ void check_index() {
+    if (fields().index == kNone) return;
+#pragma unroll 1
+    for (uint32_t done = 0; done < fields().rows; done += kWarpSize)
+      require_below(true, index_of(done + lane_id()), tensor_.layout.rows);
   }
 
-  __device__ uint32_t row_granules(const MemoryFields& fields) const {
-    return ceil_div(fields.cols * bytes_of(core_.tensors[fields.tensor].layout.dtype), kGranuleBytes);
+  /// Where a row of the region starts in a step's copy. A lane may ask for a row past the last, and must
+  /// not use the answer.
+  __device__ __forceinline__ std::byte* row_start(uint32_t row, uint32_t step) const {
+    // A program with a race could change an index after its check.
+    const uint32_t in_plane =
+        fields().index == kNone ? request_.row + row : min(index_of(row), tensor_.layout.rows - 1);
+    return row_of(tensor_, step, request_.plane, in_plane) + request_.col * element_bytes();
+  }
+
+  __device__ std::byte* place_row(uint32_t row) const {
+    return arena_at(fields().place.offset() + row * fields().place.pitch());
+  }
+
+  __device__ uint32_t element_bytes() const { return bytes_of(tensor_.layout.dtype); }
+  __device__ uint32_t row_granules() const {
+    return ceil_div(fields().cols * element_bytes(), kGranuleBytes);
   }
 
   const Core& core_;
-  Watch watch_;
+  Watch<Farewell> watch_;
   Tracer<kTraced> tracer_;
+  Request request_{};
+  Uop uop_;
+  LinkedTensor tensor_{};
 
  private:
+  __device__ __forceinline__ uint32_t index_of(uint32_t row) const {
+    return element_of(core_.tensors[fields().index], request_.step,
+                      fields().index_row + min(row, fields().rows - 1), 0);
+  }
+
   UnitQueue& queue_;
   uint32_t taken_ = 0;
   uint32_t open_step_;  // all steps before this one are known to have closed

@@ -1,0 +1,133 @@
+// The queues between the units of a core, which are in its shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/machine.h"
+#include "ptx/barrier.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/warp.cuh"
+
+namespace headrace::gpu {
+
+/// Whether a count that may have wrapped has got to a target.
+__device__ __forceinline__ bool reached(uint32_t count, uint32_t target) {
+  return static_cast<int32_t>(count - target) >= 0;
+}
+
+/// A count, and how many times it has risen.
+struct Tally {
+  uint32_t count = 0, rises = 0;
+
+  __device__ Tally plus(uint32_t more) const { return {count + more, rises + 1}; }
+};
+
+/// A count that one thread raises and any warp can wait on. The mbarrier is only a doorbell, which parks
+/// a waiter where it takes no issue slots. Unlike an mbarrier alone, the count may run any distance ahead.
+class EventCount {
+ public:
+  __device__ void init() {
+    tally_ = {};
+    bell_.init(1);
+  }
+
+  /// Takes each tally in turn. Releases to whoever sees it in get() or poll().
+  __device__ void publish(Tally tally) {
+    ptx::store_release_shared(tally_, {tally.count, tally.rises});
+    bell_.arrive();
+  }
+
+  __device__ uint32_t get() const { return ptx::load_acquire_shared(tally_).x; }
+
+  /// For a whole warp. Returns the count, after a pause if it is short of `target`.
+  __device__ uint32_t poll(uint32_t target) {
+    const uint2 tally = ptx::load_acquire_shared(tally_);
+    // A warp parks only if it uses the answer. One that spins slows the barriers of all the others.
+    return ptx::all(reached(tally.x, target)) || !ptx::all(bell_.try_wait(tally.y)) ? tally.x : get();
+  }
+
+ private:
+  ptx::Mbarrier bell_;
+  uint2 tally_;
+};
+
+/// A barrier for each item of an endless sequence, as long as items kSize apart never overlap in time.
+template <uint32_t kSize>
+struct BarrierRing {
+  ptx::Mbarrier barriers[kSize];
+
+  __device__ ptx::Mbarrier& operator[](uint32_t item) { return barriers[item % kSize]; }
+
+  /// The phase before the first counts as complete, so items -kSize to -1 are.
+  __device__ bool test(uint32_t item) { return (*this)[item].test(item / kSize); }
+  __device__ bool try_wait(uint32_t item) { return (*this)[item].try_wait(item / kSize); }
+};
+
+/// A memory µop with its registers applied, on its way from the control unit to a load or store unit.
+struct alignas(16) Request {
+  static constexpr uint32_t kEndOfStep = 0xFFFFFFFE, kEndOfLaunch = 0xFFFFFFFF;  // in place of a pc
+
+  uint32_t pc;
+  uint32_t step;
+  uint32_t plane, row, col;  // of load.pages, `row` is the first page
+  uint32_t entry, entries;   // of a load: its run of entries in the stream's queue
+  uint32_t ticket;           // the count to wait for: of stores for a load, of tokens for a store
+};
+
+struct UnitQueue {
+  Request requests[kUnitDepth];
+  BarrierRing<kUnitDepth> sent, taken;
+};
+
+/// The queues between the memory core and one compute stream. Entries are numbered from the start of the
+/// launch, and entry n uses element n % kQueueEntries of each array.
+struct StreamQueues {
+  EventCount allocated;                  // control unit -> load units
+  BarrierRing<kQueueEntries> landed;     // load unit and copy engine -> compute warps
+  BarrierRing<kQueueEntries> released;   // compute warps -> control unit
+  uint32_t slot_offsets[kQueueEntries];  // from the start of the arena
+  uint32_t started[kQueueEntries];       // the latest entry whose load has begun
+  EventCount tokens;                     // compute stream -> store unit
+  EventCount stores;                     // store unit -> load units
+};
+
+struct Queues {
+  UnitQueue units[kLoadUnits + kMaxStreams];
+  StreamQueues streams[kMaxStreams];
+
+  /// For the whole block, which must then synchronise.
+  __device__ __forceinline__ void init(uint32_t warps_per_stream) {
+    if (threadIdx.x < (kLoadUnits + kMaxStreams) * kUnitDepth) {
+      UnitQueue& unit = units[threadIdx.x / kUnitDepth];
+      unit.sent[threadIdx.x].init(1);
+      unit.taken[threadIdx.x].init(1);
+    }
+    if (threadIdx.x < kMaxStreams * kQueueEntries) {
+      StreamQueues& stream = streams[threadIdx.x / kQueueEntries];
+      const uint32_t at = threadIdx.x % kQueueEntries;
+      stream.landed[at].init(1);
+      stream.released[at].init(warps_per_stream);
+      stream.slot_offsets[at] = 0;
+      stream.started[at] = at - kQueueEntries;
+      if (at == 0) {
+        stream.allocated.init();
+        stream.tokens.init();
+        stream.stores.init();
+      }
+    }
+    ptx::fence_shared_for_copies();
+  }
+
+  /// A block must not leave while a copy is on its way to it. That wait needs no deadline.
+  __device__ __forceinline__ void await_started_copies() {
+    static_assert(kQueueEntries == ptx::kWarpSize);
+#pragma unroll 1
+    for (StreamQueues& stream : streams) {
+      while (!ptx::all(stream.landed.test(ptx::load_relaxed_shared(stream.started[ptx::lane_id()])))) {
+      }
+    }
+  }
+};
+
+}  // namespace headrace::gpu
