@@ -1,7 +1,7 @@
 # What every target of ours shares.
 add_library(headrace_options INTERFACE)
 target_include_directories(headrace_options INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(headrace_options INTERFACE fmt::fmt-header-only)
+target_link_libraries(headrace_options INTERFACE fmt::fmt)
 target_compile_options(headrace_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>
   $<$<AND:$<BOOL:${HEADRACE_WERROR}>,$<COMPILE_LANGUAGE:CXX>>:-Werror>

@@ -17,7 +17,7 @@ nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
   binding/job.cpp binding/llm.cpp binding/module.cpp binding/program.cpp binding/trace.cpp)
 target_link_libraries(_core PRIVATE headrace_options headrace_llm headrace_runtime)
 target_compile_definitions(_core PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
-# Our copies of fmt and the CUDA runtime must not meet those of another extension, such as PyTorch's.
+# Our copy of the CUDA runtime must not meet that of another extension, such as PyTorch's.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 headrace_make_portable(_core DESTINATION headrace COMPONENT python)
