@@ -25,12 +25,12 @@ PerNode<Uses> find_uses(const Graph& graph, const Machine& machine) {
     own.global |= !node.sinks.empty() || (node.op && node.op->updates());
     if (own.count == 0 && !own.global) continue;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      const Access access = node.op->access(i);
+      const Reach reach = node.op->reach(i);
       Uses& use = uses[node.inputs[i]];
       use.count += 1;
-      use.pointwise &= access == Access::kPointwise;
-      use.global |= access == Access::kTiles ||
-                    (access == Access::kRows &&
+      use.pointwise &= reach == Reach::kPointwise;
+      use.global |= reach == Reach::kTiles ||
+                    (reach == Reach::kRows &&
                      comes_as_tiles(graph[node.inputs[i]].shape, node.op->grain().rows, machine));
     }
   }

@@ -180,7 +180,7 @@ Grain fused_grain(const Graph& graph, const Homes& homes, Value root) {
   const Node& node = graph[root];
   Grain grain = node.op->grain();
   for (size_t i = 0; i < node.inputs.size(); ++i) {
-    if (homes[node.inputs[i]] != Home::kArena || node.op->access(i) != Access::kPointwise) continue;
+    if (homes[node.inputs[i]] != Home::kArena || node.op->reach(i) != Reach::kPointwise) continue;
     const Grain inner = fused_grain(graph, homes, node.inputs[i]);
     if (!inner.heavy) continue;
     const uint32_t cols = std::lcm(grain.cols, inner.cols);

@@ -41,7 +41,7 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
     const Node& input = (*this)[inputs[i]];
     if (input.op) {
       require(!input.op->updates(), "{}: `{}` has no result", op->name(), input.name);
-      require(op->access(i) != Access::kTable, "{}: `{}` must be an input of the graph", op->name(),
+      require(op->reach(i) != Reach::kTable, "{}: `{}` must be an input of the graph", op->name(),
               input.name);
     } else {
       require(std::ranges::count(updated_, input.plane) == 0,

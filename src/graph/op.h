@@ -21,7 +21,7 @@ struct Region {
 };
 
 /// How a region of an operator's result depends on one input.
-enum class Access : uint8_t {
+enum class Reach : uint8_t {
   kPointwise,  // on the same region, in the arena
   kWindow,     // on some other region, in the arena
   kRows,       // on whole rows: in the arena if they are small, and otherwise as tiles
@@ -81,7 +81,7 @@ class Op {
   virtual std::string_view name() const = 0;
   /// All that the result depends on besides the inputs, for the checker.
   virtual Attributes attributes() const { return {}; }
-  virtual Access access(size_t input) const = 0;
+  virtual Reach reach(size_t input) const = 0;
   virtual Grain grain() const = 0;
 
   /// The input that the operator writes in place. Such an operator's own result is not a value.

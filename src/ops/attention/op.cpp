@@ -19,7 +19,7 @@ class Attention final : public Op {
 
   std::string_view name() const override { return "attention"; }
   Attributes attributes() const override { return {{"head", head_}, {"span", span_}, {"window", window_}}; }
-  Access access(size_t input) const override { return input <= kV ? Access::kWindow : Access::kTable; }
+  Reach reach(size_t input) const override { return input <= kV ? Reach::kWindow : Reach::kTable; }
   Grain grain() const override {
     return {.cols = group_ * head_, .bytes = uint64_t{4} * kTileBytes, .heavy = true};
   }
@@ -136,7 +136,7 @@ class Append final : public Op {
 
   std::string_view name() const override { return "append"; }
   Attributes attributes() const override { return {{"head", head_}}; }
-  Access access(size_t input) const override { return input <= kV ? Access::kWindow : Access::kTable; }
+  Reach reach(size_t input) const override { return input <= kV ? Reach::kWindow : Reach::kTable; }
   Grain grain() const override {
     return {.rows = kAttentionMaxFresh, .cols = head_, .bytes = uint64_t{4} * head_};
   }

@@ -13,8 +13,8 @@ class Elementwise final : public Op {
   Elementwise(Opcode opcode, bool repeats_b) : opcode_(opcode), repeats_b_(repeats_b) {}
 
   std::string_view name() const override { return info_of(opcode_).mnemonic; }
-  Access access(size_t input) const override {
-    return input == 1 && repeats_b_ ? Access::kWindow : Access::kPointwise;
+  Reach reach(size_t input) const override {
+    return input == 1 && repeats_b_ ? Reach::kWindow : Reach::kPointwise;
   }
   Grain grain() const override { return {.bytes = uint64_t{2} * kGranuleBytes}; }
 

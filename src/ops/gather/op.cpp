@@ -11,7 +11,7 @@ namespace {
 class Gather final : public Op {
  public:
   std::string_view name() const override { return "gather"; }
-  Access access(size_t /*input*/) const override { return Access::kTable; }
+  Reach reach(size_t /*input*/) const override { return Reach::kTable; }
   Grain grain() const override { return {.bytes = kGranuleBytes}; }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {

@@ -14,7 +14,7 @@ class Matvec final : public Op {
   explicit Matvec(uint32_t k) : k_(k) {}
 
   std::string_view name() const override { return "matvec"; }
-  Access access(size_t input) const override { return input == kX ? Access::kRows : Access::kTiles; }
+  Reach reach(size_t input) const override { return input == kX ? Reach::kRows : Reach::kTiles; }
   Grain grain() const override {
     return {.rows = kMatvecMaxRows,
             .cols = kMatvecTileRows,

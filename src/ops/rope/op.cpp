@@ -13,7 +13,7 @@ class Rope final : public Op {
   explicit Rope(uint32_t head) : head_(head) {}
 
   std::string_view name() const override { return "rope"; }
-  Access access(size_t /*input*/) const override { return Access::kWindow; }
+  Reach reach(size_t /*input*/) const override { return Reach::kWindow; }
   Grain grain() const override { return {.cols = head_, .bytes = uint64_t{4} * head_}; }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {

@@ -53,7 +53,7 @@ class Sample final : public Op {
   explicit Sample(uint32_t tokens) : tokens_(tokens) {}
 
   std::string_view name() const override { return "sample"; }
-  Access access(size_t input) const override { return input == kLogits ? Access::kTiles : Access::kTable; }
+  Reach reach(size_t input) const override { return input == kLogits ? Reach::kTiles : Reach::kTable; }
   Grain grain() const override { return {.bytes = uint64_t{4} * tokens_, .heavy = true}; }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
