@@ -6,17 +6,18 @@ function(headrace_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_compile_options(${name}_test PRIVATE -O1)  # the work is in the libraries, and this compiles sooner
+  target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)  # it compiles sooner
   target_link_libraries(${name}_test PRIVATE ${ARG_LINKS} GTest::gmock GTest::gtest_main rapidcheck)
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
   headrace_make_portable(${name}_test DESTINATION . COMPONENT tests)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(folder isa check compiler runtime cpu trace llm)
+foreach(folder isa check compiler runtime cpu cuda trace llm)
   add_subdirectory(${folder})
 endforeach()
 
 # With the programs, these make a folder that runs by itself on another host.
 install(DIRECTORY data/models DESTINATION data COMPONENT tests)
 install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/run-gpu-tests RENAME run DESTINATION . COMPONENT tests)
+install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/sanitize-gpu RENAME sanitize DESTINATION . COMPONENT tests)

@@ -134,25 +134,7 @@ TEST_P(Handlers, RopeMatchesInPlaceAndFarIntoTheContext) {
 
 Values run_matvec(const Values& x, const Values& weights, uint32_t block, bool streamed) {
   LoneContext context;
-  const TileShape tile = matvec_tile(x.cols);
-  for (uint32_t first = 0; first < weights.rows; first += block) {
-    for (uint32_t col = 0; col < x.cols; col += tile.cols) {
-      for (uint32_t row = 0; streamed && row < x.rows; row += tile.rows) {
-        context.queue_tile(kBf16, x, row, col, tile);
-      }
-      for (uint32_t row = first; row < std::min(first + block, weights.rows); row += tile.rows) {
-        context.queue_tile(kBf16, weights, row, col, tile);
-      }
-    }
-  }
-  const ComputeFields fields{.out = context.place(kF32, x.rows, weights.rows),
-                             .a = streamed ? Place{} : context.put(kBf16, x),
-                             .scratch = context.scratch(matvec_scratch_bytes(x.rows, block)),
-                             .rows = x.rows,
-                             .cols = weights.rows,
-                             .depth = x.cols,
-                             .block = block,
-                             .streamed = static_cast<uint8_t>(streamed)};
+  const ComputeFields fields = stage_matvec(context, x, weights, block, streamed);
   EXPECT_TRUE(context.run(matvec(fields, context)));
   Values out{x.rows, weights.rows};
   for (uint32_t i = 0; i < out.data.size(); ++i) {
@@ -267,21 +249,7 @@ TEST_P(Handlers, AttentionPassesOnANanInAKeyThatItSees) {
 
 int32_t run_sample(const Values& logits, const ops::SampleSettings& settings, int32_t position) {
   LoneContext context;
-  const TileShape tile = sample_tile(logits.cols);
-  for (uint32_t pass = 0; pass < settings.passes; ++pass) {
-    for (uint32_t col = 0; col < logits.cols; col += tile.cols) {
-      context.queue_tile(kF32, logits, 0, col, tile);
-    }
-  }
-  const ComputeFields fields{.out = context.place(kI32, 1, 1),
-                             .a = context.place(kI32, 1, kSampleSettingsWords),
-                             .b = context.place(kI32, 1, 1),
-                             .scratch = context.scratch(kSampleScratchBytes),
-                             .cols = logits.cols,
-                             .last = 1};
-  context.registers[1] = static_cast<int32_t>(settings.passes);
-  *context.at(fields.a).row<ops::SampleSettings>(0) = settings;
-  *context.at(fields.b).row<int32_t>(0) = position;
+  const ComputeFields fields = stage_sample(context, logits, settings, position);
   EXPECT_TRUE(context.run(sample(fields, context)));
   return *context.at(fields.out).row<int32_t>(0);
 }

@@ -5,9 +5,12 @@
 #include <array>
 #include <deque>
 #include <random>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "isa/cpu_handler.h"
+#include "ops/sample/rule.h"
 #include "runtime/cpu/memory.h"
 
 namespace headrace::cpu {
@@ -41,7 +44,7 @@ class LoneContext final : public Context {
     return {dtype, std::exchange(used_, used_ + rows * pitch), pitch};
   }
 
-  Place scratch(uint32_t bytes) { return place(DType::kF32, 1, bytes / 4); }
+  Place scratch(uint32_t bytes) { return {DType::kF32, place(DType::kF32, 1, bytes / 4).offset(), 0}; }
 
   Place put(DType dtype, const Values& values) {
     const Place result = place(dtype, values.rows, values.cols);
@@ -49,10 +52,21 @@ class LoneContext final : public Context {
     return result;
   }
 
-  float get(Place place, uint32_t row, uint32_t col) const {
-    const Matrix matrix = at(place);
-    return place.dtype() == DType::kBf16 ? from_bf16(matrix.row<uint16_t>(row)[col])
-                                         : matrix.row<float>(row)[col];
+  static float element(const Matrix& matrix, uint32_t row, uint32_t col) {
+    return matrix.dtype == DType::kBf16 ? from_bf16(matrix.row<uint16_t>(row)[col])
+                                        : matrix.row<float>(row)[col];
+  }
+
+  float get(Place place, uint32_t row, uint32_t col) const { return element(at(place), row, col); }
+
+  /// The part that has been given out.
+  std::span<const std::byte> arena() const { return {arena_.data(), used_}; }
+
+  uint32_t queued_tiles() const { return tiles_.size(); }
+
+  /// With its height. No tile may have been taken yet.
+  std::pair<Matrix, uint32_t> queued_tile(uint32_t number) const {
+    return {tiles_[number], slots_[number].bytes() / tiles_[number].pitch};
   }
 
   /// Queues the tile of `values` that starts at an element.
@@ -104,5 +118,50 @@ class LoneContext final : public Context {
   std::deque<Matrix> tiles_;
   uint32_t used_ = 0;
 };
+
+// These put a µop's operands and tiles into a context, and return its fields.
+
+inline ComputeFields stage_matvec(LoneContext& context, const Values& x, const Values& weights,
+                                  uint32_t block, bool streamed) {
+  const TileShape tile = matvec_tile(x.cols);
+  for (uint32_t first = 0; first < weights.rows; first += block) {
+    for (uint32_t col = 0; col < x.cols; col += tile.cols) {
+      for (uint32_t row = 0; streamed && row < x.rows; row += tile.rows) {
+        context.queue_tile(DType::kBf16, x, row, col, tile);
+      }
+      for (uint32_t row = first; row < std::min(first + block, weights.rows); row += tile.rows) {
+        context.queue_tile(DType::kBf16, weights, row, col, tile);
+      }
+    }
+  }
+  return {.out = context.place(DType::kF32, x.rows, weights.rows),
+          .a = streamed ? Place{} : context.put(DType::kBf16, x),
+          .scratch = context.scratch(matvec_scratch_bytes(x.rows, block)),
+          .rows = x.rows,
+          .cols = weights.rows,
+          .depth = x.cols,
+          .block = block,
+          .streamed = static_cast<uint8_t>(streamed)};
+}
+
+inline ComputeFields stage_sample(LoneContext& context, const Values& logits,
+                                  const ops::SampleSettings& settings, int32_t position) {
+  const TileShape tile = sample_tile(logits.cols);
+  for (uint32_t pass = 0; pass < settings.passes; ++pass) {
+    for (uint32_t col = 0; col < logits.cols; col += tile.cols) {
+      context.queue_tile(DType::kF32, logits, 0, col, tile);
+    }
+  }
+  const ComputeFields fields{.out = context.place(DType::kI32, 1, 1),
+                             .a = context.place(DType::kI32, 1, kSampleSettingsWords),
+                             .b = context.place(DType::kI32, 1, 1),
+                             .scratch = context.scratch(kSampleScratchBytes),
+                             .cols = logits.cols,
+                             .last = 1};
+  context.registers[1] = static_cast<int32_t>(settings.passes);
+  *context.at(fields.a).row<ops::SampleSettings>(0) = settings;
+  *context.at(fields.b).row<int32_t>(0) = position;
+  return fields;
+}
 
 }  // namespace headrace::cpu

@@ -1,0 +1,209 @@
+// Each GPU handler by itself: it agrees with the CPU's, and writes only the places that it declares.
+// scripts/sanitize-gpu runs these under racecheck.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "cpu/lone_context.h"
+#include "cuda/lone.h"
+#include "isa/address.h"
+#include "isa/operands.h"
+#include "ops/attention/cpu.h"
+#include "ops/elementwise/cpu.h"
+#include "ops/matvec/cpu.h"
+#include "ops/rms_norm/cpu.h"
+#include "ops/rope/cpu.h"
+#include "ops/sample/cpu.h"
+#include "ops/sample/rule.h"
+#include "runtime/cuda/driver.h"
+#include "support/devices.h"
+
+namespace headrace::gpu {
+namespace {
+
+using cpu::LoneContext;
+using cpu::Values;
+using enum DType;
+using Bytes = std::vector<std::byte>;
+
+/// The context's first `slots` tiles as the copy engine would lay them out, and then its arena.
+Bytes shared_memory_of(const LoneContext& context, uint32_t slots) {
+  constexpr uint32_t kGranules = kLineBytes / kGranuleBytes;
+  Bytes memory(size_t{slots} * kTileBytes, std::byte{0xFF});
+  for (uint32_t slot = 0; slot < slots; ++slot) {
+    const auto [tile, rows] = context.queued_tile(slot);
+    for (uint32_t row = 0; row < rows; ++row) {
+      for (uint32_t granule = 0; granule < tile.pitch / kGranuleBytes; ++granule) {
+        const uint32_t line = granule / kGranules * rows + row;
+        std::memcpy(
+            &memory[slot * kTileBytes + line * kLineBytes + (granule ^ line) % kGranules * kGranuleBytes],
+            tile.row<std::byte>(row) + granule * kGranuleBytes, kGranuleBytes);
+      }
+    }
+  }
+  memory.insert(memory.end(), context.arena().begin(), context.arena().end());
+  return memory;
+}
+
+class LoneHandlers : public DeviceTest {
+ protected:
+  Values random(uint32_t rows, uint32_t cols) { return cpu::random_values(rows, cols, random_); }
+
+  /// `on_cpu` runs the same µop on `context`, whose tiles repeat after the first `slots`.
+  template <class OnCpu>
+  void expect_agreement(const Uop& uop, LoneContext& context, uint32_t slots, OnCpu on_cpu) {
+    const Bytes before = shared_memory_of(context, slots);
+    on_cpu();
+    for (const uint32_t warps : {4, 8}) {
+      SCOPED_TRACE(testing::Message() << warps << " warps");
+      Bytes after = run(uop, context, slots, before, warps);
+      for (const Operand& operand : operands_of(uop)) {
+        if (operand.access == Access::kRead) continue;
+        const size_t start = size_t{slots} * kTileBytes + operand.place.offset();
+        if (operand.name == "out") expect_near({&after[start], operand.place.pitch()}, operand, context);
+        for (uint32_t row = 0; row < operand.rows; ++row) {
+          const size_t at = start + size_t{row} * operand.place.pitch();
+          std::memcpy(&after[at], &before[at], operand.row_bytes());
+        }
+      }
+      EXPECT_TRUE(after == before) << "it wrote outside its places";
+    }
+  }
+
+ private:
+  static Bytes run(const Uop& uop, const LoneContext& context, uint32_t slots, Bytes memory, uint32_t warps) {
+    Card card(0);
+    const Allocation copy(card, std::span<const std::byte>(memory));
+    LoneLaunch launch{
+        .uop = uop, .memory = copy.get(), .slots = slots, .bytes = static_cast<uint32_t>(memory.size())};
+    std::ranges::copy(context.registers, launch.registers);
+    check(launch_alone(launch, warps, card.stream()), "to launch a handler");
+    card.synchronize();
+    check(cudaMemcpy(memory.data(), copy.get(), memory.size(), cudaMemcpyDeviceToHost), "to read its result");
+    return memory;
+  }
+
+  /// Inputs are of order one. A bf16 result may round the other way, and attention rounds its weights too.
+  static void expect_near(cpu::Matrix ours, const Operand& out, const LoneContext& context) {
+    ours.dtype = out.place.dtype();
+    if (ours.dtype == kI32) {
+      EXPECT_EQ(*ours.row<int32_t>(0), *context.at(out.place).row<int32_t>(0));
+      return;
+    }
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      for (uint32_t col = 0; col < out.cols; ++col) {
+        const float theirs = context.get(out.place, row, col);
+        ASSERT_NEAR(LoneContext::element(ours, row, col), theirs,
+                    (ours.dtype == kBf16 ? 0x1p-7 : 0x1p-14) * (1 + std::abs(theirs)))
+            << "row " << row << ", column " << col;
+      }
+    }
+  }
+
+  std::mt19937 random_{1};
+};
+INSTANTIATE_TEST_SUITE_P(, LoneHandlers, testing::Values("cuda"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(LoneHandlers, Elementwise) {
+  for (const Opcode opcode : {Opcode::kCopy, Opcode::kAdd, Opcode::kMul, Opcode::kSwiglu}) {
+    for (const auto& [rows, cols] : {std::pair{1U, 601U}, {5, 77}}) {
+      LoneContext context;
+      const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
+                                 .a = context.put(kF32, random(rows, cols)),
+                                 .b = context.put(kBf16, random(rows, cols)),
+                                 .rows = rows,
+                                 .cols = cols};
+      expect_agreement({opcode, fields}, context, 0, [&] { cpu::elementwise(opcode, fields, context); });
+    }
+  }
+}
+
+TEST_P(LoneHandlers, RmsNormByOneTeamAndByMany) {
+  for (const auto& [rows, cols, group] : {std::array{1U, 2050U, 2050U}, {3, 576, 576}, {5, 384, 128}}) {
+    LoneContext context;
+    const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
+                               .a = context.put(kBf16, random(rows, cols)),
+                               .b = context.put(kBf16, random(1, group)),
+                               .scratch = context.scratch(kRmsNormScratchBytes),
+                               .rows = rows,
+                               .cols = cols,
+                               .depth = group,
+                               .scalar = 0.25F};
+    expect_agreement({Opcode::kRmsNorm, fields}, context, 0, [&] { cpu::rms_norm(fields, context); });
+  }
+}
+
+TEST_P(LoneHandlers, Rope) {
+  for (const auto& [rows, head] : {std::pair{1U, 64U}, {3, 128}, {11, 16}}) {
+    LoneContext context;
+    const ComputeFields fields{.out = context.place(kF32, rows, 3 * head),
+                               .a = context.put(kF32, random(rows, 3 * head)),
+                               .b = context.place(kI32, rows, 1),
+                               .c = context.put(kF32, random(1, head / 2)),
+                               .rows = rows,
+                               .cols = 3 * head,
+                               .depth = head};
+    for (uint32_t row = 0; row < rows; ++row)
+      *context.at(fields.b).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+    expect_agreement({Opcode::kRope, fields}, context, 0, [&] { cpu::rope(fields, context); });
+  }
+}
+
+TEST_P(LoneHandlers, MatvecOverBlocksColumnsAndTails) {
+  struct Case {
+    uint32_t rows, outputs, k, block;
+    bool streamed;
+  };
+  for (const auto& [rows, outputs, k, block, streamed] : {Case{1, 37, 2048, 16, false},
+                                                          {3, 21, 2101, 8, false},
+                                                          {13, 30, 1100, 16, false},
+                                                          {16, 16, 2000, 16, true}}) {
+    LoneContext context;
+    const Values x = random(rows, k), weights = random(outputs, k);
+    const ComputeFields fields = cpu::stage_matvec(context, x, weights, block, streamed);
+    expect_agreement({Opcode::kMatvec, fields}, context, context.queued_tiles(),
+                     [&] { EXPECT_TRUE(context.run(cpu::matvec(fields, context))); });
+  }
+}
+
+TEST_P(LoneHandlers, AttentionOverPagesAndFreshKeys) {
+  for (const auto& [heads, head, fresh, last] :
+       {std::array{4U, 64U, 1U, 300U}, {7, 128, 16, 170}, {1, 64, 2, 0}}) {
+    LoneContext context;
+    context.registers = {0, 5, static_cast<int32_t>(last)};
+    const TileShape tile = attention_tile(head);
+    const Values cache = random(320, 2 * head);
+    for (uint32_t row = 0; row < last; row += tile.rows) context.queue_tile(kBf16, cache, row, 0, tile);
+    const ComputeFields fields{.out = context.place(kBf16, 1, heads * head),
+                               .a = context.put(kBf16, random(1, heads * head)),
+                               .b = context.put(kBf16, random(fresh, head)),
+                               .c = context.put(kBf16, random(fresh, head)),
+                               .scratch = context.scratch(attention_scratch_bytes(heads, head)),
+                               .rows = fresh,
+                               .cols = heads * head,
+                               .depth = head,
+                               .scalar = 0.125F,
+                               .first = 1,
+                               .last = 2};
+    expect_agreement({Opcode::kAttention, fields}, context, context.queued_tiles(),
+                     [&] { EXPECT_TRUE(context.run(cpu::attention(fields, context))); });
+  }
+}
+
+TEST_P(LoneHandlers, SampleUnderEachFilter) {
+  const Values logits = random(1, 5000);
+  for (const ops::SampleSettings& settings :
+       {ops::SampleSettings{}, ops::sample_settings(1, 0, 1, 7), ops::sample_settings(0.5F, 600, 0.5F, 7)}) {
+    LoneContext context;
+    const ComputeFields fields = cpu::stage_sample(context, logits, settings, 3);
+    expect_agreement({Opcode::kSample, fields}, context, context.queued_tiles() / settings.passes,
+                     [&] { EXPECT_TRUE(context.run(cpu::sample(fields, context))); });
+  }
+}
+
+}  // namespace
+}  // namespace headrace::gpu

@@ -1,0 +1,67 @@
+#include "cuda/lone.h"
+
+#include "ops/attention/gpu.cuh"
+#include "ops/elementwise/gpu.cuh"
+#include "ops/matvec/gpu.cuh"
+#include "ops/rms_norm/gpu.cuh"
+#include "ops/rope/gpu.cuh"
+#include "ops/sample/gpu.cuh"
+
+namespace headrace::gpu {
+
+extern __shared__ __align__(1024) std::byte lone_memory[];
+
+namespace {
+
+template <uint32_t kStreamWarps>
+struct LoneStream {
+  static constexpr uint32_t kWarps = kStreamWarps, kThreads = kWarps * kWarpSize;
+
+  const LoneLaunch& launch;
+  uint32_t taken = 0;
+
+  __device__ static uint32_t thread() { return threadIdx.x; }
+  __device__ static uint32_t warp() { return threadIdx.x / kWarpSize; }
+  __device__ static uint32_t lane() { return lane_id(); }
+  __device__ static void sync() { __syncthreads(); }
+  __device__ int32_t reg(uint32_t index) const { return launch.registers[index]; }
+  __device__ View view(Place place) const {
+    return {lone_memory + launch.slots * kTileBytes + place.offset(), place.pitch(),
+            place.dtype() == DType::kBf16};
+  }
+  __device__ Tile next_tile() const { return {lone_memory + taken % launch.slots * kTileBytes}; }
+  __device__ void release_tile() { taken += 1; }
+};
+
+template <uint32_t kWarps, class... Handlers>
+__global__ void __launch_bounds__(kWarps* kWarpSize) run(const __grid_constant__ LoneLaunch launch) {
+  const auto copy = [&](std::byte* to, const std::byte* from) {
+    for (uint32_t i = threadIdx.x; i < launch.bytes / kGranuleBytes; i += blockDim.x)
+      reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(from)[i];
+  };
+  copy(lone_memory, launch.memory);
+  __syncthreads();
+  LoneStream<kWarps> stream{launch};
+  const Uop& uop = launch.uop;
+  ((Handlers::handles(uop.opcode) && (Handlers::run(stream, uop.opcode, uop.compute), true)) || ...);
+  __syncthreads();
+  copy(launch.memory, lone_memory);
+}
+
+template <uint32_t kWarps>
+cudaError_t launch_on(const LoneLaunch& launch, cudaStream_t stream) {
+  const auto kernel = run<kWarps, ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler,
+                          ops::RopeHandler, ops::AttentionHandler, ops::SampleHandler>;
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(launch.bytes));
+  kernel<<<1, kWarps * kWarpSize, launch.bytes, stream>>>(launch);
+  return cudaGetLastError();
+}
+
+}  // namespace
+
+cudaError_t launch_alone(const LoneLaunch& launch, uint32_t warps, cudaStream_t stream) {
+  return warps == kComputeWarps ? launch_on<kComputeWarps>(launch, stream)
+                                : launch_on<kComputeWarps / kMaxStreams>(launch, stream);
+}
+
+}  // namespace headrace::gpu
