@@ -14,7 +14,7 @@ enum class CachePolicy : uint64_t {};
 /// Data that is read once should be the first to leave L2.
 __device__ __forceinline__ CachePolicy cache_policy(bool read_once) {
   uint64_t policy = 0;
-  if (read_once) {
+  if (read_once) {  // NOLINT(bugprone-branch-clone): the assembly differs
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   } else {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));

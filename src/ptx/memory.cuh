@@ -23,6 +23,13 @@ __device__ __forceinline__ void store_relaxed(void* to, uint4 words) {
                : "memory");
 }
 
+/// An ordinary load, from memory that is known to be global.
+__device__ __forceinline__ int32_t load_cached(const int32_t* from) {
+  int32_t word = 0;
+  asm volatile("ld.global.s32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  return word;
+}
+
 /// Keeps the optimiser from lifting what is derived from a value out of a loop.
 __device__ __forceinline__ uint32_t opaque(uint32_t value) {
   asm volatile("" : "+r"(value));

@@ -142,7 +142,7 @@ struct AttentionHandler {
                context.view(uop.c).row(warp.value_row(0, fresh)), 0, fresh);
     }
 
-    float* const results = context.view(uop.scratch).template as<float>();
+    auto* const results = context.view(uop.scratch).template as<float>();
     warp.write(results + context.warp() * heads * Warp::kResultFloats, heads);
     context.sync();
     merge<kHead>(context, results, heads, context.view(uop.out));

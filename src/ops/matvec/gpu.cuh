@@ -78,7 +78,7 @@ class MatvecShare {
 #pragma unroll
       for (uint32_t position = 0; position < 4; ++position) {
         const auto left = static_cast<int32_t>(own_cols - offset_of(i) - 8 * fragment_at<kWeights>(position));
-        quads_[i].at[position] &= left > 1 ? 0xFFFFFFFF : left == 1 ? 0xFFFF : 0;
+        quads_[i].at[position] &= (left > 0 ? 0xFFFFU : 0) | (left > 1 ? 0xFFFF0000U : 0);
       }
     }
   }
@@ -95,7 +95,7 @@ struct MatvecHandler {
 
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    float* const sums = context.view(uop.scratch).template as<float>();
+    auto* const sums = context.view(uop.scratch).template as<float>();
     float* const own_sums = sums + context.warp() * uop.block * uop.rows;
     const uint32_t plain_cols = uop.rows <= 8 ? uop.depth / kMatvecTileCols * kMatvecTileCols : 0;
 

@@ -11,7 +11,7 @@ struct RmsNormHandler {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
     const View out = context.view(uop.out), x = context.view(uop.a), weight = context.view(uop.b);
-    float* const warp_squares = context.view(uop.scratch).template as<float>();
+    auto* const warp_squares = context.view(uop.scratch).template as<float>();
     const uint32_t width = uop.depth, groups = width == uop.cols ? 1 : uop.cols / width,
                    items = uop.rows * groups;
     const Teams teams(Context::kWarps, items);

@@ -19,6 +19,7 @@ struct LocalMemory {
 };
 static_assert(sizeof(LocalMemory) == kRuntimeBytes && kRuntimeBytes % kSlotAlignment == 0);
 
+// NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
 extern __shared__ __align__(kSlotAlignment) std::byte shared_memory[];
 
 __device__ __forceinline__ LocalMemory& local_memory() {
@@ -82,7 +83,7 @@ __device__ __forceinline__ std::byte* row_of(const LinkedTensor& tensor, uint32_
 
 __device__ __forceinline__ int32_t element_of(const LinkedTensor& table, uint32_t step, uint32_t row,
                                               uint32_t col) {
-  return __ldca(reinterpret_cast<const int32_t*>(row_of(table, step, 0, row)) + col);
+  return ptx::load_cached(reinterpret_cast<const int32_t*>(row_of(table, step, 0, row)) + col);
 }
 
 }  // namespace headrace::gpu

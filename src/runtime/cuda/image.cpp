@@ -15,7 +15,7 @@ namespace {
 /// Describes a tensor as (byte of a line, row, line), so that one copy brings many lines of a few rows.
 TensorMap encode_map(std::byte* data, const TensorDecl& tensor) {
   // Fetched from the driver at run time, so that the library loads where there is none.
-  static const auto kEncode = [] {
+  static const auto encode = [] {
     void* entry = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
           "to find tensor maps");
@@ -31,7 +31,7 @@ TensorMap encode_map(std::byte* data, const TensorDecl& tensor) {
   CUtensorMap map;
   // Promoting requests to whole L2 lines slows a stream of such tiles by several percent.
   const CUresult result =
-      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, data, sizes.data(), strides.data(), box.data(),
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, data, sizes.data(), strides.data(), box.data(),
               steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
               CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
