@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cfloat>
-
 #include "isa/gpu_handler.cuh"
 #include "ops/sample/rule.h"
 
@@ -59,7 +57,8 @@ class GpuSampler {
   };
   static_assert(sizeof(Scratch) <= kSampleScratchBytes);
 
-  /// Visits a thread's logits by rising token. Only a short `visit` is worth unrolling.
+  /// Visits a thread's logits by rising token, and then some past the last token, which hold anything.
+  /// Only a short `visit` is worth unrolling.
   template <bool kUnrolled, class Visit>
   __device__ __forceinline__ void for_each_logit(Visit visit) {
     constexpr uint32_t kRounds = kSampleTileCols / 4 / Context::kThreads;
@@ -69,10 +68,10 @@ class GpuSampler {
       for (uint32_t round = 0; round < kRounds; ++round) {
         const uint32_t granule = round * Context::kThreads + context_.thread(), token = start + 4 * granule;
         const float4 logits = *reinterpret_cast<const float4*>(tile.granule(granule));
-        if (token < tokens_) visit(token, logits.x);
-        if (token + 1 < tokens_) visit(token + 1, logits.y);
-        if (token + 2 < tokens_) visit(token + 2, logits.z);
-        if (token + 3 < tokens_) visit(token + 3, logits.w);
+        visit(token, logits.x);
+        visit(token + 1, logits.y);
+        visit(token + 2, logits.z);
+        visit(token + 3, logits.w);
       }
       context_.release_tile();
     }
@@ -81,13 +80,15 @@ class GpuSampler {
   template <bool kUnrolled, class Score>
   __device__ __forceinline__ Best best_of(Score score_of) {
     Best best;
-    bool finite = true;
+    float zero = 0;  // or NaN, after a logit that is not finite
     for_each_logit<kUnrolled>([&](uint32_t token, float logit) {
-      finite &= fabsf(logit) <= FLT_MAX;
-      const float score = score_of(token, logit);
-      if (score > best.score) best = {score, static_cast<int32_t>(token)};
+      // Selections rather than branches, which would cost several times the arithmetic.
+      zero = fmaf(token < tokens_ ? logit : 0, 0, zero);
+      const float any_score = score_of(token, logit), score = token < tokens_ ? any_score : -INFINITY;
+      best.token = score > best.score ? static_cast<int32_t>(token) : best.token;
+      best.score = fmaxf(score, best.score);
     });
-    if (!finite) best = {INFINITY, kNoToken};
+    if (zero != 0) best = {INFINITY, kNoToken};
 #pragma unroll
     for (uint32_t bit = 1; bit < kWarpSize; bit *= 2) {
       best.take({__shfl_xor_sync(kAllLanes, best.score, bit), __shfl_xor_sync(kAllLanes, best.token, bit)});
@@ -117,9 +118,9 @@ class GpuSampler {
     // Tokens at kDeepest would all contend for one bin. Leaving them out changes nothing: they have no
     // mass, and a count that falls short keeps every depth.
     const uint32_t deepest = min(deepest_, kDeepest - 1);
-    for_each_logit<false>([&](uint32_t /*token*/, float logit) {
+    for_each_logit<false>([&](uint32_t token, float logit) {
       const uint32_t depth = depth_of(logit, largest_, inverse_temperature_);
-      if (depth > deepest || (!coarse && depth / kSampleBins != coarse_bin_)) return;
+      if (token >= tokens_ || depth > deepest || (!coarse && depth / kSampleBins != coarse_bin_)) return;
       const uint32_t bin = coarse ? depth / kSampleBins : depth % kSampleBins;
       const uint32_t weight = by_mass ? mass_at(depth) : 1;
       if (weight != 0 && atomicAdd(&scratch_.low[bin], weight) + weight < weight)

@@ -53,7 +53,7 @@ class ComputeStream {
       await_entry();
       release_entry();
     }
-    look_ahead();
+    landed_ = false;
     tracer_.ready();
     ((Handlers::handles(uop.opcode) && (Handlers::run(*this, uop.opcode, uop.compute), true)) || ...);
     sync();
@@ -86,7 +86,7 @@ class ComputeStream {
   /// Also looks at the next entry, so that the answer arrives behind the handler's arithmetic.
   __device__ __forceinline__ void release_tile() {
     release_entry();
-    look_ahead();
+    landed_ = queues_.landed.test(entry_);
   }
 
  private:
@@ -96,8 +96,6 @@ class ComputeStream {
     ptx::as_one([&] { queues_.released[entry_].arrive(); });
     entry_ += 1;
   }
-
-  __device__ __forceinline__ void look_ahead() { landed_ = queues_.landed.test(entry_); }
 
   const Core& core_;
   uint32_t warp_;
