@@ -6,6 +6,7 @@
 #include "compiler/encode.h"
 #include "compiler/flows.h"
 #include "compiler/fuse.h"
+#include "compiler/hoist.h"
 #include "compiler/tile.h"
 #include "graph/declare.h"
 #include "isa/require.h"
@@ -25,6 +26,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   Program program;
   const compiler::Homes homes = compiler::fuse(graph, machine);
   std::vector<compiler::Task> tasks = compiler::tile(graph, homes, machine);
+  compiler::hoist(graph, homes, machine, tasks);
   compiler::bind(graph, tasks, program);
   compiler::encode(tasks, compiler::assign_flows(tasks, program), machine, program);
   declare_meaning(graph, program);

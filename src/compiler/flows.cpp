@@ -1,6 +1,8 @@
 #include "compiler/flows.h"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 namespace headrace::compiler {
 namespace {
@@ -29,7 +31,9 @@ void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
   }
 }
 
-TaskCode join(const Task& task, const Program& program, const std::vector<bool>& stored) {
+/// The task before it on its stream has `previous_stores`.
+TaskCode join(const Task& task, size_t previous_stores, const Program& program,
+              const std::vector<bool>& stored) {
   const auto may_wait = [&](const Uop& load) {
     return stored[load.memory.tensor] || (load.memory.index != kNone && stored[load.memory.index]);
   };
@@ -37,10 +41,13 @@ TaskCode join(const Task& task, const Program& program, const std::vector<bool>&
   std::vector<Uop> operands;
   for (size_t i = 0; i < task.operands.size(); ++i) {
     const size_t still_to_come = task.operands.size() - i - 1;
-    add_pieces(task.operands[i].uop, kQueueEntries - operands.size() - still_to_come, operands);
+    Uop load = task.operands[i].uop;
+    load.memory.after = task.is_hoisted(i) ? std::min<size_t>(previous_stores + 1, UINT8_MAX) : 1;
+    add_pieces(load, kQueueEntries - operands.size() - still_to_come, operands);
   }
-  // A unit runs its loads in order, so those that cannot wait go first.
-  std::ranges::stable_sort(operands, {}, may_wait);
+  // A unit runs its loads in order, so those that can start soonest go first.
+  std::ranges::stable_sort(
+      operands, {}, [&](const Uop& load) { return std::pair{load.memory.after == 1, may_wait(load)}; });
 
   TaskCode code{.compute = task.compute};
   for (const Uop& load : operands) {
@@ -59,7 +66,6 @@ TaskCode join(const Task& task, const Program& program, const std::vector<bool>&
   for (size_t i = 0; i < operands.size(); ++i) {
     Uop& load = code.memory.emplace_back(operands[i]);
     load.send = 1;
-    load.memory.after = 1;
     load.memory.flow = static_cast<uint8_t>(kFirstOperandFlow + i % kOperandFlows);
   }
   for (const MemoryUop& part : task.body) {
@@ -90,7 +96,12 @@ std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program
   }
   std::vector<TaskCode> codes;
   codes.reserve(tasks.size());
-  for (const Task& task : tasks) codes.push_back(join(task, program, stored));
+  std::map<std::pair<uint32_t, uint32_t>, size_t> latest_stores;  // by core and stream
+  for (const Task& task : tasks) {
+    const size_t previous_stores =
+        std::exchange(latest_stores[{task.core, task.stream}], task.results.size());
+    codes.push_back(join(task, previous_stores, program, stored));
+  }
   return codes;
 }
 

@@ -20,6 +20,10 @@ class TaskLowering final : public Lowering {
       : graph_(graph), homes_(homes), machine_(machine), task_(task) {}
 
   void lower_root() {
+    for (auto* part : {&task_.operands, &task_.body, &task_.results}) part->clear();
+    task_.compute.clear();
+    task_.arena_bytes = 0;
+
     const Node& root = graph_[task_.root];
     const Place result = lower_node(task_.root, task_.region);
     // The arrival of its operands is what tells a task that the arena is its own, so it has at least one.
@@ -92,7 +96,7 @@ class TaskLowering final : public Lowering {
   }
 
   Place load_indexed(size_t input, size_t table, const Region& region) override {
-    const Place place = allocate(graph_[input_of(input)].shape.dtype, region);
+    const Place place = allocate_operand(input_of(input), region);
     task_.operands.push_back(
         {.uop = {Opcode::kLoad, indexed_fields_of(table, region, place)}, .data = input_of(input)});
     return place;
@@ -134,17 +138,27 @@ class TaskLowering final : public Lowering {
     return place;
   }
 
-  Place allocate(DType dtype, const Region& region) {
+  /// Takes the bytes at `top`, and moves it on.
+  Place allocate(DType dtype, const Region& region, uint64_t& top) {
     // Rows an odd number of granules apart fall in different banks of shared memory.
     const uint32_t granules = ceil_div(region.cols * bytes_of(dtype), kGranuleBytes);
     const uint32_t pitch = (region.rows == 1 ? granules : granules | 1) * kGranuleBytes;
-    const uint64_t offset = uint64_t{task_.stream} * arena_budget(machine_) + task_.arena_bytes;
-    task_.arena_bytes += uint64_t{region.rows} * pitch;
+    const uint64_t offset = uint64_t{task_.stream} * arena_budget(machine_) + top;
+    top += uint64_t{region.rows} * pitch;
+    task_.arena_bytes = std::max(task_.arena_bytes, top);
     return {dtype, static_cast<uint32_t>(offset), region.rows == 1 ? 0 : pitch};
   }
 
+  Place allocate(DType dtype, const Region& region) { return allocate(dtype, region, top_); }
+
+  /// For the task's next operand.
+  Place allocate_operand(Value value, const Region& region) {
+    return allocate(graph_[value].shape.dtype, region,
+                    task_.is_hoisted(task_.operands.size()) ? hoisted_top_ : top_);
+  }
+
   Place load(Value value, const Region& region) {
-    const Place place = allocate(graph_[value].shape.dtype, region);
+    const Place place = allocate_operand(value, region);
     task_.operands.push_back({.uop = {Opcode::kLoad, fields_of(region, place)}, .data = value});
     return place;
   }
@@ -165,6 +179,7 @@ class TaskLowering final : public Lowering {
   const Machine& machine_;
   Task& task_;
   Frame current_;
+  uint64_t top_ = 0, hoisted_top_ = task_.hoisted_offset;
   std::map<std::pair<Value, Region>, Place> known_;
   Place scratch_;
   uint32_t scratch_bytes_ = 0;

@@ -59,12 +59,19 @@ struct Task {
   Value root{};
   Region region;
   uint32_t core = 0, stream = 0;
+  /// For each operand, whether it may load while the stream's previous task runs; empty if none may.
+  /// Those lie end to end from `hoisted_offset`.
+  std::vector<bool> hoisted;
+  uint32_t hoisted_offset = 0;
 
+  // The rest is what `lower` makes of the above.
   std::vector<MemoryUop> operands;  // loads into the arena
   std::vector<MemoryUop> body;      // control µops and runs of tiles
   std::vector<MemoryUop> results;   // stores
   std::vector<Uop> compute;
   uint64_t arena_bytes = 0;
+
+  bool is_hoisted(size_t operand) const { return operand < hoisted.size() && hoisted[operand]; }
 };
 
 }  // namespace headrace::compiler

@@ -83,6 +83,19 @@ TEST(Tile, SpreadsRowsEvenlyOverAnyNumberOfCores) {
   }
 }
 
+TEST(Hoist, LetsASmallOperandLoadWhileTheTaskBeforeRuns) {
+  const Program program = compile(mlp_stack(3, 1), Machine::hopper());
+  uint32_t small = 0, large = 0;
+  for (const Uop& uop : program.cores[0].memory) {
+    if (uop.opcode != Opcode::kLoad && uop.opcode != Opcode::kLoadHandoff) continue;
+    const bool is_small = uop.memory.cols <= 64;  // the core's own columns of the residual
+    EXPECT_EQ(uop.memory.after, is_small ? 2 : 1);
+    (is_small ? small : large) += 1;
+  }
+  EXPECT_GT(small, 0);
+  EXPECT_GT(large, 0);
+}
+
 TEST(Roll, MakesTheCodeNoLongerForMoreLayers) {
   const Program few = compile(mlp_stack(6, 1), Machine::hopper()),
                 many = compile(mlp_stack(60, 1), Machine::hopper());
