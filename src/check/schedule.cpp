@@ -274,9 +274,9 @@ void run_schedule(Step& step) {
   Shared shared{step, Effects(step), {}};
   std::vector<Waits> waits(step.cores.size());
   std::deque<Core> cores;
-  std::vector<Core*> running;
+  std::vector<Core*> running(waits.size());
   for (uint32_t core = 0; core < waits.size(); ++core) {
-    running.push_back(&cores.emplace_back(shared, core, waits[core]));
+    running[core] = &cores.emplace_back(shared, core, waits[core]);
   }
 
   while (!running.empty()) {

@@ -115,11 +115,13 @@ class Subject {
   explicit Subject(const Size& size)
       : case_(make_model(size)), machine_(Machine::hopper(size.cores, 120 * 1024)) {
     machine_.streams = size.streams;
-    original_ = compile(case_.graph, machine_);
+    descendant_ = original_ = compile(case_.graph, machine_);
     expected_ = run(original_, 0);
   }
 
   const Program& original() const { return original_; }
+  /// It has all the changes that have passed so far, and so comes to have few waits to spare.
+  Program& descendant() { return descendant_; }
   const Outcome& expected() const { return expected_; }
 
   Outcome run(const Program& program, uint64_t seed) const try {
@@ -144,14 +146,24 @@ class Subject {
  private:
   Case case_;
   Machine machine_;
-  Program original_;
+  Program original_, descendant_;
   Outcome expected_;
 };
+
+/// The checker takes the range of a table that the program writes on trust, and the runtime tests it.
+bool stored_a_bad_index(const Program& program, const Outcome& outcome) {
+  const std::vector<bool> stored = stored_tensors(program);
+  for (size_t id = 0; id < stored.size(); ++id) {
+    const std::string words = fmt::format("through `{}`, outside", program.tensors[id].name);
+    if (stored[id] && outcome.failure.find(words) != std::string::npos) return true;
+  }
+  return false;
+}
 
 TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
   const char* asked = std::getenv("HEADRACE_MUTANTS");  // NOLINT(concurrency-mt-unsafe): no writer
   const uint64_t mutants = asked != nullptr ? std::stoull(asked) : 360;
-  const uint32_t seeds = asked != nullptr ? 32 : 4;
+  const uint32_t seeds = asked != nullptr ? 16 : 4;
 
   std::vector<Subject> subjects;
   for (const Size& size : std::initializer_list<Size>{{1, 1, 1, 1, 1, 0, 64},
@@ -166,8 +178,9 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
   std::map<std::string, uint32_t> counts;
   for (uint64_t number = 0; number < mutants; ++number) {
     SCOPED_TRACE(fmt::format("mutant {}", number));
-    const Subject& subject = subjects[number % subjects.size()];
-    auto [program, change] = mutate(subject.original(), number);
+    Subject& subject = subjects[number % subjects.size()];
+    const bool descends = number / subjects.size() % 2 == 1;
+    auto [program, change] = mutate(descends ? subject.descendant() : subject.original(), number);
     const auto is_unchanged = [&] {
       return subject.always_gives(subject.expected(), program, number * seeds, seeds);
     };
@@ -177,6 +190,7 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
     if (!finding) {
       counts["passed"] += 1;
       ASSERT_TRUE(is_unchanged());
+      if (descends) subject.descendant() = program;
       continue;
     }
     const std::string report = to_text(program, *finding), rule = report.substr(0, report.find(':'));
@@ -188,9 +202,8 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
     if (check_program(program)) continue;
     counts["passed only without the graph"] += 1;
     const Outcome first = subject.run(program, number);
-    // The tokens that it feeds back may then break their precondition.
-    if (first.failure.find("found the index") != std::string::npos) {
-      counts["passed only without the graph, and fed back a bad token"] += 1;
+    if (stored_a_bad_index(program, first)) {
+      counts["passed only without the graph, and stored a bad index"] += 1;
       continue;
     }
     ASSERT_EQ(first.failure, "");

@@ -86,6 +86,14 @@ TEST_P(Generate, EachRowOfABatchMatchesThatRowAlone) {
   }
 }
 
+TEST_P(Generate, LaunchesNoTablesThatBreakAPrecondition) {
+  Model model(device(), TestCheckpoint(config_of(kModel)).path(), {}, {.sequences = 2});
+  Sequence shared(model.pages());
+  const std::vector<Decode::Row> rows{{&shared, 1}, {&shared, 2}};
+  EXPECT_THAT([&] { Decode(model, 2).logits(rows); }, is_refused("`require distinct slots`"));
+  EXPECT_EQ(shared.length(), 0);
+}
+
 TEST_P(Generate, AStepRepeatsBitForBit) {
   Loaded loaded(device(), "qwen3");
   const std::vector<int32_t> prompt = counting(70);
