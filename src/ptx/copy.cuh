@@ -52,6 +52,12 @@ __device__ __forceinline__ void prefetch_bytes(const void* from, uint32_t bytes)
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+/// A block's copies may use a tensor map that the host wrote once one of its threads has called this.
+__device__ __forceinline__ void acquire_map(const void* map) {
+  cuda::ptx::fence_proxy_tensormap_generic(cuda::ptx::sem_acquire, cuda::ptx::scope_sys, map,
+                                           cuda::ptx::n32_t<128>{});
+}
+
 /// Orders later copies after the ordinary accesses to shared memory that this thread has acquired.
 __device__ __forceinline__ void fence_shared_for_copies() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);

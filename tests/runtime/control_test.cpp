@@ -120,6 +120,25 @@ TEST_P(Control, JumpsOverMoreUopsThanAnyFetchHolds) {
   expect_r1(6, fmt::format("loop r2, 3 \n continue_if r2 == 1 \n {} end \n idiv r1, r3, 100", body));
 }
 
+TEST_P(Control, RunsMoreCodeAndTensorsThanAnyCacheHolds) {
+  constexpr int kTensors = 300;
+  std::string tensors, memory, compute;
+  for (int i = 0; i < kTensors; ++i) {
+    tensors += fmt::format("output y{} f32[1, 4]\n", i);
+    memory += fmt::format(
+        "load x[{0}, :] to=f32@0 after=1 flow={1} send \n store y{0}[:, :] from=f32@16 recv \n", i, i % 7);
+    compute += "add out=f32@16 a=f32@0 b=f32@0 rows=1 cols=4 recv send\n";
+  }
+  Rig rig(device(),
+          fmt::format("arena_bytes 32 \n {} input x f32[{}, 4] \n core 0 \n memory \n {} compute 0 \n {}",
+                      tensors, kTensors, memory, compute));
+  rig.write("x", ramp(4 * kTensors));
+  rig->run(2);
+  for (int i = 0; i < kTensors; ++i) {
+    EXPECT_EQ(rig.read(fmt::format("y{}", i)).back(), static_cast<float>(2 * (4 * i + 3))) << i;
+  }
+}
+
 TEST_P(Control, TheExampleSquaresThePickedRows) {
   Rig rig(device(), parse_program(kExample, "example"));
   const Values x = ramp(8 * 16, -20);

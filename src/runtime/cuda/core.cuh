@@ -29,7 +29,7 @@ __device__ __forceinline__ std::byte* arena_at(uint32_t offset) {
   return shared_memory + kRuntimeBytes + offset;
 }
 
-/// Constant items, which are in the core's cache if there was room.
+/// Constant items, of which the core's cache has as many as there was room for.
 ///
 /// A generic pointer could stand for either place. But the compiler assumes that what comes through one
 /// differs from lane to lane: see ptx/warp.cuh.
@@ -39,11 +39,11 @@ class Table {
   /// For the whole block, which must then synchronise. `used` counts the cache's granules.
   __device__ __forceinline__ Table(const T* items, uint32_t count, uint32_t& used)
       : items_(reinterpret_cast<const uint4*>(items)),
-        cached_at_(used + count * kGranules <= kCacheGranules ? used : kAbsent) {
-    const uint32_t granules = cached_at_ == kAbsent ? 0 : count * kGranules;
-    used += granules;
+        cached_at_(used),
+        cached_(min(count, (kCacheGranules - used) / kGranules)) {
+    used += cached_ * kGranules;
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < granules; i += kBlockThreads)
+    for (uint32_t i = threadIdx.x; i < cached_ * kGranules; i += kBlockThreads)
       local_memory().cache[cached_at_ + i] = items_[i];
   }
 
@@ -53,17 +53,18 @@ class Table {
     } granules;
 #pragma unroll
     for (uint32_t i = 0; i < kGranules; ++i) {
-      granules.at[i] = cached_at_ == kAbsent ? __ldg(items_ + number * kGranules + i)
-                                             : local_memory().cache[cached_at_ + number * kGranules + i];
+      granules.at[i] = number >= cached_ ? __ldg(items_ + number * kGranules + i)
+                                         : local_memory().cache[cached_at_ + number * kGranules + i];
     }
     return cuda::std::bit_cast<T>(granules);
   }
 
  private:
-  static constexpr uint32_t kGranules = sizeof(T) / sizeof(uint4), kAbsent = 0xFFFFFFFF;
+  static constexpr uint32_t kGranules = sizeof(T) / sizeof(uint4);
 
   const uint4* items_;
-  uint32_t cached_at_;
+  uint32_t cached_at_;  // in granules
+  uint32_t cached_;     // items
 };
 
 /// What every unit of a core knows.

@@ -20,6 +20,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
                   {launch.dependencies, launch.dependency_count, cached},
                   {launch.code + code.first, code.sizes[0] + code.sizes[1] + code.sizes[2], cached}};
   local_memory().queues.init(kComputeWarps / kStreams);
+  const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
+#pragma unroll 1
+  for (uint32_t tensor = warp; tensor < launch.tensor_count; tensor += kBlockThreads / kWarpSize)
+    ptx::as_one([&] { ptx::acquire_map(&launch.maps[tensor]); });
   // Launches that were queued behind one that ended early do nothing.
   if (__syncthreads_or(threadIdx.x == 0 &&
                        DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0) != 0)
@@ -29,7 +33,6 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   constexpr uint32_t kComputeRegisters = 144, kMemoryRegisters = 112;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
                 (kComputeRegisters + kMemoryRegisters) * kBlockThreads / 2 == 65536);
-  const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
   if (warp < kComputeWarps) {
     ptx::grow_registers_to<kComputeRegisters>();
     const uint32_t stream = kStreams == 1 ? 0 : warp / (kComputeWarps / kStreams);

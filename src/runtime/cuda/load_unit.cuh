@@ -38,7 +38,7 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
 
  private:
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
-  static constexpr uint32_t kShortPoll = 3, kLongPoll = 11;
+  static constexpr uint32_t kShortPoll = 4, kLongPoll = 11;
 
   /// While no slot is free, this many tiles are fetched into L2, at about an SM's share of the bandwidth.
   static constexpr uint32_t kPrefetchTiles = 12, kPrefetchCycles = 1100, kPrefetchNapNs = 100;

@@ -36,6 +36,7 @@ class EventCount {
   __device__ void publish(Tally tally) {
     ptx::store_release_shared(tally_, {tally.count, tally.rises});
     bell_.arrive();
+    bell_.test(tally.rises - 1);  // someone must see each phase complete before the next arrival
   }
 
   __device__ uint32_t get() const { return ptx::load_acquire_shared(tally_).x; }

@@ -24,9 +24,10 @@ class WarpRegisters {
 template <class Farewell, class Unit>
 __device__ __forceinline__ void sequence(const Core& core, uint32_t first, uint32_t size,
                                          WarpRegisters& registers, Watch<Farewell>& watch, Unit& unit) {
-  // A stream that never waits would not otherwise see the launch end.
-  constexpr uint32_t kJumpsBetweenChecks = 1 << 14;
-  uint32_t jumps = 0;
+  // A stream whose waits are all short would not otherwise see the launch end. The closing of a step looks
+  // for a cancellation, so only a step that is far too long needs to ask the host.
+  constexpr uint32_t kBusyCycles = 8 * kCheckCycles, kChecksBeforeHost = 32;
+  uint32_t checked = cuda::ptx::get_sreg_clock(), checks = 0;
 
   uint32_t step = core.launch.first_step, pc = 0;
   if (core.launch.steps == 0) return;
@@ -37,6 +38,7 @@ __device__ __forceinline__ void sequence(const Core& core, uint32_t first, uint3
       unit.end_step(step++);
       if (step == core.launch.first_step + core.launch.steps) return;
       registers = {};
+      checks = 0;
       distance = -static_cast<int32_t>(size);
     } else if (const Uop uop = core.code[first + pc]; uop.kind() != UopKind::kControl) {
       pc += unit.issue(step, pc, uop);
@@ -51,8 +53,9 @@ __device__ __forceinline__ void sequence(const Core& core, uint32_t first, uint3
       distance = run_control(uop.opcode, uop.control, registers);
     }
     pc += distance;
-    if (distance <= 0 && ++jumps % kJumpsBetweenChecks == 0)
-      watch.check(size == 0 ? Obstacle::kNothing : Obstacle::kLoop);
+    if (distance > 0 || ptx::all(cuda::ptx::get_sreg_clock() - checked < kBusyCycles)) continue;
+    checked = cuda::ptx::get_sreg_clock();
+    watch.check(size == 0 ? Obstacle::kNothing : Obstacle::kLoop, ++checks % kChecksBeforeHost == 0);
   }
 }
 

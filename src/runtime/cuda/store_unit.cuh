@@ -77,7 +77,7 @@ class StoreUnit : MemoryUnit<kStreams, kTraced, NoFarewell> {
       last = before + 1 == this->closings_before(next_step);
       if (last) HostWord(core_.launch.host->closed_steps).store(next_step, cuda::memory_order_release);
     });
-    if (!ptx::all(!last)) watch_.check(Obstacle::kNothing);
+    if (!ptx::all(!last)) watch_.check(Obstacle::kNothing, true);
   }
 
   StreamQueues& queues_;

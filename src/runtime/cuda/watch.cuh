@@ -57,9 +57,9 @@ class Watch {
     return seen;
   }
 
-  /// For a unit that is busy rather than waiting. It reads host memory, which takes microseconds.
-  __device__ __forceinline__ void check(Obstacle doing) {
-    const Ending own = read_ending(false), ending = own != Ending::kRunning ? own : read_ending(true);
+  /// For a unit that is busy rather than waiting. A read of host memory takes microseconds.
+  __device__ __forceinline__ void check(Obstacle doing, bool from_host) {
+    const Ending ending = read_ending(from_host);
     if (ending != Ending::kRunning) leave(ending, doing, 0, 0);
   }
 
