@@ -11,7 +11,9 @@ namespace headrace {
 /// Where a region starts, with the registers applied.
 struct Origin {
   uint32_t plane, row, col;
-  bool valid;  // the region is inside the tensor and starts on a granule, or on a line if it is tiled
+  /// The region is inside the tensor and starts on a granule, or on a line if it is tiled. A store ends on
+  /// a granule or with its row.
+  bool valid;
 };
 
 HEADRACE_PORTABLE bool takes_slots(Opcode opcode) {
@@ -26,10 +28,12 @@ HEADRACE_PORTABLE Origin origin_of(Opcode opcode, const MemoryFields& fields, co
   const int64_t row = int64_t{fields.row} + registers.get(fields.row_reg);
   const int64_t col = int64_t{fields.col} + registers.get(fields.col_reg);
   const uint32_t alignment = takes_slots(opcode) ? kLineBytes : kGranuleBytes;
-  const bool valid = plane >= 0 && plane < layout.planes && row >= 0 &&
-                     (fields.index != kNone || row + fields.rows <= layout.rows) && col >= 0 &&
-                     col + fields.cols <= layout.cols &&
-                     (col * bytes_of(layout.dtype) & (alignment - 1)) == 0;
+  const bool inside = plane >= 0 && plane < layout.planes && row >= 0 &&
+                      (fields.index != kNone || row + fields.rows <= layout.rows) && col >= 0 &&
+                      col + fields.cols <= layout.cols;
+  const bool ends_well = kind_of(opcode) != UopKind::kStore || col + fields.cols == layout.cols ||
+                         fields.cols * bytes_of(layout.dtype) % kGranuleBytes == 0;
+  const bool valid = inside && ends_well && (col * bytes_of(layout.dtype) & (alignment - 1)) == 0;
   return {static_cast<uint32_t>(plane), static_cast<uint32_t>(row), static_cast<uint32_t>(col), valid};
 }
 

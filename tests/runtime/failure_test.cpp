@@ -110,6 +110,20 @@ TEST_P(Faults, StoreRegister) {
                "µop 2 `store", "outside `y`");
 }
 
+TEST_P(Faults, StoreThatWouldEndInsideAGranule) {
+  Rig rig(device(), R"(
+    arena_bytes 16
+    input column i32[1, 1]
+    output y f32[1, 6]
+    core 0
+    memory
+      read r1, column[0, 0]
+      store y[:, r1+0:2] from=f32@0)");
+  EXPECT_THAT(rig.failure(), HasSubstr("out of range"));
+  rig.write("column", {4});  // the rest of that granule is padding
+  rig->run(1);
+}
+
 TEST_P(Faults, StoreIndex) {
   expect_fault(fmt::format("{} store y[0, 0:4] from=f32@64 index=knob[0] recv", kLoad), kCopy, {7},
                "core 1, store unit 0", "µop 2 `store", "the index 7 into `y`");
