@@ -28,6 +28,13 @@ foreach(folder isa check graph ops compiler runtime trace llm)
   add_subdirectory(src/${folder})
 endforeach()
 
+# What a program outside this tree links: the public headers, and none of our own flags.
+add_library(headrace INTERFACE)
+add_library(headrace::headrace ALIAS headrace)
+target_include_directories(headrace INTERFACE include)
+target_compile_features(headrace INTERFACE cxx_std_20)
+target_link_libraries(headrace INTERFACE $<LINK_ONLY:headrace_llm>)
+
 if(HEADRACE_PYTHON)
   add_subdirectory(python)
 endif()

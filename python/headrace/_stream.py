@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from headrace._tokenizer import Detokenizer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Generation:
     prompt_ids: list[int]
     output_ids: list[int]  # with the end token, if one was drawn
@@ -96,16 +96,21 @@ class Stream:
     def _close(self, cause: BaseException | None) -> None:
         if self._result is None:
             _job.cancel(self._job, cause)
-            self._result = Generation(self._prompt_ids, self.output_ids, "".join(self._pieces), "cancelled")
+            self._result = Generation(
+                prompt_ids=self._prompt_ids,
+                output_ids=self.output_ids,
+                text="".join(self._pieces),
+                finish_reason="cancelled",
+            )
 
     def _collect(self) -> Generation:
         done = self._job.result()
         self._trace = done.trace
         return Generation(
-            self._prompt_ids,
-            self.output_ids,
-            "".join(self._pieces),
-            "stop" if done.stopped else "length",
-            done.cached_tokens,
-            done.logits.reshape(len(self.output_ids), -1) if self._logits else None,
+            prompt_ids=self._prompt_ids,
+            output_ids=self.output_ids,
+            text="".join(self._pieces),
+            finish_reason="stop" if done.stopped else "length",
+            cached_tokens=done.cached_tokens,
+            logits=done.logits.reshape(len(self.output_ids), -1) if self._logits else None,
         )

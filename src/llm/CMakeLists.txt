@@ -8,4 +8,3 @@ headrace_library(llm
   SOURCES architecture.cpp capacity.cpp decode.cpp inspect.cpp llm.cpp model.cpp pages.cpp pipeline.cpp
           prefill.cpp session.cpp
   LINKS headrace_checkpoint headrace_ops headrace_compiler headrace_runtime headrace_trace)
-target_compile_features(headrace_llm PUBLIC cxx_std_20)
