@@ -11,7 +11,8 @@ DType type_written_by(const Event& event) {
 
 /// The ordering that would put `later` after `earlier`.
 const char* remedy(const Event& earlier, const Event& later) {
-  if (&earlier == &later) return "a µop's `out` and `scratch` must be apart from its other places";
+  if (&earlier == &later)
+    return "a µop's `out` and `scratch` must be apart from its other places, unless it works in place";
   if (later.is_store()) return "the store needs to `recv` a token that is sent after the write";
   if (later.uop->is_memory()) return "the load needs an `after` that names a store which follows the first";
   if (earlier.uop->kind() == UopKind::kLoad) {
