@@ -135,9 +135,7 @@ class Unroller {
     event.plane = origin.plane;
     event.row = origin.row;
     event.col = origin.col;
-    const bool ends_well = !event.is_store() || origin.col + fields.cols == tensor.layout.cols ||
-                           fields.cols * bytes_of(tensor.layout.dtype) % kGranuleBytes == 0;
-    if (origin.valid && ends_well) return;
+    if (origin.valid) return;
     step_.refuse(fault_at(event, Rule::kBounds,
                           "the region at [{}, {}, {}] is misaligned, or outside `{}`, which is [{}, {}, {}]",
                           static_cast<int32_t>(origin.plane), static_cast<int32_t>(origin.row),

@@ -328,6 +328,8 @@ TEST(Bounds, Alignment) {
       edited(kLoop, {{"x f32[4, 8]", "x f32[4, 16]"}, {"memory", "memory\niadd r2, r0, 4"}});
   EXPECT_EQ(verdict(wide), "passes");
   EXPECT_THAT(verdict(wide, {{"r0, 4", "r0, 2"}}), breaks("out of bounds", "misaligned"));
+  EXPECT_THAT(verdict(kLoop, {{"store sum[r1, :]", "store sum[r1, r2+0:3]"}}),
+              breaks("out of bounds", "misaligned"));
 }
 
 TEST(Limits, ALoopOfBillionsIsBeyondTheChecker) {
