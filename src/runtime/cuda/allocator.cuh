@@ -51,7 +51,7 @@ class Allocator {
         queues.slot_offsets[holder_entry_ % kQueueEntries] = offset_;
       }
       allocated_.set(stream, allocated_[stream].plus(count));
-      ptx::as_one([&] { queues.allocated.publish(allocated_[stream]); });
+      queues.allocated.publish(allocated_[stream]);
     }
   }
 

@@ -59,7 +59,7 @@ class ComputeStream {
     sync();
     if (uop.send != 0) {
       tokens_ = tokens_.plus(1);
-      if (warp() == 0) ptx::as_one([&] { queues_.tokens.publish(tokens_); });
+      if (warp() == 0) queues_.tokens.publish(tokens_);
     }
     tracer_.finish({.pc = pc, .step = step, .entries = entry_ - first_entry}, thread() == kThreads - 1);
     return 1;

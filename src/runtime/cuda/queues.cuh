@@ -23,7 +23,7 @@ struct Tally {
   __device__ Tally plus(uint32_t more) const { return {count + more, rises + 1}; }
 };
 
-/// A count that one thread raises and any warp can wait on. The mbarrier is only a doorbell, which parks
+/// A count that one warp raises and any warp can wait on. The mbarrier is only a doorbell, which parks
 /// a waiter where it takes no issue slots. Unlike an mbarrier alone, the count may run any distance ahead.
 class EventCount {
  public:
@@ -32,11 +32,15 @@ class EventCount {
     bell_.init(1);
   }
 
-  /// Takes each tally in turn. Releases to whoever sees it in get() or poll().
-  __device__ void publish(Tally tally) {
-    ptx::store_release_shared(tally_, {tally.count, tally.rises});
-    bell_.arrive();
-    bell_.test(tally.rises - 1);  // someone must see each phase complete before the next arrival
+  /// For a whole warp, with each tally in turn. Releases to whoever sees it in get() or poll().
+  __device__ __forceinline__ void publish(Tally tally) {
+    ptx::as_one([&] {
+      ptx::store_release_shared(tally_, {tally.count, tally.rises});
+      bell_.arrive();
+    });
+    // Someone must see each phase complete before the next arrival, and there may be no waiter.
+    while (!ptx::all(bell_.test(tally.rises - 1))) {
+    }
   }
 
   __device__ uint32_t get() const { return ptx::load_acquire_shared(tally_).x; }

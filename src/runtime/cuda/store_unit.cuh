@@ -61,7 +61,7 @@ class StoreUnit : MemoryUnit<kStreams, kTraced, NoFarewell> {
     }
 
     stores_ = stores_.plus(1);
-    ptx::as_one([&] { queues_.stores.publish(stores_); });
+    queues_.stores.publish(stores_);
     if (fields().signal == kNone) return;
     const DeviceWord counter = this->counter_of(core_.dependencies[fields().signal]);
     ptx::as_one([&] { counter.fetch_add(1, cuda::memory_order_release); });
