@@ -12,6 +12,7 @@
 
 #include "isa/text.h"
 #include "job.h"
+#include "llm/architecture.h"
 #include "llm/inspect.h"
 #include "runtime/cpu_count.h"
 
@@ -65,11 +66,13 @@ std::unique_ptr<Job> generate(const ModelHandle& handle, const std::vector<int32
 }
 
 std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options, uint32_t batch,
-                                  uint32_t context) {
+                                  std::vector<uint32_t> contexts) {
+  llm::require_batch(batch);
+  contexts.resize(batch, contexts.at(0));
   return Job::start([=](Job& job) {
     LLMOptions hooked = options;
     hooked.interrupted = [&] { return job.cancelled(); };
-    return llm::bench_decode(folder, hooked, batch, context);
+    return llm::bench_decode(folder, hooked, contexts);
   });
 }
 

@@ -27,6 +27,7 @@ Fit::Fit(Step& step, const Event& event, uint32_t node, std::span<const Piece> i
     : uop(event.uop->is_memory() ? kNoFields : event.uop->compute),
       first(event.first),
       last(event.last),
+      select(event.select),
       tables(step.tables),
       row(inputs[0].row),
       col(inputs[0].col),

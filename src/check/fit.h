@@ -26,7 +26,7 @@ class Fit {
   Fit(Step& step, const Event& event, uint32_t node, std::span<const Piece> inputs);
 
   const ComputeFields& uop;
-  const Term first, last;  // the µop's registers of those names
+  const Term first, last, select;  // the µop's registers of those names
   Tables& tables;
   uint32_t row, col;  // the corner of the result, which is that of input 0 unless the rule sets it
 

@@ -66,16 +66,21 @@ void matvec_tiles(Taker& t) {
 
 enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions };
 
-void attention(Fit& f) {
-  const uint32_t head = f.uop.depth, span = std::max(f.whole("span"), 1U), window = f.whole("window");
+/// Returns the column of k and v for the µop's query heads.
+uint32_t attention_heads(Fit& f) {
+  const uint32_t head = f.uop.depth;
   f.field("head", head, f.whole("head"));
   f.field("scale", f.uop.scalar, 1 / std::sqrt(static_cast<float>(head)));
   f.starts_on(head);
-  f.needs(kQ, f.row, f.col);
-
   const uint32_t group_cols = std::max(f.shape(kQ).cols / f.shape(kK).cols, 1U) * head;
-  const uint32_t kv_col = f.col / group_cols * head;
   f.expect(f.col % group_cols + f.uop.cols <= group_cols, "its query heads do not share a KV head");
+  return f.col / group_cols * head;
+}
+
+void attention(Fit& f) {
+  const uint32_t span = std::max(f.whole("span"), 1U), window = f.whole("window");
+  const uint32_t kv_col = attention_heads(f);
+  f.needs(kQ, f.row, f.col);
 
   // The rows of a span up to this one are fresh, and the positions before those are cached.
   const uint32_t earlier = f.row % span, fresh = window == 0 ? earlier + 1 : std::min(earlier + 1, window);
@@ -89,6 +94,37 @@ void attention(Fit& f) {
   f.expect(f.tables.range_of(last).least >= 0, "no precondition keeps `last` from being negative");
   f.needs(kCache, 0, 2 * kv_col);
   f.needs(kPages, f.row / span, 0);
+}
+
+void attention_part(Fit& f) {
+  constexpr uint32_t kSpans = kPages + 1, kOwners = kPages + 2;
+  const uint32_t kv_col = attention_heads(f), queries = f.shape(kQ).rows, part = f.has(kPages).row;
+  f.field("rows", f.uop.rows, queries);
+  f.needs(kQ, 0, f.col);
+  f.needs(kK, 0, kv_col);
+  f.needs(kV, 0, kv_col);
+  f.needs(kCache, 0, 2 * kv_col);
+  f.needs(kPages, part, 0);
+
+  f.field("fresh", f.uop.block, part < queries ? 1U : 0U);
+  f.field("last", f.last, f.element(kSpans, part, 0));
+  f.field("first", f.first, f.element(kSpans, part, 1));
+  f.field("row", f.select, f.element(kOwners, part, 0));
+  const Range owners = f.tables.range_of(f.select);
+  f.expect(owners.least >= 0 && owners.most < queries, "no precondition keeps `row` among the queries");
+  f.row = part;
+  f.col = f.col / f.uop.depth * part_cols(f.uop.depth);
+}
+
+void merge(Fit& f) {
+  const uint32_t head = f.uop.depth;
+  f.field("head", head, f.whole("head"));
+  f.field("rows", f.uop.rows, f.shape(0).rows);
+  f.starts_on(part_cols(head));
+  f.needs(0, 0, f.col);
+  f.needs(1, 0, 0);
+  f.row = f.uop.block;
+  f.col = f.col / part_cols(head) * head;
 }
 
 void attention_tiles(Taker& t) {
@@ -122,6 +158,8 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {Opcode::kRope, rope},
     {Opcode::kMatvec, matvec, matvec_tiles},
     {Opcode::kAttention, attention, attention_tiles},
+    {Opcode::kAttentionPart, attention_part, attention_tiles},
+    {Opcode::kMerge, merge},
     {Opcode::kSample, sample, sample_tiles},
 });
 

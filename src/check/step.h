@@ -65,6 +65,7 @@ struct Event {
   // From unroll().
   uint32_t plane = 0, row = 0, col = 0;
   Term first, last;      // the registers of those names; of a load.tiles, `last` is how often it repeats
+  Term select;           // likewise
   uint32_t entries = 0;  // that a load puts in its queue
 
   // From balance_queues().

@@ -110,6 +110,7 @@ class Unroller {
     if (!uop.is_memory()) {
       event.first = term(uop.compute.first);
       event.last = term(uop.compute.last);
+      event.select = term(uop.compute.select);
       return;
     }
     locate(event);

@@ -10,12 +10,13 @@
 namespace headrace::compiler {
 namespace {
 
-/// Above this, polling the data costs more than the counter and the fence that it saves.
+/// For a reader of more than this, polling the data costs more than the counter and the fence that it saves.
 constexpr uint32_t kMaxHandoffBytes = 32 * 1024;
 
 struct Traffic {
   uint32_t stores = 0;  // to the node's home
   bool loaded = false, tiled = false;
+  uint64_t largest_load = 0;  // in elements
 };
 
 struct Binding {
@@ -31,7 +32,11 @@ class Binder {
   void run(std::vector<Task>& tasks) {
     PerNode<Traffic> traffic(graph_);
     for (const Task& task : tasks) {
-      for (const MemoryUop& load : task.operands) traffic[load.data].loaded = true;
+      for (const MemoryUop& load : task.operands) {
+        Traffic& own = traffic[load.data];
+        own.loaded = true;
+        own.largest_load = std::max(own.largest_load, uint64_t{load.uop.memory.rows} * load.uop.memory.cols);
+      }
       for (const MemoryUop& load : task.body) {
         if (load.uop.is_memory()) traffic[load.data].loaded = traffic[load.data].tiled = true;
       }
@@ -63,7 +68,7 @@ class Binder {
     }
 
     const bool handoff =
-        !traffic.tiled && dtype != DType::kI32 && uint64_t{rows} * cols * bytes_of(dtype) <= kMaxHandoffBytes;
+        !traffic.tiled && dtype != DType::kI32 && traffic.largest_load * bytes_of(dtype) <= kMaxHandoffBytes;
     Binding& last = stacks_[{node.name, dtype, rows, cols, handoff ? 0 : traffic.stores}];
     if (last.tensor == kNone || last.plane + 1 == kNone) {
       require(program_.tensors.size() < kNone, "the program needs over {} tensors", kNone);

@@ -7,8 +7,8 @@
 namespace headrace::compiler {
 
 /// Gives every stored result a plane of a tensor, and orders its readers after its writers: by an in-data
-/// handoff if it is small, and otherwise by a counter. A plane is written once a step, so no write has to
-/// wait for a read. Like results share a tensor in the graph's order, which lets layers become a loop.
+/// handoff if each reads little, and otherwise by a counter. A plane is written once a step, so no write has
+/// to wait for a read. Like results share a tensor in the graph's order, which lets layers become a loop.
 /// Declares the tensors and dependencies in `program`, and writes their ids into the tasks' µops.
 void bind(const Graph& graph, std::vector<Task>& tasks, Program& program);
 

@@ -48,7 +48,8 @@ HEADRACE_PORTABLE int32_t run_control(Opcode opcode, const ControlFields& fields
       registers.set(fields.dst, count);
       return count < operand ? fields.jump + 1 : 1;
     }
-    case Opcode::kContinueIf: return holds(registers.get(fields.src), fields.compare, operand) ? fields.jump : 1;
+    case Opcode::kContinueIf:
+      return holds(registers.get(fields.src), fields.compare, operand) ? fields.jump : 1;
     default: {
       registers.set(fields.dst, arithmetic(opcode, registers.get(fields.src), operand));
       return 1;

@@ -50,7 +50,7 @@ constexpr std::array kComputeFields{
     FIELD(compute, a, kPlace),         FIELD(compute, b, kPlace),      FIELD(compute, c, kPlace),
     FIELD(compute, rows, kNumber),     FIELD(compute, cols, kNumber),
     FIELD(compute, depth, kNumber),    FIELD(compute, block, kNumber),
-    FIELD(compute, first, kRegister),  FIELD(compute, last, kRegister),
+    FIELD(compute, first, kRegister),  FIELD(compute, last, kRegister),   FIELD(compute, select, kRegister),
     FIELD(compute, scalar, kFloat),    FIELD(compute, streamed, kFlag),
 };
 

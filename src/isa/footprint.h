@@ -24,7 +24,12 @@ constexpr uint32_t kAttentionMaxHeads = 8;
 constexpr uint32_t kAttentionMaxFresh = 16;
 
 /// One page of one KV head: each row is a position's key and then its value.
-HEADRACE_PORTABLE constexpr TileShape attention_tile(uint32_t head) { return {kTileBytes / (4 * head), 2 * head}; }
+HEADRACE_PORTABLE constexpr TileShape attention_tile(uint32_t head) {
+  return {kTileBytes / (4 * head), 2 * head};
+}
+
+/// A head's result from a part of its keys: its output, the log of its sum of exp(score), and three zeros.
+HEADRACE_PORTABLE constexpr uint32_t part_cols(uint32_t head) { return head + 4; }
 
 /// From each warp for each head: an output, its largest score and its sum of weights, and padding.
 HEADRACE_PORTABLE uint32_t attention_scratch_bytes(uint32_t heads, uint32_t head) {

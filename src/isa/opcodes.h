@@ -36,6 +36,8 @@
   X(kRope,         "rope",          kCompute, "out x:a positions:b frequencies:c rows cols head:depth")  \
   X(kMatvec,       "matvec",        kCompute, "out x:a scratch rows cols k:depth block streamed")        \
   X(kAttention,    "attention",     kCompute, "out q:a k:b v:c scratch fresh:rows cols head:depth scale:scalar first last") \
+  X(kAttentionPart, "attention_part", kCompute, "out q:a k:b v:c scratch rows cols head:depth fresh:block scale:scalar first last row:select") \
+  X(kMerge,        "merge",         kCompute, "out parts:a owners:b rows cols head:depth row:block")     \
   X(kSample,       "sample",        kCompute, "out settings:a position:b scratch cols passes:last")      \
                                                                                                          \
   /* Runs the µops up to its `end` with dst = 0, 1, ... while dst < operand. */                          \

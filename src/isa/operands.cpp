@@ -119,6 +119,27 @@ void attention(Signature& s, const ComputeFields& f) {
   s.scratch(attention_scratch_bytes(f.cols / f.depth, f.depth));
 }
 
+void attention_part(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMaxRows);
+  s.size(f.depth, 128, 64);
+  s.size(f.cols, kAttentionMaxHeads * f.depth, f.depth);
+  require(f.block <= 1, "`fresh` is {}, but must be 0 or 1", f.block);
+  s.writes(f.out, kF32, 1, f.cols / f.depth * part_cols(f.depth));
+  s.reads(f.a, kBf16, f.rows, f.cols);
+  s.reads(f.b, kBf16, f.rows, f.depth);
+  s.reads(f.c, kBf16, f.rows, f.depth);
+  s.scratch(attention_scratch_bytes(f.cols / f.depth, f.depth));
+}
+
+void merge(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMaxRows);
+  s.size(f.depth, 128, 64);
+  s.size(f.cols, kMaxCols, f.depth);
+  s.writes(f.out, kBf16, 1, f.cols);
+  s.reads(f.a, kF32, f.rows, f.cols / f.depth * part_cols(f.depth));
+  s.reads(f.b, kI32, f.rows, 1);
+}
+
 void sample(Signature& s, const ComputeFields& f) {
   s.size(f.cols, kMaxCols);
   s.writes(f.out, kI32, 1, 1);
@@ -139,6 +160,8 @@ std::vector<Operand> compute_operands(const Uop& uop) {
     case Opcode::kRope: rope(s, f); break;
     case Opcode::kMatvec: matvec(s, f); break;
     case Opcode::kAttention: attention(s, f); break;
+    case Opcode::kAttentionPart: attention_part(s, f); break;
+    case Opcode::kMerge: merge(s, f); break;
     case Opcode::kSample: sample(s, f); break;
     default: ensure(false, "every compute opcode has a signature");
   }
@@ -158,7 +181,7 @@ std::vector<Operand> operands_of(const Uop& uop) {
 }
 
 bool takes_tiles(const Uop& uop) {
-  if (uop.opcode == Opcode::kAttention) return uop.compute.last != 0;
+  if (uop.opcode == Opcode::kAttention || uop.opcode == Opcode::kAttentionPart) return uop.compute.last != 0;
   return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample;
 }
 

@@ -65,9 +65,8 @@ struct ComputeFields {
   Place out{}, a{}, b{}, c{}, scratch{};
   uint32_t rows = 0, cols = 0, depth = 0, block = 0;
   float scalar = 0;
-  uint8_t first = 0, last = 0;  // registers
+  uint8_t first = 0, last = 0, select = 0;  // registers
   uint8_t streamed = 0;
-  uint8_t unused = 0;
 };
 
 enum class Compare : uint8_t { kEq, kNe, kLt, kLe, kGt, kGe };

@@ -1,6 +1,7 @@
 #include "llm/architecture.h"
 
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
 #include "ops/matvec/op.h"
+#include "ops/merge/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 #include "ops/sample/op.h"
@@ -35,6 +37,13 @@ class Transformer {
         {.dtype = kI32, .rows = sequences, .cols = ceil_div(capacity.context, page_rows(config))});
     frequencies_ = graph_.input(tensors::kFrequencies, frequencies_layout(config));
     cache_ = graph_.tensor(tensors::kCache, cache_layout(config, capacity.pages));
+  }
+
+  void split_attention(uint32_t parts) {
+    parts_ = {
+        graph_.input(tensors::kPartPages, {.dtype = kI32, .rows = parts, .cols = graph_[pages_].shape.cols}),
+        graph_.input(tensors::kSpans, {.dtype = kI32, .copies = kRingSteps, .rows = parts, .cols = 2}),
+        graph_.input(tensors::kOwners, {.dtype = kI32, .rows = parts})};
   }
 
   /// From the tokens to the residual stream after the last layer.
@@ -68,11 +77,18 @@ class Transformer {
     const Value k = rotated("k", layer, x);
     const Value v = graph_.named("v", linear("v", layer, x, kBf16));
     const ops::KvCache cache{graph_.plane(cache_, layer), pages_, positions_, slots_};
-    const ops::AttentionOptions options{
-        .head = config_.head, .window = config_.windows[layer], .span = span_};
-    const Value attended = graph_.named("attended", ops::attention(graph_, q, k, v, cache, options));
+    const Value attended = graph_.named("attended", attend(q, k, v, cache, config_.windows[layer]));
     ops::append(graph_, k, v, cache, config_.head);
     return linear("o", layer, attended, kF32);
+  }
+
+  Value attend(Value q, Value k, Value v, const ops::KvCache& cache, uint32_t window) {
+    const uint32_t head = config_.head;
+    if (!parts_ || window != 0)
+      return ops::attention(graph_, q, k, v, cache, {.head = head, .window = window, .span = span_});
+    const Value parts =
+        graph_.named("attended_parts", ops::attention_part(graph_, q, k, v, cache, *parts_, head));
+    return ops::merge(graph_, parts, parts_->owners, rows_, head);
   }
 
   Value mlp(Value x, uint32_t layer) {
@@ -112,6 +128,7 @@ class Transformer {
   std::map<std::string, TensorId> declared_;
   Value tokens_{}, positions_{}, slots_{}, pages_{}, frequencies_{};
   TensorId cache_{};
+  std::optional<ops::KvParts> parts_;
 };
 
 }  // namespace
@@ -122,9 +139,10 @@ void require_batch(uint32_t batch) {
   require(batch >= 1 && batch <= kMaxBatch, "batch is {}, but it must be from 1 to {}", batch, kMaxBatch);
 }
 
-Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch) {
+Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts) {
   require_batch(batch);
   Transformer transformer(config, capacity, batch, 1);
+  if (parts != 0) transformer.split_attention(parts);
   transformer.head(transformer.body());
   return std::move(transformer).finish();
 }

@@ -25,8 +25,11 @@ constexpr const char* kTokens = "tokens";            // a ring of i32 [rows, 1],
 constexpr const char* kPositions = "positions";
 constexpr const char* kSlots = "slots";
 constexpr const char* kSampled = "sampled";
-constexpr const char* kSettings = "settings";  // an ops::SampleSettings for each row
-constexpr const char* kLogits = "logits";      // f32 [rows, vocab]
+constexpr const char* kSettings = "settings";     // an ops::SampleSettings for each row
+constexpr const char* kLogits = "logits";         // f32 [rows, vocab]
+constexpr const char* kPartPages = "part_pages";  // an ops::KvParts, with the next two; the spans are a ring
+constexpr const char* kSpans = "spans";
+constexpr const char* kOwners = "owners";
 }  // namespace tensors
 
 Layout frequencies_layout(const Config& config);
@@ -35,7 +38,8 @@ Layout frequencies_layout(const Config& config);
 void require_batch(uint32_t batch);
 
 /// One token of each of `batch` sequences. The tokens drawn are the next step's input.
-Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch);
+/// If `parts` is not zero, layers without a window attend in that many parts.
+Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts = 0);
 
 /// kPrefillRows consecutive tokens of one sequence. Its only effect is on the cache.
 Graph prefill_graph(const Config& config, const Capacity& capacity);

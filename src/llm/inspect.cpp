@@ -25,17 +25,20 @@ uint64_t weight_bytes(const Config& config) {
   return bytes;
 }
 
-/// The mean over the steps at positions [first, first + kBenchSteps).
-uint64_t bytes_per_step(const Config& config, uint32_t batch, uint32_t first) {
+/// The mean over kBenchSteps steps, with the sequences at first of these lengths.
+uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) {
+  const auto batch = static_cast<uint32_t>(firsts.size());
   uint64_t cached_rows = 0;
-  for (uint32_t position = first; position < first + kBenchSteps; ++position) {
-    for (const uint32_t window : config.windows)
-      cached_rows += window > 0 ? std::min(position, window - 1) : position;
+  for (const uint32_t first : firsts) {
+    for (uint32_t position = first; position < first + kBenchSteps; ++position) {
+      for (const uint32_t window : config.windows)
+        cached_rows += window > 0 ? std::min(position, window - 1) : position;
+    }
   }
   // A table that serves only as the embedding is read one row for each sequence.
   const uint64_t unread_rows = config.tied ? 0 : config.vocab - std::min(batch, config.vocab);
   return weight_bytes(config) - unread_rows * config.hidden * bytes_of(DType::kBf16) +
-         batch * cached_rows * kv_row_bytes(config) / kBenchSteps;
+         cached_rows * kv_row_bytes(config) / kBenchSteps;
 }
 
 }  // namespace
@@ -48,15 +51,20 @@ Program compile_decode(const Config& config, const Machine& machine, uint32_t ba
   return compile(decode_graph(config, capacity, batch), machine, options);
 }
 
-DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options, uint32_t batch,
-                         uint32_t context) {
+DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
+                         std::span<const uint32_t> contexts) {
   using Clock = std::chrono::steady_clock;
+  const auto batch = static_cast<uint32_t>(contexts.size());
   require_batch(batch);
-  require(context <= INT32_MAX, "context is {}, but the limit is {}", context, INT32_MAX);
-  const uint32_t first = context - std::min(context, kBenchSteps / 2);
+  std::vector<uint32_t> firsts;
+  for (const uint32_t context : contexts) {
+    require(context <= INT32_MAX, "context is {}, but the limit is {}", context, INT32_MAX);
+    firsts.push_back(context - std::min(context, kBenchSteps / 2));
+  }
   const OpenedDevice opened = open_device(options.device, options.threads);
   Device& device = *opened.device;
-  Model model(device, folder, options, {.sequences = batch, .length = first + kBenchSteps});
+  Model model(device, folder, options,
+              {.sequences = batch, .length = std::ranges::max(firsts) + kBenchSteps});
   const Config& config = model.config();
   Decode decode(model, batch);
 
@@ -67,15 +75,15 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
   std::vector<Decode::Row> rows;
   for (uint32_t i = 0; i < batch; ++i) {
     Sequence& sequence = sequences.emplace_back(model.pages());
-    sequence.reserve(first);
-    while (sequence.length() < first) sequence.append(0);
+    sequence.reserve(firsts[i]);
+    while (sequence.length() < firsts[i]) sequence.append(0);
     rows.push_back({&sequence, static_cast<int32_t>(mix(i) % config.vocab),
                     choose_sampling(model.generation_config(), {.seed = i})});
   }
 
   const Clock::time_point warm = Clock::now() + kWarmUp;
   decode.run(rows, kBenchSteps, [&](std::span<const int32_t>) { return Clock::now() < warm; });
-  for (Sequence& sequence : sequences) sequence.truncate(first);
+  for (uint32_t i = 0; i < batch; ++i) sequences[i].truncate(firsts[i]);
 
   const Clock::time_point start = Clock::now();
   decode.run(rows, kBenchSteps, [](std::span<const int32_t>) { return true; });
@@ -83,7 +91,7 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
 
   const uint64_t allocated_bytes = device.allocated_bytes();
   return {.ms_per_step = elapsed.count() / kBenchSteps,
-          .bytes_per_step = bytes_per_step(config, batch, first),
+          .bytes_per_step = bytes_per_step(config, firsts),
           .read_ceiling_gb_s = device.measure_read_ceiling() * 1e-9,
           .allocated_bytes = allocated_bytes,
           .weight_bytes = weight_bytes(config),

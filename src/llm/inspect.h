@@ -29,10 +29,11 @@ struct DecodeBench {
 
 constexpr uint32_t kBenchSteps = 128;
 
-/// Times kBenchSteps consecutive steps of `batch` sequences by the host's clock, sampling and token
-/// delivery included. They are centred on position `context`, or start at 0 if that is too near.
-DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options, uint32_t batch,
-                         uint32_t context);
+/// Times kBenchSteps consecutive steps by the host's clock, sampling and token delivery included. There is a
+/// sequence for each of `contexts`, whose steps are centred on that position, or start at 0 if it is too
+/// near.
+DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
+                         std::span<const uint32_t> contexts);
 
 /// Feeds `tokens` to the model: the first `prefilled` as a prompt, and each other through a decode step.
 /// Returns those steps' logits, [tokens.size() - prefilled, vocab].

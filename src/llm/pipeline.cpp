@@ -35,9 +35,11 @@ Pipeline::Pipeline(Model& model, const Graph& graph, bool traced)
       device.load(program_, buffers_, {.trace_events = traced ? trace::events_per_unit(program_) : 0});
 }
 
-void Pipeline::run(const Job& job) {
+bool Pipeline::run(const Job& job) {
   try {
-    if (!advance(job)) executable_->cancel();
+    if (advance(job)) return true;
+    executable_->cancel();
+    return false;
   } catch (...) {
     executable_->cancel();
     throw;
@@ -78,11 +80,11 @@ void Pipeline::write(const char* name, std::span<const std::byte> data) {
   write_rows(name, buffers_.at(name)->layout().first_row(executable_->launched(), 0), data);
 }
 
-void Pipeline::write_pages(uint32_t row, const Sequence& sequence) {
-  std::vector<int32_t> pages(buffers_.at(tensors::kPages)->layout().cols, PagePool::kSparePage);
+void Pipeline::write_pages(const char* name, uint32_t row, const Sequence& sequence) {
+  std::vector<int32_t> pages(buffers_.at(name)->layout().cols, PagePool::kSparePage);
   ensure(sequence.pages().size() <= pages.size(), "a sequence fits the context");
   std::ranges::copy(sequence.pages(), pages.begin());
-  write_rows(tensors::kPages, row, std::as_bytes(std::span(pages)));
+  write_rows(name, row, std::as_bytes(std::span(pages)));
 }
 
 void Pipeline::read(const char* name, std::span<std::byte> data) {

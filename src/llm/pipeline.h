@@ -29,14 +29,14 @@ class Pipeline {
   /// Compiles and loads the graph, with buffers of its own for the tensors that the model lacks.
   Pipeline(Model& model, const Graph& graph, bool traced = false);
 
-  /// However it ends, nothing is left running.
-  void run(const Job& job);
+  /// Says whether every step was collected and asked for more. However it ends, nothing is left running.
+  bool run(const Job& job);
 
   /// Writes a tensor from the next launch's first step on.
   void write(const char* name, std::span<const std::byte> data);
   void write(const char* name, std::span<const int32_t> data) { write(name, std::as_bytes(data)); }
-  /// Writes one row of the page table.
-  void write_pages(uint32_t row, const Sequence& sequence);
+  /// Writes one row of a page table.
+  void write_pages(const char* name, uint32_t row, const Sequence& sequence);
 
   /// Reads a tensor as the step that is being collected left it.
   void read(const char* name, std::span<std::byte> data);

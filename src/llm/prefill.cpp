@@ -16,7 +16,7 @@ void Prefill::run(Sequence& sequence, std::span<const int32_t> tokens) {
   const uint32_t start = sequence.length();
   const auto length = static_cast<uint32_t>(tokens.size());
   sequence.reserve(start + length);
-  pipeline_.write_pages(0, sequence);
+  pipeline_.write_pages(tensors::kPages, 0, sequence);
 
   // The last step is filled up with dead rows. They come after the live ones, which so never see them.
   const auto prepare = [&](uint32_t first, uint32_t count) {

@@ -8,14 +8,7 @@ namespace headrace {
 
 /// One µop on one unit. Control µops leave no event. Times are nanoseconds on a clock that all cores
 /// share and that wraps, so only their differences mean anything.
-///
-/// | Unit    | issue       | ready                        | finish                           | stalled         |
-/// |---------|-------------|------------------------------|----------------------------------|-----------------|
-/// | control | fetched     | dispatched                   | its last entry is allocated      |                 |
-/// | load    | taken       | its dependencies are met     | its last copy has been started,  | for slots       |
-/// |         |             |                              | or its handoff is all there      |                 |
-/// | store   | taken       | its result is there          | written and signalled            |                 |
-/// | compute | fetched     | its operands have landed     | all its threads are done         | for tiles       |
+/// docs/tracing.md says what the times mean for each kind of unit.
 struct alignas(8) TraceEvent {
   uint32_t step = 0;
   uint32_t pc = 0;

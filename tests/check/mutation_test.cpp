@@ -19,6 +19,7 @@
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
 #include "ops/matvec/op.h"
+#include "ops/merge/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 #include "ops/sample/op.h"
@@ -34,6 +35,7 @@ constexpr uint32_t kSteps = 3, kCopies = 4, kHead = 64, kPagesEach = 3, kVocab =
 
 struct Size {
   uint32_t cores, streams, layers, sequences, span, window, hidden;
+  bool in_parts = false;  // each sequence in two
 };
 
 /// The sequences have different lengths, and cross the end of a page during the steps.
@@ -54,6 +56,26 @@ ops::KvCache make_tables(Case& c, const Size& size) {
   return cache;
 }
 
+/// Cuts each sequence in two, inside its first page.
+ops::KvParts make_parts(Case& c, const ops::KvCache& cache, uint32_t sequences) {
+  constexpr int32_t kCut = 50;
+  std::vector<int32_t> pages, owners;
+  for (uint32_t part = 0; part < 2 * sequences; ++part) {
+    owners.push_back(static_cast<int32_t>(part % sequences));
+    for (uint32_t i = 0; i < kPagesEach; ++i)
+      pages.push_back(bits_as<int32_t>(c.data(cache.pages)[part % sequences * kPagesEach + i]));
+  }
+  const ops::KvParts parts{c.integers(2 * sequences, pages),
+                           c.integers(2 * sequences, std::vector<int32_t>(size_t{4} * sequences), kCopies),
+                           c.integers(2 * sequences, owners)};
+  for (uint32_t i = 0; i < kCopies * sequences; ++i) {
+    float* const own = &c.data(parts.spans)[size_t{2} * (i / sequences * 2 * sequences + i % sequences)];
+    own[0] = c.data(cache.positions)[i];
+    own[1] = own[size_t{2} * sequences] = bits_as<float>(kCut);
+  }
+  return parts;
+}
+
 /// A language model that has every operator, and feeds its tokens back.
 Case make_model(const Size& size) {
   constexpr uint32_t kWidth = 64;
@@ -71,6 +93,7 @@ Case make_model(const Size& size) {
   std::iota(ids.begin(), ids.end(), 5);
   const Value tokens = c.integers(rows, ids, kCopies), frequencies = c.random(kF32, 1, kHead / 2);
   ops::KvCache cache = make_tables(c, size);
+  const ops::KvParts parts = size.in_parts ? make_parts(c, cache, size.sequences) : ops::KvParts{};
   Value x = g.named("embedded", ops::gather(g, c.random(kBf16, kVocab, kWidth), tokens));
   for (uint32_t layer = 0; layer < size.layers; ++layer) {
     const auto project = [&](const char* name, Value from, uint32_t cols, DType type) {
@@ -81,7 +104,9 @@ Case make_model(const Size& size) {
     const Value k = ops::rope(g, project("k", normed, kHead, kF32), cache.positions, frequencies, kBf16);
     const Value v = project("v", normed, kHead, kBf16);
     cache.data = plane("cache", layer, size.sequences * kPagesEach * attention_tile(kHead).rows, 2 * kHead);
-    const Value attended = ops::attention(g, q, k, v, cache, {kHead, size.window, size.span});
+    const Value attended = size.in_parts ? ops::merge(g, ops::attention_part(g, q, k, v, cache, parts, kHead),
+                                                      parts.owners, rows, kHead)
+                                         : ops::attention(g, q, k, v, cache, {kHead, size.window, size.span});
     ops::append(g, k, v, cache, kHead);
     x = ops::add(g, x, project("o", attended, kWidth, kF32), kBf16);
     const Value gate = project("gate", x, size.hidden, kF32), up = project("up", x, size.hidden, kF32);
@@ -171,7 +196,8 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
                                                       {3, 1, 3, 1, 1, 70, 64},
                                                       {5, 1, 1, 1, 3, 2, 128},
                                                       {3, 2, 1, 3, 1, 0, 1600},
-                                                      {4, 1, 2, 2, 4, 0, 1200}}) {
+                                                      {4, 1, 2, 2, 4, 0, 1200},
+                                                      {5, 1, 2, 2, 1, 0, 64, true}}) {
     ASSERT_EQ(subjects.emplace_back(size).expected().failure, "");
   }
 

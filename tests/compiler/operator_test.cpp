@@ -1,5 +1,6 @@
 // Each operator's lowering and handlers against its reference, with the execution units together and apart.
 #include <fmt/format.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <cmath>
@@ -11,6 +12,7 @@
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
 #include "ops/matvec/op.h"
+#include "ops/merge/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 #include "support/devices.h"
@@ -102,7 +104,8 @@ TEST_P(Operators, Matvec) {
 struct AttentionSize {
   uint32_t kv_heads, group;
   ops::AttentionOptions options;
-  std::vector<int32_t> starts;  // of each sequence's rows
+  std::vector<int32_t> starts;         // of each sequence's rows
+  std::vector<int32_t> owners, spans;  // if the attention is in parts
 };
 
 /// Pages are shuffled, and every position that the step may not see holds NaN.
@@ -135,10 +138,37 @@ Case attention_case(const AttentionSize& size) {
   const ops::KvCache cache{data, c.integers(sequences, pages), c.integers(rows, positions),
                            c.integers(rows, slots)};
   const Value k = c.random(kBf16, rows, cols / 2), v = c.random(kBf16, rows, cols / 2);
-  c.output(
-      ops::attention(c.graph, c.random(kBf16, rows, size.group * cols / 2, 2), k, v, cache, size.options));
+  const Value q = c.random(kBf16, rows, size.group * cols / 2, 2);
+  if (size.owners.empty()) {
+    c.output(ops::attention(c.graph, q, k, v, cache, size.options));
+  } else {
+    std::vector<int32_t> part_pages;
+    for (const int32_t owner : size.owners)
+      std::copy_n(&pages[size_t{own_pages} * owner], own_pages, std::back_inserter(part_pages));
+    const auto count = static_cast<uint32_t>(size.owners.size());
+    const ops::KvParts parts{c.integers(count, part_pages), c.integers(count, size.spans),
+                             c.integers(count, size.owners)};
+    c.output(ops::merge(c.graph, ops::attention_part(c.graph, q, k, v, cache, parts, head), parts.owners,
+                        rows, head));
+  }
   ops::append(c.graph, k, v, cache, head);
   return c;
+}
+
+TEST_P(Operators, AttentionInPartsIsAttention) {
+  // Spans that start inside a page, that are empty, and whose owners come in any order.
+  const std::vector<AttentionSize> sizes{
+      {2, 4, {.head = 64}, {300}, {0, 0, 0, 0}, {64, 0, 70, 64, 70, 70, 300, 70}},
+      {1, 11, {.head = 128}, {0, 100, 33}, {0, 1, 2, 1, 0, 1}, {0, 0, 0, 0, 33, 0, 100, 45, 0, 0, 45, 0}},
+  };
+  for (const AttentionSize& size : sizes) {
+    const Case split = attention_case(size);
+    expect_match(split, kBf16Tolerance);
+
+    const Case whole = attention_case({size.kv_heads, size.group, size.options, size.starts});
+    const auto result = [](const Case& c) { return c.evaluated().at(c.graph.tensors().back().name); };
+    EXPECT_THAT(result(split), testing::Pointwise(testing::FloatNear(0x1p-6F), result(whole)));
+  }
 }
 
 TEST_P(Operators, AttentionAndAppend) {

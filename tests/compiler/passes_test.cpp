@@ -50,10 +50,12 @@ TEST(Fuse, LeavesOnlyWhatEveryCoreNeedsInGlobalMemory) {
   EXPECT_THAT(tensors_in(program, Role::kScratch), testing::IsEmpty());
 }
 
-TEST(Fuse, GivesALargeOperandACounter) {
+TEST(Bind, GivesACounterOnlyWhereOneReaderTakesMuch) {
   const Program program = compile(mlp_stack(3, 16), Machine::hopper());
-  EXPECT_THAT(tensors_in(program, Role::kScratch), testing::ElementsAre("rms_norm", "mid", "residual"));
-  EXPECT_EQ(program.dependencies.size(), 3);
+  EXPECT_THAT(tensors_in(program, Role::kScratch), testing::ElementsAre("rms_norm", "mid"));
+  EXPECT_EQ(program.dependencies.size(), 2);
+  // It is as large as `rms_norm`, but is read a row or a few columns at a time.
+  EXPECT_THAT(tensors_in(program, Role::kHandoff), testing::ElementsAre("residual"));
 }
 
 TEST(Fuse, NamesAnOperatorThatCannotFit) {

@@ -219,7 +219,7 @@ TEST_P(Handlers, AttentionMatchesWithNanInTheMaskedRows) {
                                .scalar = 0.125F,
                                .first = 1,
                                .last = 2};
-    ASSERT_TRUE(context.run(attention(fields, context)));
+    ASSERT_TRUE(context.run(attention(Opcode::kAttention, fields, context)));
 
     for (uint32_t start = 0; start < q.cols; start += head) {
       const std::vector<double> exact = exact_attention(&q.data[start], seen, head);
@@ -243,7 +243,7 @@ TEST_P(Handlers, AttentionPassesOnANanInAKeyThatItSees) {
                              .depth = 64,
                              .scalar = 1};
   *context.at(fields.out).row<uint16_t>(0) = 0;
-  ASSERT_TRUE(context.run(attention(fields, context)));
+  ASSERT_TRUE(context.run(attention(Opcode::kAttention, fields, context)));
   EXPECT_TRUE(std::isnan(context.get(fields.out, 0, 0)));
 }
 

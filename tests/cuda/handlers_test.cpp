@@ -14,6 +14,7 @@
 #include "ops/attention/cpu.h"
 #include "ops/elementwise/cpu.h"
 #include "ops/matvec/cpu.h"
+#include "ops/merge/cpu.h"
 #include "ops/rms_norm/cpu.h"
 #include "ops/rope/cpu.h"
 #include "ops/sample/cpu.h"
@@ -190,8 +191,49 @@ TEST_P(LoneHandlers, AttentionOverPagesAndFreshKeys) {
                                .first = 1,
                                .last = 2};
     expect_agreement({Opcode::kAttention, fields}, context, context.queued_tiles(),
-                     [&] { EXPECT_TRUE(context.run(cpu::attention(fields, context))); });
+                     [&] { EXPECT_TRUE(context.run(cpu::attention(Opcode::kAttention, fields, context))); });
   }
+}
+
+TEST_P(LoneHandlers, AttentionPartOfOneOfSeveralQueries) {
+  for (const uint32_t fresh : {0, 1}) {
+    LoneContext context;
+    context.registers = {0, 0, static_cast<int32_t>(1 - fresh),
+                         2};  // one key, whose weight bf16 holds exactly
+    if (fresh == 0) context.queue_tile(kBf16, random(32, 256), 0, 0, attention_tile(128));
+    const ComputeFields fields{.out = context.place(kF32, 1, 3 * part_cols(128)),
+                               .a = context.put(kBf16, random(4, 3 * 128)),
+                               .b = context.put(kBf16, random(4, 128)),
+                               .c = context.put(kBf16, random(4, 128)),
+                               .scratch = context.scratch(attention_scratch_bytes(3, 128)),
+                               .rows = 4,
+                               .cols = 3 * 128,
+                               .depth = 128,
+                               .block = fresh,
+                               .scalar = 0.125F,
+                               .first = 1,
+                               .last = 2,
+                               .select = 3};
+    expect_agreement({Opcode::kAttentionPart, fields}, context, context.queued_tiles(), [&] {
+      EXPECT_TRUE(context.run(cpu::attention(Opcode::kAttentionPart, fields, context)));
+    });
+  }
+}
+
+TEST_P(LoneHandlers, MergeLeavesOutOtherOwners) {
+  constexpr uint32_t kParts = 11, kHeads = 5;
+  Values parts = random(kParts, kHeads * part_cols(64));
+  std::fill_n(&parts(0, 0), parts.cols, NAN);
+  LoneContext context;
+  const ComputeFields fields{.out = context.place(kBf16, 1, kHeads * 64),
+                             .a = context.put(kF32, parts),
+                             .b = context.place(kI32, kParts, 1),
+                             .rows = kParts,
+                             .cols = kHeads * 64,
+                             .depth = 64,
+                             .block = 1};
+  for (uint32_t part = 0; part < kParts; ++part) *context.at(fields.b).row<uint32_t>(part) = part % 3;
+  expect_agreement({Opcode::kMerge, fields}, context, 0, [&] { cpu::merge(fields, context); });
 }
 
 TEST_P(LoneHandlers, SampleUnderEachFilter) {

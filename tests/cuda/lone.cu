@@ -3,6 +3,7 @@
 #include "ops/attention/gpu.cuh"
 #include "ops/elementwise/gpu.cuh"
 #include "ops/matvec/gpu.cuh"
+#include "ops/merge/gpu.cuh"
 #include "ops/rms_norm/gpu.cuh"
 #include "ops/rope/gpu.cuh"
 #include "ops/sample/gpu.cuh"
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) run(const __grid_constant__
 template <uint32_t kWarps>
 cudaError_t launch_on(const LoneLaunch& launch, cudaStream_t stream) {
   const auto kernel = run<kWarps, ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler,
-                          ops::RopeHandler, ops::AttentionHandler, ops::SampleHandler>;
+                          ops::RopeHandler, ops::AttentionHandler, ops::MergeHandler, ops::SampleHandler>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(launch.bytes));
   kernel<<<1, kWarps * kWarpSize, launch.bytes, stream>>>(launch);
   return cudaGetLastError();

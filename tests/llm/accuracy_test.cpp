@@ -49,9 +49,10 @@ class Accuracy : public DeviceTest {
     return gate_share_of(name, TestCheckpoint(config_of(name), tensors));
   }
 
-  void expect_rows_to_pass(Model& model, const Reference& reference, uint32_t batch) {
+  void expect_rows_to_pass(Model& model, const Reference& reference, uint32_t batch,
+                           const SplitRule& rule = {}) {
     Prefill prefill(model);
-    Decode decode(model, batch);
+    Decode decode(model, batch, rule);
     std::deque<Sequence> sequences;
     for (uint32_t i = 0; i < batch; ++i) {
       prefill.run(sequences.emplace_back(model.pages()), std::span(reference.tokens).first(i * 31 % 67));
@@ -114,6 +115,14 @@ TEST_P(Accuracy, EachRowOfABatchPassesAtItsOwnPosition) {
     expect_rows_to_pass(model, reference_of("qwen2_mixed"), batch);
   }
   EXPECT_THAT([&] { Decode(model, 17); }, is_refused("batch is 17", "16"));
+}
+
+TEST_P(Accuracy, AttentionInParts) {
+  for (const std::string name : {"qwen2_mixed", "qwen3", "qwen2_large_biases"}) {
+    SCOPED_TRACE(name);
+    Model model(device(), TestCheckpoint(config_of(name)).path(), {.max_context = 72}, {.sequences = 3});
+    for (const uint32_t batch : {1, 3}) expect_rows_to_pass(model, reference_of(name), batch, {.parts = 7});
+  }
 }
 
 TEST_P(Accuracy, TheHighestPagesOfAPoolBeyond32Bits) {

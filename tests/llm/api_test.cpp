@@ -64,14 +64,15 @@ TEST(Inspect, BenchCountsTheBytesThatAStepMustRead) {
   for (const auto& [name, tensor] : hashed_weights(config_of("qwen2_mixed")))
     weights += 2 * tensor.values.size();
 
-  const DecodeBench bench = bench_decode(checkpoint.path(), kOnCpu, 2, 100);
+  const DecodeBench bench = bench_decode(checkpoint.path(), kOnCpu, std::array{100U, 100U});
   // Positions 36 to 163 have 99.5 keys before them on average, and the two windowed layers see 19.
   const uint64_t cached = (199 + 2 * 2 * 19) * 256;
   EXPECT_EQ(bench.bytes_per_step, weights - (67 - 2) * 128 * 2 + cached);
   EXPECT_EQ(bench.weight_bytes, weights);
   EXPECT_GT(bench.allocated_bytes, bench.weight_bytes + bench.kv_bytes);
   EXPECT_GT(bench.ms_per_step, 0);
-  EXPECT_THAT([&] { bench_decode(checkpoint.path(), kOnCpu, 1, 2048); }, is_refused("2112", "2048"));
+  EXPECT_THAT([&] { bench_decode(checkpoint.path(), kOnCpu, std::array{2048U}); },
+              is_refused("2112", "2048"));
 }
 
 }  // namespace

@@ -58,6 +58,19 @@ def test_bench_counts_the_bytes_that_a_step_must_read(model, device, batch, cont
     assert bench["bytes_per_step"] == pytest.approx(2 * (weights + keys_and_values), rel=0.005)
 
 
+def test_bench_takes_a_length_for_each_row(model, device):
+    def bench(*flags):
+        return json.loads(headrace("bench", "decode", model, "--json", "--device", device, *flags).stdout)
+
+    uneven, even = bench("--context", "64,160,70"), bench("--context", "98", "--batch", "3")
+    assert (uneven["batch"], uneven["context"], even["context"]) == (3, [64, 160, 70], 98)
+    assert uneven["bytes_per_step"] == even["bytes_per_step"]
+    assert "2 lengths, but --batch is 3" in refusal(
+        "bench", "decode", model, "--context", "1,2", "--batch", "3"
+    )
+    assert "not ''" in refusal("bench", "decode", model, "--context", "1,")
+
+
 def test_bench_prints_a_table_by_default(model):
     assert "ms at batch 1, context 128" in headrace("bench", "decode", model).stdout
 

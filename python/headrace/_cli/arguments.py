@@ -73,12 +73,6 @@ def add_random_weights(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_batch(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--batch", type=integer(1), default=1, metavar="B", help="sequences in a step (default: 1)"
-    )
-
-
 def add_generation(parser: argparse.ArgumentParser) -> None:
     """The flags of both `run` and `chat`."""
     add = parser.add_argument_group("prompt").add_argument

@@ -4,7 +4,7 @@ import argparse
 import json
 import warnings
 
-from headrace import _core, _job
+from headrace import InputError, _core, _job
 from headrace._cli import arguments, trace
 from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
@@ -27,21 +27,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
     decode.set_defaults(command=_decode)
     arguments.add_model(decode)
     arguments.add_random_weights(decode)
-    arguments.add_batch(decode)
     add = decode.add_argument
     add(
-        "--context",
+        "--batch",
         type=arguments.integer(1),
-        default=128,
-        metavar="N",
-        help="at the middle step (default: 128)",
+        metavar="B",
+        help="sequences in a step (default: one for each context)",
+    )
+    add(
+        "--context",
+        type=_lengths,
+        default=[128],
+        metavar="N[,N...]",
+        help="at the middle step, of every sequence or of each (default: 128)",
     )
     add("--json", action="store_true", help="print one JSON object")
     trace.add_flag(decode, "the last step")
     arguments.add_device(decode)
 
 
+def _lengths(text: str) -> list[int]:
+    return [arguments.integer(1)(length) for length in text.split(",")]
+
+
 def _decode(options: argparse.Namespace) -> None:
+    given = options.context
+    batch = options.batch or len(given)
+    if len(given) not in (1, batch):
+        raise InputError(f"--context has {len(given)} lengths, but --batch is {batch}")
     say_progress(f"loading and timing {options.model}")
     with trace.saver(options.trace) as save_trace:
         source = Source(options.model)
@@ -49,7 +62,7 @@ def _decode(options: argparse.Namespace) -> None:
             source.fetch_weights()
         engine = llm_options(options.device, options.threads, None, None, options.random_weights)
         engine.trace = options.trace is not None
-        bench = _job.finish(_core.bench_decode(source.folder, engine, options.batch, options.context))
+        bench = _job.finish(_core.bench_decode(source.folder, engine, batch, given))
         save_trace(bench.trace)
     info = bench.info
     for notice in info.notices:
@@ -57,12 +70,12 @@ def _decode(options: argparse.Namespace) -> None:
     say_device(info.device, info.device_name, info.passed_over)
     if options.json:
         figures = {name: getattr(bench, name) for name in _FIGURES}
-        setting = {"device": info.device, "device_name": info.device_name, "batch": options.batch}
-        print(json.dumps(figures | setting | {"context": options.context}))
+        setting = {"device": info.device, "device_name": info.device_name, "batch": batch}
+        print(json.dumps(figures | setting | {"context": given if len(given) > 1 else given[0]}))
         return
     read_gb_s = bench.bytes_per_step / bench.ms_per_step / 1e6
-    print(f"step       {bench.ms_per_step:.3f} ms at batch {options.batch}, context {options.context}")
-    print(f"rate       {1000 * options.batch / bench.ms_per_step:.1f} tokens/s")
+    print(f"step       {bench.ms_per_step:.3f} ms at batch {batch}, context {','.join(map(str, given))}")
+    print(f"rate       {1000 * batch / bench.ms_per_step:.1f} tokens/s")
     print(f"read       {bench.bytes_per_step / 1e6:.1f} MB a step, {read_gb_s:.1f} GB/s")
     share = read_gb_s / bench.read_ceiling_gb_s
     print(f"ceiling    {bench.read_ceiling_gb_s:.1f} GB/s, of which that is {share:.1%}")

@@ -21,7 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="cores (default: 132 on a GPU, this machine's on the CPU)",
     )
-    arguments.add_batch(parser)
+    parser.add_argument(
+        "--batch", type=arguments.integer(1), default=1, metavar="B", help="sequences in a step (default: 1)"
+    )
     add("--no-check", action="store_true", help="write the program without proving it right")
     add("-o", "--output", type=Path, metavar="FILE", required=True, help="where the program goes")
 

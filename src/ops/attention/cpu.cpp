@@ -92,11 +92,13 @@ namespace headrace::cpu {
 
 HWY_EXPORT(absorb_scores);
 
-Task attention(const ComputeFields& fields, Context& context) {
+Task attention(Opcode opcode, const ComputeFields& fields, Context& context) {
+  const bool is_part = opcode == Opcode::kAttentionPart;
+  const uint32_t row = std::min<uint32_t>(context.reg(fields.select), fields.rows - 1);
   const uint32_t head_cols = fields.depth;
   auto& state = *new (context.workspace()) RunningSoftmax(fields.cols / head_cols, head_cols);
   const WideRows queries{state.queries[0], RunningSoftmax::kMaxCols, state.heads, head_cols};
-  widen({context.at(fields.a).data, size_t{head_cols} * 2, DType::kBf16}, queries);
+  widen({context.at(fields.a).from(row, 0).data, size_t{head_cols} * 2, DType::kBf16}, queries);
 
   const auto attend = [&](const Matrix& keys, const Matrix& values, uint32_t count,
                           const std::byte* upcoming) {
@@ -119,12 +121,15 @@ Task attention(const ComputeFields& fields, Context& context) {
     const auto end = static_cast<uint32_t>(std::min<int64_t>(last - start, shape.rows));
     attend(tile.from(begin, 0), tile.from(begin, head_cols), end - begin, context.upcoming_tile());
   }
-  attend(context.at(fields.b), context.at(fields.c), fields.rows, nullptr);
+  if (const uint32_t fresh = is_part ? fields.block : fields.rows; fresh != 0)
+    attend(context.at(fields.b).from(row, 0), context.at(fields.c).from(row, 0), fresh, nullptr);
 
+  const Matrix out = context.at(fields.out);
   for (uint32_t head = 0; head < state.heads; ++head) {
-    auto* out = context.at(fields.out).from(0, head * head_cols).row<uint16_t>(0);
-    for (uint32_t col = 0; col < head_cols; ++col) {
-      out[col] = to_bf16(state.sums[head][col] / state.total[head]);
+    if (is_part) {
+      state.write_part(head, out.row<float>(0) + head * part_cols(head_cols));
+    } else {
+      state.write(head, out.row<uint16_t>(0) + head * head_cols);
     }
   }
 }

@@ -4,6 +4,7 @@
 
 namespace headrace::cpu {
 
-Task attention(const ComputeFields& fields, Context& context);
+/// Runs `attention` and `attention_part`.
+Task attention(Opcode opcode, const ComputeFields& fields, Context& context);
 
 }  // namespace headrace::cpu

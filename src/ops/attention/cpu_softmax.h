@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -16,6 +17,17 @@ struct alignas(64) RunningSoftmax {
   RunningSoftmax(uint32_t head_count, uint32_t cols) : heads(head_count), head_cols(cols) {
     for (uint32_t head = 0; head < heads; ++head) std::fill_n(sums[head], cols, 0.0F);
     std::fill_n(largest, heads, -std::numeric_limits<float>::infinity());
+  }
+
+  void write(uint32_t head, uint16_t* out) const {
+    for (uint32_t col = 0; col < head_cols; ++col) out[col] = to_bf16(sums[head][col] / total[head]);
+  }
+
+  void write_part(uint32_t head, float* out) const {
+    std::fill_n(out, part_cols(head_cols), 0.0F);
+    out[head_cols] = largest[head] + std::log(total[head]);
+    if (total[head] == 0) return;
+    for (uint32_t col = 0; col < head_cols; ++col) out[col] = sums[head][col] / total[head];
   }
 
   float queries[kAttentionMaxHeads][kMaxCols];

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cfloat>
+
 #include "isa/address.h"
 #include "isa/gpu_handler.cuh"
 
@@ -14,13 +16,12 @@ class WarpAttention {
   static constexpr uint32_t kBlockKeys = 16;
   static constexpr uint32_t kResultFloats = kHead + 4;  // a head's output, largest score and sum of weights
 
-  __device__ __forceinline__ WarpAttention(const View& q, uint32_t heads, float scale, uint32_t lane)
+  __device__ __forceinline__ WarpAttention(const Row& q, uint32_t heads, float scale, uint32_t lane)
       : lane_(lane), scale_(scale * 1.44269504F) {
-    const Row row = q.row(0);
     const uint32_t head = min(lane_ % 8, heads - 1);
 #pragma unroll
     for (uint32_t i = 0; i < kSteps / 2; ++i) {
-      q_[i] = ptx::load_fragments(row.granule(head * kHead / 8 + 4 * i + lane_ / 8));
+      q_[i] = ptx::load_fragments(q.granule(head * kHead / 8 + 4 * i + lane_ / 8));
     }
   }
 
@@ -102,27 +103,32 @@ class WarpAttention {
 
 /// Blocks of 16 positions go round the warps, the fresh keys last, and the warps' results are then merged.
 struct AttentionHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kAttention; }
+  __device__ static constexpr bool handles(Opcode opcode) {
+    return opcode == Opcode::kAttention || opcode == Opcode::kAttentionPart;
+  }
 
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+  __device__ __forceinline__ static void run(Context& context, Opcode opcode, const ComputeFields& uop) {
     if (uop.depth == 64) {
-      attend<64>(context, uop);
+      attend<64>(context, uop, opcode == Opcode::kAttentionPart);
     } else {
-      attend<128>(context, uop);
+      attend<128>(context, uop, opcode == Opcode::kAttentionPart);
     }
   }
 
  private:
   template <uint32_t kHead, class Context>
-  __device__ __forceinline__ static void attend(Context& context, const ComputeFields& uop) {
+  __device__ __forceinline__ static void attend(Context& context, const ComputeFields& uop, bool is_part) {
     using Warp = WarpAttention<kHead>;
     constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / Warp::kBlockKeys;
     const uint32_t heads = uop.cols / kHead;
     const int32_t first = max(context.reg(uop.first), 0), last = max(context.reg(uop.last), 0);
     const PageRange pages = pages_of(first, last, kPageRows);
 
-    Warp warp(context.view(uop.a), heads, uop.scalar, context.lane());
+    const uint32_t query = min(static_cast<uint32_t>(context.reg(uop.select)), uop.rows - 1);
+    const auto fresh = static_cast<int32_t>(is_part ? uop.block : uop.rows);
+
+    Warp warp(context.view(uop.a).row(query), heads, uop.scalar, context.lane());
 #pragma unroll 1
     for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
       const Tile tile = context.next_tile();
@@ -136,27 +142,26 @@ struct AttentionHandler {
       }
       context.release_tile();
     }
-    if (context.warp() == ceil_div<uint32_t>(last, Warp::kBlockKeys) % Context::kWarps) {
-      const auto fresh = static_cast<int32_t>(uop.rows);
-      warp.add(context.view(uop.b).row(warp.key_row(0, fresh)),
-               context.view(uop.c).row(warp.value_row(0, fresh)), 0, fresh);
+    if (fresh != 0 && context.warp() == ceil_div<uint32_t>(last, Warp::kBlockKeys) % Context::kWarps) {
+      warp.add(context.view(uop.b).row(query + warp.key_row(0, fresh)),
+               context.view(uop.c).row(query + warp.value_row(0, fresh)), 0, fresh);
     }
 
     auto* const results = context.view(uop.scratch).template as<float>();
     warp.write(results + context.warp() * heads * Warp::kResultFloats, heads);
     context.sync();
-    merge<kHead>(context, results, heads, context.view(uop.out));
+    merge<kHead>(context, results, heads, context.view(uop.out), is_part);
   }
 
   template <uint32_t kHead, class Context>
   __device__ __forceinline__ static void merge(Context& context, const float* results, uint32_t heads,
-                                               const View& out) {
+                                               const View& out, bool is_part) {
     constexpr uint32_t kResultFloats = WarpAttention<kHead>::kResultFloats;
 #pragma unroll 1
     for (uint32_t col = 2 * context.thread(); col < heads * kHead; col += 2 * Context::kThreads) {
       float2 scales[Context::kWarps],
           parts[Context::kWarps];  // scales: the largest score and the sum of weights
-      float largest = -INFINITY;
+      float largest = -FLT_MAX;    // finite, so that a part with no keys has weights of zero
 #pragma unroll
       for (uint32_t warp = 0; warp < Context::kWarps; ++warp) {
         const float* result = results + (warp * heads + col / kHead) * kResultFloats;
@@ -172,7 +177,15 @@ struct AttentionHandler {
         total += weight * scales[warp].y;
         sum = {sum.x + weight * parts[warp].x, sum.y + weight * parts[warp].y};
       }
-      out.as<uint32_t>()[col / 2] = ptx::pack(__fdividef(sum.x, total), __fdividef(sum.y, total));
+      const float scale = total == 0 ? 0 : __fdividef(1, total);
+      if (!is_part) {
+        out.as<uint32_t>()[col / 2] = ptx::pack(sum.x * scale, sum.y * scale);
+        continue;
+      }
+      float* const head = out.as<float>() + col / kHead * part_cols(kHead);
+      *reinterpret_cast<float2*>(head + col % kHead) = {sum.x * scale, sum.y * scale};
+      if (col % kHead == 0)
+        *reinterpret_cast<float4*>(head + kHead) = {(largest + __log2f(total)) * 0.693147181F};
     }
   }
 };

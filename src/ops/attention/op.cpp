@@ -1,13 +1,10 @@
 #include "ops/attention/op.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
-#include <vector>
 
 #include "graph/expect.h"
 #include "graph/op.h"
-#include "isa/footprint.h"
+#include "ops/attention/reference.h"
 
 namespace headrace::ops {
 namespace {
@@ -27,7 +24,7 @@ class Attention final : public Op {
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
     for (uint32_t row = 0; row < result.rows; ++row) {
       for (uint32_t col = 0; col < result.cols; col += head_) {
-        attend(&inputs[kQ](row, col), visible(inputs, row, col / head_ / group_), &result(row, col));
+        visible(inputs, row, col / head_ / group_).attend(&inputs[kQ](row, col), &result(row, col));
       }
     }
   }
@@ -45,48 +42,17 @@ class Attention final : public Op {
  private:
   static constexpr size_t kQ = 0, kK = 1, kV = 2, kCache = 3, kPages = 4, kPositions = 5;
 
-  struct Entry {
-    const float *key, *value;
-  };
-
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_)); }
-
-  std::vector<Entry> visible(std::span<const Matrix> inputs, uint32_t row, uint32_t kv_head) const {
-    const uint32_t page_rows = attention_tile(head_).rows;
+  SeenKeys visible(std::span<const Matrix> inputs, uint32_t row, uint32_t kv_head) const {
     const int64_t position = inputs[kPositions].integer(row);
-    std::vector<Entry> entries;
+    SeenKeys seen(head_, kv_head);
     for (int64_t back = 0; back <= position && (window_ == 0 || back < window_); ++back) {
       if (back <= row % span_) {
-        const auto fresh = static_cast<uint32_t>(row - back);
-        entries.push_back({&inputs[kK](fresh, kv_head * head_), &inputs[kV](fresh, kv_head * head_)});
-        continue;
+        seen.add_fresh(inputs[kK], inputs[kV], static_cast<uint32_t>(row - back));
+      } else {
+        seen.add_cached(inputs[kCache], inputs[kPages], row / span_, static_cast<uint32_t>(position - back));
       }
-      const auto cached = static_cast<uint32_t>(position - back);
-      require(cached / page_rows < inputs[kPages].cols, "attention: position {} has no page", cached);
-      const int32_t page = inputs[kPages].integer(row / span_, cached / page_rows);
-      require(static_cast<uint32_t>(page) < inputs[kCache].rows / page_rows, "attention: there is no page {}",
-              page);
-      const float* key = &inputs[kCache](page * page_rows + cached % page_rows, 2 * kv_head * head_);
-      entries.push_back({key, key + head_});
     }
-    return entries;
-  }
-
-  void attend(const float* query, const std::vector<Entry>& entries, float* out) const {
-    std::vector<float> weights;
-    weights.reserve(entries.size());
-    float largest = -INFINITY, total = 0;
-    for (const Entry& entry : entries) {
-      weights.push_back(std::inner_product(query, query + head_, entry.key, 0.0F) * scale());
-      largest = std::max(largest, weights.back());
-    }
-    for (float& weight : weights) {
-      weight = std::exp(weight - largest);
-      total += weight;
-    }
-    for (size_t i = 0; i < entries.size(); ++i) {
-      for (uint32_t d = 0; d < head_; ++d) out[d] += weights[i] / total * entries[i].value[d];
-    }
+    return seen;
   }
 
   void lower_group(Lowering& lowering, uint32_t row, uint32_t kv_head, Place out) const {
@@ -120,7 +86,7 @@ class Attention final : public Op {
                         .rows = fresh,
                         .cols = heads * head_,
                         .depth = head_,
-                        .scalar = scale(),
+                        .scalar = attention_scale(head_),
                         .first = first,
                         .last = kLast});
     }
@@ -169,17 +135,6 @@ class Append final : public Op {
   uint32_t head_;
 };
 
-/// Checks k, v and the cache against each other, and returns the shape of k.
-Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value cache, uint32_t head) {
-  require(head == 64 || head == 128, "{}: the head size is {}; expected 64 or 128", op, head);
-  const Shape shape{DType::kBf16, graph[k].shape.rows, round_up(graph[k].shape.cols, head)};
-  expect_shape(op, graph[k], shape);
-  expect_shape(op, graph[v], shape);
-  expect_shape(op, graph[cache],
-               {DType::kBf16, round_up(graph[cache].shape.rows, attention_tile(head).rows), 2 * shape.cols});
-  return shape;
-}
-
 /// Each row's earlier positions have pages, and none of them is written in this step.
 void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& options) {
   const uint32_t page_rows = attention_tile(options.head).rows;
@@ -205,6 +160,16 @@ void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& 
 }
 
 }  // namespace
+
+Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value cache, uint32_t head) {
+  require(head == 64 || head == 128, "{}: the head size is {}; expected 64 or 128", op, head);
+  const Shape shape{DType::kBf16, graph[k].shape.rows, round_up(graph[k].shape.cols, head)};
+  expect_shape(op, graph[k], shape);
+  expect_shape(op, graph[v], shape);
+  expect_shape(op, graph[cache],
+               {DType::kBf16, round_up(graph[cache].shape.rows, attention_tile(head).rows), 2 * shape.cols});
+  return shape;
+}
 
 Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
                 const AttentionOptions& options) {

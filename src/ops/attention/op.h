@@ -4,9 +4,14 @@
 //     pages_of(first, last); what those pages hold outside the range must not affect the result; and
 //   - the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which this step computed.
 // Scores are q . k * scale. They, the softmax and the sums are float32.
+//
+// The µop attention_part is the same for row r(row) of q [rows, cols]. If `fresh` is 1, that row of k and v
+// [rows, head] is its one fresh key. out is f32, with part_cols(head) columns a head. If there is no key, the
+// output is zero and the log-sum is minus infinity. ops/merge joins the parts.
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "graph/graph.h"
 
@@ -33,6 +38,21 @@ struct AttentionOptions {
 /// [rows, kv_heads * head], scaled by 1 / sqrt(head). It reads only positions from before this step.
 Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
                 const AttentionOptions& options);
+
+/// Tables that cut the sequences of a step into parts, and can do so anew in every step.
+struct KvParts {
+  Value pages;   // i32 [parts, most pages of a sequence]: the pages of each part's sequence
+  Value spans;   // i32 [parts, 2]: the end of each part's cached positions, and then their start
+  Value owners;  // i32 [parts, 1]: each part's row of q
+};
+
+/// A row of the result for each part. The first parts, as many as q has rows, also see their owner's row of k
+/// and v. Of `cache`, only the data and the slots are used.
+Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvParts& parts,
+                     uint32_t head);
+
+/// Checks k, v and the cache against each other, and returns the shape of k.
+Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value cache, uint32_t head);
 
 /// Writes k and v to the cache. It comes after the plane's last use in the graph. The slots must be
 /// distinct, and none may hold a position that this step attends to.

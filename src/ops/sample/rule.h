@@ -59,7 +59,8 @@ constexpr uint32_t kDeepest = kSampleBins * kSampleBins - 1;  // e^-32 of the li
 constexpr float kDepthsPerNat = (kDeepest + 1) / 32.0F;
 
 HEADRACE_PORTABLE uint32_t depth_of(float logit, float largest, float inverse_temperature) {
-  return static_cast<uint32_t>(fmaxf(0, fminf((largest - logit) * inverse_temperature * kDepthsPerNat, kDeepest)));
+  return static_cast<uint32_t>(
+      fmaxf(0, fminf((largest - logit) * inverse_temperature * kDepthsPerNat, kDeepest)));
 }
 
 /// A token's probability relative to the likeliest one's, in units of 2^-31.

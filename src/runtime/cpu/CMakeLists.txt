@@ -4,7 +4,7 @@ headrace_library(cpu
     adversarial_driver.cpp buffer.cpp compute_unit.cpp control_unit.cpp core.cpp device.cpp executable.cpp
     load_unit.cpp memory.cpp read_ceiling.cpp store_unit.cpp threaded_driver.cpp workers.cpp
     ${ops}/attention/cpu.cpp ${ops}/elementwise/cpu.cpp ${ops}/matvec/cpu.cpp ${ops}/matvec/cpu_dots.cpp
-    ${ops}/rms_norm/cpu.cpp ${ops}/rope/cpu.cpp ${ops}/sample/cpu.cpp
+    ${ops}/merge/cpu.cpp ${ops}/rms_norm/cpu.cpp ${ops}/rope/cpu.cpp ${ops}/sample/cpu.cpp
   LINKS headrace_runtime_common hwy::hwy Threads::Threads)
 
 # On x86 this leaves AVX-512, AVX2 and the baseline. The handlers keep vectors in arrays, which rules out

@@ -5,6 +5,7 @@
 #include "ops/attention/cpu.h"
 #include "ops/elementwise/cpu.h"
 #include "ops/matvec/cpu.h"
+#include "ops/merge/cpu.h"
 #include "ops/rms_norm/cpu.h"
 #include "ops/rope/cpu.h"
 #include "ops/sample/cpu.h"
@@ -58,7 +59,9 @@ class ComputeStream final : public Context {
       case Opcode::kRmsNorm: rms_norm(uop.compute, *this); break;
       case Opcode::kRope: rope(uop.compute, *this); break;
       case Opcode::kMatvec: co_await matvec(uop.compute, *this); break;
-      case Opcode::kAttention: co_await attention(uop.compute, *this); break;
+      case Opcode::kAttention:
+      case Opcode::kAttentionPart: co_await attention(uop.opcode, uop.compute, *this); break;
+      case Opcode::kMerge: merge(uop.compute, *this); break;
       case Opcode::kSample: co_await sample(uop.compute, *this); break;
       default: elementwise(uop.opcode, uop.compute, *this);
     }

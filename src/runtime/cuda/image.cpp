@@ -32,8 +32,8 @@ TensorMap encode_map(std::byte* data, const TensorDecl& tensor) {
   // Promoting requests to whole L2 lines slows a stream of such tiles by several percent.
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, data, sizes.data(), strides.data(), box.data(),
-              steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw DeviceError(
         fmt::format("CUDA refused a tensor map for `{}` (error {})", tensor.name, static_cast<int>(result)));

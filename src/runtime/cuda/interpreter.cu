@@ -4,6 +4,7 @@
 #include "ops/attention/gpu.cuh"
 #include "ops/elementwise/gpu.cuh"
 #include "ops/matvec/gpu.cuh"
+#include "ops/merge/gpu.cuh"
 #include "ops/rms_norm/gpu.cuh"
 #include "ops/rope/gpu.cuh"
 #include "ops/sample/gpu.cuh"
@@ -15,7 +16,7 @@ template <uint32_t kStreams, bool kTraced>
 const void* kernel() {
   return reinterpret_cast<const void*>(
       &interpret<kStreams, kTraced, ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler,
-                 ops::RopeHandler, ops::AttentionHandler, ops::SampleHandler>);
+                 ops::RopeHandler, ops::AttentionHandler, ops::MergeHandler, ops::SampleHandler>);
 }
 
 }  // namespace

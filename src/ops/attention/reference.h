@@ -1,0 +1,63 @@
+// Attention as its definition has it, for the evaluator.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "graph/matrix.h"
+#include "isa/footprint.h"
+#include "isa/require.h"
+
+namespace headrace::ops {
+
+inline float attention_scale(uint32_t head) { return 1 / std::sqrt(static_cast<float>(head)); }
+
+/// The keys and values of one KV head that a query sees.
+class SeenKeys {
+ public:
+  SeenKeys(uint32_t head, uint32_t kv_head) : head_(head), kv_head_(kv_head) {}
+
+  void add_fresh(const Matrix& k, const Matrix& v, uint32_t row) {
+    entries_.push_back({&k(row, kv_head_ * head_), &v(row, kv_head_ * head_)});
+  }
+
+  void add_cached(const Matrix& cache, const Matrix& pages, uint32_t pages_row, uint32_t position) {
+    const uint32_t page_rows = attention_tile(head_).rows;
+    require(position / page_rows < pages.cols, "attention: position {} has no page", position);
+    const int32_t page = pages.integer(pages_row, position / page_rows);
+    require(static_cast<uint32_t>(page) < cache.rows / page_rows, "attention: there is no page {}", page);
+    const float* key = &cache(page * page_rows + position % page_rows, 2 * kv_head_ * head_);
+    entries_.push_back({key, key + head_});
+  }
+
+  /// Adds the weighted values to `out`, and returns the log of the sum of exp(score).
+  float attend(const float* query, float* out) const {
+    std::vector<float> weights;
+    weights.reserve(entries_.size());
+    float largest = -INFINITY, total = 0;
+    for (const Entry& entry : entries_) {
+      weights.push_back(std::inner_product(query, query + head_, entry.key, 0.0F) * attention_scale(head_));
+      largest = std::max(largest, weights.back());
+    }
+    for (float& weight : weights) {
+      weight = std::exp(weight - largest);
+      total += weight;
+    }
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      for (uint32_t d = 0; d < head_; ++d) out[d] += weights[i] / total * entries_[i].value[d];
+    }
+    return largest + std::log(total);
+  }
+
+ private:
+  struct Entry {
+    const float *key, *value;
+  };
+
+  uint32_t head_, kv_head_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace headrace::ops
