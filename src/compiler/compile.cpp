@@ -1,12 +1,15 @@
 // The passes, in order.
 #include "compiler/compile.h"
 
+#include <utility>
+
 #include "check/check.h"
 #include "compiler/bind.h"
 #include "compiler/encode.h"
 #include "compiler/flows.h"
 #include "compiler/fuse.h"
 #include "compiler/hoist.h"
+#include "compiler/prune.h"
 #include "compiler/tile.h"
 #include "graph/declare.h"
 #include "isa/require.h"
@@ -28,7 +31,9 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   std::vector<compiler::Task> tasks = compiler::tile(graph, homes, machine);
   compiler::hoist(graph, homes, machine, tasks);
   compiler::bind(graph, tasks, program);
-  compiler::encode(tasks, compiler::assign_flows(tasks, program), machine, program);
+  std::vector<compiler::TaskCode> codes = compiler::assign_flows(tasks, program);
+  compiler::prune(tasks, codes);
+  compiler::encode(tasks, std::move(codes), machine, program);
   declare_meaning(graph, program);
 
   if (const auto finding = options.check ? check_program(program) : std::nullopt) {

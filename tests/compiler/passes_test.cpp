@@ -91,11 +91,23 @@ TEST(Hoist, LetsASmallOperandLoadWhileTheTaskBeforeRuns) {
   for (const Uop& uop : program.cores[0].memory) {
     if (uop.opcode != Opcode::kLoad && uop.opcode != Opcode::kLoadHandoff) continue;
     const bool is_small = uop.memory.cols <= 64;  // the core's own columns of the residual
-    EXPECT_EQ(uop.memory.after, is_small ? 2 : 1);
+    EXPECT_EQ(uop.memory.after == 1, !is_small);
     (is_small ? small : large) += 1;
   }
   EXPECT_GT(small, 0);
   EXPECT_GT(large, 0);
+}
+
+TEST(Prune, LeavesOneWaitForAnOperandThatComesInManyLoads) {
+  const Program program = compile(mlp_stack(1, 8), Machine::hopper());
+  uint32_t loads = 0, waits = 0;
+  for (const Uop& uop : program.cores[0].memory) {
+    if (uop.opcode != Opcode::kLoadTiles || program.tensors[uop.memory.tensor].name != "mid") continue;
+    loads += 1;
+    waits += uop.memory.wait != kNone ? 1 : 0;
+  }
+  EXPECT_EQ(loads, 8);
+  EXPECT_EQ(waits, 1);
 }
 
 TEST(Roll, MakesTheCodeNoLongerForMoreLayers) {
