@@ -105,7 +105,7 @@ class ComputeStream {
   Tracer<kTraced> tracer_;
   WarpRegisters registers_;
   uint32_t thread_ = 0, entry_ = 0;
-  bool landed_ = false;  // entry_ is known to have
+  bool landed_ = false;  // whether entry_ is already known to have landed
   Tally tokens_;
 };
 

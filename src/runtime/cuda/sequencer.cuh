@@ -19,8 +19,8 @@ class WarpRegisters {
 };
 
 /// Runs the `size` µops from `first` in the core's code, for all the steps of a launch. `unit` has
-///   uint32_t issue(step, pc, uop)   for all but control µops; returns how many µops it took, from that one
-///   on void end_step(step)
+///   uint32_t issue(step, pc, uop)   for all but control µops; returns how many it took, from that one on
+///   void end_step(step)
 template <class Farewell, class Unit>
 __device__ __forceinline__ void sequence(const Core& core, uint32_t first, uint32_t size,
                                          WarpRegisters& registers, Watch<Farewell>& watch, Unit& unit) {
