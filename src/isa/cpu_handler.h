@@ -30,6 +30,18 @@ struct Matrix {
   T* row(uint32_t index) const {
     return reinterpret_cast<T*>(data + index * pitch);
   }
+
+  /// An element of the first row of a bf16 or f32 matrix.
+  float get(uint32_t col) const {
+    return dtype == DType::kBf16 ? from_bf16(row<uint16_t>(0)[col]) : row<float>(0)[col];
+  }
+  void set(uint32_t col, float value) const {
+    if (dtype == DType::kBf16) {
+      row<uint16_t>(0)[col] = to_bf16(value);
+    } else {
+      row<float>(0)[col] = value;
+    }
+  }
 };
 
 /// Room for matvec's rows of one tile's width, in float32, with a cache line between rows.

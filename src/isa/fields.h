@@ -59,6 +59,7 @@ inline constexpr std::array kSettings{
     Setting{"slot_bytes", &Program::slot_bytes},
     Setting{"arena_bytes", &Program::arena_bytes},
     Setting{"in_flight_bytes", &Program::in_flight_bytes},
+    Setting{"prefetch_bytes", &Program::prefetch_bytes},
     Setting{"streams", &Program::streams},
     Setting{"cluster", &Program::cluster},
 };

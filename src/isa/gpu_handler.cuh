@@ -101,6 +101,14 @@ struct View {
   }
 };
 
+template <class... Handlers>
+struct HandlerSet {
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
+    ((Handlers::handles(uop.opcode) && (Handlers::run(context, uop.opcode, uop.compute), true)) || ...);
+  }
+};
+
 /// Combines a value over the lanes that differ only in the bits from `kFrom` up, in a fixed order.
 template <uint32_t kFrom = 1, class T, class Combine>
 __device__ __forceinline__ T across_lanes(T value, Combine combine) {

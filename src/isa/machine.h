@@ -30,11 +30,15 @@ struct Machine {
   uint32_t cores = 1;
   uint32_t local_bytes = 0;      // per core, for slots and the arena together
   uint32_t in_flight_bytes = 0;  // per load unit: enough to fill the memory system, and no more
+  uint32_t prefetch_bytes = 0;   // per core: its share of the cache, for tiles that have no slot yet
   uint32_t streams = 1;          // 1: the execution units work together; 2: each runs its own stream
 
   /// An H100 or H200, which has 132 SMs unless it is a cut-down part.
   static Machine hopper(uint32_t sms = 132, uint32_t shared_bytes = 227 * 1024) {
-    return {.cores = sms, .local_bytes = shared_bytes - kRuntimeBytes, .in_flight_bytes = 3 * kTileBytes};
+    return {.cores = sms,
+            .local_bytes = shared_bytes - kRuntimeBytes,
+            .in_flight_bytes = 3 * kTileBytes,
+            .prefetch_bytes = 12 * kTileBytes};
   }
 
   static Machine cpu(uint32_t threads) {

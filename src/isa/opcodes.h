@@ -33,7 +33,7 @@
   X(kSwiglu,       "swiglu",        kCompute, "out gate:a up:b rows cols")                               \
   /* The remaining compute µops are defined in ops/NAME/op.h. */                                         \
   X(kRmsNorm,      "rms_norm",      kCompute, "out x:a weight:b scratch rows cols group:depth eps:scalar") \
-  X(kRope,         "rope",          kCompute, "out x:a positions:b frequencies:c rows cols head:depth")  \
+  X(kRope,         "rope",          kCompute, "out x:a positions:b frequencies:c rows cols head:depth adjacent:streamed phase:block") \
   X(kMatvec,       "matvec",        kCompute, "out x:a scratch rows cols k:depth block streamed")        \
   X(kAttention,    "attention",     kCompute, "out q:a k:b v:c scratch fresh:rows cols head:depth scale:scalar first last") \
   X(kAttentionPart, "attention_part", kCompute, "out q:a k:b v:c scratch rows cols head:depth fresh:block scale:scalar first last row:select") \

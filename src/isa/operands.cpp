@@ -93,7 +93,10 @@ void rms_norm(Signature& s, const ComputeFields& f) {
 void rope(Signature& s, const ComputeFields& f) {
   unary(s, f);
   s.size(f.depth, kMaxCols, 16);
-  s.size(f.cols, kMaxCols, f.depth);
+  const uint32_t grain = f.streamed != 0 ? 8 : f.depth;
+  s.size(f.cols, kMaxCols, grain);
+  require(f.block < f.depth && f.block % grain == 0, "`phase` is {}, but must be a multiple of {} below {}",
+          f.block, grain, f.depth);
   s.reads(f.b, kI32, f.rows, 1);
   s.reads(f.c, kF32, 1, f.depth / 2);
 }

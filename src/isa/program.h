@@ -53,6 +53,7 @@ struct Program {
   uint32_t slot_bytes = kTileBytes;
   uint32_t arena_bytes = 0;
   uint32_t in_flight_bytes = 0;  // the most that a load unit has requested for slots and not yet received
+  uint32_t prefetch_bytes = 0;   // how far ahead of its loads a core may fetch tiles into a cache
   uint32_t streams = 1;
   uint32_t cluster = 1;  // cores that are scheduled together
   std::vector<TensorDecl> tensors;

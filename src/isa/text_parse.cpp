@@ -51,8 +51,8 @@ class Parser {
   static void version(Scanner& line) {
     if (!line.accept(kTextMagic)) line.expected(fmt::format("`{} {}`", kTextMagic, kTextVersion));
     const uint32_t version = line.number();
-    require(version == kTextVersion, "this is a version {} program, and only version {} can be read", version,
-            kTextVersion);
+    require(version >= 1 && version <= kTextVersion,
+            "this is a version {} program, and only versions 1 to {} can be read", version, kTextVersion);
   }
 
   void statement(Scanner& line) {

@@ -3,29 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "isa/text_table.h"
 #include "trace/summary.h"
 
 namespace headrace::trace {
 namespace {
-
-using Row = std::vector<std::string>;
-
-/// The first column and the one numbered `text` are aligned to the left, and the others to the right.
-std::string table(const std::vector<Row>& rows, size_t text = 0) {
-  std::vector<size_t> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string result;
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - row[i].size(), ' ');
-      result += "  " + (i == 0 || i == text ? row[i] + padding : padding + row[i]);
-    }
-    result.erase(result.find_last_not_of(' ') + 1) += '\n';
-  }
-  return result;
-}
 
 std::string us(Nanos time, uint32_t divisor = 1) {
   return time == 0 ? "-" : fmt::format("{:.1f}", microseconds(time) / divisor);
@@ -50,7 +32,8 @@ std::string culprits(const OperatorSummary& op) {
 }
 
 std::string operator_table(const Summary& summary) {
-  std::vector<Row> rows{{"operator", "cores", "MB", "streaming", "starved", "computing", "waiting", "for"}};
+  std::vector<TextRow> rows{
+      {"operator", "cores", "MB", "streaming", "starved", "computing", "waiting", "for"}};
   for (const OperatorSummary& op : summary.operators) {
     const uint32_t n = op.streams;
     if (n == 0) continue;
@@ -59,36 +42,36 @@ std::string operator_table(const Summary& summary) {
                     us(op.streaming, n), us(op.starved, n), us(op.computing, n), us(op.waiting, n),
                     culprits(op)});
   }
-  return table(rows, rows[0].size() - 1);
+  return text_table(rows, {rows[0].size() - 1});
 }
 
-Row path_row(const OperatorSummary& op, Nanos step) {
+TextRow path_row(const OperatorSummary& op, Nanos step) {
   const Nanos total = std::reduce(op.path.begin(), op.path.end());
-  Row row{op.name, us(total), percent(total, step)};
+  TextRow row{op.name, us(total), percent(total, step)};
   for (const Nanos time : op.path) row.push_back(us(time));
   row.push_back(us(op.memory_idle));
   return row;
 }
 
 std::string path_table(const Summary& summary, Nanos step) {
-  std::vector<Row> rows{{"operator", "total", "share", "compute", "store", "flight", "operand", "reuse",
-                         "dispatch", "memory idle"}};
+  std::vector<TextRow> rows{{"operator", "total", "share", "compute", "store", "flight", "operand", "reuse",
+                             "dispatch", "memory idle"}};
   OperatorSummary all{.name = "all", .memory_idle = summary.memory_idle};
   for (const OperatorSummary& op : summary.operators) {
     if (op.path != decltype(op.path){}) rows.push_back(path_row(op, step));
     std::ranges::transform(all.path, op.path, all.path.begin(), std::plus());
   }
   rows.push_back(path_row(all, step));
-  return table(rows);
+  return text_table(rows);
 }
 
 std::string hop_table(const Summary& summary, Nanos step) {
-  std::vector<Row> rows{{"hop", "total", "share", "count", "mean"}};
+  std::vector<TextRow> rows{{"hop", "total", "share", "count", "mean"}};
   for (const HopSummary& hop : summary.hops) {
     rows.push_back({hop.name, us(hop.time), percent(hop.time, step), std::to_string(hop.count),
                     fmt::format("{:.2f}", microseconds(hop.time) / hop.count)});
   }
-  return table(rows);
+  return text_table(rows);
 }
 
 }  // namespace

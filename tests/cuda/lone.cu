@@ -1,12 +1,6 @@
 #include "cuda/lone.h"
 
-#include "ops/attention/gpu.cuh"
-#include "ops/elementwise/gpu.cuh"
-#include "ops/matvec/gpu.cuh"
-#include "ops/merge/gpu.cuh"
-#include "ops/rms_norm/gpu.cuh"
-#include "ops/rope/gpu.cuh"
-#include "ops/sample/gpu.cuh"
+#include "ops/gpu_handlers.cuh"
 
 namespace headrace::gpu {
 
@@ -34,7 +28,7 @@ struct LoneStream {
   __device__ void release_tile() { taken += 1; }
 };
 
-template <uint32_t kWarps, class... Handlers>
+template <uint32_t kWarps>
 __global__ void __launch_bounds__(kWarps* kWarpSize) run(const __grid_constant__ LoneLaunch launch) {
   const auto copy = [&](std::byte* to, const std::byte* from) {
     for (uint32_t i = threadIdx.x; i < launch.bytes / kGranuleBytes; i += blockDim.x)
@@ -43,16 +37,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) run(const __grid_constant__
   copy(lone_memory, launch.memory);
   __syncthreads();
   LoneStream<kWarps> stream{launch};
-  const Uop& uop = launch.uop;
-  ((Handlers::handles(uop.opcode) && (Handlers::run(stream, uop.opcode, uop.compute), true)) || ...);
+  ops::DecodeHandlers<>::run(stream, launch.uop);
   __syncthreads();
   copy(launch.memory, lone_memory);
 }
 
 template <uint32_t kWarps>
 cudaError_t launch_on(const LoneLaunch& launch, cudaStream_t stream) {
-  const auto kernel = run<kWarps, ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler,
-                          ops::RopeHandler, ops::AttentionHandler, ops::MergeHandler, ops::SampleHandler>;
+  const auto kernel = run<kWarps>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(launch.bytes));
   kernel<<<1, kWarps * kWarpSize, launch.bytes, stream>>>(launch);
   return cudaGetLastError();

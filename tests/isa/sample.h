@@ -5,11 +5,12 @@
 namespace headrace {
 
 /// A program as the printer writes it, with every opcode and every field.
-constexpr std::string_view kEverything = R"(headrace-program 1
+constexpr std::string_view kEverything = R"(headrace-program 2
 slots 4
 slot_bytes 17408
 arena_bytes 65536
 in_flight_bytes 49152
+prefetch_bytes 32768
 streams 2
 
 input layers.w bf16[16, 64, 2048] tile=8x1024
@@ -45,6 +46,7 @@ compute 1
   swiglu out=bf16@0 gate=f32@16 up=f32@48 rows=1 cols=8
   rms_norm out=f32@0 x=f32@0 weight=bf16@64 scratch=f32@128 rows=1 cols=16 group=8 eps=1e-05
   rope out=f32@0 x=f32@0 positions=i32@64 frequencies=f32@80 rows=1 cols=16 head=16
+  rope out=f32@0 x=f32@0 positions=i32@64 frequencies=f32@80 rows=1 cols=8 head=16 adjacent phase=8
   matvec out=f32@0 x=bf16@96 scratch=f32@8192 rows=1 cols=24 k=2048 block=24
   matvec out=f32@0 scratch=f32@8192 rows=1 cols=24 k=2048 block=24 streamed
   attention out=bf16@0 q=bf16@0 k=bf16@128 v=bf16@256 scratch=f32@512 fresh=1 cols=64 head=64 scale=0.125 first=r1 last=r2

@@ -60,12 +60,12 @@ TEST(Text, ShortFormsMeanTheLongOnes) {
 
 TEST(Text, RefusesOtherFilesAndVersions) {
   EXPECT_THAT([] { parse(""); }, ThrowsMessage<InputError>(
-                                     "p.uops:1: expected `headrace-program 1`, found the end of the line"));
+                                     "p.uops:1: expected `headrace-program 2`, found the end of the line"));
   EXPECT_THAT([] { parse("\x93NUMPY\x01"); },
-              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 1`, found `\\x93NUMPY\\x01`"));
-  EXPECT_THAT(
-      [] { parse("headrace-program 2\nnovelty"); },
-      ThrowsMessage<InputError>("p.uops:1: this is a version 2 program, and only version 1 can be read"));
+              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 2`, found `\\x93NUMPY\\x01`"));
+  EXPECT_THAT([] { parse("headrace-program 3\nnovelty"); },
+              ThrowsMessage<InputError>(
+                  "p.uops:1: this is a version 3 program, and only versions 1 to 2 can be read"));
 }
 
 }  // namespace

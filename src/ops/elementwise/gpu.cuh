@@ -4,6 +4,10 @@
 
 namespace headrace::ops {
 
+__device__ __forceinline__ float swiglu(float gate, float up) {
+  return __fdividef(gate, 1 + __expf(-gate)) * up;
+}
+
 struct ElementwiseHandler {
   __device__ static constexpr bool handles(Opcode opcode) {
     return opcode == Opcode::kCopy || opcode == Opcode::kAdd || opcode == Opcode::kMul ||
@@ -28,7 +32,7 @@ struct ElementwiseHandler {
   __device__ static float apply(Opcode opcode, float a, float b) {
     if (opcode == Opcode::kAdd) return a + b;
     if (opcode == Opcode::kMul) return a * b;
-    return __fdividef(a, 1 + __expf(-a)) * b;
+    return swiglu(a, b);
   }
 };
 

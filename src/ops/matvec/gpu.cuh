@@ -96,24 +96,40 @@ struct MatvecHandler {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
     auto* const sums = context.view(uop.scratch).template as<float>();
-    float* const own_sums = sums + context.warp() * uop.block * uop.rows;
-    const uint32_t plain_cols = uop.rows <= 8 ? uop.depth / kMatvecTileCols * kMatvecTileCols : 0;
-
 #pragma unroll 1
     for (uint32_t done = 0; done < uop.cols; done += uop.block) {
       const uint32_t outputs = min(uop.block, uop.cols - done);
       if (done > 0) context.sync();
-      const uint32_t tiles = ceil_div(outputs, kMatvecTileRows);
-      uint32_t col = 0;
-#pragma unroll 1
-      for (; col < plain_cols; col += kMatvecTileCols)
-        multiply_column<true>(context, uop, col, tiles, own_sums);
-#pragma unroll 1
-      for (; col < uop.depth; col += kMatvecTileCols)
-        multiply_column<false>(context, uop, col, tiles, own_sums);
+      sum_block(context, uop, outputs, sums);
       context.sync();
       add_up(context, uop, sums, done, outputs);
     }
+  }
+
+ protected:
+  template <class Context>
+  __device__ __forceinline__ static void sum_block(Context& context, const ComputeFields& uop,
+                                                   uint32_t outputs, float* sums) {
+    float* const own_sums = sums + context.warp() * uop.block * uop.rows;
+    const uint32_t plain_cols = uop.rows <= 8 ? uop.depth / kMatvecTileCols * kMatvecTileCols : 0;
+    const uint32_t tiles = ceil_div(outputs, kMatvecTileRows);
+    uint32_t col = 0;
+#pragma unroll 1
+    for (; col < plain_cols; col += kMatvecTileCols)
+      multiply_column<true>(context, uop, col, tiles, own_sums);
+#pragma unroll 1
+    for (; col < uop.depth; col += kMatvecTileCols)
+      multiply_column<false>(context, uop, col, tiles, own_sums);
+  }
+
+  template <class Context>
+  __device__ __forceinline__ static float total_of(const ComputeFields& uop, const float* sums, uint32_t row,
+                                                   uint32_t output) {
+    const float* sum = sums + (output / 8 * uop.rows + row) * 8 + output % 8;
+    float total = 0;
+#pragma unroll
+    for (uint32_t warp = 0; warp < Context::kWarps; ++warp) total += sum[warp * uop.block * uop.rows];
+    return total;
   }
 
  private:
@@ -164,13 +180,8 @@ struct MatvecHandler {
     const uint32_t row = teams.team_of(context.thread());
     if (row >= uop.rows) return;
 #pragma unroll 1
-    for (uint32_t output = teams.rank_of(context.thread()); output < outputs; output += teams.size()) {
-      const float* sum = sums + (output / 8 * uop.rows + row) * 8 + output % 8;
-      float total = 0;
-#pragma unroll
-      for (uint32_t warp = 0; warp < Context::kWarps; ++warp) total += sum[warp * uop.block * uop.rows];
-      out.set(row, first_output + output, total);
-    }
+    for (uint32_t output = teams.rank_of(context.thread()); output < outputs; output += teams.size())
+      out.set(row, first_output + output, total_of<Context>(uop, sums, row, output));
   }
 };
 

@@ -4,29 +4,87 @@
 
 namespace headrace::ops {
 
+/// A lane's elements of a row, for operands of any type: four, of which the last may lie past the row's end.
+struct AnyChunk {
+  static constexpr uint32_t kCols = 4;
+  float4 at;
+
+  __device__ AnyChunk(const View& view, uint32_t row, uint32_t col) : at(view.get4(row, col)) {}
+
+  /// Of the first `count`, which is at least one.
+  __device__ float sum_of_squares(uint32_t count) const {
+    return at.x * at.x + (count > 1 ? at.y * at.y : 0) + (count > 2 ? at.z * at.z : 0) +
+           (count > 3 ? at.w * at.w : 0);
+  }
+
+  __device__ void write_times(float scale, const AnyChunk& weight, const View& out, uint32_t row,
+                              uint32_t col) const {
+    const float4 w = weight.at;
+    out.set4(row, col, {at.x * scale * w.x, at.y * scale * w.y, at.z * scale * w.z, at.w * scale * w.w});
+  }
+};
+
+/// Likewise where all operands are bf16 in whole granules, which takes a third of the instructions.
+struct Bf16Chunk {
+  static constexpr uint32_t kCols = 8;
+  uint4 at;
+
+  __device__ Bf16Chunk(const View& view, uint32_t row, uint32_t col) : at(view.as<uint4>(row)[col / kCols]) {}
+
+  __device__ float sum_of_squares(uint32_t /*count*/) const {
+    const auto of = [](uint32_t pair) {
+      const float2 v = ptx::unpack(pair);
+      return v.x * v.x + v.y * v.y;
+    };
+    return (of(at.x) + of(at.y)) + (of(at.z) + of(at.w));
+  }
+
+  __device__ void write_times(float scale, const Bf16Chunk& weight, const View& out, uint32_t row,
+                              uint32_t col) const {
+    const auto of = [&](uint32_t pair, uint32_t weights) {
+      const float2 v = ptx::unpack(pair), w = ptx::unpack(weights);
+      return ptx::pack(v.x * scale * w.x, v.y * scale * w.y);
+    };
+    const uint4 w = weight.at;
+    out.as<uint4>(row)[col / kCols] = {of(at.x, w.x), of(at.y, w.y), of(at.z, w.z), of(at.w, w.w)};
+  }
+};
+
 /// A team of warps takes each group of each row.
 struct RmsNormHandler {
   __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRmsNorm; }
 
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    const auto is_bf16 = [](Place place) { return place.dtype() == DType::kBf16; };
+    if (is_bf16(uop.out) && is_bf16(uop.a) && is_bf16(uop.b) && uop.depth % Bf16Chunk::kCols == 0) {
+      normalise<Bf16Chunk>(context, uop);
+    } else {
+      normalise<AnyChunk>(context, uop);
+    }
+  }
+
+ private:
+  template <class Chunk, class Context>
+  __device__ __forceinline__ static void normalise(Context& context, const ComputeFields& uop) {
     const View out = context.view(uop.out), x = context.view(uop.a), weight = context.view(uop.b);
     auto* const warp_squares = context.view(uop.scratch).template as<float>();
     const uint32_t width = uop.depth, groups = width == uop.cols ? 1 : uop.cols / width,
                    items = uop.rows * groups;
     const Teams teams(Context::kWarps, items);
-    const uint32_t rank = teams.rank_of(context.warp());
-    const uint32_t first = 4 * (rank * kWarpSize + context.lane()), stride = 4 * teams.size() * kWarpSize;
+    const uint32_t first = Chunk::kCols * (teams.rank_of(context.warp()) * kWarpSize + context.lane());
+    const uint32_t stride = Chunk::kCols * teams.size() * kWarpSize;
 
+#pragma unroll 1
     for (uint32_t done = 0; done < items; done += teams.count()) {
       const uint32_t item = done + teams.team_of(context.warp());
       const uint32_t row = groups == 1 ? item : item / groups, start = (item - row * groups) * width;
       const uint32_t end = item < items ? width : 0;
 
       float squares = 0;
-#pragma unroll 2
+#pragma unroll 1
       for (uint32_t col = first; col < end; col += stride)
-        squares += sum_of_squares(x.get4(row, start + col), end - col);
+        squares += Chunk(x, row, start + col).sum_of_squares(end - col);
       squares = lanes_sum(squares);
       if (teams.size() > 1) {  // then there is only this one round
         if (context.lane() == 0) warp_squares[context.warp()] = squares;
@@ -39,20 +97,10 @@ struct RmsNormHandler {
       }
 
       const float scale = rsqrtf(__fdividef(squares, static_cast<float>(width)) + uop.scalar);
-#pragma unroll 2
-      for (uint32_t col = first; col < end; col += stride) {
-        const float4 v = x.get4(row, start + col), w = weight.get4(0, col);
-        out.set4(row, start + col,
-                 {v.x * scale * w.x, v.y * scale * w.y, v.z * scale * w.z, v.w * scale * w.w});
-      }
+#pragma unroll 1
+      for (uint32_t col = first; col < end; col += stride)
+        Chunk(x, row, start + col).write_times(scale, Chunk(weight, 0, col), out, row, start + col);
     }
-  }
-
- private:
-  /// Of the first `count` of the four, which is at least one.
-  __device__ static float sum_of_squares(float4 v, uint32_t count) {
-    return v.x * v.x + (count > 1 ? v.y * v.y : 0) + (count > 2 ? v.z * v.z : 0) +
-           (count > 3 ? v.w * v.w : 0);
   }
 };
 

@@ -1,5 +1,6 @@
 #include "ops/rope/cpu.h"
 
+#include <array>
 #include <numbers>
 
 #undef HWY_TARGET_INCLUDE
@@ -19,20 +20,30 @@ HWY_INLINE float within_half_a_turn(double angle) {
   return static_cast<float>(angle - (angle * (1 / kTurn) + kNoFraction - kNoFraction) * kTurn);
 }
 
-void rotate_row(const Matrix& out, const Matrix& x, uint32_t cols, uint32_t head, float position,
-                const Matrix& frequencies) {
-  const uint32_t half = head / 2;
-  for (uint32_t pair = 0; pair < half; pair += kLanes) {
-    float angles[kLanes];
-    hn::StoreU(hn::Mul(hn::Set(kF32, position), load(frequencies, pair, half)), kF32, angles);
-    for (float& angle : angles) angle = within_half_a_turn(angle);
-    const Vector cos = hn::Cos(kF32, hn::LoadU(kF32, angles));
-    const Vector sin = hn::Sin(kF32, hn::LoadU(kF32, angles));
-    for (uint32_t col = 0; col < cols; col += head) {
-      const Vector low = load(x.from(0, col), pair, half);
-      const Vector high = load(x.from(0, col + half), pair, half);
-      store(hn::NegMulAdd(high, sin, hn::Mul(low, cos)), out.from(0, col), pair, half);
-      store(hn::MulAdd(low, sin, hn::Mul(high, cos)), out.from(0, col + half), pair, half);
+/// The sines are what takes time, so only they are in vectors.
+void rotate_row(const ComputeFields& fields, const Matrix& out, const Matrix& x, float position,
+                const float* frequencies) {
+  constexpr uint32_t kPairs = 16;
+  const uint32_t half = fields.depth / 2, pairs = fields.cols / 2;
+  const bool adjacent = fields.streamed != 0;
+  for (uint32_t first = 0; first < pairs; first += kPairs) {
+    const uint32_t count = std::min(kPairs, pairs - first);
+    std::array<uint32_t, kPairs> cols{};
+    std::array<float, kPairs> angles{}, cos{}, sin{};
+    for (uint32_t pair = 0; pair < count; ++pair) {
+      const uint32_t i = (fields.block / 2 + first + pair) % half;
+      cols[pair] = 2 * (first + pair) - (adjacent ? 0 : i);
+      angles[pair] = within_half_a_turn(position * frequencies[i]);
+    }
+    for (uint32_t pair = 0; pair < kPairs; pair += kLanes) {
+      hn::StoreU(hn::Cos(kF32, hn::LoadU(kF32, &angles[pair])), kF32, &cos[pair]);
+      hn::StoreU(hn::Sin(kF32, hn::LoadU(kF32, &angles[pair])), kF32, &sin[pair]);
+    }
+    for (uint32_t pair = 0; pair < count; ++pair) {
+      const uint32_t col = cols[pair], partner = col + (adjacent ? 1 : half);
+      const float low = x.get(col), high = x.get(partner);
+      out.set(col, low * cos[pair] - high * sin[pair]);
+      out.set(partner, high * cos[pair] + low * sin[pair]);
     }
   }
 }
@@ -50,10 +61,10 @@ void rope(const ComputeFields& fields, Context& context) {
   const auto rotate = HWY_DYNAMIC_DISPATCH(rotate_row);
   const Matrix out = context.at(fields.out);
   const Matrix x = context.at(fields.a);
-  const Matrix frequencies = context.at(fields.c);
+  const float* const frequencies = context.at(fields.c).row<float>(0);
   for (uint32_t row = 0; row < fields.rows; ++row) {
     const auto position = static_cast<float>(*context.at(fields.b).row<int32_t>(row));
-    rotate(out.from(row, 0), x.from(row, 0), fields.cols, fields.depth, position, frequencies);
+    rotate(fields, out.from(row, 0), x.from(row, 0), position, frequencies);
   }
 }
 

@@ -4,7 +4,16 @@
 
 namespace headrace::ops {
 
-/// A team of warps takes each row, a warp each of its heads, and a lane each pair.
+/// The hardware's sine is good only near zero, and sincosf needs a stack for large angles. So whole turns are
+/// taken off first, with 2 pi split over two floats.
+__device__ __forceinline__ float2 rotate(float2 pair, int32_t position, float frequency) {
+  const float angle = __fmul_rn(static_cast<float>(position), frequency), turns = rintf(angle * 0.159154943F);
+  const float rest = fmaf(turns, 1.74845560e-7F, fmaf(turns, -6.28318548F, angle));
+  const float cos = __cosf(rest), sin = __sinf(rest);
+  return {pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin};
+}
+
+/// A team of threads takes each row, and a thread each pair.
 struct RopeHandler {
   __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRope; }
 
@@ -12,32 +21,19 @@ struct RopeHandler {
   __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
     const View out = context.view(uop.out), x = context.view(uop.a), positions = context.view(uop.b);
     const float* const frequencies = context.view(uop.c).template as<float>();
-    const uint32_t head = uop.depth, half = head / 2;
-    const Teams teams(Context::kWarps, uop.rows);
+    const uint32_t half = uop.depth / 2, partner = uop.streamed != 0 ? 1 : half;
+    const Teams teams(Context::kThreads, uop.rows);
 
-    for (uint32_t row = teams.team_of(context.warp()); row < uop.rows; row += teams.count()) {
-      const auto position = static_cast<float>(*positions.as<int32_t>(row));
+    for (uint32_t row = teams.team_of(context.thread()); row < uop.rows; row += teams.count()) {
 #pragma unroll 1
-      for (uint32_t i = context.lane(); i < half; i += kWarpSize) {
-        const auto [cos, sin] = rotation(__fmul_rn(position, frequencies[i]));
-#pragma unroll 1
-        for (uint32_t col = teams.rank_of(context.warp()) * head + i; col < uop.cols;
-             col += teams.size() * head) {
-          const float low = x.get(row, col), high = x.get(row, col + half);
-          out.set(row, col, low * cos - high * sin);
-          out.set(row, col + half, high * cos + low * sin);
-        }
+      for (uint32_t pair = teams.rank_of(context.thread()); pair < uop.cols / 2; pair += teams.size()) {
+        const uint32_t i = (uop.block / 2 + pair) % half, col = 2 * pair - (uop.streamed != 0 ? 0 : i);
+        const float2 turned =
+            rotate({x.get(row, col), x.get(row, col + partner)}, *positions.as<int32_t>(row), frequencies[i]);
+        out.set(row, col, turned.x);
+        out.set(row, col + partner, turned.y);
       }
     }
-  }
-
- private:
-  /// The hardware's sine is good only near zero, and sincosf needs a stack for large angles. So whole
-  /// turns are taken off first, with 2 pi split over two floats.
-  __device__ static float2 rotation(float angle) {
-    const float turns = rintf(angle * 0.159154943F);
-    const float rest = fmaf(turns, 1.74845560e-7F, fmaf(turns, -6.28318548F, angle));
-    return {__cosf(rest), __sinf(rest)};
   }
 };
 

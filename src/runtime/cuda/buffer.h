@@ -13,7 +13,7 @@ class CudaBuffer final : public Buffer {
   void read(uint64_t first_row, std::span<std::byte> data) override;
   void fill_random(uint64_t seed, float mean, float deviation) override;
 
-  const Card& card() const { return card_; }
+  Card& card() const { return card_; }
   std::byte* data() const { return memory_.get(); }
 
  private:

@@ -21,7 +21,7 @@ struct StreamBarrier {
   __device__ __forceinline__ void operator()() const { ptx::named_sync_any<kThreads>(id, true); }
 };
 
-template <uint32_t kStreams, bool kTraced, class... Handlers>
+template <uint32_t kStreams, bool kTraced, class Handlers>
 class ComputeStream {
  public:
   static constexpr uint32_t kWarps = kComputeWarps / kStreams;
@@ -36,7 +36,7 @@ class ComputeStream {
         tracer_(core.launch, kFirstComputeUnit + stream) {}
 
   __device__ __forceinline__ void run(uint32_t first, uint32_t size) {
-    sequence(core_, first, size, registers_, watch_, *this);
+    sequence(core_, core_.compute, first, size, registers_, watch_, *this);
     barrier_();
   }
 
@@ -55,7 +55,7 @@ class ComputeStream {
     }
     landed_ = false;
     tracer_.ready();
-    ((Handlers::handles(uop.opcode) && (Handlers::run(*this, uop.opcode, uop.compute), true)) || ...);
+    Handlers::run(*this, uop);
     sync();
     if (uop.send != 0) {
       tokens_ = tokens_.plus(1);

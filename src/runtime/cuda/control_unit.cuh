@@ -4,15 +4,12 @@
 
 #include <cstdint>
 
-#include "isa/address.h"
 #include "runtime/cuda/allocator.cuh"
-#include "runtime/cuda/sequencer.cuh"
+#include "runtime/cuda/decode.cuh"
 #include "runtime/cuda/tracer.cuh"
 
 namespace headrace::gpu {
 
-/// A lone warp takes about six cycles for each dependent instruction, and a µop takes hundreds to decode.
-/// So each lane decodes one, of all those up to the next control µop.
 template <uint32_t kStreams, bool kTraced>
 class ControlUnit {
  public:
@@ -24,15 +21,19 @@ class ControlUnit {
         allocator_(core.launch) {}
 
   __device__ __forceinline__ void run() {
-    sequence(core_, 0, size_, registers_, watch_, *this);
+    sequence(core_, core_.memory, 0, size_, registers_, watch_, *this);
     announce(0, {.pc = Request::kEndOfLaunch});
   }
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
     tracer_.issue();
-    const Uop uop = core_.code[min(pc + lane_id(), size_ - 1)];
-    Decoded own{.request = {.pc = pc + lane_id(), .step = step}};
-    const uint32_t count = ptx::lanes_before_first(!decode(uop, own));
+    const Uop uop = core_.memory[min(pc + lane_id(), size_ - 1)];
+    const uint32_t stream = kStreams == 1 ? 0 : uop.stream;
+    Decoded own{.request = {.pc = pc + lane_id(), .step = step},
+                .stream = stream,
+                .unit = uop.kind() == UopKind::kStore ? kLoadUnits + stream : uop.memory.flow % kLoadUnits,
+                .tiled = takes_slots(uop.opcode)};
+    const uint32_t count = ptx::lanes_before_first(!decode(core_, size_, uop, registers_, own.request));
     if (count == 0) watch_.fault(Obstacle::kBadAddress);
     number_in_order(uop, lane_id() < count, own);
 
@@ -63,30 +64,6 @@ class ControlUnit {
     uint32_t number = 0;  // in its unit's queue
     bool tiled = false;
   };
-
-  /// False unless the lane has a memory µop with a good address.
-  __device__ __forceinline__ bool decode(const Uop& uop, Decoded& own) const {
-    const MemoryFields& fields = uop.memory;
-    const bool is_memory = own.request.pc < size_ && uop.is_memory();
-    const LinkedTensor tensor = core_.tensors[is_memory ? fields.tensor : 0];
-    const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers_);
-    const int32_t first = registers_.get(fields.first), last = registers_.get(fields.last);
-
-    own.stream = kStreams == 1 ? 0 : uop.stream;
-    own.unit = uop.kind() == UopKind::kStore ? kLoadUnits + own.stream : fields.flow % kLoadUnits;
-    own.tiled = takes_slots(uop.opcode);
-    own.request.plane = origin.plane;
-    own.request.row = origin.row;
-    own.request.col = origin.col;
-    own.request.entries = uop.kind() == UopKind::kLoad ? uop.send : 0;
-    if (uop.opcode == Opcode::kLoadTiles) own.request.entries = TileWalk(fields, tensor.tile).count();
-    if (uop.opcode == Opcode::kLoadPages) {
-      const PageRange pages = pages_of(first, last, tensor.tile.rows);
-      own.request.row = pages.first;
-      own.request.entries = pages.count;
-    }
-    return is_memory && origin.valid;
-  }
 
   /// Gives each live lane its entries, its ticket and its place in its unit's queue.
   __device__ __forceinline__ void number_in_order(const Uop& uop, bool live, Decoded& own) {

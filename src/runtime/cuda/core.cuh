@@ -29,7 +29,7 @@ __device__ __forceinline__ std::byte* arena_at(uint32_t offset) {
   return shared_memory + kRuntimeBytes + offset;
 }
 
-/// Constant items, of which the core's cache has as many as there was room for.
+/// Constant items, of which the core's cache has as many from `first_cached` on as there was room for.
 ///
 /// A generic pointer could stand for either place. But the compiler assumes that what comes through one
 /// differs from lane to lane: see ptx/warp.cuh.
@@ -37,24 +37,26 @@ template <class T>
 class Table {
  public:
   /// For the whole block, which must then synchronise. `used` counts the cache's granules.
-  __device__ __forceinline__ Table(const T* items, uint32_t count, uint32_t& used)
+  __device__ __forceinline__ Table(const T* items, uint32_t count, uint32_t first_cached, uint32_t& used)
       : items_(reinterpret_cast<const uint4*>(items)),
         cached_at_(used),
-        cached_(min(count, (kCacheGranules - used) / kGranules)) {
+        first_cached_(first_cached),
+        cached_(min(count - first_cached, (kCacheGranules - used) / kGranules)) {
     used += cached_ * kGranules;
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < cached_ * kGranules; i += kBlockThreads)
-      local_memory().cache[cached_at_ + i] = items_[i];
+      local_memory().cache[cached_at_ + i] = items_[first_cached * kGranules + i];
   }
 
   __device__ __forceinline__ T operator[](uint32_t number) const {
     struct {
       uint4 at[kGranules];
     } granules;
+    const uint32_t rank = number - first_cached_;
 #pragma unroll
     for (uint32_t i = 0; i < kGranules; ++i) {
-      granules.at[i] = number >= cached_ ? __ldg(items_ + number * kGranules + i)
-                                         : local_memory().cache[cached_at_ + number * kGranules + i];
+      granules.at[i] = rank >= cached_ ? __ldg(items_ + number * kGranules + i)
+                                       : local_memory().cache[cached_at_ + rank * kGranules + i];
     }
     return cuda::std::bit_cast<T>(granules);
   }
@@ -63,8 +65,8 @@ class Table {
   static constexpr uint32_t kGranules = sizeof(T) / sizeof(uint4);
 
   const uint4* items_;
-  uint32_t cached_at_;  // in granules
-  uint32_t cached_;     // items
+  uint32_t cached_at_;              // in granules
+  uint32_t first_cached_, cached_;  // in items
 };
 
 /// What every unit of a core knows.
@@ -72,7 +74,8 @@ struct Core {
   const Launch& launch;
   Table<LinkedTensor> tensors;
   Table<LinkedDependency> dependencies;
-  Table<Uop> code;
+  Table<Uop> compute;  // the streams' sections, end to end
+  Table<Uop> memory;
 };
 
 /// Where a row starts in a step's copy of a tensor.

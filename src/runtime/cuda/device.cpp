@@ -32,7 +32,8 @@ class CudaDevice final : public Device {
     check_loadable(program, bindings, machine());
     require(program.cores.size() <= machine().cores, "the program has {} cores, but {} ({}) has {} SMs",
             program.cores.size(), id(), name(), machine().cores);
-    return std::make_unique<CudaExecutable>(card_, program, bindings, options);
+    return std::make_unique<CudaExecutable>(card_, program, bindings, options,
+                                            interpreter_kernel(program.streams, options.trace_events != 0));
   }
 
   double measure_read_ceiling() override {

@@ -22,7 +22,7 @@ uint32_t periods_in(std::chrono::milliseconds time, const Card& card) {
 }  // namespace
 
 CudaExecutable::CudaExecutable(Card& card, const Program& program, const Bindings& bindings,
-                               const LoadOptions& options)
+                               const LoadOptions& options, const void* kernel)
     : card_(card),
       program_(program),
       image_(card, program, bindings),
@@ -30,7 +30,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       host_(card, sizeof(HostStatus), Residence::kHost),
       records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
       last_launch_(make_event(cudaEventDisableTiming)),
-      kernel_(interpreter_kernel(program.streams, options.trace_events != 0)),
+      kernel_(kernel),
       shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);

@@ -10,7 +10,9 @@ namespace headrace::gpu {
 /// Launches the interpreter, and follows its progress through mapped memory.
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(Card& card, const Program& program, const Bindings& bindings, const LoadOptions& options);
+  /// `kernel` is a build of the interpreter that suits the program and the options.
+  CudaExecutable(Card& card, const Program& program, const Bindings& bindings, const LoadOptions& options,
+                 const void* kernel);
   ~CudaExecutable() override;
 
   void launch(uint32_t steps) override;

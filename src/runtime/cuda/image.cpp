@@ -46,6 +46,27 @@ uint8_t tiles_in_flight(const Program& program, const TensorDecl& tensor) {
   return tile_bytes == 0 ? 0 : std::clamp(program.in_flight_bytes / tile_bytes, 1U, kMaxSlots);
 }
 
+/// A core's share of a little less than memory can give. Any faster, and requests would queue without limit.
+uint32_t scout_tile_ns(const Card& card, const Program& program) {
+  constexpr double kShareOfPeak = 0.87;
+  int kilohertz = 0;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, card.ordinal()),
+        "to read the clock rate");
+  const double peak_bytes_per_ns = 2e-6 * kilohertz * card.properties().memoryBusWidth / 8;
+  return static_cast<uint32_t>(static_cast<double>(program.cores.size() * kTileBytes) /
+                               (kShareOfPeak * peak_bytes_per_ns));
+}
+
+/// A µop that the core does not have at hand takes a microsecond longer. If the section is too long to keep
+/// whole, that should spare the loop in which most µops run, as the layers do.
+uint32_t hottest_of(std::span<const Uop> section) {
+  constexpr size_t kShortSection = 96;
+  const auto runs = [](const Uop& uop) {
+    return uop.opcode == Opcode::kLoop ? int64_t{uop.control.immediate} * uop.control.jump : 0;
+  };
+  return section.size() <= kShortSection ? 0 : std::ranges::max_element(section, {}, runs) - section.begin();
+}
+
 uint64_t counter_bytes(const Program& program) {
   uint64_t counters = 0;
   for (const Dependency& dependency : program.dependencies) counters += dependency.planes;
@@ -59,6 +80,8 @@ Image::Image(Card& card, const Program& program, const Bindings& bindings)
   launch_.slots = program.slots;
   launch_.slot_bytes = program.slot_bytes;
   launch_.slots_offset = round_up(program.arena_bytes, kSlotAlignment);
+  launch_.scout_tiles = std::min(program.prefetch_bytes / kTileBytes, kQueueEntries);
+  launch_.scout_tile_ns = scout_tile_ns(card, program);
 
   link_tensors(program, bindings);
   link_dependencies(program);
@@ -118,7 +141,8 @@ void Image::link_code(const Program& program) {
   std::vector<Uop> code;
   std::vector<CoreCode> cores;
   for (const CoreProgram& core : program.cores) {
-    CoreCode& linked = cores.emplace_back(CoreCode{.first = static_cast<uint32_t>(code.size())});
+    CoreCode& linked = cores.emplace_back(
+        CoreCode{.first = static_cast<uint32_t>(code.size()), .hottest = hottest_of(core.memory)});
     for (uint32_t i = 0; i <= program.streams; ++i) {
       const std::vector<Uop>& stream = i == 0 ? core.memory : core.compute[i - 1];
       linked.sizes[i] = stream.size();

@@ -1,22 +1,14 @@
 // The interpreter with the handlers that decoding needs.
 #include "runtime/cuda/interpreter.cuh"
 
-#include "ops/attention/gpu.cuh"
-#include "ops/elementwise/gpu.cuh"
-#include "ops/matvec/gpu.cuh"
-#include "ops/merge/gpu.cuh"
-#include "ops/rms_norm/gpu.cuh"
-#include "ops/rope/gpu.cuh"
-#include "ops/sample/gpu.cuh"
+#include "ops/gpu_handlers.cuh"
 
 namespace headrace::gpu {
 namespace {
 
 template <uint32_t kStreams, bool kTraced>
 const void* kernel() {
-  return reinterpret_cast<const void*>(
-      &interpret<kStreams, kTraced, ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler,
-                 ops::RopeHandler, ops::AttentionHandler, ops::MergeHandler, ops::SampleHandler>);
+  return reinterpret_cast<const void*>(&interpret<kStreams, kTraced, ops::DecodeHandlers<>>);
 }
 
 }  // namespace

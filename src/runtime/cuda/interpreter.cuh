@@ -7,18 +7,36 @@
 #include "runtime/cuda/compute_stream.cuh"
 #include "runtime/cuda/control_unit.cuh"
 #include "runtime/cuda/load_unit.cuh"
+#include "runtime/cuda/scout.cuh"
 #include "runtime/cuda/store_unit.cuh"
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, bool kTraced, class... Handlers>
+template <uint32_t kStreams, bool kTraced>
+struct MemoryCore {
+  /// For each of its warps. `size` is the memory section's.
+  __device__ __forceinline__ static void run(const Core& core, uint32_t size, uint32_t unit) {
+    if (unit == kControlUnit) {
+      ControlUnit<kStreams, kTraced>(core, size).run();
+    } else if (unit < kFirstStoreUnit) {
+      LoadUnit<kStreams, kTraced>(core, unit - kFirstLoadUnit).run();
+    } else if (unit < kFirstStoreUnit + kStreams) {
+      StoreUnit<kStreams, kTraced>(core, unit - kFirstStoreUnit).run();
+    } else if (kStreams == 1 && core.launch.scout_tiles != 0) {
+      Scout(core, size).run();
+    }
+  }
+};
+
+template <uint32_t kStreams, bool kTraced, class Handlers, class Memory = MemoryCore<kStreams, kTraced>>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
   const CoreCode code = launch.cores[blockIdx.x];
   uint32_t cached = 0;
   const Core core{launch,
-                  {launch.tensors, launch.tensor_count, cached},
-                  {launch.dependencies, launch.dependency_count, cached},
-                  {launch.code + code.first, code.sizes[0] + code.sizes[1] + code.sizes[2], cached}};
+                  {launch.tensors, launch.tensor_count, 0, cached},
+                  {launch.dependencies, launch.dependency_count, 0, cached},
+                  {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached},
+                  {launch.code + code.first, code.sizes[0], code.hottest, cached}};
   local_memory().queues.init(kComputeWarps / kStreams);
   const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
 #pragma unroll 1
@@ -36,18 +54,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   if (warp < kComputeWarps) {
     ptx::grow_registers_to<kComputeRegisters>();
     const uint32_t stream = kStreams == 1 ? 0 : warp / (kComputeWarps / kStreams);
-    ComputeStream<kStreams, kTraced, Handlers...>(core, stream, warp)
-        .run(code.sizes[0] + (stream == 0 ? 0 : code.sizes[1]), stream == 0 ? code.sizes[1] : code.sizes[2]);
+    ComputeStream<kStreams, kTraced, Handlers>(core, stream, warp)
+        .run(stream == 0 ? 0 : code.sizes[1], stream == 0 ? code.sizes[1] : code.sizes[2]);
   } else {
     ptx::shrink_registers_to<kMemoryRegisters>();
-    const uint32_t unit = warp - kComputeWarps;
-    if (unit == kControlUnit) {
-      ControlUnit<kStreams, kTraced>(core, code.sizes[0]).run();
-    } else if (unit < kFirstStoreUnit) {
-      LoadUnit<kStreams, kTraced>(core, unit - kFirstLoadUnit).run();
-    } else if (unit < kFirstStoreUnit + kStreams) {
-      StoreUnit<kStreams, kTraced>(core, unit - kFirstStoreUnit).run();
-    }
+    Memory::run(core, code.sizes[0], warp - kComputeWarps);
   }
 }
 

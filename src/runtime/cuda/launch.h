@@ -37,6 +37,7 @@ struct alignas(64) TensorMap {
 struct CoreCode {
   uint32_t first;
   uint32_t sizes[1 + kMaxStreams];
+  uint32_t hottest;  // the memory section is cached from this µop on
 };
 
 /// In device memory. Step numbers and counts wrap.
@@ -75,7 +76,9 @@ struct Launch {
   uint32_t deadline_periods;  // of kCheckCycles
   uint32_t tensor_count, dependency_count;
   uint32_t slots, slot_bytes;
-  uint32_t slots_offset;  // from the start of the arena
+  uint32_t slots_offset;   // from the start of the arena
+  uint32_t scout_tiles;    // how far the scout may lead, up to one tile a lane
+  uint32_t scout_tile_ns;  // its pace, for a tile of kTileBytes
   uint32_t first_step, steps;
 };
 

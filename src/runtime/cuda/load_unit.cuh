@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "isa/address.h"
 #include "ptx/copy.cuh"
+#include "runtime/cuda/decode.cuh"
 #include "runtime/cuda/in_flight.cuh"
 #include "runtime/cuda/memory_unit.cuh"
 
@@ -20,28 +20,28 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
   __device__ LoadUnit(const Core& core, uint32_t number) : Base(core, number) {}
 
   __device__ __forceinline__ void run() {
-    while (this->take()) {
-      this->fetch();
-      if (uop_.opcode == Opcode::kLoadHandoff) {
-        poll_handoff();
-      } else if (takes_slots(uop_.opcode)) {
-        copy_tiles();
-      } else if (uop_.opcode == Opcode::kLoad) {
-        copy_rows();
-      } else {
-        prefetch_rows();
-      }
-      tracer_.finish(request_);
-    }
+    for (Request request{}; this->take(request);) serve(request);
     AwaitCopies()();
+  }
+
+  __device__ __forceinline__ void serve(const Request& request) {
+    this->begin(request);
+    this->fetch();
+    if (uop_.opcode == Opcode::kLoadHandoff) {
+      poll_handoff();
+    } else if (takes_slots(uop_.opcode)) {
+      copy_tiles();
+    } else if (uop_.opcode == Opcode::kLoad) {
+      copy_rows();
+    } else {
+      prefetch_rows();
+    }
+    tracer_.finish(request_);
   }
 
  private:
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
   static constexpr uint32_t kShortPoll = 4, kLongPoll = 11;
-
-  /// While no slot is free, this many tiles are fetched into L2, at about an SM's share of the bandwidth.
-  static constexpr uint32_t kPrefetchTiles = 12, kPrefetchCycles = 1100, kPrefetchNapNs = 100;
 
   __device__ uint32_t stream() const { return kStreams == 1 ? 0 : uop_.stream; }
   __device__ StreamQueues& queues() const { return local_memory().queues.streams[stream()]; }
@@ -103,29 +103,6 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
     });
   }
 
-  /// Where a tile is, in its tensor's map.
-  struct Box {
-    uint32_t row = 0, line = 0;
-  };
-
-  /// Each lane finds one tile of the run, from tile `first` on.
-  __device__ __forceinline__ Box find_tiles(uint32_t first) {
-    const uint32_t number = min(first + lane_id(), request_.entries - 1);
-    Corner corner{};
-    if (uop_.opcode == Opcode::kLoadTiles) {
-      corner = TileWalk(fields(), tensor_.tile).corner_of(number);
-      corner.row += request_.row;
-    } else {
-      const LinkedTensor table = core_.tensors[fields().index];
-      this->require_below(true, request_.row + request_.entries - 1, table.layout.cols);
-      const uint32_t page = element_of(table, request_.step, fields().index_row, request_.row + number);
-      this->require_below(true, page, tensor_.layout.rows / tensor_.tile.rows);
-      corner.row = page * tensor_.tile.rows;
-    }
-    return {static_cast<uint32_t>(tensor_.layout.first_row(request_.step, request_.plane)) + corner.row,
-            (request_.col + corner.col) * this->element_bytes() / kLineBytes};
-  }
-
   __device__ __forceinline__ void copy_tiles() {
     const TensorMap* const map = &core_.launch.maps[fields().tensor];
     const ptx::CachePolicy policy = ptx::cache_policy(tensor_.read_once);
@@ -136,19 +113,15 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
     uint32_t allocated = request_.entry;
 #pragma unroll 1
     for (uint32_t first = 0; first < request_.entries; first += kWarpSize) {
-      const Box own = find_tiles(first);
+      const Box own = find_tiles(core_, uop_, tensor_, request_, first,
+                                 [&](uint32_t index, uint32_t limit) { this->require_below(index, limit); });
       const uint32_t count = min(request_.entries - first, kWarpSize);
-      uint32_t prefetched = 0;
 #pragma unroll 1
       for (uint32_t lane = 0; lane < count; ++lane) {
         const uint32_t entry = request_.entry + first + lane;
         const Box box{ptx::from_lane(lane, own.row), ptx::from_lane(lane, own.line)};
         if (!ptx::all(allocated != entry)) {
-          tracer_.stall([&] {
-            prefetched =
-                prefetch_tiles(map, own, max(prefetched, lane), min(count, lane + kPrefetchTiles), entry);
-            allocated = await_entry(entry);
-          });
+          tracer_.stall([&] { allocated = await_entry(entry); });
           ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
         }
         std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
@@ -163,22 +136,6 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
         in_flight_.add(stream(), entry);
       }
     }
-  }
-
-  /// Prefetches the tiles of lanes [first, end) until `entry` is allocated. Returns the first that is left.
-  __device__ __forceinline__ uint32_t prefetch_tiles(const TensorMap* map, Box own, uint32_t first,
-                                                     uint32_t end, uint32_t entry) {
-    uint32_t latest = cuda::ptx::get_sreg_clock();
-#pragma unroll 1
-    while (first < end && !ptx::all(reached(queues().allocated.get(), entry + 1))) {
-      __nanosleep(kPrefetchNapNs);
-      if (ptx::all(cuda::ptx::get_sreg_clock() - latest < kPrefetchCycles)) continue;
-      const Box box{ptx::from_lane(first, own.row), ptx::from_lane(first, own.line)};
-      ptx::as_one([&] { ptx::prefetch_box(map, box.row, box.line); });
-      latest += kPrefetchCycles;
-      first += 1;
-    }
-    return first;
   }
 
   /// A team of lanes takes each row, so that all rows are in flight together.

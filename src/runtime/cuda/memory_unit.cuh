@@ -19,20 +19,24 @@ class MemoryUnit {
         queue_(local_memory().queues.units[number]),
         open_step_(core.launch.first_step) {}
 
-  /// Sets request_, and says whether there was one.
-  __device__ __forceinline__ bool take() {
+  /// The next request from the control unit, if there is one.
+  __device__ __forceinline__ bool take(Request& request) {
     watch_.until(Obstacle::kNothing, queue_.sent, taken_);
-    request_ = queue_.requests[taken_ % kUnitDepth];
+    request = queue_.requests[taken_ % kUnitDepth];
     ptx::as_one([&] { queue_.taken[taken_].arrive(); });
     taken_ += 1;
-    watch_.at(request_.step, request_.pc);
-    return request_.pc != Request::kEndOfLaunch;
+    return request.pc != Request::kEndOfLaunch;
+  }
+
+  __device__ __forceinline__ void begin(const Request& request) {
+    request_ = request;
+    watch_.at(request.step, request.pc);
   }
 
   /// Sets uop_ and tensor_.
   __device__ __forceinline__ void fetch() {
     tracer_.issue();
-    uop_ = core_.code[request_.pc];
+    uop_ = core_.memory[request_.pc];
     tensor_ = core_.tensors[fields().tensor];
   }
 
@@ -54,9 +58,9 @@ class MemoryUnit {
     return DeviceWord(dependency.counters[request_.plane * kCounterStride]);
   }
 
-  /// Checks the index of every lane that has one.
-  __device__ __forceinline__ void require_below(bool has_index, uint32_t index, uint32_t limit) {
-    const uint32_t lane = ptx::lanes_before_first(has_index && index >= limit);
+  /// Checks the index of every lane.
+  __device__ __forceinline__ void require_below(uint32_t index, uint32_t limit) {
+    const uint32_t lane = ptx::lanes_before_first(index >= limit);
     if (lane == kWarpSize) return;
     watch_.fault(Obstacle::kBadIndex, static_cast<int32_t>(ptx::from_lane(lane, index)),
                  static_cast<int32_t>(limit));
@@ -67,7 +71,7 @@ class MemoryUnit {
     if (fields().index == kNone) return;
 #pragma unroll 1
     for (uint32_t done = 0; done < fields().rows; done += kWarpSize)
-      require_below(true, index_of(done + lane_id()), tensor_.layout.rows);
+      require_below(index_of(done + lane_id()), tensor_.layout.rows);
   }
 
   /// Where a row of the region starts in a step's copy. A lane may ask for a row past the last, and must

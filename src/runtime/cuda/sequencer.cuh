@@ -18,12 +18,13 @@ class WarpRegisters {
   int32_t own_ = 0;
 };
 
-/// Runs the `size` µops from `first` in the core's code, for all the steps of a launch. `unit` has
+/// Runs the `size` µops from `first` in `code`, for all the steps of a launch. `unit` has
 ///   uint32_t issue(step, pc, uop)   for all but control µops; returns how many it took, from that one on
 ///   void end_step(step)
-template <class Farewell, class Unit>
-__device__ __forceinline__ void sequence(const Core& core, uint32_t first, uint32_t size,
-                                         WarpRegisters& registers, Watch<Farewell>& watch, Unit& unit) {
+template <class Watcher, class Unit>
+__device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& code, uint32_t first,
+                                         uint32_t size, WarpRegisters& registers, Watcher& watch,
+                                         Unit& unit) {
   // A stream whose waits are all short would not otherwise see the launch end. The closing of a step looks
   // for a cancellation, so only a step that is far too long needs to ask the host.
   constexpr uint32_t kBusyCycles = 8 * kCheckCycles, kChecksBeforeHost = 32;
@@ -40,7 +41,7 @@ __device__ __forceinline__ void sequence(const Core& core, uint32_t first, uint3
       registers = {};
       checks = 0;
       distance = -static_cast<int32_t>(size);
-    } else if (const Uop uop = core.code[first + pc]; uop.kind() != UopKind::kControl) {
+    } else if (const Uop uop = code[first + pc]; uop.kind() != UopKind::kControl) {
       pc += unit.issue(step, pc, uop);
       continue;
     } else if (uop.opcode == Opcode::kRead) {

@@ -18,15 +18,18 @@ class StoreUnit : MemoryUnit<kStreams, kTraced, NoFarewell> {
       : Base(core, kLoadUnits + stream), queues_(local_memory().queues.streams[stream]) {}
 
   __device__ __forceinline__ void run() {
-    while (this->take()) {
-      this->await_previous_step();
-      if (request_.pc == Request::kEndOfStep) {
-        close_step();
-      } else {
-        this->fetch();
-        store(uop_.opcode == Opcode::kStoreHandoff);
-        tracer_.finish(request_);
-      }
+    for (Request request{}; this->take(request);) serve(request);
+  }
+
+  __device__ __forceinline__ void serve(const Request& request) {
+    this->begin(request);
+    this->await_previous_step();
+    if (request_.pc == Request::kEndOfStep) {
+      close_step();
+    } else {
+      this->fetch();
+      store(uop_.opcode == Opcode::kStoreHandoff);
+      tracer_.finish(request_);
     }
   }
 

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ops/attention/gpu.cuh"
+#include "ops/elementwise/gpu.cuh"
+#include "ops/matvec/gpu.cuh"
+#include "ops/merge/gpu.cuh"
+#include "ops/rms_norm/gpu.cuh"
+#include "ops/rope/gpu.cuh"
+#include "ops/sample/gpu.cuh"
+
+namespace headrace::ops {
+
+/// The handlers that decoding needs. A benchmark may bring its own for products.
+template <class Products = MatvecHandler>
+using DecodeHandlers = HandlerSet<Products, ElementwiseHandler, RmsNormHandler, RopeHandler, AttentionHandler,
+                                  MergeHandler, SampleHandler>;
+
+}  // namespace headrace::ops

@@ -1,0 +1,62 @@
+// A lone warp takes about six cycles for each dependent instruction, and a memory µop takes hundreds to
+// decode. So each lane decodes one, of all those up to the next control µop.
+#pragma once
+
+#include <cstdint>
+
+#include "isa/address.h"
+#include "runtime/cuda/sequencer.cuh"
+
+namespace headrace::gpu {
+
+/// Fills in the region and the number of entries of a request that has its pc. `size` is the memory
+/// section's. False unless the lane has a memory µop with a good address.
+__device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uop& uop,
+                                       const WarpRegisters& registers, Request& request) {
+  const MemoryFields& fields = uop.memory;
+  const bool is_memory = request.pc < size && uop.is_memory();
+  const LinkedTensor tensor = core.tensors[is_memory ? fields.tensor : 0];
+  const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers);
+  const int32_t first = registers.get(fields.first), last = registers.get(fields.last);
+
+  request.plane = origin.plane;
+  request.row = origin.row;
+  request.col = origin.col;
+  request.entries = uop.kind() == UopKind::kLoad ? uop.send : 0;
+  if (uop.opcode == Opcode::kLoadTiles) request.entries = TileWalk(fields, tensor.tile).count();
+  if (uop.opcode == Opcode::kLoadPages) {
+    const PageRange pages = pages_of(first, last, tensor.tile.rows);
+    request.row = pages.first;
+    request.entries = pages.count;
+  }
+  return is_memory && origin.valid;
+}
+
+/// Where a tile is, in its tensor's map.
+struct Box {
+  uint32_t row = 0, line = 0;
+};
+
+/// Each lane finds one tile of a run, from tile `first` on. `require_below(index, limit)` must not return
+/// unless that holds in every lane.
+template <class RequireBelow>
+__device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, const LinkedTensor& tensor,
+                                          const Request& request, uint32_t first,
+                                          RequireBelow require_below) {
+  const uint32_t number = min(first + lane_id(), request.entries - 1);
+  Corner corner{};
+  if (uop.opcode == Opcode::kLoadTiles) {
+    corner = TileWalk(uop.memory, tensor.tile).corner_of(number);
+    corner.row += request.row;
+  } else {
+    const LinkedTensor table = core.tensors[uop.memory.index];
+    require_below(request.row + request.entries - 1, table.layout.cols);
+    const uint32_t page = element_of(table, request.step, uop.memory.index_row, request.row + number);
+    require_below(page, tensor.layout.rows / tensor.tile.rows);
+    corner.row = page * tensor.tile.rows;
+  }
+  return {static_cast<uint32_t>(tensor.layout.first_row(request.step, request.plane)) + corner.row,
+          (request.col + corner.col) * bytes_of(tensor.layout.dtype) / kLineBytes};
+}
+
+}  // namespace headrace::gpu
