@@ -5,15 +5,18 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
 
+#include "compiler/cache.h"
 #include "isa/text.h"
 #include "job.h"
 #include "llm/architecture.h"
 #include "llm/inspect.h"
+#include "llm/target.h"
 #include "runtime/cpu_count.h"
 
 namespace headrace::python {
@@ -76,11 +79,23 @@ std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options,
   });
 }
 
-/// `cores` is 0 for a whole card, or for this machine's CPUs.
-std::string compile_decode(const path& folder, bool for_gpu, uint32_t cores, uint32_t batch, bool check) {
-  Machine machine = for_gpu ? Machine::hopper() : Machine::cpu(usable_cpus());
+/// Gives the program, the dump and the explanation. `cores` is 0 for a whole card, or for this machine's
+/// CPUs. `dump_after` may be empty. If it is absent, so are the last two, and the program may come from the
+/// cache.
+std::tuple<std::string, std::string, std::string> compile_decode(
+    const path& folder, const std::string& target, const std::optional<path>& description, uint32_t cores,
+    uint32_t batch, bool check, const std::optional<std::string>& dump_after) {
+  Machine machine = target == "cpu" ? Machine::cpu(usable_cpus()) : Machine::hopper();
   if (cores != 0) machine.cores = cores;
-  return to_text(llm::compile_decode(llm::read_config(folder), machine, batch, {.check = check}));
+  CompileOptions options{.costs = target == "h100" ? Costs::h100() : Costs::h200(), .check = check};
+  if (target == "cpu") options.costs = Costs::cpu();
+  if (description) options.costs = llm::read_costs(*description);
+
+  const Graph graph = llm::decode_graph(llm::read_config(folder), batch);
+  CompileReport report{.dump_after = dump_after.value_or("")};
+  const Program program = dump_after ? compile(graph, machine, options, &report)
+                                     : ProgramCache::of_user().compile(graph, machine, options);
+  return {to_text(program), report.dump, report.explanation};
 }
 
 void bind_options(nb::module_& module) {
@@ -122,6 +137,7 @@ void bind_results(nb::module_& module) {
       });
   nb::class_<llm::DecodeBench>(module, "DecodeBench")
       .def_ro("ms_per_step", &llm::DecodeBench::ms_per_step)
+      .def_ro("predicted_ms_per_step", &llm::DecodeBench::predicted_ms_per_step)
       .def_ro("bytes_per_step", &llm::DecodeBench::bytes_per_step)
       .def_ro("read_ceiling_gb_s", &llm::DecodeBench::read_ceiling_gb_s)
       .def_ro("allocated_bytes", &llm::DecodeBench::allocated_bytes)
@@ -139,10 +155,13 @@ void bind_llm(nb::module_& module) {
   nb::class_<ModelHandle>(module, "Model")
       .def_prop_ro("info", [](const ModelHandle& self) { return self.model->info(); })
       .def("generate", &generate);
+  module.attr("passes") = std::vector<std::string>(kPasses.begin(), kPasses.end());
   module.def("check_config", [](const path& folder) { llm::read_config(folder); });
   module.def("load", &load);
   module.def("bench_decode", &bench_decode);
-  module.def("compile_decode", &compile_decode, nb::call_guard<nb::gil_scoped_release>());
+  module.def("compile_decode", &compile_decode, nb::arg("folder"), nb::arg("target"),
+             nb::arg("description").none(), nb::arg("cores"), nb::arg("batch"), nb::arg("check"),
+             nb::arg("dump_after").none(), nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace headrace::python

@@ -41,15 +41,16 @@ void rope(Fit& f) {
   f.needs(1, f.row, 0);
   f.needs(2, 0, 0);
   f.field("head", f.uop.depth, 2 * f.shape(2).cols);
-  f.starts_on(f.uop.depth);
+  f.field("adjacent", uint32_t{f.uop.streamed}, f.whole("adjacent"));
+  f.field("phase", f.uop.block, f.col % f.uop.depth);
 }
 
 void matvec(Fit& f) {
   f.col = f.has(1).row;
-  f.needs(0, f.row, 0);
-  f.needs(1, f.col, 0);
-  f.field("k", f.uop.depth, f.shape(0).cols);
-  f.field("k", f.uop.depth, f.shape(1).cols);
+  const uint32_t from = f.whole("from"), k = f.whole("k");
+  f.needs(0, f.row, from);
+  f.needs(1, f.col, from);
+  for (const uint32_t input : {0, 1}) f.field("k", f.uop.depth, k == 0 ? f.shape(input).cols : k);
 }
 
 void matvec_tiles(Taker& t) {

@@ -1,3 +1,10 @@
+set(folders isa check graph ops compiler)
+list(TRANSFORM folders REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/\\1/*.cpp;${PROJECT_SOURCE_DIR}/src/\\1/*.h")
+file(GLOB_RECURSE deciders CONFIGURE_DEPENDS ${folders})
+add_custom_command(OUTPUT fingerprint.cpp DEPENDS ${deciders} VERBATIM
+  COMMAND ${CMAKE_COMMAND} "-DSOURCES=${deciders}" -P ${PROJECT_SOURCE_DIR}/cmake/fingerprint.cmake)
+
 headrace_library(compiler
-  SOURCES bind.cpp compile.cpp encode.cpp flows.cpp fuse.cpp hoist.cpp lower.cpp prune.cpp roll.cpp tile.cpp
+  SOURCES bind.cpp cache.cpp compile.cpp costs.cpp costs_built_in.cpp dump.cpp encode.cpp estimate.cpp explain.cpp
+          fingerprint.cpp flows.cpp fuse.cpp hoist.cpp lower.cpp prune.cpp refine.cpp roll.cpp slots.cpp tile.cpp
   LINKS headrace_check headrace_graph)

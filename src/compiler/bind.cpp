@@ -5,19 +5,11 @@
 #include <string>
 #include <tuple>
 
+#include "compiler/traffic.h"
 #include "isa/require.h"
 
 namespace headrace::compiler {
 namespace {
-
-/// For a reader of more than this, polling the data costs more than the counter and the fence that it saves.
-constexpr uint32_t kMaxHandoffBytes = 32 * 1024;
-
-struct Traffic {
-  uint32_t stores = 0;  // to the node's home
-  bool loaded = false, tiled = false;
-  uint64_t largest_load = 0;  // in elements
-};
 
 struct Binding {
   uint16_t tensor = kNone, plane = 0, dependency = kNone;
@@ -25,23 +17,14 @@ struct Binding {
 
 class Binder {
  public:
-  Binder(const Graph& graph, Program& program) : graph_(graph), program_(program), bindings_(graph) {
+  Binder(const Graph& graph, const CompileOptions& options, Program& program)
+      : graph_(graph), options_(options), program_(program), bindings_(graph) {
     program_.tensors = graph.tensors();
   }
 
   void run(std::vector<Task>& tasks) {
     PerNode<Traffic> traffic(graph_);
-    for (const Task& task : tasks) {
-      for (const MemoryUop& load : task.operands) {
-        Traffic& own = traffic[load.data];
-        own.loaded = true;
-        own.largest_load = std::max(own.largest_load, uint64_t{load.uop.memory.rows} * load.uop.memory.cols);
-      }
-      for (const MemoryUop& load : task.body) {
-        if (load.uop.is_memory()) traffic[load.data].loaded = traffic[load.data].tiled = true;
-      }
-      traffic[task.root].stores += 1;
-    }
+    for (const Task& task : tasks) add_traffic(task, traffic);
     for (uint32_t number = 0; number < graph_.nodes().size(); ++number) {
       bindings_[Value{number}] = choose(graph_[Value{number}], traffic[Value{number}]);
     }
@@ -67,8 +50,7 @@ class Binder {
       return {.tensor = tensor, .dependency = add_dependency(tensor, traffic.stores)};
     }
 
-    const bool handoff =
-        !traffic.tiled && dtype != DType::kI32 && traffic.largest_load * bytes_of(dtype) <= kMaxHandoffBytes;
+    const bool handoff = goes_by_handoff(node, traffic, options_);
     Binding& last = stacks_[{node.name, dtype, rows, cols, handoff ? 0 : traffic.stores}];
     if (last.tensor == kNone || last.plane + 1 == kNone) {
       require(program_.tensors.size() < kNone, "the program needs over {} tensors", kNone);
@@ -129,6 +111,7 @@ class Binder {
   }
 
   const Graph& graph_;
+  const CompileOptions& options_;
   Program& program_;
   PerNode<Binding> bindings_;
   /// The last plane given out, by name, shape and number of signals.
@@ -137,8 +120,8 @@ class Binder {
 
 }  // namespace
 
-void bind(const Graph& graph, std::vector<Task>& tasks, Program& program) {
-  Binder(graph, program).run(tasks);
+void bind(const Graph& graph, const CompileOptions& options, std::vector<Task>& tasks, Program& program) {
+  Binder(graph, options, program).run(tasks);
 }
 
 }  // namespace headrace::compiler

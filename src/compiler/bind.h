@@ -2,14 +2,15 @@
 
 #include <vector>
 
+#include "compiler/options.h"
 #include "compiler/task.h"
 
 namespace headrace::compiler {
 
 /// Gives every stored result a plane of a tensor, and orders its readers after its writers: by an in-data
-/// handoff if each reads little, and otherwise by a counter. A plane is written once a step, so no write has
+/// handoff or by a counter, whichever costs less. A plane is written once a step, so no write has
 /// to wait for a read. Like results share a tensor in the graph's order, which lets layers become a loop.
 /// Declares the tensors and dependencies in `program`, and writes their ids into the tasks' µops.
-void bind(const Graph& graph, std::vector<Task>& tasks, Program& program);
+void bind(const Graph& graph, const CompileOptions& options, std::vector<Task>& tasks, Program& program);
 
 }  // namespace headrace::compiler

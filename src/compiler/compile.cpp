@@ -1,22 +1,24 @@
 // The passes, in order.
 #include "compiler/compile.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "check/check.h"
 #include "compiler/bind.h"
+#include "compiler/dump.h"
 #include "compiler/encode.h"
-#include "compiler/flows.h"
-#include "compiler/fuse.h"
+#include "compiler/explain.h"
 #include "compiler/hoist.h"
-#include "compiler/prune.h"
-#include "compiler/tile.h"
 #include "graph/declare.h"
 #include "isa/require.h"
 
 namespace headrace {
+namespace {
 
-Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options) {
+void require_machine(const Machine& machine) {
   // Half is for slots, and a matvec may hold two tiles of x and one of weights.
   constexpr uint32_t kLeastLocalBytes = 2 * 3 * kTileBytes;
   require(machine.cores >= 1, "a machine needs at least one core");
@@ -25,21 +27,56 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   require(machine.local_bytes >= kLeastLocalBytes && machine.local_bytes <= Place::kMaxOffset,
           "a core needs {} to {} bytes of local memory, not {}", kLeastLocalBytes, Place::kMaxOffset,
           machine.local_bytes);
+}
 
-  Program program;
-  const compiler::Homes homes = compiler::fuse(graph, machine);
-  std::vector<compiler::Task> tasks = compiler::tile(graph, homes, machine);
-  compiler::hoist(graph, homes, machine, tasks);
-  compiler::bind(graph, tasks, program);
-  std::vector<compiler::TaskCode> codes = compiler::assign_flows(tasks, program);
-  compiler::prune(tasks, codes);
-  compiler::encode(tasks, std::move(codes), machine, program);
-  declare_meaning(graph, program);
+}  // namespace
+
+Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options,
+                CompileReport* report) {
+  using namespace compiler;
+  require_machine(machine);
+  const std::string_view wanted = report != nullptr ? report->dump_after : std::string_view();
+  require(wanted.empty() || std::ranges::count(kPasses, wanted) != 0,
+          "there is no pass `{}`; the passes are {}", wanted, fmt::join(kPasses, ", "));
+  const auto after = [&](std::string_view pass, const auto&... result) {
+    if (pass == wanted) report->dump = dump(result...);
+  };
+
+  // The first three run once for each plan that is tried.
+  std::vector<Trial> trials;
+  const Draft draft = refine(graph, machine, options, trials);
+  after("rewrite", draft.graph);
+  after("fuse", draft.graph, draft.homes);
+  after("tile", draft.graph, draft.stages);
+
+  std::vector<Task> tasks = place(draft.graph, draft.homes, machine, draft.stages);
+  after("place", draft.graph, tasks);
+  hoist(draft.graph, draft.homes, machine, tasks);
+  after("hoist", draft.graph, tasks);
+  Program program = header_for(tasks, machine, options);
+  bind(draft.graph, options, tasks, program);
+  after("bind", program);
+  std::vector<TaskCode> codes = assign_flows(tasks, program, options);
+  after("flows", draft.graph, tasks, codes, program);
+  const Pruned pruned = prune(tasks, program, codes);
+  after("prune", draft.graph, tasks, codes, program);
+  const std::vector<Section> memory = order_for_slots(tasks, codes, program, machine.cores);
+  after("slots", memory, program);
+  encode(tasks, std::move(codes), memory, program);
+  declare_meaning(draft.graph, program);
+  after("encode", program);
 
   if (const auto finding = options.check ? check_program(program) : std::nullopt) {
     throw DeviceError("the checker refuses the compiled program: " + to_text(program, *finding));
   }
+  if (report != nullptr) report->explanation = explain(draft, trials, tasks, pruned, program);
   return program;
+}
+
+double predict(const Graph& graph, const Machine& machine, const CompileOptions& options) {
+  require_machine(machine);
+  std::vector<compiler::Trial> trials;
+  return compiler::refine(graph, machine, options, trials).cost.step_ns;
 }
 
 }  // namespace headrace

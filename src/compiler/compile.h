@@ -1,18 +1,35 @@
 #pragma once
 
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "compiler/options.h"
 #include "graph/graph.h"
 #include "isa/machine.h"
 #include "isa/program.h"
 
 namespace headrace {
 
-struct CompileOptions {
-  bool check = true;  // prove the program right before it is returned
+constexpr std::array<std::string_view, 10> kPasses{"rewrite", "fuse",  "tile",  "place", "hoist",
+                                                   "bind",    "flows", "prune", "slots", "encode"};
+
+/// What the compiler has to say to a person.
+struct CompileReport {
+  std::string dump_after;  // one of kPasses, or empty
+
+  // Filled in by compile().
+  std::string dump;
+  std::string explanation;
 };
 
 /// A program with the graph's meaning. Its input and output tensors are the graph's, under the same
 /// names. Throws InputError, naming the operator, if the graph cannot fit the machine; and
 /// DeviceError, with the counterexample, if the checker refuses the result.
-Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options = {});
+Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options = {},
+                CompileReport* report = nullptr);
+
+/// The nanoseconds that a step of that program is expected to take.
+double predict(const Graph& graph, const Machine& machine, const CompileOptions& options = {});
 
 }  // namespace headrace

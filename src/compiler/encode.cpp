@@ -7,26 +7,27 @@
 
 namespace headrace::compiler {
 
-void encode(const std::vector<Task>& tasks, std::vector<TaskCode> codes, const Machine& machine,
-            Program& program) {
-  using TaskList = std::vector<std::vector<Uop>>;
-  std::vector<TaskList> memory(machine.cores);
-  std::vector<std::vector<TaskList>> compute(machine.cores, std::vector<TaskList>(machine.streams));
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    const Task& task = tasks[i];
-    memory[task.core].push_back(std::move(codes[i].memory));
-    compute[task.core][task.stream].push_back(std::move(codes[i].compute));
-    const uint32_t arena_end = task.stream * arena_budget(machine) + static_cast<uint32_t>(task.arena_bytes);
-    program.arena_bytes = std::max(program.arena_bytes, arena_end);
-  }
+Program header_for(const std::vector<Task>& tasks, const Machine& machine, const CompileOptions& options) {
+  uint64_t arena_bytes = 0;
+  for (const Task& task : tasks)
+    arena_bytes = std::max(arena_bytes, uint64_t{task.stream} * arena_budget(machine) + task.arena_bytes);
+  return {.slots = slots_beside(arena_bytes, machine),
+          .arena_bytes = static_cast<uint32_t>(arena_bytes),
+          .in_flight_bytes = machine.in_flight_bytes,
+          .prefetch_bytes = options.overlap ? prefetch_bytes(machine, options.costs) : 0,
+          .streams = machine.streams};
+}
 
-  program.slots = std::min(kMaxSlots, (machine.local_bytes - program.arena_bytes) / program.slot_bytes);
-  program.in_flight_bytes = machine.in_flight_bytes;
-  program.streams = machine.streams;
-  for (uint32_t core = 0; core < machine.cores; ++core) {
+void encode(const std::vector<Task>& tasks, std::vector<TaskCode> codes, const std::vector<Section>& memory,
+            Program& program) {
+  std::vector<std::vector<Section>> compute(memory.size(), std::vector<Section>(program.streams));
+  for (size_t i = 0; i < tasks.size(); ++i)
+    compute[tasks[i].core][tasks[i].stream].push_back(std::move(codes[i].compute));
+
+  for (size_t core = 0; core < memory.size(); ++core) {
     CoreProgram& code = program.cores.emplace_back();
     code.memory = roll(memory[core]);
-    for (const TaskList& stream : compute[core]) code.compute.push_back(roll(stream));
+    for (const Section& stream : compute[core]) code.compute.push_back(roll(stream));
   }
 }
 

@@ -2,13 +2,16 @@
 
 #include <vector>
 
-#include "compiler/flows.h"
-#include "compiler/task.h"
+#include "compiler/options.h"
+#include "compiler/slots.h"
 
 namespace headrace::compiler {
 
-/// Writes each core's streams, and the header: the arena that the tasks use, and slots in all the rest.
-void encode(const std::vector<Task>& tasks, std::vector<TaskCode> codes, const Machine& machine,
+/// The header: the arena that the tasks use, and slots in all the rest.
+Program header_for(const std::vector<Task>& tasks, const Machine& machine, const CompileOptions& options);
+
+/// Writes each core's sections.
+void encode(const std::vector<Task>& tasks, std::vector<TaskCode> codes, const std::vector<Section>& memory,
             Program& program);
 
 }  // namespace headrace::compiler

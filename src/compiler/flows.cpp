@@ -1,19 +1,49 @@
 #include "compiler/flows.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <utility>
+
+#include "isa/address.h"
 
 namespace headrace::compiler {
 namespace {
 
-constexpr uint8_t kWeightFlow = 0;
-constexpr uint8_t kWaitingTileFlow = 1;
-constexpr uint8_t kFirstOperandFlow = 2;
-constexpr uint32_t kOperandFlows = kLoadUnits - kFirstOperandFlow;
+constexpr uint8_t kFreeFlow = 0;
 
 /// A unit's round of polling grows longer with its bytes, so a handoff above this is shared among several.
 constexpr uint32_t kPollBytes = 2 * 1024;
+
+/// Deals a task's chains to its stream's flows in turn.
+class Chains {
+ public:
+  Chains(uint32_t first_flow, uint32_t flows) : first_(first_flow), count_(flows) {}
+
+  uint32_t flows() const { return count_; }
+
+  /// Each keeps a flow for one chain, if that leaves another, and otherwise gives `instead`.
+  uint8_t reserve_first(uint8_t instead) {
+    if (count_ == 1) return instead;
+    count_ -= 1;
+    return first_++;
+  }
+  uint8_t reserve_last(uint8_t instead) { return count_ == 1 ? instead : first_ + --count_; }
+
+  /// Loads that wait for one counter are a chain, and any other is a chain of its own.
+  uint8_t flow_of(const MemoryFields& load) {
+    if (load.wait == kNone) return fresh();
+    const auto [chain, is_new] = by_counter_.try_emplace({load.wait, load.plane});
+    if (is_new) chain->second = fresh();
+    return chain->second;
+  }
+
+ private:
+  uint8_t fresh() { return first_ + dealt_++ % count_; }
+
+  uint32_t first_, count_, dealt_ = 0;
+  std::map<std::pair<uint16_t, uint16_t>, uint8_t> by_counter_;
+};
 
 /// Adds an operand's load to `loads`, in at most `most` pieces.
 void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
@@ -21,7 +51,7 @@ void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
   const uint32_t element_bytes = bytes_of(whole.place.dtype());
   const uint32_t wanted =
       load.opcode == Opcode::kLoadHandoff ? ceil_div(whole.rows * whole.cols * element_bytes, kPollBytes) : 1;
-  const auto pieces = static_cast<uint32_t>(std::min<size_t>({wanted, kOperandFlows, most}));
+  const auto pieces = static_cast<uint32_t>(std::min<size_t>(wanted, most));
   const uint32_t width = round_up(ceil_div(whole.cols, pieces), kLineBytes / element_bytes);
   for (uint32_t col = 0; col < whole.cols; col += width) {
     MemoryFields& piece = loads.emplace_back(load).memory;
@@ -31,76 +61,113 @@ void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
   }
 }
 
-/// The task before it on its stream has `previous_stores`.
-TaskCode join(const Task& task, size_t previous_stores, const Program& program,
-              const std::vector<bool>& stored) {
-  const auto may_wait = [&](const Uop& load) {
-    return stored[load.memory.tensor] || (load.memory.index != kNone && stored[load.memory.index]);
-  };
-
-  std::vector<Uop> operands;
-  for (size_t i = 0; i < task.operands.size(); ++i) {
-    const size_t still_to_come = task.operands.size() - i - 1;
-    Uop load = task.operands[i].uop;
-    load.memory.after = task.is_hoisted(i) ? std::min<size_t>(previous_stores + 1, UINT8_MAX) : 1;
-    add_pieces(load, kQueueEntries - operands.size() - still_to_come, operands);
+class Joiner {
+ public:
+  Joiner(const std::vector<Task>& tasks, const Program& program, const CompileOptions& options)
+      : program_(program), options_(options), stored_(program.tensors.size()) {
+    for (const Task& task : tasks) {
+      for (const MemoryUop& store : task.results) stored_[store.uop.memory.tensor] = true;
+    }
   }
-  // A unit runs its loads in order, so those that can start soonest go first.
-  std::ranges::stable_sort(
-      operands, {}, [&](const Uop& load) { return std::pair{load.memory.after == 1, may_wait(load)}; });
 
-  TaskCode code{.compute = task.compute};
-  for (const Uop& load : operands) {
-    // Since the last step the weights have pushed everything else out of the cache.
+  /// The task before it on its stream has `previous_stores`.
+  TaskCode join(const Task& task, size_t previous_stores) const {
+    const uint32_t flows = (kLoadUnits - 1) / program_.streams;
+    const uint8_t first_flow = kFreeFlow + 1 + task.stream * flows;
+    Chains chains(first_flow, options_.flows ? flows : 1);
+    const bool tiles_wait = std::ranges::any_of(
+        task.body, [&](const MemoryUop& part) { return part.uop.is_memory() && may_wait(part.uop); });
+    std::array<uint8_t, 2> free_flows{kFreeFlow, kFreeFlow}, waiting_flows{};
+    if (tiles_wait) waiting_flows.fill(chains.reserve_first(first_flow));
+    if (has_short_runs(task)) {
+      free_flows[1] = chains.reserve_last(kFreeFlow);
+      if (tiles_wait) waiting_flows[1] = chains.reserve_first(waiting_flows[0]);
+    }
+    const std::vector<Uop> operands = operands_of(task, previous_stores, chains.flows());
+
+    TaskCode code{.compute = task.compute};
+    for (const Uop& load : operands) add_prefetch(load, code.memory);
+    for (const Uop& load : operands) code.memory.emplace_back(load).memory.flow = chains.flow_of(load.memory);
+    const uint8_t last_flow = code.memory.back().memory.flow;
+    for (const MemoryUop& part : task.body) {
+      Uop& uop = code.memory.emplace_back(part.uop);
+      if (!uop.is_memory()) continue;
+      std::array<uint8_t, 2>& turns = may_wait(uop) ? waiting_flows : free_flows;
+      uop.memory.flow = options_.overlap ? turns[0] : last_flow;
+      std::swap(turns[0], turns[1]);
+    }
+    for (const MemoryUop& store : task.results)
+      code.memory.emplace_back(store.uop).recv = &store == &task.results.front() ? 1 : 0;
+
+    for (Uop& uop : code.memory) {
+      if (uop.is_memory()) uop.stream = static_cast<uint8_t>(task.stream);
+      if (uop.kind() == UopKind::kLoad && uop.opcode != Opcode::kPrefetch) uop.send = 1;
+    }
+    std::ranges::find(code.compute, UopKind::kCompute, &Uop::kind)->recv =
+        static_cast<uint8_t>(operands.size());
+    code.compute.back().send = 1;
+    return code;
+  }
+
+ private:
+  bool may_wait(const Uop& load) const {
+    return stored_[load.memory.tensor] || (load.memory.index != kNone && stored_[load.memory.index]);
+  }
+
+  std::vector<Uop> operands_of(const Task& task, size_t previous_stores, size_t flows) const {
+    std::vector<Uop> operands;
+    for (size_t i = 0; i < task.operands.size(); ++i) {
+      const size_t still_to_come = task.operands.size() - i - 1;
+      Uop load = task.operands[i].uop;
+      load.memory.after = task.is_hoisted(i) ? std::min<size_t>(previous_stores + 1, UINT8_MAX) : 1;
+      add_pieces(load, std::min(flows, kQueueEntries - operands.size() - still_to_come), operands);
+    }
+    // A unit runs its loads in order, so those that can start soonest go first.
+    std::ranges::stable_sort(
+        operands, {}, [&](const Uop& load) { return std::pair{load.memory.after == 1, may_wait(load)}; });
+    return operands;
+  }
+
+  /// Since the last step, the weights have pushed a layer's own operands out of the cache.
+  void add_prefetch(const Uop& load, std::vector<Uop>& memory) const {
     const MemoryFields& from = load.memory;
-    const bool differs_by_layer = program.tensors[from.tensor].layout.planes > 1;
-    if (may_wait(load) || from.index != kNone || !differs_by_layer) continue;
-    code.memory.emplace_back(Opcode::kPrefetch, MemoryFields{.row = from.row,
-                                                             .col = from.col,
-                                                             .rows = from.rows,
-                                                             .cols = from.cols,
-                                                             .tensor = from.tensor,
-                                                             .plane = from.plane,
-                                                             .flow = kWeightFlow});
-  }
-  for (size_t i = 0; i < operands.size(); ++i) {
-    Uop& load = code.memory.emplace_back(operands[i]);
-    load.send = 1;
-    load.memory.flow = static_cast<uint8_t>(kFirstOperandFlow + i % kOperandFlows);
-  }
-  for (const MemoryUop& part : task.body) {
-    Uop& uop = code.memory.emplace_back(part.uop);
-    if (!uop.is_memory()) continue;
-    uop.send = 1;
-    uop.memory.flow = may_wait(uop) ? kWaitingTileFlow : kWeightFlow;
-  }
-  for (const MemoryUop& store : task.results) {
-    code.memory.emplace_back(store.uop).recv = &store == &task.results.front() ? 1 : 0;
-  }
-  for (Uop& uop : code.memory) {
-    if (uop.is_memory()) uop.stream = static_cast<uint8_t>(task.stream);
+    if (may_wait(load) || from.index != kNone || program_.tensors[from.tensor].layout.planes == 1) return;
+    memory.emplace_back(Opcode::kPrefetch, MemoryFields{.row = from.row,
+                                                        .col = from.col,
+                                                        .rows = from.rows,
+                                                        .cols = from.cols,
+                                                        .tensor = from.tensor,
+                                                        .plane = from.plane,
+                                                        .flow = kFreeFlow});
   }
 
-  std::ranges::find(code.compute, UopKind::kCompute, &Uop::kind)->recv =
-      static_cast<uint8_t>(operands.size());
-  code.compute.back().send = 1;
-  return code;
-}
+  const Program& program_;
+  const CompileOptions& options_;
+  std::vector<bool> stored_;  // by tensor
+};
 
 }  // namespace
 
-std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program) {
-  std::vector<bool> stored(program.tensors.size());
-  for (const Task& task : tasks) {
-    for (const MemoryUop& store : task.results) stored[store.uop.memory.tensor] = true;
+bool has_short_runs(const Task& task) {
+  uint32_t runs = 0, tiles = 0;
+  for (const MemoryUop& load : task.body) {
+    if (load.uop.opcode != Opcode::kLoadTiles) continue;
+    runs += 1;
+    tiles += TileWalk(load.uop.memory, load.tile).count();
   }
+  return runs >= 4 && tiles < 2 * runs;
+}
+
+std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
+                                   const CompileOptions& options) {
+  const Joiner joiner(tasks, program, options);
   std::vector<TaskCode> codes;
   codes.reserve(tasks.size());
   std::map<std::pair<uint32_t, uint32_t>, size_t> latest_stores;  // by core and stream
   for (const Task& task : tasks) {
     const size_t previous_stores =
         std::exchange(latest_stores[{task.core, task.stream}], task.results.size());
-    codes.push_back(join(task, previous_stores, program, stored));
+    codes.push_back(joiner.join(task, previous_stores));
   }
   return codes;
 }

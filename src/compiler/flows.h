@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "compiler/options.h"
 #include "compiler/task.h"
 
 namespace headrace::compiler {
@@ -11,9 +12,15 @@ struct TaskCode {
   std::vector<Uop> memory, compute;
 };
 
-/// Joins each bound task's memory and compute µops through the queues, and deals its loads to flows.
-/// Tiles that depend on nothing have a flow to themselves, so weights keep streaming while the task waits.
+/// A unit takes about as long to begin a run as to request two tiles. So if a task has many runs that are not
+/// much longer, two flows take each kind in turn.
+bool has_short_runs(const Task& task);
+
+/// Joins each bound task's memory and compute µops through the queues, and gives its chains their flows. A
+/// *chain* is the loads that wait for the same thing. Tiles that wait for nothing are one chain through the
+/// whole step, so weights keep streaming while a task waits. Two streams share no other flow.
 /// An operand loads after the previous task's last store, or if it is hoisted, after that of the task before.
-std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program);
+std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
+                                   const CompileOptions& options);
 
 }  // namespace headrace::compiler

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "compiler/lower.h"
-#include "isa/require.h"
 
 namespace headrace::compiler {
 namespace {
@@ -13,11 +12,12 @@ constexpr uint32_t kMaxFusedOperators = 12;
 
 struct Uses {
   uint32_t count = 0;
-  bool pointwise = true;  // all of them are
-  bool global = false;    // some use, or the graph's caller, needs it in global memory
+  bool in_step = true;     // all of them are pointwise, and no coarser than the node itself
+  bool global = false;     // some use, or the graph's caller, needs it in global memory
+  uint32_t most_rows = 0;  // that a piece of some use reads whole
 };
 
-PerNode<Uses> find_uses(const Graph& graph, const Machine& machine) {
+PerNode<Uses> find_uses(const Graph& graph) {
   PerNode<Uses> uses(graph);
   for (auto number = static_cast<uint32_t>(graph.nodes().size()); number-- > 0;) {
     const Node& node = graph[Value{number}];
@@ -25,13 +25,15 @@ PerNode<Uses> find_uses(const Graph& graph, const Machine& machine) {
     own.global |= !node.sinks.empty() || (node.op && node.op->updates());
     if (own.count == 0 && !own.global) continue;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const Node& input = graph[node.inputs[i]];
       const Reach reach = node.op->reach(i);
       Uses& use = uses[node.inputs[i]];
       use.count += 1;
-      use.pointwise &= reach == Reach::kPointwise;
-      use.global |= reach == Reach::kTiles ||
-                    (reach == Reach::kRows &&
-                     comes_as_tiles(graph[node.inputs[i]].shape, node.op->grain().rows, machine));
+      use.in_step &=
+          reach == Reach::kPointwise && input.op && node.op->grain().cols <= input.op->grain().cols;
+      use.global |= reach == Reach::kTiles;
+      if (reach == Reach::kRows)
+        use.most_rows = std::max(use.most_rows, std::min(node.op->grain().rows, input.shape.rows));
     }
   }
   return uses;
@@ -39,66 +41,77 @@ PerNode<Uses> find_uses(const Graph& graph, const Machine& machine) {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, const Machine& machine)
-      : graph_(graph), machine_(machine), homes_(graph), fused_operators_(graph) {}
+  Fuser(const Graph& graph, const Machine& machine, const Plan& plan)
+      : graph_(graph), machine_(machine), plan_(plan), homes_(graph), fused_operators_(graph) {}
 
   Homes run() {
-    const PerNode<Uses> uses = find_uses(graph_, machine_);
+    const PerNode<Uses> uses = find_uses(graph_);
     const auto nodes = static_cast<uint32_t>(graph_.nodes().size());
     for (uint32_t number = 0; number < nodes; ++number) choose_home(Value{number}, uses[Value{number}]);
     for (uint32_t number = nodes; number-- > 0;) {
-      if (homes_[Value{number}] == Home::kGlobal) make_fit(Value{number});
+      if (homes_[Value{number}].where == Where::kGlobal) make_fit(Value{number});
     }
     return homes_;
   }
 
  private:
-  void choose_home(Value value, const Uses& uses) {
+  Path path_by_rule(Value value, const Uses& uses) const {
     const Node& node = graph_[value];
-    if (!node.op) {
-      homes_[value] = Home::kSource;
-    } else if (uses.global) {
-      homes_[value] = Home::kGlobal;
-    } else if (uses.count > 0) {
-      uint32_t operators = 1;
-      for (const Value input : node.inputs) operators += fused_operators_[input];
-      const bool computed_once = uses.count == 1 && uses.pointwise;
-      const bool local =
-          operators < kMaxFusedOperators && (computed_once || !fused_grain(graph_, homes_, value).heavy);
-      homes_[value] = local ? Home::kArena : Home::kGlobal;
-      fused_operators_[value] = local ? operators : 0;
+    // The arena may have to hold it twice: before and after a norm.
+    const uint64_t bytes = uint64_t{uses.most_rows} * node.shape.cols * bytes_of(node.shape.dtype);
+    if (bytes > arena_budget(machine_) / 3) return Path::kTiles;
+    if (!node.op) return Path::kGlobal;
+    const Grain grain = fused_grain(graph_, homes_, value);
+    const bool computed_once = uses.count == 1 && uses.in_step && !grain.apart;
+    return computed_once || !grain.heavy ? Path::kArena : Path::kGlobal;
+  }
+
+  void choose_home(Value value, const Uses& uses) {
+    if (uses.count == 0 && !uses.global) return;
+    const Node& node = graph_[value];
+    const Path planned = plan_.of(node).path,
+               path = planned == Path::kByRule ? path_by_rule(value, uses) : planned;
+    uint32_t operators = 1;
+    for (const Value input : node.inputs) operators += fused_operators_[input];
+
+    Home& home = homes_[value];
+    home = {node.op ? Where::kGlobal : Where::kSource, uses.global,
+            path == Path::kTiles && uses.most_rows != 0};
+    if (node.op && path == Path::kArena && !uses.global && operators < kMaxFusedOperators) {
+      home.where = Where::kArena;
+      fused_operators_[value] = operators;
     }
   }
 
-  bool least_piece_fits(Value root) const {
+  Task least_piece(Value root) const {
     const Shape& shape = graph_[root].shape;
     const Grain grain = fused_grain(graph_, homes_, root);
     const uint32_t rows = std::min(grain.rows, shape.rows);
     Task task{.root = root, .region = {shape.rows - rows, rows, 0, std::min(grain.cols, shape.cols)}};
     lower(graph_, homes_, machine_, task);
-    return fits(task, machine_);
+    return task;
   }
 
   /// Turns the root's fused inputs into roots, which come earlier and so are still to be fitted.
   void make_fit(Value root) {
-    const Node& node = graph_[root];
-    for (const Value input : node.inputs) {
-      if (least_piece_fits(root)) return;
-      if (homes_[input] == Home::kArena) homes_[input] = Home::kGlobal;
+    for (const Value input : graph_[root].inputs) {
+      if (homes_[input].where != Where::kArena) continue;
+      if (fits(least_piece(root), machine_)) return;
+      homes_[input].where = Where::kGlobal;
     }
-    require(least_piece_fits(root),
-            "`{}` ({}, {} columns) needs more than the {} bytes of arena that a core has", node.name,
-            node.op->name(), node.shape.cols, arena_budget(machine_));
   }
 
   const Graph& graph_;
   const Machine& machine_;
+  const Plan& plan_;
   Homes homes_;
   PerNode<uint32_t> fused_operators_;
 };
 
 }  // namespace
 
-Homes fuse(const Graph& graph, const Machine& machine) { return Fuser(graph, machine).run(); }
+Homes fuse(const Graph& graph, const Machine& machine, const Plan& plan) {
+  return Fuser(graph, machine, plan).run();
+}
 
 }  // namespace headrace::compiler

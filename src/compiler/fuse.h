@@ -1,13 +1,14 @@
 #pragma once
 
+#include "compiler/plan.h"
 #include "compiler/task.h"
 
 namespace headrace::compiler {
 
-/// Decides which results go through global memory, by one rule that knows no operator: a result stays
-/// in the arena if that repeats no heavy work, and the task that it joins still fits. So a cheap
-/// operator is recomputed by each consumer, and a heavy one takes in the pointwise operators after it.
-/// Guarantees that every root's least piece fits, or throws InputError.
-Homes fuse(const Graph& graph, const Machine& machine);
+/// Gives each result the path that the plan asks for. Where the plan leaves it open, one rule that knows no
+/// operator decides: a result stays in the arena if that neither repeats heavy work nor crowds it onto fewer
+/// cores. So a cheap operator is recomputed by each consumer, and a heavy one takes in the pointwise
+/// operators after it. A root whose least piece would not fit the arena loses its fusions.
+Homes fuse(const Graph& graph, const Machine& machine, const Plan& plan);
 
 }  // namespace headrace::compiler

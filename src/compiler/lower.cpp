@@ -39,7 +39,7 @@ class TaskLowering final : public Lowering {
   Place operand(size_t input, const Region& region) override {
     const Value value = input_of(input);
     const Node& node = graph_[value];
-    const bool local = homes_[value] == Home::kArena;
+    const bool local = homes_[value].where == Where::kArena;
     Region whole = region;
     if (local) {
       const uint32_t grain = node.op->grain().cols;
@@ -54,8 +54,12 @@ class TaskLowering final : public Lowering {
     return known->second.from(0, region.col - whole.col);
   }
 
-  bool is_tiled(size_t input) const override {
-    return comes_as_tiles(graph_[input_of(input)].shape, graph_[current_.node].op->grain().rows, machine_);
+  bool is_tiled(size_t input) const override { return homes_[input_of(input)].tiled; }
+
+  uint8_t new_register() override {
+    require(current_.free_register < kRegisters, "`{}` needs over {} registers", graph_[task_.root].name,
+            kRegisters);
+    return current_.free_register++;
   }
 
   Place result() override { return allocate(graph_[current_.node].shape.dtype, current_.region); }
@@ -84,7 +88,7 @@ class TaskLowering final : public Lowering {
   void load_tiles(size_t input, const Region& region, TileShape tile, uint32_t block) override {
     MemoryFields fields = fields_of(region);
     fields.block = static_cast<uint16_t>(block);
-    task_.body.push_back({.uop = {Opcode::kLoadTiles, fields}, .data = input_of(input), .tile = tile});
+    add_run({Opcode::kLoadTiles, fields}, input, tile);
   }
 
   void load_pages(size_t input, uint32_t col, TileShape tile, size_t table, uint32_t table_row, uint8_t first,
@@ -92,7 +96,7 @@ class TaskLowering final : public Lowering {
     MemoryFields fields = indexed_fields_of(table, {table_row, tile.rows, col, tile.cols}, {});
     fields.first = first;
     fields.last = last;
-    task_.body.push_back({.uop = {Opcode::kLoadPages, fields}, .data = input_of(input), .tile = tile});
+    add_run({Opcode::kLoadPages, fields}, input, tile);
   }
 
   Place load_indexed(size_t input, size_t table, const Region& region) override {
@@ -110,9 +114,17 @@ class TaskLowering final : public Lowering {
   struct Frame {
     Value node{};
     Region region;
+    uint8_t free_register = 2;  // r1 counts layers
   };
 
   Value input_of(size_t input) const { return graph_[current_.node].inputs.at(input); }
+
+  void add_run(const Uop& load, size_t input, TileShape tile) {
+    task_.body.push_back({.uop = load,
+                          .data = input_of(input),
+                          .tile = tile,
+                          .taker = static_cast<uint32_t>(task_.compute.size())});
+  }
 
   /// A table is a tensor of the graph's, and those keep their ids in the program.
   uint16_t table_id(size_t input) const {
@@ -132,7 +144,7 @@ class TaskLowering final : public Lowering {
   }
 
   Place lower_node(Value node, const Region& region) {
-    const Frame outer = std::exchange(current_, {node, region});
+    const Frame outer = std::exchange(current_, {node, region, current_.free_register});
     const Place place = graph_[node].op->lower(*this, region);
     current_ = outer;
     return place;
@@ -191,18 +203,28 @@ void lower(const Graph& graph, const Homes& homes, const Machine& machine, Task&
   TaskLowering(graph, homes, machine, task).lower_root();
 }
 
+void refuse_unfit(const Graph& graph, const Task& task, const Machine& machine) {
+  const Node& node = graph[task.root];
+  refuse(
+      "`{}` ({}, {} columns) cannot fit: its least piece needs {} bytes of arena and {} operands, and a "
+      "stream has {} and {}",
+      node.name, node.op->name(), node.shape.cols, task.arena_bytes, task.operands.size(),
+      arena_budget(machine), kQueueEntries);
+}
+
 Grain fused_grain(const Graph& graph, const Homes& homes, Value root) {
   const Node& node = graph[root];
   Grain grain = node.op->grain();
   for (size_t i = 0; i < node.inputs.size(); ++i) {
-    if (homes[node.inputs[i]] != Home::kArena || node.op->reach(i) != Reach::kPointwise) continue;
+    if (homes[node.inputs[i]].where != Where::kArena || node.op->reach(i) != Reach::kPointwise) continue;
     const Grain inner = fused_grain(graph, homes, node.inputs[i]);
     if (!inner.heavy) continue;
     const uint32_t cols = std::lcm(grain.cols, inner.cols);
     grain = {.rows = std::max(grain.rows, inner.rows),
              .cols = cols,
              .bytes = grain.bytes * (cols / grain.cols) + inner.bytes * (cols / inner.cols),
-             .heavy = true};
+             .heavy = true,
+             .apart = grain.apart};
   }
   return grain;
 }

@@ -13,6 +13,9 @@ inline bool fits(const Task& task, const Machine& machine) {
   return task.arena_bytes <= arena_budget(machine) && task.operands.size() <= kQueueEntries;
 }
 
+/// Throws InputError, naming the operator and what it needs.
+[[noreturn]] void refuse_unfit(const Graph& graph, const Task& task, const Machine& machine);
+
 /// The least piece of a root that suits it and the heavy operators fused into it, and that piece's cost.
 Grain fused_grain(const Graph& graph, const Homes& homes, Value root);
 

@@ -1,53 +1,125 @@
 #include "compiler/prune.h"
 
+#include <algorithm>
 #include <array>
-#include <map>
-#include <set>
-#include <utility>
 
 namespace headrace::compiler {
 namespace {
 
-/// Goes through one core's memory µops in order. Only loads are ever in an operator's loops.
-class Pruner {
+/// The counters that are known to be complete, a bit each.
+class Known {
  public:
-  void visit(Uop& uop) {
-    if (uop.opcode == Opcode::kLoop) depth_ += 1;
-    if (uop.opcode == Opcode::kEnd) depth_ -= 1;
-    if (uop.kind() == UopKind::kStore) stores_[uop.stream] += 1;
-    if (uop.kind() != UopKind::kLoad) return;
+  bool has(size_t counter) const {
+    return counter / 64 < words_.size() && (words_[counter / 64] >> counter % 64 & 1) != 0;
+  }
 
-    MemoryFields& load = uop.memory;
-    Unit& unit = units_[load.flow % kLoadUnits];
-    const int32_t store = stores_[uop.stream] - load.after;
-    if (unit.counters.contains({load.wait, load.plane})) load.wait = kNone;
-    if (unit.latest_store[uop.stream] >= store) load.after = 0;
+  void learn(size_t counter) {
+    words_.resize(std::max(words_.size(), counter / 64 + 1));
+    words_[counter / 64] |= uint64_t{1} << counter % 64;
+  }
 
-    if (depth_ > 0) return;  // the loop may not run at all
-    if (load.wait != kNone) unit.counters.emplace(load.wait, load.plane);
-    if (load.after != 0) unit.latest_store[uop.stream] = store;
+  void learn(const Known& other) {
+    words_.resize(std::max(words_.size(), other.words_.size()));
+    for (size_t i = 0; i < other.words_.size(); ++i) words_[i] |= other.words_[i];
   }
 
  private:
-  /// What a unit has waited for.
-  struct Unit {
-    std::set<std::pair<uint16_t, uint16_t>> counters;  // by dependency and plane
-    std::array<int32_t, kMaxStreams> latest_store{INT32_MIN, INT32_MIN};
-  };
+  std::vector<uint64_t> words_;
+};
 
-  std::array<Unit, kLoadUnits> units_;
-  std::array<int32_t, kMaxStreams> stores_{};
-  uint32_t depth_ = 0;
+struct Unit {
+  Known waited, known;  // by its own waits, and in any way
+  std::array<int32_t, kMaxStreams> latest_store{INT32_MIN, INT32_MIN};
+};
+
+struct Stream {
+  Known known;                // once it has taken all its loads so far
+  std::vector<Known> stores;  // when each began
+};
+
+struct Core {
+  std::array<Unit, kLoadUnits> units;
+  std::array<Stream, kMaxStreams> streams;
+};
+
+/// Takes tasks in order, so every signal of a counter comes before any wait for it.
+class Pruner {
+ public:
+  explicit Pruner(const Program& program) {
+    for (const Dependency& dependency : program.dependencies) {
+      first_counters_.push_back(implied_.size());
+      implied_.resize(implied_.size() + dependency.planes);
+    }
+  }
+
+  void visit(uint32_t number, std::vector<Uop>& memory) {
+    cores_.resize(std::max<size_t>(cores_.size(), number + 1));
+    Core& core = cores_[number];
+    uint32_t depth = 0;  // only loads are ever in an operator's loops
+    for (Uop& uop : memory) {
+      if (uop.opcode == Opcode::kLoop) depth += 1;
+      if (uop.opcode == Opcode::kEnd) depth -= 1;
+      if (uop.kind() == UopKind::kStore) visit_store(uop.memory, core.streams[uop.stream]);
+      if (uop.kind() != UopKind::kLoad || uop.opcode == Opcode::kPrefetch) continue;
+
+      Unit& unit = core.units[uop.memory.flow % kLoadUnits];
+      Stream& stream = core.streams[uop.stream];
+      if (depth == 0 && uop.opcode != Opcode::kLoadPages) {
+        visit_load(uop, unit, stream);
+        stream.known.learn(unit.known);
+      } else {
+        Unit forgotten = unit;  // the load may not run at all
+        visit_load(uop, forgotten, stream);
+      }
+    }
+  }
+
+  const Pruned& pruned() const { return pruned_; }
+
+ private:
+  void visit_store(const MemoryFields& store, Stream& stream) {
+    stream.stores.push_back(stream.known);
+    if (store.signal != kNone) implied_[first_counters_[store.signal] + store.plane].learn(stream.known);
+  }
+
+  void visit_load(Uop& uop, Unit& unit, const Stream& stream) {
+    MemoryFields& load = uop.memory;
+    if (load.after != 0) {
+      pruned_.places += 1;
+      const int32_t store = static_cast<int32_t>(stream.stores.size()) - load.after;
+      if (unit.latest_store[uop.stream] >= store) {
+        pruned_.places_by_order += 1;
+        load.after = 0;
+      } else {
+        unit.latest_store[uop.stream] = store;
+        if (store >= 0) unit.known.learn(stream.stores[store]);
+      }
+    }
+    if (load.wait == kNone) return;
+    pruned_.counters += 1;
+    const size_t counter = first_counters_[load.wait] + load.plane;
+    if (unit.known.has(counter)) {
+      (unit.waited.has(counter) ? pruned_.counters_by_order : pruned_.counters_by_transitivity) += 1;
+      load.wait = kNone;
+    } else {
+      unit.waited.learn(counter);
+      unit.known.learn(counter);
+      unit.known.learn(implied_[counter]);
+    }
+  }
+
+  std::vector<size_t> first_counters_;  // by dependency
+  std::vector<Known> implied_;          // by counter: what those who signal it know
+  std::vector<Core> cores_;
+  Pruned pruned_;
 };
 
 }  // namespace
 
-void prune(const std::vector<Task>& tasks, std::vector<TaskCode>& codes) {
-  std::map<uint32_t, Pruner> cores;
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    Pruner& core = cores[tasks[i].core];
-    for (Uop& uop : codes[i].memory) core.visit(uop);
-  }
+Pruned prune(const std::vector<Task>& tasks, const Program& program, std::vector<TaskCode>& codes) {
+  Pruner pruner(program);
+  for (size_t i = 0; i < tasks.size(); ++i) pruner.visit(tasks[i].core, codes[i].memory);
+  return pruner.pruned();
 }
 
 }  // namespace headrace::compiler

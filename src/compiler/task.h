@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "compiler/costs.h"
 #include "graph/graph.h"
 #include "graph/op.h"
 #include "isa/machine.h"
@@ -24,12 +25,18 @@ class PerNode {
   std::vector<T> items_;
 };
 
-/// Where a node's result lives.
-enum class Home : uint8_t {
+enum class Where : uint8_t {
   kNowhere,  // nothing needs it
   kSource,   // in a tensor of the caller's
   kArena,    // each task that needs it computes it
   kGlobal,   // it is the root of tasks of its own, which store it
+};
+
+/// Where a node's result lives.
+struct Home {
+  Where where = Where::kNowhere;
+  bool is_needed_globally = false;  // by some use, or by the graph's caller
+  bool tiled = false;               // operators that read whole rows of it take it as tiles
 };
 
 using Homes = PerNode<Home>;
@@ -39,11 +46,12 @@ inline uint32_t arena_budget(const Machine& machine) {
   return machine.local_bytes / 2 / machine.streams / kLineBytes * kLineBytes;
 }
 
-/// Whether a kRows input is too large for the arena, which may have to hold it twice: before and after a
-/// norm.
-inline bool comes_as_tiles(const Shape& shape, uint32_t rows, const Machine& machine) {
-  return uint64_t{std::min(rows, shape.rows)} * shape.cols * bytes_of(shape.dtype) >
-         arena_budget(machine) / 3;
+inline uint32_t slots_beside(uint64_t arena_bytes, const Machine& machine) {
+  return std::min<uint64_t>(kMaxSlots, (machine.local_bytes - arena_bytes) / kTileBytes);
+}
+
+inline uint32_t prefetch_bytes(const Machine& machine, const Costs& costs) {
+  return costs.prefetch_pays() && machine.streams == 1 ? machine.prefetch_bytes : 0;
 }
 
 /// A µop of the memory stream. Until `bind` has run, `data` stands in for its tensor and plane.
@@ -52,13 +60,14 @@ struct MemoryUop {
   Value data{};
   std::optional<Sink> sink;  // of a store that goes elsewhere than the home of `data`
   TileShape tile{};
+  uint32_t taker = 0;  // of tiles: the first compute µop from this one on takes them
 };
 
 /// One region of a root, computed on one stream of one core from operands in global memory.
 struct Task {
   Value root{};
   Region region;
-  uint32_t core = 0, stream = 0;
+  uint32_t stage = 0, core = 0, stream = 0;
   /// For each operand, whether it may load while the stream's previous task runs; empty if none may.
   /// Those lie end to end from `hoisted_offset`.
   std::vector<bool> hoisted;

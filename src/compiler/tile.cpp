@@ -10,7 +10,7 @@ namespace headrace::compiler {
 namespace {
 
 /// A root as bands of rows, each cut into the same number of strips.
-struct Tiling {
+struct Share {
   Value root{};
   Grain grain;
   uint32_t bands = 0;
@@ -21,15 +21,14 @@ struct Tiling {
   uint64_t strip_bytes() const { return strip_grains() * grain.bytes; }
 };
 
-/// The roots, grouped by the number of dependencies between cores that lie before them.
-std::vector<std::vector<Tiling>> find_stages(const Graph& graph, const Homes& homes) {
+std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& homes) {
   PerNode<uint32_t> ready(graph);  // the first stage that may use a node
-  std::vector<std::vector<Tiling>> stages;
+  std::vector<std::vector<Share>> stages;
   for (uint32_t number = 0; number < graph.nodes().size(); ++number) {
     const Value value{number};
     const Node& node = graph[value];
     for (const Value input : node.inputs) ready[value] = std::max(ready[value], ready[input]);
-    if (homes[value] != Home::kGlobal) continue;
+    if (homes[value].where != Where::kGlobal) continue;
     const uint32_t stage = ready[value]++;
     if (stage == stages.size()) stages.emplace_back();
     const Grain grain = fused_grain(graph, homes, value);
@@ -41,20 +40,20 @@ std::vector<std::vector<Tiling>> find_stages(const Graph& graph, const Homes& ho
   return stages;
 }
 
-void choose_strips(std::span<Tiling> stage, uint32_t workers) {
+void choose_strips(std::span<Share> stage, uint32_t workers) {
   uint32_t busy = 0;
-  for (const Tiling& tiling : stage) busy += tiling.bands;
+  for (const Share& share : stage) busy += share.bands;
 
   // With few workers to a band the shares would be too coarse, so each root takes all of them in turn.
   if (4 * busy > workers) {
-    for (Tiling& tiling : stage) tiling.strips = std::min(tiling.grains, ceil_div(workers, tiling.bands));
+    for (Share& share : stage) share.strips = std::min(share.grains, ceil_div(workers, share.bands));
     return;
   }
   while (true) {
-    Tiling* slowest = nullptr;
-    for (Tiling& tiling : stage) {
-      if (tiling.strips == tiling.grains || busy + tiling.bands > workers) continue;
-      if (slowest == nullptr || tiling.strip_bytes() > slowest->strip_bytes()) slowest = &tiling;
+    Share* slowest = nullptr;
+    for (Share& share : stage) {
+      if (share.strips == share.grains || busy + share.bands > workers) continue;
+      if (slowest == nullptr || share.strip_bytes() > slowest->strip_bytes()) slowest = &share;
     }
     if (slowest == nullptr) return;
     slowest->strips += 1;
@@ -62,60 +61,68 @@ void choose_strips(std::span<Tiling> stage, uint32_t workers) {
   }
 }
 
-class Tiler {
- public:
-  Tiler(const Graph& graph, const Homes& homes, const Machine& machine)
-      : graph_(graph), homes_(homes), machine_(machine) {}
-
-  std::vector<Task> run() {
-    const uint32_t workers = machine_.cores * machine_.streams;
-    for (std::vector<Tiling>& stage : find_stages(graph_, homes_)) {
-      choose_strips(stage, workers);
-      uint32_t worker = 0;
-      for (const Tiling& tiling : stage) {
-        const Shape& shape = graph_[tiling.root].shape;
-        const uint32_t height = tiling.grain.rows, width = tiling.strip_grains() * tiling.grain.cols;
-        for (uint32_t row = 0; row < shape.rows; row += height) {
-          for (uint32_t col = 0; col < shape.cols; col += width) {
-            const Region strip{row, std::min(height, shape.rows - row), col,
-                               std::min(width, shape.cols - col)};
-            add_tasks(tiling, strip, worker++ % workers);
-          }
-        }
-      }
-    }
-    return std::move(tasks_);
+/// Adds a strip as one task, or in halves if it is too wide for the arena.
+void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, const Task& strip,
+               std::vector<Task>& tasks) {
+  Task task = strip;
+  lower(graph, homes, machine, task);
+  if (fits(task, machine)) {
+    tasks.push_back(std::move(task));
+    return;
   }
-
- private:
-  /// Adds a strip as one task, or in halves if it is too wide for the arena.
-  void add_tasks(const Tiling& tiling, const Region& strip, uint32_t worker) {
-    Task task{.root = tiling.root,
-              .region = strip,
-              .core = worker % machine_.cores,
-              .stream = worker / machine_.cores};
-    lower(graph_, homes_, machine_, task);
-    if (fits(task, machine_)) {
-      tasks_.push_back(std::move(task));
-      return;
-    }
-    require(strip.cols > tiling.grain.cols, "`{}` needs {} bytes of arena, and a core has {}",
-            graph_[tiling.root].name, task.arena_bytes, arena_budget(machine_));
-    const uint32_t left = round_up(strip.cols / 2, tiling.grain.cols);
-    add_tasks(tiling, {strip.row, strip.rows, strip.col, left}, worker);
-    add_tasks(tiling, {strip.row, strip.rows, strip.col + left, strip.cols - left}, worker);
-  }
-
-  const Graph& graph_;
-  const Homes& homes_;
-  const Machine& machine_;
-  std::vector<Task> tasks_;
-};
+  const uint32_t grain = fused_grain(graph, homes, strip.root).cols;
+  if (strip.region.cols <= grain) refuse_unfit(graph, task, machine);
+  Task half = strip;
+  half.region.cols = round_up(strip.region.cols / 2, grain);
+  add_tasks(graph, homes, machine, half, tasks);
+  half.region.col += half.region.cols;
+  half.region.cols = strip.region.cols - half.region.cols;
+  add_tasks(graph, homes, machine, half, tasks);
+}
 
 }  // namespace
 
-std::vector<Task> tile(const Graph& graph, const Homes& homes, const Machine& machine) {
-  return Tiler(graph, homes, machine).run();
+std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine) {
+  std::vector<Stage> stages;
+  for (std::vector<Share>& shares : find_stages(graph, homes)) {
+    choose_strips(shares, machine.cores * machine.streams);
+    Stage& stage = stages.emplace_back();
+    uint32_t worker = 0;
+    for (const Share& share : shares) {
+      const Shape& shape = graph[share.root].shape;
+      const uint32_t height = std::min(share.grain.rows, shape.rows);
+      const uint32_t width = std::min(share.strip_grains() * share.grain.cols, shape.cols);
+      Tiling& tiling = stage.emplace_back(
+          Tiling{share.root, height, width, share.bands * ceil_div(shape.cols, width), worker});
+      add_tasks(graph, homes, machine,
+                {.root = share.root, .region = {shape.rows - height, height, 0, width}}, tiling.sample);
+      worker += tiling.strips;
+    }
+  }
+  return stages;
+}
+
+std::vector<Task> place(const Graph& graph, const Homes& homes, const Machine& machine,
+                        const std::vector<Stage>& stages) {
+  std::vector<Task> tasks;
+  for (uint32_t stage = 0; stage < stages.size(); ++stage) {
+    for (const Tiling& tiling : stages[stage]) {
+      const Shape& shape = graph[tiling.root].shape;
+      uint32_t worker = tiling.first_worker;
+      for (uint32_t row = 0; row < shape.rows; row += tiling.height) {
+        for (uint32_t col = 0; col < shape.cols; col += tiling.width, ++worker) {
+          const Task strip{.root = tiling.root,
+                           .region = {row, std::min(tiling.height, shape.rows - row), col,
+                                      std::min(tiling.width, shape.cols - col)},
+                           .stage = stage,
+                           .core = worker % machine.cores,
+                           .stream = worker / machine.cores % machine.streams};
+          add_tasks(graph, homes, machine, strip, tasks);
+        }
+      }
+    }
+  }
+  return tasks;
 }
 
 }  // namespace headrace::compiler

@@ -93,6 +93,22 @@ uint16_t Graph::table(Value input) const {
   return static_cast<uint16_t>(node.plane.tensor);
 }
 
+Graph Graph::rebuilt(const std::function<Value(Graph&, const Node&)>& replace) const {
+  Graph copy;
+  copy.tensors_ = tensors_;
+  copy.preconditions_ = preconditions_;
+  copy.nodes_.reserve(nodes_.size());
+  std::vector<Value> copies;
+  for (Node node : nodes_) {
+    for (Value& input : node.inputs) input = copies[static_cast<size_t>(input)];
+    copies.push_back(node.op ? replace(copy, node) : copy.plane(node.plane.tensor, node.plane.number));
+    Node& result = copy.nodes_[static_cast<size_t>(copies.back())];
+    result.name = std::move(node.name);
+    result.sinks = std::move(node.sinks);
+  }
+  return copy;
+}
+
 Value Graph::named(const std::string& name, Value value) {
   nodes_.at(static_cast<size_t>(value)).name = name;
   return value;

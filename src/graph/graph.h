@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -71,6 +72,10 @@ class Graph {
   /// Records what an operator needs of its tables. table() gives the id of one.
   void assume(const Precondition& precondition);
   uint16_t table(Value input) const;
+
+  /// A copy in which `replace` adds the nodes for each computed node, whose inputs are by then the copy's.
+  /// The one that it returns takes over that node's name, sinks and uses.
+  Graph rebuilt(const std::function<Value(Graph& copy, const Node& node)>& replace) const;
 
   const Node& operator[](Value value) const { return nodes_.at(static_cast<size_t>(value)); }
   const TensorDecl& operator[](TensorId id) const { return tensors_.at(static_cast<size_t>(id)); }

@@ -3,10 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
+#include "graph/graph.h"
 #include "graph/matrix.h"
 #include "isa/layout.h"
 #include "isa/meaning.h"
@@ -24,7 +28,7 @@ struct Region {
 enum class Reach : uint8_t {
   kPointwise,  // on the same region, in the arena
   kWindow,     // on some other region, in the arena
-  kRows,       // on whole rows: in the arena if they are small, and otherwise as tiles
+  kRows,       // on whole rows, in the arena or as tiles
   kTiles,      // on tiles from global memory
   kTable,      // on an input of the graph, which it addresses or is addressed by
 };
@@ -35,14 +39,22 @@ struct Grain {
   uint32_t cols = 8;   // a piece starts on a multiple of this
   uint64_t bytes = 0;  // what the piece reads, as a measure of its cost
   bool heavy = false;  // too costly to compute more than once
+  bool apart = false;  // a part of some work, which is of use only on cores of its own
+};
+
+/// Another way to compute a node: a like operator with another grain, or parts and their sum.
+struct Decomposition {
+  std::string label;  // it completes "cut the node ..."
+  /// Adds nodes that compute `node` from its inputs, and returns the last.
+  std::function<Value(Graph& graph, const Node& node)> build;
 };
 
 /// Collects the µops that compute one region of a node. Inputs are numbered as in Node::inputs.
 /// Where operands come from, and all synchronisation, is the compiler's business.
 class Lowering {
  public:
-  /// The first register that an operator may use. It must expect operand() to overwrite none of them.
-  static constexpr uint8_t kFirstRegister = 2;
+  /// A register that is the operator's own until it has been lowered.
+  virtual uint8_t new_register() = 0;
 
   /// A region of an input, in the arena. A region of one row has a pitch of zero.
   virtual Place operand(size_t input, const Region& region) = 0;
@@ -83,6 +95,8 @@ class Op {
   virtual Attributes attributes() const { return {}; }
   virtual Reach reach(size_t input) const = 0;
   virtual Grain grain() const = 0;
+  /// For a result of this shape.
+  virtual std::vector<Decomposition> decompositions(const Shape& /*shape*/) const { return {}; }
 
   /// The input that the operator writes in place. Such an operator's own result is not a value.
   virtual std::optional<size_t> updates() const { return std::nullopt; }
@@ -93,5 +107,11 @@ class Op {
   /// Emits the µops for a region whose columns start and end on the grain, or at the node's edge.
   virtual Place lower(Lowering& lowering, const Region& region) const = 0;
 };
+
+/// The decomposition that puts another operator in a node's place.
+inline Decomposition replaced_by(std::string label, const std::shared_ptr<const Op>& op) {
+  return {std::move(label),
+          [op](Graph& graph, const Node& node) { return graph.add(op, node.inputs, node.shape); }};
+}
 
 }  // namespace headrace

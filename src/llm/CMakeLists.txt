@@ -6,5 +6,5 @@ headrace_library(checkpoint
 
 headrace_library(llm
   SOURCES architecture.cpp capacity.cpp decode.cpp inspect.cpp llm.cpp model.cpp pages.cpp pipeline.cpp
-          prefill.cpp session.cpp split.cpp
+          prefill.cpp session.cpp split.cpp target.cpp
   LINKS headrace_checkpoint headrace_ops headrace_compiler headrace_runtime headrace_trace)

@@ -100,7 +100,7 @@ class Transformer {
   Value rotated(const std::string& name, uint32_t layer, Value x) {
     x = linear(name, layer, x, kF32);
     if (config_.qk_norm) x = norm(name + "_norm", layer, x, kF32);
-    return graph_.named(name, ops::rope(graph_, x, positions_, frequencies_, kBf16));
+    return graph_.named(name, ops::rope(graph_, x, positions_, frequencies_, kBf16, ops::Pairs::kAdjacent));
   }
 
   Value linear(const std::string& name, uint32_t layer, Value x, DType result) {

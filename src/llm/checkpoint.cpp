@@ -23,6 +23,16 @@ std::vector<uint64_t> stored_shape(const Weight& weight) {
   return {weight.layout.cols};
 }
 
+/// Interleaves the two halves of each head, whose outputs are `width` elements each.
+void pair_up(std::span<const std::byte> stored, size_t head, size_t width, std::vector<uint16_t>& paired) {
+  const size_t output_bytes = width * sizeof(uint16_t);
+  paired.resize(stored.size() / sizeof(uint16_t));
+  for (size_t output = 0; output < paired.size() / width; ++output) {
+    const size_t i = output % head, from = output - i + i / 2 + i % 2 * head / 2;
+    std::memcpy(&paired[output * width], &stored[from * output_bytes], output_bytes);
+  }
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, Config config, std::function<void()> poll)
@@ -122,11 +132,12 @@ void Checkpoint::match_weights() {
 
 void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
   const Layout& layout = weight.layout;
-  std::vector<uint16_t> narrowed;
+  std::vector<uint16_t> narrowed, paired;
   for (uint32_t plane = 0; plane < layout.planes; ++plane) {
     const Entry& entry = entries_.at(weight.stored_names[plane]);
     const size_t row_bytes = layout.cols * bytes_of(entry.tensor.type);
-    const size_t piece_rows = ceil_div(kPieceBytes, row_bytes);
+    const size_t piece_rows =
+        round_up<size_t>(ceil_div(kPieceBytes, row_bytes), std::max(weight.paired_head, 1U));
     for (size_t row = 0; row < layout.rows; row += piece_rows) {
       poll_();
       const size_t rows = std::min(piece_rows, layout.rows - row);
@@ -135,6 +146,10 @@ void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
         narrowed.resize(rows * layout.cols);
         narrow_to_bf16(entry.tensor.type, piece, narrowed);
         piece = std::as_bytes(std::span(narrowed));
+      }
+      if (weight.paired_head != 0) {
+        pair_up(piece, weight.paired_head, weight.kind == WeightKind::kMatrix ? layout.cols : 1, paired);
+        piece = std::as_bytes(std::span(paired));
       }
       buffer.write(layout.first_row(0, plane) + row, piece);
       entry.file->release();

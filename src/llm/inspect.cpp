@@ -4,6 +4,7 @@
 #include <chrono>
 #include <deque>
 
+#include "compiler/compile.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
 #include "llm/decode.h"
@@ -41,14 +42,21 @@ uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) 
          cached_rows * kv_row_bytes(config) / kBenchSteps;
 }
 
+double predicted_ms(const Model& model, std::span<const uint32_t> contexts) {
+  const Config& config = model.config();
+  const Machine machine = model.device().machine();
+  const std::vector<int32_t> owners = share_parts(split_rule(config, machine), contexts, page_rows(config));
+  return 1e-6 * predict(decode_graph(config, model.capacity(), contexts.size(), owners.size()), machine,
+                        {.costs = model.costs(), .positions = longest_part(owners, contexts)});
+}
+
 }  // namespace
 
-Program compile_decode(const Config& config, const Machine& machine, uint32_t batch,
-                       const CompileOptions& options) {
+Graph decode_graph(const Config& config, uint32_t batch) {
   require_batch(batch);
   const Capacity capacity =
       capacity_for(config, std::min(config.max_positions, kCompiledContext), {.sequences = batch});
-  return compile(decode_graph(config, capacity, batch), machine, options);
+  return decode_graph(config, capacity, batch);
 }
 
 DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
@@ -91,6 +99,7 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
 
   const uint64_t allocated_bytes = device.allocated_bytes();
   return {.ms_per_step = elapsed.count() / kBenchSteps,
+          .predicted_ms_per_step = predicted_ms(model, contexts),
           .bytes_per_step = bytes_per_step(config, firsts),
           .read_ceiling_gb_s = device.measure_read_ceiling() * 1e-9,
           .allocated_bytes = allocated_bytes,

@@ -7,18 +7,18 @@
 #include <string>
 #include <vector>
 
-#include "compiler/compile.h"
+#include "graph/graph.h"
 #include "headrace/llm.h"
 #include "llm/config.h"
 
 namespace headrace::llm {
 
 /// The decode step of `batch` sequences, with a KV cache of up to 4,096 positions for each.
-Program compile_decode(const Config& config, const Machine& machine, uint32_t batch,
-                       const CompileOptions& options = {});
+Graph decode_graph(const Config& config, uint32_t batch);
 
 struct DecodeBench {
   double ms_per_step = 0;
+  double predicted_ms_per_step = 0;
   uint64_t bytes_per_step = 0;   // the weights and cached positions that the average step must read
   double read_ceiling_gb_s = 0;  // measured in the same run
   uint64_t allocated_bytes = 0;  // everything on the device, which includes the next two

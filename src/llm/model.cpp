@@ -3,9 +3,11 @@
 #include <cmath>
 #include <optional>
 
+#include "compiler/cache.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
 #include "llm/checkpoint.h"
+#include "llm/target.h"
 #include "llm/weights.h"
 
 namespace headrace::llm {
@@ -25,6 +27,7 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
     : device_(device),
       interrupted_(options.interrupted),
       traces_(options.trace),
+      costs_(costs_of(device)),
       config_(read_config(folder)),
       generation_config_(read_generation_config(folder)),
       notices_(generation_config_.notices) {
@@ -56,6 +59,10 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
 
 Buffer& Model::allocate(const std::string& name, const Layout& layout) {
   return *(buffers_[name] = device_.allocate(layout, Residence::kDevice));
+}
+
+Program Model::compile(const Graph& graph) const {
+  return ProgramCache::of_user().compile(graph, device_.machine(), {.costs = costs_});
 }
 
 LLMInfo Model::info(const std::string& passed_over) const {

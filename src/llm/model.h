@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "compiler/costs.h"
+#include "graph/graph.h"
 #include "headrace/llm.h"
 #include "llm/capacity.h"
 #include "llm/config.h"
@@ -32,6 +34,11 @@ class Model {
   const Bindings& buffers() const { return buffers_; }
   PagePool& pages() { return pages_; }
 
+  const Costs& costs() const { return costs_; }
+
+  /// For the device, and from the user's cache if it is there.
+  Program compile(const Graph& graph) const;
+
   LLMInfo info(const std::string& passed_over) const;
   bool traces() const { return traces_; }
   bool interrupted() const { return interrupted_ && interrupted_(); }
@@ -45,6 +52,7 @@ class Model {
   Device& device_;
   std::function<bool()> interrupted_;
   bool traces_;
+  Costs costs_;
   Config config_;
   GenerationConfig generation_config_;
   std::vector<std::string> notices_;

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <vector>
 
-#include "compiler/compile.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
 #include "trace/file.h"
@@ -21,10 +20,7 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 }  // namespace
 
 Pipeline::Pipeline(Model& model, const Graph& graph, bool traced)
-    : model_(model),
-      buffers_(model.buffers()),
-      program_(compile(graph, model.device().machine())),
-      guard_(program_) {
+    : model_(model), buffers_(model.buffers()), program_(model.compile(graph)), guard_(program_) {
   Device& device = model.device();
   for (const TensorDecl& tensor : graph.tensors()) {
     if (buffers_.contains(tensor.name)) continue;

@@ -47,6 +47,14 @@ std::vector<int32_t> share_parts(const SplitRule& rule, std::span<const uint32_t
   return owners;
 }
 
+uint32_t longest_part(std::span<const int32_t> owners, std::span<const uint32_t> lengths) {
+  uint32_t longest = 0;
+  for (int32_t row = 0; row < std::ssize(lengths); ++row)
+    longest =
+        std::max(longest, ceil_div(lengths[row], std::max<uint32_t>(std::ranges::count(owners, row), 1)));
+  return longest;
+}
+
 void append_spans(std::span<const int32_t> owners, std::span<const uint32_t> lengths, uint32_t page_rows,
                   std::vector<int32_t>& spans) {
   for (size_t part = 0; part < owners.size(); ++part) {

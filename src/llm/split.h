@@ -24,6 +24,9 @@ SplitRule split_rule(const Config& config, const Machine& machine);
 std::vector<int32_t> share_parts(const SplitRule& rule, std::span<const uint32_t> lengths,
                                  uint32_t page_rows);
 
+/// About how many positions the longest part has, or with no parts, the longest sequence.
+uint32_t longest_part(std::span<const int32_t> owners, std::span<const uint32_t> lengths);
+
 /// Appends ops::KvParts::spans for a step: each sequence's parts cover it, in about equal numbers of pages.
 void append_spans(std::span<const int32_t> owners, std::span<const uint32_t> lengths, uint32_t page_rows,
                   std::vector<int32_t>& spans);

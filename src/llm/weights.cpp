@@ -34,11 +34,14 @@ std::vector<Weight> weights_of(const Config& config) {
   norm("attention_norm", "input_layernorm", config.hidden);
   linear("q", "self_attn.q_proj", q_cols, config.hidden, config.qkv_bias);
   linear("k", "self_attn.k_proj", kv_cols, config.hidden, config.qkv_bias);
-  linear("v", "self_attn.v_proj", kv_cols, config.hidden, config.qkv_bias);
   if (config.qk_norm) {
     norm("q_norm", "self_attn.q_norm", config.head);
     norm("k_norm", "self_attn.k_norm", config.head);
   }
+  for (Weight& weight : weights) {
+    if (weight.name.starts_with("q_") || weight.name.starts_with("k_")) weight.paired_head = config.head;
+  }
+  linear("v", "self_attn.v_proj", kv_cols, config.hidden, config.qkv_bias);
   linear("o", "self_attn.o_proj", config.hidden, q_cols, config.output_bias);
   norm("mlp_norm", "post_attention_layernorm", config.hidden);
   linear("gate", "mlp.gate_proj", config.intermediate, config.hidden, config.mlp_bias);

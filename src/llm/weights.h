@@ -24,6 +24,10 @@ struct Weight {
   WeightKind kind = WeightKind::kMatrix;
   Layout layout;
   std::vector<std::string> stored_names;  // for each plane
+  /// If not zero, the size of the heads that RoPE turns. A checkpoint pairs their outputs i and i + head / 2,
+  /// and the device has those side by side, so that any few rows of a product hold whole pairs. Queries and
+  /// keys are reordered alike, which leaves their products as they were.
+  uint32_t paired_head = 0;
 
   /// Without the layout's padding.
   uint64_t bytes() const { return layout.total_rows() * layout.cols * bytes_of(layout.dtype); }

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <set>
 
 #include "compiler/case.h"
 #include "compiler/compile.h"
@@ -51,7 +52,10 @@ TEST(Fuse, LeavesOnlyWhatEveryCoreNeedsInGlobalMemory) {
 }
 
 TEST(Bind, GivesACounterOnlyWhereOneReaderTakesMuch) {
-  const Program program = compile(mlp_stack(3, 16), Machine::hopper());
+  CompileOptions options{.refine = false};
+  options.costs.handoff = {1000, 50};
+  options.costs.counter = {2000, 20};
+  const Program program = compile(mlp_stack(3, 16), Machine::hopper(), options);
   EXPECT_THAT(tensors_in(program, Role::kScratch), testing::ElementsAre("rms_norm", "mid"));
   EXPECT_EQ(program.dependencies.size(), 2);
   // It is as large as `rms_norm`, but is read a row or a few columns at a time.
@@ -64,7 +68,7 @@ TEST(Fuse, NamesAnOperatorThatCannotFit) {
   g.output("y", g.named("wide", ops::rms_norm(g, x, x, 1e-5F, kBf16)));
   EXPECT_THAT(
       [&] { compile(g, Machine::hopper()); },
-      testing::ThrowsMessage<InputError>(testing::HasSubstr("`wide` (rms_norm, 100000 columns) needs more")));
+      testing::ThrowsMessage<InputError>(testing::HasSubstr("`wide` (rms_norm, 100000 columns) cannot fit")));
 }
 
 TEST(Tile, SpreadsRowsEvenlyOverAnyNumberOfCores) {
@@ -98,16 +102,19 @@ TEST(Hoist, LetsASmallOperandLoadWhileTheTaskBeforeRuns) {
   EXPECT_GT(large, 0);
 }
 
-TEST(Prune, LeavesOneWaitForAnOperandThatComesInManyLoads) {
-  const Program program = compile(mlp_stack(1, 8), Machine::hopper());
+TEST(Prune, LeavesEachFlowOneWaitForAnOperandThatComesInManyLoads) {
+  const Program program = compile(mlp_stack(1, 8), Machine::hopper(), {.refine = false});
   uint32_t loads = 0, waits = 0;
+  std::set<uint32_t> flows;
   for (const Uop& uop : program.cores[0].memory) {
     if (uop.opcode != Opcode::kLoadTiles || program.tensors[uop.memory.tensor].name != "mid") continue;
     loads += 1;
+    flows.insert(uop.memory.flow);
     waits += uop.memory.wait != kNone ? 1 : 0;
   }
   EXPECT_EQ(loads, 8);
-  EXPECT_EQ(waits, 1);
+  EXPECT_EQ(waits, flows.size());
+  EXPECT_LE(waits, 2);
 }
 
 TEST(Roll, MakesTheCodeNoLongerForMoreLayers) {

@@ -1,4 +1,5 @@
 // The entry points that open a device for themselves.
+#include "compiler/compile.h"
 #include "headrace/llm.h"
 #include "isa/text.h"
 #include "llm/checkpoints.h"
@@ -51,11 +52,11 @@ TEST(Inspect, CompilesAnEightBillionModelFromItsConfig) {
       R"({"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256})",
       "8B");
   for (const uint32_t sms : {1, 2, 7, 78, 114, 132}) {
-    const Program program = compile_decode(config, Machine::hopper(sms), 1);
+    const Program program = compile(decode_graph(config, 1), Machine::hopper(sms));
     EXPECT_EQ(program.cores.size(), sms);
     EXPECT_TRUE(parse_program(to_text(program), "8B") == program);
   }
-  EXPECT_THAT([&] { compile_decode(config, Machine::hopper(), 0); }, is_refused("batch is 0"));
+  EXPECT_THAT([&] { decode_graph(config, 0); }, is_refused("batch is 0"));
 }
 
 TEST(Inspect, BenchCountsTheBytesThatAStepMustRead) {

@@ -25,6 +25,21 @@ auto opening(const TempFolder& folder) {
   return [&folder] { open(folder); };
 }
 
+/// A stored tensor in the device's order, in which the halves of each head of queries or keys alternate.
+std::vector<float> reordered(const std::string& name, const TestTensors& tensors, size_t head) {
+  const std::vector<float>& stored = tensors.at(name).values;
+  if (name.find(".q_") == std::string::npos && name.find(".k_") == std::string::npos) return stored;
+  const size_t width = stored.size() / tensors.at(name).shape[0], half = head / 2 * width;
+  std::vector<float> values;
+  for (auto start = stored.begin(); start != stored.end(); start += 2 * half) {
+    for (auto low = start; low != start + half; low += width) {
+      values.insert(values.end(), low, low + width);
+      values.insert(values.end(), low + half, low + half + width);
+    }
+  }
+  return values;
+}
+
 /// Expects that what reaches a device is `tensors`.
 void expect_weights(const Checkpoint& checkpoint, const TestTensors& tensors) {
   const auto device = open_cpu_device(1);
@@ -35,7 +50,8 @@ void expect_weights(const Checkpoint& checkpoint, const TestTensors& tensors) {
     buffer->read(0, std::as_writable_bytes(std::span(found)));
     std::vector<uint16_t> expected;
     for (const std::string& name : weight.stored_names) {
-      for (const float value : tensors.at(name).values) expected.push_back(to_bf16(value));
+      for (const float value : reordered(name, tensors, checkpoint.config().head))
+        expected.push_back(to_bf16(value));
     }
     EXPECT_TRUE(found == expected) << weight.name;
   }

@@ -1,9 +1,10 @@
 """Write a model's decode step as a program in text form. Needs config.json alone, and no GPU."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
-from headrace import _core
+from headrace import InputError, _core
 from headrace._cli import arguments
 from headrace._cli.status import say
 from headrace._files import output_file
@@ -25,14 +26,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--batch", type=arguments.integer(1), default=1, metavar="B", help="sequences in a step (default: 1)"
     )
     add("--no-check", action="store_true", help="write the program without proving it right")
-    add("-o", "--output", type=Path, metavar="FILE", required=True, help="where the program goes")
+    add("--machine", type=Path, metavar="FILE", help="costs from `calibrate` (default: the target's own)")
+    add("--explain", action="store_true", help="print the tiling, fusions, critical path and predicted time")
+    add("--dump-after", choices=_core.passes, metavar="PASS", help="print the output of one of: %(choices)s")
+    add("-o", "--output", type=Path, metavar="FILE", help="where the program goes")
 
 
 def _compile(options: argparse.Namespace) -> None:
-    with output_file(options.output) as file:
-        folder = Source(options.model).folder
-        text = _core.compile_decode(
-            folder, options.target != "cpu", options.sms or 0, options.batch, not options.no_check
+    reports = options.explain or options.dump_after is not None
+    if options.output is None and not reports:
+        raise InputError("nothing to do: give -o/--output, --explain or --dump-after")
+    with output_file(options.output) if options.output else nullcontext() as file:
+        text, dump, explanation = _core.compile_decode(
+            Source(options.model).folder,
+            options.target,
+            options.machine,
+            cores=options.sms or 0,
+            batch=options.batch,
+            check=not options.no_check,
+            dump_after=(options.dump_after or "") if reports else None,
         )
-        file.write(text.encode())
-    say(f"wrote {len(text.splitlines())} lines to {options.output}")
+        if file:
+            file.write(text.encode())
+    print(dump + (explanation if options.explain else ""), end="")
+    if options.output:
+        say(f"wrote {len(text.splitlines())} lines to {options.output}")

@@ -11,14 +11,32 @@ namespace {
 
 class Attention final : public Op {
  public:
-  Attention(const AttentionOptions& options, uint32_t group)
-      : head_(options.head), span_(options.span), window_(options.window), group_(group) {}
+  /// `together` divides `group`.
+  Attention(const AttentionOptions& options, uint32_t group, uint32_t together)
+      : head_(options.head),
+        span_(options.span),
+        window_(options.window),
+        group_(group),
+        together_(together) {}
 
   std::string_view name() const override { return "attention"; }
   Attributes attributes() const override { return {{"head", head_}, {"span", span_}, {"window", window_}}; }
   Reach reach(size_t input) const override { return input <= kV ? Reach::kWindow : Reach::kTable; }
   Grain grain() const override {
-    return {.cols = group_ * head_, .bytes = uint64_t{4} * kTileBytes, .heavy = true};
+    return {.cols = together_ * head_, .bytes = uint64_t{4} * kTileBytes, .heavy = true};
+  }
+
+  /// Across the heads of a group, each piece of which reads the group's pages. For a cut across the context,
+  /// which depends on lengths that only tables know, there is attention_part.
+  std::vector<Decomposition> decompositions(const Shape& /*shape*/) const override {
+    std::vector<Decomposition> offers;
+    for (uint32_t heads = 1; heads < group_ && heads <= kAttentionMaxHeads; ++heads) {
+      if (group_ % heads != 0) continue;
+      offers.push_back(
+          replaced_by(fmt::format("by heads, {} at a time", heads),
+                      std::make_shared<Attention>(AttentionOptions{head_, window_, span_}, group_, heads)));
+    }
+    return offers;
   }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
@@ -31,9 +49,12 @@ class Attention final : public Op {
 
   Place lower(Lowering& lowering, const Region& region) const override {
     const Place out = lowering.result();
+    const uint8_t last = lowering.new_register(), first = window_ == 0 ? 0 : lowering.new_register();
+    const uint32_t group_cols = group_ * head_, end = region.col + region.cols;
     for (uint32_t row = 0; row < region.rows; ++row) {
-      for (uint32_t col = 0; col < region.cols; col += group_ * head_) {
-        lower_group(lowering, region.row + row, (region.col + col) / head_ / group_, out.from(row, col));
+      for (uint32_t col = region.col; col < end; col = round_up(col + 1, group_cols)) {
+        const Region heads{region.row + row, 1, col, std::min(round_up(col + 1, group_cols), end) - col};
+        lower_heads(lowering, heads, first, last, out.from(row, col - region.col));
       }
     }
     return out;
@@ -55,28 +76,28 @@ class Attention final : public Op {
     return seen;
   }
 
-  void lower_group(Lowering& lowering, uint32_t row, uint32_t kv_head, Place out) const {
+  /// The region is one row of heads of one group.
+  void lower_heads(Lowering& lowering, const Region& region, uint8_t first, uint8_t last, Place out) const {
     // The cached range is worked out first, while the operands are still on their way.
-    constexpr uint8_t kLast = Lowering::kFirstRegister;
-    const uint8_t first = window_ == 0 ? 0 : kLast + 1;
+    const uint32_t row = region.row, kv_head = region.col / head_ / group_;
     const auto offset = [&](uint8_t dst, int64_t by) {
-      lowering.control(Opcode::kIadd, {.immediate = static_cast<int32_t>(by), .dst = dst, .src = kLast},
+      lowering.control(Opcode::kIadd, {.immediate = static_cast<int32_t>(by), .dst = dst, .src = last},
                        false);
     };
     const uint32_t earlier = row % span_;
-    lowering.read(kLast, kPositions, row, 0);
+    lowering.read(last, kPositions, row, 0);
     if (window_ != 0) offset(first, 1 - int64_t{window_});
-    if (earlier != 0) offset(kLast, -int64_t{earlier});
+    if (earlier != 0) offset(last, -int64_t{earlier});
 
     const uint32_t fresh = window_ == 0 ? earlier + 1 : std::min(earlier + 1, window_);
     const Region fresh_rows{row + 1 - fresh, fresh, kv_head * head_, head_};
-    const Place q = lowering.operand(kQ, {row, 1, kv_head * group_ * head_, group_ * head_});
+    const Place q = lowering.operand(kQ, region);
     const Place k = lowering.operand(kK, fresh_rows);
     const Place v = lowering.operand(kV, fresh_rows);
-    for (uint32_t done = 0; done < group_; done += kAttentionMaxHeads) {
-      const uint32_t heads = std::min(group_ - done, kAttentionMaxHeads);
+    for (uint32_t done = 0; done < region.cols / head_; done += kAttentionMaxHeads) {
+      const uint32_t heads = std::min(region.cols / head_ - done, kAttentionMaxHeads);
       lowering.load_pages(kCache, 2 * kv_head * head_, attention_tile(head_), kPages, row / span_, first,
-                          kLast);
+                          last);
       lowering.compute(Opcode::kAttention,
                        {.out = out.from(0, done * head_),
                         .a = q.from(0, done * head_),
@@ -88,12 +109,13 @@ class Attention final : public Op {
                         .depth = head_,
                         .scalar = attention_scale(head_),
                         .first = first,
-                        .last = kLast});
+                        .last = last});
     }
   }
 
   uint32_t head_, span_, window_;
-  uint32_t group_;  // query heads for each KV head
+  uint32_t group_;     // query heads for each KV head
+  uint32_t together_;  // of those, in a grain
 };
 
 class Append final : public Op {
@@ -104,7 +126,8 @@ class Append final : public Op {
   Attributes attributes() const override { return {{"head", head_}}; }
   Reach reach(size_t input) const override { return input <= kV ? Reach::kWindow : Reach::kTable; }
   Grain grain() const override {
-    return {.rows = kAttentionMaxFresh, .cols = head_, .bytes = uint64_t{4} * head_};
+    // Each of a head's two stores takes about as long as reading a tile.
+    return {.rows = kAttentionMaxFresh, .cols = head_, .bytes = uint64_t{2} * kTileBytes};
   }
   std::optional<size_t> updates() const override { return kCache; }
 
@@ -185,7 +208,8 @@ Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
   expect_shape("attention", graph[cache.positions], {DType::kI32, kv.rows, 1});
   expect_shape("attention", graph[cache.slots], {DType::kI32, kv.rows, 1});
   assume_history(graph, cache, options);
-  return graph.add(std::make_shared<Attention>(options, shape.cols / kv.cols),
+  const uint32_t group = shape.cols / kv.cols;
+  return graph.add(std::make_shared<Attention>(options, group, group),
                    {q, k, v, cache.data, cache.pages, cache.positions}, shape);
 }
 

@@ -40,9 +40,11 @@ class AttentionPart final : public Op {
 
   Place lower(Lowering& lowering, const Region& region) const override {
     const Place out = lowering.result();
+    const Registers registers{lowering.new_register(), lowering.new_register(), lowering.new_register()};
     for (uint32_t row = 0; row < region.rows; ++row) {
       for (uint32_t col = 0; col < region.cols; col += grain().cols)
-        lower_group(lowering, region.row + row, (region.col + col) / grain().cols, out.from(row, col));
+        lower_group(lowering, registers, region.row + row, (region.col + col) / grain().cols,
+                    out.from(row, col));
     }
     return out;
   }
@@ -50,19 +52,24 @@ class AttentionPart final : public Op {
  private:
   static constexpr size_t kQ = 0, kK = 1, kV = 2, kCache = 3, kPages = 4, kSpans = 5, kOwners = 6;
 
+  struct Registers {
+    uint8_t last, first, owner;
+  };
+
   /// The owner is known only at run time, so the part has every query at hand and picks one.
-  void lower_group(Lowering& lowering, uint32_t part, uint32_t kv_head, Place out) const {
-    constexpr uint8_t kLast = Lowering::kFirstRegister, kFirst = kLast + 1, kOwner = kLast + 2;
-    lowering.read(kLast, kSpans, part, kLastCol);
-    lowering.read(kFirst, kSpans, part, kFirstCol);
-    lowering.read(kOwner, kOwners, part, 0);
+  void lower_group(Lowering& lowering, Registers registers, uint32_t part, uint32_t kv_head,
+                   Place out) const {
+    const auto [last, first, owner] = registers;
+    lowering.read(last, kSpans, part, kLastCol);
+    lowering.read(first, kSpans, part, kFirstCol);
+    lowering.read(owner, kOwners, part, 0);
 
     const Place q = lowering.operand(kQ, {0, queries_, kv_head * group_ * head_, group_ * head_});
     const Place k = lowering.operand(kK, {0, queries_, kv_head * head_, head_});
     const Place v = lowering.operand(kV, {0, queries_, kv_head * head_, head_});
     for (uint32_t done = 0; done < group_; done += kAttentionMaxHeads) {
       const uint32_t heads = std::min(group_ - done, kAttentionMaxHeads);
-      lowering.load_pages(kCache, 2 * kv_head * head_, attention_tile(head_), kPages, part, kFirst, kLast);
+      lowering.load_pages(kCache, 2 * kv_head * head_, attention_tile(head_), kPages, part, first, last);
       lowering.compute(Opcode::kAttentionPart,
                        {.out = out.from(0, done * part_cols(head_)),
                         .a = q.from(0, done * head_),
@@ -74,9 +81,9 @@ class AttentionPart final : public Op {
                         .depth = head_,
                         .block = part < queries_ ? 1U : 0U,
                         .scalar = attention_scale(head_),
-                        .first = kFirst,
-                        .last = kLast,
-                        .select = kOwner});
+                        .first = first,
+                        .last = last,
+                        .select = owner});
     }
   }
 

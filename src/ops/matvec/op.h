@@ -4,6 +4,8 @@
 // The weights arrive as matvec_tile(k) tiles: for each `block` of their rows (a multiple of 8), for each
 // tile's width of columns, the block's tiles from the top. If `streamed`, x is not in the arena but
 // comes ahead of each such column of tiles, as ceil(rows / 8) tiles of the same shape.
+//
+// A node with the attributes `from` and `k` is a partial sum, over that many columns from that one on.
 #pragma once
 
 #include "graph/graph.h"

@@ -15,7 +15,7 @@ class RmsNorm final : public Op {
 
   std::string_view name() const override { return "rms_norm"; }
   Attributes attributes() const override { return {{"eps", eps_}}; }
-  Reach reach(size_t /*input*/) const override { return Reach::kWindow; }
+  Reach reach(size_t input) const override { return input == 0 ? Reach::kPointwise : Reach::kWindow; }
   Grain grain() const override { return {.cols = round_up(group_, 8U), .bytes = uint64_t{4} * group_}; }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {

@@ -66,11 +66,11 @@ class Sample final : public Op {
   }
 
   Place lower(Lowering& lowering, const Region& region) const override {
-    constexpr uint8_t kPasses = Lowering::kFirstRegister, kPass = kPasses + 1;
+    const uint8_t passes = lowering.new_register(), pass = lowering.new_register();
     const Place out = lowering.result();
     for (uint32_t row = region.row; row < region.row + region.rows; ++row) {
-      lowering.read(kPasses, kSettings, row, offsetof(SampleSettings, passes) / 4);
-      lowering.control(Opcode::kLoop, {.dst = kPass, .reg = kPasses}, true);
+      lowering.read(passes, kSettings, row, offsetof(SampleSettings, passes) / 4);
+      lowering.control(Opcode::kLoop, {.dst = pass, .reg = passes}, true);
       lowering.load_tiles(kLogits, {row, 1, 0, tokens_}, sample_tile(tokens_), 1);
       lowering.control(Opcode::kEnd, {}, true);
       lowering.compute(Opcode::kSample, {.out = out.from(row - region.row, 0),
@@ -78,7 +78,7 @@ class Sample final : public Op {
                                          .b = lowering.operand(kPositions, {row, 1, 0, 1}),
                                          .scratch = lowering.scratch(kSampleScratchBytes),
                                          .cols = tokens_,
-                                         .last = kPasses});
+                                         .last = passes});
     }
     return out;
   }

@@ -1,0 +1,122 @@
+#include "compiler/cache.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <optional>
+#include <random>
+#include <vector>
+
+#include "compiler/dump.h"
+#include "compiler/fingerprint.h"
+#include "headrace/error.h"
+#include "isa/limits.h"
+#include "isa/text.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kExtension = ".program";
+
+std::string digest(std::string_view text) {
+  return fmt::format("{:016x}", std::hash<std::string_view>()(text));
+}
+
+/// All that the program depends on, besides the compiler.
+std::string key_of(const Graph& graph, const Machine& machine, const CompileOptions& options) {
+  const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams] = machine;
+  const auto& [costs, positions, check, pinned, refine, overlap, flows, handoffs] = options;
+  std::string key =
+      fmt::format("{} {} {} {} {}\n{} {} {} {} {}\n", cores, local_bytes, in_flight_bytes, prefetch_bytes,
+                  streams, positions, refine, overlap, flows, handoffs ? static_cast<int>(*handoffs) : -1);
+  for (const auto& [name, choice] : pinned)
+    key += fmt::format("{} {} {}\n", name, static_cast<int>(choice.path), choice.decomposition);
+  return key + to_text(costs) + compiler::dump(graph);
+}
+
+/// An entry is this, the digest of the program's text, and that text.
+std::string preamble_for(std::string_view key) {
+  return fmt::format("headrace-cache 1 {}\n{}", kSourceFingerprint, key);
+}
+
+std::optional<Program> read_entry(const fs::path& path, std::string_view preamble) {
+  std::error_code error;
+  const uintmax_t size = fs::file_size(path, error);
+  if (error || size > kMaxTextBytes) return std::nullopt;
+  std::string entry(size, '\0');
+  std::ifstream(path, std::ios::binary).read(entry.data(), static_cast<std::streamsize>(size));
+
+  const size_t end = entry.find('\n', preamble.size());
+  if (!entry.starts_with(preamble) || end == std::string::npos) return std::nullopt;
+  const std::string_view text = std::string_view(entry).substr(end + 1);
+  if (entry.substr(preamble.size(), end - preamble.size()) != digest(text)) return std::nullopt;
+  try {
+    Program program = parse_program(text, path.string());
+    fs::last_write_time(path, fs::file_time_type::clock::now(), error);
+    return program;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+/// It appears whole or not at all. What a crash leaves behind is trimmed like any entry.
+void write_entry(const fs::path& path, std::string_view preamble, const Program& program) {
+  const std::string text = to_text(program);
+  const fs::path draft = path.parent_path() / fmt::format("{:08x}{}", std::random_device()(), kExtension);
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  std::ofstream file(draft, std::ios::binary);
+  file << preamble << digest(text) << '\n' << text;
+  file.close();
+  if (file) fs::rename(draft, path, error);
+  fs::remove(draft, error);
+}
+
+}  // namespace
+
+ProgramCache ProgramCache::of_user() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): nothing of ours sets a variable
+  if (const char* own = std::getenv("HEADRACE_CACHE")) return ProgramCache(own);
+  const char *shared = std::getenv("XDG_CACHE_HOME"), *home = std::getenv("HOME");
+  // NOLINTEND(concurrency-mt-unsafe)
+  if (shared != nullptr && *shared != '\0') return ProgramCache(fs::path(shared) / "headrace");
+  return ProgramCache(home != nullptr && *home != '\0' ? fs::path(home) / ".cache" / "headrace" : fs::path());
+}
+
+Program ProgramCache::compile(const Graph& graph, const Machine& machine,
+                              const CompileOptions& options) const {
+  if (folder_.empty() || !options.check) return headrace::compile(graph, machine, options);
+  const std::string key = key_of(graph, machine, options), preamble = preamble_for(key);
+  const fs::path path = folder_ / (digest(key) + std::string(kExtension));
+  if (std::optional<Program> program = read_entry(path, preamble)) return std::move(*program);
+
+  Program program = headrace::compile(graph, machine, options);
+  write_entry(path, preamble, program);
+  trim();
+  return program;
+}
+
+void ProgramCache::trim() const {
+  std::error_code error;
+  std::vector<std::pair<fs::file_time_type, fs::path>> entries;
+  for (fs::directory_iterator it(folder_, error), end; it != end; it.increment(error)) {
+    // The folder may be one that holds the user's own files too.
+    const std::string stem = it->path().stem();
+    const bool is_ours = it->path().extension() == kExtension && (stem.size() == 8 || stem.size() == 16) &&
+                         stem.find_first_not_of("0123456789abcdef") == std::string::npos;
+    if (is_ours) entries.emplace_back(it->last_write_time(error), it->path());
+  }
+  std::ranges::sort(entries, std::greater());
+  uint64_t bytes = 0;
+  for (const auto& [time, path] : entries) {
+    const uintmax_t size = fs::file_size(path, error);
+    bytes += error ? 0 : size;
+    if (bytes > most_bytes_) fs::remove(path, error);
+  }
+}
+
+}  // namespace headrace

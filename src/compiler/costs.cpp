@@ -1,0 +1,109 @@
+#include "compiler/costs.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "isa/operands.h"
+#include "isa/text_scanner.h"
+
+namespace headrace {
+namespace {
+
+constexpr std::string_view kMagic = "headrace-machine";
+constexpr uint32_t kVersion = 1;
+
+constexpr double kMostValue = 1e9;
+constexpr size_t kEdgeTerms = 3;
+
+/// A line of the text.
+struct Entry {
+  std::string_view name;
+  std::span<double> values;
+  double least = 0;
+};
+
+std::vector<Entry> entries_of(Costs& costs) {
+  constexpr double kLeastRate = 1e-3;
+  std::vector<Entry> entries{{"memory_rate", {&costs.memory_rate, 1}, kLeastRate},
+                             {"cache_rate", {&costs.cache_rate, 1}, kLeastRate},
+                             {"core_rate", {&costs.core_rate, 1}, kLeastRate},
+                             {"step", {&costs.step_ns, 1}},
+                             {"handoff", std::span(costs.handoff).first(kEdgeTerms)},
+                             {"counter", std::span(costs.counter).first(kEdgeTerms)}};
+  for (const OpcodeInfo& info : kOpcodes) {
+    if (info.kind == UopKind::kCompute) entries.push_back({info.mnemonic, costs.of(info.opcode)});
+  }
+  return entries;
+}
+
+void read_version(Scanner& line) {
+  if (!line.accept(kMagic)) line.expected(fmt::format("`{} {}`", kMagic, kVersion));
+  const uint32_t version = line.number();
+  require(version == kVersion, "this is a version {} description, and only version {} can be read", version,
+          kVersion);
+}
+
+/// Reads one of the entries that are `left`, and takes it out of them.
+void read_entry(Scanner& line, std::vector<Entry>& left) {
+  const std::string_view name = line.name("the name of a cost");
+  const auto entry = std::ranges::find(left, name, &Entry::name);
+  require(entry != left.end(), "`{}` is not a cost, or is given twice", name);
+  for (double& value : entry->values) {
+    value = line.real();
+    require(value >= entry->least && value <= kMostValue, "`{}` has {:g}, but takes numbers from {} to {}",
+            name, value, entry->least, kMostValue);
+  }
+  left.erase(entry);
+}
+
+}  // namespace
+
+Terms uop_terms(const Uop& uop, uint32_t tiles) {
+  double bytes = 0;
+  for (const Operand& operand : operands_of(uop))
+    bytes += static_cast<double>(operand.rows) * static_cast<double>(operand.row_bytes());
+  return {1, bytes / 1024, static_cast<double>(tiles), static_cast<double>(tiles) * uop.compute.rows};
+}
+
+Terms edge_terms(uint64_t bytes, uint32_t rows) {
+  return {1, static_cast<double>(bytes) / 1024, static_cast<double>(rows)};
+}
+
+std::string to_text(const Costs& costs) {
+  std::string text = fmt::format("{} {}\n", kMagic, kVersion);
+  Costs copy = costs;
+  for (const Entry& entry : entries_of(copy)) {
+    text += fmt::format("{:14}", entry.name);
+    for (const double value : entry.values) text += fmt::format(" {:8}", static_cast<float>(value));
+    text += '\n';
+  }
+  return text;
+}
+
+Costs parse_costs(std::string_view text, std::string_view source) {
+  Costs costs;
+  std::vector<Entry> left = entries_of(costs);
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  uint32_t number = 0;
+  try {
+    for (size_t start = 0; start < text.size() || number == 0;) {
+      const size_t end = std::min(text.find('\n', start), text.size());
+      Scanner line(text.substr(start, end - start));
+      start = end + 1;
+      if (++number == 1) read_version(line);
+      if (number > 1 && !line.done()) read_entry(line, left);
+      if (!line.done()) line.expected("the end of the line");
+    }
+    for (const Entry& entry : left) {
+      const bool is_uop = std::ranges::count(kOpcodes, entry.name, &OpcodeInfo::mnemonic) != 0;
+      require(is_uop && entry.name != "copy", "`{}` is missing", entry.name);
+      std::ranges::copy(costs.of(Opcode::kCopy), entry.values.begin());
+    }
+  } catch (const InputError& error) {
+    refuse("{}:{}: {}", source, number, error.what());
+  }
+  return costs;
+}
+
+}  // namespace headrace

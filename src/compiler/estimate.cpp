@@ -1,0 +1,236 @@
+#include "compiler/estimate.h"
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+
+#include "compiler/traffic.h"
+#include "isa/address.h"
+
+namespace headrace::compiler {
+namespace {
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+/// One strip, if nothing outside it held it up.
+struct Profile {
+  std::vector<Value> inputs;  // that other tasks store
+  double waiting = 0, computing = 0;
+  double lead = kNever;  // until it takes its first tile
+  double tail = 0;       // from its last tile on
+  uint32_t tiles = 0;
+  double bytes = 0, memory_bytes = 0;  // of all tiles, and of those that are not in a cache
+};
+
+/// A resource that delivers bytes in order, at a fixed rate, and at most a window ahead of their use.
+class Channel {
+ public:
+  explicit Channel(double rate) : rate_(rate) {}
+
+  /// When `bytes` more have arrived, if their use begins at `start`.
+  double deliver(double bytes, double start, double window) {
+    done_ = std::max(done_, start - window / rate_) + bytes / rate_;
+    busy_ += bytes / rate_;
+    return done_;
+  }
+
+  double busy() const { return busy_; }
+
+ private:
+  double rate_, done_ = -kNever, busy_ = 0;
+};
+
+/// The end of a root's last strip, or of a worker's latest.
+struct Finish {
+  double time = 0;
+  std::optional<size_t> link;
+};
+
+class Estimator {
+ public:
+  Estimator(const Graph& graph, const Machine& machine, const CompileOptions& options)
+      : graph_(graph),
+        machine_(machine),
+        options_(options),
+        costs_(options.costs),
+        traffic_(graph),
+        stored_(graph),
+        workers_(size_t{machine.cores} * machine.streams),
+        memory_(costs_.memory_rate),
+        cache_(std::max(costs_.cache_rate, costs_.memory_rate)) {}
+
+  Estimate run(const std::vector<Stage>& stages) {
+    uint64_t arena_bytes = 0;
+    for (const Stage& stage : stages) {
+      for (const Tiling& tiling : stage) {
+        for (const Task& task : tiling.sample) {
+          add_traffic(task, traffic_);
+          arena_bytes = std::max(arena_bytes, task.arena_bytes);
+        }
+      }
+    }
+    slots_ = slots_beside((machine_.streams - 1) * arena_budget(machine_) + arena_bytes, machine_);
+    for (uint32_t number = 0; number < stages.size(); ++number) run_stage(stages[number], number);
+
+    const Finish last = std::ranges::max(workers_, {}, &Finish::time);
+    Estimate result{.step_ns = std::max(last.time + costs_.step_ns, memory_.busy())};
+    for (auto link = last.link; link; link = causes_[*link]) result.path.push_back(links_[*link]);
+    std::ranges::reverse(result.path);
+    return result;
+  }
+
+ private:
+  void add_operands(const Task& task, Profile& profile) const {
+    uint64_t bytes = 0;
+    uint32_t rows = 0;
+    for (const MemoryUop& load : task.operands) {
+      const MemoryFields& fields = load.uop.memory;
+      bytes += uint64_t{fields.rows} * fields.cols * bytes_of(fields.place.dtype());
+      rows = std::max(rows, fields.rows);
+    }
+    // The latest of its inputs is the one that it waits for.
+    std::optional<Value> latest;
+    for (const auto* part : {&task.operands, &task.body}) {
+      for (const MemoryUop& load : *part) {
+        if (!load.uop.is_memory() || !graph_[load.data].op) continue;
+        profile.inputs.push_back(load.data);
+        if (!latest || stored_[load.data].time > stored_[*latest].time) latest = load.data;
+      }
+    }
+    const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
+    profile.waiting += dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
+  }
+
+  /// Returns how many tiles the load has.
+  uint32_t add_tiles(const MemoryUop& load, Profile& profile) const {
+    const MemoryFields& fields = load.uop.memory;
+    const bool paged = load.uop.opcode == Opcode::kLoadPages;
+    const uint32_t tiles =
+        paged ? ceil_div(options_.positions, load.tile.rows) : TileWalk(fields, load.tile).count();
+    const double bytes =
+        (paged ? tiles : 1.0) * fields.rows * fields.cols * bytes_of(graph_[load.data].shape.dtype);
+    profile.tiles += tiles;
+    profile.bytes += bytes;
+    if (!graph_[load.data].op) profile.memory_bytes += bytes;
+    return tiles;
+  }
+
+  Profile profile_of(const Tiling& tiling) const {
+    Profile profile;
+    for (const Task& task : tiling.sample) {
+      add_operands(task, profile);
+      auto load = task.body.begin();
+      for (size_t pc = 0; pc < task.compute.size(); ++pc) {
+        const Uop& uop = task.compute[pc];
+        if (uop.kind() != UopKind::kCompute) continue;
+        uint32_t tiles = 0;
+        for (; load != task.body.end() && load->taker <= pc; ++load) {
+          if (load->uop.is_memory()) tiles += add_tiles(*load, profile);
+        }
+        const Terms &each = costs_.of(uop.opcode), counts = uop_terms(uop, tiles);
+        if (tiles != 0) {
+          profile.lead = std::min(profile.lead, profile.waiting + profile.computing);
+          profile.tail = 0;
+        }
+        profile.computing += dot(each, counts);
+        profile.tail += dot(each, {counts[0], counts[1]});
+      }
+    }
+    return profile;
+  }
+
+  template <class Visit>
+  void for_each_worker(const Tiling& tiling, const Visit& visit) {
+    for (size_t strip = 0, worker = tiling.first_worker % workers_.size(); strip < tiling.strips; ++strip) {
+      visit(workers_[worker]);
+      worker = worker + 1 == workers_.size() ? 0 : worker + 1;
+    }
+  }
+
+  /// Runs a root's strips at their own pace, and returns when the first of them takes a tile.
+  double run_strips(const Tiling& tiling, const Profile& profile, uint32_t stage) {
+    Finish ready;
+    for (const Value input : profile.inputs)
+      ready = std::ranges::max(ready, stored_[input], {}, &Finish::time);
+
+    Link link{stage, tiling.root, profile.waiting, profile.computing};
+    if (profile.tiles > slots_) {
+      const double late = profile.bytes * (profile.tiles - slots_) / profile.tiles / costs_.core_rate;
+      link.starved = std::max(profile.lead + late + profile.tail - link.time(), 0.0);
+    }
+    double first = kNever;
+    Finish latest_start;
+    for_each_worker(tiling, [&](Finish& worker) {
+      const Finish start = std::ranges::max(ready, worker, {}, &Finish::time);
+      first = std::min(first, start.time);
+      if (start.time >= latest_start.time) latest_start = start;
+      worker = {start.time + link.time(), links_.size()};
+    });
+    stored_[tiling.root] = {latest_start.time + link.time(), links_.size()};
+    causes_.push_back(latest_start.link == links_.size() ? ready.link : latest_start.link);
+    links_.push_back(link);
+    return first + profile.lead;
+  }
+
+  void run_stage(const Stage& stage, uint32_t number) {
+    std::vector<Profile> profiles;
+    double start = kNever, tiles = 0, bytes = 0, memory_bytes = 0, computing = 0;
+    for (const Tiling& tiling : stage) {
+      const Profile& profile = profiles.emplace_back(profile_of(tiling));
+      start = std::min(start, run_strips(tiling, profile, number));
+      // Strips at the edges are smaller than the sample, and bands after the first find their tiles cached.
+      const Shape& shape = graph_[tiling.root].shape;
+      const double across = static_cast<double>(shape.cols) / tiling.width;
+      const double bands = ceil_div(shape.rows, tiling.height);
+      tiles += profile.tiles * across * bands;
+      bytes += profile.bytes * across * bands;
+      memory_bytes += profile.memory_bytes * across * (shares_tiles(tiling) ? 1 : bands);
+      computing += profile.computing * across * bands;
+    }
+
+    double arrival = 0;
+    if (tiles > 0) {
+      const double window = static_cast<double>(slots_) * machine_.cores * bytes / tiles;
+      const double prefetched = static_cast<double>(prefetch_bytes(machine_, costs_)) * machine_.cores;
+      arrival = std::max(memory_.deliver(memory_bytes, start, window + prefetched),
+                         cache_.deliver(bytes, start, window));
+    }
+    for (size_t i = 0; i < stage.size(); ++i) {
+      Finish& stored = stored_[stage[i].root];
+      Link& link = links_[links_.size() - stage.size() + i];
+      link.load = computing / static_cast<double>(workers_.size());
+      const double end = profiles[i].tiles == 0 ? 0 : arrival + profiles[i].tail;
+      link.starved += std::max(end - stored.time, 0.0);
+      stored.time = std::max(stored.time, end);
+      for_each_worker(stage[i], [&](Finish& worker) { worker.time = std::max(worker.time, end); });
+    }
+  }
+
+  /// Pages belong to a row, and other tiles to a column.
+  static bool shares_tiles(const Tiling& tiling) {
+    return std::ranges::none_of(tiling.sample.front().body,
+                                [](const MemoryUop& load) { return load.uop.opcode == Opcode::kLoadPages; });
+  }
+
+  const Graph& graph_;
+  const Machine& machine_;
+  const CompileOptions& options_;
+  const Costs& costs_;
+  PerNode<Traffic> traffic_;
+  uint32_t slots_ = 0;
+
+  PerNode<Finish> stored_;
+  std::vector<Finish> workers_;
+  Channel memory_, cache_;
+  std::vector<Link> links_;                    // one for each root so far
+  std::vector<std::optional<size_t>> causes_;  // the link before each
+};
+
+}  // namespace
+
+Estimate estimate(const Graph& graph, const Machine& machine, const std::vector<Stage>& stages,
+                  const CompileOptions& options) {
+  return Estimator(graph, machine, options).run(stages);
+}
+
+}  // namespace headrace::compiler

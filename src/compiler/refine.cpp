@@ -1,0 +1,160 @@
+#include "compiler/refine.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "compiler/fuse.h"
+#include "compiler/rewrite.h"
+#include "headrace/error.h"
+
+namespace headrace::compiler {
+namespace {
+
+// As shares of the step.
+constexpr double kDominant = 0.005, kMarginal = 0.003;
+
+/// A path for one family, or else a decomposition for several: products that share a stage end together, so
+/// none gains unless all do.
+struct Change {
+  std::set<Family> families;
+  Path path = Path::kByRule;
+  std::string decomposition;
+
+  auto operator<=>(const Change&) const = default;
+
+  Plan applied_to(Plan plan) const {
+    for (const Family& family : families) {
+      if (path == Path::kByRule) {
+        plan.edit(family).decomposition = decomposition;
+      } else {
+        plan.edit(family).path = path;
+      }
+    }
+    return plan;
+  }
+
+  std::string text() const {
+    std::vector<std::string> names;
+    for (const Family& family : families) names.push_back(family.first);
+    const std::string subject = fmt::format("{}", fmt::join(names, ", "));
+    switch (path) {
+      case Path::kArena: return "fuse " + subject;
+      case Path::kGlobal: return "store and load " + subject;
+      case Path::kTiles: return "store and stream " + subject;
+      default: return fmt::format("cut {} {}", subject, decomposition.empty() ? "plainly" : decomposition);
+    }
+  }
+};
+
+/// The changes that could shorten some stages of a draft.
+class Changes {
+ public:
+  Changes(const Graph& original, const Draft& draft) : draft_(draft) {
+    for (const Node& node : original.nodes()) originals_.try_emplace(family_of(node), &node);
+  }
+
+  void add_stage(const Stage& stage) {
+    offers_.clear();
+    for (const Tiling& tiling : stage) {
+      add_paths(tiling.root, false);
+      add_node(tiling.root);
+    }
+    for (const auto& [label, families] : offers_) add({.families = families, .decomposition = label});
+  }
+
+  std::vector<Change> take() && { return std::move(changes_); }
+
+ private:
+  void add(const Change& change) {
+    if (std::ranges::count(changes_, change) == 0) changes_.push_back(change);
+  }
+
+  void add_paths(Value value, bool may_stream) {
+    const Node& node = draft_.graph[value];
+    const Home home = draft_.homes[value];
+    const auto offer = [&](Path path) { add({.families = {family_of(node)}, .path = path}); };
+    if (home.where == Where::kGlobal && !home.is_needed_globally) offer(Path::kArena);
+    if (home.where == Where::kArena || home.tiled) offer(Path::kGlobal);
+    if (may_stream && !home.tiled) offer(Path::kTiles);
+  }
+
+  /// A node that the stage computes.
+  void add_node(Value value) {
+    const Node& node = draft_.graph[value];
+    if (const auto original = originals_.find(family_of(node));
+        original != originals_.end() && original->second->op) {
+      const std::string& current = draft_.plan.of(node).decomposition;
+      if (!current.empty()) offers_[""].insert(original->first);
+      for (const Decomposition& offered : original->second->op->decompositions(original->second->shape)) {
+        if (offered.label != current) offers_[offered.label].insert(original->first);
+      }
+    }
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      add_paths(node.inputs[i], node.op->reach(i) == Reach::kRows);
+      if (draft_.homes[node.inputs[i]].where == Where::kArena) add_node(node.inputs[i]);
+    }
+  }
+
+  const Draft& draft_;
+  std::map<Family, const Node*> originals_;
+  std::map<std::string, std::set<Family>> offers_;  // by label, in the latest stage
+  std::vector<Change> changes_;
+};
+
+/// For the stages that dominate the critical path, all layers together, from the worst on.
+std::vector<Change> changes_for(const Graph& original, const Draft& draft) {
+  struct Excess {
+    double time = 0;
+    uint32_t stage = 0;  // the last of them, since a first layer often differs from the others
+  };
+  std::map<Family, Excess> families;
+  for (const Link& link : draft.cost.path) {
+    Excess& excess = families[family_of(draft.graph[link.root])];
+    excess = {excess.time + link.time() - link.load, link.stage};
+  }
+  std::vector<Excess> dominant;
+  for (const auto& [family, excess] : families) {
+    if (excess.time > kDominant * draft.cost.step_ns) dominant.push_back(excess);
+  }
+  std::ranges::stable_sort(dominant, std::greater(), &Excess::time);
+
+  Changes changes(original, draft);
+  for (const Excess& excess : dominant) changes.add_stage(draft.stages[excess.stage]);
+  return std::move(changes).take();
+}
+
+}  // namespace
+
+Draft::Draft(const Graph& original, const Machine& machine, Plan chosen, const CompileOptions& options)
+    : plan(std::move(chosen)),
+      graph(rewrite(original, plan)),
+      homes(fuse(graph, machine, plan)),
+      stages(tile(graph, homes, machine)),
+      cost(estimate(graph, machine, stages, options)) {}
+
+Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
+             std::vector<Trial>& trials) {
+  Draft best(graph, machine, Plan(options), options);
+  for (bool improved = options.refine; std::exchange(improved, false);) {
+    std::erase_if(trials, [](const Trial& trial) { return !trial.taken; });
+    for (const Change& change : changes_for(graph, best)) {
+      try {
+        Draft draft(graph, machine, change.applied_to(best.plan), options);
+        const double gain = best.cost.step_ns - draft.cost.step_ns;
+        const bool taken = gain > kMarginal * best.cost.step_ns;
+        if (gain != 0) trials.push_back({change.text(), gain, taken});
+        if (taken) best = std::move(draft);
+        improved |= taken;
+      } catch (const InputError&) {
+        continue;  // that plan does not fit
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace headrace::compiler

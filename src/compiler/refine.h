@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "compiler/estimate.h"
+#include "compiler/plan.h"
+
+namespace headrace::compiler {
+
+/// What `rewrite`, `fuse` and `tile` make of a plan, and what that would cost.
+struct Draft {
+  /// Throws InputError if the plan does not fit the machine.
+  Draft(const Graph& original, const Machine& machine, Plan chosen, const CompileOptions& options);
+
+  Plan plan;
+  Graph graph;
+  Homes homes;
+  std::vector<Stage> stages;
+  Estimate cost;
+};
+
+/// A change to the plan that was weighed.
+struct Trial {
+  std::string change;
+  double gain_ns = 0;  // negative for a loss
+  bool taken = false;
+};
+
+/// Starts from the rules, and looks for the stages whose part of the critical path exceeds their mean load by
+/// a threshold. There it tries every other decomposition of an operator and every other path of a result,
+/// and keeps what shortens the step. It stops when no gain is more than marginal.
+Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
+             std::vector<Trial>& trials);
+
+}  // namespace headrace::compiler

@@ -1,0 +1,127 @@
+#include "compiler/slots.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <span>
+#include <utility>
+
+#include "isa/address.h"
+
+namespace headrace::compiler {
+namespace {
+
+/// What µops of one stream hold until their task can run.
+struct Claim {
+  uint64_t slots = 0, entries = 0;
+  std::array<uint32_t, kLoadUnits + 1> waiting{};  // at each load unit, and at the store unit
+
+  void add(const Claim& other) {
+    slots += other.slots;
+    entries += other.entries;
+    for (size_t unit = 0; unit < waiting.size(); ++unit) waiting[unit] += other.waiting[unit];
+  }
+
+  /// The stream that they wait for keeps at least half of the slots.
+  bool may_park(const Program& program) const {
+    return slots <= program.slots / 2 && entries <= kQueueEntries && std::ranges::max(waiting) <= kUnitDepth;
+  }
+};
+
+/// µops that nothing may come between: one, or those that share registers, which both streams use.
+struct Piece {
+  size_t task = 0;
+  uint32_t stage = 0;
+  std::span<const Uop> uops;
+  Claim claim;
+};
+
+Claim claim_of(std::span<const Uop> uops, const Program& program) {
+  Claim claim;
+  for (const Uop& uop : uops) {
+    if (uop.opcode == Opcode::kLoop || uop.opcode == Opcode::kLoadPages)
+      claim.slots += UINT32_MAX;  // any number
+    if (!uop.is_memory()) continue;
+    const MemoryFields& fields = uop.memory;
+    const bool is_run = uop.opcode == Opcode::kLoadTiles;
+    const uint32_t entries =
+        is_run ? TileWalk(fields, program.tensors[fields.tensor].tile).count() : uop.send;
+    claim.entries += entries;
+    claim.slots += is_run ? entries : 0;
+    claim.waiting[uop.kind() == UopKind::kStore ? kLoadUnits : fields.flow % kLoadUnits] += 1;
+  }
+  return claim;
+}
+
+class Merger {
+ public:
+  explicit Merger(const Program& program) : program_(program) {}
+
+  void add(size_t number, const Task& task, std::span<const Uop> uops) {
+    while (!uops.empty()) {
+      const auto is_store = [](const Uop& uop) { return uop.kind() == UopKind::kStore; };
+      const size_t count = uops[0].is_memory() ? 1 : std::ranges::find_if(uops, is_store) - uops.begin();
+      streams_[task.stream].to_come.push_back(
+          {number, task.stage, uops.first(count), claim_of(uops.first(count), program_)});
+      uops = uops.subspan(count);
+    }
+  }
+
+  Section run() {
+    Section section;
+    for (size_t task = SIZE_MAX; !streams_[0].to_come.empty() || !streams_[1].to_come.empty();) {
+      Stream& stream = next();
+      const Piece piece = stream.to_come.front();
+      stream.to_come.pop_front();
+      stream.passed.push_back(piece);
+      if (std::exchange(task, piece.task) != piece.task) section.emplace_back();
+      section.back().insert(section.back().end(), piece.uops.begin(), piece.uops.end());
+    }
+    return section;
+  }
+
+ private:
+  struct Stream {
+    std::deque<Piece> to_come;
+    std::vector<Piece> passed;
+  };
+
+  Stream& next() {
+    auto& [first, second] = streams_;
+    if (first.to_come.empty()) return second;
+    if (second.to_come.empty()) return first;
+    const auto urgency = [](const Stream& stream) {
+      return std::pair{stream.to_come.front().claim.slots, stream.to_come.front().task};
+    };
+    Stream& shorter = urgency(first) < urgency(second) ? first : second;
+    Stream& longer = &shorter == &first ? second : first;
+
+    const uint32_t stage = longer.to_come.front().stage;
+    if (shorter.to_come.front().stage <= stage) return shorter;
+    Claim parked = shorter.to_come.front().claim;
+    for (auto piece = shorter.passed.rbegin(); piece != shorter.passed.rend() && piece->stage > stage;
+         ++piece)
+      parked.add(piece->claim);
+    return parked.may_park(program_) ? shorter : longer;
+  }
+
+  const Program& program_;
+  std::array<Stream, kMaxStreams> streams_;
+};
+
+}  // namespace
+
+std::vector<Section> order_for_slots(const std::vector<Task>& tasks, const std::vector<TaskCode>& codes,
+                                     const Program& program, uint32_t cores) {
+  std::vector<std::vector<size_t>> numbers(cores);
+  for (size_t i = 0; i < tasks.size(); ++i) numbers[tasks[i].core].push_back(i);
+  std::vector<Section> sections;
+  for (const std::vector<size_t>& own : numbers) {
+    Merger merger(program);
+    for (const size_t i : own) merger.add(i, tasks[i], codes[i].memory);
+    sections.push_back(merger.run());
+  }
+  return sections;
+}
+
+}  // namespace headrace::compiler
