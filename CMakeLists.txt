@@ -24,7 +24,7 @@ include(cmake/portable.cmake)
 include(cmake/targets.cmake)
 
 # Each folder may include only the ones before it.
-foreach(folder isa check graph ops compiler runtime trace llm)
+foreach(folder isa check graph ops compiler runtime trace llm bench)
   add_subdirectory(src/${folder})
 endforeach()
 

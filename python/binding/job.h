@@ -64,6 +64,7 @@ class Job {
 void bind_job(nb::module_& module);
 void bind_llm(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_bench(nb::module_& module);
 void bind_trace(nb::module_& module);
 
 }  // namespace headrace::python

@@ -42,6 +42,7 @@ void bind(nb::module_& module) {
   bind_job(module);
   bind_llm(module);
   bind_program(module);
+  bind_bench(module);
   bind_trace(module);
 }
 

@@ -14,10 +14,10 @@
 
 #include "check/check.h"
 #include "check/preconditions.h"
+#include "device.h"
 #include "headrace/llm.h"
 #include "isa/require.h"
 #include "isa/text.h"
-#include "job.h"
 #include "runtime/open.h"
 #include "trace/file.h"
 
@@ -35,12 +35,6 @@ struct ProgramFile : Program {
 struct Outputs {
   Tensors tensors;
   std::string trace;
-};
-
-/// A job shares the device, so that it outlives the job's buffers.
-struct DeviceHandle {
-  std::shared_ptr<Device> device;
-  std::string passed_over;
 };
 
 ProgramFile parse_file(std::string_view text, const std::string& source) {

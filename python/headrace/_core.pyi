@@ -9,6 +9,7 @@ _Result = TypeVar("_Result")
 
 version: str
 max_cores: int
+passes: list[str]
 
 class InputError(ValueError): ...
 class DeviceError(RuntimeError): ...
@@ -52,6 +53,7 @@ class Generation:
 
 class DecodeBench:
     ms_per_step: float
+    predicted_ms_per_step: float
     bytes_per_step: int
     read_ceiling_gb_s: float
     allocated_bytes: int
@@ -69,7 +71,15 @@ def load(folder: Path, options: LLMOptions, /) -> Job[Model]: ...
 def bench_decode(
     folder: Path, options: LLMOptions, batch: int, contexts: list[int], /
 ) -> Job[DecodeBench]: ...
-def compile_decode(folder: Path, for_gpu: bool, cores: int, batch: int, check: bool, /) -> str: ...
+def compile_decode(
+    folder: Path,
+    target: str,
+    description: Path | None,
+    cores: int,
+    batch: int,
+    check: bool,
+    dump_after: str | None,
+) -> tuple[str, str, str]: ...
 
 class Tensor:
     name: str
@@ -105,6 +115,15 @@ class Device:
 
 def parse_program(text: str, source: str, /) -> Program: ...
 def open_device(device: str, threads: int, /) -> Device: ...
+
+class Figure:
+    experiment: str
+    unit: str
+    setting: str
+    value: float
+
+def calibrate(device: Device, /) -> Job[str]: ...
+def ablation(device: Device, folder: Path, /) -> Job[list[Figure]]: ...
 
 class Timeline:
     length: int

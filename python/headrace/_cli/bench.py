@@ -5,7 +5,7 @@ import json
 import warnings
 
 from headrace import InputError, _core, _job
-from headrace._cli import arguments, trace
+from headrace._cli import ablation, arguments, trace
 from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
 from headrace._source import Source
@@ -13,6 +13,7 @@ from headrace._source import Source
 _DECODE = "Time 128 consecutive decode steps by the host's clock, sampling and token delivery included."
 _FIGURES = (
     "ms_per_step",
+    "predicted_ms_per_step",
     "bytes_per_step",
     "read_ceiling_gb_s",
     "allocated_bytes",
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object")
     trace.add_flag(decode, "the last step")
     arguments.add_device(decode)
+    ablation.configure(benchmarks.add_parser("ablation", help=ablation.__doc__, description=ablation.__doc__))
 
 
 def _lengths(text: str) -> list[int]:
@@ -75,6 +77,7 @@ def _decode(options: argparse.Namespace) -> None:
         return
     read_gb_s = bench.bytes_per_step / bench.ms_per_step / 1e6
     print(f"step       {bench.ms_per_step:.3f} ms at batch {batch}, context {','.join(map(str, given))}")
+    print(f"predicted  {bench.predicted_ms_per_step:.3f} ms")
     print(f"rate       {1000 * batch / bench.ms_per_step:.1f} tokens/s")
     print(f"read       {bench.bytes_per_step / 1e6:.1f} MB a step, {read_gb_s:.1f} GB/s")
     share = read_gb_s / bench.read_ceiling_gb_s

@@ -1,0 +1,30 @@
+"""Measure what µops, edges and bytes cost on a device, and print its machine description."""
+
+import argparse
+from contextlib import nullcontext
+from pathlib import Path
+
+from headrace import _core, _job
+from headrace._cli import arguments
+from headrace._cli.status import say, say_device, say_progress
+from headrace._files import output_file
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=_calibrate)
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write it there instead")
+    arguments.add_device(parser)
+
+
+def _calibrate(options: argparse.Namespace) -> None:
+    with output_file(options.output) if options.output else nullcontext() as file:
+        device = _core.open_device(options.device, options.threads or 0)
+        say_device(device.id, device.name, device.passed_over)
+        say_progress("timing made-up models")
+        description = _job.finish(_core.calibrate(device))
+        if file:
+            file.write(description.encode())
+    if options.output:
+        say(f"wrote {options.output}; set HEADRACE_MACHINE to its path to compile by it")
+    else:
+        print(description, end="")

@@ -1,0 +1,8 @@
+headrace_library(bench
+  SOURCES ablation.cpp blocks.cpp calibrate.cpp stopwatch.cpp trace_costs.cpp workload.cpp
+  LINKS headrace_llm)
+
+if(HEADRACE_HAS_CUDA)
+  target_sources(headrace_bench PRIVATE cuda/kernels.cu cuda/rivals.cpp)
+  target_compile_definitions(headrace_bench PRIVATE HEADRACE_HAS_CUDA)
+endif()

@@ -1,0 +1,27 @@
+// What the ablation times alone. Nodes have the names that they have in a model.
+#pragma once
+
+#include "bench/workload.h"
+
+namespace headrace::bench {
+
+/// For each layer: a norm, the three projections, RoPE, and the update of the cache. The queries are the next
+/// layer's input.
+Workload qkv_and_rope(const llm::Config& config);
+
+/// For each layer: a norm, gate and up, SwiGLU, down, and the residual sum.
+Workload mlp_block(const llm::Config& config);
+
+/// One row of the embedding table and its norm.
+Workload embedding_and_norm(const llm::Config& config);
+
+/// A program in which each core does nothing but small loads that hit the cache, and a few stores.
+struct Chatter {
+  Workload work;  // its tensors
+  Program program;
+  uint32_t uops = 0;  // of a memory core in a step
+};
+
+Chatter make_chatter(uint32_t cores);
+
+}  // namespace headrace::bench

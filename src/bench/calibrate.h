@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bench/stopwatch.h"
+#include "compiler/options.h"
+
+namespace headrace::bench {
+
+/// A decode step of a made-up model, with a plan that no cost can change.
+struct Probe {
+  std::string name;
+  Workload work;
+  Machine machine;
+  CompileOptions options;
+  double measured_ns = 0;
+};
+
+/// Those that take under about 0.1 s a step at the costs of `guess`.
+std::vector<Probe> probes_for(const Machine& machine, const Costs& guess);
+
+/// Moves the rates, the cost of closing a step, and a factor each for µops and for edges, until the probes
+/// are predicted as well as they can be.
+Costs fit_to_steps(Costs costs, const std::vector<Probe>& probes, bool prefetch_pays);
+
+/// The text of a machine description. Traces of the probes give the costs of µops and edges, and their
+/// untraced times the rest. Comments say how near the probes' predictions then are.
+std::string calibrate(Stopwatch& stopwatch);
+
+}  // namespace headrace::bench

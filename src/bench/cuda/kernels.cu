@@ -1,0 +1,98 @@
+#include "bench/cuda/kernels.h"
+
+#include "ops/gpu_handlers.cuh"
+#include "runtime/cuda/interpreter.cuh"
+
+namespace headrace::bench {
+namespace {
+
+using namespace gpu;
+
+/// A product with an epilogue has one row and one block, so a thread takes each output.
+struct HandFusedHandler : ops::MatvecHandler {
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode opcode, const ComputeFields& uop) {
+    if (uop.select == kPlain) return MatvecHandler::run(context, opcode, uop);
+
+    const View b = context.view(uop.b);
+    auto* const sums = context.view(uop.scratch).template as<float>();
+#pragma unroll 1
+    for (uint32_t product = 0; product < (uop.select == kGate ? 2 : 1); ++product)
+      sum_block(context, uop, uop.cols, product == 0 ? sums : b.as<float>());
+    context.sync();
+
+    const uint32_t col = min(context.thread(), uop.cols - 1);
+    float value = total_of<Context>(uop, sums, 0, col);
+    const float neighbour = __shfl_xor_sync(kAllLanes, value, 1);
+    if (uop.select == kAddTo) value = b.get(0, col) + value;
+    if (uop.select == kGate) value = ops::swiglu(value, total_of<Context>(uop, b.as<float>(), 0, col));
+    if (uop.select == kRotate) {
+      const float frequency = context.view(uop.c).get(0, (8 * uop.first + col) % (8 * uop.last) / 2);
+      const float2 pair = col % 2 == 0 ? float2{value, neighbour} : float2{neighbour, value};
+      const float2 turned = ops::rotate(pair, *b.as<int32_t>(), frequency);
+      value = col % 2 == 0 ? turned.x : turned.y;
+    }
+    if (context.thread() < uop.cols) context.view(uop.out).set(0, col, value);
+  }
+};
+
+/// The same units, all in the control unit's warp.
+class SingleLoop {
+ public:
+  __device__ static void run(const Core& core, uint32_t size, uint32_t unit) {
+    if (unit != kControlUnit) return;
+    SingleLoop loop(core, size);
+    sequence(core, core.memory, 0, size, loop.registers_, loop.watch_, loop);
+    AwaitCopies()();
+  }
+
+  __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& uop) {
+    Request request{.pc = pc, .step = step, .entry = entries_};
+    if (!ptx::all(decode(core_, size_, uop, registers_, request))) watch_.fault(Obstacle::kBadAddress);
+    if (uop.kind() == UopKind::kStore) {
+      stores_ += 1;
+      request.ticket = tokens_ += uop.recv;
+      store_unit_.serve(request);
+    } else {
+      entries_ += uop.send;
+      request.ticket = stores_ + 1 - uop.memory.after;
+      allocator_.allocate(0, entries_, entries_, watch_);
+      load_unit_.serve(request);
+    }
+    return 1;
+  }
+
+  __device__ __forceinline__ void end_step(uint32_t step) {
+    store_unit_.serve({.pc = Request::kEndOfStep, .step = step});
+  }
+
+ private:
+  __device__ SingleLoop(const Core& core, uint32_t size)
+      : core_(core),
+        size_(size),
+        watch_(core.launch, kControlUnit),
+        allocator_(core.launch),
+        load_unit_(core, 0),
+        store_unit_(core, 0) {}
+
+  const Core& core_;
+  uint32_t size_;
+  Watch<NoFarewell> watch_;
+  WarpRegisters registers_;
+  Allocator<1> allocator_;
+  LoadUnit<1, false> load_unit_;
+  StoreUnit<1, false> store_unit_;
+  uint32_t entries_ = 0, stores_ = 0, tokens_ = 0;
+};
+
+}  // namespace
+
+const void* hand_fused_kernel() {
+  return reinterpret_cast<const void*>(&interpret<1, false, ops::DecodeHandlers<HandFusedHandler>>);
+}
+
+const void* single_loop_kernel() {
+  return reinterpret_cast<const void*>(&interpret<1, false, ops::DecodeHandlers<>, SingleLoop>);
+}
+
+}  // namespace headrace::bench

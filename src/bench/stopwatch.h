@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "bench/workload.h"
+#include "runtime/device.h"
+#include "trace/timeline.h"
+
+namespace headrace::bench {
+
+/// Runs the programs of workloads on one device. A buffer is kept until another of its name is needed.
+/// Methods throw Interrupted once `interrupted` returns true.
+class Stopwatch {
+ public:
+  explicit Stopwatch(Device& device, std::function<bool()> interrupted = {})
+      : device_(device), interrupted_(std::move(interrupted)) {}
+
+  Device& device() const { return device_; }
+
+  /// The workload's inputs and outputs, as they are before a first step.
+  const Bindings& bind(const Workload& work);
+
+  /// Nanoseconds a step by the host's clock: the median of a few launches of some 40 ms each.
+  double time(Executable& executable);
+  double time(const Workload& work, const Program& program);
+
+  /// A step in the middle of a launch.
+  std::unique_ptr<trace::Timeline> trace(const Workload& work, const Program& program);
+
+  void run(Executable& executable, uint32_t steps);
+
+ private:
+  Device& device_;
+  std::function<bool()> interrupted_;
+  Bindings buffers_;
+};
+
+}  // namespace headrace::bench

@@ -1,0 +1,43 @@
+#include "bench/workload.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "llm/architecture.h"
+#include "llm/split.h"
+#include "ops/sample/rule.h"
+
+namespace headrace::bench {
+
+Workload decode_step(const llm::Config& config, std::span<const uint32_t> lengths,
+                     std::span<const int32_t> owners) {
+  using namespace llm::tensors;
+  const auto batch = static_cast<uint32_t>(lengths.size());
+  const uint32_t page_rows = llm::page_rows(config), context = std::ranges::max(lengths) + 1;
+  const uint32_t width = ceil_div(context, page_rows);
+  const auto greedy = std::bit_cast<std::array<int32_t, kSampleSettingsWords>>(ops::SampleSettings{});
+
+  Workload work;
+  auto& tables = work.tables;
+  uint32_t pages = 0;
+  for (const uint32_t length : lengths) {
+    const uint32_t last = length / page_rows;
+    for (uint32_t page = 0; page < width; ++page)
+      tables[kPages].push_back(static_cast<int32_t>(pages + std::min(page, last)));
+    tables[kPositions].push_back(static_cast<int32_t>(length));
+    tables[kSlots].push_back(static_cast<int32_t>(pages * page_rows + length));
+    tables[kSettings].insert(tables[kSettings].end(), greedy.begin(), greedy.end());
+    pages += last + 1;
+  }
+  for (const int32_t owner : owners) {
+    const auto row = std::span(tables[kPages]).subspan(size_t{width} * owner, width);
+    tables[kPartPages].insert(tables[kPartPages].end(), row.begin(), row.end());
+    tables[kOwners].push_back(owner);
+  }
+  if (!owners.empty()) llm::append_spans(owners, lengths, page_rows, tables[kSpans]);
+  work.graph = llm::decode_graph(config, {.context = context, .pages = pages}, batch, owners.size());
+  return work;
+}
+
+}  // namespace headrace::bench
