@@ -73,15 +73,20 @@ class Watch {
     return static_cast<Ending>(ptx::from_lane(0, HostWord(word).load(cuda::memory_order_relaxed)));
   }
 
-  /// Of all the reasons for which units leave, the first to get here is the launch's.
   [[noreturn]] __device__ __forceinline__ void leave(Ending ending, Obstacle obstacle, int32_t seen,
                                                      int32_t wanted) {
+    report_and_exit(launch_, unit_, {obstacle, pc_, step_, seen, wanted}, ending, farewell_);
+  }
+
+  /// Of all the reasons for which units leave, the first to get here is the launch's. A copy at every wait
+  /// would crowd the instruction cache. A call that can return would cost spills.
+  [[noreturn]] __device__ __noinline__ static void report_and_exit(const Launch& launch, uint32_t unit, UnitRecord record, Ending ending, Farewell farewell) {
     ptx::as_one([&] {
-      launch_.records[blockIdx.x * kUnitsPerCore + unit_] = {obstacle, pc_, step_, seen, wanted};
-      if (atomicCAS(&launch_.status->ending, 0, static_cast<uint32_t>(ending)) == 0)
-        HostWord(launch_.host->ended_early).store(1, cuda::memory_order_relaxed);
+      launch.records[blockIdx.x * kUnitsPerCore + unit] = record;
+      if (atomicCAS(&launch.status->ending, 0, static_cast<uint32_t>(ending)) == 0)
+        HostWord(launch.host->ended_early).store(1, cuda::memory_order_relaxed);
     });
-    farewell_();
+    farewell();
     ptx::exit();
   }
 
