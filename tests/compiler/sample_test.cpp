@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "compiler/case.h"
@@ -51,6 +52,29 @@ TEST_P(Sampling, DrawsWhatTheReferenceDraws) {
       machine.streams = streams;
       c.expect_match(device(), machine, 0);
     }
+  }
+}
+
+TEST_P(Sampling, TopKHoldsForTiesAndForLikelyTokensThatLieTogether) {
+  std::vector<SampleSettings> settings;
+  for (const uint32_t k : {2, 50, 128, 129}) {
+    for (const float p : {1.0F, 0.7F}) settings.push_back(sample_settings(4, k, p, k));
+  }
+  const std::vector<std::function<float(uint32_t, float)>> shapes{
+      [](uint32_t, float logit) { return std::round(logit); }, [](uint32_t, float) { return 1.0F; },
+      [](uint32_t token, float) { return 1e-3F * static_cast<float>(token); },
+      [](uint32_t token, float logit) { return token % 1024 < 100 ? logit + 9 : logit; },
+      [](uint32_t token, float logit) { return token % 3000 == 7 ? logit : -1e4F; }};
+  for (size_t number = 0; number < 2 * shapes.size(); ++number) {
+    constexpr uint32_t kTokens = 13001;
+    Case c(number);
+    const Value logits = c.random(DType::kF32, 32, kTokens);
+    uint32_t seen = 0;
+    for (float& logit : c.data(logits)) logit = shapes[number / 2](seen++ % kTokens, logit);
+    add_draws(c, logits, settings);
+    Machine machine = device().machine();
+    machine.streams = 1 + number % 2;
+    c.expect_match(device(), machine, 0);
   }
 }
 

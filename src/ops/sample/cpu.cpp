@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <span>
 
@@ -77,8 +78,11 @@ class Sampler {
     if (!finite_) return;
     if (pass_ == SamplePass::kLargest) {
       largest_ = std::max(largest_, largest);
+    } else if (pass_ == SamplePass::kShortlist) {
+      if (depth(largest) <= deepest_) shortlist(logits, first);
     } else if (settings_.temperature == 0) {
-      if (largest > best_) offer(largest, first + (std::ranges::find(logits, largest) - logits.begin()));
+      if (largest <= best_.score) return;
+      best_ = {largest, static_cast<int32_t>(first + (std::ranges::find(logits, largest) - logits.begin()))};
     } else {
       draw(logits, first);
     }
@@ -86,6 +90,7 @@ class Sampler {
 
   /// After a histogram, finds the bin in which the running sum of weights reaches the goal.
   void end() {
+    if (pass_ == SamplePass::kShortlist) draw_from_shortlist();
     if (!fills_bins()) return;
     if (pass_ == SamplePass::kCountCoarse) goal_ = settings_.top_k;
     if (pass_ == SamplePass::kMassCoarse) {
@@ -100,10 +105,10 @@ class Sampler {
     }
   }
 
-  int32_t token() const { return finite_ ? token_ : ops::kNoToken; }
+  int32_t token() const { return finite_ ? best_.token : ops::kNoToken; }
 
  private:
-  bool fills_bins() const { return pass_ != SamplePass::kLargest && pass_ != SamplePass::kDraw; }
+  bool fills_bins() const { return pass_ >= SamplePass::kCountCoarse && pass_ <= SamplePass::kMassFine; }
   bool is_coarse() const { return pass_ == SamplePass::kCountCoarse || pass_ == SamplePass::kMassCoarse; }
   bool is_by_mass() const { return pass_ == SamplePass::kMassCoarse || pass_ == SamplePass::kMassFine; }
   uint32_t depth(float logit) const { return ops::depth_of(logit, largest_, inverse_temperature_); }
@@ -118,16 +123,42 @@ class Sampler {
     constexpr float kLoudest = 23;  // above all noise, whose least `tail` is 2^-33
     for (uint32_t i = 0; i < logits.size(); ++i) {
       const float scaled = logits[i] * inverse_temperature_;
-      if (scaled + kLoudest < best_ || (deepest_ < ops::kDeepest && depth(logits[i]) > deepest_)) continue;
-      offer(scaled + ops::gumbel_noise(noise_key_, first + i), first + i);
+      if (scaled + kLoudest < best_.score || (deepest_ < ops::kDeepest && depth(logits[i]) > deepest_))
+        continue;
+      best_.take(scored(first + i, logits[i]));
     }
   }
 
-  void offer(float score, uint32_t token) {
-    if (token_ != ops::kNoToken && score <= best_) return;
-    best_ = score;
-    token_ = static_cast<int32_t>(token);
+  ops::Candidate scored(uint32_t token, float logit) const {
+    return {logit * inverse_temperature_ + ops::gumbel_noise(noise_key_, token), static_cast<int32_t>(token)};
   }
+
+  void shortlist(std::span<const float> logits, uint32_t first) {
+    for (uint32_t i = 0; i < logits.size(); ++i) {
+      const uint32_t own = depth(logits[i]);
+      if (own > deepest_ || own == ops::kDeepest) continue;
+      ties_.try_emplace(own, ops::Tie{.depth = own})
+          .first->second.take({own, 1, scored(first + i, logits[i])});
+      if (ties_.size() <= top_k()) continue;
+      ties_.erase(std::prev(ties_.end()));
+      deepest_ = ties_.rbegin()->first;
+    }
+  }
+
+  void draw_from_shortlist() {
+    uint64_t count = 0, total = 0, before = 0;
+    auto end = ties_.begin();
+    for (; end != ties_.end() && count < top_k(); ++end) {
+      count += end->second.count;
+      total += end->second.mass();
+    }
+    for (auto tie = ties_.begin(); tie != end && before < ops::mass_goal(total, settings_.top_p); ++tie) {
+      best_.take(tie->second.best);
+      before += tie->second.mass();
+    }
+  }
+
+  uint32_t top_k() const { return std::min(settings_.top_k, ops::kLongestShortlist); }
 
   ops::SampleSettings settings_;
   float inverse_temperature_;
@@ -139,9 +170,9 @@ class Sampler {
   float largest_ = kLowest;
   uint64_t goal_ = 0;  // the weight that the current filter has still to reach
   uint32_t coarse_bin_ = 0;
-  uint32_t deepest_ = ops::kDeepest;  // that the filters so far keep
-  float best_ = kLowest;
-  int32_t token_ = ops::kNoToken;
+  uint32_t deepest_ = ops::kDeepest;   // that the filters so far keep
+  std::map<uint32_t, ops::Tie> ties_;  // the shortlist, by depth
+  ops::Candidate best_;
 };
 static_assert(ops::kSampleBins * sizeof(uint64_t) <= kSampleScratchBytes);
 

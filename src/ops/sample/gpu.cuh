@@ -1,7 +1,7 @@
 #pragma once
 
-#include "isa/gpu_handler.cuh"
-#include "ops/sample/rule.h"
+#include "ops/sample/gpu_logits.cuh"
+#include "ops/sample/gpu_shortlist.cuh"
 
 namespace headrace::ops {
 
@@ -17,88 +17,107 @@ class GpuSampler {
         inverse_temperature_(1 / settings_.temperature) {}
 
   __device__ __forceinline__ int32_t run(int32_t passes, int32_t position) {
-    Best best;
+    key_ = noise_key(settings_.seed, position);
+    Candidate best;
 #pragma unroll 1
     for (int32_t number = 0; number < passes; ++number) {
       const SamplePass pass = sample_pass(settings_, number, passes);
       if (pass == SamplePass::kLargest || (pass == SamplePass::kDraw && settings_.temperature == 0)) {
-        best = best_of<true>([](uint32_t /*token*/, float logit) { return logit; });
-        largest_ = best.score;
+        best = find_largest();
       } else if (pass == SamplePass::kDraw) {
-        const uint64_t key = noise_key(settings_.seed, position);
-        best = best_of<false>([&](uint32_t token, float logit) {
-          const bool kept = depth_of(logit, largest_, inverse_temperature_) <= deepest_;
-          return kept ? __fmul_rn(logit, inverse_temperature_) + gumbel_noise(key, token) : -INFINITY;
-        });
+        best = draw();
+      } else if (pass == SamplePass::kShortlist) {
+        best = draw_from_shortlist();
       } else {
         narrow(pass);
+        continue;
       }
+      best = best_of_all(context_, zero_ == 0 ? best : Candidate{INFINITY, kNoToken}, scratch_.warp_best);
+      largest_ = best.score;
     }
     return best.token;
   }
 
  private:
-  struct Best {
-    float score = -INFINITY;
-    int32_t token = kNoToken;
-
-    /// kNoToken with an infinite score stands for a logit that is not finite, and beats everything.
-    __device__ void take(const Best& other) {
-      if (other.score > score || (other.score == score && other.token < token)) *this = other;
-    }
-  };
+  using Logits = OwnLogits<Context::kThreads>;
 
   struct Scratch {
-    uint32_t low[kSampleBins], high[kSampleBins];  // of 64-bit sums, for which there is no fast atomic
-    uint64_t warp_totals[kComputeWarps];
-    Best warp_best[kComputeWarps];
+    union {
+      struct {
+        uint32_t low[kSampleBins], high[kSampleBins];  // of 64-bit sums, for which there is no fast atomic
+        uint64_t warp_totals[kComputeWarps];
+      };
+      typename GpuShortlist<Context>::Room shortlist;
+    };
+    Candidate warp_best[kComputeWarps];
     uint64_t weight_before;  // the chosen bin
     uint32_t bin;
   };
   static_assert(sizeof(Scratch) <= kSampleScratchBytes);
 
-  /// Visits a thread's logits by rising token, and then some past the last token, which hold anything.
-  /// Only a short `visit` is worth unrolling.
-  template <bool kUnrolled, class Visit>
-  __device__ __forceinline__ void for_each_logit(Visit visit) {
-    constexpr uint32_t kRounds = kSampleTileCols / 4 / Context::kThreads;
+  template <class Visit>
+  __device__ __forceinline__ void for_each_tile(Visit visit) {
+#pragma unroll 1
     for (uint32_t start = 0; start < tokens_; start += kSampleTileCols) {
-      const Tile tile = context_.next_tile();
-#pragma unroll(kUnrolled ? kRounds : 1)
-      for (uint32_t round = 0; round < kRounds; ++round) {
-        const uint32_t granule = round * Context::kThreads + context_.thread(), token = start + 4 * granule;
-        const float4 logits = *reinterpret_cast<const float4*>(tile.granule(granule));
-        visit(token, logits.x);
-        visit(token + 1, logits.y);
-        visit(token + 2, logits.z);
-        visit(token + 3, logits.w);
-      }
+      visit(Logits(context_.next_tile(), start, tokens_ - start, context_.thread()));
       context_.release_tile();
     }
   }
 
-  template <bool kUnrolled, class Score>
-  __device__ __forceinline__ Best best_of(Score score_of) {
-    Best best;
-    float zero = 0;  // or NaN, after a logit that is not finite
-    for_each_logit<kUnrolled>([&](uint32_t token, float logit) {
-      // Selections rather than branches, which would cost several times the arithmetic.
-      zero = fmaf(token < tokens_ ? logit : 0, 0, zero);
-      const float any_score = score_of(token, logit), score = token < tokens_ ? any_score : -INFINITY;
-      best.token = score > best.score ? static_cast<int32_t>(token) : best.token;
-      best.score = fmaxf(score, best.score);
+  __device__ uint32_t depth_at(float logit) const { return depth_of(logit, largest_, inverse_temperature_); }
+  __device__ float logit_at(float depth) const {
+    return largest_ - depth * (settings_.temperature / kDepthsPerNat);
+  }
+  /// Limits, a little wide of the mark, on the logits that have a depth.
+  __device__ float floor_of(uint32_t depth) const { return logit_at(1.001F * static_cast<float>(depth + 1)); }
+  __device__ float ceiling_of(uint32_t depth) const { return logit_at(0.999F * static_cast<float>(depth)); }
+
+  __device__ Candidate scored(uint32_t token, float logit) const {
+    return {__fmul_rn(logit, inverse_temperature_) + gumbel_noise(key_, token), static_cast<int32_t>(token)};
+  }
+
+  __device__ __forceinline__ Candidate find_largest() {
+    Candidate best;
+    for_each_tile([&](const Logits& logits) {
+      zero_ += logits.zero();
+      const Candidate own = logits.largest();
+      best = own.score > best.score ? own : best;
     });
-    if (zero != 0) best = {INFINITY, kNoToken};
-#pragma unroll
-    for (uint32_t bit = 1; bit < kWarpSize; bit *= 2) {
-      best.take({__shfl_xor_sync(kAllLanes, best.score, bit), __shfl_xor_sync(kAllLanes, best.token, bit)});
-    }
-    context_.sync();
-    if (context_.lane() == 0) scratch_.warp_best[context_.warp()] = best;
-    context_.sync();
-#pragma unroll
-    for (uint32_t warp = 0; warp < Context::kWarps; ++warp) best.take(scratch_.warp_best[warp]);
+    own_largest_ = best.score;
     return best;
+  }
+
+  /// The noise takes two logarithms, so it is worked out only for a token that might beat the warp's best.
+  __device__ __forceinline__ Candidate draw() {
+    const float floor = deepest_ < kDeepest ? floor_of(deepest_) : -INFINITY;
+    Candidate best;
+    for_each_tile([&](const Logits& logits) {
+      zero_ += logits.zero();
+      const float bar = lanes_max(best.score);
+      logits.sift(
+          [&](uint32_t token, float logit) {
+            const bool might =
+                noise_tail(key_, token) < 1.01F * __expf(__fmul_rn(logit, inverse_temperature_) - bar);
+            return might && logit >= floor;
+          },
+          [&](bool live, uint32_t token, float logit) {
+            if (live && depth_at(logit) <= deepest_) best.take(scored(token, logit));
+          });
+    });
+    return best;
+  }
+
+  __device__ __forceinline__ Candidate draw_from_shortlist() {
+    GpuShortlist<Context> list(context_, scratch_.shortlist, settings_.top_k);
+    const uint32_t bound = min(list.bound(depth_at(own_largest_)), kDeepest - 1);
+    const float floor = floor_of(bound);
+    for_each_tile([&](const Logits& logits) {
+      logits.sift([&](uint32_t /*token*/, float logit) { return logit >= floor; },
+                  [&](bool live, uint32_t token, float logit) {
+                    list.add(live && depth_at(logit) <= bound, {depth_at(logit), 1, scored(token, logit)});
+                  });
+    });
+    return list.own_best(settings_);
   }
 
   /// Finds the upper or the lower bits of a filter's depth.
@@ -117,14 +136,19 @@ class GpuSampler {
 
     // Tokens at kDeepest would all contend for one bin. Leaving them out changes nothing: they have no
     // mass, and a count that falls short keeps every depth.
-    const uint32_t deepest = min(deepest_, kDeepest - 1);
-    for_each_logit<false>([&](uint32_t token, float logit) {
-      const uint32_t depth = depth_of(logit, largest_, inverse_temperature_);
-      if (token >= tokens_ || depth > deepest || (!coarse && depth / kSampleBins != coarse_bin_)) return;
-      const uint32_t bin = coarse ? depth / kSampleBins : depth % kSampleBins;
-      const uint32_t weight = by_mass ? mass_at(depth) : 1;
-      if (weight != 0 && atomicAdd(&scratch_.low[bin], weight) + weight < weight)
-        atomicAdd(&scratch_.high[bin], 1);
+    const uint32_t first = coarse ? 0 : coarse_bin_ * kSampleBins;
+    const uint32_t last = min(min(deepest_, kDeepest - 1), coarse ? kDeepest : first + kSampleBins - 1);
+    const float floor = floor_of(last), ceiling = ceiling_of(first);
+    for_each_tile([&](const Logits& logits) {
+      logits.sift([&](uint32_t /*token*/, float logit) { return logit >= floor && logit <= ceiling; },
+                  [&](bool live, uint32_t /*token*/, float logit) {
+                    const uint32_t depth = depth_at(logit);
+                    if (!live || depth < first || depth > last) return;
+                    const uint32_t bin = coarse ? depth / kSampleBins : depth % kSampleBins;
+                    const uint32_t weight = by_mass ? mass_at(depth) : 1;
+                    if (weight != 0 && atomicAdd(&scratch_.low[bin], weight) + weight < weight)
+                      atomicAdd(&scratch_.high[bin], 1);
+                  });
     });
     context_.sync();
 
@@ -175,7 +199,9 @@ class GpuSampler {
   SampleSettings settings_;
   uint32_t tokens_;
   float inverse_temperature_;
-  float largest_ = 0;
+  uint64_t key_ = 0;
+  float zero_ = 0;  // or NaN, after a logit that is not finite
+  float largest_ = 0, own_largest_ = 0;
   uint32_t deepest_ = kDeepest, coarse_bin_ = 0;
   uint64_t goal_ = 0;  // what the filter still has to reach within coarse_bin_
 };

@@ -9,6 +9,8 @@
 // by count for top-k and by probability for top-p. Weights are integers, so their sums have no order.
 // Tokens of equal depth stay or go together. The passes over the logits are:
 //   the largest logit, if there is a filter; two for top-k; two for top-p, over what top-k kept; the draw.
+// With a small k, one pass replaces all but the first. It makes a *shortlist* of the k least depths that
+// occur, which is all that the filters and the draw need to see.
 #pragma once
 
 #include <cmath>
@@ -19,6 +21,7 @@
 namespace headrace::ops {
 
 constexpr int32_t kNoToken = -1;
+constexpr uint32_t kLongestShortlist = 128;
 
 struct SampleSettings {
   uint32_t passes = 1;    // see sample_settings()
@@ -40,13 +43,23 @@ inline SampleSettings sample_settings(float temperature, uint32_t top_k, float t
   SampleSettings settings{.temperature = temperature, .top_k = top_k, .top_p = top_p, .seed = seed};
   const uint32_t filters = uint32_t{settings.has_top_k()} + uint32_t{settings.has_top_p()};
   settings.passes = filters == 0 ? 1 : 2 + 2 * filters;
+  if (settings.has_top_k() && top_k <= kLongestShortlist) settings.passes = 2;
   return settings;
 }
 
-enum class SamplePass : uint8_t { kLargest, kCountCoarse, kCountFine, kMassCoarse, kMassFine, kDraw };
+enum class SamplePass : uint8_t {
+  kLargest,
+  kCountCoarse,
+  kCountFine,
+  kMassCoarse,
+  kMassFine,
+  kDraw,
+  kShortlist
+};
 
 /// What pass number `pass` of `passes` does. The last one always draws.
 HEADRACE_PORTABLE SamplePass sample_pass(const SampleSettings& settings, int32_t pass, int32_t passes) {
+  if (pass == 1 && passes == 2 && settings.has_top_k()) return SamplePass::kShortlist;
   if (pass == passes - 1) return SamplePass::kDraw;
   if (pass == 0) return SamplePass::kLargest;
   if (pass <= 2 && settings.has_top_k()) return pass == 1 ? SamplePass::kCountCoarse : SamplePass::kCountFine;
@@ -78,10 +91,37 @@ HEADRACE_PORTABLE uint64_t noise_key(uint64_t seed, int32_t position) {
   return mix(mix(seed) + static_cast<uint32_t>(position));
 }
 
-HEADRACE_PORTABLE float gumbel_noise(uint64_t key, uint32_t token) {
-  // The draws that win have `tail` near zero, where it keeps all of its 32 bits.
-  const float tail = (static_cast<float>(static_cast<uint32_t>(mix(key + token) >> 32)) + 0.5F) * 0x1p-32F;
-  return -logf(-log1pf(-fminf(tail, 0x1.fffffep-1F)));
+/// Uniform in (0, 1). The draws that win have it near zero, where it keeps all of its 32 bits.
+HEADRACE_PORTABLE float noise_tail(uint64_t key, uint32_t token) {
+  return (static_cast<float>(static_cast<uint32_t>(mix(key + token) >> 32)) + 0.5F) * 0x1p-32F;
 }
+
+/// At most -log(noise_tail).
+HEADRACE_PORTABLE float gumbel_noise(uint64_t key, uint32_t token) {
+  return -logf(-log1pf(-fminf(noise_tail(key, token), 0x1.fffffep-1F)));
+}
+
+struct Candidate {
+  float score = -INFINITY;
+  int32_t token = kNoToken;
+
+  /// kNoToken with an infinite score stands for a logit that is not finite, and beats everything.
+  HEADRACE_PORTABLE void take(const Candidate& other) {
+    if (other.score > score || (other.score == score && other.token < token)) *this = other;
+  }
+};
+
+/// The tokens of one depth, in a shortlist. Those at kDeepest are left out: they have no mass, and no noise
+/// can lift them to the top.
+struct alignas(16) Tie {
+  uint32_t depth = 0, count = 0;
+  Candidate best;
+
+  HEADRACE_PORTABLE uint64_t mass() const { return uint64_t{count} * mass_at(depth); }
+  HEADRACE_PORTABLE void take(const Tie& other) {
+    count += other.count;
+    best.take(other.best);
+  }
+};
 
 }  // namespace headrace::ops
