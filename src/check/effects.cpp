@@ -16,7 +16,8 @@ Operand place_of(const Event& event) {
 }
 
 bool is_in_place(const Uop& uop, const Operand& operand) {
-  return handler_of(uop.opcode).works_in_place &&
+  return handler_of(uop.opcode).works_in_place && operand.rows == uop.compute.rows &&
+         operand.cols == uop.compute.cols &&
          std::bit_cast<uint32_t>(operand.place) == std::bit_cast<uint32_t>(uop.compute.out);
 }
 

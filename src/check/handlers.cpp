@@ -155,7 +155,7 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {.opcode = Opcode::kAdd, .computes = binary, .works_in_place = true},
     {.opcode = Opcode::kMul, .computes = binary, .works_in_place = true},
     {.opcode = Opcode::kSwiglu, .computes = binary, .works_in_place = true},
-    {Opcode::kRmsNorm, rms_norm},
+    {.opcode = Opcode::kRmsNorm, .computes = rms_norm, .works_in_place = true},
     {Opcode::kRope, rope},
     {Opcode::kMatvec, matvec, matvec_tiles},
     {Opcode::kAttention, attention, attention_tiles},

@@ -12,7 +12,8 @@ struct Handler {
   void (*computes)(Fit&);
   /// The tiles that it takes, in order.
   void (*takes)(Taker&) = nullptr;
-  /// It reads each element before it writes the like one, so `out` may be the very place of an operand.
+  /// It reads each element before it writes the like one, so `out` may be the very place of an operand
+  /// of its own shape.
   bool works_in_place = false;
 };
 

@@ -128,10 +128,13 @@ class Joiner {
     return operands;
   }
 
-  /// Since the last step, the weights have pushed a layer's own operands out of the cache.
+  /// Since the last step, the weights have pushed a layer's own operands out of the cache. One that is
+  /// hoisted has time to spare.
   void add_prefetch(const Uop& load, std::vector<Uop>& memory) const {
     const MemoryFields& from = load.memory;
-    if (may_wait(load) || from.index != kNone || program_.tensors[from.tensor].layout.planes == 1) return;
+    if (may_wait(load) || from.after != 1 || from.index != kNone ||
+        program_.tensors[from.tensor].layout.planes == 1)
+      return;
     memory.emplace_back(Opcode::kPrefetch, MemoryFields{.row = from.row,
                                                         .col = from.col,
                                                         .rows = from.rows,

@@ -57,7 +57,7 @@ class Fuser {
  private:
   Path path_by_rule(Value value, const Uses& uses) const {
     const Node& node = graph_[value];
-    // The arena may have to hold it twice: before and after a norm.
+    // Beyond this, the slots that it would displace are worth more.
     const uint64_t bytes = uint64_t{uses.most_rows} * node.shape.cols * bytes_of(node.shape.dtype);
     if (bytes > arena_budget(machine_) / 3) return Path::kTiles;
     if (!node.op) return Path::kGlobal;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "compiler/lower.h"
 #include "isa/operands.h"
@@ -9,8 +10,8 @@
 namespace headrace::compiler {
 namespace {
 
-/// A larger operand would take room from the slots.
-constexpr uint32_t kMaxHoistedBytes = 1024;
+/// A larger result of another task would keep a load unit polling, or reading, when others need it.
+constexpr uint32_t kSmallBytes = 1024;
 
 /// What a task uses of its stream's arena: everything below `low`, and [begin, end) for hoisted operands.
 struct Extent {
@@ -23,32 +24,49 @@ uint32_t size_of(const MemoryUop& load) {
 }
 
 /// Chooses the task's hoisted operands, and where they go.
-Extent plan(Task& task, const Extent& previous, uint32_t budget) {
-  const auto low = static_cast<uint32_t>(task.arena_bytes);
-  const MemoryUop& largest = *std::ranges::max_element(task.operands, {}, size_of);
-  std::vector<bool> hoisted;
-  uint32_t bytes = 0;
-  for (const MemoryUop& load : task.operands) {
-    hoisted.push_back(&load != &largest && size_of(load) <= kMaxHoistedBytes);
-    if (hoisted.back()) bytes += size_of(load);
-  }
+Extent plan(const Graph& graph, Task& task, const Extent& previous, uint32_t limit) {
+  // Of two alike, the one that another task computes stays.
+  const MemoryUop& largest = *std::ranges::max_element(task.operands, {}, [&](const MemoryUop& load) {
+    return std::pair{size_of(load), graph[load.data].op != nullptr};
+  });
+  for (const bool large_inputs : {true, false}) {
+    std::vector<bool> hoisted;
+    uint32_t bytes = 0;
+    for (const MemoryUop& load : task.operands) {
+      hoisted.push_back(&load != &largest &&
+                        (size_of(load) <= kSmallBytes || (large_inputs && !graph[load.data].op)));
+      if (hoisted.back()) bytes += size_of(load);
+    }
 
-  uint32_t begin = std::max(low, previous.low);
-  if (begin < previous.end && previous.begin < begin + bytes) begin = previous.end;
-  if (bytes == 0 || begin + bytes > budget) return {.low = low};
-  task.hoisted = std::move(hoisted);
-  task.hoisted_offset = begin;
-  return {.low = low, .begin = begin, .end = begin + bytes};
+    const auto low = static_cast<uint32_t>(task.arena_bytes) - bytes;
+    uint32_t begin = std::max(low, previous.low);
+    if (begin < previous.end && previous.begin < begin + bytes) begin = previous.end;
+    if (bytes == 0 || begin + bytes > limit) continue;
+    task.hoisted = std::move(hoisted);
+    task.hoisted_offset = begin;
+    return {.low = low, .begin = begin, .end = begin + bytes};
+  }
+  return {.low = static_cast<uint32_t>(task.arena_bytes)};
+}
+
+/// The most arena that a stream can have without costing the core a slot.
+uint32_t free_limit(const Machine& machine, const std::vector<Task>& tasks) {
+  uint64_t most = 0;
+  for (const Task& task : tasks) most = std::max(most, task.arena_bytes);
+  const uint32_t others = (machine.streams - 1) * arena_budget(machine);
+  const uint32_t beside = machine.local_bytes - slots_beside(others + most, machine) * kTileBytes - others;
+  return std::min(beside, arena_budget(machine));
 }
 
 }  // namespace
 
 void hoist(const Graph& graph, const Homes& homes, const Machine& machine, std::vector<Task>& tasks) {
   std::vector<std::optional<Extent>> latest(size_t{machine.cores} * machine.streams);
+  const uint32_t limit = free_limit(machine, tasks);
   for (Task& task : tasks) {
     // A stream's first task follows its last, whose extent is not known yet.
     std::optional<Extent>& previous = latest[task.core * machine.streams + task.stream];
-    previous = previous ? plan(task, *previous, arena_budget(machine))
+    previous = previous ? plan(graph, task, *previous, limit)
                         : Extent{.low = static_cast<uint32_t>(task.arena_bytes)};
     if (!task.hoisted.empty()) lower(graph, homes, machine, task);
   }

@@ -64,6 +64,18 @@ class TaskLowering final : public Lowering {
 
   Place result() override { return allocate(graph_[current_.node].shape.dtype, current_.region); }
 
+  std::pair<Place, Place> operand_and_result(size_t input) override {
+    const Value value = input_of(input);
+    const std::pair key{value, current_.region};
+    // Nothing else holds a region that is first asked for here. Whatever asks later gets it anew.
+    const bool is_cheap = homes_[value].where != Where::kArena || !fused_grain(graph_, homes_, value).heavy;
+    const bool is_free =
+        is_cheap && !known_.contains(key) && graph_[value].shape.dtype == graph_[current_.node].shape.dtype;
+    const Place place = operand(input, current_.region);
+    const bool is_own = is_free && known_.erase(key) != 0;
+    return {place, is_own ? place : result()};
+  }
+
   Place scratch(uint32_t bytes) override {
     if (bytes > scratch_bytes_) {
       scratch_ = allocate(DType::kF32, {.rows = 1, .cols = bytes / 4});
@@ -223,6 +235,7 @@ Grain fused_grain(const Graph& graph, const Homes& homes, Value root) {
     grain = {.rows = std::max(grain.rows, inner.rows),
              .cols = cols,
              .bytes = grain.bytes * (cols / grain.cols) + inner.bytes * (cols / inner.cols),
+             .widest = std::min(grain.widest, inner.widest),
              .heavy = true,
              .apart = grain.apart};
   }

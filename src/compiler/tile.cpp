@@ -61,19 +61,19 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
   }
 }
 
-/// Adds a strip as one task, or in halves if it is too wide for the arena.
+/// Adds a strip as one task, or in halves if it is too wide.
 void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, const Task& strip,
                std::vector<Task>& tasks) {
   Task task = strip;
   lower(graph, homes, machine, task);
-  if (fits(task, machine)) {
+  const Grain grain = fused_grain(graph, homes, strip.root);
+  if (fits(task, machine) && strip.region.cols <= std::max(grain.widest, grain.cols)) {
     tasks.push_back(std::move(task));
     return;
   }
-  const uint32_t grain = fused_grain(graph, homes, strip.root).cols;
-  if (strip.region.cols <= grain) refuse_unfit(graph, task, machine);
+  if (strip.region.cols <= grain.cols) refuse_unfit(graph, task, machine);
   Task half = strip;
-  half.region.cols = round_up(strip.region.cols / 2, grain);
+  half.region.cols = round_up(strip.region.cols / 2, grain.cols);
   add_tasks(graph, homes, machine, half, tasks);
   half.region.col += half.region.cols;
   half.region.cols = strip.region.cols - half.region.cols;

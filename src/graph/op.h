@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "graph/graph.h"
@@ -36,10 +37,11 @@ enum class Reach : uint8_t {
 /// The least piece of an operator's result that is worth computing alone.
 struct Grain {
   uint32_t rows = 1;
-  uint32_t cols = 8;   // a piece starts on a multiple of this
-  uint64_t bytes = 0;  // what the piece reads, as a measure of its cost
-  bool heavy = false;  // too costly to compute more than once
-  bool apart = false;  // a part of some work, which is of use only on cores of its own
+  uint32_t cols = 8;             // a piece starts on a multiple of this
+  uint64_t bytes = 0;            // what the piece reads, as a measure of its cost
+  uint32_t widest = UINT32_MAX;  // a strip of more columns is computed as several tasks
+  bool heavy = false;            // too costly to compute more than once
+  bool apart = false;            // a part of some work, which is of use only on cores of its own
 };
 
 /// Another way to compute a node: a like operator with another grain, or parts and their sum.
@@ -63,6 +65,8 @@ class Lowering {
 
   /// Room for the region that is being lowered.
   virtual Place result() = 0;
+  /// Likewise, with that region of an input. For a µop that can work in place, since they may be one place.
+  virtual std::pair<Place, Place> operand_and_result(size_t input) = 0;
   /// Room that lasts for one compute µop.
   virtual Place scratch(uint32_t bytes) = 0;
 

@@ -147,4 +147,16 @@ class Teams {
   uint32_t threads_, shift_;
 };
 
+/// Deals the cells of a matrix to a stream's threads. It is one loop, since for most µops the branches of a
+/// second would take longer than the arithmetic.
+template <class Context, class Visit>
+__device__ __forceinline__ void for_each_cell(Context& context, uint32_t rows, uint32_t cols, Visit visit) {
+  const uint32_t shift = 32 - __clz(static_cast<int>(cols - 1));
+#pragma unroll 1
+  for (uint32_t cell = context.thread(); cell < rows << shift; cell += Context::kThreads) {
+    const uint32_t col = cell & ((1U << shift) - 1);
+    if (col < cols) visit(cell >> shift, col);
+  }
+}
+
 }  // namespace headrace

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "compiler/case.h"
@@ -89,17 +90,27 @@ TEST(Tile, SpreadsRowsEvenlyOverAnyNumberOfCores) {
   }
 }
 
-TEST(Hoist, LetsASmallOperandLoadWhileTheTaskBeforeRuns) {
-  const Program program = compile(mlp_stack(3, 1), Machine::hopper());
-  uint32_t small = 0, large = 0;
-  for (const Uop& uop : program.cores[0].memory) {
-    if (uop.opcode != Opcode::kLoad && uop.opcode != Opcode::kLoadHandoff) continue;
-    const bool is_small = uop.memory.cols <= 64;  // the core's own columns of the residual
-    EXPECT_EQ(uop.memory.after == 1, !is_small);
-    (is_small ? small : large) += 1;
+TEST(Hoist, LetsInputsAndSmallResultsLoadWhileTheTaskBeforeRuns) {
+  std::map<std::string, uint32_t> hoisted;
+  for (const uint32_t rows : {1, 8}) {
+    const Program program = compile(mlp_stack(3, rows), Machine::hopper(), {.refine = false});
+    for (const Uop& uop : program.cores[0].memory) {
+      if (uop.kind() != UopKind::kLoad || uop.memory.after <= 1) continue;
+      const std::string& name = program.tensors[uop.memory.tensor].name;
+      EXPECT_TRUE(name == "norm" || uop.memory.cols <= 64) << name;
+      hoisted[name] += 1;
+    }
   }
-  EXPECT_GT(small, 0);
-  EXPECT_GT(large, 0);
+  EXPECT_GT(hoisted["norm"], 0);
+  EXPECT_GT(hoisted["residual"], 0);  // the core's own columns
+}
+
+TEST(Lower, NormalisesALoadedOperandInPlace) {
+  const Program program = compile(mlp_stack(1, 8), Machine::hopper(), {.refine = false});
+  const ComputeFields& norm =
+      std::ranges::find(program.cores[0].compute[0], Opcode::kRmsNorm, &Uop::opcode)->compute;
+  EXPECT_EQ(norm.out.offset(), norm.a.offset());
+  EXPECT_LT(program.arena_bytes, 2 * 8 * 2048 * 2);
 }
 
 TEST(Prune, LeavesEachFlowOneWaitForAnOperandThatComesInManyLoads) {

@@ -16,23 +16,15 @@ struct ElementwiseHandler {
 
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, Opcode opcode, const ComputeFields& uop) {
-    const View out = context.view(uop.out), a = context.view(uop.a), b = context.view(uop.b);
-    const Teams teams(Context::kThreads, uop.rows);
-    for (uint32_t row = teams.team_of(context.thread()); row < uop.rows; row += teams.count()) {
-#pragma unroll 1
-      for (uint32_t col = teams.rank_of(context.thread()); col < uop.cols; col += teams.size()) {
-        // An i32 passes through `copy` as a float with the same bits.
-        const float first = a.get(row, col);
-        out.set(row, col, opcode == Opcode::kCopy ? first : apply(opcode, first, b.get(row, col)));
-      }
-    }
-  }
-
- private:
-  __device__ static float apply(Opcode opcode, float a, float b) {
-    if (opcode == Opcode::kAdd) return a + b;
-    if (opcode == Opcode::kMul) return a * b;
-    return swiglu(a, b);
+    const bool copies = opcode == Opcode::kCopy;
+    const View out = context.view(uop.out), a = context.view(uop.a), b = context.view(copies ? uop.a : uop.b);
+    for_each_cell(context, uop.rows, uop.cols, [&](uint32_t row, uint32_t col) {
+      const float first = a.get(row, col), second = b.get(row, col), gated = swiglu(first, second);
+      // Selections rather than branches. An i32 passes through `copy` as a float with the same bits.
+      const float plain = opcode == Opcode::kAdd ? first + second : first * second;
+      const float result = opcode == Opcode::kSwiglu ? gated : plain;
+      out.set(row, col, copies ? first : result);
+    });
   }
 };
 

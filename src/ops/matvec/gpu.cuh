@@ -176,12 +176,9 @@ struct MatvecHandler {
   __device__ __forceinline__ static void add_up(Context& context, const ComputeFields& uop, const float* sums,
                                                 uint32_t first_output, uint32_t outputs) {
     const View out = context.view(uop.out);
-    const Teams teams(Context::kThreads, uop.rows);
-    const uint32_t row = teams.team_of(context.thread());
-    if (row >= uop.rows) return;
-#pragma unroll 1
-    for (uint32_t output = teams.rank_of(context.thread()); output < outputs; output += teams.size())
+    for_each_cell(context, uop.rows, outputs, [&](uint32_t row, uint32_t output) {
       out.set(row, first_output + output, total_of<Context>(uop, sums, row, output));
+    });
   }
 };
 

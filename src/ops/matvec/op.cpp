@@ -16,6 +16,7 @@ struct Cut {
   bool partial = false;
   uint32_t rows = kMatvecMaxRows;  // of x, in a grain
   uint32_t block = 0;              // 0: by the rows
+  uint32_t widest = UINT32_MAX;
 };
 
 class Matvec final : public Op {
@@ -34,11 +35,12 @@ class Matvec final : public Op {
     return {.rows = cut_.rows,
             .cols = kMatvecTileRows,
             .bytes = uint64_t{2} * kMatvecTileRows * cut_.k,
+            .widest = cut_.widest,
             .heavy = true,
             .apart = cut_.partial};
   }
 
-  /// The grain is a cut along N already.
+  /// The grain is a cut along N already. A finer one takes less of the arena, and so leaves more slots.
   std::vector<Decomposition> decompositions(const Shape& shape) const override {
     std::vector<Decomposition> offers;
     if (shape.rows > 8)
@@ -48,6 +50,8 @@ class Matvec final : public Op {
       offers.push_back(replaced_by(fmt::format("in blocks of {}", block),
                                    std::make_shared<Matvec>(Cut{.k = cut_.k, .block = block})));
     }
+    offers.push_back(replaced_by("along N in tasks of 256",
+                                 std::make_shared<Matvec>(Cut{.k = cut_.k, .block = 32, .widest = 256})));
     for (uint32_t parts = 2; parts <= std::min(cut_.k / kMatvecTileCols, 8U); parts *= 2) {
       offers.push_back({fmt::format("along K in {}", parts), [parts](Graph& graph, const Node& node) {
                           return sum_of_parts(graph, node, parts);

@@ -33,8 +33,7 @@ class RmsNorm final : public Op {
 
   Place lower(Lowering& lowering, const Region& region) const override {
     const Place weight = lowering.operand(1, {0, 1, 0, group_});
-    const Place x = lowering.operand(0, region);
-    const Place out = lowering.result();
+    const auto [x, out] = lowering.operand_and_result(0);
     lowering.compute(Opcode::kRmsNorm, {.out = out,
                                         .a = x,
                                         .b = weight,

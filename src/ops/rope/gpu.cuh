@@ -13,7 +13,7 @@ __device__ __forceinline__ float2 rotate(float2 pair, int32_t position, float fr
   return {pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin};
 }
 
-/// A team of threads takes each row, and a thread each pair.
+/// A thread takes each pair.
 struct RopeHandler {
   __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRope; }
 
@@ -22,18 +22,13 @@ struct RopeHandler {
     const View out = context.view(uop.out), x = context.view(uop.a), positions = context.view(uop.b);
     const float* const frequencies = context.view(uop.c).template as<float>();
     const uint32_t half = uop.depth / 2, partner = uop.streamed != 0 ? 1 : half;
-    const Teams teams(Context::kThreads, uop.rows);
-
-    for (uint32_t row = teams.team_of(context.thread()); row < uop.rows; row += teams.count()) {
-#pragma unroll 1
-      for (uint32_t pair = teams.rank_of(context.thread()); pair < uop.cols / 2; pair += teams.size()) {
-        const uint32_t i = (uop.block / 2 + pair) % half, col = 2 * pair - (uop.streamed != 0 ? 0 : i);
-        const float2 turned =
-            rotate({x.get(row, col), x.get(row, col + partner)}, *positions.as<int32_t>(row), frequencies[i]);
-        out.set(row, col, turned.x);
-        out.set(row, col + partner, turned.y);
-      }
-    }
+    for_each_cell(context, uop.rows, uop.cols / 2, [&](uint32_t row, uint32_t pair) {
+      const uint32_t i = (uop.block / 2 + pair) % half, col = 2 * pair - (uop.streamed != 0 ? 0 : i);
+      const float2 turned =
+          rotate({x.get(row, col), x.get(row, col + partner)}, *positions.as<int32_t>(row), frequencies[i]);
+      out.set(row, col, turned.x);
+      out.set(row, col + partner, turned.y);
+    });
   }
 };
 
