@@ -9,6 +9,15 @@ from headrace._source import Source
 pytest.register_assert_rewrite("command")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """Keeps the tests, and the commands they start, from the user's program cache and machine description."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HEADRACE_CACHE", str(tmp_path_factory.mktemp("programs")))
+        patch.delenv("HEADRACE_MACHINE", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device(request):
     if request.param == "cpu":
