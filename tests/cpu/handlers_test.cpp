@@ -3,6 +3,7 @@
 #include <hwy/targets.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -127,6 +128,38 @@ TEST_P(Handlers, RopeMatchesInPlaceAndFarIntoTheContext) {
         const double partner = col % head < half ? -x(row, col + half) : x(row, col - half);
         const double exact = x(row, col) * std::cos(angle) + partner * std::sin(angle);
         ASSERT_NEAR(context.get(out, row, col), exact, tolerance(kF32, exact, 2));
+      }
+    }
+  }
+}
+
+TEST_P(Handlers, RopeOfAdjacentPairsMatchesFromAnyPhase) {
+  constexpr int32_t kPositions[] = {1, 5, 1'000'003};
+  // Runs inside a head, up to its end, and across several.
+  for (const auto& [head, phase, cols] :
+       {std::array{16U, 0U, 8U}, {16, 8, 40}, {48, 40, 16}, {64, 24, 40}, {128, 0, 256}, {128, 120, 280}}) {
+    const Values x = random(3, cols), frequencies = random(1, head / 2, 1);
+    const DType dtype = head == 64 ? kBf16 : kF32;
+    LoneContext context;
+    const Place out = context.put(dtype, x), positions = context.place(kI32, 3, 1);
+    for (uint32_t row = 0; row < 3; ++row) *context.at(positions).row<int32_t>(row) = kPositions[row];
+    rope({.out = out,
+          .a = out,
+          .b = positions,
+          .c = context.put(kF32, frequencies),
+          .rows = 3,
+          .cols = cols,
+          .depth = head,
+          .block = phase,
+          .streamed = 1},
+         context);
+    for (uint32_t row = 0; row < 3; ++row) {
+      for (uint32_t col = 0; col < cols; ++col) {
+        const double angle = static_cast<float>(kPositions[row]) * frequencies(0, (phase + col) % head / 2);
+        const double partner = col % 2 == 0 ? -x(row, col + 1) : x(row, col - 1);
+        const double exact = x(row, col) * std::cos(angle) + partner * std::sin(angle);
+        ASSERT_NEAR(context.get(out, row, col), exact, tolerance(dtype, exact, 2))
+            << "head " << head << ", phase " << phase << ", column " << col;
       }
     }
   }

@@ -138,6 +138,22 @@ TEST_P(LoneHandlers, RmsNormByOneTeamAndByMany) {
   }
 }
 
+TEST_P(LoneHandlers, RmsNormAllInBf16) {
+  for (const auto& [rows, cols, group] :
+       {std::array{1U, 4104U, 4104U}, {1, 8, 8}, {3, 576, 576}, {5, 384, 128}}) {
+    LoneContext context;
+    const ComputeFields fields{.out = context.place(kBf16, rows, cols),
+                               .a = context.put(kBf16, random(rows, cols)),
+                               .b = context.put(kBf16, random(1, group)),
+                               .scratch = context.scratch(kRmsNormScratchBytes),
+                               .rows = rows,
+                               .cols = cols,
+                               .depth = group,
+                               .scalar = 0.25F};
+    expect_agreement({Opcode::kRmsNorm, fields}, context, 0, [&] { cpu::rms_norm(fields, context); });
+  }
+}
+
 TEST_P(LoneHandlers, Rope) {
   for (const auto& [rows, head] : {std::pair{1U, 64U}, {3, 128}, {11, 16}}) {
     LoneContext context;
@@ -148,6 +164,25 @@ TEST_P(LoneHandlers, Rope) {
                                .rows = rows,
                                .cols = 3 * head,
                                .depth = head};
+    for (uint32_t row = 0; row < rows; ++row)
+      *context.at(fields.b).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+    expect_agreement({Opcode::kRope, fields}, context, 0, [&] { cpu::rope(fields, context); });
+  }
+}
+
+TEST_P(LoneHandlers, RopeOfAdjacentPairsFromAnyPhase) {
+  for (const auto& [rows, head, phase, cols] :
+       {std::array{1U, 64U, 0U, 8U}, {1, 64, 56, 24}, {3, 128, 120, 280}, {2, 48, 40, 16}, {11, 16, 8, 40}}) {
+    LoneContext context;
+    const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
+                               .a = context.put(rows == 2 ? kBf16 : kF32, random(rows, cols)),
+                               .b = context.place(kI32, rows, 1),
+                               .c = context.put(kF32, random(1, head / 2)),
+                               .rows = rows,
+                               .cols = cols,
+                               .depth = head,
+                               .block = phase,
+                               .streamed = 1};
     for (uint32_t row = 0; row < rows; ++row)
       *context.at(fields.b).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
     expect_agreement({Opcode::kRope, fields}, context, 0, [&] { cpu::rope(fields, context); });
