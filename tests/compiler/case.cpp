@@ -95,14 +95,18 @@ HostTensors Case::run(Device& device, const Program& program, uint32_t steps) co
 }
 
 void Case::expect_match(Device& device, const Machine& machine, float tolerance, uint32_t steps) const {
-  const HostTensors expected = evaluated(steps), actual = run(device, machine, steps);
+  expect_match(device, compile(graph, machine), tolerance, steps);
+}
+
+void Case::expect_match(Device& device, const Program& program, float tolerance, uint32_t steps) const {
+  const HostTensors expected = evaluated(steps), actual = run(device, program, steps);
   for (const TensorDecl& tensor : graph.tensors()) {
     const size_t cols = tensor.layout.cols;
     for (size_t row = 0; row < tensor.layout.total_rows(); ++row) {
       ASSERT_TRUE(rows_match(tensor.layout.dtype, std::span(actual.at(tensor.name)).subspan(row * cols, cols),
                              std::span(expected.at(tensor.name)).subspan(row * cols, cols), tolerance))
           << "in row " << row << " of " << tensor.name << " [" << tensor.layout.rows << ", " << cols
-          << "], on " << machine.cores << " cores of " << machine.streams << " streams";
+          << "], on " << program.cores.size() << " cores of " << program.streams << " streams";
     }
   }
 }

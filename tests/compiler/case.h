@@ -38,6 +38,7 @@ class Case {
   /// Expects equal integers, NaN in the same places, and each row of floats within `tolerance` of the
   /// evaluator's, relative to that row's norm.
   void expect_match(Device& device, const Machine& machine, float tolerance, uint32_t steps = 1) const;
+  void expect_match(Device& device, const Program& program, float tolerance, uint32_t steps = 1) const;
 
  private:
   std::string next_name() const { return fmt::format("t{}", graph.tensors().size()); }

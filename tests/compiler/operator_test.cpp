@@ -3,10 +3,14 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "compiler/case.h"
+#include "compiler/compile.h"
+#include "graph/op.h"
 #include "isa/footprint.h"
 #include "ops/attention/op.h"
 #include "ops/elementwise/op.h"
@@ -31,6 +35,23 @@ class Operators : public DeviceTest {
     c.expect_match(device(), machine, tolerance);
     machine.streams = 2;
     c.expect_match(device(), machine, tolerance);
+  }
+
+  /// Compiles the node of this name in each way that its operator offers, and adds their labels to `labels`.
+  /// The evaluator sees the graph as it was before.
+  void expect_each_cut_to_match(const Case& c, const std::string& name, float tolerance,
+                                std::set<std::string>& labels) {
+    const Node& node = *std::ranges::find(c.graph.nodes(), name, &Node::name);
+    for (const Decomposition& offered : node.op->decompositions(node.shape)) {
+      SCOPED_TRACE(offered.label);
+      labels.insert(offered.label);
+      const CompileOptions options{.pinned = {{name, {.decomposition = offered.label}}}, .refine = false};
+      Machine machine = device().machine();
+      c.expect_match(device(), compile(c.graph, machine, options), tolerance);
+      machine.cores = 1;
+      machine.streams = 2;
+      c.expect_match(device(), compile(c.graph, machine, options), tolerance);
+    }
   }
 };
 HEADRACE_ON_EVERY_DEVICE(Operators);
@@ -70,6 +91,22 @@ TEST_P(Operators, RmsNorm) {
   }
 }
 
+TEST_P(Operators, RmsNormAllInBf16) {
+  // Groups in whole granules have a path of their own on the GPU, which the last two must not take.
+  for (const auto& [rows, cols, group] : {std::array{1U, 4096U, 4096U},
+                                          {1, 8, 8},
+                                          {3, 2056, 2056},
+                                          {2, 384, 128},
+                                          {17, 1280, 64},
+                                          {2, 580, 580},
+                                          {1, 7, 7}}) {
+    SCOPED_TRACE(fmt::format("{} x {} in groups of {}", rows, cols, group));
+    Case c;
+    c.output(ops::rms_norm(c.graph, c.random(kBf16, rows, cols), c.random(kBf16, 1, group), 0.1F, kBf16));
+    expect_match(c, kBf16Tolerance);
+  }
+}
+
 TEST_P(Operators, RopeAtNearAndFarPositions) {
   for (const uint32_t head : {16U, 64U, 128U}) {
     Case c;
@@ -78,6 +115,39 @@ TEST_P(Operators, RopeAtNearAndFarPositions) {
                        frequencies, kF32));
     expect_match(c, kFloatTolerance);
   }
+}
+
+TEST_P(Operators, RopeOfAdjacentPairsInStripsThatCutHeads) {
+  for (const uint32_t head : {16U, 48U, 128U}) {
+    Case c;
+    const Value frequencies = c.random(kF32, 1, head / 2, 0.5F);
+    const auto rotate = [&](Value x, Value positions) {
+      c.output(ops::rope(c.graph, x, positions, frequencies, kF32, ops::Pairs::kAdjacent));
+    };
+    rotate(c.random(kBf16, 4, 11 * head), c.integers(4, {0, 1, 4097, 131071}));
+    rotate(ops::matvec(c.graph, c.random(kBf16, 1, 64), c.random(kBf16, 3 * head, 64), kF32),
+           c.integers(1, {77}));
+    expect_match(c, kFloatTolerance);
+  }
+}
+
+TEST(Rope, OfAdjacentPairsIsThatOfHalvesWithTheColumnsInterleaved) {
+  constexpr uint32_t kHead = 32, kCols = 2 * kHead;
+  const auto interleaved = [](std::vector<float> row) {
+    const std::vector<float> halves = row;
+    for (uint32_t col = 0; col < kCols; ++col)
+      row[col] = halves[col - col % kHead + col % 2 * kHead / 2 + col % kHead / 2];
+    return row;
+  };
+  Case c;
+  const Value x = c.random(kF32, 1, kCols), y = c.random(kF32, 1, kCols);
+  const Value position = c.integers(1, {9}), frequencies = c.random(kF32, 1, kHead / 2);
+  c.data(y) = interleaved(c.data(x));
+  c.graph.output("halves", ops::rope(c.graph, x, position, frequencies, kF32));
+  c.graph.output("adjacent", ops::rope(c.graph, y, position, frequencies, kF32, ops::Pairs::kAdjacent));
+  const HostTensors results = c.evaluated();
+  EXPECT_THAT(results.at("adjacent"),
+              testing::Pointwise(testing::FloatEq(), interleaved(results.at("halves"))));
 }
 
 TEST_P(Operators, Matvec) {
@@ -99,6 +169,19 @@ TEST_P(Operators, Matvec) {
     c.output(ops::matvec(c.graph, c.random(kBf16, rows, k), c.random(kBf16, n, k), kF32));
     expect_match(c, kFloatTolerance);
   }
+}
+
+TEST_P(Operators, MatvecInEachDecomposition) {
+  std::set<std::string> labels;
+  for (const auto& [rows, n, k] :
+       {std::array{1U, 24U, 8200U}, {2, 17, 2048}, {3, 150, 3100}, {9, 139, 100}, {19, 40, 2100}}) {
+    SCOPED_TRACE(fmt::format("{} x {} x {}", rows, n, k));
+    const DType result = rows == 2 ? kBf16 : kF32;
+    Case c;
+    c.output(ops::matvec(c.graph, c.random(kBf16, rows, k), c.random(kBf16, n, k), result));
+    expect_each_cut_to_match(c, "matvec", result == kBf16 ? kBf16Tolerance : kFloatTolerance, labels);
+  }
+  EXPECT_THAT(labels, testing::IsSupersetOf({"along M", "in blocks of 128", "along K in 2", "along K in 8"}));
 }
 
 struct AttentionSize {
@@ -185,6 +268,21 @@ TEST_P(Operators, AttentionAndAppend) {
     SCOPED_TRACE(fmt::format("case {}", &size - sizes.data()));
     expect_match(attention_case(size), kBf16Tolerance);
   }
+}
+
+TEST_P(Operators, AttentionInEachDecomposition) {
+  const std::vector<AttentionSize> sizes{
+      {2, 4, {.head = 64}, {0, 65, 129}},
+      {3, 6, {.head = 128, .window = 40}, {100}},
+      {1, 16, {.head = 64, .window = 5, .span = 3}, {27}},
+  };
+  std::set<std::string> labels;
+  for (const AttentionSize& size : sizes) {
+    SCOPED_TRACE(fmt::format("case {}", &size - sizes.data()));
+    expect_each_cut_to_match(attention_case(size), "attention", kBf16Tolerance, labels);
+  }
+  EXPECT_THAT(labels, testing::IsSupersetOf(
+                          {"by heads, 1 at a time", "by heads, 3 at a time", "by heads, 8 at a time"}));
 }
 
 }  // namespace
