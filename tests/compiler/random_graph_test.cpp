@@ -1,10 +1,13 @@
 // Seeded random graphs on random machine shapes.
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "compiler/case.h"
 #include "compiler/compile.h"
+#include "graph/op.h"
 #include "isa/text.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
@@ -69,7 +72,7 @@ class GraphMaker {
   Value grow(Value x) {
     const uint32_t cols = c_.graph[x].shape.cols;
     const bool has_heads = cols % 32 == 0;
-    switch (c_.below(7)) {
+    switch (c_.below(8)) {
       case 0: return ops::add(c_.graph, x, partner(cols), dtype());
       case 1: return ops::mul(c_.graph, x, c_.random(dtype(), 1, cols), dtype());
       case 2: return ops::swiglu(c_.graph, x, partner(cols), dtype());
@@ -77,8 +80,10 @@ class GraphMaker {
         return ops::rms_norm(c_.graph, x, c_.random(dtype(), 1, has_heads && c_.below(2) == 0 ? 32 : cols),
                              0.01F, dtype());
       case 4:
-        return has_heads ? ops::rope(c_.graph, x, table(500), c_.random(DType::kF32, 1, 16), dtype())
+        return has_heads ? ops::rope(c_.graph, x, table(500), c_.random(DType::kF32, 1, 16), dtype(),
+                                     pick(std::array{ops::Pairs::kHalves, ops::Pairs::kAdjacent}))
                          : project(x, 64);
+      case 5: return project(project(project(x, 29), 2100), 64);  // long enough to be cut along K
       default: return project(x, width());
     }
   }
@@ -88,12 +93,44 @@ class GraphMaker {
   std::vector<Value> values_;
 };
 
+/// Each figure is from a thirtieth to thirty times the H100's.
+Costs random_costs(Case& dice) {
+  Costs costs = Costs::h100();
+  const auto scale = [&](double& figure) { figure *= std::exp2(dice.below(11) - 5.0); };
+  for (double* rate : {&costs.memory_rate, &costs.cache_rate, &costs.core_rate}) scale(*rate);
+  std::ranges::for_each(costs.handoff, scale);
+  std::ranges::for_each(costs.counter, scale);
+  for (auto& terms : costs.uops) std::ranges::for_each(terms, scale);
+  return costs;
+}
+
+/// Gives each computed node a name of its own, so that it can be pinned alone.
+CompileOptions random_options(Case& c) {
+  CompileOptions options{.costs = random_costs(c),
+                         .refine = c.below(2) == 0,
+                         .overlap = c.below(4) != 0,
+                         .flows = c.below(4) != 0};
+  if (c.below(3) != 0) options.handoffs = c.below(2) == 0;
+  for (uint32_t number = 0; number < c.graph.nodes().size(); ++number) {
+    const Node& node = c.graph[Value{number}];
+    if (node.op) c.graph.named(fmt::format("n{}", number), Value{number});
+    if (c.below(2) == 0) continue;
+    Choice& choice = options.pinned[node.name];
+    choice.path = std::array{Path::kByRule, Path::kArena, Path::kGlobal, Path::kTiles}[c.below(4)];
+    if (!node.op) continue;
+    const std::vector<Decomposition> offers = node.op->decompositions(node.shape);
+    if (!offers.empty()) choice.decomposition = offers[c.below(offers.size())].label;
+  }
+  return options;
+}
+
+/// Roundings to bf16 that fall the other way add up along a chain; a misplaced tile is off by about 1.
+constexpr float kTolerance = 4 * kBf16Tolerance;
+
 class RandomGraphs : public DeviceTest {};
 HEADRACE_ON_EVERY_DEVICE(RandomGraphs);
 
 TEST_P(RandomGraphs, MatchTheEvaluator) {
-  // Roundings to bf16 that fall the other way add up along a chain; a misplaced tile is off by about 1.
-  constexpr float kTolerance = 4 * kBf16Tolerance;
   for (uint64_t seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
     Case c = GraphMaker(seed).make();
@@ -103,6 +140,41 @@ TEST_P(RandomGraphs, MatchTheEvaluator) {
     if (on_gpu()) machine.cores = std::min(machine.cores, device().machine().cores);
     c.expect_match(device(), machine, kTolerance, 2);
   }
+}
+
+TEST_P(RandomGraphs, MatchTheEvaluatorUnderAnyPlanCostsAndSwitches) {
+  constexpr uint32_t kGraphs = 60;
+  uint32_t unfit = 0;
+  for (uint64_t seed = 200; seed < 200 + kGraphs; ++seed) {
+    SCOPED_TRACE(seed);
+    Case c = GraphMaker(seed).make();
+    const CompileOptions options = random_options(c);
+    Machine machine = Machine::hopper(std::array{1U, 2U, 3U, 7U, 30U}[seed % 5]);
+    machine.streams = 1 + seed % 2;
+    if (on_gpu()) machine.cores = std::min(machine.cores, device().machine().cores);
+    try {
+      c.expect_match(device(), compile(c.graph, machine, options), kTolerance, 2);
+    } catch (const InputError& error) {
+      EXPECT_THAT(error.what(), testing::HasSubstr("cannot fit"));
+      unfit += 1;
+    }
+  }
+  EXPECT_LT(unfit, kGraphs / 4);
+}
+
+TEST(RandomPrograms, AreNeverPredictedSlowerForBeingRefined) {
+  uint32_t faster = 0;
+  for (uint64_t seed = 300; seed < 330; ++seed) {
+    Case c = GraphMaker(seed).make();
+    const Costs costs = random_costs(c);
+    const Machine machine = Machine::hopper(std::array{1U, 7U, 132U}[seed % 3]);
+    const double refined = predict(c.graph, machine, {.costs = costs});
+    const double by_rule = predict(c.graph, machine, {.costs = costs, .refine = false});
+    EXPECT_GT(refined, 0) << "seed " << seed;
+    EXPECT_LE(refined, by_rule) << "seed " << seed;
+    faster += refined < by_rule ? 1 : 0;
+  }
+  EXPECT_GT(faster, 0);
 }
 
 TEST(RandomPrograms, ReadBackFromText) {
