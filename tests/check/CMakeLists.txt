@@ -1,3 +1,3 @@
 headrace_test(check
-  SOURCES mutants.cpp mutation_test.cpp rules_test.cpp tables_test.cpp
+  SOURCES attributes_test.cpp mutants.cpp mutation_test.cpp rules_test.cpp tables_test.cpp
   LINKS headrace_test_case)
