@@ -63,13 +63,14 @@ TEST(Bind, GivesACounterOnlyWhereOneReaderTakesMuch) {
   EXPECT_THAT(tensors_in(program, Role::kHandoff), testing::ElementsAre("residual"));
 }
 
-TEST(Fuse, NamesAnOperatorThatCannotFit) {
+TEST(Fuse, NamesAnOperatorThatCannotFitAndWhatItNeeds) {
   Graph g;
   const Value x = g.input("x", {.cols = 100'000});
   g.output("y", g.named("wide", ops::rms_norm(g, x, x, 1e-5F, kBf16)));
-  EXPECT_THAT(
-      [&] { compile(g, Machine::hopper()); },
-      testing::ThrowsMessage<InputError>(testing::HasSubstr("`wide` (rms_norm, 100000 columns) cannot fit")));
+  EXPECT_THAT([&] { compile(g, Machine::hopper()); },
+              testing::ThrowsMessage<InputError>(testing::AllOf(
+                  testing::HasSubstr("`wide` (rms_norm, 100000 columns) cannot fit"),
+                  testing::ContainsRegex("needs [2-6][0-9]{5} bytes of arena .* a stream has [0-9]+"))));
 }
 
 TEST(Tile, SpreadsRowsEvenlyOverAnyNumberOfCores) {
