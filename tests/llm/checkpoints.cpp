@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 
 #include "isa/require.h"
 #include "llm/json.h"
@@ -63,19 +62,6 @@ std::vector<float> floats_of(const StoredTensor& tensor) {
 }
 
 }  // namespace
-
-TempFolder::TempFolder() {
-  std::string name = (std::filesystem::temp_directory_path() / "headrace modèle XXXXXX").string();
-  ensure(mkdtemp(name.data()) != nullptr, "a temporary folder can be made");
-  path_ = name;
-}
-
-TempFolder::~TempFolder() { remove_all(path_); }
-
-void TempFolder::write(const std::string& name, std::string_view bytes) const {
-  std::ofstream file(path_ / name, std::ios::binary);
-  ensure((file << bytes << std::flush).good(), "a temporary file can be written");
-}
 
 std::string raw_safetensors(std::string_view header, std::string_view data) {
   std::string file;

@@ -4,30 +4,15 @@
 #include <gmock/gmock.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "headrace/error.h"
+#include "support/temp_folder.h"
 
 namespace headrace::llm {
-
-/// A folder that is removed with its owner. Its name has a space and an accent.
-class TempFolder {
- public:
-  TempFolder();
-  TempFolder(const TempFolder&) = delete;
-  TempFolder& operator=(const TempFolder&) = delete;
-  ~TempFolder();
-
-  const std::filesystem::path& path() const { return path_; }
-  void write(const std::string& name, std::string_view bytes) const;
-
- private:
-  std::filesystem::path path_;
-};
 
 struct TestTensor {
   std::vector<uint64_t> shape;

@@ -1,0 +1,212 @@
+#include "compiler/cache.h"
+
+#include <gmock/gmock.h>
+
+#include <chrono>
+#include <fstream>
+#include <functional>
+#include <set>
+#include <sstream>
+
+#include "compiler/fingerprint.h"
+#include "graph/op.h"
+#include "headrace/error.h"
+#include "ops/matvec/op.h"
+#include "ops/rms_norm/op.h"
+#include "support/temp_folder.h"
+
+namespace headrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Another operator, which tells when it is lowered.
+class Watched final : public Op {
+ public:
+  Watched(std::shared_ptr<const Op> op, bool& lowered) : op_(std::move(op)), lowered_(lowered) {}
+
+  std::string_view name() const override { return op_->name(); }
+  Attributes attributes() const override { return op_->attributes(); }
+  Reach reach(size_t input) const override { return op_->reach(input); }
+  Grain grain() const override { return op_->grain(); }
+  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
+    op_->evaluate(inputs, result);
+  }
+  Place lower(Lowering& lowering, const Region& region) const override {
+    lowered_ = true;
+    return op_->lower(lowering, region);
+  }
+
+ private:
+  std::shared_ptr<const Op> op_;
+  bool& lowered_;
+};
+
+struct Request {
+  uint32_t outputs = 64;
+  float eps = 1e-5F;
+  Machine machine = Machine::hopper(3);
+  CompileOptions options;
+
+  Graph graph() const {
+    Graph g;
+    const Value x = g.input("x", {.cols = 64}), weights = g.input("w", {.rows = outputs, .cols = 64});
+    g.output("y", ops::matvec(g, ops::rms_norm(g, x, x, eps, DType::kBf16), weights, DType::kF32));
+    return g;
+  }
+};
+
+std::string read(const fs::path& path) {
+  std::ostringstream text;
+  text << std::ifstream(path, std::ios::binary).rdbuf();
+  return text.str();
+}
+
+/// Whether the cache had to compile. Either way, it must give what the compiler does.
+bool compiles(const ProgramCache& cache, const Request& request = {}) {
+  bool lowered = false;
+  const Graph graph = request.graph();
+  const Graph watched = graph.rebuilt([&](Graph& copy, const Node& node) {
+    return copy.add(std::make_shared<Watched>(node.op, lowered), node.inputs, node.shape);
+  });
+  EXPECT_TRUE(cache.compile(watched, request.machine, request.options) ==
+              compile(graph, request.machine, request.options));
+  return lowered;
+}
+
+class Cache : public testing::Test {
+ protected:
+  std::set<fs::path> files() const { return {fs::directory_iterator(folder_.path()), {}}; }
+
+  /// Makes an entry that was last used so long ago, and returns its file.
+  fs::path add(const Request& request, std::chrono::hours age = {}) const {
+    const std::set<fs::path> before = files();
+    EXPECT_TRUE(compiles(cache_, request));
+    std::set<fs::path> added = files();
+    std::erase_if(added, [&](const fs::path& path) { return before.contains(path); });
+    if (added.size() != 1) throw std::runtime_error("an entry should be one file");
+    fs::last_write_time(*added.begin(), fs::file_time_type::clock::now() - age);
+    return *added.begin();
+  }
+
+  TempFolder folder_;
+  ProgramCache cache_{folder_.path()};
+};
+
+TEST_F(Cache, GivesTheSameProgramWithoutCompilingAgain) {
+  const fs::path nested = folder_.path() / "not" / "there yet";
+  EXPECT_TRUE(compiles(ProgramCache(nested)));
+  EXPECT_FALSE(compiles(ProgramCache(nested)));
+}
+
+TEST_F(Cache, KeepsAnEntryForEachGraphMachineAndOption) {
+  const std::vector<std::function<void(Request&)>> changes{
+      [](Request&) {},
+      [](Request& r) { r.outputs = 72; },
+      [](Request& r) { r.eps = 1.000001e-5F; },
+      [](Request& r) { r.machine.cores = 4; },
+      [](Request& r) { r.machine.local_bytes -= kTileBytes; },
+      [](Request& r) { r.machine.in_flight_bytes += kTileBytes; },
+      [](Request& r) { r.machine.prefetch_bytes += kTileBytes; },
+      [](Request& r) { r.machine.streams = 2; },
+      [](Request& r) { r.options.costs.memory_rate += 1; },
+      [](Request& r) { r.options.costs.of(Opcode::kMatvec)[0] += 1; },
+      [](Request& r) { r.options.positions += 1; },
+      [](Request& r) { r.options.pinned["rms_norm"].path = Path::kGlobal; },
+      [](Request& r) { r.options.pinned["rms_norm"].path = Path::kTiles; },
+      [](Request& r) { r.options.pinned["matvec"].path = Path::kGlobal; },
+      [](Request& r) { r.options.pinned["matvec"] = {Path::kGlobal, "along M"}; },
+      [](Request& r) { r.options.refine = false; },
+      [](Request& r) { r.options.overlap = false; },
+      [](Request& r) { r.options.flows = false; },
+      [](Request& r) { r.options.handoffs = false; },
+      [](Request& r) { r.options.handoffs = true; },
+  };
+  for (const bool is_first : {true, false}) {
+    for (size_t i = 0; i < changes.size(); ++i) {
+      Request request;
+      changes[i](request);
+      EXPECT_EQ(compiles(cache_, request), is_first) << "change " << i;
+    }
+  }
+  EXPECT_EQ(files().size(), changes.size());
+}
+
+TEST_F(Cache, RebuildsAnEntryThatIsStaleDamagedOrForeign) {
+  const fs::path path = add({});
+  const std::string whole = read(path);
+  const auto with = [&](std::string_view from, std::string_view to) {
+    return std::string(whole).replace(whole.rfind(from), from.size(), to);
+  };
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"of another compiler", with(kSourceFingerprint, std::string(64, '0'))},
+      {"of another format", with("headrace-cache ", "headrace-cache 9")},
+      {"of another graph", read(add({.outputs = 72}))},
+      {"damaged, but still a program", with(" send", "     ")},
+      {"cut after a core", whole.substr(0, whole.rfind("\ncore ") + 1)},
+      {"cut in its key", whole.substr(0, 100)},
+      {"longer", whole + "core 3\n"},
+      {"empty", ""},
+      {"zeroed", std::string(whole.size(), '\0')},
+      {"a bare program", whole.substr(whole.rfind("headrace-program"))},
+  };
+  for (const auto& [what, bytes] : cases) {
+    folder_.write(path.filename(), bytes);
+    EXPECT_TRUE(compiles(cache_)) << what;
+    EXPECT_EQ(read(path), whole) << what;
+  }
+  EXPECT_FALSE(compiles(cache_));
+}
+
+TEST_F(Cache, HoldsOnlyWhatTheCheckerHasPassed) {
+  EXPECT_TRUE(compiles(cache_, {.options = {.check = false}}));
+  EXPECT_THROW(compiles(cache_, {.machine = Machine::hopper(0)}), InputError);
+  EXPECT_THAT(files(), testing::IsEmpty());
+}
+
+TEST_F(Cache, DropsTheEntryThatWasUsedLongestAgo) {
+  const Request used{.eps = 0.1F}, unused{.eps = 0.2F}, latest{.eps = 0.3F};
+  const uintmax_t bytes = fs::file_size(add(used, std::chrono::hours(2)));
+  const fs::path dropped = add(unused, std::chrono::hours(1));
+  const ProgramCache small(folder_.path(), bytes * 5 / 2);
+  EXPECT_FALSE(compiles(small, used));
+  EXPECT_TRUE(compiles(small, latest));
+  EXPECT_FALSE(fs::exists(dropped));
+  EXPECT_FALSE(compiles(small, used));
+  EXPECT_FALSE(compiles(small, latest));
+}
+
+TEST_F(Cache, LeavesOtherFilesAlone) {
+  for (const char* name : {"notes.txt", "my.program", "llama-1b.program", "0123456789abcdef.uops"})
+    folder_.write(name, "mine");
+  fs::create_directory(folder_.path() / "more");
+  const std::set<fs::path> before = files();
+  EXPECT_TRUE(compiles(ProgramCache(folder_.path(), 0)));
+  EXPECT_EQ(files(), before);
+}
+
+TEST_F(Cache, ThatIsOffOrCannotBeWrittenCostsOnlyTime) {
+  // Permissions would not stop root, but a file in the folder's place does.
+  folder_.write("file", "mine");
+  for (const fs::path& path : {fs::path(), folder_.path() / "file", folder_.path() / "file" / "below"}) {
+    EXPECT_TRUE(compiles(ProgramCache(path))) << path;
+    EXPECT_TRUE(compiles(ProgramCache(path))) << path;
+  }
+  EXPECT_EQ(read(folder_.path() / "file"), "mine");
+}
+
+TEST_F(Cache, LeavesNoDraftIfItCannotReplaceAnEntry) {
+  const fs::path path = add({});
+  fs::remove(path);
+  fs::create_directories(path / "occupied");
+  EXPECT_TRUE(compiles(cache_));
+  EXPECT_THAT(files(), testing::ElementsAre(path));
+}
+
+TEST(UsersCache, IsOffInTests) {
+  EXPECT_TRUE(compiles(ProgramCache::of_user()));
+  EXPECT_TRUE(compiles(ProgramCache::of_user()));
+}
+
+}  // namespace
+}  // namespace headrace
