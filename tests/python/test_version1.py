@@ -1,0 +1,54 @@
+"""Programs and traces of version 1 still open.
+
+`compile` and `run --trace` wrote the files in data/version1 at commit c477920, for a tiny Llama of one layer.
+They stand for what users have kept, so never write them again.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from command import headrace
+
+FILES = Path(__file__).parents[1] / "data" / "version1"
+
+ROPE = """headrace-program 1
+arena_bytes 256
+input x f32[1, 16]
+input position i32[1, 1]
+input frequencies f32[1, 8]
+output y f32[1, 16]
+core 0
+memory
+  load x[:, :] to=f32@0 after=1 send
+  load position[:, :] to=i32@64 after=1 send
+  load frequencies[:, :] to=f32@96 after=1 send
+  store y[:, :] from=f32@128 recv
+compute 0
+  rope out=f32@128 x=f32@0 positions=i32@64 frequencies=f32@96 rows=1 cols=16 head=16 recv=3 send
+"""
+
+
+def test_a_compiled_step_still_computes_its_graph():
+    assert (FILES / "decode_step.uops").read_text().startswith("headrace-program 1\n")
+    assert "it computes its graph" in headrace("check", FILES / "decode_step.uops").stdout
+
+
+def test_a_trace_gives_the_figures_that_it_gave():
+    lines = [
+        " ".join(line.split()) for line in headrace("trace", FILES / "trace.json.gz").stdout.splitlines()
+    ]
+    assert "step 1377.5 µs, number 1 on 2 cores of cpu, AMD EPYC" in lines
+    assert any(line.startswith("hidden 325.2 24%") for line in lines)
+
+
+def test_rope_still_pairs_the_halves_of_a_head(tmp_path, device):
+    x, frequencies = np.arange(16.0), 0.5 ** np.arange(8)
+    arrays = {"x": [x], "position": [[3]], "frequencies": [frequencies]}
+    for name, array in arrays.items():
+        np.save(tmp_path / f"{name}.npy", array)
+    (tmp_path / "rope.uops").write_text(ROPE)
+    inputs = [f"--input={name}={name}.npy" for name in arrays]
+    headrace("exec", "rope.uops", *inputs, "-o", "y=y.npy", "--device", device, cwd=tmp_path)
+    turned = (x[:8] + 1j * x[8:]) * np.exp(3j * frequencies)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy")[0], [*turned.real, *turned.imag], atol=1e-3)
