@@ -66,7 +66,8 @@ std::optional<Program> read_entry(const fs::path& path, std::string_view preambl
 /// It appears whole or not at all. What a crash leaves behind is trimmed like any entry.
 void write_entry(const fs::path& path, std::string_view preamble, const Program& program) {
   const std::string text = to_text(program);
-  const fs::path draft = path.parent_path() / fmt::format("{:08x}{}", std::random_device()(), kExtension);
+  const fs::path draft =
+      path.parent_path() / (digest(std::to_string(std::random_device()())) + std::string(kExtension));
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
   std::ofstream file(draft, std::ios::binary);
@@ -106,7 +107,7 @@ void ProgramCache::trim() const {
   for (fs::directory_iterator it(folder_, error), end; it != end; it.increment(error)) {
     // The folder may be one that holds the user's own files too.
     const std::string stem = it->path().stem();
-    const bool is_ours = it->path().extension() == kExtension && (stem.size() == 8 || stem.size() == 16) &&
+    const bool is_ours = it->path().extension() == kExtension && stem.size() == 16 &&
                          stem.find_first_not_of("0123456789abcdef") == std::string::npos;
     if (is_ours) entries.emplace_back(it->last_write_time(error), it->path());
   }
