@@ -53,10 +53,14 @@ class Table {
       uint4 at[kGranules];
     } granules;
     const uint32_t rank = number - first_cached_;
+    const uint4 *const far = items_ + size_t{number} * kGranules, *const near =
+                                                                      local_memory().cache + cached_at_;
+    if (rank < cached_) {
 #pragma unroll
-    for (uint32_t i = 0; i < kGranules; ++i) {
-      granules.at[i] = rank >= cached_ ? __ldg(items_ + number * kGranules + i)
-                                       : local_memory().cache[cached_at_ + rank * kGranules + i];
+      for (uint32_t i = 0; i < kGranules; ++i) granules.at[i] = near[rank * kGranules + i];
+    } else {
+#pragma unroll
+      for (uint32_t i = 0; i < kGranules; ++i) granules.at[i] = __ldg(far + i);
     }
     return cuda::std::bit_cast<T>(granules);
   }

@@ -41,7 +41,7 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
 
  private:
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
-  static constexpr uint32_t kShortPoll = 4, kLongPoll = 11;
+  static constexpr uint32_t kShortPoll = 4, kMediumPoll = 8, kLongPoll = 16;
 
   __device__ uint32_t stream() const { return kStreams == 1 ? 0 : uop_.stream; }
   __device__ StreamQueues& queues() const { return local_memory().queues.streams[stream()]; }
@@ -157,6 +157,8 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
             row < fields().rows && first < granules ? teams.team_of(granules - 1 - first) + 1 : 0;
         if (granules <= kShortPoll * teams.size()) {
           poll_granules<kShortPoll>(from + first, to + first, teams.size(), count);
+        } else if (granules <= kMediumPoll * teams.size()) {
+          poll_granules<kMediumPoll>(from + first, to + first, teams.size(), count);
         } else {
           poll_granules<kLongPoll>(from + first, to + first, teams.size(), count);
         }
@@ -165,17 +167,20 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
     ptx::as_one([&] { start_entry(queues(), request_.entry).arrive(); });
   }
 
-  /// Copies `count` granules, `stride` apart, rereading each until all its words are written.
+  /// Copies `count` granules, `stride` apart, rereading each until all its words are written. While nothing
+  /// at all has come, a long round is cut to one granule a lane, so as not to take bandwidth from the
+  /// writers.
   template <uint32_t kMost>
   __device__ __forceinline__ void poll_granules(const uint4* from, uint4* to, uint32_t stride,
                                                 uint32_t count) {
-    uint32_t missing = (1U << min(count, kMost)) - 1;
+    const uint32_t all = (1U << min(count, kMost)) - 1;
+    uint32_t missing = all, asked = all;
     watch_.until(Obstacle::kHandoff, [&] {
       const uint4* const start = ptx::opaque(from);
       uint4 words[kMost];
 #pragma unroll
       for (uint32_t i = 0; i < kMost; ++i) {
-        words[i] = (missing >> i & 1) != 0 ? ptx::load_relaxed(start + i * stride) : uint4{kUnwritten};
+        words[i] = (asked >> i & 1) != 0 ? ptx::load_relaxed(start + i * stride) : uint4{kUnwritten};
       }
 #pragma unroll
       for (uint32_t i = 0; i < kMost; ++i) {
@@ -183,6 +188,7 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
         to[i * stride] = words[i];
         missing &= ~(1U << i);
       }
+      asked = kMost == kLongPoll && ptx::all(missing == all) ? missing & 1 : missing;
       return missing == 0;
     });
   }
