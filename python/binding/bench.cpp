@@ -33,6 +33,9 @@ void bind_bench(nb::module_& module) {
       .def_ro("unit", &bench::Figure::unit)
       .def_ro("setting", &bench::Figure::setting)
       .def_ro("value", &bench::Figure::value);
+  nb::class_<bench::Calibration>(module, "Calibration")
+      .def_ro("description", &bench::Calibration::description)
+      .def_ro("worst_error", &bench::Calibration::worst_error);
   module.def("calibrate", &calibrate);
   module.def("ablation", &ablation);
 }

@@ -122,7 +122,11 @@ class Figure:
     setting: str
     value: float
 
-def calibrate(device: Device, /) -> Job[str]: ...
+class Calibration:
+    description: str
+    worst_error: float
+
+def calibrate(device: Device, /) -> Job[Calibration]: ...
 def ablation(device: Device, folder: Path, /) -> Job[list[Figure]]: ...
 
 class Timeline:

@@ -77,14 +77,14 @@ class Ablation {
     add("task barriers, the best of 8 settings", best);
 
     options.overlap = true;
-    const Program whole = compile(work.graph, machine_, options);
-    Program program = whole;
-    program.prefetch_bytes = 0;
+    options.prefetch = false;
+    Program program = compile(work.graph, machine_, options);
     program.in_flight_bytes = kMaxSlots * kTileBytes;
     add("overlap across tasks", us(work, program));
-    program.in_flight_bytes = whole.in_flight_bytes;
-    add("and the cap on bytes in flight", us(work, program));
-    if (whole.prefetch_bytes != 0) add("and prefetch", us(work, whole));
+    add("and the cap on bytes in flight", us(work, options));
+    options.prefetch.reset();
+    program = compile(work.graph, machine_, options);
+    if (program.prefetch_bytes != 0) add("and prefetch", us(work, program));
     add("and a flow for each chain", us(work, options_));
   }
 

@@ -72,6 +72,13 @@ Workload embedding_and_norm(const llm::Config& config) {
   return {std::move(g)};
 }
 
+Workload one_product(const llm::Config& config) {
+  Graph g;
+  const Value table = g.input("embedding", {.rows = config.vocab, .cols = config.hidden});
+  g.output("y", ops::matvec(g, g.input("x", {.cols = config.hidden}), table, kF32));
+  return {std::move(g)};
+}
+
 Chatter make_chatter(uint32_t cores) {
   // Loads go in rounds to each of a few buffers, so that the next round need not wait for this one's store.
   constexpr uint32_t kTurns = 64, kBuffers = 4, kLoads = 15, kPlaceBytes = 256;

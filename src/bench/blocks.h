@@ -1,4 +1,4 @@
-// What the ablation times alone. Nodes have the names that they have in a model.
+// What is timed alone. Nodes have the names that they have in a model.
 #pragma once
 
 #include "bench/workload.h"
@@ -14,6 +14,9 @@ Workload mlp_block(const llm::Config& config);
 
 /// One row of the embedding table and its norm.
 Workload embedding_and_norm(const llm::Config& config);
+
+/// The logits of one row.
+Workload one_product(const llm::Config& config);
 
 /// A program in which each core does nothing but small loads that hit the cache, and a few stores.
 struct Chatter {

@@ -29,10 +29,11 @@ std::string digest(std::string_view text) {
 /// All that the program depends on, besides the compiler.
 std::string key_of(const Graph& graph, const Machine& machine, const CompileOptions& options) {
   const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams] = machine;
-  const auto& [costs, positions, check, pinned, refine, overlap, flows, handoffs] = options;
+  const auto& [costs, positions, check, pinned, refine, overlap, flows, prefetch, handoffs] = options;
+  const auto number = [](std::optional<bool> given) { return given ? static_cast<int>(*given) : -1; };
   std::string key =
-      fmt::format("{} {} {} {} {}\n{} {} {} {} {}\n", cores, local_bytes, in_flight_bytes, prefetch_bytes,
-                  streams, positions, refine, overlap, flows, handoffs ? static_cast<int>(*handoffs) : -1);
+      fmt::format("{} {} {} {} {}\n{} {} {} {} {} {}\n", cores, local_bytes, in_flight_bytes, prefetch_bytes,
+                  streams, positions, refine, overlap, flows, number(prefetch), number(handoffs));
   for (const auto& [name, choice] : pinned)
     key += fmt::format("{} {} {}\n", name, static_cast<int>(choice.path), choice.decomposition);
   return key + to_text(costs) + compiler::dump(graph);

@@ -53,7 +53,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   after("place", draft.graph, tasks);
   hoist(draft.graph, draft.homes, machine, tasks);
   after("hoist", draft.graph, tasks);
-  Program program = header_for(tasks, machine, options);
+  Program program = header_for(tasks, machine, draft.cost.prefetches);
   bind(draft.graph, options, tasks, program);
   after("bind", program);
   std::vector<TaskCode> codes = assign_flows(tasks, program, options);

@@ -1,9 +1,10 @@
 #include "compiler/costs.h"
 
 #include <algorithm>
-#include <map>
+#include <span>
 #include <vector>
 
+#include "isa/footprint.h"
 #include "isa/operands.h"
 #include "isa/text_scanner.h"
 
@@ -27,8 +28,12 @@ std::vector<Entry> entries_of(Costs& costs) {
   constexpr double kLeastRate = 1e-3;
   std::vector<Entry> entries{{"memory_rate", {&costs.memory_rate, 1}, kLeastRate},
                              {"cache_rate", {&costs.cache_rate, 1}, kLeastRate},
+                             {"shared_rate", {&costs.shared_rate, 1}, kLeastRate},
                              {"core_rate", {&costs.core_rate, 1}, kLeastRate},
                              {"step", {&costs.step_ns, 1}},
+                             {"spread", {&costs.spread_ns, 1}},
+                             {"queue", {&costs.queue_ns, 1}},
+                             {"drag", {&costs.drag, 1}},
                              {"handoff", std::span(costs.handoff).first(kEdgeTerms)},
                              {"counter", std::span(costs.counter).first(kEdgeTerms)}};
   for (const OpcodeInfo& info : kOpcodes) {
@@ -63,7 +68,12 @@ Terms uop_terms(const Uop& uop, uint32_t tiles) {
   double bytes = 0;
   for (const Operand& operand : operands_of(uop))
     bytes += static_cast<double>(operand.rows) * static_cast<double>(operand.row_bytes());
-  return {1, bytes / 1024, static_cast<double>(tiles), static_cast<double>(tiles) * uop.compute.rows};
+  const ComputeFields& fields = uop.compute;
+  const double all = tiles, cut_short = fields.depth % kMatvecTileCols == 0
+                                            ? 0
+                                            : all / ceil_div(fields.depth, kMatvecTileCols);
+  const double awkward = fields.rows > 8 ? all : cut_short;
+  return {1, bytes / 1024, all, all * fields.rows, uop.opcode == Opcode::kMatvec ? awkward : 0};
 }
 
 Terms edge_terms(uint64_t bytes, uint32_t rows) {

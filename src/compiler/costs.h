@@ -3,7 +3,7 @@
 
 #include <array>
 #include <cstdint>
-#include <span>
+#include <numeric>
 #include <string>
 #include <string_view>
 
@@ -12,14 +12,15 @@
 namespace headrace {
 
 /// Counts of things, or the nanoseconds that one of each takes.
-using Terms = std::array<double, 4>;
+using Terms = std::array<double, 5>;
 
 inline double dot(const Terms& a, const Terms& b) {
-  return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-/// A compute µop whose tiles are all there counts as: itself, the KiB of its places, its tiles, and its tiles
-/// times its rows.
+/// A compute µop whose tiles are all there counts as: itself, the KiB of its places, its tiles, its tiles
+/// times its rows, and its *awkward* tiles. Those are a product's that are cut short or have over 8 rows of
+/// x.
 Terms uop_terms(const Uop& uop, uint32_t tiles);
 
 /// An edge lasts from the end of one task's last compute µop to the start of the next task's first. It counts
@@ -30,17 +31,18 @@ struct Costs {
   // In bytes a nanosecond, which is GB/s.
   double memory_rate = 1;  // of all cores together
   double cache_rate = 1;   // likewise, for tiles that have been prefetched
+  double shared_rate = 1;  // likewise, for results, which many cores read
   double core_rate = 1;    // of one core
 
-  double step_ns = 0;  // to close a step
+  double step_ns = 0;    // to close a step
+  double spread_ns = 0;  // by which the last core trails the mean one, in a stage that far outlasts its slots
+  double queue_ns = 0;   // that an edge takes longer while memory is busy
+  double drag = 0;       // the share by which prefetching slows µops and edges
   Terms handoff{}, counter{};
   std::array<Terms, kOpcodes.size()> uops{};
 
   Terms& of(Opcode opcode) { return uops[static_cast<size_t>(opcode)]; }
   const Terms& of(Opcode opcode) const { return uops[static_cast<size_t>(opcode)]; }
-
-  /// Prefetching costs a little bandwidth, and is of use only if the cores can catch up afterwards.
-  bool prefetch_pays() const { return cache_rate > 1.1 * memory_rate; }
 
   bool operator==(const Costs&) const = default;
 

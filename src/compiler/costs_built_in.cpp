@@ -6,20 +6,27 @@ namespace headrace {
 // NVIDIA H100 80GB HBM3
 const Costs& Costs::h100() {
   static const Costs costs = parse_costs(R"(headrace-machine 1
-memory_rate 3100
-cache_rate 4200
-core_rate 55
-step 2000
-handoff 1600 40 0
-counter 2600 20 20
-copy 400 20 0 0
-rms_norm 700 25 0 0
-rope 600 20 0 0
-matvec 500 10 200 2
-attention 1700 20 330 0
-attention_part 1700 20 330 0
-merge 800 30 0 0
-sample 1000 0 330 0
+memory_rate        3160
+cache_rate         3570
+shared_rate        4170
+core_rate            52
+step               1530
+spread             1820
+queue              2370
+drag             0.0462
+handoff            1260       37     51.8
+counter            1860      101        0
+copy                538     67.2        0        0        0
+add                 538     67.2        0        0        0
+mul                 538     67.2        0        0        0
+swiglu              507     57.9        0        0        0
+rms_norm            716     11.9        0        0        0
+rope                608     37.1        0        0        0
+matvec              906     8.53      184        0      218
+attention          1120     16.8      225        0        0
+attention_part     1110     21.2      199        0        0
+merge              1050     3.04        0        0        0
+sample             1650        0      186        0        0
 )",
                                          "h100");
   return costs;
@@ -28,20 +35,27 @@ sample 1000 0 330 0
 // NVIDIA H200
 const Costs& Costs::h200() {
   static const Costs costs = parse_costs(R"(headrace-machine 1
-memory_rate 4400
-cache_rate 4400
-core_rate 55
-step 2000
-handoff 1600 40 0
-counter 2600 20 20
-copy 400 20 0 0
-rms_norm 700 25 0 0
-rope 600 20 0 0
-matvec 500 10 200 2
-attention 1700 20 330 0
-attention_part 1700 20 330 0
-merge 800 30 0 0
-sample 1000 0 330 0
+memory_rate        4400
+cache_rate         4410
+shared_rate        4570
+core_rate          50.5
+step               1260
+spread             2570
+queue              1460
+drag              0.068
+handoff            1220     55.2     54.7
+counter            1830      109        0
+copy                545     69.9        0        0        0
+add                 545     69.9        0        0        0
+mul                 545     69.9        0        0        0
+swiglu              521     59.5        0        0        0
+rms_norm            756     12.4        0        0        0
+rope                626     39.5        0        0        0
+matvec              949     8.34      188        0      190
+attention          1130     20.8      224        0        0
+attention_part     1110     25.7      202        0        0
+merge              1070     4.33        0        0        0
+sample             1520        0      214        0        0
 )",
                                          "h200");
   return costs;
@@ -50,17 +64,27 @@ sample 1000 0 330 0
 // Two cores of an AMD EPYC
 const Costs& Costs::cpu() {
   static const Costs costs = parse_costs(R"(headrace-machine 1
-memory_rate 40
-cache_rate 40
-core_rate 20
-step 2000
-handoff 1000 100 0
-counter 1500 50 0
-copy 100 20 0 0
-matvec 500 10 500 200
-attention 1700 20 3300 0
-attention_part 1700 20 3300 0
-sample 1000 0 3300 0
+memory_rate        28.9
+cache_rate           40
+shared_rate        6000
+core_rate            20
+step               1240
+spread             1500
+queue              1000
+drag               0.08
+handoff            1590      263      119
+counter            1510       95      110
+copy                212     44.8        0        0        0
+add                 212     44.8        0        0        0
+mul                 212     44.8        0        0        0
+swiglu              359      103        0        0        0
+rms_norm             67     71.8        0        0        0
+rope                7.2      751        0        0        0
+matvec                0        0      790     97.6        0
+attention             0     58.6     1370        0        0
+attention_part     1930     22.7     3740        0        0
+merge               113     22.7        0        0        0
+sample              646        0     1450        0        0
 )",
                                          "cpu");
   return costs;

@@ -8,7 +8,7 @@
 namespace headrace::compiler {
 
 /// The header: the arena that the tasks use, and slots in all the rest.
-Program header_for(const std::vector<Task>& tasks, const Machine& machine, const CompileOptions& options);
+Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool prefetches);
 
 /// Writes each core's sections.
 void encode(const std::vector<Task>& tasks, std::vector<TaskCode> codes, const std::vector<Section>& memory,

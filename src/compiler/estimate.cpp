@@ -12,32 +12,34 @@ namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
+struct Demand {
+  double tiles = 0;
+  double bytes = 0, memory_bytes = 0;  // of all tiles, and of those that are not in a cache
+};
+
 /// One strip, if nothing outside it held it up.
 struct Profile {
   std::vector<Value> inputs;  // that other tasks store
   double waiting = 0, computing = 0;
   double lead = kNever;  // until it takes its first tile
   double tail = 0;       // from its last tile on
-  uint32_t tiles = 0;
-  double bytes = 0, memory_bytes = 0;  // of all tiles, and of those that are not in a cache
+  Demand demand;
 };
 
-/// A resource that delivers bytes in order, at a fixed rate, and at most a window ahead of their use.
+/// A resource that delivers bytes in order, and only so far ahead of their use.
 class Channel {
  public:
-  explicit Channel(double rate) : rate_(rate) {}
-
-  /// When `bytes` more have arrived, if their use begins at `start`.
-  double deliver(double bytes, double start, double window) {
-    done_ = std::max(done_, start - window / rate_) + bytes / rate_;
-    busy_ += bytes / rate_;
+  /// When a delivery that takes `time` ends, if its use begins at `start`.
+  double deliver(double time, double start, double most_ahead) {
+    done_ = std::max(done_, start - most_ahead) + time;
+    busy_ += time;
     return done_;
   }
 
   double busy() const { return busy_; }
 
  private:
-  double rate_, done_ = -kNever, busy_ = 0;
+  double done_ = -kNever, busy_ = 0;
 };
 
 /// The end of a root's last strip, or of a worker's latest.
@@ -48,16 +50,16 @@ struct Finish {
 
 class Estimator {
  public:
-  Estimator(const Graph& graph, const Machine& machine, const CompileOptions& options)
+  Estimator(const Graph& graph, const Machine& machine, const CompileOptions& options, bool prefetches)
       : graph_(graph),
         machine_(machine),
         options_(options),
         costs_(options.costs),
+        prefetches_(prefetches),
+        slowness_(prefetches ? 1 + costs_.drag : 1),
         traffic_(graph),
         stored_(graph),
-        workers_(size_t{machine.cores} * machine.streams),
-        memory_(costs_.memory_rate),
-        cache_(std::max(costs_.cache_rate, costs_.memory_rate)) {}
+        workers_(size_t{machine.cores} * machine.streams) {}
 
   Estimate run(const std::vector<Stage>& stages) {
     uint64_t arena_bytes = 0;
@@ -73,7 +75,8 @@ class Estimator {
     for (uint32_t number = 0; number < stages.size(); ++number) run_stage(stages[number], number);
 
     const Finish last = std::ranges::max(workers_, {}, &Finish::time);
-    Estimate result{.step_ns = std::max(last.time + costs_.step_ns, memory_.busy())};
+    Estimate result{.step_ns = std::max(last.time + costs_.step_ns, memory_.busy()),
+                    .prefetches = prefetches_};
     for (auto link = last.link; link; link = causes_[*link]) result.path.push_back(links_[*link]);
     std::ranges::reverse(result.path);
     return result;
@@ -97,8 +100,10 @@ class Estimator {
         if (!latest || stored_[load.data].time > stored_[*latest].time) latest = load.data;
       }
     }
+    // Tiles that wait for it cannot be on their way before, and the first is part of the edge.
+    if (latest && std::ranges::count(task.operands, *latest, &MemoryUop::data) == 0) bytes += kTileBytes;
     const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
-    profile.waiting += dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
+    profile.waiting += slowness_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
   }
 
   /// Returns how many tiles the load has.
@@ -109,9 +114,9 @@ class Estimator {
         paged ? ceil_div(options_.positions, load.tile.rows) : TileWalk(fields, load.tile).count();
     const double bytes =
         (paged ? tiles : 1.0) * fields.rows * fields.cols * bytes_of(graph_[load.data].shape.dtype);
-    profile.tiles += tiles;
-    profile.bytes += bytes;
-    if (!graph_[load.data].op) profile.memory_bytes += bytes;
+    profile.demand.tiles += tiles;
+    profile.demand.bytes += bytes;
+    if (!graph_[load.data].op) profile.demand.memory_bytes += bytes;
     return tiles;
   }
 
@@ -132,8 +137,8 @@ class Estimator {
           profile.lead = std::min(profile.lead, profile.waiting + profile.computing);
           profile.tail = 0;
         }
-        profile.computing += dot(each, counts);
-        profile.tail += dot(each, {counts[0], counts[1]});
+        profile.computing += slowness_ * dot(each, counts);
+        profile.tail += slowness_ * dot(each, {counts[0], counts[1]});
       }
     }
     return profile;
@@ -154,10 +159,12 @@ class Estimator {
       ready = std::ranges::max(ready, stored_[input], {}, &Finish::time);
 
     Link link{stage, tiling.root, profile.waiting, profile.computing};
-    if (profile.tiles > slots_) {
-      const double late = profile.bytes * (profile.tiles - slots_) / profile.tiles / costs_.core_rate;
+    if (const Demand& own = profile.demand; own.tiles > slots_) {
+      const double late = own.bytes * (own.tiles - slots_) / own.tiles / costs_.core_rate;
       link.starved = std::max(profile.lead + late + profile.tail - link.time(), 0.0);
     }
+    const double queued = std::clamp(busy_until_ - ready.time, 0.0, costs_.queue_ns);
+    link.waiting += queued;
     double first = kNever;
     Finish latest_start;
     for_each_worker(tiling, [&](Finish& worker) {
@@ -169,12 +176,27 @@ class Estimator {
     stored_[tiling.root] = {latest_start.time + link.time(), links_.size()};
     causes_.push_back(latest_start.link == links_.size() ? ready.link : latest_start.link);
     links_.push_back(link);
-    return first + profile.lead;
+    return first + queued + profile.lead;
+  }
+
+  /// When the last tile of a stage has arrived, if the first is taken at `start`.
+  double deliver(const Demand& demand, double start) {
+    if (demand.tiles == 0) return 0;
+    const double window = static_cast<double>(slots_) * machine_.cores * demand.bytes / demand.tiles;
+    const double prefetched = prefetches_ ? static_cast<double>(machine_.prefetch_bytes) * machine_.cores : 0;
+    const double from_memory = demand.memory_bytes / costs_.memory_rate;
+    const double from_cache =
+        demand.memory_bytes / costs_.cache_rate + (demand.bytes - demand.memory_bytes) / costs_.shared_rate;
+    busy_until_ = std::max(busy_until_, start) + from_memory;
+    return std::max(memory_.deliver(from_memory, start, (window + prefetched) / costs_.memory_rate),
+                    cache_.deliver(from_cache, start, window / costs_.cache_rate)) +
+           costs_.spread_ns * std::max(1 - window / demand.bytes, 0.0);
   }
 
   void run_stage(const Stage& stage, uint32_t number) {
     std::vector<Profile> profiles;
-    double start = kNever, tiles = 0, bytes = 0, memory_bytes = 0, computing = 0;
+    Demand demand;
+    double start = kNever, computing = 0;
     for (const Tiling& tiling : stage) {
       const Profile& profile = profiles.emplace_back(profile_of(tiling));
       start = std::min(start, run_strips(tiling, profile, number));
@@ -182,24 +204,18 @@ class Estimator {
       const Shape& shape = graph_[tiling.root].shape;
       const double across = static_cast<double>(shape.cols) / tiling.width;
       const double bands = ceil_div(shape.rows, tiling.height);
-      tiles += profile.tiles * across * bands;
-      bytes += profile.bytes * across * bands;
-      memory_bytes += profile.memory_bytes * across * (shares_tiles(tiling) ? 1 : bands);
+      demand.tiles += profile.demand.tiles * across * bands;
+      demand.bytes += profile.demand.bytes * across * bands;
+      demand.memory_bytes += profile.demand.memory_bytes * across * (shares_tiles(tiling) ? 1 : bands);
       computing += profile.computing * across * bands;
     }
 
-    double arrival = 0;
-    if (tiles > 0) {
-      const double window = static_cast<double>(slots_) * machine_.cores * bytes / tiles;
-      const double prefetched = static_cast<double>(prefetch_bytes(machine_, costs_)) * machine_.cores;
-      arrival = std::max(memory_.deliver(memory_bytes, start, window + prefetched),
-                         cache_.deliver(bytes, start, window));
-    }
+    const double arrival = deliver(demand, start);
     for (size_t i = 0; i < stage.size(); ++i) {
       Finish& stored = stored_[stage[i].root];
       Link& link = links_[links_.size() - stage.size() + i];
       link.load = computing / static_cast<double>(workers_.size());
-      const double end = profiles[i].tiles == 0 ? 0 : arrival + profiles[i].tail;
+      const double end = profiles[i].demand.tiles == 0 ? 0 : arrival + profiles[i].tail;
       link.starved += std::max(end - stored.time, 0.0);
       stored.time = std::max(stored.time, end);
       for_each_worker(stage[i], [&](Finish& worker) { worker.time = std::max(worker.time, end); });
@@ -216,12 +232,15 @@ class Estimator {
   const Machine& machine_;
   const CompileOptions& options_;
   const Costs& costs_;
+  bool prefetches_;
+  double slowness_;
   PerNode<Traffic> traffic_;
   uint32_t slots_ = 0;
 
   PerNode<Finish> stored_;
   std::vector<Finish> workers_;
   Channel memory_, cache_;
+  double busy_until_ = 0;                      // memory refills each slot that is freed
   std::vector<Link> links_;                    // one for each root so far
   std::vector<std::optional<size_t>> causes_;  // the link before each
 };
@@ -230,7 +249,10 @@ class Estimator {
 
 Estimate estimate(const Graph& graph, const Machine& machine, const std::vector<Stage>& stages,
                   const CompileOptions& options) {
-  return Estimator(graph, machine, options).run(stages);
+  const auto with = [&](bool prefetch) { return Estimator(graph, machine, options, prefetch).run(stages); };
+  if (machine.prefetch_bytes == 0 || machine.streams != 1 || !options.overlap) return with(false);
+  if (options.prefetch) return with(*options.prefetch);
+  return std::ranges::min(with(false), with(true), {}, &Estimate::step_ns);
 }
 
 }  // namespace headrace::compiler

@@ -23,12 +23,14 @@ struct Link {
 
 struct Estimate {
   double step_ns = 0;
+  bool prefetches = false;
   std::vector<Link> path;
 };
 
 /// Follows each worker through the stages. A strip starts an edge after its inputs are stored and its worker
 /// is free. It ends no sooner than its µops take, nor than memory can deliver its stage's tiles; and memory
-/// runs ahead of the workers only as far as the slots and the prefetch allow.
+/// runs ahead of the workers only as far as the slots and the prefetch allow. Unless the options say whether
+/// to prefetch, this is the better of both.
 Estimate estimate(const Graph& graph, const Machine& machine, const std::vector<Stage>& stages,
                   const CompileOptions& options);
 

@@ -85,17 +85,18 @@ std::string path_table(const Draft& draft) {
 std::string explain(const Draft& draft, const std::vector<Trial>& trials, const std::vector<Task>& tasks,
                     const Pruned& pruned, const Program& program) {
   return fmt::format(
-      "Tiling and fusion, for {} cores with {} slots and {} bytes of arena\n{}\n"
+      "Tiling and fusion, for {} cores with {} slots, {} bytes of arena and {} of prefetch\n{}\n"
       "Changes to the rules that were weighed: µs a step\n{}\n"
       "Pruned\n"
       "  {} of {} waits for a counter: {} by flow order, {} by transitivity\n"
       "  {} of {} waits for a place, by flow order\n\n"
       "Critical path: µs\n{}\n"
       "Predicted step: {:.3f} ms\n",
-      program.cores.size(), program.slots, program.arena_bytes, tiling_table(draft, tasks),
-      trial_table(trials), pruned.counters_by_order + pruned.counters_by_transitivity, pruned.counters,
-      pruned.counters_by_order, pruned.counters_by_transitivity, pruned.places_by_order, pruned.places,
-      path_table(draft), draft.cost.step_ns * 1e-6);
+      program.cores.size(), program.slots, program.arena_bytes, program.prefetch_bytes,
+      tiling_table(draft, tasks), trial_table(trials),
+      pruned.counters_by_order + pruned.counters_by_transitivity, pruned.counters, pruned.counters_by_order,
+      pruned.counters_by_transitivity, pruned.places_by_order, pruned.places, path_table(draft),
+      draft.cost.step_ns * 1e-6);
 }
 
 }  // namespace headrace::compiler

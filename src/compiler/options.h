@@ -36,6 +36,7 @@ struct CompileOptions {
   bool refine = true;                    // false: all other nodes follow the rules, whatever that costs
   bool overlap = true;                   // false: no tile is requested until its task's operands are
   bool flows = true;                     // false: a stream's loads that wait all share one flow
+  std::optional<bool> prefetch;          // if the machine can, or not; empty: by cost
   std::optional<bool> handoffs;          // wherever one is possible, or nowhere; empty: by cost
 };
 

@@ -14,8 +14,8 @@
 namespace headrace::compiler {
 namespace {
 
-// As shares of the step.
-constexpr double kDominant = 0.005, kMarginal = 0.003;
+// As shares of the step. A smaller gain is as likely to be the cost model's error.
+constexpr double kDominant = 0.005, kMarginal = 0.01;
 
 /// A path for one family, or else a decomposition for several: products that share a stage end together, so
 /// none gains unless all do.
@@ -139,19 +139,28 @@ Draft::Draft(const Graph& original, const Machine& machine, Plan chosen, const C
 Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
              std::vector<Trial>& trials) {
   Draft best(graph, machine, Plan(options), options);
+  const auto weigh = [&](const Change& change, bool may_take) {
+    Trial trial{change.text()};
+    try {
+      Draft draft(graph, machine, change.applied_to(best.plan), options);
+      trial.gain_ns = best.cost.step_ns - draft.cost.step_ns;
+      trial.taken = may_take && trial.gain_ns > kMarginal * best.cost.step_ns;
+      if (trial.taken) best = std::move(draft);
+    } catch (const InputError&) {
+      trial.gain_ns = 0;  // that plan does not fit
+    }
+    return trial;
+  };
   for (bool improved = options.refine; std::exchange(improved, false);) {
     std::erase_if(trials, [](const Trial& trial) { return !trial.taken; });
-    for (const Change& change : changes_for(graph, best)) {
-      try {
-        Draft draft(graph, machine, change.applied_to(best.plan), options);
-        const double gain = best.cost.step_ns - draft.cost.step_ns;
-        const bool taken = gain > kMarginal * best.cost.step_ns;
-        if (gain != 0) trials.push_back({change.text(), gain, taken});
-        if (taken) best = std::move(draft);
-        improved |= taken;
-      } catch (const InputError&) {
-        continue;  // that plan does not fit
-      }
+    std::vector<std::pair<Change, Trial>> round;
+    for (const Change& change : changes_for(graph, best)) round.emplace_back(change, weigh(change, false));
+    // Several changes may mend the same thing, so the best goes first and the others are weighed again.
+    std::ranges::stable_sort(round, std::greater(), [](const auto& entry) { return entry.second.gain_ns; });
+    for (auto& [change, trial] : round) {
+      if (trial.gain_ns > kMarginal * best.cost.step_ns) trial = weigh(change, true);
+      if (trial.gain_ns != 0) trials.push_back(trial);
+      improved |= trial.taken;
     }
   }
   return best;

@@ -6,7 +6,6 @@
 #include <optional>
 #include <vector>
 
-#include "compiler/costs.h"
 #include "graph/graph.h"
 #include "graph/op.h"
 #include "isa/machine.h"
@@ -48,10 +47,6 @@ inline uint32_t arena_budget(const Machine& machine) {
 
 inline uint32_t slots_beside(uint64_t arena_bytes, const Machine& machine) {
   return std::min<uint64_t>(kMaxSlots, (machine.local_bytes - arena_bytes) / kTileBytes);
-}
-
-inline uint32_t prefetch_bytes(const Machine& machine, const Costs& costs) {
-  return costs.prefetch_pays() && machine.streams == 1 ? machine.prefetch_bytes : 0;
 }
 
 /// A µop of the memory stream. Until `bind` has run, `data` stands in for its tensor and plane.

@@ -107,8 +107,8 @@ TEST(Fuse, KeepsAProductSpreadWhenItTakesInRope) {
 /// Bytes and µops take next to no time, and an edge of either kind takes `edge_ns`.
 Costs costs_with_edges_of(double edge_ns) {
   Costs costs = Costs::h100();
-  costs.memory_rate = costs.cache_rate = costs.core_rate = 1e6;
-  costs.step_ns = 0;
+  costs.memory_rate = costs.cache_rate = costs.shared_rate = costs.core_rate = 1e6;
+  costs.step_ns = costs.spread_ns = costs.queue_ns = 0;
   costs.handoff = costs.counter = {edge_ns};
   costs.uops.fill({1});
   return costs;

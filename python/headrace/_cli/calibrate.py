@@ -9,6 +9,8 @@ from headrace._cli import arguments
 from headrace._cli.status import say, say_device, say_progress
 from headrace._files import output_file
 
+_POOR_FIT = 0.3
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_calibrate)
@@ -21,10 +23,12 @@ def _calibrate(options: argparse.Namespace) -> None:
         device = _core.open_device(options.device, options.threads or 0)
         say_device(device.id, device.name, device.passed_over)
         say_progress("timing made-up models")
-        description = _job.finish(_core.calibrate(device))
+        calibration = _job.finish(_core.calibrate(device))
         if file:
-            file.write(description.encode())
+            file.write(calibration.description.encode())
+    if calibration.worst_error > _POOR_FIT:
+        say(f"note: a probe's prediction is {calibration.worst_error:.0%} off; was the device busy?")
     if options.output:
         say(f"wrote {options.output}; set HEADRACE_MACHINE to its path to compile by it")
     else:
-        print(description, end="")
+        print(calibration.description, end="")
