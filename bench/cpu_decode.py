@@ -1,0 +1,95 @@
+"""Time CPU decode steps in turn with llama.cpp, with the same shapes, threads and 16-bit weights."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from shapes import SHAPES, Shape, time_headrace
+
+MODELS = ("SmolLM2-135M", "Llama-3.2-1B")
+FORMATS = ("F16", "BF16")
+
+
+def write_gguf(shape: Shape, weight_format: str, path: Path) -> None:
+    """A tied Llama with random weights and no tokenizer."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(2048)
+    writer.add_embedding_length(shape.hidden)
+    writer.add_feed_forward_length(shape.intermediate)
+    writer.add_block_count(shape.layers)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(shape.vocab)
+    writer.add_tokenizer_model("none")
+
+    random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[weight_format]
+
+    def add_matrix(name: str, rows: int, cols: int) -> None:
+        values = random.standard_normal((rows, cols), np.float32) / np.float32(cols**0.5)
+        writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
+
+    hidden, queries, keys = shape.hidden, shape.heads * shape.head, shape.kv_heads * shape.head
+    add_matrix("token_embd", shape.vocab, hidden)
+    writer.add_tensor("output_norm.weight", np.ones(hidden, np.float32))
+    for layer in range(shape.layers):
+        for name in ("attn_norm", "ffn_norm"):
+            writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(hidden, np.float32))
+        for name, rows, cols in (
+            ("attn_q", queries, hidden),
+            ("attn_k", keys, hidden),
+            ("attn_v", keys, hidden),
+            ("attn_output", hidden, queries),
+            ("ffn_gate", shape.intermediate, hidden),
+            ("ffn_up", shape.intermediate, hidden),
+            ("ffn_down", hidden, shape.intermediate),
+        ):
+            add_matrix(f"blk.{layer}.{name}", rows, cols)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def time_llama_cpp(program: str, model: Path, threads: int) -> float:
+    """Milliseconds a step around position 128, as in Headrace's benchmark, with its better attention."""
+    flags = f"-p 0 -n 32 -d 112 -r 1 -fa 0,1 -t {threads} -o json".split()
+    done = subprocess.run([program, "-m", model, *flags], capture_output=True, text=True, check=True)
+    return min(1000 / float(run["avg_ts"]) for run in json.loads(done.stdout))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--llama-bench", default="llama-bench", metavar="PATH", help="as in conda-forge's llama.cpp")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--rounds", type=int, default=3, help="of which the median counts")
+    options = parser.parse_args()
+    if not shutil.which(options.llama_bench):
+        parser.error(f"{options.llama_bench} was not found; install llama.cpp or give --llama-bench")
+
+    print("| Model's shapes | Headrace | llama.cpp, f16 | llama.cpp, bf16 | Ratio |\n" + "|---" * 5 + "|")
+    for model in MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            files = [Path(folder, f"{name}.gguf") for name in FORMATS]
+            for name, file in zip(FORMATS, files, strict=True):
+                write_gguf(SHAPES[model], name, file)
+            rounds = [
+                [time_headrace(SHAPES[model], "--device", "cpu", "--threads", options.threads)["ms_per_step"]]
+                + [time_llama_cpp(options.llama_bench, file, options.threads) for file in files]
+                for _ in range(options.rounds)
+            ]
+        ours, f16, bf16 = (statistics.median(times) for times in zip(*rounds, strict=True))
+        print(f"| {model} | {ours:.2f} | {f16:.2f} | {bf16:.2f} | {min(f16, bf16) / ours:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
