@@ -1,4 +1,4 @@
-// What `headrace calibrate` printed on three devices.
+// The costs of three devices, as `headrace calibrate` measures and fits them.
 #include "compiler/costs.h"
 
 namespace headrace {

@@ -11,11 +11,9 @@ Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool 
   uint64_t arena_bytes = 0;
   for (const Task& task : tasks)
     arena_bytes = std::max(arena_bytes, uint64_t{task.stream} * arena_budget(machine) + task.arena_bytes);
-  // What is being prefetched is in flight too.
-  const uint32_t in_flight = std::max(machine.in_flight_bytes - (prefetches ? kTileBytes : 0), kTileBytes);
   return {.slots = slots_beside(arena_bytes, machine),
           .arena_bytes = static_cast<uint32_t>(arena_bytes),
-          .in_flight_bytes = in_flight,
+          .in_flight_bytes = machine.in_flight_bytes,
           .prefetch_bytes = prefetches ? machine.prefetch_bytes : 0,
           .streams = machine.streams};
 }

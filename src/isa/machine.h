@@ -38,7 +38,7 @@ struct Machine {
     return {.cores = sms,
             .local_bytes = shared_bytes - kRuntimeBytes,
             .in_flight_bytes = 3 * kTileBytes,
-            .prefetch_bytes = 10 * kTileBytes};
+            .prefetch_bytes = 12 * kTileBytes};
   }
 
   static Machine cpu(uint32_t threads) {
