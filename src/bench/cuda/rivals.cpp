@@ -70,10 +70,16 @@ std::vector<Uop> fuse_by_hand(std::span<const Uop> uops, Place spare) {
 
 std::unique_ptr<Executable> load_hand_fused(const Program& program, const Bindings& bindings) {
   Program fused = program;
-  for (CoreProgram& core : fused.cores)
+  for (CoreProgram& core : fused.cores) {
     core.compute[0] = fuse_by_hand(core.compute[0], {DType::kF32, program.arena_bytes, 0});
+    // The arena grows only as far as it must, since a slot more or less would be a second switch.
+    for (const Uop& uop : core.compute[0]) {
+      if (uop.opcode != Opcode::kMatvec || uop.compute.select != kGate) continue;
+      fused.arena_bytes =
+          std::max(fused.arena_bytes, program.arena_bytes + matvec_scratch_bytes(1, uop.compute.block));
+    }
+  }
   if (fused == program) return nullptr;
-  fused.arena_bytes += matvec_scratch_bytes(1, 128);
   fused.slots = std::min(fused.slots, (Machine::hopper().local_bytes - fused.arena_bytes) / fused.slot_bytes);
   return load(fused, bindings, hand_fused_kernel());
 }
