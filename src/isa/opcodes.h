@@ -2,6 +2,7 @@
 // the fields of uop.h that it uses, as the text form lists them. `name:field` renames a field.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string_view>
@@ -77,14 +78,13 @@ inline constexpr std::array kOpcodes{HEADRACE_OPCODES(HEADRACE_ROW)};
 
 constexpr const OpcodeInfo& info_of(Opcode opcode) { return kOpcodes[static_cast<size_t>(opcode)]; }
 
-/// The table's `kind` column, packed into a word so that device code needs no lookup in memory.
+/// The table is sorted by kind, so device code needs no lookup in memory.
 HEADRACE_PORTABLE constexpr UopKind kind_of(Opcode opcode) {
-#define HEADRACE_KIND(name, mnemonic, kind, fields) \
-  | static_cast<uint64_t>(UopKind::kind) << 2 * static_cast<uint32_t>(Opcode::name)
-  constexpr uint64_t kKinds = 0 HEADRACE_OPCODES(HEADRACE_KIND);
-#undef HEADRACE_KIND
-  return static_cast<UopKind>(kKinds >> 2 * static_cast<uint32_t>(opcode) & 3);
+  if (opcode >= Opcode::kLoop) return UopKind::kControl;
+  if (opcode >= Opcode::kCopy) return UopKind::kCompute;
+  return opcode >= Opcode::kStore ? UopKind::kStore : UopKind::kLoad;
 }
-static_assert(kOpcodes.size() <= 32, "kind_of packs two bits an opcode");
+static_assert(std::ranges::all_of(kOpcodes,
+                                  [](const OpcodeInfo& info) { return kind_of(info.opcode) == info.kind; }));
 
 }  // namespace headrace

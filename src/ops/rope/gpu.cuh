@@ -13,6 +13,12 @@ __device__ __forceinline__ float2 rotate(float2 pair, int32_t position, float fr
   return {pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin};
 }
 
+/// For numbers below 2^20, which a core's arena cannot exceed. An integer division takes twice as long.
+__device__ __forceinline__ uint32_t remainder_of(uint32_t number, uint32_t divisor) {
+  return number - divisor * static_cast<uint32_t>(
+                                __fdividef(static_cast<float>(number) + 0.5F, static_cast<float>(divisor)));
+}
+
 /// A thread takes each pair.
 struct RopeHandler {
   __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRope; }
@@ -23,7 +29,8 @@ struct RopeHandler {
     const float* const frequencies = context.view(uop.c).template as<float>();
     const uint32_t half = uop.depth / 2, partner = uop.streamed != 0 ? 1 : half;
     for_each_cell(context, uop.rows, uop.cols / 2, [&](uint32_t row, uint32_t pair) {
-      const uint32_t i = (uop.block / 2 + pair) % half, col = 2 * pair - (uop.streamed != 0 ? 0 : i);
+      const uint32_t i = remainder_of(uop.block / 2 + pair, half),
+                     col = 2 * pair - (uop.streamed != 0 ? 0 : i);
       const float2 turned =
           rotate({x.get(row, col), x.get(row, col + partner)}, *positions.as<int32_t>(row), frequencies[i]);
       out.set(row, col, turned.x);

@@ -39,13 +39,13 @@ class Table {
   /// For the whole block, which must then synchronise. `used` counts the cache's granules.
   __device__ __forceinline__ Table(const T* items, uint32_t count, uint32_t first_cached, uint32_t& used)
       : items_(reinterpret_cast<const uint4*>(items)),
-        cached_at_(used),
+        cached_at_(ptx::from_lane(0, ptx::shared_address(local_memory().cache + used))),
         first_cached_(first_cached),
         cached_(min(count - first_cached, (kCacheGranules - used) / kGranules)) {
-    used += cached_ * kGranules;
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < cached_ * kGranules; i += kBlockThreads)
-      local_memory().cache[cached_at_ + i] = items_[first_cached * kGranules + i];
+      local_memory().cache[used + i] = items_[first_cached * kGranules + i];
+    used += cached_ * kGranules;
   }
 
   __device__ __forceinline__ T operator[](uint32_t number) const {
@@ -53,11 +53,11 @@ class Table {
       uint4 at[kGranules];
     } granules;
     const uint32_t rank = number - first_cached_;
-    const uint4 *const far = items_ + size_t{number} * kGranules, *const near =
-                                                                      local_memory().cache + cached_at_;
+    const uint4* const far = items_ + size_t{number} * kGranules;
     if (rank < cached_) {
 #pragma unroll
-      for (uint32_t i = 0; i < kGranules; ++i) granules.at[i] = near[rank * kGranules + i];
+      for (uint32_t i = 0; i < kGranules; ++i)
+        granules.at[i] = ptx::load_constant_shared(cached_at_ + rank * sizeof(T) + i * sizeof(uint4));
     } else {
 #pragma unroll
       for (uint32_t i = 0; i < kGranules; ++i) granules.at[i] = __ldg(far + i);
@@ -69,7 +69,7 @@ class Table {
   static constexpr uint32_t kGranules = sizeof(T) / sizeof(uint4);
 
   const uint4* items_;
-  uint32_t cached_at_;              // in granules
+  uint32_t cached_at_;  // a shared address; the shuffle keeps ptxas from working it out anew at each use
   uint32_t first_cached_, cached_;  // in items
 };
 
