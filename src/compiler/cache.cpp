@@ -70,7 +70,8 @@ void write_entry(const fs::path& path, std::string_view preamble, const Program&
   const fs::path draft =
       path.parent_path() / (digest(std::to_string(std::random_device()())) + std::string(kExtension));
   std::error_code error;
-  fs::create_directories(path.parent_path(), error);
+  if (fs::create_directories(path.parent_path(), error))
+    fs::permissions(path.parent_path(), fs::perms::owner_all, error);
   std::ofstream file(draft, std::ios::binary);
   file << preamble << digest(text) << '\n' << text;
   file.close();

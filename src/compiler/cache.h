@@ -10,7 +10,8 @@ namespace headrace {
 
 /// Programs that have passed the checker, a file each. An entry is used only if its graph, machine, options
 /// and the compiler's own sources are the same, and its checksum is right. Any other is rebuilt. A folder
-/// that cannot be read or written costs only time. Several processes may share one.
+/// that cannot be read or written costs only time. Several processes may share one. An entry is not checked
+/// again, so the folder is trusted, and is made private.
 class ProgramCache {
  public:
   static constexpr uint64_t kMostBytes = 256 << 20;

@@ -12,7 +12,7 @@ namespace headrace {
 namespace {
 
 constexpr std::string_view kMagic = "headrace-machine";
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 1;  // a new compute µop needs a new one, and a cost for older files
 
 constexpr double kMostValue = 1e9;
 constexpr size_t kEdgeTerms = 3;
@@ -105,11 +105,7 @@ Costs parse_costs(std::string_view text, std::string_view source) {
       if (number > 1 && !line.done()) read_entry(line, left);
       if (!line.done()) line.expected("the end of the line");
     }
-    for (const Entry& entry : left) {
-      const bool is_uop = std::ranges::count(kOpcodes, entry.name, &OpcodeInfo::mnemonic) != 0;
-      require(is_uop && entry.name != "copy", "`{}` is missing", entry.name);
-      std::ranges::copy(costs.of(Opcode::kCopy), entry.values.begin());
-    }
+    if (!left.empty()) refuse("`{}` is missing", left.front().name);
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source, number, error.what());
   }

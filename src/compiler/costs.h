@@ -53,8 +53,7 @@ struct Costs {
 
 std::string to_text(const Costs& costs);
 
-/// Throws InputError, with a message that starts `source:line:`. A compute µop that the text does not list,
-/// as one that is newer than it, costs what `copy` does.
+/// Throws InputError, with a message that starts `source:line:`.
 Costs parse_costs(std::string_view text, std::string_view source);
 
 }  // namespace headrace

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "isa/require.h"
 #include "llm/mapped_file.h"
 
 namespace headrace::llm {
@@ -18,7 +19,12 @@ Costs read_costs(const std::filesystem::path& path) {
 
 Costs costs_of(const Device& device) {
   const char* path = std::getenv("HEADRACE_MACHINE");  // NOLINT(concurrency-mt-unsafe): we set no variable
-  return path != nullptr && *path != '\0' ? read_costs(path) : built_in_costs(device);
+  if (path == nullptr || *path == '\0') return built_in_costs(device);
+  try {
+    return read_costs(path);
+  } catch (const InputError& error) {
+    refuse("HEADRACE_MACHINE: {}", error.what());
+  }
 }
 
 }  // namespace headrace::llm

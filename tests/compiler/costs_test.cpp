@@ -83,20 +83,13 @@ TEST(Description, ByteOrderMarksLineEndsCommentsAndOrderChangeNothing) {
   EXPECT_TRUE(parse(joined(lines)) == Costs::h100());
 }
 
-TEST(Description, MayLackOnlyAComputeUopWhichThenCostsWhatCopyDoes) {
+TEST(Description, MayLackNoLine) {
   const Lines lines = lines_of(Costs::h100());
   for (auto line = lines.begin() + 1; line != lines.end(); ++line) {
     const std::string name = name_of(*line);
     Lines others = lines;
     std::erase(others, *line);
-    const auto* const uop = std::ranges::find(kOpcodes, name, &OpcodeInfo::mnemonic);
-    if (uop == std::end(kOpcodes) || uop->opcode == Opcode::kCopy) {
-      EXPECT_THAT(refusal(joined(others)), AllOf(StartsWith("m:"), HasSubstr("`" + name + "` is missing")));
-    } else {
-      Costs expected = Costs::h100();
-      expected.of(uop->opcode) = expected.of(Opcode::kCopy);
-      EXPECT_TRUE(parse(joined(others)) == expected) << name;
-    }
+    EXPECT_THAT(refusal(joined(others)), AllOf(StartsWith("m:"), HasSubstr("`" + name + "` is missing")));
   }
 }
 

@@ -29,6 +29,6 @@ def _calibrate(options: argparse.Namespace) -> None:
     if calibration.worst_error > _POOR_FIT:
         say(f"note: a probe's prediction is {calibration.worst_error:.0%} off; was the device busy?")
     if options.output:
-        say(f"wrote {options.output}; set HEADRACE_MACHINE to its path to compile by it")
+        say(f"wrote {options.output}; name it in HEADRACE_MACHINE, or in `compile --machine`")
     else:
         print(calibration.description, end="")
