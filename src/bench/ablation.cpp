@@ -77,6 +77,7 @@ class Ablation {
     add("task barriers, the best of 8 settings", best);
 
     options.overlap = true;
+    options.flows = false;
     options.prefetch = false;
     Program program = compile(work.graph, machine_, options);
     program.in_flight_bytes = kMaxSlots * kTileBytes;

@@ -73,10 +73,16 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   return program;
 }
 
-double predict(const Graph& graph, const Machine& machine, const CompileOptions& options) {
+double predict(const Graph& graph, const Machine& machine, const CompileOptions& options,
+               std::optional<uint32_t> positions) {
   require_machine(machine);
   std::vector<compiler::Trial> trials;
-  return compiler::refine(graph, machine, options, trials).cost.step_ns;
+  const compiler::Draft draft = compiler::refine(graph, machine, options, trials);
+  if (!positions) return draft.cost.step_ns;
+  CompileOptions as_run = options;
+  as_run.positions = *positions;
+  as_run.prefetch = draft.cost.prefetches;
+  return compiler::estimate(draft.graph, machine, draft.stages, as_run).step_ns;
 }
 
 }  // namespace headrace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -29,7 +30,9 @@ struct CompileReport {
 Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options = {},
                 CompileReport* report = nullptr);
 
-/// The nanoseconds that a step of that program is expected to take.
-double predict(const Graph& graph, const Machine& machine, const CompileOptions& options = {});
+/// The nanoseconds that a step of that program is expected to take, if its runs of pages hold `positions`,
+/// or else as many as it is compiled for.
+double predict(const Graph& graph, const Machine& machine, const CompileOptions& options = {},
+               std::optional<uint32_t> positions = {});
 
 }  // namespace headrace

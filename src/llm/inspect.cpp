@@ -47,7 +47,7 @@ double predicted_ms(const Model& model, std::span<const uint32_t> contexts) {
   const Machine machine = model.device().machine();
   const std::vector<int32_t> owners = share_parts(split_rule(config, machine), contexts, page_rows(config));
   return 1e-6 * predict(decode_graph(config, model.capacity(), contexts.size(), owners.size()), machine,
-                        {.costs = model.costs(), .positions = longest_part(owners, contexts)});
+                        {.costs = model.costs()}, longest_part(owners, contexts));
 }
 
 }  // namespace

@@ -44,7 +44,6 @@ __device__ __forceinline__ T* opaque(T* pointer) {
 
 // The rest is for shared memory at block scope, where atomic_ref would use a generic address.
 
-/// The two words are one access.
 /// Of bytes that were written before the block's first barrier, and never since.
 __device__ __forceinline__ uint4 load_constant_shared(uint32_t address) {
   uint4 words;
@@ -54,6 +53,7 @@ __device__ __forceinline__ uint4 load_constant_shared(uint32_t address) {
   return words;
 }
 
+/// The two words are one access.
 __device__ __forceinline__ uint2 load_acquire_shared(const uint2& from) {
   uint64_t words = 0;
   asm volatile("ld.acquire.cta.shared.u64 %0, [%1];" : "=l"(words) : "r"(shared_address(&from)) : "memory");

@@ -153,3 +153,9 @@ def test_ablation_has_figures_for_each_mechanism(model, device):
     for name in expected + ([] if device == "cpu" else ["memory core"]):
         assert any(name in experiment for experiment in settings), name
     assert all(len(compared) >= 2 for compared in settings.values())
+
+
+def test_calibrate_tries_its_output_before_it_measures(tmp_path):
+    assert "cannot write" in refusal(
+        "calibrate", "--device", "cpu", "-o", tmp_path / "absent" / "cpu.machine"
+    )

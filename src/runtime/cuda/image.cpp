@@ -52,7 +52,7 @@ uint32_t scout_tile_ns(const Card& card, const Program& program) {
   int kilohertz = 0;
   check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, card.ordinal()),
         "to read the clock rate");
-  const double peak_bytes_per_ns = 2e-6 * kilohertz * card.properties().memoryBusWidth / 8;
+  const double peak_bytes_per_ns = std::max(2e-6 * kilohertz * card.properties().memoryBusWidth / 8, 1.0);
   return static_cast<uint32_t>(static_cast<double>(program.cores.size() * kTileBytes) /
                                (kShareOfPeak * peak_bytes_per_ns));
 }

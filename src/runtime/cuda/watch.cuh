@@ -80,7 +80,9 @@ class Watch {
 
   /// Of all the reasons for which units leave, the first to get here is the launch's. A copy at every wait
   /// would crowd the instruction cache. A call that can return would cost spills.
-  [[noreturn]] __device__ __noinline__ static void report_and_exit(const Launch& launch, uint32_t unit, UnitRecord record, Ending ending, Farewell farewell) {
+  [[noreturn]] __device__ __noinline__ static void report_and_exit(const Launch& launch, uint32_t unit,
+                                                                   UnitRecord record, Ending ending,
+                                                                   Farewell farewell) {
     ptx::as_one([&] {
       launch.records[blockIdx.x * kUnitsPerCore + unit] = record;
       if (atomicCAS(&launch.status->ending, 0, static_cast<uint32_t>(ending)) == 0)
