@@ -36,9 +36,15 @@ class DelayingDevice final : public Device {
       CoreProgram& core = delayed.cores[below(1 + below(delayed.cores.size()))];  // the first are the busiest
       std::vector<Uop>& section = below(2) == 0 ? core.memory : core.compute[0];
       const auto turns = static_cast<int32_t>(1 + below(1 + below(320)));
-      // Not inside an earlier one, which has the same register.
+      // Not inside an earlier one, which has the same register, nor inside a loop over tiles, which the
+      // checker can follow only as long as it holds nothing else.
       auto at = section.begin() + below(section.size() + 1);
-      if (at != section.end() && at->opcode == Opcode::kEnd && at->control.dst == kCounter) ++at;
+      const auto is_closed = [](const Uop& uop) {
+        return uop.opcode == Opcode::kLoop && (uop.control.dst == kCounter || uop.control.reg != 0);
+      };
+      for (auto loop = section.begin(); loop < at; ++loop) {
+        if (is_closed(*loop) && at <= loop + loop->control.jump) at = loop;
+      }
       section.insert(at, {Uop(Opcode::kLoop, ControlFields{.immediate = turns, .dst = kCounter}),
                           Uop(Opcode::kEnd, ControlFields{})});
       link_loops(section);
