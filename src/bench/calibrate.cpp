@@ -153,17 +153,19 @@ std::vector<Probe> probes_for(const Machine& machine, const Costs& guess) {
 Costs fit_to_steps(Costs costs, const std::vector<Probe>& probes) {
   const std::vector<Knob> knobs = all_knobs();
   double least = misfit(costs, probes);
-  for (const double stride : {1.1, 1.1, 1.1, 1.04, 1.04, 1.04, 1.01, 1.01}) {
-    for (const auto& turn : knobs) {
-      for (const double factor : {stride, 1 / stride}) {
-        for (bool better = true; better;) {
-          Costs tried = costs;
-          turn(tried, factor);
-          const double error = misfit(tried, probes);
-          better = error < 0.998 * least && tried.cache_rate >= tried.memory_rate;
-          if (better) std::tie(costs, least) = std::pair{tried, error};
-        }
-      }
+  const auto improves = [&](const Knob& turn, double factor) {
+    Costs tried = costs;
+    turn(tried, factor);
+    const double error = misfit(tried, probes);
+    const bool better = error < 0.998 * least && tried.cache_rate >= tried.memory_rate;
+    if (better) std::tie(costs, least) = std::pair{tried, error};
+    return better;
+  };
+  // A stride at a time for each knob, so that none takes up an error that is another's.
+  for (const double stride : {1.1, 1.04, 1.01}) {
+    for (uint32_t round = 0, moved = 1; round < 12 && moved != 0; ++round) {
+      moved = 0;
+      for (const Knob& turn : knobs) moved += improves(turn, stride) || improves(turn, 1 / stride) ? 1 : 0;
     }
   }
   return rounded(costs);
