@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "compiler/options.h"
 #include "compiler/slots.h"
 
 namespace headrace::compiler {

@@ -61,6 +61,18 @@ void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
   }
 }
 
+/// A unit takes about as long to begin a run as to request two tiles. So if a task has many runs that are not
+/// much longer, two flows take each kind in turn.
+bool has_short_runs(const Task& task) {
+  uint32_t runs = 0, tiles = 0;
+  for (const MemoryUop& load : task.body) {
+    if (load.uop.opcode != Opcode::kLoadTiles) continue;
+    runs += 1;
+    tiles += TileWalk(load.uop.memory, load.tile).count();
+  }
+  return runs >= 4 && tiles < 2 * runs;
+}
+
 class Joiner {
  public:
   Joiner(const std::vector<Task>& tasks, const Program& program, const CompileOptions& options)
@@ -150,16 +162,6 @@ class Joiner {
 };
 
 }  // namespace
-
-bool has_short_runs(const Task& task) {
-  uint32_t runs = 0, tiles = 0;
-  for (const MemoryUop& load : task.body) {
-    if (load.uop.opcode != Opcode::kLoadTiles) continue;
-    runs += 1;
-    tiles += TileWalk(load.uop.memory, load.tile).count();
-  }
-  return runs >= 4 && tiles < 2 * runs;
-}
 
 std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
                                    const CompileOptions& options) {

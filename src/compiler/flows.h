@@ -12,10 +12,6 @@ struct TaskCode {
   std::vector<Uop> memory, compute;
 };
 
-/// A unit takes about as long to begin a run as to request two tiles. So if a task has many runs that are not
-/// much longer, two flows take each kind in turn.
-bool has_short_runs(const Task& task);
-
 /// Joins each bound task's memory and compute µops through the queues, and gives its chains their flows. A
 /// *chain* is the loads that wait for the same thing. Tiles that wait for nothing are one chain through the
 /// whole step, so weights keep streaming while a task waits. Two streams share no other flow.

@@ -108,36 +108,11 @@ TEST_P(Handlers, RmsNormMatches) {
 
 TEST_P(Handlers, RopeMatchesInPlaceAndFarIntoTheContext) {
   constexpr int32_t kPositions[] = {0, 5, 1'000'003};
-  for (const uint32_t head : {16, 48, 128}) {
-    const uint32_t half = head / 2, cols = 3 * head;
-    const Values x = random(3, cols), frequencies = random(1, half, 1);
-    LoneContext context;
-    const Place out = context.put(kF32, x), positions = context.place(kI32, 3, 1);
-    for (uint32_t row = 0; row < 3; ++row) *context.at(positions).row<int32_t>(row) = kPositions[row];
-    rope({.out = out,
-          .a = out,
-          .b = positions,
-          .c = context.put(kF32, frequencies),
-          .rows = 3,
-          .cols = cols,
-          .depth = head},
-         context);
-    for (uint32_t row = 0; row < 3; ++row) {
-      for (uint32_t col = 0; col < cols; ++col) {
-        const double angle = static_cast<float>(kPositions[row]) * frequencies(0, col % half);
-        const double partner = col % head < half ? -x(row, col + half) : x(row, col - half);
-        const double exact = x(row, col) * std::cos(angle) + partner * std::sin(angle);
-        ASSERT_NEAR(context.get(out, row, col), exact, tolerance(kF32, exact, 2));
-      }
-    }
-  }
-}
-
-TEST_P(Handlers, RopeOfAdjacentPairsMatchesFromAnyPhase) {
-  constexpr int32_t kPositions[] = {1, 5, 1'000'003};
-  // Runs inside a head, up to its end, and across several.
-  for (const auto& [head, phase, cols] :
-       {std::array{16U, 0U, 8U}, {16, 8, 40}, {48, 40, 16}, {64, 24, 40}, {128, 0, 256}, {128, 120, 280}}) {
+  // Whole heads in halves; then adjacent pairs inside a head, up to its end, and across several.
+  const std::vector<std::array<uint32_t, 4>> cases{{0, 16, 0, 48},  {0, 48, 0, 144},  {0, 128, 0, 384},
+                                                   {1, 16, 0, 8},   {1, 16, 8, 40},   {1, 48, 40, 16},
+                                                   {1, 64, 24, 40}, {1, 128, 0, 256}, {1, 128, 120, 280}};
+  for (const auto& [adjacent, head, phase, cols] : cases) {
     const Values x = random(3, cols), frequencies = random(1, head / 2, 1);
     const DType dtype = head == 64 ? kBf16 : kF32;
     LoneContext context;
@@ -151,12 +126,14 @@ TEST_P(Handlers, RopeOfAdjacentPairsMatchesFromAnyPhase) {
           .cols = cols,
           .depth = head,
           .block = phase,
-          .streamed = 1},
+          .streamed = static_cast<uint8_t>(adjacent)},
          context);
     for (uint32_t row = 0; row < 3; ++row) {
       for (uint32_t col = 0; col < cols; ++col) {
-        const double angle = static_cast<float>(kPositions[row]) * frequencies(0, (phase + col) % head / 2);
-        const double partner = col % 2 == 0 ? -x(row, col + 1) : x(row, col - 1);
+        const uint32_t pair = adjacent != 0 ? (phase + col) % head / 2 : col % (head / 2);
+        const uint32_t apart = adjacent != 0 ? 1 : head / 2;
+        const double angle = static_cast<float>(kPositions[row]) * frequencies(0, pair);
+        const double partner = col / apart % 2 == 0 ? -x(row, col + apart) : x(row, col - apart);
         const double exact = x(row, col) * std::cos(angle) + partner * std::sin(angle);
         ASSERT_NEAR(context.get(out, row, col), exact, tolerance(dtype, exact, 2))
             << "head " << head << ", phase " << phase << ", column " << col;

@@ -124,25 +124,16 @@ TEST_P(LoneHandlers, Elementwise) {
 }
 
 TEST_P(LoneHandlers, RmsNormByOneTeamAndByMany) {
-  for (const auto& [rows, cols, group] : {std::array{1U, 2050U, 2050U}, {3, 576, 576}, {5, 384, 128}}) {
+  // Whole granules of bf16 have a path of their own.
+  for (const auto& [type, rows, cols, group] : {std::tuple{kBf16, 1U, 2050U, 2050U},
+                                                {kF32, 3, 576, 576},
+                                                {kF32, 5, 384, 128},
+                                                {kBf16, 1, 4104, 4104},
+                                                {kBf16, 1, 8, 8},
+                                                {kBf16, 3, 576, 576},
+                                                {kBf16, 5, 384, 128}}) {
     LoneContext context;
-    const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
-                               .a = context.put(kBf16, random(rows, cols)),
-                               .b = context.put(kBf16, random(1, group)),
-                               .scratch = context.scratch(kRmsNormScratchBytes),
-                               .rows = rows,
-                               .cols = cols,
-                               .depth = group,
-                               .scalar = 0.25F};
-    expect_agreement({Opcode::kRmsNorm, fields}, context, 0, [&] { cpu::rms_norm(fields, context); });
-  }
-}
-
-TEST_P(LoneHandlers, RmsNormAllInBf16) {
-  for (const auto& [rows, cols, group] :
-       {std::array{1U, 4104U, 4104U}, {1, 8, 8}, {3, 576, 576}, {5, 384, 128}}) {
-    LoneContext context;
-    const ComputeFields fields{.out = context.place(kBf16, rows, cols),
+    const ComputeFields fields{.out = context.place(type, rows, cols),
                                .a = context.put(kBf16, random(rows, cols)),
                                .b = context.put(kBf16, random(1, group)),
                                .scratch = context.scratch(kRmsNormScratchBytes),
