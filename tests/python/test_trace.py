@@ -54,10 +54,11 @@ def test_slices_do_not_overlap_and_each_arrow_joins_two(traced):
             names = [name for begin, end, name in slices[track] if begin <= time <= end]
             arrows[event["id"]][event["ph"]] = time, names[-1]
     assert all(ends["s"][0] <= ends["f"][0] for ends in arrows.values())
-    joined = {(ends["s"][1], ends["f"][1]) for ends in arrows.values()}
+    # The device's costs decide between a handoff and a counter.
+    joined = {tuple(ends[end][1].replace(".handoff", "") for end in "sf") for ends in arrows.values()}
     assert ("load.tiles up_weight", "matvec up_weight") in joined
-    assert ("swiglu", "store.handoff hidden") in joined
-    assert ("store.handoff hidden", "load.handoff hidden") in joined
+    assert ("swiglu", "store hidden") in joined
+    assert ("store hidden", "load hidden") in joined
 
 
 def test_the_critical_path_is_the_whole_step(traced):
