@@ -39,6 +39,7 @@ struct Change {
 
   std::string text() const {
     std::vector<std::string> names;
+    names.reserve(families.size());
     for (const Family& family : families) names.push_back(family.first);
     const std::string subject = fmt::format("{}", fmt::join(names, ", "));
     switch (path) {

@@ -136,7 +136,7 @@ void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
   for (uint32_t plane = 0; plane < layout.planes; ++plane) {
     const Entry& entry = entries_.at(weight.stored_names[plane]);
     const size_t row_bytes = layout.cols * bytes_of(entry.tensor.type);
-    const size_t piece_rows =
+    const auto piece_rows =
         round_up<size_t>(ceil_div(kPieceBytes, row_bytes), std::max(weight.paired_head, 1U));
     for (size_t row = 0; row < layout.rows; row += piece_rows) {
       poll_();

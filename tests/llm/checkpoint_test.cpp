@@ -26,10 +26,11 @@ auto opening(const TempFolder& folder) {
 }
 
 /// A stored tensor in the device's order, in which the halves of each head of queries or keys alternate.
-std::vector<float> reordered(const std::string& name, const TestTensors& tensors, size_t head) {
+std::vector<float> reordered(const std::string& name, const TestTensors& tensors, uint32_t head) {
   const std::vector<float>& stored = tensors.at(name).values;
   if (name.find(".q_") == std::string::npos && name.find(".k_") == std::string::npos) return stored;
-  const size_t width = stored.size() / tensors.at(name).shape[0], half = head / 2 * width;
+  const auto width = static_cast<ptrdiff_t>(stored.size() / tensors.at(name).shape[0]),
+             half = head / 2 * width;
   std::vector<float> values;
   for (auto start = stored.begin(); start != stored.end(); start += 2 * half) {
     for (auto low = start; low != start + half; low += width) {

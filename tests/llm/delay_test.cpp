@@ -69,6 +69,7 @@ std::pair<std::vector<int32_t>, std::vector<float>> decode_round(Model& model, u
   Decode decode(model, batch, SplitRule{.parts = parts});
   std::deque<Sequence> sequences;
   std::vector<Decode::Row> rows;
+  rows.reserve(batch);
   for (int32_t i = 0; i < static_cast<int32_t>(batch); ++i)
     rows.push_back({&sequences.emplace_back(model.pages()), i, ops::sample_settings(1, i % 2 * 50, 1, i)});
 
@@ -103,7 +104,7 @@ TEST_P(Delays, LeaveTheAccuracyGateMet) {
 TEST_P(Delays, ChangeNoBit) {
   const char* asked = std::getenv("HEADRACE_DELAYED_STEPS");  // NOLINT(concurrency-mt-unsafe): none is set
   const uint32_t steps = on_gpu() ? 1000 : 80;
-  const uint32_t rounds = ceil_div<uint32_t>(asked != nullptr ? std::stoul(asked) : 1, 4 * steps);
+  const auto rounds = ceil_div<uint32_t>(asked != nullptr ? std::stoul(asked) : 1, 4 * steps);
   // On a GPU, wide enough for every core to have work and for the tiles to outnumber the slots.
   const TempFolder folder;
   folder.write("config.json", fmt::format(R"({{"model_type": "llama", "num_hidden_layers": 3, "head_dim": 64,

@@ -71,7 +71,7 @@ class OwnLogits {
 template <class Context>
 __device__ __forceinline__ Candidate best_of_all(Context& context, Candidate best, Candidate* room) {
 #pragma unroll 1
-  for (uint32_t bit = 1; bit < kWarpSize; bit *= 2)
+  for (int bit = 1; bit < static_cast<int>(kWarpSize); bit *= 2)
     best.take({__shfl_xor_sync(kAllLanes, best.score, bit), __shfl_xor_sync(kAllLanes, best.token, bit)});
   context.sync();
   if (context.lane() == 0) room[context.warp()] = best;
