@@ -55,7 +55,9 @@ void measure_all(Config config, const Options& options) {
     const Capacity capacity = capacity_for(config, kContext, {.sequences = batch});
     measure(fmt::format("decode, batch {}", batch), decode_graph(config, capacity, batch), options);
   }
-  measure("prefill", prefill_graph(config, capacity_for(config, kContext, {})), options);
+  for (const uint32_t rows : {16, 128, 2048})
+    measure(fmt::format("prefill, {} rows", rows),
+            prefill_graph(config, capacity_for(config, kContext, {}), rows), options);
 }
 
 }  // namespace

@@ -1,11 +1,16 @@
 #include "bench/blocks.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "check/check.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
 #include "ops/attention/op.h"
+#include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
+#include "ops/matmul/op.h"
 #include "ops/matvec/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
@@ -13,6 +18,13 @@
 namespace headrace::bench {
 
 using enum DType;
+
+namespace {
+
+constexpr uint32_t kMostGemmSide = 1 << 18, kMostTokens = 1 << 16;
+constexpr uint32_t kHeads = 32, kKvHeads = 8, kHead = 128;
+
+}  // namespace
 
 Workload qkv_and_rope(const llm::Config& config) {
   Graph g;
@@ -77,6 +89,41 @@ Workload one_product(const llm::Config& config) {
   const Value table = g.input("embedding", {.rows = config.vocab, .cols = config.hidden});
   g.output("y", ops::matvec(g, g.input("x", {.cols = config.hidden}), table, kF32));
   return {std::move(g)};
+}
+
+std::string Gemm::shape() const { return fmt::format("gemm-{}x{}x{}-{}", m, n, k, name_of(dtype)); }
+
+Workload gemm(const Gemm& sizes) {
+  constexpr uint64_t kBeyondCaches = 128 << 20, kMostCopies = 64;
+  const auto [m, n, k, dtype] = sizes;
+  require(std::min({m, n, k}) >= 1 && std::max({m, n, k}) <= kMostGemmSide,
+          "the sizes of a product are from 1 to {}", kMostGemmSide);
+  Layout weights{.dtype = dtype, .rows = n, .cols = k};
+  weights.copies = std::bit_ceil(std::min(ceil_div(kBeyondCaches, weights.bytes()), kMostCopies));
+  Graph g;
+  const Value x = g.input("x", {.dtype = dtype, .rows = m, .cols = k}), w = g.input("w", weights);
+  g.output("c", g.named("c", ops::matmul(g, x, w, dtype)));
+  return {std::move(g), {}};
+}
+
+Workload causal_attention(uint32_t tokens, uint32_t cached) {
+  require(tokens >= 1 && tokens <= kMostTokens && cached <= kMostTokens,
+          "attention is timed for up to {} tokens", kMostTokens);
+  const uint32_t page_rows = attention_tile(kHead).rows, pages = ceil_div(cached + tokens, page_rows);
+  Graph g;
+  const Value q = g.input("q", {.rows = tokens, .cols = kHeads * kHead});
+  const Value k = g.input("k", {.rows = tokens, .cols = kKvHeads * kHead});
+  const Value v = g.input("v", {.rows = tokens, .cols = kKvHeads * kHead});
+  const ops::KvCache cache{g.input("cache", {.rows = pages * page_rows, .cols = 2 * kKvHeads * kHead}),
+                           g.input("pages", {.dtype = kI32, .cols = pages}),
+                           g.input("positions", {.dtype = kI32, .rows = tokens}),
+                           g.input("slots", {.dtype = kI32, .rows = tokens})};
+  g.output("attended", g.named("attended", ops::attention_rows(g, q, k, v, cache, kHead, 0)));
+  return {std::move(g), sequence_tables(cached, tokens, page_rows), 1};
+}
+
+double attention_flops(uint32_t tokens, uint32_t cached) {
+  return 4.0 * kHeads * kHead * tokens * (cached + tokens / 2.0);
 }
 
 Chatter make_chatter(uint32_t cores) {

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <functional>
 
 #include "bench/blocks.h"
 #include "bench/trace_costs.h"
 #include "compiler/compile.h"
+#include "isa/footprint.h"
 #include "llm/capacity.h"
 #include "llm/split.h"
 #include "llm/target.h"
@@ -122,6 +124,22 @@ Costs rounded(Costs costs) {
   return costs;
 }
 
+/// No decode step has their µops, so these come from traces of chunks of prompts, in tasks of both widths.
+void fit_tensor_cores(Stopwatch& stopwatch, Costs& costs) {
+  const Machine machine = stopwatch.device().machine();
+  const uint32_t rows = std::clamp(std::bit_ceil(machine.cores) * 4, 256U, 1024U);
+  TraceCosts traced;
+  for (const uint32_t cols : {kPanelRows, 2 * kPanelRows}) {
+    const Workload work = prefill_step(made_up_models()[machine.cores < 32 ? 2 : 4], rows, 2);
+    CompileOptions options{.costs = costs, .refine = false};
+    for (const char* name : {"o_product", "down_product"}) options.pinned[name].wish.cols = cols;
+    traced.add(*stopwatch.trace(work, compile(work.graph, machine, options)));
+  }
+  Costs all;
+  traced.fit(all);
+  for (const Opcode opcode : {Opcode::kMatmul, Opcode::kAttentionRows}) costs.of(opcode) = all.of(opcode);
+}
+
 }  // namespace
 
 std::vector<Probe> probes_for(const Machine& machine, const Costs& guess) {
@@ -186,6 +204,8 @@ Calibration calibrate(Stopwatch& stopwatch) {
   // No probe has these, and their handler is that of `add`.
   costs.of(Opcode::kCopy) = costs.of(Opcode::kMul) = costs.of(Opcode::kAdd);
   costs = fit_to_steps(costs, probes);
+  fit_tensor_cores(stopwatch, costs);
+  costs = rounded(costs);
 
   std::string table;
   double worst = 0;

@@ -27,8 +27,9 @@ const Bindings& Stopwatch::bind(const Workload& work) {
         buffer->write(layout.first_row(copy, 0), std::as_bytes(std::span(table)));
     } else if (is_new) {
       // A row is near one, as a norm's weight is, and a product with a matrix keeps its input's scale.
-      buffer->fill_random(std::hash<std::string>()(tensor.name), layout.rows == 1 ? 1 : 0,
-                          1 / std::sqrt(static_cast<float>(layout.cols)));
+      buffer->fill_random(
+          std::hash<std::string>()(tensor.name), layout.rows == 1 ? 1 : 0,
+          work.deviation != 0 ? work.deviation : 1 / std::sqrt(static_cast<float>(layout.cols)));
     }
   }
   return buffers_;
@@ -41,15 +42,14 @@ void Stopwatch::run(Executable& executable, uint32_t steps) {
   } while (!executable.wait(executable.launched(), std::chrono::milliseconds(20)));
 }
 
-double Stopwatch::time(Executable& executable) {
-  constexpr double kLaunchNs = 40e6;
+double Stopwatch::time(Executable& executable, double launch_ns) {
   const auto launch = [&](uint32_t steps) {
     const auto start = std::chrono::steady_clock::now();
     run(executable, steps);
     return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count() / steps;
   };
   launch(1);
-  const auto steps = static_cast<uint32_t>(std::ceil(kLaunchNs / launch(4)));
+  const auto steps = static_cast<uint32_t>(std::ceil(launch_ns / launch(4)));
   std::array<double, 5> times{};
   for (double& time : times) time = launch(steps);
   std::ranges::sort(times);

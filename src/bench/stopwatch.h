@@ -22,8 +22,8 @@ class Stopwatch {
   /// The workload's inputs and outputs, as they are before a first step.
   const Bindings& bind(const Workload& work);
 
-  /// Nanoseconds a step by the host's clock: the median of a few launches of some 40 ms each.
-  double time(Executable& executable);
+  /// Nanoseconds a step by the host's clock: the median of a few launches of about `launch_ns` each.
+  double time(Executable& executable, double launch_ns = 40e6);
   double time(const Workload& work, const Program& program);
 
   /// A step in the middle of a launch.

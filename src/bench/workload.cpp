@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 
 #include "llm/architecture.h"
 #include "llm/split.h"
@@ -37,6 +38,27 @@ Workload decode_step(const llm::Config& config, std::span<const uint32_t> length
   }
   if (!owners.empty()) llm::append_spans(owners, lengths, page_rows, tables[kSpans]);
   work.graph = llm::decode_graph(config, {.context = context, .pages = pages}, batch, owners.size());
+  return work;
+}
+
+Tables sequence_tables(uint32_t start, uint32_t rows, uint32_t page_rows) {
+  const auto counting = [](uint32_t first, uint32_t count) {
+    std::vector<int32_t> numbers(count);
+    std::iota(numbers.begin(), numbers.end(), first);
+    return numbers;
+  };
+  return {{llm::tensors::kPages, counting(0, ceil_div(start + rows, page_rows))},
+          {llm::tensors::kPositions, counting(start, rows)},
+          {llm::tensors::kSlots, counting(start, rows)}};
+}
+
+Workload prefill_step(llm::Config config, uint32_t rows, uint32_t layers) {
+  config.layers = std::min(config.layers, layers);
+  const uint32_t page_rows = llm::page_rows(config);
+  Workload work{llm::prefill_graph(config, {.context = rows, .pages = ceil_div(rows, page_rows)}, rows),
+                sequence_tables(0, rows, page_rows)};
+  for (uint32_t row = 0; row < rows; ++row)
+    work.tables[llm::tensors::kTokens].push_back(static_cast<int32_t>(mix(row) % config.vocab));
   return work;
 }
 

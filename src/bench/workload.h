@@ -12,14 +12,23 @@
 
 namespace headrace::bench {
 
+using Tables = std::map<std::string, std::vector<int32_t>>;  // one copy of each
+
 /// Every step has the same tables. Those that are not listed are zero, and all other inputs are random.
 struct Workload {
   Graph graph;
-  std::map<std::string, std::vector<int32_t>> tables;  // one copy of each
+  Tables tables;
+  float deviation = 0;  // of the random inputs; 0: such that a product keeps its input's scale
 };
 
 /// A greedy decode step of sequences with these lengths. `owners` are as llm::share_parts gives them.
 Workload decode_step(const llm::Config& config, std::span<const uint32_t> lengths,
                      std::span<const int32_t> owners = {});
+
+/// The pages, positions and slots of `rows` tokens from position `start` on, in pages that lie in order.
+Tables sequence_tables(uint32_t start, uint32_t rows, uint32_t page_rows);
+
+/// The first chunk of a prompt, through at most `layers` of the model's.
+Workload prefill_step(llm::Config config, uint32_t rows, uint32_t layers);
 
 }  // namespace headrace::bench

@@ -5,10 +5,6 @@
 namespace headrace::check {
 namespace {
 
-DType type_written_by(const Event& event) {
-  return (event.uop->is_memory() ? event.memory().place : event.uop->compute.out).dtype();
-}
-
 /// The ordering that would put `later` after `earlier`.
 const char* remedy(const Event& earlier, const Event& later) {
   if (&earlier == &later)
@@ -29,7 +25,7 @@ size_t Arena::cut(uint32_t offset) {
   if (span->begin == offset) return index;
   Span rest = *span;
   if (span->writer != nullptr) {
-    rest.piece = span->piece.moved(0, (offset - span->begin) / bytes_of(type_written_by(*span->writer)));
+    rest.piece = span->piece.moved(0, (offset - span->begin) / bytes_of(result_type(*span->writer->uop)));
   }
   span->end = rest.begin = offset;
   spans_.insert(span + 1, rest);
@@ -62,7 +58,7 @@ Piece Arena::read(const Event& event, const Clock& clock, const Operand& operand
         if (span.writer != nullptr) fault.parts.emplace_back(span.writer, "left it undefined");
         step_.note(std::move(fault));
       }
-      const bool is_typed = span.writer != nullptr && type_written_by(*span.writer) == place.dtype();
+      const bool is_typed = span.writer != nullptr && result_type(*span.writer->uop) == place.dtype();
       const Piece piece = is_typed ? span.piece : Piece{};
       if (row == 0 && span.begin == begin) whole = piece;
       if (piece != whole.moved(row, (span.begin - begin) / element)) whole = {};

@@ -51,6 +51,12 @@ void pair_tokens(Step& step, CoreEvents& core, uint32_t number) {
       step.refuse(
           fault_at(event, Rule::kBalance, "`recv` takes a token that no compute µop of the step sends"));
     }
+    if (event.entries != 0 && event.filler != senders.front()) {
+      step.refuse(
+          {Rule::kBalance,
+           "a store.tiles must take the token of the µop that fills its panels",
+           {{&event, "stores them"}, {event.filler, "fills them"}, {senders.front(), "sends the token"}}});
+    }
     stream.vouched.back() = senders.front()->time;
     senders.pop_front();
   }

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "check/balance.h"
+#include "check/cluster.h"
 #include "check/schedule.h"
 #include "check/unroll.h"
 
@@ -26,6 +27,7 @@ std::optional<Finding> check_program(const Program& program) {
     try {
       unroll(step);
       balance_queues(step);
+      match_clusters(step);
       balance_publications(step, publications);
       run_schedule(step);
     } catch (const Refused&) {

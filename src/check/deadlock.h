@@ -32,12 +32,14 @@ struct Wait {
     kCounter,
     kHandoff,
     kToken,
-    kLoad
+    kLoad,
+    kTwin
   };
 
   For what = For::kWork;
   const Event* at = nullptr;
-  uint32_t unit = kControl;     // of the same core, that it waits for; a counter or a handoff has none
+  uint32_t unit = kControl;     // of the same core, that it waits for; a counter or a handoff has none, and a
+                                // twin is in another
   const Event* load = nullptr;  // that a compute µop is to take
 };
 

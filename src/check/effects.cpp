@@ -68,6 +68,7 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery
 
   const Piece result = values_.compute(event, inputs);
   event.node = result.node;
+  if (gives_tiles(event.uop->opcode)) given_[&event] = result;
   for (const Operand& operand : operands) {
     if (operand.access == Access::kRead) continue;
     arena.write(event, clock, operand, operand.access == Access::kWrite ? result : Piece{});
@@ -77,7 +78,8 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery
 
 void Effects::store(Event& event, const Clock& before_token, const Clock& clock) {
   const Piece index = event.memory().index != kNone ? planes_.read_index(event, before_token) : Piece{};
-  const Piece piece = arenas_[event.core].read(event, clock, place_of(event));
+  const Piece piece = event.filler != nullptr ? given_.extract(event.filler).mapped()
+                                              : arenas_[event.core].read(event, clock, place_of(event));
   event.node = piece.node;
   planes_.write(event, clock, piece);
   values_.store(event, piece, index);

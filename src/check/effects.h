@@ -1,6 +1,7 @@
 // What each kind of event does to memory, given what its unit knows to have happened.
 #pragma once
 
+#include <map>
 #include <span>
 #include <vector>
 
@@ -39,6 +40,7 @@ class Effects {
   Values values_;
   Planes planes_;
   std::vector<Arena> arenas_;
+  std::map<const Event*, Piece> given_;  // as tiles that are not yet stored, by the compute µop
 };
 
 }  // namespace headrace::check

@@ -53,6 +53,32 @@ void matvec(Fit& f) {
   for (const uint32_t input : {0, 1}) f.field("k", f.uop.depth, k == 0 ? f.shape(input).cols : k);
 }
 
+void matmul(Fit& f) {
+  const ProductFields uop = ProductFields::of(f.uop);
+  matvec(f);
+  f.field("gated", uint32_t{uop.gated}, f.whole("gated"));
+  if (uop.gated != 0) {
+    f.needs(2, f.col, f.whole("from"));
+    f.expect(f.shape(2) == f.shape(1), "the node's two weights differ in shape");
+  }
+  if (uop.adds != 0) f.needs(2, f.row, f.col);
+}
+
+void matmul_tiles(Taker& t) {
+  const ProductFields uop = ProductFields::of(t.uop);
+  std::vector<Taker::Run> runs{{0, {0, uop.rows, 0, uop.depth}},
+                               {1, {0, std::min(uop.cols, kPanelRows), 0, uop.depth}}};
+  if (uop.cols > kPanelRows) runs.push_back({1, {kPanelRows, uop.cols, 0, uop.depth}});
+  if (uop.gated != 0) runs.push_back({2, {0, uop.cols, 0, uop.depth}});
+  t.expect(uop.operands, panel(uop.operands));
+  t.runs(runs);
+  t.holds(runs.size() * (1 + uop.hold));
+  t.reads_behind(uop.async, uop.hold);
+  t.expect(uop.addend, panel(uop.addend));
+  if (uop.adds != 0) t.runs({{2, {0, uop.rows, 0, uop.cols}}});
+  t.gives(uop.result, uop.rows, uop.cols);
+}
+
 void matvec_tiles(Taker& t) {
   const TileShape tile = matvec_tile(t.uop.depth);
   t.expect(DType::kBf16, tile);
@@ -68,19 +94,19 @@ void matvec_tiles(Taker& t) {
 enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions };
 
 /// Returns the column of k and v for the µop's query heads.
-uint32_t attention_heads(Fit& f) {
+uint32_t attention_heads(Fit& f, uint32_t cols) {
   const uint32_t head = f.uop.depth;
   f.field("head", head, f.whole("head"));
   f.field("scale", f.uop.scalar, 1 / std::sqrt(static_cast<float>(head)));
   f.starts_on(head);
   const uint32_t group_cols = std::max(f.shape(kQ).cols / f.shape(kK).cols, 1U) * head;
-  f.expect(f.col % group_cols + f.uop.cols <= group_cols, "its query heads do not share a KV head");
+  f.expect(f.col % group_cols + cols <= group_cols, "its query heads do not share a KV head");
   return f.col / group_cols * head;
 }
 
 void attention(Fit& f) {
   const uint32_t span = std::max(f.whole("span"), 1U), window = f.whole("window");
-  const uint32_t kv_col = attention_heads(f);
+  const uint32_t kv_col = attention_heads(f, f.uop.cols);
   f.needs(kQ, f.row, f.col);
 
   // The rows of a span up to this one are fresh, and the positions before those are cached.
@@ -99,7 +125,8 @@ void attention(Fit& f) {
 
 void attention_part(Fit& f) {
   constexpr uint32_t kSpans = kPages + 1, kOwners = kPages + 2;
-  const uint32_t kv_col = attention_heads(f), queries = f.shape(kQ).rows, part = f.has(kPages).row;
+  const uint32_t kv_col = attention_heads(f, f.uop.cols), queries = f.shape(kQ).rows,
+                 part = f.has(kPages).row;
   f.field("rows", f.uop.rows, queries);
   f.needs(kQ, 0, f.col);
   f.needs(kK, 0, kv_col);
@@ -133,6 +160,36 @@ void attention_tiles(Taker& t) {
   t.pages(kCache, t.first, t.last);
 }
 
+void attention_rows(Fit& f) {
+  const uint32_t kv_col = attention_heads(f, f.uop.depth), window = f.whole("window");
+  f.field("window", f.uop.cols, window);
+  f.field("row", f.uop.block, f.row);
+  f.needs(kQ, f.row, f.col);
+  f.needs(kK, first_fresh_key(f.row, window), kv_col);
+  f.needs(kV, first_fresh_key(f.row, window), kv_col);
+  f.needs(kCache, 0, 2 * kv_col);
+  f.needs(kPages, 0, 0);
+
+  const Term start = f.element(kPositions, 0, 0);
+  const Range starts = f.tables.range_of(start);
+  f.field("first", f.first, window == 0 ? Term{} : start.plus(int64_t{f.row} + 1 - window));
+  f.field("last", f.last, start);
+  f.expect(starts.least >= 0 && starts.most + f.row + f.uop.rows <= INT32_MAX,
+           "no precondition keeps the positions from being negative or wrapping");
+}
+
+void attention_rows_tiles(Taker& t) {
+  const uint32_t head = t.uop.depth;
+  const Rect fresh{0, t.uop.block + t.uop.rows - first_fresh_key(t.uop.block, t.uop.cols), 0, head};
+  t.expect(DType::kBf16, panel(DType::kBf16));
+  t.runs({{kQ, {0, t.uop.rows, 0, head}}});
+  attention_tiles(t);
+  t.expect(DType::kBf16, key_block(head));
+  t.runs({{kK, fresh}, {kV, fresh}});
+  t.holds(4);  // two blocks
+  t.gives(DType::kBf16, t.uop.rows, head);
+}
+
 void sample(Fit& f) {
   for (const uint32_t input : {0, 1, 2}) f.needs(input, f.row, 0);
   f.field("cols", f.uop.cols, f.shape(0).cols);
@@ -162,6 +219,8 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {Opcode::kAttentionPart, attention_part, attention_tiles},
     {Opcode::kMerge, merge},
     {Opcode::kSample, sample, sample_tiles},
+    {Opcode::kMatmul, matmul, matmul_tiles},
+    {Opcode::kAttentionRows, attention_rows, attention_rows_tiles},
 });
 
 constexpr bool is_covered(const OpcodeInfo& info) {

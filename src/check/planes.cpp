@@ -60,6 +60,7 @@ bool Planes::may_meet(const Use& write, const Use& other) const {
 }
 
 Piece Planes::read(const Event& load, const Clock& clock) {
+  if (step_.tensor_of(load).layout.overlaid) overlays_[load.memory().tensor].access(step_, load, clock);
   return read(load.memory().tensor, load.plane, use_of(load), clock);
 }
 
@@ -114,6 +115,7 @@ void Planes::expect_over_by_closing(const Event& event, uint16_t tensor) {
 void Planes::write(const Event& store, const Clock& clock, const Piece& piece) {
   const MemoryFields& fields = store.memory();
   const Role role = step_.tensor_of(store).role;
+  if (step_.tensor_of(store).layout.overlaid) overlays_[fields.tensor].access(step_, store, clock);
   Use use = use_of(store);
   use.piece = piece.repeats ? Piece{} : piece;
   if (use.is_indexed && fields.rows > 1 && !step_.tables.is_distinct(fields.index)) {

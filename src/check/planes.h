@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "check/clock.h"
+#include "check/overlay.h"
 #include "check/values.h"
 
 namespace headrace::check {
@@ -65,6 +66,7 @@ class Planes {
 
   Step& step_;
   const Values& values_;
+  std::map<uint16_t, Overlay> overlays_;                          // by tensor
   std::map<std::tuple<uint16_t, uint32_t, bool>, Plane> planes_;  // by tensor, plane and `next`
 };
 

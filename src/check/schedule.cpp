@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "check/deadlock.h"
 #include "check/effects.h"
@@ -16,11 +17,21 @@ struct Shared {
   Step& step;
   Effects effects;
   std::unordered_map<uint64_t, Counter> counters;
+  std::unordered_set<const Event*> reached;  // the multicasts that only their twins still hold up
 
   Counter& counter(uint16_t dependency, uint32_t plane) {
     return counters[uint64_t{dependency} << 32 | plane];
   }
 };
+
+/// The loads of a weave go through the queue as one, which is the last of them.
+const Event& last_woven(const Event& event) {
+  return is_woven_with_next(event.memory()) ? last_woven(*(&event + 1)) : event;
+}
+
+uint32_t entries_of(const Event& event) {
+  return is_woven_with_next(event.memory()) ? 0 : event.entries * entry_stride(event.memory());
+}
 
 /// A load whose waits are over.
 struct Started {
@@ -94,7 +105,11 @@ class Core {
     return false;
   }
 
-  bool is_allocated(const Event& load) const { return &load < events_.memory.data() + next_; }
+  bool is_allocated(const Event& load) const { return &last_woven(load) < events_.memory.data() + next_; }
+
+  bool is_dispatched(const Event& event) const {
+    return &event < events_.memory.data() + next_ + (dispatched_ ? 1 : 0);
+  }
 
   void advance_control() {
     next_ += 1;
@@ -114,15 +129,15 @@ class Core {
     }
 
     Stream& stream = streams_[event.stream];
-    const uint32_t slots = takes_slots(event.uop->opcode) ? event.entries : 0;
-    if (slots > free_slots_ || event.entries > kQueueEntries - stream.entries) {
+    const uint32_t entries = entries_of(event), slots = takes_slots(event.uop->opcode) ? entries : 0;
+    if (slots > free_slots_ || entries > kQueueEntries - stream.entries) {
       // With nothing of this stream's ahead of it and no slot free, the other stream has them all.
       const uint32_t holder = stream.entries == 0 && free_slots_ == 0 ? 1 - event.stream : event.stream;
       return wait(kControl,
                   {slots > free_slots_ ? For::kSlot : For::kQueueRoom, &event, kFirstComputer + holder});
     }
     free_slots_ -= slots;
-    stream.entries += event.entries;
+    stream.entries += entries;
     advance_control();
     return true;
   }
@@ -197,30 +212,49 @@ class Core {
     return true;
   }
 
-  /// A handler frees each tile before it takes the next. So once the control unit, the load unit and the
-  /// handler are all at a run, one free slot sees it through, however long it is.
+  /// A handler frees each tile before it takes the next, or has all the slots and holds no more than those.
+  /// So once the control unit, the load unit and the handler are all at a run, one free slot sees it through,
+  /// however long it is. A store unit has done all its earlier stores by the time that a handler fills its
+  /// panels.
   bool take(const Event& taker, const Event& load) {
     Stream& stream = streams_[taker.stream];
     const uint32_t unit = kFirstComputer + taker.stream;
     const auto started =
         std::ranges::find(stream.started, &load, [](const Started& s) { return s.delivery.load; });
-    if (started == stream.started.end()) return wait(unit, {For::kLoad, &taker, unit_of(load), &load});
-
+    if (load.is_store() && !is_dispatched(load)) return wait(unit, {For::kLoad, &taker, kControl, &load});
+    if (!load.is_store() && started == stream.started.end())
+      return wait(unit, {For::kLoad, &taker, unit_of(load), &load});
     const bool is_tiled = takes_slots(load.uop->opcode);
-    if (is_allocated(load)) {
-      stream.entries -= load.entries;
-      if (is_tiled) free_slots_ += load.entries;
-    } else if (is_tiled && free_slots_ != 0) {
-      advance_control();
-    } else {
+    if (!is_allocated(load) && (!is_tiled || free_slots_ == 0 || !is_dispatched(last_woven(load))))
       return wait(unit, {For::kLoad, &taker, kControl, &load});
-    }
+    if (const Event* const twin = awaited_twin(load))
+      return wait(unit, {For::kTwin, &taker, kFirstComputer, twin});
 
+    if (is_allocated(load)) {
+      stream.entries -= entries_of(load);
+      if (is_tiled) free_slots_ += entries_of(load);
+    } else if (&last_woven(load) == &load) {
+      advance_control();
+    }
+    stream.next_load += 1;
+    if (load.is_store()) return true;
     (is_tiled ? stream.tiles_clock : stream.clock).learn(started->clock);
     if (is_tiled) stream.deliveries.push_back(started->delivery);
     stream.started.erase(started);
-    stream.next_load += 1;
     return true;
+  }
+
+  /// Neither core of a cluster gets through a weave with a multicast unless both have all that it needs. So
+  /// they meet at its last load, once they have taken the others.
+  const Event* awaited_twin(const Event& load) {
+    if (&last_woven(load) != &load) return nullptr;
+    for (uint32_t back = 0; back < entry_stride(load.memory()); ++back) {
+      const Event& woven = *(&load - back);
+      if (woven.twin == nullptr) continue;
+      if (shared_.reached.insert(&woven).second) ++moves_;
+      return shared_.reached.contains(woven.twin) ? nullptr : woven.twin;
+    }
+    return nullptr;
   }
 
   bool run_storer(uint32_t s) {
@@ -271,7 +305,7 @@ class Core {
 }  // namespace
 
 void run_schedule(Step& step) {
-  Shared shared{step, Effects(step), {}};
+  Shared shared{step, Effects(step), {}, {}};
   std::vector<Waits> waits(step.cores.size());
   std::deque<Core> cores;
   std::vector<Core*> running(waits.size());

@@ -66,13 +66,15 @@ struct Event {
   uint32_t plane = 0, row = 0, col = 0;
   Term first, last;      // the registers of those names; of a load.tiles, `last` is how often it repeats
   Term select;           // likewise
-  uint32_t entries = 0;  // that a load puts in its queue
+  uint32_t entries = 0;  // that a load or a store.tiles puts in its queue
 
   // From balance_queues().
   int32_t time = 0;                       // by when its accesses are over, on its timeline in clock.h
   uint32_t stores_before = 0;             // of a load: in its stream
   uint32_t queue_end = 0;                 // of a compute µop: how many loads the stream has then taken
   uint32_t input_row = 0, input_col = 0;  // of a load of tiles: where its corner is in that input
+  const Event* filler = nullptr;          // of a store.tiles: the compute µop that takes its entries
+  const Event* twin = nullptr;            // of a multicast: the like load of the cluster's other core
 
   // From the schedule.
   uint32_t node = kNoNode;  // that it moves or computes

@@ -60,6 +60,51 @@ void Taker::pages(uint8_t input, Term from, Term to) {
   position_ += 1;
 }
 
+void Taker::runs(const std::vector<Run>& woven) {
+  for (const auto& [input, part] : woven) {
+    Event& load = front(Opcode::kLoadTiles, woven.size() == 1 ? 0 : woven.size());
+    const MemoryFields& sent = load.memory();
+    const uint32_t rows = part.row_end - part.row, cols = part.col_end - part.col;
+    if (rows > sent.rows || cols > sent.cols)
+      mismatch("the µop uses a part of a tile that is outside the load's region");
+    if (load.entries != ceil_div(rows, shape_.rows) * ceil_div(cols, shape_.cols))
+      mismatch("the load sends more tiles than the µop takes");
+    load.input = input;
+    load.input_row = part.row;
+    load.input_col = part.col;
+    position_ += 1;
+  }
+}
+
+void Taker::gives(DType dtype, uint32_t rows, uint32_t cols) {
+  if (position_ == queue_.size())
+    step_.refuse(fault_at(event_, Rule::kBalance, "no store.tiles of the step takes the µop's result"));
+  Event& store = *queue_[position_];
+  if (!store.is_store() || step_.tensor_of(store).layout.dtype != dtype || store.memory().rows != rows ||
+      store.memory().cols != cols) {
+    mismatch(
+        fmt::format("the µop gives {} [{}, {}] to a `store.tiles`, but the queue has something else next",
+                    name_of(dtype), rows, cols));
+  }
+  store.filler = &event_;
+  position_ += 1;
+}
+
+void Taker::holds(uint32_t tiles) const {
+  if (tiles <= step_.program.slots) return;
+  step_.refuse(fault_at(event_, Rule::kDeadlock, "the µop holds {} tiles at once, but there are {} slots",
+                        tiles, step_.program.slots));
+}
+
+void Taker::reads_behind(uint32_t reads, uint32_t frees) const {
+  if (frees >= reads) return;
+  step_.refuse(
+      {Rule::kRace,
+       "nothing orders these two at a slot, since freeing it does not wait for the tensor cores; with "
+       "`async`, the µop needs `hold`",
+       {{&event_, "may still be reading it"}, {queue_[position_ - 1], "may refill it"}}});
+}
+
 void Taker::repeat(Term times, const std::function<void()>& pass) {
   if (position_ == queue_.size() || queue_[position_]->entries != Event::kAnyNumber) {
     for (int32_t left = value_of(step_, event_, times); left > 0; --left) pass();
@@ -80,16 +125,20 @@ uint32_t Taker::finish() const {
   return position_;
 }
 
-Event& Taker::front(Opcode opcode) {
+Event& Taker::front(Opcode opcode, uint32_t weave) {
   if (position_ == queue_.size()) {
     step_.refuse(fault_at(event_, Rule::kBalance, "the µop takes tiles that no load of the step sends"));
   }
   Event& load = *queue_[position_];
   const TensorDecl& tensor = step_.tensor_of(load);
-  if (load.uop->opcode != opcode || tensor.tile != shape_ || tensor.layout.dtype != dtype_) {
+  const Opcode sent = walks_tiles(load.uop->opcode) ? Opcode::kLoadTiles : load.uop->opcode;
+  if (sent != opcode || tensor.tile != shape_ || tensor.layout.dtype != dtype_) {
     mismatch(fmt::format("the µop takes {} tiles of {}x{} from a `{}`, but the queue has something else next",
                          name_of(dtype_), shape_.rows, shape_.cols, info_of(opcode).mnemonic));
   }
+  if (load.memory().weave != weave)
+    mismatch(
+        fmt::format("the µop takes a load with `weave={}`, but this has {}", weave, load.memory().weave));
   load.time = event_.time;
   return load;
 }

@@ -27,13 +27,32 @@ class Taker {
   void column(uint8_t input, Rect part);
   /// The pages of positions [from, to) of a cache. Its page table is the next input.
   void pages(uint8_t input, Term from, Term to);
+  /// A part of an input that is one tile tall or one tile wide.
+  struct Run {
+    uint8_t input = 0;
+    Rect part;
+  };
+
+  /// A whole load for each of these, whose tiles it takes by turns.
+  void runs(const std::vector<Run>& woven);
+
+  /// The panels of the result.
+  void gives(DType dtype, uint32_t rows, uint32_t cols);
+
+  /// The handler may have this many tiles at once, where others free each before they take the next.
+  void holds(uint32_t tiles) const;
+
+  /// The tensor cores may read a tile until the handler is `reads` steps further on, and it frees the tile
+  /// once it is `frees` steps on.
+  void reads_behind(uint32_t reads, uint32_t frees) const;
+
   void repeat(Term times, const std::function<void()>& pass);
 
   /// Returns the position after the loads that were taken.
   uint32_t finish() const;
 
  private:
-  Event& front(Opcode opcode);
+  Event& front(Opcode opcode, uint32_t weave = 0);
   void next_column(const MemoryFields& sent);
   bool is_within_load() const { return row_ != 0 || col_ != 0; }
   std::string text(Term term) const { return step_.tables.text(term); }

@@ -65,8 +65,8 @@ class Unroller {
     if (code[0].opcode != Opcode::kLoop || loop.jump != 2 || code[1].opcode != Opcode::kLoadTiles)
       return false;
     const MemoryFields& load = code[1].memory;
-    return !registers_[loop.reg].is_constant() && load.plane_reg != loop.dst && load.row_reg != loop.dst &&
-           load.col_reg != loop.dst;
+    return !registers_[loop.reg].is_constant() && load.weave == 0 && load.plane_reg != loop.dst &&
+           load.row_reg != loop.dst && load.col_reg != loop.dst;
   }
 
   void repeat(const Uop& loop, const Uop& load) {
@@ -117,7 +117,9 @@ class Unroller {
     event.entries = uop.send;
     if (uop.opcode == Opcode::kLoadPages) {
       page(event);
-    } else if (uop.opcode == Opcode::kLoadTiles) {
+    } else if (uop.opcode == Opcode::kStoreTiles) {
+      event.entries = panels_across(uop.memory.cols, step_.tensor_of(event).layout.dtype);
+    } else if (walks_tiles(uop.opcode)) {
       event.last = times;
       event.entries =
           times.is_constant() ? TileWalk(uop.memory, step_.tensor_of(event).tile).count() : Event::kAnyNumber;

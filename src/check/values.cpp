@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "check/handlers.h"
+#include "isa/operands.h"
 
 namespace headrace::check {
 
@@ -66,7 +67,7 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
   if (!has_graph()) return {};
   const Uop& uop = *event.uop;
   const std::string_view op = uop.is_memory() ? "gather" : info_of(uop.opcode).mnemonic;
-  const DType dtype = (uop.is_memory() ? uop.memory.place : uop.compute.out).dtype();
+  const DType dtype = result_type(uop);
   if (uop.opcode == Opcode::kCopy && dtype == uop.compute.a.dtype()) return inputs[0];
 
   std::optional<Fault> near_miss;

@@ -12,6 +12,7 @@
 #include "compiler/dump.h"
 #include "compiler/fingerprint.h"
 #include "headrace/error.h"
+#include "isa/fields.h"
 #include "isa/limits.h"
 #include "isa/text.h"
 
@@ -28,14 +29,18 @@ std::string digest(std::string_view text) {
 
 /// All that the program depends on, besides the compiler.
 std::string key_of(const Graph& graph, const Machine& machine, const CompileOptions& options) {
-  const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams] = machine;
-  const auto& [costs, positions, check, pinned, refine, overlap, flows, prefetch, handoffs] = options;
+  const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams, cluster] = machine;
+  const auto& [costs, positions, check, pinned, slots, refine, overlap, flows, prefetch, handoffs] = options;
   const auto number = [](std::optional<bool> given) { return given ? static_cast<int>(*given) : -1; };
-  std::string key =
-      fmt::format("{} {} {} {} {}\n{} {} {} {} {} {}\n", cores, local_bytes, in_flight_bytes, prefetch_bytes,
-                  streams, positions, refine, overlap, flows, number(prefetch), number(handoffs));
-  for (const auto& [name, choice] : pinned)
-    key += fmt::format("{} {} {}\n", name, static_cast<int>(choice.path), choice.decomposition);
+  std::string key = fmt::format("{} {} {} {} {} {}\n{} {} {} {} {} {} {}\n", cores, local_bytes,
+                                in_flight_bytes, prefetch_bytes, streams, cluster, positions, slots, refine,
+                                overlap, flows, number(prefetch), number(handoffs));
+  for (const auto& [name, choice] : pinned) {
+    const auto& [path, decomposition, insists, wish, column, first_core, own_cores, multicast] = choice;
+    key += fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}\n", name, static_cast<int>(path), insists,
+                       wish.rows, wish.cols, wish.parts, wish.depth, column, first_core, own_cores,
+                       number(multicast), decomposition);
+  }
   return key + to_text(costs) + compiler::dump(graph);
 }
 
@@ -101,6 +106,13 @@ Program ProgramCache::compile(const Graph& graph, const Machine& machine,
   write_entry(path, preamble, program);
   trim();
   return program;
+}
+
+fs::path ProgramCache::tuned_path(std::string_view device_name, const Machine& machine,
+                                  std::string_view shape) const {
+  std::string device = fmt::format("{} {}", device_name, machine.cores);
+  std::ranges::replace_if(device, [](char c) { return !continues_name(c); }, '-');
+  return folder_.empty() ? fs::path() : folder_ / "tuned" / device / fmt::format("{}.schedule", shape);
 }
 
 void ProgramCache::trim() const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string_view>
 #include <utility>
 
 #include "compiler/compile.h"
@@ -24,6 +25,11 @@ class ProgramCache {
   static ProgramCache of_user();
 
   Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options) const;
+
+  /// Where the best schedule that has been found for some shape on a kind of device is kept. It is never
+  /// trimmed, and it is empty if the cache is off.
+  std::filesystem::path tuned_path(std::string_view device_name, const Machine& machine,
+                                   std::string_view shape) const;
 
  private:
   void trim() const;

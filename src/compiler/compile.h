@@ -12,8 +12,9 @@
 
 namespace headrace {
 
-constexpr std::array<std::string_view, 10> kPasses{"rewrite", "fuse",  "tile",  "place", "hoist",
-                                                   "bind",    "flows", "prune", "slots", "encode"};
+constexpr std::array<std::string_view, 12> kPasses{"rewrite", "fuse",      "tile",    "place",
+                                                   "hoist",   "bind",      "overlay", "flows",
+                                                   "prune",   "multicast", "slots",   "encode"};
 
 /// What the compiler has to say to a person.
 struct CompileReport {

@@ -12,8 +12,9 @@ namespace headrace {
 namespace {
 
 constexpr std::string_view kMagic = "headrace-machine";
-constexpr uint32_t kVersion = 1;  // a new compute µop needs a new one, and a cost for older files
+constexpr uint32_t kVersion = 2;  // a new compute µop needs a new one, and a cost for older files
 
+constexpr std::array kSinceVersion2{Opcode::kMatmul, Opcode::kAttentionRows};
 constexpr double kMostValue = 1e9;
 constexpr size_t kEdgeTerms = 3;
 
@@ -42,11 +43,19 @@ std::vector<Entry> entries_of(Costs& costs) {
   return entries;
 }
 
-void read_version(Scanner& line) {
+uint32_t read_version(Scanner& line) {
   if (!line.accept(kMagic)) line.expected(fmt::format("`{} {}`", kMagic, kVersion));
   const uint32_t version = line.number();
-  require(version == kVersion, "this is a version {} description, and only version {} can be read", version,
-          kVersion);
+  require(version >= 1 && version <= kVersion,
+          "this is a version {} description, and only versions 1 to {} can be read", version, kVersion);
+  return version;
+}
+
+/// Version 1 has no µops for the tensor cores. They get the costs of the built-in device that is most like
+/// it.
+void upgrade(Costs& costs) {
+  const Costs& nearest = costs.memory_rate > Costs::h100().memory_rate / 4 ? Costs::h100() : Costs::cpu();
+  for (const Opcode opcode : kSinceVersion2) costs.of(opcode) = nearest.of(opcode);
 }
 
 /// Reads one of the entries that are `left`, and takes it out of them.
@@ -65,6 +74,11 @@ void read_entry(Scanner& line, std::vector<Entry>& left) {
 }  // namespace
 
 Terms uop_terms(const Uop& uop, uint32_t tiles) {
+  if (gives_tiles(uop.opcode)) {
+    const bool is_double =
+        uop.opcode == Opcode::kMatmul && weight_panels(ProductFields::of(uop.compute)) == 2;
+    return {1, 0, static_cast<double>(tiles), 0, is_double ? static_cast<double>(tiles) : 0};
+  }
   double bytes = 0;
   for (const Operand& operand : operands_of(uop))
     bytes += static_cast<double>(operand.rows) * static_cast<double>(operand.row_bytes());
@@ -95,13 +109,14 @@ Costs parse_costs(std::string_view text, std::string_view source) {
   Costs costs;
   std::vector<Entry> left = entries_of(costs);
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  uint32_t number = 0;
+  uint32_t number = 0, version = 0;
   try {
     for (size_t start = 0; start < text.size() || number == 0;) {
       const size_t end = std::min(text.find('\n', start), text.size());
       Scanner line(text.substr(start, end - start));
       start = end + 1;
-      if (++number == 1) read_version(line);
+      if (++number == 1 && (version = read_version(line)) == 1)
+        left.resize(left.size() - kSinceVersion2.size());
       if (number > 1 && !line.done()) read_entry(line, left);
       if (!line.done()) line.expected("the end of the line");
     }
@@ -109,6 +124,7 @@ Costs parse_costs(std::string_view text, std::string_view source) {
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source, number, error.what());
   }
+  if (version == 1) upgrade(costs);
   return costs;
 }
 

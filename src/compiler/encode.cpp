@@ -4,14 +4,19 @@
 #include <utility>
 
 #include "compiler/roll.h"
+#include "isa/require.h"
 
 namespace headrace::compiler {
 
-Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool prefetches) {
+Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool prefetches, uint32_t slots) {
   uint64_t arena_bytes = 0;
   for (const Task& task : tasks)
     arena_bytes = std::max(arena_bytes, uint64_t{task.stream} * arena_budget(machine) + task.arena_bytes);
-  return {.slots = slots_beside(arena_bytes, machine),
+  const uint32_t room = slots_beside(arena_bytes, machine);
+  require(slots <= room,
+          "{} slots do not fit: a core has {} bytes, and beside an arena of {} that is room for {}", slots,
+          machine.local_bytes, arena_bytes, room);
+  return {.slots = slots != 0 ? slots : room,
           .arena_bytes = static_cast<uint32_t>(arena_bytes),
           .in_flight_bytes = machine.in_flight_bytes,
           .prefetch_bytes = prefetches ? machine.prefetch_bytes : 0,

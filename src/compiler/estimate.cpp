@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 #include <optional>
+#include <ranges>
+#include <set>
 
 #include "compiler/traffic.h"
 #include "isa/address.h"
@@ -21,9 +23,11 @@ struct Demand {
 struct Profile {
   std::vector<Value> inputs;  // that other tasks store
   double waiting = 0, computing = 0;
+  double entering = 0;   // in place of `waiting`, for strips that follow each other with no edge between
   double lead = kNever;  // until it takes its first tile
   double tail = 0;       // from its last tile on
   Demand demand;
+  double source_bytes = 0;  // that all strips together read, if they give tiles
 };
 
 /// A resource that delivers bytes in order, and only so far ahead of their use.
@@ -101,26 +105,37 @@ class Estimator {
       }
     }
     // Tiles that wait for it cannot be on their way before, and the first is part of the edge.
+    if (task.operands.empty()) {
+      profile.entering = latest ? dot(costs_.counter, edge_terms(kTileBytes, 0)) : 0;
+      return;
+    }
     if (latest && std::ranges::count(task.operands, *latest, &MemoryUop::data) == 0) bytes += kTileBytes;
     const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
     profile.waiting += slowness_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
   }
 
   /// Returns how many tiles the load has.
-  uint32_t add_tiles(const MemoryUop& load, Profile& profile) const {
+  uint32_t add_tiles(const Tiling& tiling, const MemoryUop& load, Profile& profile) {
     const MemoryFields& fields = load.uop.memory;
     const bool paged = load.uop.opcode == Opcode::kLoadPages;
     const uint32_t tiles =
         paged ? ceil_div(options_.positions, load.tile.rows) : TileWalk(fields, load.tile).count();
     const double bytes =
         (paged ? tiles : 1.0) * fields.rows * fields.cols * bytes_of(graph_[load.data].shape.dtype);
+    if (tiling.grain.gives_tiles()) {
+      // The µop's own cost covers the way from the cache. Memory delivers each element of a source once.
+      const Node& source = graph_[load.data];
+      if (!source.op && !paged && sources_.insert({load.data, fields.col}).second)
+        profile.source_bytes += bytes / fields.rows * source.shape.rows;
+      return tiles;
+    }
     profile.demand.tiles += tiles;
     profile.demand.bytes += bytes;
     if (!graph_[load.data].op) profile.demand.memory_bytes += bytes;
     return tiles;
   }
 
-  Profile profile_of(const Tiling& tiling) const {
+  Profile profile_of(const Tiling& tiling) {
     Profile profile;
     for (const Task& task : tiling.sample) {
       add_operands(task, profile);
@@ -130,7 +145,7 @@ class Estimator {
         if (uop.kind() != UopKind::kCompute) continue;
         uint32_t tiles = 0;
         for (; load != task.body.end() && load->taker <= pc; ++load) {
-          if (load->uop.is_memory()) tiles += add_tiles(*load, profile);
+          if (load->uop.is_memory()) tiles += add_tiles(tiling, *load, profile);
         }
         const Terms &each = costs_.of(uop.opcode), counts = uop_terms(uop, tiles);
         if (tiles != 0) {
@@ -146,10 +161,7 @@ class Estimator {
 
   template <class Visit>
   void for_each_worker(const Tiling& tiling, const Visit& visit) {
-    for (size_t strip = 0, worker = tiling.first_worker % workers_.size(); strip < tiling.strips; ++strip) {
-      visit(workers_[worker]);
-      worker = worker + 1 == workers_.size() ? 0 : worker + 1;
-    }
+    for (uint32_t strip = 0; strip < tiling.strips; ++strip) visit(workers_[tiling.worker_of(strip)]);
   }
 
   /// Runs a root's strips at their own pace, and returns when the first of them takes a tile.
@@ -158,12 +170,14 @@ class Estimator {
     for (const Value input : profile.inputs)
       ready = std::ranges::max(ready, stored_[input], {}, &Finish::time);
 
+    ready.time += profile.entering;
     Link link{stage, tiling.root, profile.waiting, profile.computing};
     if (const Demand& own = profile.demand; own.tiles > slots_) {
       const double late = own.bytes * (own.tiles - slots_) / own.tiles / costs_.core_rate;
       link.starved = std::max(profile.lead + late + profile.tail - link.time(), 0.0);
     }
-    const double queued = std::clamp(busy_until_ - ready.time, 0.0, costs_.queue_ns);
+    const double queued =
+        tiling.grain.gives_tiles() ? 0 : std::clamp(busy_until_ - ready.time, 0.0, costs_.queue_ns);
     link.waiting += queued;
     double first = kNever;
     Finish latest_start;
@@ -175,6 +189,9 @@ class Estimator {
     });
     stored_[tiling.root] = {latest_start.time + link.time(), links_.size()};
     causes_.push_back(latest_start.link == links_.size() ? ready.link : latest_start.link);
+    const double rounds = ceil_div(tiling.strips, tiling.workers);
+    if (tiling.grain.gives_tiles() || graph_[tiling.root].shape.is_tall())
+      link = {stage, tiling.root, profile.entering + rounds * link.waiting, rounds * link.computing};
     links_.push_back(link);
     return first + queued + profile.lead;
   }
@@ -194,6 +211,7 @@ class Estimator {
   }
 
   void run_stage(const Stage& stage, uint32_t number) {
+    sources_.clear();
     std::vector<Profile> profiles;
     Demand demand;
     double start = kNever, computing = 0;
@@ -203,10 +221,13 @@ class Estimator {
       // Strips at the edges are smaller than the sample, and bands after the first find their tiles cached.
       const Shape& shape = graph_[tiling.root].shape;
       const double across = static_cast<double>(shape.cols) / tiling.width;
-      const double bands = ceil_div(shape.rows, tiling.height);
+      const double bands = tiling.bands;
       demand.tiles += profile.demand.tiles * across * bands;
       demand.bytes += profile.demand.bytes * across * bands;
       demand.memory_bytes += profile.demand.memory_bytes * across * (shares_tiles(tiling) ? 1 : bands);
+      demand.tiles += profile.source_bytes / kTileBytes;
+      demand.bytes += profile.source_bytes;
+      demand.memory_bytes += profile.source_bytes;
       computing += profile.computing * across * bands;
     }
 
@@ -215,7 +236,8 @@ class Estimator {
       Finish& stored = stored_[stage[i].root];
       Link& link = links_[links_.size() - stage.size() + i];
       link.load = computing / static_cast<double>(workers_.size());
-      const double end = profiles[i].demand.tiles == 0 ? 0 : arrival + profiles[i].tail;
+      const double end =
+          profiles[i].demand.tiles + profiles[i].source_bytes == 0 ? 0 : arrival + profiles[i].tail;
       link.starved += std::max(end - stored.time, 0.0);
       stored.time = std::max(stored.time, end);
       for_each_worker(stage[i], [&](Finish& worker) { worker.time = std::max(worker.time, end); });
@@ -239,6 +261,7 @@ class Estimator {
 
   PerNode<Finish> stored_;
   std::vector<Finish> workers_;
+  std::set<std::pair<Value, uint32_t>> sources_;  // that the stage reads, with their first columns
   Channel memory_, cache_;
   double busy_until_ = 0;                      // memory refills each slot that is freed
   std::vector<Link> links_;                    // one for each root so far
@@ -250,7 +273,10 @@ class Estimator {
 Estimate estimate(const Graph& graph, const Machine& machine, const std::vector<Stage>& stages,
                   const CompileOptions& options) {
   const auto with = [&](bool prefetch) { return Estimator(graph, machine, options, prefetch).run(stages); };
-  if (machine.prefetch_bytes == 0 || machine.streams != 1 || !options.overlap) return with(false);
+  const bool is_wide = std::ranges::any_of(std::views::join(stages), [&](const Tiling& tiling) {
+    return tiling.grain.gives_tiles() || graph[tiling.root].shape.is_tall();
+  });
+  if (machine.prefetch_bytes == 0 || machine.streams != 1 || !options.overlap || is_wide) return with(false);
   if (options.prefetch) return with(*options.prefetch);
   return std::ranges::min(with(false), with(true), {}, &Estimate::step_ns);
 }

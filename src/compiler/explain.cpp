@@ -18,7 +18,8 @@ void add_computed(const Draft& draft, Value value, std::vector<std::string>& nam
   for (const Value input : node.inputs) {
     if (draft.homes[input].where == Where::kArena) add_computed(draft, input, names);
   }
-  const std::string& cut = draft.plan.of(node).decomposition;
+  const std::string cut = draft.plan.of(node).decomposition;
+  if (!node.absorbed.empty()) names.push_back(node.absorbed);
   const std::string name = cut.empty() ? node.name : fmt::format("{} ({})", node.name, cut);
   if (std::ranges::count(names, name) == 0) names.push_back(name);
 }

@@ -100,7 +100,7 @@ class Joiner {
     TaskCode code{.compute = task.compute};
     for (const Uop& load : operands) add_prefetch(load, code.memory);
     for (const Uop& load : operands) code.memory.emplace_back(load).memory.flow = chains.flow_of(load.memory);
-    const uint8_t last_flow = code.memory.back().memory.flow;
+    const uint8_t last_flow = operands.empty() ? first_flow : code.memory.back().memory.flow;
     for (const MemoryUop& part : task.body) {
       Uop& uop = code.memory.emplace_back(part.uop);
       if (!uop.is_memory()) continue;
@@ -108,6 +108,7 @@ class Joiner {
       uop.memory.flow = options_.overlap ? turns[0] : last_flow;
       std::swap(turns[0], turns[1]);
     }
+    spread_weaves(code.memory);
     for (const MemoryUop& store : task.results)
       code.memory.emplace_back(store.uop).recv = &store == &task.results.front() ? 1 : 0;
 
@@ -124,6 +125,16 @@ class Joiner {
  private:
   bool may_wait(const Uop& load) const {
     return stored_[load.memory.tensor] || (load.memory.index != kNone && stored_[load.memory.index]);
+  }
+
+  /// Each load of a weave needs a unit of its own. Those that wait for nothing keep clear of those that do.
+  void spread_weaves(std::vector<Uop>& memory) const {
+    uint32_t waiting = 0, free = 0;
+    for (Uop& uop : memory) {
+      if (!uop.is_memory() || uop.memory.weave == 0) continue;
+      uop.memory.flow =
+          may_wait(uop) ? kFreeFlow + ++waiting : (kFreeFlow + kLoadUnits - free++) % kLoadUnits;
+    }
   }
 
   std::vector<Uop> operands_of(const Task& task, size_t previous_stores, size_t flows) const {

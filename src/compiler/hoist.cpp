@@ -25,6 +25,7 @@ uint32_t size_of(const MemoryUop& load) {
 
 /// Chooses the task's hoisted operands, and where they go.
 Extent plan(const Graph& graph, Task& task, const Extent& previous, uint32_t limit) {
+  if (task.operands.empty()) return {};
   // Of two alike, the one that another task computes stays.
   const MemoryUop& largest = *std::ranges::max_element(task.operands, {}, [&](const MemoryUop& load) {
     return std::pair{size_of(load), graph[load.data].op != nullptr};

@@ -26,14 +26,16 @@ class TaskLowering final : public Lowering {
 
     const Node& root = graph_[task_.root];
     const Place result = lower_node(task_.root, task_.region);
+    const bool gives_tiles = root.op->grain().gives_tiles();
+    const Opcode opcode = gives_tiles ? Opcode::kStoreTiles : Opcode::kStore;
     // The arrival of its operands is what tells a task that the arena is its own, so it has at least one.
-    if (task_.operands.empty()) {
+    if (task_.operands.empty() && !gives_tiles) {
       load(std::ranges::find_if(task_.body, &Uop::is_memory, &MemoryUop::uop)->data, {.rows = 1, .cols = 1});
     }
     if (root.op->updates()) return;
-    store({.data = task_.root}, fields_of(task_.region, result));
+    store(opcode, {.data = task_.root}, fields_of(task_.region, result));
     for (const Sink& sink : root.sinks)
-      store({.data = task_.root, .sink = sink}, fields_of(task_.region, result));
+      store(opcode, {.data = task_.root, .sink = sink}, fields_of(task_.region, result));
   }
 
   Place operand(size_t input, const Region& region) override {
@@ -103,6 +105,15 @@ class TaskLowering final : public Lowering {
     add_run({Opcode::kLoadTiles, fields}, input, tile);
   }
 
+  void load_woven(std::span<const Run> runs) override {
+    for (const Run& run : runs) {
+      load_tiles(run.input, run.region, run.tile, run.tile.rows);
+      MemoryFields& fields = task_.body.back().uop.memory;
+      fields.weave = static_cast<uint8_t>(runs.size());
+      fields.next = &run == &runs.back() ? 0 : 1;
+    }
+  }
+
   void load_pages(size_t input, uint32_t col, TileShape tile, size_t table, uint32_t table_row, uint8_t first,
                   uint8_t last) override {
     MemoryFields fields = indexed_fields_of(table, {table_row, tile.rows, col, tile.cols}, {});
@@ -119,7 +130,7 @@ class TaskLowering final : public Lowering {
   }
 
   void store_indexed(size_t input, size_t table, const Region& region, Place from) override {
-    store({.data = input_of(input)}, indexed_fields_of(table, region, from));
+    store(Opcode::kStore, {.data = input_of(input)}, indexed_fields_of(table, region, from));
   }
 
  private:
@@ -187,14 +198,13 @@ class TaskLowering final : public Lowering {
     return place;
   }
 
-  void store(MemoryUop store, MemoryFields fields) {
+  void store(Opcode opcode, MemoryUop store, const MemoryFields& fields) {
     // Only a compute µop can tell a store that its data is there, so a task has at least one.
     if (task_.compute.empty()) {
-      const Place copy = allocate(fields.place.dtype(), {.rows = fields.rows, .cols = fields.cols});
-      compute(Opcode::kCopy, {.out = copy, .a = fields.place, .rows = fields.rows, .cols = fields.cols});
-      fields.place = copy;
+      const Place copy = allocate(fields.place.dtype(), {.rows = 1, .cols = 1});
+      compute(Opcode::kCopy, {.out = copy, .a = fields.place, .rows = 1, .cols = 1});
     }
-    store.uop = {Opcode::kStore, fields};
+    store.uop = {opcode, fields};
     task_.results.push_back(store);
   }
 

@@ -21,14 +21,27 @@ class Plan {
  public:
   explicit Plan(const CompileOptions& options) : pinned_(&options.pinned) {}
 
-  const Choice& of(const Node& node) const {
-    static const Choice by_rule;
-    if (const auto pinned = pinned_->find(node.name); pinned != pinned_->end()) return pinned->second;
-    const auto chosen = choices_.find(family_of(node));
-    return chosen == choices_.end() ? by_rule : chosen->second;
+  Choice of(const Node& node) const {
+    const auto pinned = pinned_->find(node.name);
+    Choice choice = pinned == pinned_->end() ? Choice{} : pinned->second;
+    if (const auto chosen = choices_.find(family_of(node)); chosen != choices_.end()) {
+      if (choice.path == Path::kByRule) choice.path = chosen->second.path;
+      if (choice.decomposition.empty()) choice.decomposition = chosen->second.decomposition;
+    }
+    return choice;
   }
 
-  /// It has no effect on a node that is pinned.
+  /// Where a root runs. The parts of a product go as the product does, and so does a node that has absorbed
+  /// it.
+  const Choice& placing_of(const Node& node) const {
+    static const Choice open;
+    for (const std::string& name : {node.name, node.name.substr(0, node.name.find(".part")), node.absorbed}) {
+      if (const auto pinned = pinned_->find(name); pinned != pinned_->end()) return pinned->second;
+    }
+    return open;
+  }
+
+  /// It has no effect on what is pinned.
   Choice& edit(const Family& family) { return choices_[family]; }
 
  private:

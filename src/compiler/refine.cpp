@@ -54,7 +54,7 @@ struct Change {
 /// The changes that could shorten some stages of a draft.
 class Changes {
  public:
-  Changes(const Graph& original, const Draft& draft) : draft_(draft) {
+  Changes(const Graph& original, const Draft& draft) : original_(original), draft_(draft) {
     for (const Node& node : original.nodes()) originals_.try_emplace(family_of(node), &node);
   }
 
@@ -77,21 +77,36 @@ class Changes {
   void add_paths(Value value, bool may_stream) {
     const Node& node = draft_.graph[value];
     const Home home = draft_.homes[value];
+    if (node.op && node.op->grain().gives_tiles()) return;
     const auto offer = [&](Path path) { add({.families = {family_of(node)}, .path = path}); };
     if (home.where == Where::kGlobal && !home.is_needed_globally) offer(Path::kArena);
     if (home.where == Where::kArena || home.tiled) offer(Path::kGlobal);
     if (may_stream && !home.tiled) offer(Path::kTiles);
   }
 
+  void add_decompositions(const Node& original) {
+    if (!original.op) return;
+    const Choice choice = draft_.plan.of(original);
+    const std::string& current = choice.decomposition;
+    if (!current.empty()) offers_[""].insert(family_of(original));
+    const bool wants_wide = original.op->prefers_decomposition(original.shape) && original.shape.is_tall();
+    for (const Decomposition& offered : original.op->decompositions(original.shape)) {
+      // The cost model cannot tell depths apart.
+      const bool is_deeper = offered.traits.depth > std::max(choice.wish.depth, 1U);
+      if (offered.label == current || is_deeper || (wants_wide && !offered.is_wide)) continue;
+      offers_[offered.label].insert(family_of(original));
+    }
+  }
+
   /// A node that the stage computes.
   void add_node(Value value) {
     const Node& node = draft_.graph[value];
-    if (const auto original = originals_.find(family_of(node));
-        original != originals_.end() && original->second->op) {
-      const std::string& current = draft_.plan.of(node).decomposition;
-      if (!current.empty()) offers_[""].insert(original->first);
-      for (const Decomposition& offered : original->second->op->decompositions(original->second->shape)) {
-        if (offered.label != current) offers_[offered.label].insert(original->first);
+    const auto original = originals_.find(family_of(node));
+    if (original != originals_.end()) add_decompositions(*original->second);
+    if (original != originals_.end() && !node.absorbed.empty()) {
+      for (const Value input : original->second->inputs) {
+        if (original_[input].op && original_[input].op->prefers_decomposition(node.shape))
+          add_decompositions(original_[input]);
       }
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -100,6 +115,7 @@ class Changes {
     }
   }
 
+  const Graph& original_;
   const Draft& draft_;
   std::map<Family, const Node*> originals_;
   std::map<std::string, std::set<Family>> offers_;  // by label, in the latest stage
@@ -132,9 +148,9 @@ std::vector<Change> changes_for(const Graph& original, const Draft& draft) {
 
 Draft::Draft(const Graph& original, const Machine& machine, Plan chosen, const CompileOptions& options)
     : plan(std::move(chosen)),
-      graph(rewrite(original, plan)),
+      graph(rewrite(original, machine, plan)),
       homes(fuse(graph, machine, plan)),
-      stages(tile(graph, homes, machine)),
+      stages(tile(graph, homes, machine, plan)),
       cost(estimate(graph, machine, stages, options)) {}
 
 Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,

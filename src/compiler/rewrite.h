@@ -1,21 +1,15 @@
 #pragma once
 
 #include "compiler/plan.h"
-#include "graph/op.h"
+#include "graph/graph.h"
+#include "isa/machine.h"
 
 namespace headrace::compiler {
 
-/// Replaces each node by the decomposition that the plan picks from its operator's. This is the only algebra
-/// that the compiler does, and the checker starts from its result.
-inline Graph rewrite(const Graph& graph, const Plan& plan) {
-  return graph.rebuilt([&](Graph& copy, const Node& node) {
-    if (const std::string& label = plan.of(node).decomposition; !label.empty()) {
-      for (const Decomposition& offered : node.op->decompositions(node.shape)) {
-        if (offered.label == label) return offered.build(copy, node);
-      }
-    }
-    return copy.add(node.op, node.inputs, node.shape);
-  });
-}
+/// Replaces each node by the decomposition that the plan picks from its operator's, and lets operators absorb
+/// their only users unless the plan stores the result between them. This is the only algebra that the
+/// compiler does, and the checker starts from its result. Throws InputError if no decomposition meets a
+/// node's wish.
+Graph rewrite(const Graph& graph, const Machine& machine, const Plan& plan);
 
 }  // namespace headrace::compiler

@@ -43,7 +43,7 @@ Claim claim_of(std::span<const Uop> uops, const Program& program) {
       claim.slots += UINT32_MAX;  // any number
     if (!uop.is_memory()) continue;
     const MemoryFields& fields = uop.memory;
-    const bool is_run = uop.opcode == Opcode::kLoadTiles;
+    const bool is_run = walks_tiles(uop.opcode);
     const uint32_t entries =
         is_run ? TileWalk(fields, program.tensors[fields.tensor].tile).count() : uop.send;
     claim.entries += entries;

@@ -49,6 +49,17 @@ inline uint32_t slots_beside(uint64_t arena_bytes, const Machine& machine) {
   return std::min<uint64_t>(kMaxSlots, (machine.local_bytes - arena_bytes) / kTileBytes);
 }
 
+/// What a piece of a tall result should keep to, since the tensor cores need the slots more.
+inline uint32_t piece_budget(const Machine& machine) {
+  const uint32_t slots = ceil_div(slots_beside(0, machine) * 5, 6U);
+  return std::clamp(machine.local_bytes - slots * kTileBytes, kTileBytes, arena_budget(machine));
+}
+
+/// Tiles leave through one store.
+inline bool can_give_tiles(const Node& node) {
+  return node.sinks.empty() || (node.sinks.size() == 1 && !node.sinks[0].next);
+}
+
 /// A µop of the memory stream. Until `bind` has run, `data` stands in for its tensor and plane.
 struct MemoryUop {
   Uop uop;

@@ -1,7 +1,9 @@
 #include "compiler/tile.h"
 
 #include <algorithm>
+#include <ranges>
 #include <span>
+#include <utility>
 
 #include "compiler/lower.h"
 #include "isa/require.h"
@@ -16,6 +18,7 @@ struct Share {
   uint32_t bands = 0;
   uint32_t grains = 0;  // across a band
   uint32_t strips = 1;
+  bool is_settled = false;
 
   uint32_t strip_grains() const { return ceil_div(grains, strips); }
   uint64_t strip_bytes() const { return strip_grains() * grain.bytes; }
@@ -40,19 +43,41 @@ std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& hom
   return stages;
 }
 
+/// A tall result of cheap operators goes in pieces that are as large as the budget allows, as many for each
+/// worker.
+void cut_tall(const Graph& graph, const Homes& homes, const Machine& machine, Share& share) {
+  const Shape& shape = graph[share.root].shape;
+  const auto is_small = [&](uint32_t grains_down) {
+    Task task{.root = share.root,
+              .region = {0, std::min(grains_down * share.grain.rows, shape.rows), 0,
+                         std::min(share.strip_grains() * share.grain.cols, shape.cols)}};
+    lower(graph, homes, machine, task);
+    return fits(task, machine) && task.arena_bytes <= piece_budget(machine);
+  };
+  const uint32_t workers = machine.cores * machine.streams, most = ceil_div(share.bands, workers);
+  share.strips = std::clamp(workers / share.bands, 1U, share.grains);
+  while (share.strips < share.grains && !is_small(1)) share.strips = std::min(2 * share.strips, share.grains);
+  const auto taller = std::views::iota(2U, most + 1);
+  const auto tallest =
+      static_cast<uint32_t>(1 + (std::ranges::partition_point(taller, is_small) - taller.begin()));
+  share.bands = std::min(share.bands, round_up(ceil_div(share.bands, tallest), workers));
+}
+
 void choose_strips(std::span<Share> stage, uint32_t workers) {
   uint32_t busy = 0;
   for (const Share& share : stage) busy += share.bands;
 
   // With few workers to a band the shares would be too coarse, so each root takes all of them in turn.
   if (4 * busy > workers) {
-    for (Share& share : stage) share.strips = std::min(share.grains, ceil_div(workers, share.bands));
+    for (Share& share : stage) {
+      if (!share.is_settled) share.strips = std::min(share.grains, ceil_div(workers, share.bands));
+    }
     return;
   }
   while (true) {
     Share* slowest = nullptr;
     for (Share& share : stage) {
-      if (share.strips == share.grains || busy + share.bands > workers) continue;
+      if (share.is_settled || share.strips == share.grains || busy + share.bands > workers) continue;
       if (slowest == nullptr || share.strip_bytes() > slowest->strip_bytes()) slowest = &share;
     }
     if (slowest == nullptr) return;
@@ -61,7 +86,47 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
   }
 }
 
-/// Adds a strip as one task, or in halves if it is too wide.
+void settle(const Graph& graph, const Homes& homes, const Machine& machine, Share& share) {
+  const Node& node = graph[share.root];
+  if (share.grain.gives_tiles()) {
+    require(machine.streams == 1, "`{}` ({}) needs a machine of one stream", node.name, node.op->name());
+    require(can_give_tiles(node), "`{}` ({}) can go to one output at most", node.name, node.op->name());
+    share.strips = share.grains;
+  } else if (node.shape.is_tall() && !share.grain.heavy) {
+    cut_tall(graph, homes, machine, share);
+  } else {
+    return;
+  }
+  share.is_settled = true;
+}
+
+Tiling tiling_of(const Node& node, const Share& share, const Machine& machine, const Choice& choice) {
+  const Shape& shape = node.shape;
+  require(uint64_t{choice.first_core} + choice.cores <= machine.cores, "`{}` cannot have cores {}:{}, of {}",
+          node.name, choice.first_core, uint64_t{choice.first_core} + choice.cores, machine.cores);
+  const uint32_t grains_down = ceil_div(ceil_div(shape.rows, share.grain.rows), share.bands);
+  const uint32_t width = std::min(share.strip_grains() * share.grain.cols, shape.cols);
+  return {.root = share.root,
+          .grain = share.grain,
+          .bands = share.bands,
+          .height = std::min(grains_down * share.grain.rows, shape.rows),
+          .width = width,
+          .strips = share.bands * ceil_div(shape.cols, width),
+          .least_worker = choice.first_core,
+          .workers = choice.cores != 0 ? choice.cores : machine.cores * machine.streams,
+          .column = choice.column != 0 ? choice.column : std::max(share.grain.column, 1U)};
+}
+
+}  // namespace
+
+Region Tiling::strip_at(const Shape& shape, uint32_t band, uint32_t col) const {
+  const auto top_of = [&](uint64_t number) {
+    return static_cast<uint32_t>(
+        std::min<uint64_t>(number * ceil_div(shape.rows, grain.rows) / bands * grain.rows, shape.rows));
+  };
+  return {top_of(band), top_of(band + 1) - top_of(band), col, std::min(width, shape.cols - col)};
+}
+
 void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, const Task& strip,
                std::vector<Task>& tasks) {
   Task task = strip;
@@ -80,49 +145,25 @@ void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, c
   add_tasks(graph, homes, machine, half, tasks);
 }
 
-}  // namespace
-
-std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine) {
+std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan) {
   std::vector<Stage> stages;
   for (std::vector<Share>& shares : find_stages(graph, homes)) {
+    for (Share& share : shares) settle(graph, homes, machine, share);
     choose_strips(shares, machine.cores * machine.streams);
     Stage& stage = stages.emplace_back();
     uint32_t worker = 0;
     for (const Share& share : shares) {
-      const Shape& shape = graph[share.root].shape;
-      const uint32_t height = std::min(share.grain.rows, shape.rows);
-      const uint32_t width = std::min(share.strip_grains() * share.grain.cols, shape.cols);
-      Tiling& tiling = stage.emplace_back(
-          Tiling{share.root, height, width, share.bands * ceil_div(shape.cols, width), worker});
-      add_tasks(graph, homes, machine,
-                {.root = share.root, .region = {shape.rows - height, height, 0, width}}, tiling.sample);
-      worker += tiling.strips;
+      const Node& node = graph[share.root];
+      Tiling& tiling = stage.emplace_back(tiling_of(node, share, machine, plan.placing_of(node)));
+      tiling.first_worker = std::exchange(worker, worker + tiling.strips);
+      // Tasks that give tiles may grow with their row, and so a middle one is typical.
+      const uint32_t row =
+          share.grain.gives_tiles() ? (share.bands - 1) / 2 * tiling.height : node.shape.rows - tiling.height;
+      add_tasks(graph, homes, machine, {.root = share.root, .region = {row, tiling.height, 0, tiling.width}},
+                tiling.sample);
     }
   }
   return stages;
-}
-
-std::vector<Task> place(const Graph& graph, const Homes& homes, const Machine& machine,
-                        const std::vector<Stage>& stages) {
-  std::vector<Task> tasks;
-  for (uint32_t stage = 0; stage < stages.size(); ++stage) {
-    for (const Tiling& tiling : stages[stage]) {
-      const Shape& shape = graph[tiling.root].shape;
-      uint32_t worker = tiling.first_worker;
-      for (uint32_t row = 0; row < shape.rows; row += tiling.height) {
-        for (uint32_t col = 0; col < shape.cols; col += tiling.width, ++worker) {
-          const Task strip{.root = tiling.root,
-                           .region = {row, std::min(tiling.height, shape.rows - row), col,
-                                      std::min(tiling.width, shape.cols - col)},
-                           .stage = stage,
-                           .core = worker % machine.cores,
-                           .stream = worker / machine.cores % machine.streams};
-          add_tasks(graph, homes, machine, strip, tasks);
-        }
-      }
-    }
-  }
-  return tasks;
 }
 
 }  // namespace headrace::compiler

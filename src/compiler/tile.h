@@ -3,17 +3,27 @@
 #include <cstdint>
 #include <vector>
 
+#include "compiler/plan.h"
 #include "compiler/task.h"
 
 namespace headrace::compiler {
 
-/// A root, cut into strips that go to consecutive workers. A worker is one stream of one core.
+/// A root, cut into bands of rows and those into strips. A worker is one stream of one core.
 struct Tiling {
   Value root{};
-  uint32_t height = 0, width = 0;  // of a strip
+  Grain grain;
+  uint32_t bands = 0;
+  uint32_t height = 0, width = 0;  // of the largest strip
   uint32_t strips = 0;
-  uint32_t first_worker = 0;
-  std::vector<Task> sample;  // of one whole strip, which stands for all in estimates
+  uint32_t first_worker = 0;               // the strips go to consecutive ones,
+  uint32_t least_worker = 0, workers = 0;  // round and round these
+  uint32_t column = 1;                     // the bands that are dealt together, from the left
+  std::vector<Task> sample;                // of one whole strip, which stands for all in estimates
+
+  uint32_t worker_of(uint32_t strip) const { return least_worker + (first_worker + strip) % workers; }
+
+  /// The bands share the rows as evenly as the grain allows.
+  Region strip_at(const Shape& shape, uint32_t band, uint32_t col) const;
 };
 
 /// The roots that have the same number of dependencies between cores before them.
@@ -21,11 +31,10 @@ using Stage = std::vector<Tiling>;
 
 /// The roots of a stage share the machine: each further worker goes to the one whose strips read most.
 /// Throws InputError if a root cannot fit.
-std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine);
+std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan);
 
-/// Lowered tasks that fit, for every strip. Each depends only on tasks of earlier stages, and comes after
-/// them in the result.
-std::vector<Task> place(const Graph& graph, const Homes& homes, const Machine& machine,
-                        const std::vector<Stage>& stages);
+/// Adds a strip as one lowered task that fits, or in halves if it is too wide.
+void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, const Task& strip,
+               std::vector<Task>& tasks);
 
 }  // namespace headrace::compiler

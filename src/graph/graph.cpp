@@ -36,7 +36,8 @@ Value Graph::plane(TensorId tensor, uint32_t number) {
   return static_cast<Value>(nodes_.size() - 1);
 }
 
-Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape) {
+Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape,
+                 std::string absorbed) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Node& input = (*this)[inputs[i]];
     if (input.op) {
@@ -49,8 +50,11 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
     }
   }
   if (const auto updated = op->updates()) updated_.push_back((*this)[inputs.at(*updated)].plane);
-  nodes_.push_back(
-      {.name = std::string(op->name()), .shape = shape, .op = std::move(op), .inputs = std::move(inputs)});
+  nodes_.push_back({.name = std::string(op->name()),
+                    .shape = shape,
+                    .op = std::move(op),
+                    .inputs = std::move(inputs),
+                    .absorbed = std::move(absorbed)});
   return static_cast<Value>(nodes_.size() - 1);
 }
 

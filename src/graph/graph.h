@@ -23,6 +23,9 @@ struct Shape {
   DType dtype = DType::kBf16;
   uint32_t rows = 0, cols = 0;
 
+  /// With more rows than a decode step has, the time to move a result counts for more than its latency.
+  bool is_tall() const { return rows > 32; }
+
   bool operator==(const Shape&) const = default;
 };
 
@@ -48,6 +51,7 @@ struct Node {
   std::vector<Value> inputs;
   Plane plane;
   std::vector<Sink> sinks;
+  std::string absorbed;  // the name of an input whose work its operator has taken over
 };
 
 /// Methods throw InputError for anything that would make the graph meaningless. Operators are added by
@@ -65,7 +69,8 @@ class Graph {
   /// Writes a computed value to the next step's copy of an input, which needs two copies or more.
   void feed(Value input, Value value);
 
-  Value add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape);
+  Value add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape,
+            std::string absorbed = {});
   /// Names a value in programs and reports. Like values of different layers should share a name.
   Value named(const std::string& name, Value value);
 

@@ -42,6 +42,20 @@ struct Grain {
   uint32_t widest = UINT32_MAX;  // a strip of more columns is computed as several tasks
   bool heavy = false;            // too costly to compute more than once
   bool apart = false;            // a part of some work, which is of use only on cores of its own
+  /// If not zero, each piece is a task, whose result leaves as tiles. This many pieces in a column share so
+  /// much of what they read that they should run together.
+  uint32_t column = 0;
+
+  bool gives_tiles() const { return column != 0; }
+};
+
+/// What a schedule can say about a decomposition. In a wish, zero leaves it open.
+struct Traits {
+  uint32_t rows = 0, cols = 0;  // of a task
+  uint32_t parts = 0;           // along K
+  uint32_t depth = 0;           // the steps that a handler has under way
+
+  bool operator==(const Traits&) const = default;
 };
 
 /// Another way to compute a node: a like operator with another grain, or parts and their sum.
@@ -49,12 +63,20 @@ struct Decomposition {
   std::string label;  // it completes "cut the node ..."
   /// Adds nodes that compute `node` from its inputs, and returns the last.
   std::function<Value(Graph& graph, const Node& node)> build;
+  Traits traits{};
+  bool is_wide = false;  // it needs the tensor cores, and so a machine of one stream
 };
 
 /// Collects the µops that compute one region of a node. Inputs are numbered as in Node::inputs.
 /// Where operands come from, and all synchronisation, is the compiler's business.
 class Lowering {
  public:
+  struct Run {
+    size_t input = 0;
+    Region region;
+    TileShape tile;
+  };
+
   /// A register that is the operator's own until it has been lowered.
   virtual uint8_t new_register() = 0;
 
@@ -76,6 +98,9 @@ class Lowering {
   virtual void read(uint8_t dst, size_t table, uint32_t row, uint32_t col) = 0;
 
   virtual void load_tiles(size_t input, const Region& region, TileShape tile, uint32_t block) = 0;
+  /// Runs of as many tiles each, from the top or from the left, which enter the queue by turns.
+  virtual void load_woven(std::span<const Run> runs) = 0;
+
   /// Positions [r(first), r(last)) of the sequence whose pages are row `table_row` of `table`.
   virtual void load_pages(size_t input, uint32_t col, TileShape tile, size_t table, uint32_t table_row,
                           uint8_t first, uint8_t last) = 0;
@@ -102,6 +127,16 @@ class Op {
   /// For a result of this shape.
   virtual std::vector<Decomposition> decompositions(const Shape& /*shape*/) const { return {}; }
 
+  /// Whether the first wide one of those is better than the operator itself, where the machine can run it.
+  virtual bool prefers_decomposition(const Shape& /*shape*/) const { return false; }
+
+  /// Adds one node that does the work of `user` and of its inputs that are `spent`, which nothing else needs,
+  /// if the operator can. It is the operator of one of those.
+  virtual std::optional<Value> absorb(Graph& /*graph*/, const Node& /*user*/,
+                                      const std::vector<bool>& /*spent*/) const {
+    return std::nullopt;
+  }
+
   /// The input that the operator writes in place. Such an operator's own result is not a value.
   virtual std::optional<size_t> updates() const { return std::nullopt; }
 
@@ -113,9 +148,9 @@ class Op {
 };
 
 /// The decomposition that puts another operator in a node's place.
-inline Decomposition replaced_by(std::string label, const std::shared_ptr<const Op>& op) {
+inline Decomposition replaced_by(std::string label, const std::shared_ptr<const Op>& op, Traits traits = {}) {
   return {std::move(label),
-          [op](Graph& graph, const Node& node) { return graph.add(op, node.inputs, node.shape); }};
+          [op](Graph& graph, const Node& node) { return graph.add(op, node.inputs, node.shape); }, traits};
 }
 
 }  // namespace headrace

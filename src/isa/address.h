@@ -17,7 +17,28 @@ struct Origin {
 };
 
 HEADRACE_PORTABLE bool takes_slots(Opcode opcode) {
-  return opcode == Opcode::kLoadTiles || opcode == Opcode::kLoadPages;
+  return opcode >= Opcode::kLoadPages && opcode <= Opcode::kStoreTiles;
+}
+
+/// Whether the µop loads the tiles of a TileWalk.
+HEADRACE_PORTABLE bool walks_tiles(Opcode opcode) {
+  return opcode == Opcode::kLoadTiles || opcode == Opcode::kLoadMulticast;
+}
+
+/// How many entries apart the tiles of a run are.
+HEADRACE_PORTABLE uint32_t entry_stride(const MemoryFields& fields) {
+  return fields.weave == 0 ? 1 : fields.weave;
+}
+
+HEADRACE_PORTABLE bool is_woven_with_next(const MemoryFields& fields) {
+  return fields.weave != 0 && fields.next != 0;
+}
+
+/// The entries that the control unit allocates at a run of this many tiles. Each load of a weave takes its
+/// first, and the last takes all the others too.
+HEADRACE_PORTABLE uint32_t entries_at(const MemoryFields& fields, uint32_t tiles) {
+  if (is_woven_with_next(fields)) return 1;
+  return tiles * entry_stride(fields) - (entry_stride(fields) - 1);
 }
 
 /// An indexed µop has `row` 0; its unit checks the rows that the index gives.
@@ -47,6 +68,11 @@ HEADRACE_PORTABLE PageRange pages_of(int32_t first, int32_t last, uint32_t page_
   if (last <= first) return {0, 0};
   const uint32_t first_page = static_cast<uint32_t>(first) / page_rows;
   return {first_page, ceil_div(static_cast<uint32_t>(last), page_rows) - first_page};
+}
+
+/// The panels of a store.tiles.
+HEADRACE_PORTABLE uint32_t panels_across(uint32_t cols, DType dtype) {
+  return ceil_div(cols * bytes_of(dtype), kLineBytes);
 }
 
 /// Where a tile starts, relative to its region.

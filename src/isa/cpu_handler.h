@@ -44,10 +44,20 @@ struct Matrix {
   }
 };
 
-/// Room for matvec's rows of one tile's width, in float32, with a cache line between rows.
-constexpr uint32_t kWorkspaceFloats = kMatvecMaxRows * (kMatvecTileCols + 16);
+/// Room for the sums of a matmul, and for a step of its operands in float32.
+constexpr uint32_t kWorkspaceFloats = 64 * 1024;
 
 class Context {
+  struct Arrival : std::suspend_always {
+    Context* context;
+    TileShape shape;
+    DType dtype;
+    bool is_result;
+
+    bool await_suspend(std::coroutine_handle<> handler) const { return context->await_tile(handler); }
+    Matrix await_resume() const { return context->take_tile(shape, dtype, is_result); }
+  };
+
  public:
   Context() = default;
   Context(const Context&) = delete;
@@ -62,17 +72,10 @@ class Context {
 
   /// `co_await` it for the stream's next tile. The tile is read-only, and is released by the next call or
   /// by the handler's end.
-  auto next_tile(TileShape shape, DType dtype) {
-    struct Arrival : std::suspend_always {
-      Context* context;
-      TileShape shape;
-      DType dtype;
+  Arrival next_tile(TileShape shape, DType dtype) { return {{}, this, shape, dtype, false}; }
 
-      bool await_suspend(std::coroutine_handle<> handler) const { return context->await_tile(handler); }
-      Matrix await_resume() const { return context->take_tile(shape, dtype); }
-    };
-    return Arrival{{}, this, shape, dtype};
-  }
+  /// Likewise for the next panel of the result, which the handler fills.
+  Arrival next_result(DType dtype) { return {{}, this, panel(dtype), dtype, true}; }
 
   /// Where the tile after the current one lies, as a hint for prefetching. Null if that is not known yet.
   virtual const std::byte* upcoming_tile() const = 0;
@@ -80,7 +83,7 @@ class Context {
  private:
   /// Says whether `handler` has to sleep, and if so resumes it when the tile has landed.
   virtual bool await_tile(std::coroutine_handle<> handler) = 0;
-  virtual Matrix take_tile(TileShape shape, DType dtype) = 0;
+  virtual Matrix take_tile(TileShape shape, DType dtype, bool is_result) = 0;
 };
 
 }  // namespace headrace::cpu

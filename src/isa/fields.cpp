@@ -42,7 +42,7 @@ constexpr std::array kMemoryFields{
     FIELD(memory, wait, kDependency),  FIELD(memory, signal, kDependency),
     FIELD(memory, first, kRegister),   FIELD(memory, last, kRegister),
     FIELD(memory, block, kNumber),     FIELD(memory, flow, kNumber),   FIELD(memory, after, kNumber),
-    FIELD(memory, next, kFlag),
+    FIELD(memory, next, kFlag),        FIELD(memory, weave, kNumber),
 };
 
 constexpr std::array kComputeFields{
@@ -52,6 +52,9 @@ constexpr std::array kComputeFields{
     FIELD(compute, depth, kNumber),    FIELD(compute, block, kNumber),
     FIELD(compute, first, kRegister),  FIELD(compute, last, kRegister),   FIELD(compute, select, kRegister),
     FIELD(compute, scalar, kFloat),    FIELD(compute, streamed, kFlag),
+    FIELD(product, operands, kType),   FIELD(product, result, kType),     FIELD(product, addend, kType),
+    FIELD(product, gated, kFlag),      FIELD(product, adds, kFlag),
+    FIELD(product, async, kFlag),      FIELD(product, hold, kFlag),
 };
 
 constexpr std::array kControlFields{

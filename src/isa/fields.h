@@ -16,6 +16,7 @@ enum class Syntax : uint8_t {
   kNumber,      // rows=16
   kFlag,        // send; also recv=2
   kFloat,       // eps=1e-05
+  kType,        // out=f32
   kRegister,    // first=r3
   kPlace,       // out=bf16@256/128
   kDependency,  // wait=name

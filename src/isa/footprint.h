@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "isa/layout.h"
+#include "isa/uop.h"
 
 namespace headrace {
 
@@ -34,6 +35,28 @@ HEADRACE_PORTABLE constexpr uint32_t part_cols(uint32_t head) { return head + 4;
 /// From each warp for each head: an output, its largest score and its sum of weights, and padding.
 HEADRACE_PORTABLE uint32_t attention_scratch_bytes(uint32_t heads, uint32_t head) {
   return kComputeWarps * heads * (head + 4) * 4;
+}
+
+/// A *panel* is the tile of the tensor cores: one line of 128 rows.
+constexpr uint32_t kPanelRows = kTileBytes / kLineBytes;
+
+HEADRACE_PORTABLE constexpr TileShape panel(DType dtype) {
+  return {kPanelRows, kLineBytes / bytes_of(dtype)};
+}
+
+/// The panels of weights in each step of a matmul, which is one line of k.
+HEADRACE_PORTABLE constexpr uint32_t weight_panels(const ProductFields& fields) {
+  return fields.gated != 0 || fields.cols > kPanelRows ? 2 : 1;
+}
+
+constexpr uint32_t kBlockKeys = 64;
+
+/// The keys or the values of one block and one KV head.
+HEADRACE_PORTABLE constexpr TileShape key_block(uint32_t head) { return {kBlockKeys, head}; }
+
+/// The first of the step's own keys that `attention_rows` takes, for queries from `row` on.
+HEADRACE_PORTABLE constexpr uint32_t first_fresh_key(uint32_t row, uint32_t window) {
+  return window == 0 || row < window ? 0 : (row + 1 - window) / kBlockKeys * kBlockKeys;
 }
 
 constexpr uint32_t kRmsNormScratchBytes = kComputeWarps * 4;

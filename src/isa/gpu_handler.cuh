@@ -12,8 +12,15 @@
 //   view(place)                          an operand, as a View
 //   next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when read
 //
+// In a wide program, a handler may hold several tiles. They are counted from the oldest that it holds.
+//
+//   await_tiles(first, count)            waits for some of them
+//   tile(number)                         one that has landed; the handler may write to it
+//   release_tiles(count)                 the oldest, once nothing reads them, the tensor cores included
+//   give_tile()                          in place of a release, for a panel of the result that it has filled
+//
 // A handler waits for nothing else and forms no global address. If the launch ends early, sync() and
-// next_tile() do not return.
+// the waits for tiles do not return.
 #pragma once
 
 #include <cstddef>
@@ -47,7 +54,7 @@ struct Row {
 /// A slot holds the first line of each of a tile's rows, then the second of each, and so on. Within the
 /// n-th of all those lines, granule g is at g ^ n % 8, which keeps a fragment's rows in different banks.
 struct Tile {
-  const std::byte* data;
+  std::byte* data;
 
   /// For a tile whose height is a multiple of 8.
   __device__ Row row(uint32_t number, uint32_t height) const {

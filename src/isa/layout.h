@@ -15,14 +15,15 @@ struct Layout {
   DType dtype = DType::kBf16;
   uint32_t copies = 1;  // a power of two
   uint32_t planes = 1, rows = 1, cols = 1;
+  bool overlaid = false;  // all planes are the same bytes, and differ only in their counters
 
   HEADRACE_PORTABLE uint32_t pitch() const { return round_up(cols * bytes_of(dtype), kLineBytes); }
-  HEADRACE_PORTABLE uint64_t total_rows() const { return uint64_t{copies} * planes * rows; }
+  HEADRACE_PORTABLE uint64_t total_rows() const { return overlaid ? rows : uint64_t{copies} * planes * rows; }
   HEADRACE_PORTABLE uint64_t bytes() const { return total_rows() * pitch(); }
 
   /// The number, among all total_rows(), of a plane's first row in a step.
   HEADRACE_PORTABLE uint64_t first_row(uint64_t step, uint32_t plane) const {
-    return ((step & (copies - 1)) * planes + plane) * rows;
+    return ((step & (copies - 1)) * planes + plane) * (overlaid ? 0 : rows);
   }
 
   bool operator==(const Layout&) const = default;

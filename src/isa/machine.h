@@ -11,6 +11,7 @@ constexpr uint32_t kMaxStreams = 2;     // execution streams of a core, each wit
 constexpr uint32_t kQueueEntries = 32;  // loads sent to one stream and not yet released by it
 constexpr uint32_t kUnitDepth = 8;      // µops that may wait at one load or store unit
 constexpr uint32_t kMaxSlots = 32;      // one bit each in the allocator's vote
+constexpr uint32_t kMaxCluster = 2;     // cores that can share a copy
 constexpr uint32_t kComputeWarps = 8;   // both execution units together
 
 constexpr uint32_t kGranuleBytes = 16;  // memory µops move whole granules
@@ -32,13 +33,15 @@ struct Machine {
   uint32_t in_flight_bytes = 0;  // per load unit: enough to fill the memory system, and no more
   uint32_t prefetch_bytes = 0;   // per core: its share of the cache, for tiles that have no slot yet
   uint32_t streams = 1;          // 1: the execution units work together; 2: each runs its own stream
+  uint32_t cluster = 1;          // cores that can share a copy of a tile
 
   /// An H100 or H200, which has 132 SMs unless it is a cut-down part.
   static Machine hopper(uint32_t sms = 132, uint32_t shared_bytes = 227 * 1024) {
     return {.cores = sms,
             .local_bytes = shared_bytes - kRuntimeBytes,
             .in_flight_bytes = 3 * kTileBytes,
-            .prefetch_bytes = 12 * kTileBytes};
+            .prefetch_bytes = 12 * kTileBytes,
+            .cluster = kMaxCluster};
   }
 
   static Machine cpu(uint32_t threads) {

@@ -15,13 +15,17 @@
   X(kLoad,         "load",          kLoad,    "region to:place index wait after flow")                   \
   /* Likewise, but rereads the region until none of its words is kUnwritten. */                          \
   X(kLoadHandoff,  "load.handoff",  kLoad,    "region to:place after flow")                              \
-  /* region -> a run of slots, a tile each: by blocks of `block` rows, then columns, then rows. */       \
-  X(kLoadTiles,    "load.tiles",    kLoad,    "region block wait after flow")                            \
+  /* A hint that the region will be loaded soon. */                                                      \
+  X(kPrefetch,     "prefetch",      kLoad,    "region flow")                                             \
   /* The pages that hold positions [first, last) -> a run of slots. A page is as tall as a tile, and */  \
   /* page p is tile-row index[index_row][p] of the plane. The region is one tile wide. */                \
   X(kLoadPages,    "load.pages",    kLoad,    "region index first last wait after flow")                 \
-  /* A hint that the region will be loaded soon. */                                                      \
-  X(kPrefetch,     "prefetch",      kLoad,    "region flow")                                             \
+  /* region -> a run of slots, a tile each: by blocks of `block` rows, then columns, then rows. */       \
+  X(kLoadTiles,    "load.tiles",    kLoad,    "region block weave more:next wait after flow")            \
+  /* Likewise on every core of a cluster, with one copy of each tile for them all. */                    \
+  X(kLoadMulticast, "load.multicast", kLoad,  "region block weave more:next wait after flow")            \
+  /* A run of slots, which a handler fills with a panel each -> region, from the left. */                \
+  X(kStoreTiles,   "store.tiles",   kStore,   "region next signal flow")                                 \
   /* place -> region, indexed as in `load`. */                                                           \
   X(kStore,        "store",         kStore,   "region from:place index next signal flow")                \
   /* Likewise, never writing kUnwritten, and marks the region unwritten in the next step's copy. */      \
@@ -40,6 +44,9 @@
   X(kAttentionPart, "attention_part", kCompute, "out q:a k:b v:c scratch rows cols head:depth fresh:block scale:scalar first last row:select") \
   X(kMerge,        "merge",         kCompute, "out parts:a owners:b rows cols head:depth row:block")     \
   X(kSample,       "sample",        kCompute, "out settings:a position:b scratch cols passes:last")      \
+  /* These have the tensor cores, and take and give tiles alone. */                                      \
+  X(kMatmul,       "matmul",        kCompute, "rows cols k:depth type:operands out:result gated adds addend async hold") \
+  X(kAttentionRows, "attention_rows", kCompute, "rows head:depth row:block window:cols scale:scalar first last")\
                                                                                                          \
   /* Runs the µops up to its `end` with dst = 0, 1, ... while dst < operand. */                          \
   X(kLoop,         "loop",          kControl, "dst operand")                                             \
@@ -82,7 +89,7 @@ constexpr const OpcodeInfo& info_of(Opcode opcode) { return kOpcodes[static_cast
 HEADRACE_PORTABLE constexpr UopKind kind_of(Opcode opcode) {
   if (opcode >= Opcode::kLoop) return UopKind::kControl;
   if (opcode >= Opcode::kCopy) return UopKind::kCompute;
-  return opcode >= Opcode::kStore ? UopKind::kStore : UopKind::kLoad;
+  return opcode >= Opcode::kStoreTiles ? UopKind::kStore : UopKind::kLoad;
 }
 static_assert(std::ranges::all_of(kOpcodes,
                                   [](const OpcodeInfo& info) { return kind_of(info.opcode) == info.kind; }));

@@ -151,6 +151,23 @@ void sample(Signature& s, const ComputeFields& f) {
   s.scratch(kSampleScratchBytes);
 }
 
+void matmul(const Signature& s, const Uop& uop) {
+  const ComputeFields& f = uop.compute;
+  const ProductFields product = ProductFields::of(f);
+  s.size(f.rows, kPanelRows);
+  s.size(f.cols, product.gated != 0 ? kPanelRows : 2 * kPanelRows);
+  s.size(f.depth, kMaxCols);
+  require(product.gated + product.adds <= 1, "`gated` and `adds` exclude each other");
+  require(product.adds != 0 || product.addend == DType::kBf16, "`addend` needs `adds`");
+}
+
+void attention_rows(const Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kPanelRows);
+  s.size(f.depth, 128, 64);
+  require(f.block <= kMaxCols, "`row` is {}; the limit is {}", f.block, kMaxCols);
+  require(f.cols <= INT32_MAX, "`window` is {}; the limit is {}", f.cols, INT32_MAX);
+}
+
 std::vector<Operand> compute_operands(const Uop& uop) {
   Signature s(uop);
   const ComputeFields& f = uop.compute;
@@ -166,6 +183,8 @@ std::vector<Operand> compute_operands(const Uop& uop) {
     case Opcode::kAttentionPart: attention_part(s, f); break;
     case Opcode::kMerge: merge(s, f); break;
     case Opcode::kSample: sample(s, f); break;
+    case Opcode::kMatmul: matmul(s, uop); break;
+    case Opcode::kAttentionRows: attention_rows(s, f); break;
     default: ensure(false, "every compute opcode has a signature");
   }
   return s.take();
@@ -185,7 +204,12 @@ std::vector<Operand> operands_of(const Uop& uop) {
 
 bool takes_tiles(const Uop& uop) {
   if (uop.opcode == Opcode::kAttention || uop.opcode == Opcode::kAttentionPart) return uop.compute.last != 0;
-  return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample;
+  return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample || gives_tiles(uop.opcode);
+}
+
+DType result_type(const Uop& uop) {
+  if (uop.opcode == Opcode::kMatmul) return ProductFields::of(uop.compute).result;
+  return (uop.is_memory() ? uop.memory.place : uop.compute.out).dtype();
 }
 
 }  // namespace headrace

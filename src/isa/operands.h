@@ -33,4 +33,11 @@ std::vector<Operand> operands_of(const Uop& uop);
 /// Whether a compute µop's handler may take tiles from its queue.
 bool takes_tiles(const Uop& uop);
 
+/// Whether a compute µop's result leaves as tiles, for a store.tiles.
+inline bool gives_tiles(Opcode opcode) {
+  return opcode == Opcode::kMatmul || opcode == Opcode::kAttentionRows;
+}
+
+DType result_type(const Uop& uop);
+
 }  // namespace headrace

@@ -1,5 +1,8 @@
 #include "isa/program.h"
 
+#include <algorithm>
+
+#include "isa/operands.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -33,6 +36,23 @@ std::vector<bool> stored_tensors(const Program& program) {
     }
   }
   return stored;
+}
+
+bool is_wide(const Uop& uop) {
+  return gives_tiles(uop.opcode) || uop.opcode == Opcode::kStoreTiles ||
+         uop.opcode == Opcode::kLoadMulticast || (uop.is_memory() && uop.memory.weave != 0);
+}
+
+bool is_wide(const Program& program) {
+  const auto has_wide = [](const std::vector<Uop>& section) {
+    return std::ranges::any_of(section, [](const Uop& uop) { return is_wide(uop); });
+  };
+  return program.cluster != 1 ||
+         std::ranges::any_of(program.tensors,
+                             [](const TensorDecl& tensor) { return tensor.layout.overlaid; }) ||
+         std::ranges::any_of(program.cores, [&](const CoreProgram& core) {
+           return has_wide(core.memory) || std::ranges::any_of(core.compute, has_wide);
+         });
 }
 
 }  // namespace headrace

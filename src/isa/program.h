@@ -72,4 +72,10 @@ void link_loops(std::span<Uop> stream);
 /// For each tensor, whether any µop stores to it.
 std::vector<bool> stored_tensors(const Program& program);
 
+/// Whether a µop is one for the tensor cores, or feeds or drains them.
+bool is_wide(const Uop& uop);
+
+/// A *wide* program has such a µop, a cluster or an overlaid tensor. It has one stream.
+bool is_wide(const Program& program);
+
 }  // namespace headrace

@@ -133,8 +133,10 @@ class Parser {
         tensor.tile.rows = line.number();
         line.expect("x");
         tensor.tile.cols = line.number();
+      } else if (!layout.overlaid && line.accept("overlaid")) {
+        layout.overlaid = true;
       } else {
-        line.expected("`copies` or `tile`");
+        line.expected("`copies`, `tile` or `overlaid`");
       }
     }
     program_.tensors.push_back(std::move(tensor));

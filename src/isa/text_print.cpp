@@ -49,6 +49,7 @@ std::string value_text(const Program& program, const Uop& uop, const Field& fiel
   switch (field.syntax) {
     case Syntax::kFloat:
       return fmt::format("{}", std::bit_cast<float>(value));  // the shortest that reads back
+    case Syntax::kType: return name_of(static_cast<DType>(value));
     case Syntax::kRegister: return fmt::format("r{}", value);
     case Syntax::kPlace: return place_text(std::bit_cast<Place>(value));
     case Syntax::kDependency: return name_at(program.dependencies, value);
@@ -83,6 +84,7 @@ std::string tensor_text(const TensorDecl& tensor) {
                   name_of(layout.dtype), layout.planes == 1 ? "" : fmt::format("{}, ", layout.planes),
                   layout.rows, layout.cols);
   if (layout.copies != 1) line += fmt::format(" copies={}", layout.copies);
+  if (layout.overlaid) line += " overlaid";
   if (tensor.tile != TileShape{}) line += fmt::format(" tile={}x{}", tensor.tile.rows, tensor.tile.cols);
   return line;
 }

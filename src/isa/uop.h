@@ -1,6 +1,7 @@
 // The µop word. opcodes.h says which fields each opcode uses; the others keep their defaults.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -56,8 +57,10 @@ struct MemoryFields {
   /// If n > 0, starts once the stream's n-th latest store in program order has read its place.
   /// Steps follow on from each other here, and a store before the first counts as done.
   uint8_t after = 0;
-  uint8_t next = 0;  // 1: the region is in the next step's copy
-  uint8_t unused = 0;
+  /// Of a store, 1: the region is in the next step's copy. Of a woven load, 1: the next µop is woven with it.
+  uint8_t next = 0;
+  /// If not zero, the load is one of this many in a row, whose tiles enter the queue by turns.
+  uint8_t weave = 0;
 };
 
 /// The fields of a compute µop. Tiles are no field: handlers take them from the stream's queue.
@@ -68,6 +71,20 @@ struct ComputeFields {
   uint8_t first = 0, last = 0, select = 0;  // registers
   uint8_t streamed = 0;
 };
+
+/// Another reading of those words, for `matmul`, which has no places.
+struct ProductFields {
+  DType operands = DType::kBf16, result = DType::kBf16, addend = DType::kBf16;
+  uint8_t gated = 0, adds = 0, async = 0, hold = 0;
+  uint8_t unused[13] = {};
+  uint32_t rows = 0, cols = 0, depth = 0;
+  uint8_t unused_too[12] = {};
+
+  HEADRACE_PORTABLE static ProductFields of(const ComputeFields& fields) {
+    return bits_as<ProductFields>(fields);
+  }
+};
+static_assert(offsetof(ProductFields, rows) == offsetof(ComputeFields, rows));
 
 enum class Compare : uint8_t { kEq, kNe, kLt, kLe, kGt, kGe };
 
@@ -94,6 +111,7 @@ struct alignas(16) Uop {
   union {
     MemoryFields memory;
     ComputeFields compute;
+    ProductFields product;
     ControlFields control;
   };
 

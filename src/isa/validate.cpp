@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "isa/address.h"
 #include "isa/fields.h"
 #include "isa/limits.h"
 #include "isa/require.h"
@@ -47,6 +48,8 @@ void check_tensor(const TensorDecl& tensor) {
   require(tensor.role <= Role::kHandoff, "unknown role");
   check_layout(tensor.layout);
   if (tensor.tile != TileShape{}) check_tile(tensor.tile, tensor.layout.dtype);
+  require(!tensor.layout.overlaid || (tensor.role == Role::kScratch && tensor.layout.copies == 1),
+          "only a scratch tensor of one copy can be `overlaid`");
   if (tensor.role != Role::kHandoff) return;
   require(tensor.layout.copies == 2, "a handoff needs `copies=2`");
   require(tensor.layout.dtype != DType::kI32, "a handoff cannot be i32, in which -1 would mean unwritten");
@@ -68,6 +71,7 @@ class Validator {
     for_each_stream([this](std::span<const Uop> stream) { check_stream(stream); });
     const std::vector<bool> stored = stored_tensors(program_);
     for_each_stream([&](std::span<const Uop> stream) { check_reads(stream, stored); });
+    if (is_wide(program_)) check_setting(&Program::streams, 1, 1);
   }
 
  private:
@@ -84,7 +88,9 @@ class Validator {
     check_setting(&Program::slot_bytes, kTileBytes, kMaxSlotBytes, kSlotAlignment);
     check_setting(&Program::arena_bytes, 0, kMaxArenaBytes);
     check_setting(&Program::streams, 1, kMaxStreams);
-    check_setting(&Program::cluster, 1, 1);
+    check_setting(&Program::cluster, 1, kMaxCluster);
+    require(program_.cores.size() % program_.cluster == 0, "{} cores are not whole clusters of {}",
+            program_.cores.size(), program_.cluster);
   }
 
   void check_sizes() {
@@ -152,6 +158,33 @@ class Validator {
     }
     check_loops(stream);
     check_words(stream);
+    check_weaves(stream);
+  }
+
+  /// A unit runs one load at a time, so each load of a weave needs its own.
+  void check_weaves(std::span<const Uop> stream) {
+    std::set<uint32_t> units;  // of the weave so far
+    const auto tiles_of = [&](const MemoryFields& load) {
+      return TileWalk(load, program_.tensors[load.tensor].tile).count();
+    };
+    for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
+      if (!walks_tiles(stream[site_.index].opcode)) continue;
+      const MemoryFields& load = stream[site_.index].memory;
+      require(load.weave != 0 || load.next == 0, "`more` needs `weave`");
+      if (load.weave == 0) continue;
+      require(uint64_t{tiles_of(load)} * load.weave <= INT32_MAX, "the weave has over {} tiles", INT32_MAX);
+      require(units.insert(load.flow % kLoadUnits).second, "the loads of a weave need a load unit each");
+      if (load.next == 0) {
+        require(units.size() == load.weave, "`weave` is {}, but the weave has {} loads", load.weave,
+                units.size());
+        units.clear();
+        continue;
+      }
+      const Uop* const next = site_.index + 1 < stream.size() ? &stream[site_.index + 1] : nullptr;
+      require(next != nullptr && walks_tiles(next->opcode) && next->memory.weave == load.weave &&
+                  tiles_of(next->memory) == tiles_of(load),
+              "with `more`, the next µop must load as many tiles, with the same `weave`");
+    }
   }
 
   /// Nothing inside a loop changes how often it runs. Each level takes a register, which bounds nesting.

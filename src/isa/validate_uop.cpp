@@ -6,6 +6,7 @@
 
 #include "isa/address.h"
 #include "isa/fields.h"
+#include "isa/footprint.h"
 #include "isa/limits.h"
 #include "isa/operands.h"
 #include "isa/require.h"
@@ -28,6 +29,9 @@ void check_field(const Program& program, const Uop& uop, const Field& field) {
       require(value <= most, "`{}` is {}, but may be at most {}", field.key, value, most);
       break;
     }
+    case Syntax::kType:
+      require(static_cast<DType>(value) <= DType::kF32, "`{}` must be bf16 or f32", field.key);
+      break;
     case Syntax::kFloat:
       require(std::isfinite(std::bit_cast<float>(value)), "`{}` must be finite", field.key);
       break;
@@ -88,8 +92,15 @@ void check_index(const Program& program, const Uop& uop) {
 void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uop) {
   const MemoryFields& f = uop.memory;
   const TileShape tile = tensor.tile;
-  require(tile != TileShape{}, "`{}` is declared without a tile", tensor.name);
   require(program.slots > 0, "the µop takes slots, but `slots` is 0");
+  if (uop.opcode == Opcode::kStoreTiles) {
+    require(f.rows <= kPanelRows, "the region has {} rows, but a panel has {}", f.rows, kPanelRows);
+    require(uop.recv == 1, "a store.tiles needs `recv`");
+    return;
+  }
+  require(tile != TileShape{}, "`{}` is declared without a tile", tensor.name);
+  require(uop.opcode != Opcode::kLoadMulticast || program.cluster > 1, "a multicast needs `cluster {}`",
+          kMaxCluster);
   require(program.in_flight_bytes >= program.slot_bytes, "`in_flight_bytes` is {}, less than one slot of {}",
           program.in_flight_bytes, program.slot_bytes);
   if (uop.opcode == Opcode::kLoadPages) {
@@ -121,8 +132,8 @@ void check_memory(const Program& program, const Uop& uop) {
     require(tensor.role != Role::kHandoff,
             "`{}` is a handoff, which only load.handoff and store.handoff take", tensor.name);
   }
-  require(f.next == 0 || tensor.layout.copies >= 2, "`next` needs `{}` to have at least 2 copies",
-          tensor.name);
+  require(uop.kind() != UopKind::kStore || f.next == 0 || tensor.layout.copies >= 2,
+          "`next` needs `{}` to have at least 2 copies", tensor.name);
 
   check_region(tensor, uop);
   check_index(program, uop);

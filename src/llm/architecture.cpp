@@ -8,6 +8,7 @@
 #include "isa/require.h"
 #include "llm/weights.h"
 #include "ops/attention/op.h"
+#include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
 #include "ops/matvec/op.h"
@@ -28,7 +29,8 @@ class Transformer {
   Transformer(const Config& config, const Capacity& capacity, uint32_t sequences, uint32_t span)
       : config_(config), span_(span), rows_(sequences * span) {
     for (const Weight& weight : weights_of(config)) layouts_[weight.name] = weight.layout;
-    const Layout ring{.dtype = kI32, .copies = kRingSteps, .rows = rows_};
+    // A tall step takes long enough for the host to keep up without a ring.
+    const Layout ring{.dtype = kI32, .copies = span > kAttentionMaxFresh ? 1 : kRingSteps, .rows = rows_};
     tokens_ = graph_.input(tensors::kTokens, ring);
     positions_ = graph_.input(tensors::kPositions, ring);
     slots_ = graph_.input(tensors::kSlots, ring);
@@ -84,6 +86,7 @@ class Transformer {
 
   Value attend(Value q, Value k, Value v, const ops::KvCache& cache, uint32_t window) {
     const uint32_t head = config_.head;
+    if (span_ > kAttentionMaxFresh) return ops::attention_rows(graph_, q, k, v, cache, head, window);
     if (!parts_ || window != 0)
       return ops::attention(graph_, q, k, v, cache, {.head = head, .window = window, .span = span_});
     const Value parts =
@@ -147,8 +150,8 @@ Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batc
   return std::move(transformer).finish();
 }
 
-Graph prefill_graph(const Config& config, const Capacity& capacity) {
-  Transformer transformer(config, capacity, 1, kPrefillRows);
+Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows) {
+  Transformer transformer(config, capacity, 1, rows);
   transformer.body();
   return std::move(transformer).finish();
 }

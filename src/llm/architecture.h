@@ -11,7 +11,6 @@
 namespace headrace::llm {
 
 constexpr uint32_t kMaxBatch = kMatvecMaxRows;
-constexpr uint32_t kPrefillRows = kAttentionMaxFresh;
 
 /// The copies of each tensor that changes from step to step.
 constexpr uint32_t kRingSteps = 64;
@@ -41,7 +40,7 @@ void require_batch(uint32_t batch);
 /// If `parts` is not zero, layers without a window attend in that many parts.
 Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts = 0);
 
-/// kPrefillRows consecutive tokens of one sequence. Its only effect is on the cache.
-Graph prefill_graph(const Config& config, const Capacity& capacity);
+/// Consecutive tokens of one sequence. Its only effect is on the cache.
+Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows);
 
 }  // namespace headrace::llm

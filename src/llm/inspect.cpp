@@ -1,6 +1,9 @@
 #include "llm/inspect.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <deque>
 
@@ -50,7 +53,50 @@ double predicted_ms(const Model& model, std::span<const uint32_t> contexts) {
                         {.costs = model.costs()}, longest_part(owners, contexts));
 }
 
+ModelBench describe(const Model& model, const OpenedDevice& opened, std::string trace) {
+  return {.allocated_bytes = model.device().allocated_bytes(),
+          .weight_bytes = weight_bytes(model.config()),
+          .kv_bytes = model.buffers().at(tensors::kCache)->layout().bytes(),
+          .info = model.info(opened.passed_over),
+          .trace = std::move(trace)};
+}
+
 }  // namespace
+
+Graph prefill_graph(const Config& config, uint32_t rows) {
+  require(std::ranges::count(kChunkRows, rows) != 0, "a chunk of a prompt has {} tokens, not {}",
+          fmt::join(kChunkRows, " or "), rows);
+  const uint32_t context = std::max(std::min(config.max_positions, kCompiledContext), rows);
+  return prefill_graph(config, capacity_for(config, context, {}), rows);
+}
+
+PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens) {
+  using Clock = std::chrono::steady_clock;
+  require(tokens >= 1 && tokens <= INT32_MAX, "there are {} tokens, but must be from 1 to {}", tokens,
+          INT32_MAX);
+  const OpenedDevice opened = open_device(options.device, options.threads);
+  // With room for the dead rows of the last chunk, as a model that goes on to answer has.
+  const uint32_t room =
+      std::min(round_up(tokens, std::min(std::bit_ceil(tokens), kChunkRows.back())) + kPanelRows,
+               read_config(folder).max_positions);
+  Model model(*opened.device, folder, options, {.length = std::max(tokens, room)});
+  std::vector<int32_t> prompt(tokens);
+  for (uint32_t i = 0; i < tokens; ++i) prompt[i] = static_cast<int32_t>(mix(i) % model.config().vocab);
+
+  Prefill prefill(model, {}, model.traces());
+  const auto time = [&] {
+    Sequence sequence(model.pages());
+    const Clock::time_point start = Clock::now();
+    prefill.run(sequence, prompt);
+    return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+  };
+  time();
+  std::vector<double> times;
+  for (const Clock::time_point end = Clock::now() + kWarmUp; times.size() < 3 || Clock::now() < end;)
+    times.push_back(time());
+  std::ranges::sort(times);
+  return {describe(model, opened, prefill.trace()), times[times.size() / 2], prefill.chunks()};
+}
 
 Graph decode_graph(const Config& config, uint32_t batch) {
   require_batch(batch);
@@ -77,8 +123,7 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
   Decode decode(model, batch);
 
   // Random keys and values stand in for a prompt.
-  Buffer& cache = *model.buffers().at(tensors::kCache);
-  cache.fill_random(0, 0, 1);
+  model.buffers().at(tensors::kCache)->fill_random(0, 0, 1);
   std::deque<Sequence> sequences;
   std::vector<Decode::Row> rows;
   for (uint32_t i = 0; i < batch; ++i) {
@@ -97,16 +142,9 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
   decode.run(rows, kBenchSteps, [](std::span<const int32_t>) { return true; });
   const std::chrono::duration<double, std::milli> elapsed = Clock::now() - start;
 
-  const uint64_t allocated_bytes = device.allocated_bytes();
-  return {.ms_per_step = elapsed.count() / kBenchSteps,
-          .predicted_ms_per_step = predicted_ms(model, contexts),
-          .bytes_per_step = bytes_per_step(config, firsts),
-          .read_ceiling_gb_s = device.measure_read_ceiling() * 1e-9,
-          .allocated_bytes = allocated_bytes,
-          .weight_bytes = weight_bytes(config),
-          .kv_bytes = cache.layout().bytes(),
-          .info = model.info(opened.passed_over),
-          .trace = decode.trace()};
+  return {describe(model, opened, decode.trace()), elapsed.count() / kBenchSteps,
+          predicted_ms(model, contexts), bytes_per_step(config, firsts),
+          device.measure_read_ceiling() * 1e-9};
 }
 
 std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,

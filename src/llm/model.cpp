@@ -3,7 +3,6 @@
 #include <cmath>
 #include <optional>
 
-#include "compiler/cache.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
 #include "llm/checkpoint.h"
@@ -61,8 +60,8 @@ Buffer& Model::allocate(const std::string& name, const Layout& layout) {
   return *(buffers_[name] = device_.allocate(layout, Residence::kDevice));
 }
 
-Program Model::compile(const Graph& graph) const {
-  return ProgramCache::of_user().compile(graph, device_.machine(), {.costs = costs_});
+Program Model::compile(const Graph& graph, std::string_view shape) const {
+  return compile_tuned(graph, device_, costs_, shape);
 }
 
 LLMInfo Model::info(const std::string& passed_over) const {

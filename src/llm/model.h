@@ -36,8 +36,8 @@ class Model {
 
   const Costs& costs() const { return costs_; }
 
-  /// For the device, and from the user's cache if it is there.
-  Program compile(const Graph& graph) const;
+  /// For the device, and from the user's cache if it is there. So is the schedule, if `shape` has been tuned.
+  Program compile(const Graph& graph, std::string_view shape = {}) const;
 
   LLMInfo info(const std::string& passed_over) const;
   bool traces() const { return traces_; }

@@ -19,8 +19,8 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 
 }  // namespace
 
-Pipeline::Pipeline(Model& model, const Graph& graph, bool traced)
-    : model_(model), buffers_(model.buffers()), program_(model.compile(graph)), guard_(program_) {
+Pipeline::Pipeline(Model& model, const Graph& graph, bool traced, std::string_view shape)
+    : model_(model), buffers_(model.buffers()), program_(model.compile(graph, shape)), guard_(program_) {
   Device& device = model.device();
   for (const TensorDecl& tensor : graph.tensors()) {
     if (buffers_.contains(tensor.name)) continue;

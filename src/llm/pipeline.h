@@ -27,7 +27,8 @@ class Pipeline {
   };
 
   /// Compiles and loads the graph, with buffers of its own for the tensors that the model lacks.
-  Pipeline(Model& model, const Graph& graph, bool traced = false);
+  /// `shape` is as for Model::compile.
+  Pipeline(Model& model, const Graph& graph, bool traced = false, std::string_view shape = {});
 
   /// Says whether every step was collected and asked for more. However it ends, nothing is left running.
   bool run(const Job& job);

@@ -1,5 +1,7 @@
 #include "llm/prefill.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -7,38 +9,78 @@
 
 namespace headrace::llm {
 
-Prefill::Prefill(Model& model)
-    : pipeline_(model, prefill_graph(model.config(), model.capacity())),
-      spare_slot_(PagePool::kSparePage * model.pages().page_rows()) {}
+std::string prefill_shape(const Config& config, uint32_t rows) {
+  return fmt::format("prefill-{}x{}x{}-{}x{}x{}", rows, config.hidden, config.intermediate, config.heads,
+                     config.kv_heads, config.head);
+}
+
+Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced)
+    : model_(model),
+      rule_(rule.value_or(chunk_rule(model.costs(), model.device().machine()))),
+      traced_(traced) {
+  if (model.device().machine().streams != 1) rule_.most_rows = 0;
+}
 
 void Prefill::run(Sequence& sequence, std::span<const int32_t> tokens) {
-  if (tokens.empty()) return;
-  const uint32_t start = sequence.length();
   const auto length = static_cast<uint32_t>(tokens.size());
-  sequence.reserve(start + length);
-  pipeline_.write_pages(tensors::kPages, 0, sequence);
+  sequence.reserve(sequence.length() + length);
+  plan(sequence, length);
+  for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
+    const auto steps = std::count(chunk, chunks_.end(), *chunk);
+    const size_t count = std::min<size_t>(tokens.size(), steps * *chunk);
+    run_chunks(sequence, tokens.first(count), *chunk);
+    tokens = tokens.subspan(count);
+    chunk += steps;
+  }
+}
 
-  // The last step is filled up with dead rows. They come after the live ones, which so never see them.
-  const auto prepare = [&](uint32_t first, uint32_t count) {
-    std::vector<int32_t> ids;
-    std::vector<int32_t> positions;
-    std::vector<int32_t> slots;
-    for (uint32_t i = first * kPrefillRows; i < (first + count) * kPrefillRows; ++i) {
-      const bool live = i < length;
-      ids.push_back(live ? tokens[i] : tokens.back());
-      positions.push_back(static_cast<int32_t>(start + i));
-      slots.push_back(live ? sequence.slot(start + i) : static_cast<int32_t>(spare_slot_ + i % kPrefillRows));
+void Prefill::plan(const Sequence& sequence, uint32_t tokens) {
+  const uint32_t page_rows = model_.pages().page_rows();
+  const size_t pages = std::min<size_t>(sequence.pages().size() + model_.pages().free_pages(),
+                                        ceil_div(model_.capacity().context, page_rows));
+  chunks_ = chunks_for(rule_, tokens, pages * page_rows - sequence.length());
+  for (const uint32_t rows : chunks_) {
+    if (pipelines_.contains(rows)) continue;
+    try {
+      const Graph graph = prefill_graph(model_.config(), model_.capacity(), rows);
+      pipelines_.try_emplace(rows, model_, graph, traced_, prefill_shape(model_.config(), rows));
+    } catch (const InputError&) {
+      if (rows == kChunkRows.front()) throw;
+      rule_.most_rows = rows - 1;
+      return plan(sequence, tokens);
     }
-    pipeline_.write(tensors::kTokens, ids);
-    pipeline_.write(tensors::kPositions, positions);
-    pipeline_.write(tensors::kSlots, slots);
+  }
+}
+
+void Prefill::run_chunks(Sequence& sequence, std::span<const int32_t> tokens, uint32_t rows) {
+  Pipeline& pipeline = pipelines_.at(rows);
+  const uint32_t start = sequence.length(), steps = ceil_div<uint32_t>(tokens.size(), rows);
+  // Dead rows come after the live ones, which so never see them. A few fit the spare page, and more take the
+  // positions that the sequence has yet to reach.
+  const bool is_tall = rows != kChunkRows.front();
+  const auto placed = static_cast<uint32_t>(is_tall ? size_t{steps} * rows : tokens.size());
+  const uint32_t spare_slot = PagePool::kSparePage * model_.pages().page_rows();
+  sequence.reserve(start + placed);
+  pipeline.write_pages(tensors::kPages, 0, sequence);
+
+  const auto prepare = [&](uint32_t first, uint32_t count) {
+    std::vector<int32_t> ids, positions, slots;
+    for (uint32_t i = first * rows; i < (first + count) * rows; ++i) {
+      ids.push_back(i < tokens.size() ? tokens[i] : tokens.back());
+      positions.push_back(static_cast<int32_t>(start + i));
+      slots.push_back(i < placed ? sequence.slot(start + i) : static_cast<int32_t>(spare_slot + i % rows));
+    }
+    pipeline.write(tensors::kTokens, ids);
+    pipeline.write(tensors::kPositions, positions);
+    pipeline.write(tensors::kSlots, slots);
   };
   const auto collect = [&](uint32_t step) {
-    const uint32_t end = std::min((step + 1) * kPrefillRows, length);
-    for (uint32_t i = step * kPrefillRows; i < end; ++i) sequence.append(tokens[i]);
+    for (size_t i = size_t{step} * rows; i < std::min(size_t{step + 1} * rows, tokens.size()); ++i)
+      sequence.append(tokens[i]);
     return true;
   };
-  pipeline_.run({.steps = ceil_div(length, kPrefillRows), .prepare = prepare, .collect = collect});
+  pipeline.run({.steps = steps, .lockstep = is_tall, .prepare = prepare, .collect = collect});
+  if (placed > tokens.size()) sequence.truncate(sequence.length());
 }
 
 }  // namespace headrace::llm

@@ -1,24 +1,45 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <span>
+#include <string>
 
+#include "llm/chunks.h"
 #include "llm/model.h"
 #include "llm/pipeline.h"
 
 namespace headrace::llm {
 
-/// Puts known tokens into the cache, kPrefillRows at a step.
+/// Names the steps of a model that have this many rows, among the results of tuning.
+std::string prefill_shape(const Config& config, uint32_t rows);
+
+/// Puts known tokens into the cache, a chunk at a step. Each size of chunk is compiled when it is first
+/// needed.
 class Prefill {
  public:
-  explicit Prefill(Model& model);
+  /// Without a `rule`, it takes the one that suits the device.
+  explicit Prefill(Model& model, const std::optional<ChunkRule>& rule = {}, bool traced = false);
 
   /// Appends `tokens` to the sequence. If it throws, those of the steps that closed have been appended.
   void run(Sequence& sequence, std::span<const int32_t> tokens);
 
+  /// The sizes of the latest run's steps.
+  const std::vector<uint32_t>& chunks() const { return chunks_; }
+
+  std::string trace() { return pipelines_.at(chunks_.front()).trace(); }
+
  private:
-  Pipeline pipeline_;
-  uint32_t spare_slot_;
+  /// Sets chunks_, and loads their programs. If the device has no room for one, smaller ones must do.
+  void plan(const Sequence& sequence, uint32_t tokens);
+  void run_chunks(Sequence& sequence, std::span<const int32_t> tokens, uint32_t rows);
+
+  Model& model_;
+  ChunkRule rule_;
+  bool traced_;
+  std::map<uint32_t, Pipeline> pipelines_;  // by rows
+  std::vector<uint32_t> chunks_;
 };
 
 }  // namespace headrace::llm

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "compiler/cache.h"
 #include "isa/require.h"
 #include "llm/mapped_file.h"
 
@@ -25,6 +26,25 @@ Costs costs_of(const Device& device) {
   } catch (const InputError& error) {
     refuse("HEADRACE_MACHINE: {}", error.what());
   }
+}
+
+Schedule read_schedule(const std::filesystem::path& path) { return {MappedFile(path).text(), path.string()}; }
+
+std::filesystem::path tuned_path(const Device& device, std::string_view shape) {
+  return ProgramCache::of_user().tuned_path(device.name(), device.machine(), shape);
+}
+
+Program compile_tuned(const Graph& graph, const Device& device, const Costs& costs, std::string_view shape) {
+  const ProgramCache cache = ProgramCache::of_user();
+  std::error_code error;
+  if (const auto path = tuned_path(device, shape); !shape.empty() && std::filesystem::exists(path, error)) {
+    try {
+      return cache.compile(graph, device.machine(), read_schedule(path).applied_to({.costs = costs}));
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): like all damage to the cache, it costs
+                                   // only time
+    }
+  }
+  return cache.compile(graph, device.machine(), {.costs = costs});
 }
 
 }  // namespace headrace::llm

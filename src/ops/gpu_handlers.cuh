@@ -1,7 +1,9 @@
 #pragma once
 
 #include "ops/attention/gpu.cuh"
+#include "ops/attention_rows/gpu.cuh"
 #include "ops/elementwise/gpu.cuh"
+#include "ops/matmul/gpu.cuh"
 #include "ops/matvec/gpu.cuh"
 #include "ops/merge/gpu.cuh"
 #include "ops/rms_norm/gpu.cuh"
@@ -14,5 +16,10 @@ namespace headrace::ops {
 template <class Products = MatvecHandler>
 using DecodeHandlers = HandlerSet<Products, ElementwiseHandler, RmsNormHandler, RopeHandler, AttentionHandler,
                                   MergeHandler, SampleHandler>;
+
+/// Those of a wide program.
+using WideHandlers =
+    HandlerSet<MatmulHandler, AttentionRowsHandler, MatvecHandler, TallElementwiseHandler, RmsNormHandler,
+               TallRopeHandler, AttentionHandler, MergeHandler, SampleHandler>;
 
 }  // namespace headrace::ops

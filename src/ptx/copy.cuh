@@ -42,6 +42,17 @@ __device__ __forceinline__ void copy_box(void* to, const void* map, uint32_t row
       : "memory");
 }
 
+/// Likewise to the same place, and the same barrier, in both blocks of a cluster.
+__device__ __forceinline__ void multicast_box(void* to, const void* map, uint32_t row, uint32_t line,
+                                              Mbarrier& landed, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(shared_address(to)),
+      "l"(map), "r"(0), "r"(row), "r"(line), "r"(shared_address(&landed)), "h"(uint16_t{3}),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_box(const void* map, uint32_t row, uint32_t line) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(0), "r"(row),
                "r"(line)

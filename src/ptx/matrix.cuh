@@ -55,6 +55,13 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   return pair;
 }
 
+/// One instruction, since it flushes what is too small to zero.
+__device__ __forceinline__ float exp2(float x) {
+  float power = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 __device__ __forceinline__ float2 unpack(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }

@@ -47,6 +47,7 @@ std::string obstacle_text(const Program& program, const Uop* uop, const UnitReco
     case Obstacle::kNothing: break;
     case Obstacle::kRoom: return "waited for room at a load or store unit";
     case Obstacle::kSlot: return "waited for a free slot or queue entry";
+    case Obstacle::kPeer: return "waited for a slot in the other core of its cluster";
     case Obstacle::kCopy: return "waited for an earlier copy to land";
     case Obstacle::kStore: return "waited for the store named by `after`";
     case Obstacle::kPreviousStep: return "waited for the previous step to close";

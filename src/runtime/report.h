@@ -23,6 +23,7 @@ enum class Obstacle : uint8_t {
   kNothing,       // the unit was idle, running or finished
   kRoom,          // control unit: space in a load or store unit's queue
   kSlot,          // control or load unit: a free slot or queue entry
+  kPeer,          // load unit: a slot in the other core of the cluster
   kCopy,          // load unit: an earlier copy, to keep the cap on bytes in flight
   kStore,         // load unit: the store named by `after`
   kPreviousStep,  // the closing of the previous step

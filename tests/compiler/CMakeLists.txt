@@ -2,6 +2,6 @@ headrace_library(test_case SOURCES case.cpp LINKS headrace_compiler headrace_ops
 target_include_directories(headrace_test_case PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 
 headrace_test(compiler
-  SOURCES cache_test.cpp costs_test.cpp operator_test.cpp order_test.cpp passes_test.cpp plan_test.cpp
+  SOURCES cache_test.cpp costs_test.cpp matmul_test.cpp operator_test.cpp order_test.cpp passes_test.cpp plan_test.cpp
           random_graph_test.cpp sample_test.cpp
   LINKS headrace_test_case)

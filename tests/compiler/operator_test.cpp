@@ -13,6 +13,7 @@
 #include "graph/op.h"
 #include "isa/footprint.h"
 #include "ops/attention/op.h"
+#include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
 #include "ops/matvec/op.h"
@@ -222,7 +223,9 @@ Case attention_case(const AttentionSize& size) {
                            c.integers(rows, slots)};
   const Value k = c.random(kBf16, rows, cols / 2), v = c.random(kBf16, rows, cols / 2);
   const Value q = c.random(kBf16, rows, size.group * cols / 2, 2);
-  if (size.owners.empty()) {
+  if (span > kAttentionMaxFresh) {
+    c.output(ops::attention_rows(c.graph, q, k, v, cache, head, window));
+  } else if (size.owners.empty()) {
     c.output(ops::attention(c.graph, q, k, v, cache, size.options));
   } else {
     std::vector<int32_t> part_pages;
@@ -267,6 +270,28 @@ TEST_P(Operators, AttentionAndAppend) {
   for (const AttentionSize& size : sizes) {
     SCOPED_TRACE(fmt::format("case {}", &size - sizes.data()));
     expect_match(attention_case(size), kBf16Tolerance);
+  }
+}
+
+TEST_P(Operators, AttentionOfManyRows) {
+  // On either side of a page, a block of keys and a panel. What the cache holds outside the history is NaN.
+  const std::vector<AttentionSize> sizes{
+      {1, 2, {.head = 128, .span = 17}, {0}},
+      {2, 1, {.head = 64, .span = 129}, {1}},
+      {1, 4, {.head = 128, .span = 256}, {96}},
+      {1, 2, {.head = 128, .span = 65}, {161}},
+      {1, 3, {.head = 64, .span = 127}, {191}},
+      {1, 2, {.head = 128, .window = 1, .span = 64}, {33}},
+      {1, 2, {.head = 128, .window = 70, .span = 300}, {110}},
+      {2, 2, {.head = 64, .window = 200, .span = 200}, {270}},
+  };
+  for (const AttentionSize& size : sizes) {
+    SCOPED_TRACE(fmt::format("case {}", &size - sizes.data()));
+    const Case c = attention_case(size);
+    Machine machine = device().machine();
+    c.expect_match(device(), machine, kBf16Tolerance, 2);
+    machine.cores = 2;
+    c.expect_match(device(), machine, kBf16Tolerance, 2);
   }
 }
 

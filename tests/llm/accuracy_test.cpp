@@ -87,7 +87,7 @@ TEST_P(Accuracy, Qwen3WithNormedHeadsOf128) { expect_gate("qwen3"); }
 TEST_P(Accuracy, APromptThatLapsTheRings) {
   const Reference reference = reference_of("llama_long");
   const auto prefilled = static_cast<uint32_t>(reference.tokens.size() - 8);
-  ASSERT_GT(prefilled, kRingSteps * kPrefillRows);
+  ASSERT_GT(prefilled, kRingSteps * kChunkRows.front());
   Loaded loaded(device(), "llama_long");
   EXPECT_LE(gate_share(loaded.session, reference, prefilled, prefilled + 8), 1);
 }

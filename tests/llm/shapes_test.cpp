@@ -56,7 +56,9 @@ TEST_P(DenseModels, PassTheCheckerWithAttentionInParts) {
   expect_to_pass(decode_graph(config_, capacity_, 2, 7));
 }
 
-TEST_P(DenseModels, PassTheCheckerWhenTheyPrefill) { expect_to_pass(prefill_graph(config_, capacity_)); }
+TEST_P(DenseModels, PassTheCheckerWhenTheyPrefill) {
+  for (const uint32_t rows : {16, 128}) expect_to_pass(prefill_graph(config_, capacity_, rows));
+}
 
 }  // namespace
 }  // namespace headrace::llm

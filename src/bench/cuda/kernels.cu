@@ -29,7 +29,7 @@ struct HandFusedHandler : ops::MatvecHandler {
     if (uop.select == kRotate) {
       const float frequency = context.view(uop.c).get(0, (8 * uop.first + col) % (8 * uop.last) / 2);
       const float2 pair = col % 2 == 0 ? float2{value, neighbour} : float2{neighbour, value};
-      const float2 turned = ops::rotate(pair, *b.as<int32_t>(), frequency);
+      const float2 turned = ops::Turn(*b.as<int32_t>(), frequency).of(pair);
       value = col % 2 == 0 ? turned.x : turned.y;
     }
     if (context.thread() < uop.cols) context.view(uop.out).set(0, col, value);
@@ -56,7 +56,7 @@ class SingleLoop {
     } else {
       entries_ += uop.send;
       request.ticket = stores_ + 1 - uop.memory.after;
-      allocator_.allocate(0, entries_, entries_, watch_);
+      allocator_.allocate(0, entries_, entries_, false, watch_);
       load_unit_.serve(request);
     }
     return 1;
@@ -79,20 +79,20 @@ class SingleLoop {
   uint32_t size_;
   Watch<NoFarewell> watch_;
   WarpRegisters registers_;
-  Allocator<1> allocator_;
-  LoadUnit<1, false> load_unit_;
-  StoreUnit<1, false> store_unit_;
+  Allocator<BuildFor<1, false>> allocator_;
+  LoadUnit<BuildFor<1, false>> load_unit_;
+  StoreUnit<BuildFor<1, false>> store_unit_;
   uint32_t entries_ = 0, stores_ = 0, tokens_ = 0;
 };
 
 }  // namespace
 
 const void* hand_fused_kernel() {
-  return reinterpret_cast<const void*>(&interpret<1, false, ops::DecodeHandlers<HandFusedHandler>>);
+  return reinterpret_cast<const void*>(&interpret<BuildFor<1, false>, ops::DecodeHandlers<HandFusedHandler>>);
 }
 
 const void* single_loop_kernel() {
-  return reinterpret_cast<const void*>(&interpret<1, false, ops::DecodeHandlers<>, SingleLoop>);
+  return reinterpret_cast<const void*>(&interpret<BuildFor<1, false>, ops::DecodeHandlers<>, SingleLoop>);
 }
 
 }  // namespace headrace::bench

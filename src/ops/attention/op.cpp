@@ -42,7 +42,9 @@ class Attention final : public Op {
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
     for (uint32_t row = 0; row < result.rows; ++row) {
       for (uint32_t col = 0; col < result.cols; col += head_) {
-        visible(inputs, row, col / head_ / group_).attend(&inputs[kQ](row, col), &result(row, col));
+        SeenKeys seen(head_, col / head_ / group_);
+        seen.add_history(inputs, {row, row % span_, row / span_, inputs[kPositions].integer(row)}, window_);
+        seen.attend(&inputs[kQ](row, col), &result(row, col));
       }
     }
   }
@@ -61,21 +63,6 @@ class Attention final : public Op {
   }
 
  private:
-  static constexpr size_t kQ = 0, kK = 1, kV = 2, kCache = 3, kPages = 4, kPositions = 5;
-
-  SeenKeys visible(std::span<const Matrix> inputs, uint32_t row, uint32_t kv_head) const {
-    const int64_t position = inputs[kPositions].integer(row);
-    SeenKeys seen(head_, kv_head);
-    for (int64_t back = 0; back <= position && (window_ == 0 || back < window_); ++back) {
-      if (back <= row % span_) {
-        seen.add_fresh(inputs[kK], inputs[kV], static_cast<uint32_t>(row - back));
-      } else {
-        seen.add_cached(inputs[kCache], inputs[kPages], row / span_, static_cast<uint32_t>(position - back));
-      }
-    }
-    return seen;
-  }
-
   /// The region is one row of heads of one group.
   void lower_heads(Lowering& lowering, const Region& region, uint8_t first, uint8_t last, Place out) const {
     // The cached range is worked out first, while the operands are still on their way.
@@ -158,13 +145,14 @@ class Append final : public Op {
   uint32_t head_;
 };
 
-/// Each row's earlier positions have pages, and none of them is written in this step.
-void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& options) {
+}  // namespace
+
+void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& options, uint32_t rows) {
   const uint32_t page_rows = attention_tile(options.head).rows;
   const uint64_t longest = uint64_t{graph[cache.pages].shape.cols} * page_rows;
   const uint16_t positions = graph.table(cache.positions);
   graph.assume(all_below(graph, cache.pages, graph[cache.data].shape.rows / page_rows));
-  for (uint32_t row = 0; row < graph[cache.positions].shape.rows; ++row) {
+  for (uint32_t row = 0; row < rows; ++row) {
     const uint32_t earlier = row % options.span;
     graph.assume(InRange{.table = positions,
                          .row = row,
@@ -182,8 +170,6 @@ void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& 
   }
 }
 
-}  // namespace
-
 Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value cache, uint32_t head) {
   require(head == 64 || head == 128, "{}: the head size is {}; expected 64 or 128", op, head);
   const Shape shape{DType::kBf16, graph[k].shape.rows, round_up(graph[k].shape.cols, head)};
@@ -194,21 +180,27 @@ Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value 
   return shape;
 }
 
+Shape attention_shape(std::string_view op, const Graph& graph, Value q, Value k, Value v,
+                      const KvCache& cache, const AttentionOptions& options) {
+  const Shape kv = kv_shape(op, graph, k, v, cache.data, options.head);
+  require(options.window <= INT32_MAX, "{}: a window of {} is too long", op, options.window);
+  const Shape shape{DType::kBf16, kv.rows, round_up(graph[q].shape.cols, kv.cols)};
+  expect_shape(op, graph[q], shape);
+  expect_shape(op, graph[cache.pages], {DType::kI32, kv.rows / options.span, graph[cache.pages].shape.cols});
+  expect_shape(op, graph[cache.positions], {DType::kI32, kv.rows, 1});
+  expect_shape(op, graph[cache.slots], {DType::kI32, kv.rows, 1});
+  return shape;
+}
+
 Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
                 const AttentionOptions& options) {
-  const Shape kv = kv_shape("attention", graph, k, v, cache.data, options.head);
-  require(options.span >= 1 && options.span <= kAttentionMaxFresh && kv.rows % options.span == 0,
+  const uint32_t rows = graph[k].shape.rows;
+  require(options.span >= 1 && options.span <= kAttentionMaxFresh && rows % options.span == 0,
           "attention: the span is {}; expected at most {} and a divisor of the {} rows", options.span,
-          kAttentionMaxFresh, kv.rows);
-  require(options.window <= INT32_MAX, "attention: a window of {} is too long", options.window);
-  const Shape shape{DType::kBf16, kv.rows, round_up(graph[q].shape.cols, kv.cols)};
-  expect_shape("attention", graph[q], shape);
-  expect_shape("attention", graph[cache.pages],
-               {DType::kI32, kv.rows / options.span, graph[cache.pages].shape.cols});
-  expect_shape("attention", graph[cache.positions], {DType::kI32, kv.rows, 1});
-  expect_shape("attention", graph[cache.slots], {DType::kI32, kv.rows, 1});
-  assume_history(graph, cache, options);
-  const uint32_t group = shape.cols / kv.cols;
+          kAttentionMaxFresh, rows);
+  const Shape shape = attention_shape("attention", graph, q, k, v, cache, options);
+  assume_history(graph, cache, options, rows);
+  const uint32_t group = shape.cols / graph[k].shape.cols;
   return graph.add(std::make_shared<Attention>(options, group, group),
                    {q, k, v, cache.data, cache.pages, cache.positions}, shape);
 }

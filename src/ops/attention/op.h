@@ -54,6 +54,13 @@ Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cac
 /// Checks k, v and the cache against each other, and returns the shape of k.
 Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value cache, uint32_t head);
 
+/// Likewise with q and the tables, and returns the shape of the result.
+Shape attention_shape(std::string_view op, const Graph& graph, Value q, Value k, Value v,
+                      const KvCache& cache, const AttentionOptions& options);
+
+/// The earlier positions of the first `rows` rows have pages, and none of them is written in this step.
+void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& options, uint32_t rows);
+
 /// Writes k and v to the cache. It comes after the plane's last use in the graph. The slots must be
 /// distinct, and none may hold a position that this step attends to.
 void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head);

@@ -50,7 +50,7 @@ class AttentionPart final : public Op {
   }
 
  private:
-  static constexpr size_t kQ = 0, kK = 1, kV = 2, kCache = 3, kPages = 4, kSpans = 5, kOwners = 6;
+  static constexpr size_t kSpans = kPages + 1, kOwners = kPages + 2;
 
   struct Registers {
     uint8_t last, first, owner;

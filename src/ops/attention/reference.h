@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "graph/matrix.h"
@@ -13,6 +14,16 @@
 namespace headrace::ops {
 
 inline float attention_scale(uint32_t head) { return 1 / std::sqrt(static_cast<float>(head)); }
+
+/// The inputs of attention's nodes.
+enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions };
+
+struct Query {
+  uint32_t row = 0;
+  uint32_t earlier = 0;  // rows of the step that hold the positions just before its own
+  uint32_t sequence = 0;
+  int64_t position = 0;
+};
 
 /// The keys and values of one KV head that a query sees.
 class SeenKeys {
@@ -30,6 +41,18 @@ class SeenKeys {
     require(static_cast<uint32_t>(page) < cache.rows / page_rows, "attention: there is no page {}", page);
     const float* key = &cache(page * page_rows + position % page_rows, 2 * kv_head_ * head_);
     entries_.push_back({key, key + head_});
+  }
+
+  /// All that a query sees, from its own key back.
+  void add_history(std::span<const Matrix> inputs, const Query& query, uint32_t window) {
+    for (int64_t back = 0; back <= query.position && (window == 0 || back < window); ++back) {
+      if (back <= query.earlier) {
+        add_fresh(inputs[kK], inputs[kV], static_cast<uint32_t>(query.row - back));
+      } else {
+        add_cached(inputs[kCache], inputs[kPages], query.sequence,
+                   static_cast<uint32_t>(query.position - back));
+      }
+    }
   }
 
   /// Adds the weighted values to `out`, and returns the log of the sum of exp(score).

@@ -10,7 +10,8 @@ namespace {
 
 class Elementwise final : public Op {
  public:
-  Elementwise(Opcode opcode, bool repeats_b) : opcode_(opcode), repeats_b_(repeats_b) {}
+  Elementwise(Opcode opcode, bool repeats_b, const Shape& shape)
+      : opcode_(opcode), repeats_b_(repeats_b), in_place_(shape.is_tall()) {}
 
   std::string_view name() const override { return info_of(opcode_).mnemonic; }
   Reach reach(size_t input) const override {
@@ -27,11 +28,14 @@ class Elementwise final : public Op {
   }
 
   Place lower(Lowering& lowering, const Region& region) const override {
-    ComputeFields fields{.a = lowering.operand(0, region), .rows = region.rows, .cols = region.cols};
+    // Working in place lets a piece of many rows be larger.
+    const auto [a, out] =
+        in_place_ ? lowering.operand_and_result(0) : std::pair{lowering.operand(0, region), Place{}};
+    ComputeFields fields{.a = a, .rows = region.rows, .cols = region.cols};
     if (opcode_ != Opcode::kCopy) {
       fields.b = lowering.operand(1, repeats_b_ ? Region{0, 1, region.col, region.cols} : region);
     }
-    fields.out = lowering.result();
+    fields.out = in_place_ ? out : lowering.result();
     lowering.compute(opcode_, fields);
     return fields.out;
   }
@@ -47,7 +51,7 @@ class Elementwise final : public Op {
   }
 
   Opcode opcode_;
-  bool repeats_b_;
+  bool repeats_b_, in_place_;
 };
 
 Value binary(Graph& graph, Opcode opcode, Value a, Value b, DType result) {
@@ -57,14 +61,14 @@ Value binary(Graph& graph, Opcode opcode, Value a, Value b, DType result) {
   const Shape shape{result, graph[a].shape.rows, graph[a].shape.cols};
   const bool repeats_b = graph[b].shape.rows == 1 && shape.rows > 1;
   expect_shape(name, graph[b], {graph[b].shape.dtype, repeats_b ? 1 : shape.rows, shape.cols});
-  return graph.add(std::make_shared<Elementwise>(opcode, repeats_b), {a, b}, shape);
+  return graph.add(std::make_shared<Elementwise>(opcode, repeats_b, shape), {a, b}, shape);
 }
 
 }  // namespace
 
 Value cast(Graph& graph, Value a, DType result) {
   expect_floats("cast", graph[a], result);
-  return graph.add(std::make_shared<Elementwise>(Opcode::kCopy, false), {a},
+  return graph.add(std::make_shared<Elementwise>(Opcode::kCopy, false, graph[a].shape), {a},
                    {result, graph[a].shape.rows, graph[a].shape.cols});
 }
 

@@ -24,7 +24,9 @@ Task matvec(const ComputeFields& fields, Context& context) {
   const uint32_t k = fields.depth;
   const TileShape shape = matvec_tile(k);
   const Matrix sums{context.at(fields.scratch).data, fields.block * sizeof(float), DType::kF32};
-  WideRows x{.data = context.workspace(), .stride = kWorkspaceFloats / kMatvecMaxRows, .rows = fields.rows};
+  constexpr uint32_t kStride = kMatvecTileCols + 16;  // with a cache line between rows
+  static_assert(kMatvecMaxRows * kStride <= kWorkspaceFloats);
+  WideRows x{.data = context.workspace(), .stride = kStride, .rows = fields.rows};
 
   for (uint32_t first = 0; first < fields.cols; first += fields.block) {
     const uint32_t outputs = std::min(fields.block, fields.cols - first);

@@ -12,7 +12,8 @@
 
 namespace headrace::ops {
 
-/// x [rows, k] and weights [n, k], both bf16, give [rows, n].
+/// x [rows, k] and weights [n, k], both bf16, give [rows, n]. With more rows than a µop takes, the compiler
+/// makes it a matmul.
 Value matvec(Graph& graph, Value x, Value weights, DType result);
 
 }  // namespace headrace::ops

@@ -6,12 +6,21 @@ namespace headrace::ops {
 
 /// The hardware's sine is good only near zero, and sincosf needs a stack for large angles. So whole turns are
 /// taken off first, with 2 pi split over two floats.
-__device__ __forceinline__ float2 rotate(float2 pair, int32_t position, float frequency) {
-  const float angle = __fmul_rn(static_cast<float>(position), frequency), turns = rintf(angle * 0.159154943F);
-  const float rest = fmaf(turns, 1.74845560e-7F, fmaf(turns, -6.28318548F, angle));
-  const float cos = __cosf(rest), sin = __sinf(rest);
-  return {pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin};
-}
+struct Turn {
+  float cos, sin;
+
+  __device__ __forceinline__ Turn(int32_t position, float frequency) {
+    const float angle = __fmul_rn(static_cast<float>(position), frequency),
+                turns = rintf(angle * 0.159154943F);
+    const float rest = fmaf(turns, 1.74845560e-7F, fmaf(turns, -6.28318548F, angle));
+    cos = __cosf(rest);
+    sin = __sinf(rest);
+  }
+
+  __device__ float2 of(float2 pair) const {
+    return {pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin};
+  }
+};
 
 /// For numbers below 2^20, which a core's arena cannot exceed. An integer division takes twice as long.
 __device__ __forceinline__ uint32_t remainder_of(uint32_t number, uint32_t divisor) {
@@ -32,10 +41,36 @@ struct RopeHandler {
       const uint32_t i = remainder_of(uop.block / 2 + pair, half),
                      col = 2 * pair - (uop.streamed != 0 ? 0 : i);
       const float2 turned =
-          rotate({x.get(row, col), x.get(row, col + partner)}, *positions.as<int32_t>(row), frequencies[i]);
+          Turn(*positions.as<int32_t>(row), frequencies[i]).of({x.get(row, col), x.get(row, col + partner)});
       out.set(row, col, turned.x);
       out.set(row, col + partner, turned.y);
     });
+  }
+};
+
+/// For wide rows of adjacent pairs. A thread takes the same two pairs of several heads, which share their
+/// turns.
+struct TallRopeHandler : RopeHandler {
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode opcode, const ComputeFields& uop) {
+    constexpr uint32_t kStride = 4 * Context::kThreads;
+    if (uop.streamed == 0 || kStride % uop.depth != 0) return RopeHandler::run(context, opcode, uop);
+    const View out = context.view(uop.out), x = context.view(uop.a), positions = context.view(uop.b);
+    const uint32_t first = 4 * context.thread();
+    const float2 frequencies =
+        context.view(uop.c).template as<float2>()[((uop.block + first) & (uop.depth - 1)) / 4];
+#pragma unroll 1
+    for (uint32_t row = 0; row < uop.rows; ++row) {
+      const int32_t position = *positions.as<int32_t>(row);
+      const Turn left(position, frequencies.x), right(position, frequencies.y);
+#pragma unroll 1
+      for (uint32_t col = first; col < uop.cols; col += kStride) {
+        const float4 four = x.get4(row, col);
+        const float2 low = left.of({four.x, four.y}), high = right.of({four.z, four.w});
+        out.set4(row, col, {low.x, low.y, high.x, high.y});
+      }
+      __syncwarp();
+    }
   }
 };
 

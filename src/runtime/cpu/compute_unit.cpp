@@ -3,7 +3,9 @@
 
 #include "isa/operands.h"
 #include "ops/attention/cpu.h"
+#include "ops/attention_rows/cpu.h"
 #include "ops/elementwise/cpu.h"
+#include "ops/matmul/cpu.h"
 #include "ops/matvec/cpu.h"
 #include "ops/merge/cpu.h"
 #include "ops/rms_norm/cpu.h"
@@ -18,9 +20,10 @@ namespace {
 
 /// What a handler gets if the queue holds something other than the tile that it expects: NaN, and no
 /// memory that is not the program's own.
-Matrix wrong_tile(DType dtype) {
+Matrix wrong_tile(DType dtype, bool is_result) {
   static std::vector<uint32_t> row(kTileBytes / 4, kWrittenNan);
-  return {reinterpret_cast<std::byte*>(row.data()), 0, dtype};
+  thread_local std::array<uint32_t, kLineBytes / 4> nowhere;
+  return {reinterpret_cast<std::byte*>(is_result ? nowhere.data() : row.data()), 0, dtype};
 }
 
 class ComputeStream final : public Context {
@@ -63,6 +66,8 @@ class ComputeStream final : public Context {
       case Opcode::kAttentionPart: co_await attention(uop.opcode, uop.compute, *this); break;
       case Opcode::kMerge: merge(uop.compute, *this); break;
       case Opcode::kSample: co_await sample(uop.compute, *this); break;
+      case Opcode::kMatmul: co_await matmul(uop.compute, *this); break;
+      case Opcode::kAttentionRows: co_await attention_rows(uop.compute, *this); break;
       default: elementwise(uop.opcode, uop.compute, *this);
     }
     if (core_.temper == Temper::kHostile) {
@@ -78,9 +83,8 @@ class ComputeStream final : public Context {
   bool has_landed() const { return taken_ < stream_.allocated && stream_.entry(taken_).pending == 0; }
 
   void release() {
-    for (; stream_.released < taken_; ++stream_.released) {
-      core_.free_slots |= stream_.entry(stream_.released).slot_bit;
-    }
+    stream_.consumed = taken_;
+    core_.reclaim(stream_);
   }
 
   bool await_tile(std::coroutine_handle<> handler) override {
@@ -90,9 +94,11 @@ class ComputeStream final : public Context {
     return true;
   }
 
-  Matrix take_tile(TileShape shape, DType dtype) override {
+  Matrix take_tile(TileShape shape, DType dtype, bool is_result) override {
     const Entry& entry = stream_.entry(taken_++);
-    return entry.shape == shape && entry.tile.dtype == dtype ? entry.tile : wrong_tile(dtype);
+    const bool is_expected =
+        entry.shape == shape && entry.tile.dtype == dtype && entry.is_result == is_result;
+    return is_expected ? entry.tile : wrong_tile(dtype, is_result);
   }
 
   /// A GPU handler may overwrite all of its scratch, and the rest of the last granule of each row it writes.

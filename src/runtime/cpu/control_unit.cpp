@@ -1,5 +1,6 @@
 // The control unit runs the memory stream: it forms addresses, dispatches, and allocates in program order.
 #include "runtime/cpu/core.h"
+#include "runtime/cpu/memory.h"
 #include "runtime/cpu/sequencer.h"
 
 namespace headrace::cpu {
@@ -11,10 +12,19 @@ auto room_in(Unit& unit, const Inbox& inbox) {
 
 uint32_t count_entries(const Order& order, const Tensor& tensor) {
   switch (order.uop->opcode) {
+    case Opcode::kStoreTiles: return panels_across(order.uop->memory.cols, tensor.layout.dtype);
+    case Opcode::kLoadMulticast:
     case Opcode::kLoadTiles: return TileWalk(order.uop->memory, tensor.tile).count();
     case Opcode::kLoadPages: return order.pages.count;
     default: return order.uop->send;
   }
+}
+
+/// It is the handler's at once.
+Entry blank_panel(const Core& core, const Entry& entry, DType dtype) {
+  const Matrix tile = core.slot_of(entry, panel(dtype), dtype);
+  if (core.temper == Temper::kHostile) poison(tile.data, kTileBytes);
+  return {.slot_bit = entry.slot_bit, .shape = panel(dtype), .tile = tile, .is_result = true};
 }
 
 Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Registers& registers) {
@@ -26,15 +36,6 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
   Order order{&uop, unit.record.pc, step, origin_of(uop.opcode, fields, tensor.layout, registers)};
   if (!order.origin.valid) co_await core.fault(unit, Obstacle::kBadAddress);
 
-  if (uop.kind() == UopKind::kStore) {
-    co_await room_in(unit, stream.stores);
-    stream.stores.push(order);
-    ++stream.stores_dispatched;
-    unit.tracer.ready();
-    unit.tracer.finish(order.origin, 0);
-    co_return;
-  }
-
   if (uop.opcode == Opcode::kLoadPages) {
     order.pages = pages_of(registers.get(fields.first), registers.get(fields.last), tensor.tile.rows);
     order.origin.row = order.pages.first;
@@ -44,19 +45,22 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
   }
   order.first_entry = stream.allocated;
   order.entries = count_entries(order, tensor);
-  Inbox& loads = core.ports[fields.flow % kLoadUnits].loads;
-  co_await room_in(unit, loads);
-  loads.push(order);
+  const bool is_store = uop.kind() == UopKind::kStore;
+  Inbox& inbox = is_store ? stream.stores : core.ports[fields.flow % kLoadUnits].loads;
+  co_await room_in(unit, inbox);
+  inbox.push(order);
+  if (is_store) ++stream.stores_dispatched;
   unit.tracer.ready();
 
   const bool needs_slot = takes_slots(uop.opcode);
-  for (uint32_t left = order.entries; left > 0; --left) {
+  for (uint32_t left = entries_at(fields, order.entries); left > 0; --left) {
     co_await unit.until(Obstacle::kSlot, [&] {
       return stream.allocated - stream.released < kQueueEntries && (!needs_slot || core.free_slots != 0);
     });
     const uint32_t slot_bit = needs_slot ? core.free_slots & -core.free_slots : 0;
     core.free_slots ^= slot_bit;
-    stream.entry(stream.allocated++) = {.pending = 1, .slot_bit = slot_bit};
+    Entry& entry = stream.entry(stream.allocated++) = {.pending = 1, .slot_bit = slot_bit};
+    if (is_store) entry = blank_panel(core, entry, tensor.layout.dtype);
   }
   unit.tracer.finish(order.origin, order.entries);
 }

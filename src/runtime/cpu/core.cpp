@@ -1,6 +1,7 @@
 #include "runtime/cpu/core.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "runtime/cpu/memory.h"
 
@@ -37,6 +38,16 @@ uint64_t Core::local_bytes(const Program& program) {
 }
 
 bool Core::done() const { return std::ranges::all_of(units, &Unit::done); }
+
+Matrix Core::slot_of(const Entry& entry, TileShape shape, DType dtype) const {
+  const size_t slot = std::countr_zero(entry.slot_bit);
+  return {slots + slot * globals.program.slot_bytes, size_t{shape.cols} * bytes_of(dtype), dtype};
+}
+
+void Core::reclaim(Stream& stream) {
+  for (; stream.released < stream.consumed && !stream.entry(stream.released).is_result; ++stream.released)
+    free_slots |= stream.entry(stream.released).slot_bit;
+}
 
 bool check_index(Unit& unit, int64_t index, uint32_t size) {
   unit.record.seen = static_cast<int32_t>(index);

@@ -27,7 +27,7 @@ struct Order {
   uint64_t step = 0;
   Origin origin{};
   PageRange pages{};
-  uint64_t first_entry = 0;  // of a load: where its entries start in the stream's queue
+  uint64_t first_entry = 0;  // where its entries start in the stream's queue
   uint32_t entries = 0;
   uint64_t stores_before = 0;  // of a load: how many of the stream's stores must be done, for `after`
 
@@ -54,13 +54,14 @@ struct Entry {
   uint32_t slot_bit = 0;  // zero for a place
   TileShape shape{};
   Matrix tile{};
+  bool is_result = false;  // a panel that the store unit has yet to read
 };
 
 /// The queues between the memory core and one compute stream. Counts start with the launch.
 struct Stream {
   std::array<Entry, kQueueEntries> entries;
-  uint64_t allocated = 0, released = 0;
-  uint64_t tokens = 0;  // sent by compute µops and not yet taken by stores
+  uint64_t allocated = 0, consumed = 0, released = 0;  // by the control unit, the handlers, and all readers
+  uint64_t tokens = 0;                                 // sent by compute µops and not yet taken by stores
   uint64_t stores_dispatched = 0, stores_done = 0;
   Inbox stores;
 
@@ -95,6 +96,11 @@ struct Core {
 
   Matrix at(Place place) const { return {arena + place.offset(), place.pitch(), place.dtype()}; }
   bool done() const;
+
+  Matrix slot_of(const Entry& entry, TileShape shape, DType dtype) const;
+
+  /// Frees the oldest entries that nothing needs any longer.
+  void reclaim(Stream& stream);
 
   /// `co_await` it to end the launch at a bad address or index. It never returns.
   auto fault(Unit& unit, Obstacle obstacle) {

@@ -59,6 +59,7 @@ class Load {
     unit_.tracer.ready();
 
     switch (opcode) {
+      case Opcode::kLoadMulticast:  // each core reads the tiles where they lie
       case Opcode::kLoadTiles: co_await load_tiles(); break;
       case Opcode::kLoadPages: co_await load_pages(); break;
       case Opcode::kLoadHandoff: co_await load_handoff(); break;
@@ -77,8 +78,7 @@ class Load {
 
   /// Waits for the control unit to allocate the load's entry number `index`.
   auto allocation(uint32_t index) {
-    return unit_.until(Obstacle::kSlot,
-                       [this, index] { return stream_.allocated > order_.first_entry + index; });
+    return unit_.until(Obstacle::kSlot, [this, index] { return stream_.allocated > number_of(index); });
   }
 
   auto room_in_flight() {
@@ -90,7 +90,11 @@ class Load {
   uint32_t tile_bytes() const {
     return tensor_.tile.rows * tensor_.tile.cols * bytes_of(tensor_.layout.dtype);
   }
-  Entry& entry(uint32_t index) const { return stream_.entry(order_.first_entry + index); }
+  uint64_t number_of(uint32_t index) const {
+    return order_.first_entry + uint64_t{index} * entry_stride(fields_);
+  }
+
+  Entry& entry(uint32_t index) const { return stream_.entry(number_of(index)); }
 
   /// The plane from a row on, and from `col` columns into the region.
   Matrix source(uint32_t row, uint32_t col = 0) const {
@@ -173,8 +177,7 @@ class Load {
     if (core_.temper == Temper::kEager && end <= layout.bytes()) {
       to.tile = from;
     } else {
-      const size_t slot = std::countr_zero(to.slot_bit);
-      to.tile = {core_.slots + slot * core_.globals.program.slot_bytes, width, layout.dtype};
+      to.tile = core_.slot_of(to, shape, layout.dtype);
       if (core_.temper == Temper::kHostile) poison(to.tile.data, tile_bytes());
       const uint32_t rows = std::min(shape.rows, layout.rows - row);
       const uint32_t cols = std::min(shape.cols, layout.cols - order_.origin.col - col);

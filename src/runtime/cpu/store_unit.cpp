@@ -28,6 +28,23 @@ void mark_unwritten(std::byte* to, uint32_t bytes) {
   }
 }
 
+/// Stores each panel as soon as the handler has filled it.
+Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, std::span<std::byte*> targets) {
+  const MemoryFields& fields = order.uop->memory;
+  const uint32_t row_bytes =
+      round_up(fields.cols * bytes_of(core.globals.tensors[fields.tensor].layout.dtype), kGranuleBytes);
+  for (uint32_t number = 0; number < order.entries; ++number) {
+    co_await unit.until(Obstacle::kResult, [&] { return stream.consumed > order.first_entry + number; });
+    if (number == 0) unit.tracer.ready();
+    Entry& entry = stream.entry(order.first_entry + number);
+    const uint32_t done = number * kLineBytes;
+    for (uint32_t row = 0; row < fields.rows; ++row)
+      std::memcpy(targets[row] + done, entry.tile.row<void>(row), std::min(kLineBytes, row_bytes - done));
+    entry.is_result = false;
+    core.reclaim(stream);
+  }
+}
+
 Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vector<std::byte*>& targets) {
   const MemoryFields& fields = order.uop->memory;
   const bool handoff = order.uop->opcode == Opcode::kStoreHandoff;
@@ -44,11 +61,13 @@ Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vect
     if (handoff) mark_unwritten(row_in(order.step + 1, *row), moved_bytes(fields));
   }
 
+  const bool tiled = order.entries != 0;
+  if (tiled) co_await drain_panels(core, unit, stream, order, targets);
   co_await unit.until(Obstacle::kResult, [&] { return stream.tokens >= order.uop->recv; });
   stream.tokens -= order.uop->recv;
-  unit.tracer.ready();
+  if (!tiled) unit.tracer.ready();
 
-  for (uint32_t i = 0; i < fields.rows; ++i) {
+  for (uint32_t i = 0; i < fields.rows && !tiled; ++i) {
     const auto* from = core.at(fields.place).row<std::byte>(i);
     if (handoff) {
       write_handoff(from, targets[i], moved_bytes(fields));
@@ -78,7 +97,7 @@ Task run_store_unit(Core& core, Unit& unit, Stream& stream) {
     if (order.uop != nullptr) {
       unit.tracer.issue(order.step, order.pc);
       co_await store(core, unit, stream, order, targets);
-      unit.tracer.finish(order.origin, 0);
+      unit.tracer.finish(order.origin, order.entries);
     } else if (++globals.step_ends == (order.step + 1) * globals.store_units()) {
       globals.on_close(order.step + 1);
     }

@@ -1,6 +1,8 @@
 headrace_library(cuda
-  SOURCES buffer.cpp device.cpp driver.cpp executable.cpp image.cpp interpreter.cu service_kernels.cu trace_ring.cpp
+  SOURCES buffer.cpp device.cpp driver.cpp executable.cpp image.cpp interpreter.cu interpreter_wide.cu
+          interpreter_wide_traced.cu service_kernels.cu trace_ring.cpp
   LINKS headrace_runtime_common CUDA::cudart_static)
 # A spill is a trip to L2 behind the weights.
 set_property(TARGET headrace_cuda PROPERTY CUDA_COMPILER_LAUNCHER
   sh ${PROJECT_SOURCE_DIR}/scripts/refuse-slow-kernel ${CMAKE_CUDA_COMPILER_LAUNCHER})
+set_source_files_properties(interpreter_wide_traced.cu PROPERTIES COMPILE_DEFINITIONS HEADRACE_MAY_SPILL)

@@ -4,27 +4,35 @@
 
 #include <cstdint>
 
+#include "ptx/warpgroup.cuh"
+#include "runtime/cuda/build.cuh"
 #include "runtime/cuda/sequencer.cuh"
 #include "runtime/cuda/tracer.cuh"
 
 namespace headrace::gpu {
 
 /// The barrier of a stream's warps. One that leaves says so here, and the others then leave with it.
-template <uint32_t kThreads>
+template <uint32_t kThreads, bool kWide>
 struct StreamBarrier {
   uint32_t id = 0;
 
+  /// A warp may not leave, or call anything, while the tensor cores work for it.
+  __device__ __forceinline__ static void settle() {
+    if constexpr (kWide) ptx::await_products<0>();
+  }
+
   __device__ __forceinline__ void join() const {
+    settle();
     if (ptx::named_sync_any<kThreads>(id, false)) ptx::exit();
   }
 
   __device__ __forceinline__ void operator()() const { ptx::named_sync_any<kThreads>(id, true); }
 };
 
-template <uint32_t kStreams, bool kTraced, class Handlers>
+template <class Build, class Handlers>
 class ComputeStream {
  public:
-  static constexpr uint32_t kWarps = kComputeWarps / kStreams;
+  static constexpr uint32_t kWarps = kComputeWarps / Build::kStreams;
   static constexpr uint32_t kThreads = kWarps * kWarpSize;
 
   __device__ ComputeStream(const Core& core, uint32_t stream, uint32_t warp)
@@ -80,13 +88,36 @@ class ComputeStream {
 
   __device__ __forceinline__ Tile next_tile() {
     if (!ptx::all(landed_)) tracer_.stall([&] { await_entry(); });
-    return {arena_at(queues_.slot_offsets[entry_ % kQueueEntries])};
+    return tile(0);
   }
 
   /// Also looks at the next entry, so that the answer arrives behind the handler's arithmetic.
   __device__ __forceinline__ void release_tile() {
     release_entry();
     landed_ = queues_.landed.test(entry_);
+  }
+
+  __device__ __forceinline__ void await_tiles(uint32_t first, uint32_t count) {
+    const uint32_t own = entry_ + first + min(lane(), count - 1);
+    if (!ptx::all(queues_.landed.test(own)))
+      tracer_.stall([&] { watch_.until(Obstacle::kOperand, queues_.landed, own); });
+  }
+
+  __device__ Tile tile(uint32_t number) const {
+    return {arena_at(queues_.slot_offsets[(entry_ + number) % kQueueEntries])};
+  }
+
+  __device__ __forceinline__ void release_tiles(uint32_t count) {
+    __syncwarp();
+    if (lane() < count) queues_.released[entry_ + lane()].arrive();
+    __syncwarp();
+    entry_ += count;
+  }
+
+  __device__ __forceinline__ void give_tile() {
+    ptx::as_one([&] { local_memory().queues.filled()[given_].arrive(); });
+    given_ += 1;
+    entry_ += 1;
   }
 
  private:
@@ -100,11 +131,11 @@ class ComputeStream {
   const Core& core_;
   uint32_t warp_;
   StreamQueues& queues_;
-  StreamBarrier<kThreads> barrier_;
-  Watch<StreamBarrier<kThreads>> watch_;
-  Tracer<kTraced> tracer_;
+  StreamBarrier<kThreads, Build::kWide> barrier_;
+  Watch<StreamBarrier<kThreads, Build::kWide>> watch_;
+  Tracer<Build::kTraced> tracer_;
   WarpRegisters registers_;
-  uint32_t thread_ = 0, entry_ = 0;
+  uint32_t thread_ = 0, entry_ = 0, given_ = 0;
   bool landed_ = false;  // whether entry_ is already known to have landed
   Tally tokens_;
 };

@@ -10,8 +10,17 @@
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, bool kTraced>
+/// Keeps the block until the other cores of its cluster can no longer write to it.
+struct AwaitCluster {
+  __device__ __forceinline__ void operator()() const {
+    if (cuda::ptx::get_sreg_cluster_nctarank() != 1) ptx::cluster_sync();
+  }
+};
+
+template <class Build>
 class ControlUnit {
+  using Farewell = cuda::std::conditional_t<Build::kWide, AwaitCluster, NoFarewell>;
+
  public:
   __device__ ControlUnit(const Core& core, uint32_t size)
       : core_(core),
@@ -23,18 +32,21 @@ class ControlUnit {
   __device__ __forceinline__ void run() {
     sequence(core_, core_.memory, 0, size_, registers_, watch_, *this);
     announce(0, {.pc = Request::kEndOfLaunch});
+    Farewell()();
   }
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
     tracer_.issue();
     const Uop uop = core_.memory[min(pc + lane_id(), size_ - 1)];
-    const uint32_t stream = kStreams == 1 ? 0 : uop.stream;
+    const uint32_t stream = Build::kStreams == 1 ? 0 : uop.stream;
     Decoded own{.request = {.pc = pc + lane_id(), .step = step},
                 .stream = stream,
                 .unit = uop.kind() == UopKind::kStore ? kLoadUnits + stream : uop.memory.flow % kLoadUnits,
                 .tiled = takes_slots(uop.opcode)};
-    const uint32_t count = ptx::lanes_before_first(!decode(core_, size_, uop, registers_, own.request));
+    const uint32_t count =
+        ptx::lanes_before_first(!decode<Build::kWide>(core_, size_, uop, registers_, own.request));
     if (count == 0) watch_.fault(Obstacle::kBadAddress);
+    own.entries = Build::kWide ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
 
     // Requests go out ahead of their entries, so that each unit is ready for a load when it can start.
@@ -55,13 +67,14 @@ class ControlUnit {
   }
 
  private:
-  static constexpr uint32_t kUnits = kLoadUnits + kStreams;
+  static constexpr uint32_t kUnits = kLoadUnits + Build::kStreams;
 
   /// A lane's µop.
   struct Decoded {
     Request request;
     uint32_t stream = 0, unit = 0;
-    uint32_t number = 0;  // in its unit's queue
+    uint32_t number = 0;   // in its unit's queue
+    uint32_t entries = 0;  // that are allocated at it
     bool tiled = false;
   };
 
@@ -69,14 +82,14 @@ class ControlUnit {
   __device__ __forceinline__ void number_in_order(const Uop& uop, bool live, Decoded& own) {
     const bool is_store = uop.kind() == UopKind::kStore;
 #pragma unroll
-    for (uint32_t stream = 0; stream < kStreams; ++stream) {
+    for (uint32_t stream = 0; stream < Build::kStreams; ++stream) {
       const bool member = live && own.stream == stream;
       const uint32_t stores = ptx::ballot(member && is_store);
       const uint32_t tokens = ptx::ballot(member && is_store && uop.recv != 0);
-      const uint32_t entries = ptx::running_sum(member ? own.request.entries : 0);
+      const uint32_t entries = ptx::running_sum(member ? own.entries : 0);
       Counts& counts = counts_[stream];
       if (member) {
-        own.request.entry = counts.entries + entries - own.request.entries;
+        own.request.entry = counts.entries + entries - own.entries;
         own.request.ticket = is_store ? counts.tokens + ptx::rank_in(tokens) + uop.recv
                                       : counts.stores + ptx::rank_in(stores) + 1 - uop.memory.after;
       }
@@ -114,16 +127,17 @@ class ControlUnit {
   /// With one stream, the entries of loads into the arena go with the next run of tiles.
   __device__ __forceinline__ void allocate(const Decoded& own, uint32_t step, uint32_t pc, uint32_t first,
                                            uint32_t end) {
-    const bool ends_run = own.tiled || kStreams > 1 || lane_id() == end - 1;
-    const uint32_t own_end = own.request.entry + own.request.entries;
+    const bool ends_run = own.tiled || Build::kStreams > 1 || lane_id() == end - 1;
+    const uint32_t own_end = own.request.entry + own.entries;
 #pragma unroll 1
     for (uint32_t lanes = ptx::ballot(lane_id() >= first && lane_id() < end && ends_run); lanes != 0;
          lanes &= lanes - 1) {
       const uint32_t lane = __ffs(static_cast<int>(lanes)) - 1;
       watch_.at(step, pc + lane);
-      allocator_.allocate(kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
-                          ptx::from_lane(lane, own.tiled ? own.request.entry : own_end),
-                          ptx::from_lane(lane, own_end), watch_);
+      allocator_.allocate(
+          Build::kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
+          ptx::from_lane(lane, own.tiled ? own.request.entry : own_end), ptx::from_lane(lane, own_end),
+          Build::kWide && ptx::from_lane(lane, own.tiled && own.unit >= kLoadUnits ? 1 : 0) != 0, watch_);
     }
   }
 
@@ -142,11 +156,11 @@ class ControlUnit {
 
   const Core& core_;
   uint32_t size_;
-  Watch<NoFarewell> watch_;
-  Tracer<kTraced> tracer_;
-  Allocator<kStreams> allocator_;
+  Watch<Farewell> watch_;
+  Tracer<Build::kTraced> tracer_;
+  Allocator<Build> allocator_;
   WarpRegisters registers_;
-  Counts counts_[kStreams];
+  Counts counts_[Build::kStreams];
   uint32_t sent_ = 0;  // lane u counts the requests for unit u
 };
 

@@ -11,6 +11,7 @@ namespace headrace::gpu {
 
 /// Fills in the region and the number of entries of a request that has its pc. `size` is the memory
 /// section's. False unless the lane has a memory µop with a good address.
+template <bool kWide = false>
 __device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uop& uop,
                                        const WarpRegisters& registers, Request& request) {
   const MemoryFields& fields = uop.memory;
@@ -23,7 +24,9 @@ __device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uo
   request.row = origin.row;
   request.col = origin.col;
   request.entries = uop.kind() == UopKind::kLoad ? uop.send : 0;
-  if (uop.opcode == Opcode::kLoadTiles) request.entries = TileWalk(fields, tensor.tile).count();
+  if (walks_tiles(uop.opcode)) request.entries = TileWalk(fields, tensor.tile).count();
+  if (kWide && uop.opcode == Opcode::kStoreTiles)
+    request.entries = panels_across(fields.cols, tensor.layout.dtype);
   if (uop.opcode == Opcode::kLoadPages) {
     const PageRange pages = pages_of(first, last, tensor.tile.rows);
     request.row = pages.first;
@@ -45,7 +48,7 @@ __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, cons
                                           RequireBelow require_below) {
   const uint32_t number = min(first + lane_id(), request.entries - 1);
   Corner corner{};
-  if (uop.opcode == Opcode::kLoadTiles) {
+  if (uop.opcode != Opcode::kLoadPages) {
     corner = TileWalk(uop.memory, tensor.tile).corner_of(number);
     corner.row += request.row;
   } else {

@@ -32,8 +32,10 @@ class CudaDevice final : public Device {
     check_loadable(program, bindings, machine());
     require(program.cores.size() <= machine().cores, "the program has {} cores, but {} ({}) has {} SMs",
             program.cores.size(), id(), name(), machine().cores);
-    return std::make_unique<CudaExecutable>(card_, program, bindings, options,
-                                            interpreter_kernel(program.streams, options.trace_events != 0));
+    const bool traced = options.trace_events != 0;
+    const void* kernel = interpreter_kernel(program.streams, traced);
+    if (is_wide(program)) kernel = traced ? traced_wide_kernel() : wide_kernel();
+    return std::make_unique<CudaExecutable>(card_, program, bindings, options, kernel);
   }
 
   double measure_read_ceiling() override {

@@ -1,6 +1,7 @@
 #include "runtime/cuda/executable.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <thread>
 #include <vector>
@@ -56,10 +57,17 @@ void CudaExecutable::launch(uint32_t steps) {
   if (trace_ring_) trace_ring_->attach(launch);
 
   // Only a cooperative launch promises that all cores are resident together.
+  std::array<cudaLaunchAttribute, 2> attributes{
+      {{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}},
+       {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {launch.cluster, 1, 1}}}}};
+  const cudaLaunchConfig_t config{.gridDim = static_cast<uint32_t>(program_.cores.size()),
+                                  .blockDim = kBlockThreads,
+                                  .dynamicSmemBytes = shared_bytes_,
+                                  .stream = card_.stream(),
+                                  .attrs = attributes.data(),
+                                  .numAttrs = launch.cluster == 1 ? 1U : 2U};
   void* argument = &launch;
-  check(cudaLaunchCooperativeKernel(kernel_, program_.cores.size(), kBlockThreads, &argument, shared_bytes_,
-                                    card_.stream()),
-        "to launch the interpreter");
+  check(cudaLaunchKernelExC(&config, kernel_, &argument), "to launch the interpreter");
   check(cudaEventRecord(last_launch_.get(), card_.stream()), "to record a launch");
   launched_ += steps;
 }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
+#include <tuple>
 
 #include "isa/require.h"
 #include "runtime/cuda/buffer.h"
@@ -67,6 +69,24 @@ uint32_t hottest_of(std::span<const Uop> section) {
   return section.size() <= kShortSection ? 0 : std::ranges::max_element(section, {}, runs) - section.begin();
 }
 
+/// For each tensor, whether weaves load more of it than a plane has, so that its tiles are worth keeping in
+/// L2.
+std::vector<bool> reread_tensors(const Program& program) {
+  std::vector<bool> reread(program.tensors.size());
+  std::map<std::tuple<uint16_t, uint16_t, uint8_t>, uint64_t> halves;  // of elements, by tensor and plane
+  for (const CoreProgram& core : program.cores) {
+    for (const Uop& uop : core.memory) {
+      const MemoryFields& load = uop.memory;
+      if (!uop.is_memory() || load.weave == 0) continue;
+      const Layout& layout = program.tensors[load.tensor].layout;
+      uint64_t& loaded = halves[{load.tensor, load.plane, load.plane_reg}];
+      loaded += uint64_t{load.rows} * load.cols * (uop.opcode == Opcode::kLoadMulticast ? 1 : 2);
+      if (loaded > uint64_t{2} * layout.rows * layout.cols) reread[load.tensor] = true;
+    }
+  }
+  return reread;
+}
+
 uint64_t counter_bytes(const Program& program) {
   uint64_t counters = 0;
   for (const Dependency& dependency : program.dependencies) counters += dependency.planes;
@@ -78,6 +98,7 @@ uint64_t counter_bytes(const Program& program) {
 Image::Image(Card& card, const Program& program, const Bindings& bindings)
     : card_(card), counters_(card, counter_bytes(program), Residence::kDevice) {
   launch_.slots = program.slots;
+  launch_.cluster = program.cluster;
   launch_.slot_bytes = program.slot_bytes;
   launch_.slots_offset = round_up(program.arena_bytes, kSlotAlignment);
   launch_.scout_tiles = std::min(program.prefetch_bytes / kTileBytes, kQueueEntries);
@@ -107,7 +128,7 @@ std::byte* Image::storage_for(const TensorDecl& tensor, const Bindings& bindings
 }
 
 void Image::link_tensors(const Program& program, const Bindings& bindings) {
-  const std::vector<bool> stored = stored_tensors(program);
+  const std::vector<bool> stored = stored_tensors(program), reread = reread_tensors(program);
   std::vector<LinkedTensor> tensors;
   std::vector<TensorMap> maps;
   for (const TensorDecl& tensor : program.tensors) {
@@ -118,7 +139,7 @@ void Image::link_tensors(const Program& program, const Bindings& bindings) {
                        .pitch = tensor.layout.pitch(),
                        .tiles_in_flight = tiles_in_flight(program, tensor),
                        .stored = stored[tensors.size()],
-                       .read_once = tensor.role == Role::kInput});
+                       .read_once = tensor.role == Role::kInput && !reread[tensors.size()]});
     maps.push_back(tensor.tile == TileShape{} ? TensorMap{} : encode_map(data, tensor));
   }
   launch_.tensors = upload(tensors);

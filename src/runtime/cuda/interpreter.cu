@@ -8,7 +8,7 @@ namespace {
 
 template <uint32_t kStreams, bool kTraced>
 const void* kernel() {
-  return reinterpret_cast<const void*>(&interpret<kStreams, kTraced, ops::DecodeHandlers<>>);
+  return reinterpret_cast<const void*>(&interpret<BuildFor<kStreams, kTraced>, ops::DecodeHandlers<>>);
 }
 
 }  // namespace

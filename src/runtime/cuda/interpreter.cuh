@@ -12,23 +12,23 @@
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, bool kTraced>
+template <class Build>
 struct MemoryCore {
   /// For each of its warps. `size` is the memory section's.
   __device__ __forceinline__ static void run(const Core& core, uint32_t size, uint32_t unit) {
     if (unit == kControlUnit) {
-      ControlUnit<kStreams, kTraced>(core, size).run();
+      ControlUnit<Build>(core, size).run();
     } else if (unit < kFirstStoreUnit) {
-      LoadUnit<kStreams, kTraced>(core, unit - kFirstLoadUnit).run();
-    } else if (unit < kFirstStoreUnit + kStreams) {
-      StoreUnit<kStreams, kTraced>(core, unit - kFirstStoreUnit).run();
-    } else if (kStreams == 1 && core.launch.scout_tiles != 0) {
+      LoadUnit<Build>(core, unit - kFirstLoadUnit).run();
+    } else if (unit < kFirstStoreUnit + Build::kStreams) {
+      StoreUnit<Build>(core, unit - kFirstStoreUnit).run();
+    } else if (Build::kStreams == 1 && !Build::kWide && core.launch.scout_tiles != 0) {
       Scout(core, size).run();
     }
   }
 };
 
-template <uint32_t kStreams, bool kTraced, class Handlers, class Memory = MemoryCore<kStreams, kTraced>>
+template <class Build, class Handlers, class Memory = MemoryCore<Build>>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
   const CoreCode code = launch.cores[blockIdx.x];
   uint32_t cached = 0;
@@ -37,24 +37,29 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
                   {launch.dependencies, launch.dependency_count, 0, cached},
                   {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached},
                   {launch.code + code.first, code.sizes[0], code.hottest, cached}};
-  local_memory().queues.init(kComputeWarps / kStreams);
+  local_memory().queues.init(kComputeWarps / Build::kStreams);
   const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
 #pragma unroll 1
   for (uint32_t tensor = warp; tensor < launch.tensor_count; tensor += kBlockThreads / kWarpSize)
     ptx::as_one([&] { ptx::acquire_map(&launch.maps[tensor]); });
   // Launches that were queued behind one that ended early do nothing.
-  if (__syncthreads_or(threadIdx.x == 0 &&
-                       DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0) != 0)
-    return;
+  const bool has_ended =
+      __syncthreads_or(threadIdx.x == 0 &&
+                       DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0) != 0;
+  if constexpr (Build::kWide) {
+    AwaitCluster()();  // whose queues are then ready
+    if (has_ended) AwaitCluster()();
+  }
+  if (has_ended) return;
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
-  constexpr uint32_t kComputeRegisters = 144, kMemoryRegisters = 112;
+  constexpr uint32_t kComputeRegisters = Build::kWide ? 192 : 144, kMemoryRegisters = 256 - kComputeRegisters;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
                 (kComputeRegisters + kMemoryRegisters) * kBlockThreads / 2 == 65536);
   if (warp < kComputeWarps) {
     ptx::grow_registers_to<kComputeRegisters>();
-    const uint32_t stream = kStreams == 1 ? 0 : warp / (kComputeWarps / kStreams);
-    ComputeStream<kStreams, kTraced, Handlers>(core, stream, warp)
+    const uint32_t stream = Build::kStreams == 1 ? 0 : warp / (kComputeWarps / Build::kStreams);
+    ComputeStream<Build, Handlers>(core, stream, warp)
         .run(stream == 0 ? 0 : code.sizes[1], stream == 0 ? code.sizes[1] : code.sizes[2]);
   } else {
     ptx::shrink_registers_to<kMemoryRegisters>();

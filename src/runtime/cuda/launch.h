@@ -80,11 +80,16 @@ struct Launch {
   uint32_t scout_tiles;    // how far the scout may lead, up to one tile a lane
   uint32_t scout_tile_ns;  // its pace, for a tile of kTileBytes
   uint32_t first_step, steps;
+  uint32_t cluster;
 };
 
 constexpr uint32_t kBlockThreads = (kComputeWarps + 1 + kLoadUnits + kMaxStreams) * 32;
 
 /// The interpreter for programs of this many streams, to be launched with a Launch.
 const void* interpreter_kernel(uint32_t streams, bool traced);
+
+/// Likewise for wide programs.
+const void* wide_kernel();
+const void* traced_wide_kernel();
 
 }  // namespace headrace::gpu

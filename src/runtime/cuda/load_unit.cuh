@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "ptx/cluster.cuh"
 #include "ptx/copy.cuh"
 #include "runtime/cuda/decode.cuh"
 #include "runtime/cuda/in_flight.cuh"
@@ -11,9 +12,9 @@
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, bool kTraced>
-class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
-  using Base = MemoryUnit<kStreams, kTraced, AwaitCopies>;
+template <class Build>
+class LoadUnit : MemoryUnit<Build, AwaitCopies> {
+  using Base = MemoryUnit<Build, AwaitCopies>;
   using Base::core_, Base::fields, Base::request_, Base::tensor_, Base::tracer_, Base::uop_, Base::watch_;
 
  public:
@@ -41,9 +42,11 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
 
  private:
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
-  static constexpr uint32_t kShortPoll = 4, kMediumPoll = 8, kLongPoll = 16;
+  /// A wide core's memory units have registers for no other.
+  static constexpr uint32_t kShortPoll = Build::kWide ? 2 : 4, kMediumPoll = 8;
+  static constexpr uint32_t kLongPoll = Build::kWide ? kShortPoll : 16;
 
-  __device__ uint32_t stream() const { return kStreams == 1 ? 0 : uop_.stream; }
+  __device__ uint32_t stream() const { return Build::kStreams == 1 ? 0 : uop_.stream; }
   __device__ StreamQueues& queues() const { return local_memory().queues.streams[stream()]; }
 
   /// The local wait comes first, so that no core polls global memory before its own part is done.
@@ -110,6 +113,8 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
     await_dependencies();
     if (tensor_.stored) ptx::fence_global_for_copies();
 
+    const uint32_t stride = Build::kWide ? entry_stride(fields()) : 1;
+    const bool multicasts = Build::kWide && uop_.opcode == Opcode::kLoadMulticast;
     uint32_t allocated = request_.entry;
 #pragma unroll 1
     for (uint32_t first = 0; first < request_.entries; first += kWarpSize) {
@@ -118,24 +123,43 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
       const uint32_t count = min(request_.entries - first, kWarpSize);
 #pragma unroll 1
       for (uint32_t lane = 0; lane < count; ++lane) {
-        const uint32_t entry = request_.entry + first + lane;
+        const uint32_t entry = request_.entry + (first + lane) * stride;
         const Box box{ptx::from_lane(lane, own.row), ptx::from_lane(lane, own.line)};
-        if (!ptx::all(allocated != entry)) {
+        if (!ptx::all(Build::kWide ? reached(allocated, entry + 1) : allocated != entry)) {
           tracer_.stall([&] { allocated = await_entry(entry); });
           ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
         }
         std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
 
+        if (multicasts && !takes_turn(request_.entry + first + lane, entry, tile_bytes)) continue;
         // The cap comes last, so that a copy follows closely on the one that made room for it.
         in_flight_.make_room(tensor_.tiles_in_flight, watch_);
         ptx::as_one([&] {
           ptx::Mbarrier& landed = start_entry(queues(), entry);
           landed.arrive_and_expect(tile_bytes);
-          ptx::copy_box(slot, map, box.row, box.line, landed, policy);
+          if (multicasts) {
+            ptx::multicast_box(slot, map, box.row, box.line, landed, policy);
+          } else {
+            ptx::copy_box(slot, map, box.row, box.line, landed, policy);
+          }
         });
         in_flight_.add(stream(), entry);
       }
     }
+  }
+
+  /// The cores of a cluster take turns to multicast. The one whose turn it is waits until the other has a
+  /// slot for the tile too. The other only expects it.
+  __device__ __forceinline__ bool takes_turn(uint32_t turn, uint32_t entry, uint32_t tile_bytes) {
+    if (ptx::all(turn % kMaxCluster != ptx::cluster_rank())) {
+      ptx::as_one([&] { start_entry(queues(), entry).arrive_and_expect(tile_bytes); });
+      return false;
+    }
+    const uint32_t& peer = local_memory().queues.peer_allocated();
+    tracer_.stall([&] {
+      watch_.until(Obstacle::kPeer, [&] { return reached(ptx::load_from_cluster(peer), entry + 1); });
+    });
+    return true;
   }
 
   /// A team of lanes takes each row, so that all rows are in flight together.
@@ -155,7 +179,7 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
         const uint32_t first = start + rank;
         const uint32_t count =
             row < fields().rows && first < granules ? teams.team_of(granules - 1 - first) + 1 : 0;
-        if (granules <= kShortPoll * teams.size()) {
+        if (Build::kWide || granules <= kShortPoll * teams.size()) {
           poll_granules<kShortPoll>(from + first, to + first, teams.size(), count);
         } else if (granules <= kMediumPoll * teams.size()) {
           poll_granules<kMediumPoll>(from + first, to + first, teams.size(), count);
@@ -193,7 +217,7 @@ class LoadUnit : MemoryUnit<kStreams, kTraced, AwaitCopies> {
     });
   }
 
-  InFlight<kStreams> in_flight_;
+  InFlight<Build::kStreams> in_flight_;
 };
 
 }  // namespace headrace::gpu

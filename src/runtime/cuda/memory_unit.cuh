@@ -3,12 +3,13 @@
 
 #include <cstdint>
 
+#include "runtime/cuda/build.cuh"
 #include "runtime/cuda/tracer.cuh"
 #include "runtime/cuda/watch.cuh"
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, bool kTraced, class Farewell>
+template <class Build, class Farewell>
 class MemoryUnit {
  protected:
   /// `number` counts the load units and then the store units.
@@ -42,7 +43,7 @@ class MemoryUnit {
 
   __device__ const MemoryFields& fields() const { return uop_.memory; }
 
-  __device__ static uint32_t closings_before(uint32_t step) { return step * gridDim.x * kStreams; }
+  __device__ static uint32_t closings_before(uint32_t step) { return step * gridDim.x * Build::kStreams; }
 
   /// Acquires from the release in StoreUnit::close_step.
   __device__ __forceinline__ void await_previous_step() {
@@ -94,7 +95,7 @@ class MemoryUnit {
 
   const Core& core_;
   Watch<Farewell> watch_;
-  Tracer<kTraced> tracer_;
+  Tracer<Build::kTraced> tracer_;
   Request request_{};
   Uop uop_;
   LinkedTensor tensor_{};

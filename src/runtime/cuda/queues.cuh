@@ -101,6 +101,14 @@ struct Queues {
   UnitQueue units[kLoadUnits + kMaxStreams];
   StreamQueues streams[kMaxStreams];
 
+  // A wide program has one stream, and the second's queues serve for these.
+
+  /// Compute warps -> store unit, by the number of the panel among all results.
+  __device__ BarrierRing<kQueueEntries>& filled() { return streams[1].released; }
+
+  /// How many entries the other core of the cluster has allocated.
+  __device__ uint32_t& peer_allocated() { return streams[1].slot_offsets[0]; }
+
   /// For the whole block, which must then synchronise.
   __device__ __forceinline__ void init(uint32_t warps_per_stream) {
     if (threadIdx.x < (kLoadUnits + kMaxStreams) * kUnitDepth) {
@@ -124,12 +132,16 @@ struct Queues {
     ptx::fence_shared_for_copies();
   }
 
-  /// A block must not leave while a copy is on its way to it. That wait needs no deadline.
+  /// A block must not leave while a copy is on its way to it. The wait is bounded, since a multicast never
+  /// comes from a core that has left.
   __device__ __forceinline__ void await_started_copies() {
     static_assert(kQueueEntries == ptx::kWarpSize);
+    constexpr uint32_t kMostTries = 1 << 18;  // some milliseconds
 #pragma unroll 1
     for (StreamQueues& stream : streams) {
-      while (!ptx::all(stream.landed.test(ptx::load_relaxed_shared(stream.started[ptx::lane_id()])))) {
+#pragma unroll 1
+      for (uint32_t tries = 0; tries < kMostTries; ++tries) {
+        if (ptx::all(stream.landed.test(ptx::load_relaxed_shared(stream.started[ptx::lane_id()])))) break;
       }
     }
   }

@@ -4,13 +4,14 @@
 
 #include <cstdint>
 
+#include "isa/footprint.h"
 #include "runtime/cuda/memory_unit.cuh"
 
 namespace headrace::gpu {
 
-template <uint32_t kStreams, bool kTraced>
-class StoreUnit : MemoryUnit<kStreams, kTraced, NoFarewell> {
-  using Base = MemoryUnit<kStreams, kTraced, NoFarewell>;
+template <class Build>
+class StoreUnit : MemoryUnit<Build, NoFarewell> {
+  using Base = MemoryUnit<Build, NoFarewell>;
   using Base::core_, Base::fields, Base::request_, Base::tracer_, Base::uop_, Base::watch_;
 
  public:
@@ -28,13 +29,20 @@ class StoreUnit : MemoryUnit<kStreams, kTraced, NoFarewell> {
       close_step();
     } else {
       this->fetch();
-      store(uop_.opcode == Opcode::kStoreHandoff);
+      if (Build::kWide && uop_.opcode == Opcode::kStoreTiles) {
+        store_panels();
+      } else {
+        store_rows(uop_.opcode == Opcode::kStoreHandoff);
+      }
+      announce();
       tracer_.finish(request_);
     }
   }
 
  private:
-  __device__ __forceinline__ void store(bool handoff) {
+  static constexpr uint32_t kBatch = 4;
+
+  __device__ __forceinline__ void store_rows(bool handoff) {
     const Teams teams(kWarpSize, fields().rows);
     const uint32_t granules = this->row_granules(), rank = teams.rank_of(lane_id());
     const uint32_t stand_in = handoff ? kWrittenNan : kUnwritten;
@@ -56,13 +64,68 @@ class StoreUnit : MemoryUnit<kStreams, kTraced, NoFarewell> {
       }
       watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
       if (done == 0) tracer_.ready();
+      uint32_t i = rank;
+      if (Build::kWide && !handoff) {
 #pragma unroll 1
-      for (uint32_t i = rank; i < end; i += teams.size()) {
+        for (; i + (kBatch - 1) * teams.size() < end; i += kBatch * teams.size()) {
+          copy_batch([&](uint32_t j) { return from[i + j * teams.size()]; },
+                     [&](uint32_t j, uint4 words) { ptx::store_relaxed(to + i + j * teams.size(), words); });
+        }
+        __syncwarp();
+      }
+#pragma unroll 1
+      for (; i < end; i += teams.size()) {
         const uint4 words = from[i];
         ptx::store_relaxed(to + i, {written(words.x), written(words.y), written(words.z), written(words.w)});
       }
     }
+  }
 
+  /// Eight lanes take each row of a panel.
+  __device__ __forceinline__ void store_panels() {
+    constexpr uint32_t kRowsAtOnce = kWarpSize / kLineGranules;
+    const uint32_t own_row = lane_id() / kLineGranules, granule = lane_id() % kLineGranules;
+    const uint64_t stride = uint64_t{kRowsAtOnce} * this->tensor_.pitch;
+    std::byte* const corner =
+        this->row_start(own_row, request_.step + fields().next) + granule * kGranuleBytes;
+#pragma unroll 1
+    for (uint32_t number = 0; number < request_.entries; ++number) {
+      const uint32_t entry = request_.entry + number;
+      watch_.until(Obstacle::kResult, local_memory().queues.filled(), panels_++);
+      if (number == 0) tracer_.ready();
+      const Tile tile{arena_at(queues_.slot_offsets[entry % kQueueEntries])};
+      const uint32_t rows = number * kLineGranules + granule < this->row_granules() ? fields().rows : 0;
+      std::byte* to = corner + number * kLineBytes;
+#pragma unroll 1
+      for (uint32_t done = 0; done < fields().rows; done += kBatch * kRowsAtOnce) {
+        const auto row = [&](uint32_t j) { return done + j * kRowsAtOnce + own_row; };
+        copy_batch(
+            [&](uint32_t j) {
+              return *reinterpret_cast<const uint4*>(tile.row(row(j), kPanelRows).granule(granule));
+            },
+            [&](uint32_t j, uint4 words) {
+              if (row(j) < rows) ptx::store_relaxed(to, words);
+              to += stride;
+            });
+      }
+      __syncwarp();
+      if (lane_id() < kComputeWarps) queues_.released[entry].arrive();  // in their place
+      __syncwarp();
+    }
+    watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
+  }
+
+  /// A lone warp needs several granules on their way to keep up.
+  template <class Read, class Write>
+  __device__ __forceinline__ static void copy_batch(Read read, Write write) {
+    uint4 batch[kBatch];
+#pragma unroll
+    for (uint32_t j = 0; j < kBatch; ++j) batch[j] = read(j);
+#pragma unroll
+    for (uint32_t j = 0; j < kBatch; ++j) write(j, batch[j]);
+  }
+
+  __device__ __forceinline__ void announce() {
     stores_ = stores_.plus(1);
     queues_.stores.publish(stores_);
     if (fields().signal == kNone) return;
@@ -85,6 +148,7 @@ class StoreUnit : MemoryUnit<kStreams, kTraced, NoFarewell> {
 
   StreamQueues& queues_;
   Tally stores_;
+  uint32_t panels_ = 0;
 };
 
 }  // namespace headrace::gpu

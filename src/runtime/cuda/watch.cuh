@@ -75,6 +75,7 @@ class Watch {
 
   [[noreturn]] __device__ __forceinline__ void leave(Ending ending, Obstacle obstacle, int32_t seen,
                                                      int32_t wanted) {
+    if constexpr (requires { Farewell::settle(); }) Farewell::settle();
     report_and_exit(launch_, unit_, {obstacle, pc_, step_, seen, wanted}, ending, farewell_);
   }
 

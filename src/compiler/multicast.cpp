@@ -1,0 +1,84 @@
+#include "compiler/multicast.h"
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+#include "isa/address.h"
+#include "isa/require.h"
+
+namespace headrace::compiler {
+namespace {
+
+/// A µop that has a say in which entries a core's queue gets.
+struct Item {
+  Uop* uop = nullptr;
+  Value root{};
+};
+
+/// Registers say how long some runs are, so control µops count too.
+std::vector<std::vector<Item>> queues_of(const std::vector<Task>& tasks, std::vector<TaskCode>& codes,
+                                         uint32_t cores) {
+  std::vector<std::vector<Item>> queues(cores);
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    for (Uop& uop : codes[i].memory) {
+      if (!uop.is_memory() || uop.send != 0 || takes_slots(uop.opcode))
+        queues[tasks[i].core].push_back({&uop, tasks[i].root});
+    }
+  }
+  return queues;
+}
+
+bool takes_alike(const Program& program, const Uop& a, const Uop& b) {
+  if (!a.is_memory() || !b.is_memory()) return a == b;
+  if (!takes_slots(a.opcode) && !takes_slots(b.opcode)) return true;
+  const auto form = [&](const Uop& uop) {
+    const MemoryFields& fields = uop.memory;
+    const TensorDecl& tensor = program.tensors[fields.tensor];
+    uint32_t tiles = panels_across(fields.cols, tensor.layout.dtype);
+    if (walks_tiles(uop.opcode)) tiles = TileWalk(fields, tensor.tile).count();
+    return std::tuple(uop.opcode, tiles, fields.weave, fields.first, fields.last);
+  };
+  return form(a) == form(b);
+}
+
+bool load_the_same(const Uop& a, const Uop& b) {
+  const auto source = [](const MemoryFields& load) {
+    return std::tuple(load.tensor, load.plane, load.row, load.rows, load.col, load.cols);
+  };
+  return a.opcode == Opcode::kLoadTiles && a.memory.weave != 0 && source(a.memory) == source(b.memory);
+}
+
+}  // namespace
+
+void multicast(const Graph& graph, const Machine& machine, const Plan& plan, const std::vector<Task>& tasks,
+               std::vector<TaskCode>& codes, Program& program) {
+  const auto wish_of = [&](Value root) { return plan.placing_of(graph[root]).multicast; };
+  const bool has_clusters =
+      machine.cluster == kMaxCluster && machine.cores % kMaxCluster == 0 && machine.streams == 1;
+  std::set<Value> shared;
+  const auto queues =
+      has_clusters ? queues_of(tasks, codes, machine.cores) : std::vector<std::vector<Item>>();
+  for (size_t core = 0; core < queues.size(); core += kMaxCluster) {
+    const std::vector<Item>&own = queues[core], &other = queues[core + 1];
+    const auto alike = [&](const Item& a, const Item& b) { return takes_alike(program, *a.uop, *b.uop); };
+    if (!std::ranges::equal(own, other, alike)) continue;
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (!load_the_same(*own[i].uop, *other[i].uop) || wish_of(own[i].root) == false ||
+          wish_of(other[i].root) == false)
+        continue;
+      own[i].uop->opcode = other[i].uop->opcode = Opcode::kLoadMulticast;
+      shared.insert({own[i].root, other[i].root});
+      program.cluster = kMaxCluster;
+    }
+  }
+  for (const Task& task : tasks) {
+    if (!is_wide(task.results.front().uop) || wish_of(task.root) != true || shared.contains(task.root))
+      continue;
+    refuse("`{}` cannot multicast: {}", graph[task.root].name,
+           has_clusters ? "no two cores of a cluster have like tasks that load the same tiles"
+                        : "the machine has no clusters");
+  }
+}
+
+}  // namespace headrace::compiler

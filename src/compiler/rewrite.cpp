@@ -1,0 +1,100 @@
+#include "compiler/rewrite.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <set>
+
+#include "compiler/task.h"
+#include "graph/op.h"
+#include "isa/require.h"
+
+namespace headrace::compiler {
+namespace {
+
+bool meets(const Traits& offered, const Traits& wish) {
+  return std::ranges::all_of(std::array{&Traits::rows, &Traits::cols, &Traits::parts, &Traits::depth},
+                             [&](auto trait) { return wish.*trait == 0 || wish.*trait == offered.*trait; });
+}
+
+[[noreturn]] void refuse_wish(const Node& node, const std::vector<Decomposition>& offers) {
+  std::set<std::string> tasks;
+  std::set<uint32_t> parts, depths;
+  for (const Decomposition& offer : offers) {
+    if (offer.traits.cols != 0) tasks.insert(fmt::format("{}x{}", offer.traits.rows, offer.traits.cols));
+    if (offer.traits.parts != 0) parts.insert(offer.traits.parts);
+    if (offer.traits.depth != 0) depths.insert(offer.traits.depth);
+  }
+  require(!parts.empty(), "`{}` ({}) cannot be cut in such a way", node.name, node.op->name());
+  refuse("`{}` cannot be cut so; it offers tasks of {}, parts along K of {}, and depths of {}", node.name,
+         tasks, parts, depths);
+}
+
+class Rewriter {
+ public:
+  Rewriter(const Graph& graph, const Machine& machine, const Plan& plan) : machine_(machine), plan_(plan) {
+    PerNode<uint32_t> uses(graph);
+    for (const Node& node : graph.nodes()) {
+      for (const Value input : node.inputs) uses[input] += 1;
+    }
+    for (uint32_t number = 0; number < graph.nodes().size(); ++number) {
+      if (graph[Value{number}].op) uses_.push_back(uses[Value{number}]);
+    }
+  }
+
+  /// For each computed node in turn.
+  Value replace(Graph& copy, const Node& node) {
+    const Choice choice = plan_.of(node);
+    std::optional<Value> result = absorbed(copy, node);
+    if (!result) result = decomposed(copy, node, choice);
+    if (!result) result = copy.add(node.op, node.inputs, node.shape);
+    const bool may_vanish = choice.path == Path::kByRule || choice.path == Path::kArena;
+    if (uses_[replaced_++] == 1 && node.sinks.empty() && may_vanish) spent_.insert(*result);
+    return *result;
+  }
+
+ private:
+  std::optional<Value> absorbed(Graph& copy, const Node& node) const {
+    if (!can_give_tiles(node)) return std::nullopt;
+    std::vector<bool> spent;
+    spent.reserve(node.inputs.size());
+    for (const Value input : node.inputs) spent.push_back(spent_.contains(input));
+    for (size_t i = 0; i < spent.size(); ++i) {
+      if (!spent[i]) continue;
+      if (const auto result = copy[node.inputs[i]].op->absorb(copy, node, spent)) return result;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Value> decomposed(Graph& copy, const Node& node, const Choice& choice) const {
+    const bool is_open = choice.decomposition.empty(), has_wish = choice.wish != Traits{};
+    if (is_open && !has_wish && !node.op->prefers_decomposition(node.shape)) return std::nullopt;
+    std::vector<Decomposition> offers = node.op->decompositions(node.shape);
+    if (machine_.streams != 1 || !can_give_tiles(node))
+      std::erase_if(offers, std::mem_fn(&Decomposition::is_wide));
+    const auto offer = std::ranges::find_if(offers, [&](const Decomposition& offered) {
+      return meets(offered.traits, choice.wish) &&
+             (is_open ? has_wish || offered.is_wide : offered.label == choice.decomposition);
+    });
+    if (offer != offers.end()) return offer->build(copy, node);
+    if (has_wish) refuse_wish(node, offers);
+    return std::nullopt;
+  }
+
+  const Machine& machine_;
+  const Plan& plan_;
+  std::vector<uint32_t> uses_;  // of each computed node
+  size_t replaced_ = 0;
+  std::set<Value> spent_;  // nodes of the copy that have one use
+};
+
+}  // namespace
+
+Graph rewrite(const Graph& graph, const Machine& machine, const Plan& plan) {
+  Rewriter rewriter(graph, machine, plan);
+  return graph.rebuilt([&](Graph& copy, const Node& node) { return rewriter.replace(copy, node); });
+}
+
+}  // namespace headrace::compiler

@@ -1,0 +1,44 @@
+// Schedules: rewrites that steer the compiler, as text. docs/schedules.md defines them.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "compiler/compile.h"
+
+namespace headrace {
+
+class Schedule {
+ public:
+  /// With no rewrites, all is left to the compiler.
+  Schedule() = default;
+
+  /// Throws InputError, with a message that starts `source:line:`.
+  Schedule(std::string_view text, std::string source);
+
+  /// A whole file that has these rewrites.
+  static std::string text_of(const std::vector<std::string>& rewrites);
+
+  /// `options` after the first `count` rewrites.
+  CompileOptions applied_to(CompileOptions options, size_t count = SIZE_MAX) const;
+
+  /// As compile(). Throws InputError, with the rewrite and the reason, if the schedule is illegal or does not
+  /// fit.
+  Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options,
+                  CompileReport* report = nullptr) const;
+
+ private:
+  struct Rewrite {
+    uint32_t line = 0;
+    std::string text;
+    std::string node;  // or empty, if it is for the whole program
+  };
+
+  [[noreturn]] void refuse_rewrite(const Rewrite& rewrite, std::string_view reason) const;
+
+  std::string source_;
+  std::vector<Rewrite> rewrites_;
+};
+
+}  // namespace headrace

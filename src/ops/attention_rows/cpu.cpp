@@ -1,0 +1,149 @@
+#include "ops/attention_rows/cpu.h"
+
+#include <algorithm>
+#include <limits>
+#include <new>
+
+#include "isa/address.h"
+#include "ops/matmul/cpu_blocks.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/attention_rows/cpu.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu_vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Turns the scores of `keys` keys into weights, and rescales the totals and the sums to match. Row r sees
+/// key j if j - r is from `least` to `most`.
+void weigh_columns(const ComputeFields& uop, Column* scores, uint32_t keys, int32_t least, int32_t most,
+                   Column& largests, Column& totals, Column* sums) {
+  const Vector scale = hn::Set(kF32, uop.scalar),
+               unseen = hn::Set(kF32, -std::numeric_limits<float>::infinity());
+  for (uint32_t row = 0; row < uop.rows; row += kLanes) {
+    const Vector before = hn::Load(kF32, &largests.rows[row]);
+    Vector largest = before;
+    for (uint32_t key = 0; key < keys; ++key) {
+      const auto ahead =
+          hn::Sub(hn::Set(kI32, static_cast<int32_t>(key)), hn::Iota(kI32, static_cast<int32_t>(row)));
+      const auto hidden = hn::Or(hn::Lt(ahead, hn::Set(kI32, least)), hn::Gt(ahead, hn::Set(kI32, most)));
+      const Vector score = hn::IfThenElse(hn::RebindMask(kF32, hidden), unseen,
+                                          hn::Mul(hn::Load(kF32, &scores[key].rows[row]), scale));
+      hn::Store(score, kF32, &scores[key].rows[row]);
+      largest = hn::Max(largest, score);
+    }
+    const Vector decay = exp(hn::Sub(before, largest));
+    Vector total = hn::Mul(hn::Load(kF32, &totals.rows[row]), decay);
+    for (uint32_t key = 0; key < keys; ++key) {
+      const Vector weight = exp(hn::Sub(hn::Load(kF32, &scores[key].rows[row]), largest));
+      hn::Store(weight, kF32, &scores[key].rows[row]);
+      total = hn::Add(total, weight);
+    }
+    hn::Store(largest, kF32, &largests.rows[row]);
+    hn::Store(total, kF32, &totals.rows[row]);
+    for (uint32_t col = 0; col < uop.depth; ++col)
+      hn::Store(hn::Mul(hn::Load(kF32, &sums[col].rows[row]), decay), kF32, &sums[col].rows[row]);
+  }
+}
+
+}  // namespace
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace headrace::cpu {
+
+HWY_EXPORT(weigh_columns);
+
+namespace {
+
+/// One head's attention over the keys seen so far.
+class RowAttention {
+ public:
+  explicit RowAttention(const ComputeFields& uop) : uop_(uop) {
+    // Finite, so that a row which has seen no key yet has weights of zero.
+    std::ranges::fill(largests_.rows, -1e30F);
+  }
+
+  void set_queries(const Matrix& tile, uint32_t col, uint32_t cols) {
+    to_columns(tile, uop_.rows, cols, &queries_[col]);
+  }
+
+  /// Keys are numbered from the step's first row, and these are from `start` on.
+  void take_keys(const Matrix& keys, uint32_t count, int64_t start) {
+    widen_block(keys, count, uop_.depth, block_[0], kMostCols);
+    std::fill_n(scores_, round_up(count, kSumsAtOnce), Column{});
+    add_products(scores_, count, {block_[0], kMostCols, 1}, queries_, uop_.depth, uop_.rows);
+    const auto near = [](int64_t distance) {
+      return static_cast<int32_t>(std::clamp<int64_t>(distance, -1024, 1024));
+    };
+    const int64_t most = uop_.block - start, least = uop_.cols == 0 ? INT32_MIN : most + 1 - uop_.cols;
+    HWY_DYNAMIC_DISPATCH(weigh_columns)(uop_, scores_, count, near(least), near(most), largests_, totals_,
+                                        sums_);
+  }
+
+  void take_values(const Matrix& values, uint32_t count) {
+    widen_block(values, count, uop_.depth, block_[0], kMostCols);
+    add_products(sums_, uop_.depth, {block_[0], 1, kMostCols}, scores_, count, uop_.rows);
+  }
+
+  void write(const Matrix& out, uint32_t first, uint32_t cols) {
+    for (uint32_t col = first; col < first + cols; ++col) {
+      for (uint32_t row = 0; row < uop_.rows; ++row) sums_[col].rows[row] /= totals_.rows[row];
+    }
+    from_columns(&sums_[first], uop_.rows, cols, out);
+  }
+
+ private:
+  static constexpr uint32_t kMostCols = 128;
+
+  Column queries_[kMostCols] = {}, sums_[kMostCols] = {}, scores_[kBlockKeys] = {};
+  Column largests_{}, totals_{};
+  float block_[kBlockKeys][kMostCols] = {};
+  const ComputeFields& uop_;
+};
+static_assert(sizeof(RowAttention) <= kWorkspaceFloats * sizeof(float));
+
+}  // namespace
+
+Task attention_rows(const ComputeFields& fields, Context& context) {
+  constexpr TileShape kPanel = panel(DType::kBf16);
+  const uint32_t head = fields.depth;
+  auto& attention = *new (context.workspace()) RowAttention(fields);
+  for (uint32_t col = 0; col < head; col += kPanel.cols) {
+    const Matrix queries = co_await context.next_tile(kPanel, DType::kBf16);
+    attention.set_queries(queries, col, kPanel.cols);
+  }
+
+  const TileShape page_shape = attention_tile(head);
+  const int64_t first = context.reg(fields.first), last = context.reg(fields.last);
+  const PageRange pages = pages_of(context.reg(fields.first), context.reg(fields.last), page_shape.rows);
+  for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
+    const Matrix tile = co_await context.next_tile(page_shape, DType::kBf16);
+    // Rows outside the range are never read: another core may be appending to them.
+    const int64_t start = int64_t{page} * page_shape.rows, from = std::max(first, start);
+    const auto count = static_cast<uint32_t>(std::min(last, start + page_shape.rows) - from);
+    attention.take_keys(tile.from(from - start, 0), count, from - last);
+    attention.take_values(tile.from(from - start, head), count);
+  }
+
+  const uint32_t end = fields.block + fields.rows;
+  for (uint32_t key = first_fresh_key(fields.block, fields.cols); key < end; key += kBlockKeys) {
+    const uint32_t count = std::min(kBlockKeys, end - key);
+    const Matrix keys = co_await context.next_tile(key_block(head), DType::kBf16);
+    attention.take_keys(keys, count, key);
+    const Matrix values = co_await context.next_tile(key_block(head), DType::kBf16);
+    attention.take_values(values, count);
+  }
+
+  for (uint32_t col = 0; col < head; col += kPanel.cols) {
+    const Matrix out = co_await context.next_result(DType::kBf16);
+    attention.write(out, col, kPanel.cols);
+  }
+}
+
+}  // namespace headrace::cpu
+#endif

@@ -1,0 +1,186 @@
+#pragma once
+
+#include <cstdint>
+
+#include "isa/address.h"
+#include "ops/attention_rows/gpu_softmax.cuh"
+
+namespace headrace::ops {
+
+/// One head's attention for a warp's queries, which stay in registers. The softmax of each block of keys
+/// runs while the tensor cores add the values of the block before, as in "FlashAttention-3: Fast and Accurate
+/// Attention with Asynchrony and Low-precision".
+template <uint32_t kHead, class Context>
+class RowAttention {
+ public:
+  __device__ __forceinline__ RowAttention(Context& context, const ComputeFields& uop)
+      : context_(context),
+        softmax_(static_cast<int32_t>(uop.block + context.warp() * kWarpRows),
+                 uop.cols == 0 ? INT32_MAX : static_cast<int32_t>(uop.cols), uop.scalar, context.lane()) {
+    constexpr uint32_t kPanels = kHead / panel(DType::kBf16).cols;
+    context.await_tiles(0, kPanels);
+#pragma unroll
+    for (uint32_t i = 0; i < kSteps; ++i) {
+      const Row row =
+          context.tile(i / kLineSteps).row(context.warp() * kWarpRows + context.lane() % 16, kPanelRows);
+      queries_[i] = ptx::load_fragments(row.granule(i % kLineSteps * 2 + context.lane() / 16));
+    }
+    context.release_tiles(kPanels);
+  }
+
+  /// Takes in the keys of `range`, from `tiles` tiles whose first key is `start`.
+  template <bool kPaged>
+  __device__ __forceinline__ void sweep(int32_t start, KeyRange range, uint32_t tiles) {
+    if (tiles == 0) return;
+    Block<kPaged> current = take<kPaged>(0, tiles, start, range);
+    start_scores(current);
+    await<0>(softmax_.scores);
+    softmax_.weigh(start, range);
+    softmax_.advance();
+#pragma unroll 1
+    for (; tiles > Block<kPaged>::kTiles; tiles -= Block<kPaged>::kTiles) {
+      start += kBlockKeys;
+      const Block<kPaged> next =
+          take<kPaged>(Block<kPaged>::kTiles, tiles - Block<kPaged>::kTiles, start, range);
+      start_scores(next);
+      start_sums(current);
+      await<1>(softmax_.scores);
+      softmax_.weigh(start, range);
+      ptx::pin(softmax_.scores);
+      await<0>(softmax_.sums);
+      context_.release_tiles(Block<kPaged>::kTiles);
+      softmax_.advance();
+      current = next;
+    }
+    start_sums(current);
+    await<0>(softmax_.sums);
+    context_.release_tiles(tiles);
+  }
+
+  __device__ __forceinline__ void finish() {
+    softmax_.finish();
+    give_panels<DType::kBf16>(context_, softmax_.sums, kHead);
+  }
+
+ private:
+  static constexpr uint32_t kSteps = kHead / 16, kLineSteps = kLineBytes / kStepBytes;
+
+  /// A block is a tile of keys and one of values, or else one or two pages, each a *part* with both.
+  template <bool kPaged>
+  struct Block {
+    static constexpr uint32_t kKeys = kPaged ? attention_tile(kHead).rows : kBlockKeys;  // of a part
+    static constexpr uint32_t kParts = kBlockKeys / kKeys, kTiles = kPaged ? kParts : 2;
+    static constexpr uint32_t kLineStride = kKeys * kLineBytes, kValuesAt = kPaged ? kTileBytes / 2 : 0;
+
+    ptx::Lines keys[kParts], values[kParts];
+  };
+
+  /// The block of the tiles from `first` on, of which there are `left`. If it lacks its second page, the
+  /// first stands in for that, with weights of zero.
+  template <bool kPaged>
+  __device__ __forceinline__ Block<kPaged> take(uint32_t first, uint32_t left, int32_t start,
+                                                KeyRange range) {
+    using Own = Block<kPaged>;
+    const uint32_t tiles = min(left, Own::kTiles);
+    const auto values_of = [&](uint32_t part) {
+      return context_.tile(first + (kPaged ? min(part, tiles - 1) : 1)).data + Own::kValuesAt;
+    };
+    context_.await_tiles(first, tiles);
+    if (start < range.first || start + static_cast<int32_t>(kBlockKeys) > range.last) {
+      // Even a weight of zero would let a NaN through.
+      const uint32_t row = context_.thread() / 4, part = row / Own::kKeys;
+      const int32_t key = start + static_cast<int32_t>(row);
+      auto* const own =
+          reinterpret_cast<uint4*>(values_of(part) + row % Own::kKeys * kLineBytes) + context_.thread() % 4;
+      if (part < tiles && (key < range.first || key >= range.last)) {
+#pragma unroll
+        for (uint32_t i = 0; i < kHead / 32; ++i)
+          own[i / 2 * Own::kLineStride / kGranuleBytes + i % 2 * 4] = {};
+      }
+      __syncwarp();
+      publish_tiles(context_);
+    }
+    Own block;
+#pragma unroll
+    for (uint32_t part = 0; part < Own::kParts; ++part) {
+      block.keys[part] = ptx::Lines(context_.tile(first + min(part, tiles - 1)).data);
+      block.values[part] = ptx::Lines(values_of(part));
+    }
+    return block;
+  }
+
+  template <bool kPaged>
+  __device__ __forceinline__ void start_scores(const Block<kPaged>& block) {
+    using Own = Block<kPaged>;
+    ptx::begin_products();
+#pragma unroll
+    for (uint32_t i = 0; i < kSteps; ++i) {
+#pragma unroll
+      for (uint32_t part = 0; part < Own::kParts; ++part) {
+        float* const scores = &softmax_.scores[part * Own::kKeys / 2];
+        const uint64_t keys = block.keys[part]
+                                  .after(i / kLineSteps * Own::kLineStride + i % kLineSteps * kStepBytes)
+                                  .descriptor();
+        if (i == 0) {
+          ptx::set_to_product<Own::kKeys>(scores, queries_[i], keys);
+        } else {
+          ptx::multiply<Own::kKeys, 0>(scores, queries_[i], keys);
+        }
+      }
+    }
+    ptx::commit_products();
+  }
+
+  template <bool kPaged>
+  __device__ __forceinline__ void start_sums(const Block<kPaged>& block) {
+    using Own = Block<kPaged>;
+    ptx::begin_products();
+#pragma unroll
+    for (uint32_t key = 0; key < kBlockKeys; key += 16) {
+      const ptx::Lines values = block.values[key / Own::kKeys].after(key % Own::kKeys * kLineBytes);
+      ptx::multiply<kHead, 1>(softmax_.sums, softmax_.weights[key / 16], values.descriptor(Own::kLineStride));
+    }
+    ptx::commit_products();
+  }
+
+  template <uint32_t kLeft, uint32_t kCount>
+  __device__ __forceinline__ static void await(float (&sums)[kCount]) {
+    ptx::await_products<kLeft>();
+    ptx::pin(sums);
+  }
+
+  Context& context_;
+  ptx::Fragments queries_[kSteps];
+  RowSoftmax<kHead> softmax_;
+};
+
+struct AttentionRowsHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kAttentionRows; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    if (uop.depth == 64) {
+      attend<64>(context, uop);
+    } else {
+      attend<128>(context, uop);
+    }
+  }
+
+ private:
+  template <uint32_t kHead, class Context>
+  __device__ __forceinline__ static void attend(Context& context, const ComputeFields& uop) {
+    constexpr uint32_t kPageRows = attention_tile(kHead).rows;
+    const int32_t first = max(context.reg(uop.first), 0), last = max(context.reg(uop.last), 0);
+    const PageRange pages = pages_of(first, last, kPageRows);
+    const auto from = static_cast<int32_t>(first_fresh_key(uop.block, uop.cols));
+    const auto to = static_cast<int32_t>(uop.block + uop.rows);
+
+    RowAttention<kHead, Context> attention(context, uop);
+    attention.template sweep<true>(static_cast<int32_t>(pages.first * kPageRows) - last, {first - last, 0},
+                                   pages.count);
+    attention.template sweep<false>(from, {from, to}, 2 * ceil_div<uint32_t>(to - from, kBlockKeys));
+    attention.finish();
+  }
+};
+
+}  // namespace headrace::ops

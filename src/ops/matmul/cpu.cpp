@@ -1,0 +1,68 @@
+#include "ops/matmul/cpu.h"
+
+#include <algorithm>
+#include <cmath>
+#include <new>
+
+#include "ops/matmul/cpu_blocks.h"
+
+namespace headrace::cpu {
+namespace {
+
+constexpr uint32_t kMostCols = panel(DType::kBf16).cols;
+
+struct Workspace {
+  Column sums[2 * kPanelRows] = {};
+  Column columns[kMostCols] = {};  // of x, or of the addend
+  float weights[kPanelRows][kMostCols] = {};
+};
+static_assert(sizeof(Workspace) <= kWorkspaceFloats * sizeof(float));
+
+void apply_gates(Column* sums, uint32_t rows, uint32_t cols) {
+  for (uint32_t col = 0; col < cols; ++col) {
+    for (uint32_t row = 0; row < rows; ++row) {
+      float& gate = sums[col].rows[row];
+      gate = gate / (1 + std::exp(-gate)) * sums[kPanelRows + col].rows[row];
+    }
+  }
+}
+
+void add_columns(const Column* from, uint32_t rows, uint32_t cols, Column* to) {
+  for (uint32_t col = 0; col < cols; ++col) {
+    for (uint32_t row = 0; row < rows; ++row) to[col].rows[row] += from[col].rows[row];
+  }
+}
+
+}  // namespace
+
+Task matmul(const ComputeFields& fields, Context& context) {
+  const ProductFields uop = ProductFields::of(fields);
+  auto& [sums, columns, weights] = *new (context.workspace()) Workspace;
+
+  const TileShape shape = panel(uop.operands);
+  for (uint32_t done = 0; done < uop.depth; done += shape.cols) {
+    const uint32_t k = std::min(shape.cols, uop.depth - done);
+    const Matrix x = co_await context.next_tile(shape, uop.operands);
+    to_columns(x, uop.rows, k, columns);
+    for (uint32_t first = 0; first < weight_panels(uop) * kPanelRows; first += kPanelRows) {
+      const uint32_t outputs = std::min(kPanelRows, uop.gated != 0 ? uop.cols : uop.cols - first);
+      const Matrix tile = co_await context.next_tile(shape, uop.operands);
+      widen_block(tile, outputs, k, weights[0], kMostCols);
+      add_products(&sums[first], outputs, {weights[0], kMostCols, 1}, columns, k, uop.rows);
+    }
+  }
+
+  if (uop.gated != 0) apply_gates(sums, uop.rows, uop.cols);
+  for (uint32_t col = 0; uop.adds != 0 && col < uop.cols; col += panel(uop.addend).cols) {
+    const uint32_t cols = std::min(panel(uop.addend).cols, uop.cols - col);
+    const Matrix addend = co_await context.next_tile(panel(uop.addend), uop.addend);
+    to_columns(addend, uop.rows, cols, columns);
+    add_columns(columns, uop.rows, cols, &sums[col]);
+  }
+  for (uint32_t col = 0; col < uop.cols; col += panel(uop.result).cols) {
+    const Matrix out = co_await context.next_result(uop.result);
+    from_columns(&sums[col], uop.rows, std::min(panel(uop.result).cols, uop.cols - col), out);
+  }
+}
+
+}  // namespace headrace::cpu

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ops/elementwise/gpu.cuh"
+#include "ops/gpu_panels.cuh"
+
+namespace headrace::ops {
+
+/// Each execution unit is a warpgroup, and has 64 rows of x against all the weights. While one waits for its
+/// products, the other's keep the tensor cores busy.
+struct MatmulHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kMatmul; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/,
+                                             const ComputeFields& fields) {
+    const ProductFields uop = ProductFields::of(fields);
+    float sums[2 * kPanelSums] = {};
+    if (uop.operands == DType::kF32) {
+      multiply<DType::kF32>(context, uop, sums);
+    } else {
+      multiply<DType::kBf16>(context, uop, sums);
+    }
+    if (uop.gated != 0) {
+#pragma unroll
+      for (uint32_t i = 0; i < kPanelSums; ++i) sums[i] = swiglu(sums[i], sums[kPanelSums + i]);
+    } else if (uop.adds != 0 && uop.addend == DType::kF32) {
+      add_panels<DType::kF32>(context, sums, uop.cols);
+    } else if (uop.adds != 0) {
+      add_panels<DType::kBf16>(context, sums, uop.cols);
+    }
+    if (uop.result == DType::kF32) {
+      give_panels<DType::kF32>(context, sums, uop.cols);
+    } else {
+      give_panels<DType::kBf16>(context, sums, uop.cols);
+    }
+  }
+
+ private:
+  /// A thread's, for one panel of weights.
+  static constexpr uint32_t kPanelSums = kPanelRows / 2;
+
+  template <DType kType, class Context>
+  __device__ __forceinline__ static void multiply(Context& context, const ProductFields& uop,
+                                                  float (&sums)[2 * kPanelSums]) {
+    if (weight_panels(uop) == 2) {
+      run_steps<kType, 2>(context, uop, sums);
+    } else {
+      run_steps<kType, 1>(context, uop, sums);
+    }
+  }
+
+  template <DType kType, uint32_t kWeights, class Context>
+  __device__ __forceinline__ static void run_steps(Context& context, const ProductFields& uop,
+                                                   float (&sums)[2 * kPanelSums]) {
+    constexpr uint32_t kTiles = 1 + kWeights;
+    const uint32_t own_rows = context.warp() / 4 * (kTileBytes / 2);
+    uint32_t held = 0;
+    auto left = static_cast<int32_t>(uop.depth * bytes_of(kType));
+    ptx::pin(sums);
+#pragma unroll 1
+    do {
+      context.await_tiles(held, kTiles);
+      if (left < static_cast<int32_t>(kLineBytes)) clear_tails(context, held, kTiles, left);
+      const ptx::Lines x = ptx::Lines(context.tile(held).data).after(own_rows);
+      ptx::Lines weights[kWeights];
+#pragma unroll
+      for (uint32_t i = 0; i < kWeights; ++i) weights[i] = ptx::Lines(context.tile(held + 1 + i).data);
+
+      ptx::begin_products();
+#pragma unroll
+      for (uint32_t done = 0; done < kLineBytes; done += kStepBytes) {
+#pragma unroll
+        for (uint32_t i = 0; i < kWeights; ++i)
+          ptx::multiply<kType == DType::kF32>(&sums[i * kPanelSums], x.after(done), weights[i].after(done));
+      }
+      ptx::commit_products();
+      ptx::await_products<1>();
+      if (uop.async == 0) ptx::await_products<0>();
+      context.release_tiles(uop.hold != 0 ? held : kTiles);
+      held = uop.hold != 0 ? kTiles : 0;
+      left -= kLineBytes;
+    } while (left > 0);
+    ptx::await_products<0>();
+    ptx::pin(sums);
+    context.release_tiles(held);
+  }
+
+  /// Zeroes each line from byte `from` on. Both factors are cleared, since either may hold NaN there.
+  template <class Context>
+  __device__ __forceinline__ static void clear_tails(Context& context, uint32_t first, uint32_t tiles,
+                                                     uint32_t from) {
+    const uint32_t row = context.thread() / 2;
+#pragma unroll 1
+    for (uint32_t i = 0; i < tiles; ++i) {
+      std::byte* const line = context.tile(first + i).data + row * kLineBytes;
+#pragma unroll 1
+      for (uint32_t at = from + context.thread() % 2 * 2; at < kLineBytes; at += 4)
+        *reinterpret_cast<uint16_t*>(line + (at ^ row % 8 * kGranuleBytes)) = 0;
+      __syncwarp();
+    }
+    publish_tiles(context);
+  }
+};
+
+}  // namespace headrace::ops

@@ -1,0 +1,28 @@
+// The µop: x [rows, k] times the transpose of weights [cols, k], summed in float32. rows <= 128 and cols <=
+// 256. Both are of `type`; a GPU reads f32 as tf32. With `adds`, an addend [rows, cols] is added to the sums.
+// With `gated` there are second weights, cols <= 128, and the result is silu(first product) * second product.
+//
+// Everything comes and goes as panels:
+//   - a weave of x and of each 128 rows of the weights, a line of k at each *step*;
+//   - the addend, from the left;
+//   - the result, of type `out`, from the left.
+// With `async`, the tensor cores may still read a step's panels until the next step's products have begun.
+// With `hold`, the panels are released only then.
+//
+// A node with the attributes `from` and `k` is a partial sum, as for matvec. A third input is the second
+// weights if it has the attribute `gated`, and otherwise the addend.
+#pragma once
+
+#include <vector>
+
+#include "graph/op.h"
+
+namespace headrace::ops {
+
+/// x [rows, k] and weights [n, k], both bf16 or both f32, give [rows, n]. A few rows of bf16 make a matvec.
+Value matmul(Graph& graph, Value x, Value weights, DType result);
+
+/// The ways to run a product over `k` columns as matmul µops, the usual one first.
+std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k);
+
+}  // namespace headrace::ops

@@ -1,0 +1,48 @@
+// What matvec and matmul share: the reference, and the cut along K.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <functional>
+#include <memory>
+
+#include "graph/op.h"
+#include "ops/elementwise/op.h"
+
+namespace headrace::ops {
+
+/// The columns that a product sums over.
+struct Span {
+  uint32_t from = 0, k = 0;
+  bool partial = false;
+
+  Attributes attributes() const { return partial ? Attributes{{"from", from}, {"k", k}} : Attributes{}; }
+
+  float dot(const Matrix& x, uint32_t row, const Matrix& weights, uint32_t output) const {
+    float sum = 0;
+    for (uint32_t i = from; i < from + k; ++i) sum += x(row, i) * weights(output, i);
+    return sum;
+  }
+};
+
+/// A product as partial ones in float32, which start on multiples of `grain`, and their sum from the first
+/// on.
+inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32_t grain,
+                          const std::function<std::shared_ptr<const Op>(const Span&)>& product_over) {
+  const uint32_t k = graph[node.inputs[0]].shape.cols, grains = k / grain;
+  Value sum{};
+  for (uint32_t part = 0; part < parts; ++part) {
+    const bool is_last = part + 1 == parts;
+    const uint32_t from = grains * part / parts * grain,
+                   end = is_last ? k : grains * (part + 1) / parts * grain;
+    const Value term = graph.named(fmt::format("{}.part{}", node.name, part),
+                                   graph.add(product_over({from, end - from, true}), node.inputs,
+                                             {DType::kF32, node.shape.rows, node.shape.cols}));
+    sum = part == 0 ? term
+                    : graph.named(fmt::format("{}.sum{}", node.name, part),
+                                  add(graph, sum, term, is_last ? node.shape.dtype : DType::kF32));
+  }
+  return sum;
+}
+
+}  // namespace headrace::ops

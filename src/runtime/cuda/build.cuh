@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace headrace::gpu {
+
+/// One build of the interpreter. It has no code for what it does not need.
+template <uint32_t kStreamCount, bool kIsTraced, bool kIsWide = false>
+struct BuildFor {
+  static constexpr uint32_t kStreams = kStreamCount;
+  static constexpr bool kTraced = kIsTraced;
+  static constexpr bool kWide = kIsWide;  // it runs the programs of is_wide()
+};
+
+}  // namespace headrace::gpu

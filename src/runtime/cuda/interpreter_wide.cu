@@ -1,0 +1,11 @@
+// The interpreter for wide programs, which decoding should not have to pay for.
+#include "ops/gpu_handlers.cuh"
+#include "runtime/cuda/interpreter.cuh"
+
+namespace headrace::gpu {
+
+const void* wide_kernel() {
+  return reinterpret_cast<const void*>(&interpret<BuildFor<1, false, true>, ops::WideHandlers>);
+}
+
+}  // namespace headrace::gpu
