@@ -15,6 +15,7 @@ using For = Wait::For;
 
 struct Shared {
   Step& step;
+  bool is_wide;
   Effects effects;
   std::unordered_map<uint64_t, Counter> counters;
   std::unordered_set<const Event*> reached;  // the multicasts that only their twins still hold up
@@ -111,6 +112,10 @@ class Core {
     return &event < events_.memory.data() + next_ + (dispatched_ ? 1 : 0);
   }
 
+  uint32_t slots_of(const Event& event) const {
+    return shared_.is_wide || takes_slots(event.uop->opcode) ? entries_of(event) : 0;
+  }
+
   void advance_control() {
     next_ += 1;
     dispatched_ = false;
@@ -129,7 +134,7 @@ class Core {
     }
 
     Stream& stream = streams_[event.stream];
-    const uint32_t entries = entries_of(event), slots = takes_slots(event.uop->opcode) ? entries : 0;
+    const uint32_t entries = entries_of(event), slots = slots_of(event);
     if (slots > free_slots_ || entries > kQueueEntries - stream.entries) {
       // With nothing of this stream's ahead of it and no slot free, the other stream has them all.
       const uint32_t holder = stream.entries == 0 && free_slots_ == 0 ? 1 - event.stream : event.stream;
@@ -232,7 +237,7 @@ class Core {
 
     if (is_allocated(load)) {
       stream.entries -= entries_of(load);
-      if (is_tiled) free_slots_ += entries_of(load);
+      free_slots_ += slots_of(load);
     } else if (&last_woven(load) == &load) {
       advance_control();
     }
@@ -305,7 +310,7 @@ class Core {
 }  // namespace
 
 void run_schedule(Step& step) {
-  Shared shared{step, Effects(step), {}, {}};
+  Shared shared{step, is_wide(step.program), Effects(step), {}, {}};
   std::vector<Waits> waits(step.cores.size());
   std::deque<Core> cores;
   std::vector<Core*> running(waits.size());

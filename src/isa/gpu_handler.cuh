@@ -17,7 +17,8 @@
 //   await_tiles(first, count)            waits for some of them
 //   tile(number)                         one that has landed; the handler may write to it
 //   release_tiles(count)                 the oldest, once nothing reads them, the tensor cores included
-//   give_tile()                          in place of a release, for a panel of the result that it has filled
+//   await_result(), give_tile()          in their place, around filling a panel of the result, which is tile
+//   0
 //
 // A handler waits for nothing else and forms no global address. If the launch ends early, sync() and
 // the waits for tiles do not return.

@@ -75,7 +75,8 @@ std::vector<bool> stored_tensors(const Program& program);
 /// Whether a µop is one for the tensor cores, or feeds or drains them.
 bool is_wide(const Uop& uop);
 
-/// A *wide* program has such a µop, a cluster or an overlaid tensor. It has one stream.
+/// A *wide* program has such a µop, a cluster or an overlaid tensor. It has one stream, and
+/// every entry of its queue takes a slot.
 bool is_wide(const Program& program);
 
 }  // namespace headrace

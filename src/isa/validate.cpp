@@ -71,7 +71,9 @@ class Validator {
     for_each_stream([this](std::span<const Uop> stream) { check_stream(stream); });
     const std::vector<bool> stored = stored_tensors(program_);
     for_each_stream([&](std::span<const Uop> stream) { check_reads(stream, stored); });
-    if (is_wide(program_)) check_setting(&Program::streams, 1, 1);
+    if (!is_wide(program_)) return;
+    check_setting(&Program::streams, 1, 1);
+    check_setting(&Program::slots, 1, kMaxSlots);
   }
 
  private:

@@ -15,51 +15,80 @@ constexpr uint32_t kWarpRows = kPanelRows / kComputeWarps;
 /// A product takes this much of a line at a time.
 constexpr uint32_t kStepBytes = 32;
 
-/// For each panel that has some of the first `cols` columns: waits for it, calls `visit(pair, low, high)`
-/// with each two neighbours among the thread's sums and their bytes in the panel, and calls `done`.
-template <DType kType, uint32_t kCount, class Context, class Visit, class Done>
-__device__ __forceinline__ void walk_panels(Context& context, float (&sums)[kCount], uint32_t cols,
-                                            Visit visit, Done done) {
-  constexpr uint32_t kCols = panel(kType).cols, kBytes = bytes_of(kType);
-  const uint32_t row = context.warp() * kWarpRows + context.lane() / 4;
-  const uint32_t own = row * kLineBytes + (context.lane() % 4 * 2 * kBytes ^ row % 8 * kGranuleBytes);
+/// A warp's rows of a panel, by *pieces* of 32 bytes. In each, a thread has the like elements of a product's
+/// sums.
+template <DType kType>
+class WarpPanel {
+ public:
+  static constexpr uint32_t kPieces = kLineBytes / kStepBytes, kPieceSums = kStepBytes / bytes_of(kType) / 2;
+
+  __device__ WarpPanel(const Tile& tile, uint32_t warp, uint32_t lane) : data_(tile.data) {
+    const uint32_t row = warp * kWarpRows + (kType == DType::kBf16 ? lane % 16 : lane / 4);
+    const uint32_t byte = kType == DType::kBf16 ? lane / 16 * kGranuleBytes : lane % 4 * sizeof(float2);
+    own_ = row * kLineBytes + (byte ^ row % 8 * kGranuleBytes);
+  }
+
+  __device__ __forceinline__ ptx::Fragments fragments(uint32_t piece) const {
+    return ptx::load_fragments(at(piece));
+  }
+
+  __device__ __forceinline__ void add_to(uint32_t piece, float* sums) const {
+    const ptx::Fragments pairs = kType == DType::kBf16 ? fragments(piece) : ptx::Fragments{};
 #pragma unroll
-  for (uint32_t first = 0; first < 2 * kCount; first += kCols) {
-    if (first >= cols) break;
-    context.await_tiles(0, 1);
-    std::byte* const data = context.tile(0).data;
-#pragma unroll
-    for (uint32_t col = 0; col < kCols; col += 8) {
-      float* const four = &sums[(first + col) / 2];
-      std::byte* const top = data + (own ^ col * kBytes);
-      visit(top, four[0], four[1]);
-      visit(top + 8 * kLineBytes, four[2], four[3]);
+    for (uint32_t i = 0; i < kPieceSums / 2; ++i) {
+      const float2 more = kType == DType::kBf16 ? ptx::unpack(pairs.at[i]) : pair_at(piece, i);
+      sums[2 * i] += more.x;
+      sums[2 * i + 1] += more.y;
     }
-    done();
+  }
+
+  __device__ __forceinline__ void set(uint32_t piece, const float* sums) const {
+    if constexpr (kType == DType::kBf16) {
+      ptx::store_fragments(at(piece), {ptx::pack(sums[0], sums[1]), ptx::pack(sums[2], sums[3]),
+                                       ptx::pack(sums[4], sums[5]), ptx::pack(sums[6], sums[7])});
+    } else {
+      pair_at(piece, 0) = {sums[0], sums[1]};
+      pair_at(piece, 1) = {sums[2], sums[3]};
+    }
+  }
+
+ private:
+  __device__ std::byte* at(uint32_t piece) const { return data_ + (own_ ^ piece * kStepBytes); }
+
+  __device__ float2& pair_at(uint32_t piece, uint32_t half) const {
+    return *reinterpret_cast<float2*>(at(piece) + half * 8 * kLineBytes);
+  }
+
+  std::byte* data_;
+  uint32_t own_;
+};
+
+/// With kGives, fills the panels of a result of `cols` columns from the sums. Otherwise adds as many to them.
+template <bool kGives, DType kType, uint32_t kCount, class Context>
+__device__ __forceinline__ void walk_panels(Context& context, float (&sums)[kCount], uint32_t cols) {
+  using Panel = WarpPanel<kType>;
+#pragma unroll
+  for (uint32_t first = 0; first < kCount; first += Panel::kPieces * Panel::kPieceSums) {
+    if (2 * first >= cols) break;
+    kGives ? context.await_result() : context.await_tiles(0, 1);
+    const Panel own(context.tile(0), context.warp(), ptx::opaque(context.lane()));
+#pragma unroll
+    for (uint32_t piece = 0; piece < Panel::kPieces; ++piece) {
+      float* const some = &sums[first + piece * Panel::kPieceSums];
+      kGives ? own.set(piece, some) : own.add_to(piece, some);
+    }
+    kGives ? context.give_tile() : context.release_tiles(1);
   }
 }
 
 template <DType kType, uint32_t kCount, class Context>
 __device__ __forceinline__ void add_panels(Context& context, float (&sums)[kCount], uint32_t cols) {
-  const auto add = [](const std::byte* pair, float& low, float& high) {
-    const float2 more = kType == DType::kBf16 ? ptx::unpack(*reinterpret_cast<const uint32_t*>(pair))
-                                              : *reinterpret_cast<const float2*>(pair);
-    low += more.x;
-    high += more.y;
-  };
-  walk_panels<kType>(context, sums, cols, add, [&] { context.release_tiles(1); });
+  walk_panels<false, kType>(context, sums, cols);
 }
 
 template <DType kType, uint32_t kCount, class Context>
 __device__ __forceinline__ void give_panels(Context& context, float (&sums)[kCount], uint32_t cols) {
-  const auto write = [](std::byte* pair, float low, float high) {
-    if constexpr (kType == DType::kBf16) {
-      *reinterpret_cast<uint32_t*>(pair) = ptx::pack(low, high);
-    } else {
-      *reinterpret_cast<float2*>(pair) = {low, high};
-    }
-  };
-  walk_panels<kType>(context, sums, cols, write, [&] { context.give_tile(); });
+  walk_panels<true, kType>(context, sums, cols);
 }
 
 /// Lets the tensor cores see what the stream's threads have written to tiles.

@@ -23,6 +23,12 @@ __device__ __forceinline__ Fragments load_fragments(const void* row) {
   return f;
 }
 
+__device__ __forceinline__ void store_fragments(void* row, const Fragments& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(f.at[0]), "r"(f.at[1]), "r"(f.at[2]), "r"(f.at[3])
+               : "memory");
+}
+
 __device__ __forceinline__ Fragments load_transposed_fragments(const void* row) {
   Fragments f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -56,7 +56,7 @@ class SingleLoop {
     } else {
       entries_ += uop.send;
       request.ticket = stores_ + 1 - uop.memory.after;
-      allocator_.allocate(0, entries_, entries_, false, watch_);
+      allocator_.allocate(0, entries_, entries_, watch_);
       load_unit_.serve(request);
     }
     return 1;
@@ -79,7 +79,7 @@ class SingleLoop {
   uint32_t size_;
   Watch<NoFarewell> watch_;
   WarpRegisters registers_;
-  Allocator<BuildFor<1, false>> allocator_;
+  Allocator<1> allocator_;
   LoadUnit<BuildFor<1, false>> load_unit_;
   StoreUnit<BuildFor<1, false>> store_unit_;
   uint32_t entries_ = 0, stores_ = 0, tokens_ = 0;

@@ -21,9 +21,8 @@ class RowAttention {
     context.await_tiles(0, kPanels);
 #pragma unroll
     for (uint32_t i = 0; i < kSteps; ++i) {
-      const Row row =
-          context.tile(i / kLineSteps).row(context.warp() * kWarpRows + context.lane() % 16, kPanelRows);
-      queries_[i] = ptx::load_fragments(row.granule(i % kLineSteps * 2 + context.lane() / 16));
+      const WarpPanel<DType::kBf16> own(context.tile(i / kLineSteps), context.warp(), context.lane());
+      queries_[i] = own.fragments(i % kLineSteps);
     }
     context.release_tiles(kPanels);
   }

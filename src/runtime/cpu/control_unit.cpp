@@ -52,7 +52,7 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
   if (is_store) ++stream.stores_dispatched;
   unit.tracer.ready();
 
-  const bool needs_slot = takes_slots(uop.opcode);
+  const bool needs_slot = core.globals.is_wide || takes_slots(uop.opcode);
   for (uint32_t left = entries_at(fields, order.entries); left > 0; --left) {
     co_await unit.until(Obstacle::kSlot, [&] {
       return stream.allocated - stream.released < kQueueEntries && (!needs_slot || core.free_slots != 0);

@@ -51,7 +51,7 @@ class Inbox {
 /// A place or a tile in the queue to a compute stream.
 struct Entry {
   uint32_t pending = 0;   // copies that have not landed, and one more until the load unit has started all
-  uint32_t slot_bit = 0;  // zero for a place
+  uint32_t slot_bit = 0;  // zero for a place, unless the program is wide
   TileShape shape{};
   Matrix tile{};
   bool is_result = false;  // a panel that the store unit has yet to read

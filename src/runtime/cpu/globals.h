@@ -35,6 +35,7 @@ struct alignas(64) Counter : std::atomic<uint64_t> {};
 
 struct Globals {
   Program program;
+  bool is_wide = headrace::is_wide(program);
   std::vector<Tensor> tensors;
   std::vector<std::vector<Counter>> counters;  // [dependency][plane]
 

@@ -6,6 +6,7 @@
 
 #include "ptx/warpgroup.cuh"
 #include "runtime/cuda/build.cuh"
+#include "runtime/cuda/ring.cuh"
 #include "runtime/cuda/sequencer.cuh"
 #include "runtime/cuda/tracer.cuh"
 
@@ -41,7 +42,8 @@ class ComputeStream {
         queues_(local_memory().queues.streams[stream]),
         barrier_{1 + stream},  // 0 is the whole block's
         watch_(core.launch, kFirstComputeUnit + stream, barrier_),
-        tracer_(core.launch, kFirstComputeUnit + stream) {}
+        tracer_(core.launch, kFirstComputeUnit + stream),
+        slot_(core.launch) {}
 
   __device__ __forceinline__ void run(uint32_t first, uint32_t size) {
     sequence(core_, core_.compute, first, size, registers_, watch_, *this);
@@ -103,7 +105,12 @@ class ComputeStream {
       tracer_.stall([&] { watch_.until(Obstacle::kOperand, queues_.landed, own); });
   }
 
+  __device__ __forceinline__ void await_result() {
+    tracer_.stall([&] { await_slot(core_.launch, entry_, watch_); });
+  }
+
   __device__ Tile tile(uint32_t number) const {
+    if constexpr (Build::kWide) return {slot_.data(number)};
     return {arena_at(queues_.slot_offsets[(entry_ + number) % kQueueEntries])};
   }
 
@@ -111,21 +118,29 @@ class ComputeStream {
     __syncwarp();
     if (lane() < count) queues_.released[entry_ + lane()].arrive();
     __syncwarp();
-    entry_ += count;
+    advance(count);
   }
 
   __device__ __forceinline__ void give_tile() {
     ptx::as_one([&] { local_memory().queues.filled()[given_].arrive(); });
     given_ += 1;
-    entry_ += 1;
+    advance(1);
   }
 
  private:
+  __device__ __forceinline__ void advance(uint32_t entries) {
+    entry_ += entries;
+    if constexpr (Build::kWide) {
+      slot_.advance(entries);
+      if (warp() == 0) ptx::store_relaxed_shared(local_memory().queues.consumed(), entry_);
+    }
+  }
+
   __device__ __forceinline__ void await_entry() { watch_.until(Obstacle::kOperand, queues_.landed, entry_); }
 
   __device__ __forceinline__ void release_entry() {
     ptx::as_one([&] { queues_.released[entry_].arrive(); });
-    entry_ += 1;
+    advance(1);
   }
 
   const Core& core_;
@@ -134,6 +149,7 @@ class ComputeStream {
   StreamBarrier<kThreads, Build::kWide> barrier_;
   Watch<StreamBarrier<kThreads, Build::kWide>> watch_;
   Tracer<Build::kTraced> tracer_;
+  RingCursor slot_;  // of entry_, in a wide core
   WarpRegisters registers_;
   uint32_t thread_ = 0, entry_ = 0, given_ = 0;
   bool landed_ = false;  // whether entry_ is already known to have landed

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "ptx/cluster.cuh"
 #include "runtime/cuda/allocator.cuh"
 #include "runtime/cuda/decode.cuh"
 #include "runtime/cuda/tracer.cuh"
@@ -55,7 +56,7 @@ class ControlUnit {
       watch_.at(step, pc + done);
       const uint32_t end = dispatch(own, done, count);
       tracer_.ready();
-      allocate(own, step, pc, done, end);
+      if constexpr (!Build::kWide) allocate(own, step, pc, done, end);
       tracer_.finish_together(own.request, done, end);
       done = end;
     }
@@ -74,7 +75,7 @@ class ControlUnit {
     Request request;
     uint32_t stream = 0, unit = 0;
     uint32_t number = 0;   // in its unit's queue
-    uint32_t entries = 0;  // that are allocated at it
+    uint32_t entries = 0;  // by which it moves the queue on
     bool tiled = false;
   };
 
@@ -92,6 +93,10 @@ class ControlUnit {
         own.request.entry = counts.entries + entries - own.entries;
         own.request.ticket = is_store ? counts.tokens + ptx::rank_in(tokens) + uop.recv
                                       : counts.stores + ptx::rank_in(stores) + 1 - uop.memory.after;
+      }
+      if constexpr (Build::kWide) {
+        own.request.slot = (slot_ + entries - own.entries) % core_.launch.slots;
+        slot_ = (slot_ + ptx::from_lane(kWarpSize - 1, entries)) % core_.launch.slots;
       }
       counts.entries += ptx::from_lane(kWarpSize - 1, entries);
       counts.stores += __popc(stores);
@@ -134,10 +139,9 @@ class ControlUnit {
          lanes &= lanes - 1) {
       const uint32_t lane = __ffs(static_cast<int>(lanes)) - 1;
       watch_.at(step, pc + lane);
-      allocator_.allocate(
-          Build::kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
-          ptx::from_lane(lane, own.tiled ? own.request.entry : own_end), ptx::from_lane(lane, own_end),
-          Build::kWide && ptx::from_lane(lane, own.tiled && own.unit >= kLoadUnits ? 1 : 0) != 0, watch_);
+      allocator_.allocate(Build::kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
+                          ptx::from_lane(lane, own.tiled ? own.request.entry : own_end),
+                          ptx::from_lane(lane, own_end), watch_);
     }
   }
 
@@ -158,9 +162,10 @@ class ControlUnit {
   uint32_t size_;
   Watch<Farewell> watch_;
   Tracer<Build::kTraced> tracer_;
-  Allocator<Build> allocator_;
+  Allocator<Build::kStreams> allocator_;
   WarpRegisters registers_;
   Counts counts_[Build::kStreams];
+  uint32_t slot_ = 0;  // of the next entry, in a wide core
   uint32_t sent_ = 0;  // lane u counts the requests for unit u
 };
 

@@ -9,6 +9,7 @@
 #include "runtime/cuda/decode.cuh"
 #include "runtime/cuda/in_flight.cuh"
 #include "runtime/cuda/memory_unit.cuh"
+#include "runtime/cuda/ring.cuh"
 
 namespace headrace::gpu {
 
@@ -68,9 +69,12 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies> {
     tracer_.ready();
   }
 
-  /// Returns how many entries are allocated.
-  __device__ __forceinline__ uint32_t await_entry(uint32_t entry) {
-    return watch_.until(Obstacle::kSlot, queues().allocated, entry + 1);
+  __device__ __forceinline__ void await_place() {
+    if constexpr (Build::kWide) {
+      await_far_slot(core_.launch, request_.entry, watch_);
+    } else {
+      watch_.until(Obstacle::kSlot, queues().allocated, request_.entry + 1);
+    }
   }
 
   /// Calls `act(row, start)` in one lane for each row in turn, as the copy engine takes them.
@@ -92,7 +96,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies> {
 
   __device__ __forceinline__ void copy_rows() {
     const uint32_t row_bytes = this->row_granules() * kGranuleBytes;
-    await_entry(request_.entry);
+    await_place();
     await_dependencies();
     this->check_index();
     if (tensor_.stored) ptx::fence_global_for_copies();
@@ -106,67 +110,117 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies> {
     });
   }
 
+  /// What the copies of a run of tiles have in common.
+  struct Source {
+    const TensorMap* map;
+    ptx::CachePolicy policy;
+    uint32_t tile_bytes;
+  };
+
   __device__ __forceinline__ void copy_tiles() {
-    const TensorMap* const map = &core_.launch.maps[fields().tensor];
-    const ptx::CachePolicy policy = ptx::cache_policy(tensor_.read_once);
-    const uint32_t tile_bytes = tensor_.tile.rows * tensor_.tile.cols * this->element_bytes();
+    const Source source{&core_.launch.maps[fields().tensor], ptx::cache_policy(tensor_.read_once),
+                        tensor_.tile.rows * tensor_.tile.cols * this->element_bytes()};
     await_dependencies();
     if (tensor_.stored) ptx::fence_global_for_copies();
+    if constexpr (Build::kWide) {
+      copy_to_ring(source);
+    } else {
+      copy_to_allocated(source);
+    }
+  }
 
-    const uint32_t stride = Build::kWide ? entry_stride(fields()) : 1;
-    const bool multicasts = Build::kWide && uop_.opcode == Opcode::kLoadMulticast;
-    uint32_t allocated = request_.entry;
+  /// Calls `act(number, box)` for each tile of the run.
+  template <class Act>
+  __device__ __forceinline__ void for_each_tile(Act act) {
 #pragma unroll 1
     for (uint32_t first = 0; first < request_.entries; first += kWarpSize) {
       const Box own = find_tiles(core_, uop_, tensor_, request_, first,
                                  [&](uint32_t index, uint32_t limit) { this->require_below(index, limit); });
       const uint32_t count = min(request_.entries - first, kWarpSize);
 #pragma unroll 1
-      for (uint32_t lane = 0; lane < count; ++lane) {
-        const uint32_t entry = request_.entry + (first + lane) * stride;
-        const Box box{ptx::from_lane(lane, own.row), ptx::from_lane(lane, own.line)};
-        if (!ptx::all(Build::kWide ? reached(allocated, entry + 1) : allocated != entry)) {
-          tracer_.stall([&] { allocated = await_entry(entry); });
-          ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
-        }
-        std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
-
-        if (multicasts && !takes_turn(request_.entry + first + lane, entry, tile_bytes)) continue;
-        // The cap comes last, so that a copy follows closely on the one that made room for it.
-        in_flight_.make_room(tensor_.tiles_in_flight, watch_);
-        ptx::as_one([&] {
-          ptx::Mbarrier& landed = start_entry(queues(), entry);
-          landed.arrive_and_expect(tile_bytes);
-          if (multicasts) {
-            ptx::multicast_box(slot, map, box.row, box.line, landed, policy);
-          } else {
-            ptx::copy_box(slot, map, box.row, box.line, landed, policy);
-          }
-        });
-        in_flight_.add(stream(), entry);
-      }
+      for (uint32_t lane = 0; lane < count; ++lane)
+        act(first + lane, Box{ptx::from_lane(lane, own.row), ptx::from_lane(lane, own.line)});
     }
   }
 
-  /// The cores of a cluster take turns to multicast. The one whose turn it is waits until the other has a
-  /// slot for the tile too. The other only expects it.
-  __device__ __forceinline__ bool takes_turn(uint32_t turn, uint32_t entry, uint32_t tile_bytes) {
-    if (ptx::all(turn % kMaxCluster != ptx::cluster_rank())) {
-      ptx::as_one([&] { start_entry(queues(), entry).arrive_and_expect(tile_bytes); });
-      return false;
-    }
-    const uint32_t& peer = local_memory().queues.peer_allocated();
-    tracer_.stall([&] {
-      watch_.until(Obstacle::kPeer, [&] { return reached(ptx::load_from_cluster(peer), entry + 1); });
+  /// For one lane.
+  __device__ __forceinline__ ptx::Mbarrier& expect_tile(const Source& source, uint32_t entry) {
+    ptx::Mbarrier& landed = start_entry(queues(), entry);
+    landed.arrive_and_expect(source.tile_bytes);
+    return landed;
+  }
+
+  __device__ __forceinline__ void copy_tile(const Source& source, Box box, uint32_t entry, std::byte* slot) {
+    ptx::as_one([&] {
+      ptx::copy_box(slot, source.map, box.row, box.line, expect_tile(source, entry), source.policy);
     });
-    return true;
+  }
+
+  __device__ __forceinline__ void copy_to_allocated(const Source& source) {
+    uint32_t allocated = request_.entry;
+    for_each_tile([&](uint32_t number, Box box) {
+      const uint32_t entry = request_.entry + number;
+      if (!ptx::all(allocated != entry)) {
+        tracer_.stall([&] { allocated = watch_.until(Obstacle::kSlot, queues().allocated, entry + 1); });
+        ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
+      }
+      std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
+      // The cap comes last, so that a copy follows closely on the one that made room for it.
+      in_flight_.make_room(tensor_.tiles_in_flight, watch_);
+      copy_tile(source, box, entry, slot);
+      in_flight_.add(stream(), entry);
+    });
+  }
+
+  /// The tensor cores need all that the ring can have in flight, so there is no cap.
+  __device__ __forceinline__ void copy_to_ring(const Source& source) {
+    if (request_.entries == 0) return;
+    const Launch& launch = core_.launch;
+    const uint32_t stride = entry_stride(fields());
+    // Only the tensor cores read the tiles of a weave, so a slot that had one of those needs no fence.
+    const uint32_t fenced = fields().weave == 0 ? UINT32_MAX : launch.slots;
+    const bool multicasts = uop_.opcode == Opcode::kLoadMulticast;
+    const bool sends = request_.entry % kMaxCluster == ptx::cluster_rank();
+    RingCursor slot(launch, request_.slot);
+    tracer_.stall([&] { await_far_slot(launch, request_.entry, watch_); });
+    for_each_tile([&](uint32_t number, Box box) {
+      const uint32_t entry = request_.entry + number * stride;
+      tracer_.stall([&] { await_slot(launch, entry, watch_); });
+      if (number * stride < fenced) ptx::fence_shared_for_copies();
+      if (!multicasts) {
+        copy_tile(source, box, entry, slot.data());
+      } else if (sends) {
+        multicast_tile(source, box, entry, slot.data());
+      } else {
+        grant_tile(source, entry);
+      }
+      slot.advance(stride);
+    });
+  }
+
+  /// One core of a cluster sends each run, a tile at a time as the other has a slot for it.
+  __device__ __forceinline__ void multicast_tile(const Source& source, Box box, uint32_t entry,
+                                                 std::byte* slot) {
+    const uint32_t& granted = local_memory().queues.granted(entry);
+    tracer_.stall(
+        [&] { watch_.until(Obstacle::kPeer, [&] { return ptx::load_from_cluster(granted) == entry + 1; }); });
+    ptx::as_one([&] {
+      ptx::multicast_box(slot, source.map, box.row, box.line, expect_tile(source, entry), source.policy);
+    });
+  }
+
+  __device__ __forceinline__ void grant_tile(const Source& source, uint32_t entry) {
+    ptx::as_one([&] {
+      ptx::store_to_block(ptx::cluster_rank() ^ 1, local_memory().queues.granted(entry), entry + 1);
+      expect_tile(source, entry);
+    });
   }
 
   /// A team of lanes takes each row, so that all rows are in flight together.
   __device__ __forceinline__ void poll_handoff() {
     const Teams teams(kWarpSize, fields().rows);
     const uint32_t granules = this->row_granules(), rank = teams.rank_of(lane_id());
-    await_entry(request_.entry);
+    await_place();
 
 #pragma unroll 1
     for (uint32_t done = 0; done < fields().rows; done += teams.count()) {

@@ -75,9 +75,11 @@ struct alignas(16) Request {
 
   uint32_t pc;
   uint32_t step;
-  uint32_t plane, row, col;  // of load.pages, `row` is the first page
-  uint32_t entry, entries;   // of a load: its run of entries in the stream's queue
-  uint32_t ticket;           // the count to wait for: of stores for a load, of tokens for a store
+  uint16_t plane;
+  uint16_t slot;            // of its first entry, in a wide core
+  uint32_t row, col;        // of load.pages, `row` is the first page
+  uint32_t entry, entries;  // of a load: its run of entries in the stream's queue
+  uint32_t ticket;          // the count to wait for: of stores for a load, of tokens for a store
 };
 
 struct UnitQueue {
@@ -101,13 +103,16 @@ struct Queues {
   UnitQueue units[kLoadUnits + kMaxStreams];
   StreamQueues streams[kMaxStreams];
 
-  // A wide program has one stream, and the second's queues serve for these.
+  // A wide program has one stream, and no table of slots. Their room serves for these.
 
   /// Compute warps -> store unit, by the number of the panel among all results.
   __device__ BarrierRing<kQueueEntries>& filled() { return streams[1].released; }
 
-  /// How many entries the other core of the cluster has allocated.
-  __device__ uint32_t& peer_allocated() { return streams[1].slot_offsets[0]; }
+  /// How many entries the stream's first warp is done with.
+  __device__ uint32_t& consumed() { return streams[1].slot_offsets[0]; }
+
+  /// The other core of the cluster writes one more than an entry's number here, once it has a slot for it.
+  __device__ uint32_t& granted(uint32_t entry) { return streams[0].slot_offsets[entry % kQueueEntries]; }
 
   /// For the whole block, which must then synchronise.
   __device__ __forceinline__ void init(uint32_t warps_per_stream) {

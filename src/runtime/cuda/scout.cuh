@@ -33,7 +33,7 @@ class Scout {
       const uint32_t lane = ptx::lanes_before_first((runs >> lane_id() & 1) != 0);
       follow({.pc = pc + lane,
               .step = step,
-              .plane = ptx::from_lane(lane, own.plane),
+              .plane = static_cast<uint16_t>(ptx::from_lane<uint32_t>(lane, own.plane)),
               .row = ptx::from_lane(lane, own.row),
               .col = ptx::from_lane(lane, own.col),
               .entry = ptx::from_lane(lane, own.entry),

@@ -5,7 +5,9 @@
 #include <cstdint>
 
 #include "isa/footprint.h"
+#include "runtime/cuda/in_flight.cuh"
 #include "runtime/cuda/memory_unit.cuh"
+#include "runtime/cuda/ring.cuh"
 
 namespace headrace::gpu {
 
@@ -88,12 +90,15 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     const uint64_t stride = uint64_t{kRowsAtOnce} * this->tensor_.pitch;
     std::byte* const corner =
         this->row_start(own_row, request_.step + fields().next) + granule * kGranuleBytes;
+    RingCursor slot(core_.launch, request_.slot);
 #pragma unroll 1
     for (uint32_t number = 0; number < request_.entries; ++number) {
       const uint32_t entry = request_.entry + number;
       watch_.until(Obstacle::kResult, local_memory().queues.filled(), panels_++);
       if (number == 0) tracer_.ready();
-      const Tile tile{arena_at(queues_.slot_offsets[entry % kQueueEntries])};
+      const Tile tile{slot.data()};
+      slot.advance(1);
+      ptx::as_one([&] { start_entry(queues_, entry).arrive(); });  // only to keep its phases in step
       const uint32_t rows = number * kLineGranules + granule < this->row_granules() ? fields().rows : 0;
       std::byte* to = corner + number * kLineBytes;
 #pragma unroll 1
