@@ -27,8 +27,8 @@ attention          1120     16.8      225        0        0
 attention_part     1110     21.2      199        0        0
 merge              1050     3.04        0        0        0
 sample             1650        0      186        0        0
-matmul             1200        0      185        0       25
-attention_rows     2500        0      380        0        0
+matmul             1500        0      185        0       35
+attention_rows     2500        0      390        0        0
 )",
                                          "h100");
   return costs;
@@ -58,8 +58,8 @@ attention          1130     20.8      224        0        0
 attention_part     1110     25.7      202        0        0
 merge              1070     4.33        0        0        0
 sample             1520        0      214        0        0
-matmul             1200        0      185        0       25
-attention_rows     2500        0      380        0        0
+matmul             1500        0      185        0       35
+attention_rows     2500        0      390        0        0
 )",
                                          "h200");
   return costs;

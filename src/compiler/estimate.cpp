@@ -87,6 +87,8 @@ class Estimator {
   }
 
  private:
+  bool is_tall(const Task& task) const { return graph_[task.root].shape.is_tall(); }
+
   void add_operands(const Task& task, Profile& profile) const {
     uint64_t bytes = 0;
     uint32_t rows = 0;
@@ -104,11 +106,16 @@ class Estimator {
         if (!latest || stored_[load.data].time > stored_[*latest].time) latest = load.data;
       }
     }
-    // Tiles that wait for it cannot be on their way before, and the first is part of the edge.
-    if (task.operands.empty()) {
-      profile.entering = latest ? dot(costs_.counter, edge_terms(kTileBytes, 0)) : 0;
+    // Such tasks follow each other with no edge between. A piece's load and store take turns with its µops.
+    if (task.operands.empty() || is_tall(task)) {
+      profile.entering = latest ? costs_.counter.front() : 0;
+      if (task.operands.empty()) return;
+      const Region& out = task.region;
+      bytes += uint64_t{out.rows} * out.cols * bytes_of(graph_[task.root].shape.dtype);
+      profile.waiting += costs_.handoff.front() + static_cast<double>(bytes) / costs_.core_rate;
       return;
     }
+    // Tiles that wait for it cannot be on their way before, and the first is part of the edge.
     if (latest && std::ranges::count(task.operands, *latest, &MemoryUop::data) == 0) bytes += kTileBytes;
     const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
     profile.waiting += slowness_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
@@ -147,7 +154,10 @@ class Estimator {
         for (; load != task.body.end() && load->taker <= pc; ++load) {
           if (load->uop.is_memory()) tiles += add_tiles(tiling, *load, profile);
         }
-        const Terms &each = costs_.of(uop.opcode), counts = uop_terms(uop, tiles);
+        const Terms counts = uop_terms(uop, tiles);
+        Terms each = costs_.of(uop.opcode);
+        // For tall results, every handler takes vectors as the norm's does.
+        if (is_tall(task)) each[1] = std::min(each[1], costs_.of(Opcode::kRmsNorm)[1]);
         if (tiles != 0) {
           profile.lead = std::min(profile.lead, profile.waiting + profile.computing);
           profile.tail = 0;

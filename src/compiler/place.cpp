@@ -30,19 +30,41 @@ uint64_t work_of(const Task& task) {
   return work;
 }
 
-/// `loads` has the work of each core.
-void balance(const Tiling& tiling, uint32_t cluster, std::span<Task> tasks, std::vector<uint64_t>& loads) {
-  const uint32_t team = tiling.least_worker % cluster == 0 && tiling.workers % cluster == 0 ? cluster : 1;
-  for (size_t done = 0; done < tasks.size(); done += team) {
-    uint32_t idlest = tiling.least_worker;
-    for (uint32_t core = idlest; core < tiling.least_worker + tiling.workers; core += team) {
-      if (loads[core] < loads[idlest]) idlest = core;
-    }
-    for (Task& task : tasks.subspan(done, std::min<size_t>(team, tasks.size() - done))) {
-      task.core = idlest++;
-      loads[task.core] += work_of(task);
+/// The tasks of a root that gives tiles.
+struct Batch {
+  const Tiling* tiling = nullptr;
+  size_t first = 0, count = 0;
+};
+
+/// Deals a stage's batches to at most `cores` cores each, and returns the most work that any gets.
+uint64_t balance(std::span<const Batch> batches, const Machine& machine, uint32_t cores,
+                 std::vector<Task>& tasks) {
+  std::vector<uint64_t> loads(machine.cores);
+  for (const auto& [tiling, first, count] : batches) {
+    const uint32_t least = tiling->least_worker, end = least + std::min(tiling->workers, cores);
+    const uint32_t team = least % machine.cluster == 0 && end % machine.cluster == 0 ? machine.cluster : 1;
+    for (size_t done = 0; done < count; done += team) {
+      uint32_t idlest = least;
+      for (uint32_t core = least; core < end; core += team) {
+        if (loads[core] < loads[idlest]) idlest = core;
+      }
+      for (Task& task : std::span(tasks).subspan(first + done, std::min<size_t>(team, count - done))) {
+        task.core = idlest++;
+        loads[task.core] += work_of(task);
+      }
     }
   }
+  return std::ranges::max(loads);
+}
+
+/// Cores that have as many tasks each stay in step, and L2 then reads the tiles that they share only once.
+void balance(std::span<const Batch> batches, const Machine& machine, std::vector<Task>& tasks) {
+  size_t count = 0;
+  for (const Batch& batch : batches) count += batch.count;
+  const size_t rounds = ceil_div<size_t>(count, machine.cores);
+  const uint32_t fewest = round_up<uint32_t>(ceil_div(count, rounds), machine.cluster);
+  const uint64_t on_all = balance(batches, machine, machine.cores, tasks);
+  if (balance(batches, machine, fewest, tasks) > on_all) balance(batches, machine, machine.cores, tasks);
 }
 
 }  // namespace
@@ -51,7 +73,7 @@ std::vector<Task> place(const Graph& graph, const Homes& homes, const Machine& m
                         const std::vector<Stage>& stages) {
   std::vector<Task> tasks;
   for (uint32_t stage = 0; stage < stages.size(); ++stage) {
-    std::vector<uint64_t> loads(machine.cores);
+    std::vector<Batch> batches;
     for (const Tiling& tiling : stages[stage]) {
       const size_t first = tasks.size();
       uint32_t number = 0;
@@ -65,9 +87,9 @@ std::vector<Task> place(const Graph& graph, const Homes& homes, const Machine& m
                    .stream = worker / machine.cores},
                   tasks);
       }
-      if (tiling.grain.gives_tiles())
-        balance(tiling, machine.cluster, std::span(tasks).subspan(first), loads);
+      if (tiling.grain.gives_tiles()) batches.push_back({&tiling, first, tasks.size() - first});
     }
+    if (!batches.empty()) balance(batches, machine, tasks);
   }
   return tasks;
 }

@@ -81,7 +81,8 @@ class Changes {
     const auto offer = [&](Path path) { add({.families = {family_of(node)}, .path = path}); };
     if (home.where == Where::kGlobal && !home.is_needed_globally) offer(Path::kArena);
     if (home.where == Where::kArena || home.tiled) offer(Path::kGlobal);
-    if (may_stream && !home.tiled) offer(Path::kTiles);
+    // An input of one row would only fill slots with overhang.
+    if (may_stream && !home.tiled && (node.op || node.shape.rows > 1)) offer(Path::kTiles);
   }
 
   void add_decompositions(const Node& original) {
@@ -90,10 +91,13 @@ class Changes {
     const std::string& current = choice.decomposition;
     if (!current.empty()) offers_[""].insert(family_of(original));
     const bool wants_wide = original.op->prefers_decomposition(original.shape) && original.shape.is_tall();
+    Traits previous;
     for (const Decomposition& offered : original.op->decompositions(original.shape)) {
-      // The cost model cannot tell depths apart.
-      const bool is_deeper = offered.traits.depth > std::max(choice.wish.depth, 1U);
-      if (offered.label == current || is_deeper || (wants_wide && !offered.is_wide)) continue;
+      if (choice.wish.depth != 0 && offered.traits.depth != choice.wish.depth) continue;
+      // The cost model cannot tell depths apart, so the first stands for all.
+      previous.depth = offered.traits.depth;
+      const bool is_repeat = std::exchange(previous, offered.traits) == offered.traits && offered.is_wide;
+      if (offered.label == current || is_repeat || (wants_wide && !offered.is_wide)) continue;
       offers_[offered.label].insert(family_of(original));
     }
   }

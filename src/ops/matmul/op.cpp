@@ -18,6 +18,9 @@ constexpr uint32_t kTasksInColumn = 16;
 /// A part along K must have work enough to pay for storing its sums.
 constexpr uint32_t kLeastPartSteps = 4;
 
+/// A second step under way hides a wait, and keeps its slots from the loads. That pays only if they are few.
+uint32_t usual_depth(uint32_t cols) { return cols == kPanelRows ? 2 : 1; }
+
 struct Form {
   DType operands = DType::kBf16, result = DType::kF32;
   Span span;
@@ -138,7 +141,7 @@ Decomposition decomposition_of(const Form& whole, uint32_t parts) {
   };
   std::string label = fmt::format("in tiles of {}x{}", kPanelRows, whole.cols);
   if (parts > 1) label += fmt::format(", along K in {}", parts);
-  if (whole.depth > 1) label += fmt::format(", {} steps deep", whole.depth);
+  if (whole.depth != usual_depth(whole.cols)) label += fmt::format(", {} deep", whole.depth);
   return {label, build, {kPanelRows, whole.cols, parts, whole.depth}, true};
 }
 
@@ -149,7 +152,7 @@ std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k) {
   for (const uint32_t parts : {1, 2, 3, 4, 8}) {
     if (parts > 1 && k < parts * kLeastPartSteps * panel(operands).cols) break;
     for (const uint32_t cols : {2 * kPanelRows, kPanelRows}) {
-      for (const uint32_t depth : {1, 2})
+      for (const uint32_t depth : {usual_depth(cols), 3 - usual_depth(cols)})
         offers.push_back(
             decomposition_of({.operands = operands, .span = {.k = k}, .cols = cols, .depth = depth}, parts));
     }

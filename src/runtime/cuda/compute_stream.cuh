@@ -122,6 +122,7 @@ class ComputeStream {
   }
 
   __device__ __forceinline__ void give_tile() {
+    ptx::fence_shared_for_copies();
     ptx::as_one([&] { local_memory().queues.filled()[given_].arrive(); });
     given_ += 1;
     advance(1);

@@ -8,6 +8,7 @@
 #include <map>
 #include <tuple>
 
+#include "isa/footprint.h"
 #include "isa/require.h"
 #include "runtime/cuda/buffer.h"
 
@@ -15,7 +16,7 @@ namespace headrace::gpu {
 namespace {
 
 /// Describes a tensor as (byte of a line, row, line), so that one copy brings many lines of a few rows.
-TensorMap encode_map(std::byte* data, const TensorDecl& tensor) {
+TensorMap encode_map(std::byte* data, const TensorDecl& tensor, TileShape tile) {
   // Fetched from the driver at run time, so that the library loads where there is none.
   static const auto encode = [] {
     void* entry = nullptr;
@@ -27,8 +28,7 @@ TensorMap encode_map(std::byte* data, const TensorDecl& tensor) {
   const Layout& layout = tensor.layout;
   const std::array<cuuint64_t, 3> sizes{kLineBytes, layout.total_rows(), layout.pitch() / kLineBytes};
   const std::array<cuuint64_t, 2> strides{layout.pitch(), kLineBytes};
-  const std::array<cuuint32_t, 3> box{kLineBytes, tensor.tile.rows,
-                                      tensor.tile.cols * bytes_of(layout.dtype) / kLineBytes};
+  const std::array<cuuint32_t, 3> box{kLineBytes, tile.rows, tile.cols * bytes_of(layout.dtype) / kLineBytes};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
   CUtensorMap map;
   // Promoting requests to whole L2 lines slows a stream of such tiles by several percent.
@@ -140,7 +140,12 @@ void Image::link_tensors(const Program& program, const Bindings& bindings) {
                        .tiles_in_flight = tiles_in_flight(program, tensor),
                        .stored = stored[tensors.size()],
                        .read_once = tensor.role == Role::kInput && !reread[tensors.size()]});
-    maps.push_back(tensor.tile == TileShape{} ? TensorMap{} : encode_map(data, tensor));
+    maps.push_back(tensor.tile == TileShape{} ? TensorMap{} : encode_map(data, tensor, tensor.tile));
+  }
+  for (size_t id = 0, count = is_wide(program) ? tensors.size() : 0; id < count; ++id) {
+    const TensorDecl& tensor = program.tensors[id];
+    maps.push_back(stored[id] ? encode_map(tensors[id].data, tensor, panel(tensor.layout.dtype))
+                              : TensorMap{});
   }
   launch_.tensors = upload(tensors);
   launch_.maps = upload(maps);

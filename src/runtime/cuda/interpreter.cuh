@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   local_memory().queues.init(kComputeWarps / Build::kStreams);
   const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
 #pragma unroll 1
-  for (uint32_t tensor = warp; tensor < launch.tensor_count; tensor += kBlockThreads / kWarpSize)
+  for (uint32_t tensor = warp; tensor < launch.tensor_count * (Build::kWide ? 2 : 1);
+       tensor += kBlockThreads / kWarpSize)
     ptx::as_one([&] { ptx::acquire_map(&launch.maps[tensor]); });
   // Launches that were queued behind one that ended early do nothing.
   const bool has_ended =

@@ -65,7 +65,7 @@ constexpr uint32_t kSlotAlignment = 1024;
 struct Launch {
   const LinkedTensor* tensors;
   const LinkedDependency* dependencies;
-  const TensorMap* maps;  // one for each tensor
+  const TensorMap* maps;  // one for each tensor, and in a wide program another, for its panels
   const Uop* code;
   const CoreCode* cores;
   DeviceStatus* status;

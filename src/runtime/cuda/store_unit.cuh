@@ -1,5 +1,5 @@
 // A store unit writes one stream's results. They are small and others are waiting for them, so it uses
-// ordinary stores, which arrive sooner than a bulk copy and its fence.
+// ordinary stores, which arrive sooner than a bulk copy and its fence. Only panels are large enough for that.
 #pragma once
 
 #include <cstdint>
@@ -83,41 +83,53 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     }
   }
 
-  /// Eight lanes take each row of a panel.
   __device__ __forceinline__ void store_panels() {
-    constexpr uint32_t kRowsAtOnce = kWarpSize / kLineGranules;
-    const uint32_t own_row = lane_id() / kLineGranules, granule = lane_id() % kLineGranules;
-    const uint64_t stride = uint64_t{kRowsAtOnce} * this->tensor_.pitch;
-    std::byte* const corner =
-        this->row_start(own_row, request_.step + fields().next) + granule * kGranuleBytes;
+    const Layout& layout = this->tensor_.layout;
+    const uint32_t step = request_.step + fields().next;
+    const uint32_t first_row = static_cast<uint32_t>(layout.first_row(step, request_.plane)) + request_.row;
+    const uint32_t first_line = request_.col * this->element_bytes() / kLineBytes;
+    // The copy engine stores whole panels. A row's padding is its own.
+    const bool ends_row = request_.col + fields().cols == layout.cols;
+    const uint32_t whole_lines = ends_row ? request_.entries : this->row_granules() / kLineGranules;
     RingCursor slot(core_.launch, request_.slot);
 #pragma unroll 1
-    for (uint32_t number = 0; number < request_.entries; ++number) {
+    for (uint32_t number = 0; number < request_.entries; ++number, slot.advance(1)) {
       const uint32_t entry = request_.entry + number;
       watch_.until(Obstacle::kResult, local_memory().queues.filled(), panels_++);
       if (number == 0) tracer_.ready();
-      const Tile tile{slot.data()};
-      slot.advance(1);
       ptx::as_one([&] { start_entry(queues_, entry).arrive(); });  // only to keep its phases in step
-      const uint32_t rows = number * kLineGranules + granule < this->row_granules() ? fields().rows : 0;
-      std::byte* to = corner + number * kLineBytes;
-#pragma unroll 1
-      for (uint32_t done = 0; done < fields().rows; done += kBatch * kRowsAtOnce) {
-        const auto row = [&](uint32_t j) { return done + j * kRowsAtOnce + own_row; };
-        copy_batch(
-            [&](uint32_t j) {
-              return *reinterpret_cast<const uint4*>(tile.row(row(j), kPanelRows).granule(granule));
-            },
-            [&](uint32_t j, uint4 words) {
-              if (row(j) < rows) ptx::store_relaxed(to, words);
-              to += stride;
-            });
+      if (fields().rows == kPanelRows && number < whole_lines) {
+        const TensorMap* const map = &core_.launch.maps[core_.launch.tensor_count + fields().tensor];
+        ptx::as_one([&] { ptx::store_box(map, first_row, first_line + number, slot.data()); });
+      } else {
+        store_part({slot.data()}, number, step);
       }
-      __syncwarp();
       if (lane_id() < kComputeWarps) queues_.released[entry].arrive();  // in their place
       __syncwarp();
     }
+    ptx::as_one([] { ptx::await_stored_boxes(); });
     watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
+  }
+
+  /// Eight lanes take each row of a panel.
+  __device__ __forceinline__ void store_part(const Tile& tile, uint32_t number, uint32_t step) {
+    constexpr uint32_t kRowsAtOnce = kWarpSize / kLineGranules;
+    const uint32_t own_row = lane_id() / kLineGranules, granule = lane_id() % kLineGranules;
+    const uint32_t rows = number * kLineGranules + granule < this->row_granules() ? fields().rows : 0;
+    std::byte* to = this->row_start(own_row, step) + number * kLineBytes + granule * kGranuleBytes;
+#pragma unroll 1
+    for (uint32_t done = 0; done < fields().rows; done += kBatch * kRowsAtOnce) {
+      const auto row = [&](uint32_t j) { return done + j * kRowsAtOnce + own_row; };
+      copy_batch(
+          [&](uint32_t j) {
+            return *reinterpret_cast<const uint4*>(tile.row(row(j), kPanelRows).granule(granule));
+          },
+          [&](uint32_t j, uint4 words) {
+            if (row(j) < rows) ptx::store_relaxed(to, words);
+            to += uint64_t{kRowsAtOnce} * this->tensor_.pitch;
+          });
+    }
+    __syncwarp();
   }
 
   /// A lone warp needs several granules on their way to keep up.
