@@ -1,4 +1,4 @@
-"""Time CPU decode steps in turn with llama.cpp, with the same shapes, threads and 16-bit weights."""
+"""Time CPU decode steps, or a prompt, in turn with llama.cpp, with the same shapes, threads and 16-bit weights."""
 
 import argparse
 import json
@@ -59,11 +59,19 @@ def write_gguf(shape: Shape, weight_format: str, path: Path) -> None:
     writer.close()
 
 
-def time_llama_cpp(program: str, model: Path, threads: int) -> float:
-    """Milliseconds a step around position 128, as in Headrace's benchmark, with its better attention."""
-    flags = f"-p 0 -n 32 -d 112 -r 1 -fa 0,1 -t {threads} -o json".split()
+def time_ours(shape: Shape, threads: int, prompt: int | None) -> float:
+    flags = ("--device", "cpu", "--threads", threads)
+    if prompt:
+        return float(time_headrace(shape, *flags, "--tokens", prompt, benchmark="prefill")["ms"])
+    return float(time_headrace(shape, *flags)["ms_per_step"])
+
+
+def time_llama_cpp(program: str, model: Path, threads: int, prompt: int | None) -> float:
+    """Milliseconds for the prompt, or else a step around position 128, with its better attention."""
+    work = f"-p {prompt} -n 0 --no-warmup" if prompt else "-p 0 -n 32 -d 112"
+    flags = f"{work} -r 1 -fa 0,1 -t {threads} -o json".split()
     done = subprocess.run([program, "-m", model, *flags], capture_output=True, text=True, check=True)
-    return min(1000 / float(run["avg_ts"]) for run in json.loads(done.stdout))
+    return min(1000 * (prompt or 1) / float(run["avg_ts"]) for run in json.loads(done.stdout))
 
 
 def main() -> None:
@@ -72,19 +80,24 @@ def main() -> None:
     add("--llama-bench", default="llama-bench", metavar="PATH", help="as in conda-forge's llama.cpp")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--rounds", type=int, default=3, help="of which the median counts")
+    add("--prompt", type=int, metavar="N", help="time a prompt of this many tokens instead")
+    add("--models", nargs="+", choices=MODELS, default=MODELS)
     options = parser.parse_args()
     if not shutil.which(options.llama_bench):
         parser.error(f"{options.llama_bench} was not found; install llama.cpp or give --llama-bench")
 
     print("| Model's shapes | Headrace | llama.cpp, f16 | llama.cpp, bf16 | Ratio |\n" + "|---" * 5 + "|")
-    for model in MODELS:
+    for model in options.models:
         with tempfile.TemporaryDirectory() as folder:
             files = [Path(folder, f"{name}.gguf") for name in FORMATS]
             for name, file in zip(FORMATS, files, strict=True):
                 write_gguf(SHAPES[model], name, file)
             rounds = [
-                [time_headrace(SHAPES[model], "--device", "cpu", "--threads", options.threads)["ms_per_step"]]
-                + [time_llama_cpp(options.llama_bench, file, options.threads) for file in files]
+                [time_ours(SHAPES[model], options.threads, options.prompt)]
+                + [
+                    time_llama_cpp(options.llama_bench, file, options.threads, options.prompt)
+                    for file in files
+                ]
                 for _ in range(options.rounds)
             ]
         ours, f16, bf16 = (statistics.median(times) for times in zip(*rounds, strict=True))

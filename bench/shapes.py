@@ -47,13 +47,23 @@ SHAPES = {
 }
 
 
-def time_headrace(shape: Shape, *flags: object) -> dict[str, Any]:
-    """What `headrace bench decode --json` prints, for greedy steps on random weights."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape.config()))
-        command = ["headrace", "bench", "decode", folder, "--random-weights", "--json", *map(str, flags)]
-        done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, check=False)
+def run_headrace(*arguments: object) -> str:
+    done = subprocess.run(
+        [sys.executable, "-m", "headrace", *map(str, arguments)], capture_output=True, text=True, check=False
+    )
     if done.returncode != 0:
         sys.exit(done.stderr)
-    figures: dict[str, Any] = json.loads(done.stdout)
+    return done.stdout
+
+
+def bench(*arguments: object) -> dict[str, Any]:
+    """What `headrace bench ... --json` prints."""
+    figures: dict[str, Any] = json.loads(run_headrace("bench", *arguments, "--json"))
     return figures
+
+
+def time_headrace(shape: Shape, *flags: object, benchmark: str = "decode") -> dict[str, Any]:
+    """Likewise for a model with random weights, whose steps are greedy."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(shape.config()))
+        return bench(benchmark, folder, "--random-weights", *flags)

@@ -1,12 +1,17 @@
 // Measuring a device, and the mechanisms on it.
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "bench/ablation.h"
+#include "bench/blocks.h"
 #include "bench/calibrate.h"
+#include "bench/rate.h"
+#include "bench/tune.h"
 #include "device.h"
+#include "llm/target.h"
 
 namespace headrace::python {
 namespace {
@@ -25,9 +30,57 @@ std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem:
   });
 }
 
+std::unique_ptr<Job> measure_rate(const DeviceHandle& handle, const bench::Workload& work,
+                                  const std::optional<std::filesystem::path>& schedule, bool traced) {
+  return Job::start([=, device = handle.device](Job& job) {
+    bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
+    return bench::measure_rate(
+        stopwatch, work, schedule ? std::optional(llm::read_schedule(*schedule)) : std::nullopt, traced);
+  });
+}
+
+std::unique_ptr<Job> tune(const DeviceHandle& handle, const bench::Workload& work) {
+  return Job::start([=, device = handle.device](Job& job) {
+    bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
+    return bench::tune(stopwatch, work, llm::costs_of(*device));
+  });
+}
+
+void bind_workloads(nb::module_& module) {
+  nb::class_<bench::Workload>(module, "Workload")
+      .def_static("gemm",
+                  [](uint32_t m, uint32_t n, uint32_t k, bool is_tf32) {
+                    return bench::gemm(m, n, k, is_tf32 ? DType::kF32 : DType::kBf16);
+                  })
+      .def_static("attention", &bench::causal_attention)
+      .def_static("prefill", [](const std::filesystem::path& folder, uint32_t rows) {
+        // The last layer has only its keys and values, and the others are alike.
+        return bench::prefill_step(llm::read_config(folder), rows, 3);
+      });
+  nb::class_<bench::Rate>(module, "Rate")
+      .def_ro("ms", &bench::Rate::ms)
+      .def_ro("tflops", &bench::Rate::tflops)
+      .def_ro("is_tuned", &bench::Rate::is_tuned)
+      .def_ro("trace", &bench::Rate::trace);
+  nb::class_<bench::Tuning>(module, "Tuning")
+      .def_ro("schedule", &bench::Tuning::schedule)
+      .def_ro("untuned_ns", &bench::Tuning::untuned_ns)
+      .def_ro("tuned_ns", &bench::Tuning::tuned_ns)
+      .def_ro("weighed", &bench::Tuning::weighed)
+      .def_ro("timed", &bench::Tuning::timed);
+  module.def("measure_rate", &measure_rate, nb::arg("device"), nb::arg("work"), nb::arg("schedule").none(),
+             nb::arg("traced"));
+  module.def("tune", &tune);
+  module.def("tuned_path", [](const DeviceHandle& handle, const bench::Workload& work) {
+    const std::filesystem::path path = llm::tuned_path(*handle.device, work.shape);
+    return path.empty() ? std::nullopt : std::optional(path);
+  });
+}
+
 }  // namespace
 
 void bind_bench(nb::module_& module) {
+  bind_workloads(module);
   nb::class_<bench::Figure>(module, "Figure")
       .def_ro("experiment", &bench::Figure::experiment)
       .def_ro("unit", &bench::Figure::unit)

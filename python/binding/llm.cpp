@@ -15,6 +15,7 @@
 #include "isa/text.h"
 #include "job.h"
 #include "llm/architecture.h"
+#include "llm/chunks.h"
 #include "llm/inspect.h"
 #include "llm/target.h"
 #include "runtime/cpu_count.h"
@@ -79,22 +80,34 @@ std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options,
   });
 }
 
+std::unique_ptr<Job> bench_prefill(const path& folder, const LLMOptions& options, uint32_t tokens) {
+  return Job::start([=](Job& job) {
+    LLMOptions hooked = options;
+    hooked.interrupted = [&] { return job.cancelled(); };
+    return llm::bench_prefill(folder, hooked, tokens);
+  });
+}
+
 /// Gives the program, the dump and the explanation. `cores` is 0 for a whole card, or for this machine's
-/// CPUs. `dump_after` may be empty. If it is absent, so are the last two, and the program may come from the
-/// cache.
-std::tuple<std::string, std::string, std::string> compile_decode(
+/// CPUs. `tokens` is 0 for a decode step. `dump_after` may be empty. If it is absent, so are the last two,
+/// and the program may come from the cache.
+std::tuple<std::string, std::string, std::string> compile_step(
     const path& folder, const std::string& target, const std::optional<path>& description, uint32_t cores,
-    uint32_t batch, bool check, const std::optional<std::string>& dump_after) {
+    uint32_t batch, uint32_t tokens, const std::optional<path>& schedule, bool check,
+    const std::optional<std::string>& dump_after) {
   Machine machine = target == "cpu" ? Machine::cpu(usable_cpus()) : Machine::hopper();
   if (cores != 0) machine.cores = cores;
   CompileOptions options{.costs = target == "h100" ? Costs::h100() : Costs::h200(), .check = check};
   if (target == "cpu") options.costs = Costs::cpu();
   if (description) options.costs = llm::read_costs(*description);
 
-  const Graph graph = llm::decode_graph(llm::read_config(folder), batch);
+  const llm::Config config = llm::read_config(folder);
+  const Graph graph = tokens != 0 ? llm::prefill_graph(config, tokens) : llm::decode_graph(config, batch);
   CompileReport report{.dump_after = dump_after.value_or("")};
-  const Program program = dump_after ? compile(graph, machine, options, &report)
-                                     : ProgramCache::of_user().compile(graph, machine, options);
+  const Program program =
+      dump_after || schedule
+          ? (schedule ? llm::read_schedule(*schedule) : Schedule()).compile(graph, machine, options, &report)
+          : ProgramCache::of_user().compile(graph, machine, options);
   return {to_text(program), report.dump, report.explanation};
 }
 
@@ -135,16 +148,20 @@ void bind_results(nb::module_& module) {
       .def_prop_ro("logits", [](Generation& self) {
         return nb::ndarray<nb::numpy, float>(self.logits.data(), {self.logits.size()});
       });
-  nb::class_<llm::DecodeBench>(module, "DecodeBench")
+  nb::class_<llm::ModelBench>(module, "ModelBench")
+      .def_ro("allocated_bytes", &llm::ModelBench::allocated_bytes)
+      .def_ro("weight_bytes", &llm::ModelBench::weight_bytes)
+      .def_ro("kv_bytes", &llm::ModelBench::kv_bytes)
+      .def_ro("trace", &llm::ModelBench::trace)
+      .def_ro("info", &llm::ModelBench::info);
+  nb::class_<llm::DecodeBench, llm::ModelBench>(module, "DecodeBench")
       .def_ro("ms_per_step", &llm::DecodeBench::ms_per_step)
       .def_ro("predicted_ms_per_step", &llm::DecodeBench::predicted_ms_per_step)
       .def_ro("bytes_per_step", &llm::DecodeBench::bytes_per_step)
-      .def_ro("read_ceiling_gb_s", &llm::DecodeBench::read_ceiling_gb_s)
-      .def_ro("allocated_bytes", &llm::DecodeBench::allocated_bytes)
-      .def_ro("weight_bytes", &llm::DecodeBench::weight_bytes)
-      .def_ro("kv_bytes", &llm::DecodeBench::kv_bytes)
-      .def_ro("trace", &llm::DecodeBench::trace)
-      .def_ro("info", &llm::DecodeBench::info);
+      .def_ro("read_ceiling_gb_s", &llm::DecodeBench::read_ceiling_gb_s);
+  nb::class_<llm::PrefillBench, llm::ModelBench>(module, "PrefillBench")
+      .def_ro("ms", &llm::PrefillBench::ms)
+      .def_ro("chunks", &llm::PrefillBench::chunks);
 }
 
 }  // namespace
@@ -155,13 +172,16 @@ void bind_llm(nb::module_& module) {
   nb::class_<ModelHandle>(module, "Model")
       .def_prop_ro("info", [](const ModelHandle& self) { return self.model->info(); })
       .def("generate", &generate);
+  module.attr("chunk_rows") = std::vector<uint32_t>(llm::kChunkRows.begin(), llm::kChunkRows.end());
   module.attr("passes") = std::vector<std::string>(kPasses.begin(), kPasses.end());
   module.def("check_config", [](const path& folder) { llm::read_config(folder); });
   module.def("load", &load);
   module.def("bench_decode", &bench_decode);
-  module.def("compile_decode", &compile_decode, nb::arg("folder"), nb::arg("target"),
-             nb::arg("description").none(), nb::arg("cores"), nb::arg("batch"), nb::arg("check"),
-             nb::arg("dump_after").none(), nb::call_guard<nb::gil_scoped_release>());
+  module.def("bench_prefill", &bench_prefill);
+  module.def("compile_step", &compile_step, nb::arg("folder"), nb::arg("target"),
+             nb::arg("description").none(), nb::arg("cores"), nb::arg("batch"), nb::arg("tokens"),
+             nb::arg("schedule").none(), nb::arg("check"), nb::arg("dump_after").none(),
+             nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace headrace::python

@@ -9,6 +9,7 @@ _Result = TypeVar("_Result")
 
 version: str
 max_cores: int
+chunk_rows: list[int]
 passes: list[str]
 
 class InputError(ValueError): ...
@@ -51,16 +52,22 @@ class Generation:
     trace: str
     logits: NDArray[np.float32]
 
-class DecodeBench:
-    ms_per_step: float
-    predicted_ms_per_step: float
-    bytes_per_step: int
-    read_ceiling_gb_s: float
+class ModelBench:
     allocated_bytes: int
     weight_bytes: int
     kv_bytes: int
     trace: str
     info: LLMInfo
+
+class DecodeBench(ModelBench):
+    ms_per_step: float
+    predicted_ms_per_step: float
+    bytes_per_step: int
+    read_ceiling_gb_s: float
+
+class PrefillBench(ModelBench):
+    ms: float
+    chunks: list[int]
 
 class Model:
     info: LLMInfo
@@ -71,12 +78,15 @@ def load(folder: Path, options: LLMOptions, /) -> Job[Model]: ...
 def bench_decode(
     folder: Path, options: LLMOptions, batch: int, contexts: list[int], /
 ) -> Job[DecodeBench]: ...
-def compile_decode(
+def bench_prefill(folder: Path, options: LLMOptions, tokens: int, /) -> Job[PrefillBench]: ...
+def compile_step(
     folder: Path,
     target: str,
     description: Path | None,
     cores: int,
     batch: int,
+    tokens: int,
+    schedule: Path | None,
     check: bool,
     dump_after: str | None,
 ) -> tuple[str, str, str]: ...
@@ -128,6 +138,31 @@ class Calibration:
 
 def calibrate(device: Device, /) -> Job[Calibration]: ...
 def ablation(device: Device, folder: Path, /) -> Job[list[Figure]]: ...
+
+class Workload:
+    @staticmethod
+    def gemm(m: int, n: int, k: int, is_tf32: bool, /) -> Workload: ...
+    @staticmethod
+    def attention(tokens: int, cached: int, /) -> Workload: ...
+    @staticmethod
+    def prefill(folder: Path, rows: int, /) -> Workload: ...
+
+class Rate:
+    ms: float
+    tflops: float
+    is_tuned: bool
+    trace: str
+
+class Tuning:
+    schedule: str
+    untuned_ns: float
+    tuned_ns: float
+    weighed: int
+    timed: int
+
+def measure_rate(device: Device, work: Workload, schedule: Path | None, traced: bool) -> Job[Rate]: ...
+def tune(device: Device, work: Workload, /) -> Job[Tuning]: ...
+def tuned_path(device: Device, work: Workload, /) -> Path | None: ...
 
 class Timeline:
     length: int

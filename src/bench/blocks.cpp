@@ -91,11 +91,8 @@ Workload one_product(const llm::Config& config) {
   return {std::move(g)};
 }
 
-std::string Gemm::shape() const { return fmt::format("gemm-{}x{}x{}-{}", m, n, k, name_of(dtype)); }
-
-Workload gemm(const Gemm& sizes) {
+Workload gemm(uint32_t m, uint32_t n, uint32_t k, DType dtype) {
   constexpr uint64_t kBeyondCaches = 128 << 20, kMostCopies = 64;
-  const auto [m, n, k, dtype] = sizes;
   require(std::min({m, n, k}) >= 1 && std::max({m, n, k}) <= kMostGemmSide,
           "the sizes of a product are from 1 to {}", kMostGemmSide);
   Layout weights{.dtype = dtype, .rows = n, .cols = k};
@@ -103,7 +100,9 @@ Workload gemm(const Gemm& sizes) {
   Graph g;
   const Value x = g.input("x", {.dtype = dtype, .rows = m, .cols = k}), w = g.input("w", weights);
   g.output("c", g.named("c", ops::matmul(g, x, w, dtype)));
-  return {std::move(g), {}};
+  return {.graph = std::move(g),
+          .flops = 2.0 * m * n * k,
+          .shape = fmt::format("gemm-{}x{}x{}-{}", m, n, k, name_of(dtype))};
 }
 
 Workload causal_attention(uint32_t tokens, uint32_t cached) {
@@ -119,11 +118,10 @@ Workload causal_attention(uint32_t tokens, uint32_t cached) {
                            g.input("positions", {.dtype = kI32, .rows = tokens}),
                            g.input("slots", {.dtype = kI32, .rows = tokens})};
   g.output("attended", g.named("attended", ops::attention_rows(g, q, k, v, cache, kHead, 0)));
-  return {std::move(g), sequence_tables(cached, tokens, page_rows), 1};
-}
-
-double attention_flops(uint32_t tokens, uint32_t cached) {
-  return 4.0 * kHeads * kHead * tokens * (cached + tokens / 2.0);
+  return {.graph = std::move(g),
+          .tables = sequence_tables(cached, tokens, page_rows),
+          .deviation = 1,
+          .flops = 4.0 * kHeads * kHead * tokens * (cached + tokens / 2.0)};
 }
 
 Chatter make_chatter(uint32_t cores) {

@@ -1,8 +1,6 @@
 // What is timed alone. Nodes have the names that they have in a model.
 #pragma once
 
-#include <string>
-
 #include "bench/workload.h"
 
 namespace headrace::bench {
@@ -20,22 +18,12 @@ Workload embedding_and_norm(const llm::Config& config);
 /// The logits of one row.
 Workload one_product(const llm::Config& config);
 
-struct Gemm {
-  uint32_t m = 0, n = 0, k = 0;
-  DType dtype = DType::kBf16;
-
-  /// Among the results of tuning.
-  std::string shape() const;
-  double flops() const { return 2.0 * m * n * k; }
-};
-
 /// `c` [m, n] is `x` [m, k] times the transpose of `w` [n, k], all of one type. The steps take turns with
 /// copies of `w`, so that no cache still has it.
-Workload gemm(const Gemm& sizes);
+Workload gemm(uint32_t m, uint32_t n, uint32_t k, DType dtype);
 
 /// Llama-3.1-8B's heads: causal attention of `tokens` rows that follow `cached` positions.
 Workload causal_attention(uint32_t tokens, uint32_t cached);
-double attention_flops(uint32_t tokens, uint32_t cached);
 
 /// A program in which each core does nothing but small loads that hit the cache, and a few stores.
 struct Chatter {

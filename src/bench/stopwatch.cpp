@@ -56,6 +56,12 @@ double Stopwatch::time(Executable& executable, double launch_ns) {
   return times[times.size() / 2];
 }
 
+double Stopwatch::time_sustained(Executable& executable) {
+  constexpr double kLaunchNs = 80e6;
+  time(executable, kLaunchNs);
+  return time(executable, kLaunchNs);
+}
+
 double Stopwatch::time(const Workload& work, const Program& program) {
   return time(*device_.load(program, bind(work), {}));
 }

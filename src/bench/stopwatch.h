@@ -24,6 +24,8 @@ class Stopwatch {
 
   /// Nanoseconds a step by the host's clock: the median of a few launches of about `launch_ns` each.
   double time(Executable& executable, double launch_ns = 40e6);
+  /// Likewise, once the work has gone on for as long as a card takes to settle at its power limit.
+  double time_sustained(Executable& executable);
   double time(const Workload& work, const Program& program);
 
   /// A step in the middle of a launch.

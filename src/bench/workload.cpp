@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "llm/architecture.h"
+#include "llm/prefill.h"
 #include "llm/split.h"
 #include "ops/sample/rule.h"
 
@@ -57,6 +58,7 @@ Workload prefill_step(llm::Config config, uint32_t rows, uint32_t layers) {
   const uint32_t page_rows = llm::page_rows(config);
   Workload work{llm::prefill_graph(config, {.context = rows, .pages = ceil_div(rows, page_rows)}, rows),
                 sequence_tables(0, rows, page_rows)};
+  work.shape = llm::prefill_shape(config, rows);
   for (uint32_t row = 0; row < rows; ++row)
     work.tables[llm::tensors::kTokens].push_back(static_cast<int32_t>(mix(row) % config.vocab));
   return work;

@@ -19,6 +19,8 @@ struct Workload {
   Graph graph;
   Tables tables;
   float deviation = 0;  // of the random inputs; 0: such that a product keeps its input's scale
+  double flops = 0;     // of a step, if they are of interest
+  std::string shape;    // names it among the results of tuning
 };
 
 /// A greedy decode step of sequences with these lengths. `owners` are as llm::share_parts gives them.

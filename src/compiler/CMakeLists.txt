@@ -7,5 +7,5 @@ add_custom_command(OUTPUT fingerprint.cpp DEPENDS ${deciders} VERBATIM
 headrace_library(compiler
   SOURCES bind.cpp cache.cpp compile.cpp costs.cpp costs_built_in.cpp dump.cpp encode.cpp estimate.cpp explain.cpp
           fingerprint.cpp flows.cpp fuse.cpp hoist.cpp lower.cpp multicast.cpp overlay.cpp place.cpp prune.cpp
-          refine.cpp rewrite.cpp roll.cpp schedule.cpp slots.cpp tile.cpp
+          refine.cpp rewrite.cpp roll.cpp schedule.cpp slots.cpp tile.cpp wishes.cpp
   LINKS headrace_check headrace_graph)

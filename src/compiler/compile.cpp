@@ -15,6 +15,7 @@
 #include "compiler/multicast.h"
 #include "compiler/overlay.h"
 #include "compiler/place.h"
+#include "compiler/wishes.h"
 #include "graph/declare.h"
 #include "isa/require.h"
 
@@ -30,25 +31,6 @@ void require_machine(const Machine& machine) {
   require(machine.local_bytes >= kLeastLocalBytes && machine.local_bytes <= Place::kMaxOffset,
           "a core needs {} to {} bytes of local memory, not {}", kLeastLocalBytes, Place::kMaxOffset,
           machine.local_bytes);
-}
-
-/// A path that a schedule insists on must have been taken.
-void require_paths(const compiler::Draft& draft, const CompileOptions& options) {
-  using compiler::Where;
-  for (uint32_t number = 0; number < draft.graph.nodes().size(); ++number) {
-    const Node& node = draft.graph[Value{number}];
-    const auto pinned = options.pinned.find(node.name);
-    if (pinned == options.pinned.end() || !pinned->second.insists) continue;
-    const compiler::Home home = draft.homes[Value{number}];
-    const bool is_stored = home.where == Where::kGlobal || home.where == Where::kSource;
-    require(pinned->second.path != Path::kArena || !is_stored, "`{}` cannot be fused: {}", node.name,
-            home.is_needed_globally || !node.op
-                ? "it is an input or an output, or is read or written as tiles"
-                : "it would not fit the arena beside what uses it");
-    require(pinned->second.path != Path::kTiles || home.tiled || home.is_needed_globally ||
-                home.where == Where::kNowhere,
-            "`{}` cannot be staged in slots: nothing that uses it takes tiles", node.name);
-  }
 }
 
 }  // namespace
@@ -71,7 +53,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   after("fuse", draft.graph, draft.homes);
   after("tile", draft.graph, draft.stages);
 
-  require_paths(draft, options);
+  require_wishes(draft, options);
   std::vector<Task> tasks = place(draft.graph, draft.homes, machine, draft.stages);
   after("place", draft.graph, tasks);
   hoist(draft.graph, draft.homes, machine, tasks);

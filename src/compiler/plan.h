@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "compiler/options.h"
@@ -33,12 +34,17 @@ class Plan {
 
   /// Where a root runs. The parts of a product go as the product does, and so does a node that has absorbed
   /// it.
-  const Choice& placing_of(const Node& node) const {
-    static const Choice open;
-    for (const std::string& name : {node.name, node.name.substr(0, node.name.find(".part")), node.absorbed}) {
-      if (const auto pinned = pinned_->find(name); pinned != pinned_->end()) return pinned->second;
+  Choice placing_of(const Node& node) const {
+    Choice placing;
+    for (const std::string& name : {node.absorbed, node.name.substr(0, node.name.find(".part")), node.name}) {
+      const auto pinned = pinned_->find(name);
+      if (pinned == pinned_->end()) continue;
+      const Choice& own = pinned->second;
+      if (own.column != 0) placing.column = own.column;
+      if (own.cores != 0) std::tie(placing.first_core, placing.cores) = std::pair{own.first_core, own.cores};
+      if (own.multicast) placing.multicast = own.multicast;
     }
-    return open;
+    return placing;
   }
 
   /// It has no effect on what is pinned.

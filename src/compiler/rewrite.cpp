@@ -47,7 +47,7 @@ class Rewriter {
   /// For each computed node in turn.
   Value replace(Graph& copy, const Node& node) {
     const Choice choice = plan_.of(node);
-    std::optional<Value> result = absorbed(copy, node);
+    std::optional<Value> result = choice.wish == Traits{} ? absorbed(copy, node) : std::nullopt;
     if (!result) result = decomposed(copy, node, choice);
     if (!result) result = copy.add(node.op, node.inputs, node.shape);
     const bool may_vanish = choice.path == Path::kByRule || choice.path == Path::kArena;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <ranges>
 
 namespace headrace::llm {
@@ -11,7 +12,7 @@ namespace {
 double cost_of(const ChunkRule& rule, uint32_t rows) {
   // Matvec does less with a row than matmul, and every step has its dependencies.
   const double arithmetic = rows == kChunkRows.front() ? 2.0 * rows : rows;
-  return std::max(arithmetic, rule.free_rows) + rule.free_rows / 4;
+  return std::hypot(arithmetic, rule.free_rows) + rule.free_rows / 8;
 }
 
 }  // namespace

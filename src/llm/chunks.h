@@ -14,7 +14,7 @@ namespace headrace::llm {
 constexpr std::array<uint32_t, 6> kChunkRows{kAttentionMaxFresh, 128, 256, 512, 1024, 2048};
 
 struct ChunkRule {
-  double free_rows = 0;    // a step takes as long for any fewer rows, since it must read the weights
+  double free_rows = 0;    // whose arithmetic takes as long as reading the weights, which every step must
   uint32_t most_rows = 0;  // beyond which a step gains nothing
 };
 

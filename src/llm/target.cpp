@@ -34,12 +34,16 @@ std::filesystem::path tuned_path(const Device& device, std::string_view shape) {
   return ProgramCache::of_user().tuned_path(device.name(), device.machine(), shape);
 }
 
-Program compile_tuned(const Graph& graph, const Device& device, const Costs& costs, std::string_view shape) {
+Program compile_tuned(const Graph& graph, const Device& device, const Costs& costs, std::string_view shape,
+                      bool* is_tuned) {
   const ProgramCache cache = ProgramCache::of_user();
   std::error_code error;
   if (const auto path = tuned_path(device, shape); !shape.empty() && std::filesystem::exists(path, error)) {
     try {
-      return cache.compile(graph, device.machine(), read_schedule(path).applied_to({.costs = costs}));
+      Program program =
+          cache.compile(graph, device.machine(), read_schedule(path).applied_to({.costs = costs}));
+      if (is_tuned != nullptr) *is_tuned = true;
+      return program;
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): like all damage to the cache, it costs
                                    // only time
     }

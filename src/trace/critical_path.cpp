@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "isa/address.h"
+#include "isa/operands.h"
 
 namespace headrace::trace {
 namespace {
@@ -57,7 +58,10 @@ Cause cause_of_ready(const Span& span) {
 Cause cause_of_finish(const Span& span, Nanos now) {
   Cause cause{{&span, Stage::kReady}, HopKind::kDispatch};
   switch (span.kind()) {
-    case UopKind::kStore: cause.kind = HopKind::kStore; break;
+    case UopKind::kStore:
+      cause.kind = HopKind::kStore;
+      if (takes_slots(span.uop->opcode)) cause.consider(span.source, Stage::kFinish, HopKind::kStore);
+      break;
     case UopKind::kLoad:
       cause.kind = span.uop->opcode == Opcode::kLoadHandoff ? HopKind::kFlight : HopKind::kOperand;
       cause.consider(span.source, Stage::kFinish, HopKind::kFlight);
@@ -65,7 +69,10 @@ Cause cause_of_finish(const Span& span, Nanos now) {
     case UopKind::kCompute:
       cause.kind = HopKind::kCompute;
       for (const Span* load : span.loads) {
-        if (takes_slots(load->uop->opcode) && load->ready < now)
+        // A unit gets to such a µop's later runs only as it finishes the earlier ones, which is no wait.
+        const bool is_in_turn =
+            gives_tiles(span.uop->opcode) && (load->source == nullptr || load->source->finish < span.ready);
+        if (takes_slots(load->uop->opcode) && load->ready < now && !is_in_turn)
           cause.consider(load, Stage::kReady, HopKind::kCompute);
       }
       break;

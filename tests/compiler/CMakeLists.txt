@@ -3,5 +3,5 @@ target_include_directories(headrace_test_case PRIVATE ${PROJECT_SOURCE_DIR}/test
 
 headrace_test(compiler
   SOURCES cache_test.cpp costs_test.cpp matmul_test.cpp operator_test.cpp order_test.cpp passes_test.cpp plan_test.cpp
-          random_graph_test.cpp sample_test.cpp
+          random_graph_test.cpp sample_test.cpp schedule_test.cpp
   LINKS headrace_test_case)

@@ -64,13 +64,18 @@ def logits(folder: Path, tokens: torch.Tensor, dtype: torch.dtype) -> torch.Tens
 def make_reference(folder: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     length = config.get("test_length", LENGTH)
-    kept = config.get("test_kept", length)
+    kept = torch.arange(length - config.get("test_kept", length), length)
+    period = config.get("test_period")
+    if period:  # only at its multiples, and on either side of those
+        kept = kept[(kept + 1) % period < 3]
     ids = hashes("tokens", length) % np.uint64(config["vocab_size"])
     tokens = torch.tensor(ids.astype(np.int64))
-    exact = logits(folder, tokens, torch.float32)[-kept:]
-    rounded = logits(folder, tokens, torch.bfloat16)[-kept:]
+    exact = logits(folder, tokens, torch.float32)[kept]
+    rounded = logits(folder, tokens, torch.bfloat16)[kept]
     error = ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).max()
     tensors = {"tokens": tokens.float(), "logits": exact.clone(), "bf16_error": error[None]}
+    if period:
+        tensors["positions"] = kept.float()
     save_file(tensors, folder / "reference.safetensors")
     print(f"{folder.name}: the largest error of transformers in bf16 is {error:.4f}")
 

@@ -89,7 +89,12 @@ TEST_P(Accuracy, APromptThatLapsTheRings) {
   const auto prefilled = static_cast<uint32_t>(reference.tokens.size() - 8);
   ASSERT_GT(prefilled, kRingSteps * kChunkRows.front());
   Loaded loaded(device(), "llama_long");
-  EXPECT_LE(gate_share(loaded.session, reference, prefilled, prefilled + 8), 1);
+  Prefill prefill(loaded.model, ChunkRule{});  // in steps of the least size
+  Sequence sequence(loaded.model.pages());
+  prefill.run(sequence, std::span(reference.tokens).first(prefilled));
+  const std::vector<float> logits =
+      Decode(loaded.model, 1).logits(std::array{Decode::Row{&sequence, reference.tokens[prefilled]}});
+  EXPECT_LE(relative_error(logits, reference.logits[prefilled]), 2 * reference.bf16_error);
 }
 
 TEST_P(Accuracy, TheGateCatchesAWrongConfig) {

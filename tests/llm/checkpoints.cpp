@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
 #include "isa/require.h"
 #include "llm/json.h"
@@ -114,9 +115,15 @@ Reference reference_of(const std::string& model) {
   const StoredTensor& kept = tensors.at("logits");
   const std::vector<float> logits = floats_of(kept);
   const auto vocab = static_cast<ptrdiff_t>(kept.shape.at(1));
-  reference.logits.resize(reference.tokens.size() - kept.shape.at(0));
-  for (auto row = logits.begin(); row != logits.end(); row += vocab)
-    reference.logits.emplace_back(row, row + vocab);
+  std::vector<float> positions(kept.shape.at(0));
+  std::iota(positions.begin(), positions.end(),
+            static_cast<float>(reference.tokens.size() - positions.size()));
+  if (tensors.contains("positions")) positions = floats_of(tensors.at("positions"));
+  reference.logits.resize(reference.tokens.size());
+  for (auto row = logits.begin(); const float position : positions) {
+    reference.logits.at(static_cast<size_t>(position)).assign(row, row + vocab);
+    row += vocab;
+  }
   return reference;
 }
 

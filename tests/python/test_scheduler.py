@@ -23,8 +23,10 @@ DUMPS = {
     "place": r"^stage \d+, core 3, stream 0: node .* bytes of arena, loads \w+",
     "hoist": r"\w\(early\)",
     "bind": r"^(handoff|scratch) \w+ ",
+    "overlay": r"^(handoff|scratch) \w+ ",
     "flows": r"^  load.* flow=\d",
     "prune": r"^  load.* after=\d",
+    "multicast": r"^  load.* after=\d",
     "slots": r"^core 3\n  \w",
     "encode": r"^core 3\nmemory$",
 }

@@ -6,7 +6,8 @@ from itertools import groupby
 
 from headrace import _core, _job
 from headrace._cli import arguments
-from headrace._cli.status import say_device, say_progress
+from headrace._cli.device import open_device
+from headrace._cli.status import say_progress
 from headrace._source import Source
 
 _FIELDS = ("experiment", "setting", "value", "unit")
@@ -15,14 +16,13 @@ _FIELDS = ("experiment", "setting", "value", "unit")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_ablation)
     arguments.add_model(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments.add_json(parser)
     arguments.add_device(parser)
 
 
 def _ablation(options: argparse.Namespace) -> None:
     folder = Source(options.model).folder
-    device = _core.open_device(options.device, options.threads or 0)
-    say_device(device.id, device.name, device.passed_over)
+    device = open_device(options)
     say_progress(f"timing {options.model}")
     figures = _job.finish(_core.ablation(device, folder))
     if options.json:

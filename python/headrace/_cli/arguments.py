@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from headrace._options import MAX_INT32, MAX_UINT64
 
@@ -55,6 +56,28 @@ def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
     return text
+
+
+def shape(text: str) -> list[int]:
+    if text.count(",") != 2:
+        raise argparse.ArgumentTypeError(f"expected M,N,K, not {text!r}")
+    return [integer(1)(side) for side in text.split(",")]
+
+
+def add_gemm(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    add = parser.add_argument
+    add(
+        "--shape", type=shape, required=required, metavar="M,N,K", help="[M, K] times the transpose of [N, K]"
+    )
+    add("--dtype", choices=("bf16", "tf32"), help="of the operands and the result (default: bf16)")
+
+
+def add_schedule(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--schedule", type=Path, metavar="FILE", help="rewrites that steer the compiler")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -3,22 +3,28 @@
 import argparse
 import json
 import warnings
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
 
 from headrace import InputError, _core, _job
-from headrace._cli import ablation, arguments, trace
+from headrace._cli import ablation, arguments, rate, trace
 from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
 from headrace._source import Source
 
+_Bench = TypeVar("_Bench", bound=_core.ModelBench)
+
 _DECODE = "Time 128 consecutive decode steps by the host's clock, sampling and token delivery included."
+_PREFILL = "Time the reading of a prompt into the KV cache, by the host's clock."
+_MEMORY = ("allocated_bytes", "weight_bytes", "kv_bytes")
 _FIGURES = (
     "ms_per_step",
     "predicted_ms_per_step",
     "bytes_per_step",
     "read_ceiling_gb_s",
-    "allocated_bytes",
-    "weight_bytes",
-    "kv_bytes",
+    *_MEMORY,
 )
 
 
@@ -42,9 +48,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N[,N...]",
         help="at the middle step, of every sequence or of each (default: 128)",
     )
-    add("--json", action="store_true", help="print one JSON object")
+    arguments.add_json(decode)
     trace.add_flag(decode, "the last step")
     arguments.add_device(decode)
+
+    prefill = benchmarks.add_parser("prefill", help=_PREFILL, description=_PREFILL)
+    prefill.set_defaults(command=_prefill)
+    arguments.add_model(prefill)
+    arguments.add_random_weights(prefill)
+    prefill.add_argument(
+        "--tokens", type=arguments.integer(1), required=True, metavar="N", help="in the prompt"
+    )
+    arguments.add_json(prefill)
+    trace.add_flag(prefill, "the last of the largest chunks")
+    arguments.add_device(prefill)
+
+    rate.configure_gemm(benchmarks.add_parser("gemm", help=rate.GEMM, description=rate.GEMM))
+    rate.configure_attention(
+        benchmarks.add_parser("attention", help=rate.ATTENTION, description=rate.ATTENTION)
+    )
     ablation.configure(benchmarks.add_parser("ablation", help=ablation.__doc__, description=ablation.__doc__))
 
 
@@ -57,19 +79,9 @@ def _decode(options: argparse.Namespace) -> None:
     batch = options.batch or len(given)
     if len(given) not in (1, batch):
         raise InputError(f"--context has {len(given)} lengths, but --batch is {batch}")
-    say_progress(f"loading and timing {options.model}")
-    with trace.saver(options.trace) as save_trace:
-        source = Source(options.model)
-        if not options.random_weights:
-            source.fetch_weights()
-        engine = llm_options(options.device, options.threads, None, None, options.random_weights)
-        engine.trace = options.trace is not None
-        bench = _job.finish(_core.bench_decode(source.folder, engine, batch, given))
-        save_trace(bench.trace)
+    bench = _time(options, lambda folder, engine: _core.bench_decode(folder, engine, batch, given))
     info = bench.info
-    for notice in info.notices:
-        warnings.warn(notice, stacklevel=1)
-    say_device(info.device, info.device_name, info.passed_over)
+
     if options.json:
         figures = {name: getattr(bench, name) for name in _FIGURES}
         setting = {"device": info.device, "device_name": info.device_name, "batch": batch}
@@ -82,6 +94,45 @@ def _decode(options: argparse.Namespace) -> None:
     print(f"read       {bench.bytes_per_step / 1e6:.1f} MB a step, {read_gb_s:.1f} GB/s")
     share = read_gb_s / bench.read_ceiling_gb_s
     print(f"ceiling    {bench.read_ceiling_gb_s:.1f} GB/s, of which that is {share:.1%}")
+    _print_memory(bench)
+
+
+def _prefill(options: argparse.Namespace) -> None:
+    bench = _time(options, lambda folder, engine: _core.bench_prefill(folder, engine, options.tokens))
+    if options.json:
+        figures = {name: getattr(bench, name) for name in ("ms", "chunks", *_MEMORY)}
+        setting = {
+            "device": bench.info.device,
+            "device_name": bench.info.device_name,
+            "tokens": options.tokens,
+        }
+        print(json.dumps(figures | setting))
+        return
+    print(f"prompt     {bench.ms:.3f} ms for {options.tokens} tokens")
+    print(f"rate       {1000 * options.tokens / bench.ms:.1f} tokens/s")
+    print(f"chunks     {', '.join(f'{count} of {rows}' for rows, count in Counter(bench.chunks).items())}")
+    _print_memory(bench)
+
+
+def _time(
+    options: argparse.Namespace, start: "Callable[[Path, _core.LLMOptions], _core.Job[_Bench]]"
+) -> _Bench:
+    say_progress(f"loading and timing {options.model}")
+    with trace.saver(options.trace) as save_trace:
+        source = Source(options.model)
+        if not options.random_weights:
+            source.fetch_weights()
+        engine = llm_options(options.device, options.threads, None, None, options.random_weights)
+        engine.trace = options.trace is not None
+        bench = _job.finish(start(source.folder, engine))
+        save_trace(bench.trace)
+    for notice in bench.info.notices:
+        warnings.warn(notice, stacklevel=1)
+    say_device(bench.info.device, bench.info.device_name, bench.info.passed_over)
+    return bench
+
+
+def _print_memory(bench: _core.ModelBench) -> None:
     needed = bench.weight_bytes + bench.kv_bytes
     print(
         f"allocated  {bench.allocated_bytes / 1e6:.1f} MB, for {needed / 1e6:.1f} MB of weights and KV cache"

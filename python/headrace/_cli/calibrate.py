@@ -6,7 +6,8 @@ from pathlib import Path
 
 from headrace import _core, _job
 from headrace._cli import arguments
-from headrace._cli.status import say, say_device, say_progress
+from headrace._cli.device import open_device
+from headrace._cli.status import say, say_progress
 from headrace._files import output_file
 
 _POOR_FIT = 0.3
@@ -20,8 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _calibrate(options: argparse.Namespace) -> None:
     with output_file(options.output) if options.output else nullcontext() as file:
-        device = _core.open_device(options.device, options.threads or 0)
-        say_device(device.id, device.name, device.passed_over)
+        device = open_device(options)
         say_progress("timing made-up models")
         calibration = _job.finish(_core.calibrate(device))
         if file:

@@ -1,4 +1,4 @@
-"""Write a model's decode step as a program in text form. Needs config.json alone, and no GPU."""
+"""Write a step of a model as a program in text form. Needs config.json alone, and no GPU."""
 
 import argparse
 from contextlib import nullcontext
@@ -22,9 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="cores (default: 132 on a GPU, this machine's on the CPU)",
     )
-    parser.add_argument(
+    step = parser.add_mutually_exclusive_group().add_argument
+    step(
         "--batch", type=arguments.integer(1), default=1, metavar="B", help="sequences in a step (default: 1)"
     )
+    step("--tokens", type=arguments.integer(1), metavar="N", help="compile a chunk of a prompt instead")
+    arguments.add_schedule(parser)
     add("--no-check", action="store_true", help="write the program without proving it right")
     add("--machine", type=Path, metavar="FILE", help="costs from `calibrate` (default: the target's own)")
     add("--explain", action="store_true", help="print the tiling, fusions, critical path and predicted time")
@@ -37,12 +40,14 @@ def _compile(options: argparse.Namespace) -> None:
     if options.output is None and not reports:
         raise InputError("nothing to do: give -o/--output, --explain or --dump-after")
     with output_file(options.output) if options.output else nullcontext() as file:
-        text, dump, explanation = _core.compile_decode(
+        text, dump, explanation = _core.compile_step(
             Source(options.model).folder,
             options.target,
             options.machine,
             cores=options.sms or 0,
             batch=options.batch,
+            tokens=options.tokens or 0,
+            schedule=options.schedule,
             check=not options.no_check,
             dump_after=(options.dump_after or "") if reports else None,
         )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from headrace import DeviceError, InputError, __version__
-from headrace._cli import bench, calibrate, chat, check, compile_step, execute, run, trace
+from headrace._cli import bench, calibrate, chat, check, compile_step, execute, run, trace, tune
 from headrace._cli.status import say, say_interrupted
 
 _EXIT_FAILURE = 1
@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         "exec": execute,
         "bench": bench,
         "calibrate": calibrate,
+        "tune": tune,
         "trace": trace,
     }.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

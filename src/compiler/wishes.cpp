@@ -1,0 +1,43 @@
+#include "compiler/wishes.h"
+
+#include <set>
+
+#include "isa/require.h"
+
+namespace headrace::compiler {
+namespace {
+
+void require_path(const Node& node, const Home& home, Path path) {
+  const bool is_stored = home.where == Where::kGlobal || home.where == Where::kSource;
+  require(path != Path::kArena || !is_stored, "`{}` cannot be fused: {}", node.name,
+          home.is_needed_globally || !node.op ? "it is an input or an output, or is read or written as tiles"
+                                              : "it would not fit the arena beside what uses it");
+  require(path != Path::kTiles || home.tiled || home.is_needed_globally,
+          "`{}` cannot be staged in slots: nothing that uses it takes tiles", node.name);
+}
+
+void require_placing(const Node& node, const Home& home, const Choice& choice) {
+  if (choice.column == 0 && choice.cores == 0 && !choice.multicast) return;
+  require(choice.multicast != true || (node.op && node.op->grain().gives_tiles()),
+          "`{}` cannot multicast: it does not run on the tensor cores", node.name);
+  require(home.where == Where::kGlobal, "`{}` has no tasks of its own: it is {}", node.name,
+          node.op ? "fused into what uses it" : "an input");
+}
+
+}  // namespace
+
+void require_wishes(const Draft& draft, const CompileOptions& options) {
+  std::set<std::string> names;
+  for (const Node& node : draft.graph.nodes()) names.insert(node.name);
+  for (uint32_t number = 0; number < draft.graph.nodes().size(); ++number) {
+    const Node& node = draft.graph[Value{number}];
+    const Home& home = draft.homes[Value{number}];
+    const auto pinned = options.pinned.find(node.name);
+    if (pinned == options.pinned.end() || home.where == Where::kNowhere) continue;
+    if (pinned->second.insists) require_path(node, home, pinned->second.path);
+    // The sum of a product's parts has the product's name, and the parts have its place.
+    if (!names.contains(node.name + ".part0")) require_placing(node, home, pinned->second);
+  }
+}
+
+}  // namespace headrace::compiler
