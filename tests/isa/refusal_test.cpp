@@ -67,7 +67,9 @@ TEST(Refusal, OfSettings) {
                       {"arena_bytes 1048592", "to 1048576"},
                       {"streams 0", "from 1 to 2"},
                       {"streams 4000000000", "from 1 to 2"},
-                      {"cluster 2", "`cluster` is 2"},
+                      {"cluster 0", "from 1 to 2"},
+                      {"cluster 3", "`cluster` is 3"},
+                      {"cluster 2", "1 cores are not whole clusters of 2"},
                       {"colour 2", "unknown directive or µop `colour`"},
                   },
                   "\ncore 0");
@@ -91,7 +93,12 @@ TEST(Refusal, OfDeclarations) {
                       {"input x f32[1, 1] copies=3", "power of two"},
                       {"input x f32[1, 1] copies=0", "power of two"},
                       {"input x f32[1, 1] copies=2 copies=2", "given twice"},
-                      {"input x f32[1, 1] shiny", "expected `copies` or `tile`"},
+                      {"input x f32[1, 1] shiny", "expected `copies`, `tile` or `overlaid`"},
+                      {"scratch x f32[2, 1, 1] overlaid overlaid", "found `overlaid`"},
+                      {"input x f32[2, 1, 1] overlaid", "only a scratch tensor of one copy"},
+                      {"output x f32[2, 1, 1] overlaid", "only a scratch tensor of one copy"},
+                      {"handoff x f32[2, 1, 1] copies=2 overlaid", "only a scratch tensor of one copy"},
+                      {"scratch x f32[2, 1, 1] copies=2 overlaid", "only a scratch tensor of one copy"},
                       {"input x f32[1, 1] tile=0x32", "height is 0"},
                       {"input x f32[1, 1] tile=257x32", "height is 257"},
                       {"input x f32[1, 1] tile=8x16", "whole lines"},
@@ -235,7 +242,90 @@ TEST(Refusal, OfComputeUops) {
       });
 }
 
+TEST(Refusal, OfProductsAndAttentionOfRows) {
+  expect_refusals(
+      in_section("compute 0"),
+      {
+          {"matmul cols=8 k=8", "`rows` is 0"},
+          {"matmul rows=129 cols=8 k=8", "`rows` is 129, but must be from 1 to 128"},
+          {"matmul rows=8 k=8", "`cols` is 0"},
+          {"matmul rows=8 cols=257 k=8", "`cols` is 257, but must be from 1 to 256"},
+          {"matmul rows=8 cols=129 k=8 gated", "`cols` is 129, but must be from 1 to 128"},
+          {"matmul rows=8 cols=8", "`k` is 0"},
+          {"matmul rows=8 cols=8 k=16777217", "`k` is 16777217"},
+          {"matmul rows=8 cols=8 k=8 gated adds", "`gated` and `adds` exclude each other"},
+          {"matmul rows=8 cols=8 k=8 addend=f32", "`addend` needs `adds`"},
+          {"matmul rows=8 cols=8 k=8 type=i32", "`type` must be bf16 or f32"},
+          {"matmul rows=8 cols=8 k=8 out=i32", "`out` must be bf16 or f32"},
+          {"matmul rows=8 cols=8 k=8 adds addend=i32", "`addend` must be bf16 or f32"},
+          {"matmul rows=8 cols=8 k=8 type=f16", "expected bf16, f32 or i32"},
+          {"matmul rows=8 cols=8 k=8 hold=2", "`hold` is 2, but may be at most 1"},
+          {"attention_rows head=64", "`rows` is 0"},
+          {"attention_rows rows=129 head=64", "`rows` is 129"},
+          {"attention_rows rows=8 head=96", "`head` is 96, but must be a multiple of 64"},
+          {"attention_rows rows=8 head=192", "`head` is 192, but must be from 64 to 128"},
+          {"attention_rows rows=8 head=64 row=16777217", "`row` is 16777217; the limit is 16777216"},
+          {"attention_rows rows=8 head=64 window=2147483648", "`window` is 2147483648"},
+      });
+}
+
+TEST(Refusal, OfWideMemoryUops) {
+  expect_refusals(in_section("memory"),
+                  {
+                      {"store.tiles vast[0:129, 0:64] recv", "the region has 129 rows, but a panel has 128"},
+                      {"store.tiles x[:, :]", "a store.tiles needs `recv`"},
+                      {"store.tiles x[:, 16:48] recv", "multiple of 128 bytes"},
+                      {"store.tiles x[:, 0:6] recv", "a store must end"},
+                      {"store.tiles x[:, :] next recv", "at least 2 copies"},
+                      {"store.tiles h[:, :] recv", "is a handoff"},
+                      {"load.multicast w[:, :] block=8 send", "a multicast needs `cluster 2`"},
+                      {"load.multicast x[:, :] block=8 send", "without a tile"},
+                      {"load x[0, 0] to=f32@0 weave=2 send", "no field `weave`"},
+                  });
+}
+
+TEST(Refusal, OfWeaves) {
+  const std::string load = "load.tiles w[0:8, :] block=8 send ", first = load + "weave=2 more";
+  expect_refusals(
+      in_section("memory"),
+      {
+          {load + "more", "`more` needs `weave`"},
+          {load + "weave=2", "`weave` is 2, but the weave has 1 loads"},
+          {load + "weave=3 more\n" + load + "weave=3 flow=1", "`weave` is 3, but the weave has 2 loads"},
+          {first + "\n" + first + " flow=1\n" + load + "weave=2 flow=2",
+           "`weave` is 2, but the weave has 3 loads"},
+          {first + "\n" + load + "weave=2 flow=5", "need a load unit each"},
+          {"load.tiles vast[:, 0:64] block=1 weave=2 more send", "the weave has over 2147483647 tiles"},
+      });
+  for (const std::string& next : std::vector<std::string>{
+           "", "prefetch w[:, :]", "iadd r1, r1, 1", load + "flow=1", load + "weave=3 flow=1",
+           "load.tiles w[0:16, :] block=8 weave=2 flow=1 send"}) {
+    SCOPED_TRACE(next);
+    expect_refusals(in_section("memory"), {{first, "the next µop must load as many tiles"}}, "\n" + next);
+  }
+}
+
+TEST(Refusal, OfSettingsThatAWideProgramCannotHave) {
+  const std::string weave =
+      "input w bf16[8, 64] tile=8x64\ncore 0\nmemory\nload.tiles w[:, :] block=8 weave=1 send";
+  for (const std::string& wide :
+       std::vector<std::string>{"cluster 2\ncore 0\ncore 1", "scratch t f32[2, 1, 1] overlaid\ncore 0", weave,
+                                "output y f32[1, 8]\ncore 0\nmemory\nstore.tiles y[:, :] recv",
+                                "core 0\ncompute 1\nmatmul rows=1 cols=1 k=1",
+                                "core 0\ncompute 0\nattention_rows rows=1 head=64"}) {
+    SCOPED_TRACE(wide);
+    expect_refusals("slots 1\nin_flight_bytes 16384\n", {{"streams 2", "`streams` is 2, but"}}, "\n" + wide);
+  }
+  expect_refusals("", {{"slots 0", "`slots` is 0, but"}}, "\ncluster 2\ncore 0\ncore 1");
+}
+
 TEST(Refusal, OfTilesWithoutSlots) {
+  expect_refusals("output y f32[1, 8]\ncore 0\n",
+                  {
+                      {"memory\nstore.tiles y[:, :] recv", "takes slots"},
+                      {"compute 0\nmatmul rows=1 cols=1 k=1", "takes tiles"},
+                      {"compute 0\nattention_rows rows=1 head=64", "takes tiles"},
+                  });
   expect_refusals("arena_bytes 1024\ncore 0\ncompute 0\n",
                   {{"matvec out=f32@0 x=bf16@0 scratch=f32@0 rows=1 cols=8 k=8 block=8", "takes tiles"}});
 }
@@ -292,6 +382,18 @@ TEST(Refusal, OfWordsThatNoTextGives) {
   expect("1 compute streams", [](auto& p, auto&) { p.cores[2].compute.resize(1); });
   expect("cores is 4097", [](auto& p, auto&) { p.cores.resize(kMaxCores + 1); });
   expect("tensors is 65536", [](auto& p, auto&) { p.tensors.resize(kMaxIds + 1); });
+}
+
+TEST(Refusal, OfWideWordsThatNoTextGives) {
+  const auto expect = [](const std::string& reason, const std::function<void(CoreProgram&)>& damage) {
+    Program program = parse_program(kEverythingWide, "sample");
+    damage(program.cores[0]);
+    EXPECT_THAT([&] { validate(program); }, ThrowsMessage<InputError>(HasSubstr(reason)));
+  };
+  expect("`store.tiles` does not use", [](auto& core) { core.memory[3].memory.weave = 2; });
+  expect("`matmul` does not use", [](auto& core) { core.compute[0][0].product.unused[0] = 1; });
+  expect("`out` must be bf16 or f32",
+         [](auto& core) { core.compute[0][0].product.result = static_cast<DType>(200); });
 }
 
 }  // namespace

@@ -32,11 +32,15 @@ void assert_round_trip(const Program& program) {
   RC_ASSERT(parse_program(text, "text") == program);
 }
 
-TEST(RoundTrip, SurvivesAnyValidChangeToTheWords) {
-  EXPECT_TRUE(rc::check([] {
-    Program program = sample();
-    const std::array streams{&program.cores[0].memory, &program.cores[0].compute[1],
-                             &program.cores[1].compute[0]};
+void expect_round_trips_near(const Program& start) {
+  EXPECT_TRUE(rc::check([&] {
+    Program program = start;
+    std::vector<std::vector<Uop>*> streams;
+    for (CoreProgram& core : program.cores) {
+      streams.push_back(&core.memory);
+      for (std::vector<Uop>& stream : core.compute) streams.push_back(&stream);
+    }
+    std::erase_if(streams, [](const auto* stream) { return stream->empty(); });
     for (int attempt = 0; attempt < 200; ++attempt) {
       Uop& uop = any_of(*any_of(streams));
       const Uop before = uop;
@@ -44,9 +48,15 @@ TEST(RoundTrip, SurvivesAnyValidChangeToTheWords) {
       any_of(bytes) ^= std::byte{1} << any_below(8);
       if (find_flaw(program)) uop = before;
     }
-    RC_PRE(program != sample());
+    RC_PRE(program != start);
     assert_round_trip(program);
   }));
+}
+
+TEST(RoundTrip, SurvivesAnyValidChangeToTheWords) { expect_round_trips_near(sample()); }
+
+TEST(RoundTrip, SurvivesAnyValidChangeToWideWords) {
+  expect_round_trips_near(parse_program(kEverythingWide, "sample"));
 }
 
 TEST(RoundTrip, KeepsEveryBitOfAFloat) {
@@ -82,9 +92,9 @@ TEST(RoundTrip, KeepsAnyName) {
 TEST(RoundTrip, DamagedTextIsRefusedWithALineOrStillValid) {
   EXPECT_TRUE(rc::check([] {
     for (int attempt = 0; attempt < 20; ++attempt) {
-      std::string text(kEverything);
-      text.replace(any_below(text.size()), any_below(4),
-                   kEverything.substr(any_below(text.size()), any_below(4)));
+      const std::string_view whole = attempt % 2 == 0 ? kEverything : kEverythingWide;
+      std::string text(whole);
+      text.replace(any_below(text.size()), any_below(4), whole.substr(any_below(text.size()), any_below(4)));
       Program program;
       try {
         program = parse_program(text, "text");

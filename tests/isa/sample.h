@@ -4,8 +4,8 @@
 
 namespace headrace {
 
-/// A program as the printer writes it, with every opcode and every field.
-constexpr std::string_view kEverything = R"(headrace-program 2
+/// A program as the printer writes it, with every opcode and every field that is not wide.
+constexpr std::string_view kEverything = R"(headrace-program 3
 slots 4
 slot_bytes 17408
 arena_bytes 65536
@@ -64,6 +64,34 @@ compute 0
   imax r1, r1, -1
 
 core 2
+)";
+
+/// The rest, which cannot share a program with two streams.
+constexpr std::string_view kEverythingWide = R"(headrace-program 3
+slots 6
+in_flight_bytes 16384
+cluster 2
+
+input x bf16[256, 192] tile=128x64
+input w bf16[2, 256, 192] tile=128x64
+output y f32[128, 256] copies=2
+scratch t bf16[2, 128, 128] overlaid tile=64x64
+
+dependency ready planes=2
+
+core 0
+memory
+  load.tiles x[r1+0:128, 0:192] block=128 weave=3 more flow=1 send
+  load.multicast w[1, 0:128, 0:192] block=128 weave=3 more wait=ready after=1 flow=2 send
+  load.multicast w[r2, 128:256, 0:192] block=128 weave=3 flow=3 send
+  store.tiles y[0:128, 0:256] next recv
+  store.tiles t[1, 0:100, 64:128] signal=ready flow=1 recv
+compute 0
+  matmul rows=128 cols=256 k=192 out=f32 adds addend=f32 async hold send
+  matmul rows=100 cols=64 k=7 type=f32 gated recv send
+  attention_rows rows=100 head=64 row=128 window=70 scale=0.125 first=r1 last=r2 send
+
+core 1
 )";
 
 }  // namespace headrace

@@ -12,11 +12,14 @@ using testing::ThrowsMessage;
 
 Program parse(std::string_view text) { return parse_program(text, "p.uops"); }
 
-TEST(Text, PrintsWhatItRead) { EXPECT_EQ(to_text(parse(kEverything)), kEverything); }
+TEST(Text, PrintsWhatItRead) {
+  for (const std::string_view text : {kEverything, kEverythingWide}) EXPECT_EQ(to_text(parse(text)), text);
+}
 
-TEST(Text, TheSampleHasEveryOpcode) {
+TEST(Text, TheSamplesHaveEveryOpcode) {
+  const std::string both = std::string(kEverything) + std::string(kEverythingWide);
   for (const OpcodeInfo& info : kOpcodes)
-    EXPECT_THAT(kEverything, testing::HasSubstr("  " + std::string(info.mnemonic)));
+    EXPECT_THAT(both, testing::HasSubstr("  " + std::string(info.mnemonic)));
 }
 
 TEST(Text, FieldsLandInTheirMembers) {
@@ -35,6 +38,34 @@ TEST(Text, FieldsLandInTheirMembers) {
   EXPECT_EQ(program.cores[0].compute[1][4], norm);
   EXPECT_EQ(program.cores[0].memory[2], skip);
   EXPECT_EQ(program.tensors[0].layout, (Layout{.planes = 16, .rows = 64, .cols = 2048}));
+}
+
+TEST(Text, WideFieldsLandInTheirMembers) {
+  const Program program = parse(kEverythingWide);
+  const CoreProgram& core = program.cores[0];
+  EXPECT_EQ(core.memory[1].memory.weave, 3);
+  EXPECT_EQ(core.memory[1].memory.next, 1);
+  EXPECT_EQ(core.memory[2].memory.next, 0);
+  // clang-format off
+  const ProductFields sum{.result = DType::kF32, .addend = DType::kF32, .adds = 1, .async = 1, .hold = 1,
+                          .rows = 128, .cols = 256, .depth = 192};
+  const ProductFields gate{.operands = DType::kF32, .gated = 1, .rows = 100, .cols = 64, .depth = 7};
+  const ComputeFields attention{.rows = 100, .cols = 70, .depth = 64, .block = 128, .scalar = 0.125F,
+                                .first = 1, .last = 2};
+  // clang-format on
+  std::vector<Uop> compute{{Opcode::kMatmul, bits_as<ComputeFields>(sum)},
+                           {Opcode::kMatmul, bits_as<ComputeFields>(gate)},
+                           {Opcode::kAttentionRows, attention}};
+  for (Uop& uop : compute) uop.send = 1;
+  compute[1].recv = 1;
+  EXPECT_EQ(core.compute[0], compute);
+  EXPECT_EQ(program.tensors[3].layout, (Layout{.planes = 2, .rows = 128, .cols = 128, .overlaid = true}));
+}
+
+TEST(Text, EarlierVersionsReadAsTheyAre) {
+  const std::string body(kEverything.substr(kEverything.find('\n')));
+  EXPECT_EQ(parse("headrace-program 1" + body), parse(kEverything));
+  EXPECT_EQ(parse("headrace-program 2" + body), parse(kEverything));
 }
 
 TEST(Text, ByteOrderMarksLineEndsAndCommentsChangeNothing) {
@@ -60,12 +91,12 @@ TEST(Text, ShortFormsMeanTheLongOnes) {
 
 TEST(Text, RefusesOtherFilesAndVersions) {
   EXPECT_THAT([] { parse(""); }, ThrowsMessage<InputError>(
-                                     "p.uops:1: expected `headrace-program 2`, found the end of the line"));
+                                     "p.uops:1: expected `headrace-program 3`, found the end of the line"));
   EXPECT_THAT([] { parse("\x93NUMPY\x01"); },
-              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 2`, found `\\x93NUMPY\\x01`"));
-  EXPECT_THAT([] { parse("headrace-program 3\nnovelty"); },
+              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 3`, found `\\x93NUMPY\\x01`"));
+  EXPECT_THAT([] { parse("headrace-program 4\nnovelty"); },
               ThrowsMessage<InputError>(
-                  "p.uops:1: this is a version 3 program, and only versions 1 to 2 can be read"));
+                  "p.uops:1: this is a version 4 program, and only versions 1 to 3 can be read"));
 }
 
 }  // namespace
