@@ -1,0 +1,231 @@
+// The µops for the tensor cores must have the operands and the fields that the graph gives their node.
+#include "check/edited.h"
+
+namespace headrace {
+namespace {
+
+/// A product with an addend, in two µops that each have two panels of weights.
+constexpr std::string_view kSum = R"(headrace-program 3
+slots 3
+in_flight_bytes 16384
+input x bf16[80, 128] tile=128x64
+input w bf16[200, 128] tile=128x64
+input r f32[2, 80, 200] tile=128x32
+output y bf16[80, 200]
+node 0 = x[0]
+node 1 = w[0]
+node 2 = r[0]
+node 3 = matmul(0, 1, 2) bf16[80, 200] name=sum to=y
+core 0
+memory
+  load.tiles x[0:40, :] block=128 weave=3 more send
+  load.tiles w[0:128, :] block=128 weave=3 more flow=1 send
+  load.tiles w[128:200, :] block=128 weave=3 flow=2 send
+  load.tiles r[0, 0:40, :] block=128 send
+  store.tiles y[0:40, :] recv
+  load.tiles x[40:80, :] block=128 weave=3 more send
+  load.tiles w[0:128, :] block=128 weave=3 more flow=1 send
+  load.tiles w[128:200, :] block=128 weave=3 flow=2 send
+  load.tiles r[0, 40:80, :] block=128 send
+  store.tiles y[40:80, :] recv
+compute 0
+  matmul rows=40 cols=200 k=128 adds addend=f32 send
+  matmul rows=40 cols=200 k=128 adds addend=f32 send
+)";
+
+TEST(Products, NeedTheRowsAndColumnsOfTheirResult) {
+  EXPECT_EQ(verdict(kSum), "passes");
+  EXPECT_THAT(verdict(kSum, {{"x[0:40, :]", "x[1:41, :]"}}), breaks("wrong result", "computes no part of"));
+  EXPECT_THAT(verdict(kSum, {{"x[0:40, :]", "x[1:41, :]"}, {"r[0, 0:40", "r[0, 1:41"}}),
+              breaks("wrong result", "is to get"));
+  EXPECT_THAT(verdict(kSum, {{"w[128:200, :]", "w[127:199, :]"}}), breaks("wrong result"));
+  EXPECT_THAT(verdict(kSum, {{" k=128", " k=127"}}), breaks("wrong result", "`k` is 127, but should be 128"));
+  EXPECT_THAT(verdict(kSum, {{"w[128:200, :]", "w[128:199, :]"}}),
+              breaks("unbalanced", "outside the load's region"));
+}
+
+TEST(Products, NeedTheAddendOfTheirNode) {
+  EXPECT_THAT(verdict(kSum, {{"r[0, 0:40", "r[0, 40:80"}}), breaks("wrong result", "computes no part of"));
+  EXPECT_THAT(verdict(kSum, {{"r[0, 0:40", "r[1, 0:40"}}), breaks("wrong result", "the graph has no"));
+  EXPECT_THAT(verdict(kSum, {{"  load.tiles r[0, 0:40, :] block=128 send\n", ""}, {" adds addend=f32", ""}}),
+              breaks("wrong result", "the node has too many inputs"));
+  EXPECT_THAT(verdict(kSum, {{"matmul(0, 1, 2)", "matmul(0, 1)"}}),
+              breaks("wrong result", "the graph has no"));
+  EXPECT_THAT(verdict(kSum, {{" addend=f32", ""}}), breaks("unbalanced", "takes bf16 tiles of 128x64"));
+  EXPECT_THAT(verdict(kSum, {{" adds addend=f32", ""}}), breaks("unbalanced", "to a `store.tiles`"));
+}
+
+constexpr std::string_view kGated = R"(headrace-program 3
+slots 3
+in_flight_bytes 16384
+input x bf16[64, 64] tile=128x64
+input gate bf16[64, 64] tile=128x64
+input up bf16[64, 64] tile=128x64
+output y bf16[64, 64]
+node 0 = x[0]
+node 1 = gate[0]
+node 2 = up[0]
+node 3 = matmul(0, 1, 2) bf16[64, 64] name=hidden gated=1 to=y
+core 0
+memory
+  load.tiles x[:, :] block=128 weave=3 more send
+  load.tiles gate[:, :] block=128 weave=3 more flow=1 send
+  load.tiles up[:, :] block=128 weave=3 flow=2 send
+  store.tiles y[:, :] recv
+compute 0
+  matmul rows=64 cols=64 k=64 gated send
+)";
+
+TEST(Products, AreGatedAsTheirNodeIs) {
+  EXPECT_EQ(verdict(kGated), "passes");
+  EXPECT_THAT(verdict(kGated, {{"up[:, :]", "gate[:, :]"}, {"gate[:, :]", "up[:, :]"}}),
+              breaks("wrong result", "the graph has no"));
+  EXPECT_THAT(verdict(kGated, {{" gated=1", ""}}), breaks("wrong result", "`gated` is 1, but should be 0"));
+  EXPECT_THAT(verdict(kGated, {{"up bf16[64, 64]", "up bf16[65, 64]"}, {"up[:, :]", "up[1:65, :]"}}),
+              breaks("wrong result", "for the result at [0, 0] it needs"));
+  EXPECT_THAT(verdict(kGated, {{"up bf16[64, 64]", "up bf16[64, 128]"}, {"up[:, :]", "up[:, 0:64]"}}),
+              breaks("wrong result", "two weights differ in shape"));
+
+  // The same three inputs, with the last as an addend.
+  const std::string sum = edited(kGated, {{"weave=3 more", "weave=2 more"},
+                                          {"weave=3 more", "weave=2"},
+                                          {" weave=3", ""},
+                                          {"gated send", "adds send"}});
+  EXPECT_EQ(verdict(sum, {{" gated=1", ""}}), "passes");
+  EXPECT_THAT(verdict(sum), breaks("wrong result", "`gated` is 0, but should be 1"));
+}
+
+/// The second part adds the first.
+constexpr std::string_view kParts = R"(headrace-program 3
+slots 2
+in_flight_bytes 16384
+input x f32[40, 96] tile=128x32
+input w f32[32, 96] tile=128x32
+output y f32[40, 32]
+scratch part f32[40, 32] tile=128x32
+dependency ready
+node 0 = x[0]
+node 1 = w[0]
+node 2 = matmul(0, 1) f32[40, 32] name=part from=0 k=32
+node 3 = matmul(0, 1, 2) f32[40, 32] name=whole from=32 k=64 to=y
+core 0
+memory
+  load.tiles x[:, 0:32] block=128 weave=2 more send
+  load.tiles w[:, 0:32] block=128 weave=2 flow=1 send
+  store.tiles part[:, :] signal=ready recv
+compute 0
+  matmul rows=40 cols=32 k=32 type=f32 out=f32 send
+core 1
+memory
+  load.tiles x[:, 32:96] block=128 weave=2 more send
+  load.tiles w[:, 32:96] block=128 weave=2 flow=1 send
+  load.tiles part[:, :] block=128 wait=ready send
+  store.tiles y[:, :] recv
+compute 0
+  matmul rows=40 cols=32 k=64 type=f32 out=f32 adds addend=f32 send
+)";
+
+TEST(Products, ThatArePartialSumOverTheColumnsOfTheirNode) {
+  EXPECT_EQ(verdict(kParts), "passes");
+  EXPECT_THAT(verdict(kParts, {{"x[:, 32:96]", "x[:, 0:64]"}}),
+              breaks("wrong result", "computes no part of"));
+  EXPECT_THAT(verdict(kParts, {{"w[:, 32:96]", "w[:, 0:64]"}}),
+              breaks("wrong result", "computes no part of"));
+  EXPECT_THAT(verdict(kParts, {{"from=32 k=64", "from=32 k=60"}}),
+              breaks("wrong result", "`k` is 64, but should be 60"));
+  EXPECT_THAT(verdict(kParts, {{" from=0 k=32", ""}}), breaks("wrong result", "computes no part of"));
+  EXPECT_THAT(verdict(kParts, {{" wait=ready", ""}}), breaks("race", "part[0:40, 0:32]"));
+}
+
+/// Two heads, each with keys of its own. A µop has 128 or 32 queries, and the window spares the later ones a
+/// block of keys. The loops are over the heads.
+constexpr std::string_view kAttention = R"(headrace-program 3
+slots 4
+in_flight_bytes 16384
+input q bf16[160, 128] tile=128x64
+input k bf16[160, 128] tile=64x64
+input v bf16[160, 128] tile=64x64
+input cache bf16[256, 256] tile=64x128
+input pages i32[2, 4]
+input positions i32[160, 1]
+output y bf16[160, 128]
+require range pages[:, :] from 0 to 3
+require range positions[:, :] from 0 to 256
+node 0 = q[0]
+node 1 = k[0]
+node 2 = v[0]
+node 3 = cache[0]
+node 4 = pages[0]
+node 5 = positions[0]
+node 6 = attention_rows(0, 1, 2, 3, 4, 5) bf16[160, 128] name=attended head=64 window=50 to=y
+core 0
+memory
+  read r1, positions[0, 0]
+  iadd r2, r1, -49
+  iadd r3, r1, 79
+  loop r4, 2
+    imul r5, r4, 64
+    imul r6, r4, 128
+    load.tiles q[0:128, r5+0:64] block=128 send
+    load.pages cache[0:64, r6+0:128] index=pages[0] first=r2 last=r1 send
+    load.tiles k[0:128, r5+0:64] block=64 weave=2 more send
+    load.tiles v[0:128, r5+0:64] block=64 weave=2 flow=1 send
+    store.tiles y[0:128, r5+0:64] recv
+    load.tiles q[128:160, r5+0:64] block=128 send
+    load.pages cache[0:64, r6+0:128] index=pages[0] first=r3 last=r1 send
+    load.tiles k[64:160, r5+0:64] block=64 weave=2 more send
+    load.tiles v[64:160, r5+0:64] block=64 weave=2 flow=1 send
+    store.tiles y[128:160, r5+0:64] recv
+  end
+compute 0
+  read r1, positions[0, 0]
+  iadd r2, r1, -49
+  iadd r3, r1, 79
+  loop r4, 2
+    attention_rows rows=128 head=64 window=50 scale=0.125 first=r2 last=r1 send
+    attention_rows rows=32 head=64 row=128 window=50 scale=0.125 first=r3 last=r1 send
+  end
+)";
+
+TEST(AttentionOfRows, NeedsTheKeysAndValuesOfItsHead) {
+  EXPECT_EQ(verdict(kAttention), "passes");
+  const auto lacks_a_part = breaks("wrong result", "for the result at");
+  EXPECT_THAT(verdict(kAttention, {{"k[0:128, r5+0:64]", "k[0:128, 0:64]"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kAttention, {{"v[64:160,", "v[0:96,"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kAttention, {{"r6+0:128", "0:128"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kAttention, {{"index=pages[0]", "index=pages[1]"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kAttention, {{"v[0:128,", "k[0:128,"}, {"k[0:128,", "v[0:128,"}}),
+              breaks("wrong result", "the graph has no"));
+  EXPECT_THAT(verdict(kAttention, {{"k[64:160,", "k[64:159,"}}),
+              breaks("unbalanced", "outside the load's region"));
+  EXPECT_THAT(verdict(kAttention, {{" weave=2 more", ""}, {" weave=2", ""}}),
+              breaks("unbalanced", "`weave=2`, but this has 0"));
+}
+
+TEST(AttentionOfRows, HasTheFieldsOfItsNode) {
+  EXPECT_THAT(verdict(kAttention, {{"window=50 scale", "window=51 scale"}}),
+              breaks("wrong result", "`window` is 51, but should be 50"));
+  EXPECT_THAT(verdict(kAttention, {{"scale=0.125", "scale=0.25"}}),
+              breaks("wrong result", "`scale` is 0.25, but should be 0.125"));
+  EXPECT_THAT(verdict(kAttention, {{"row=128", "row=127"}}),
+              breaks("wrong result", "`row` is 127, but should be 128"));
+}
+
+TEST(AttentionOfRows, SeesThePositionsOfItsWindow) {
+  EXPECT_THAT(verdict(kAttention, {{"r1, -49", "r1, -48"}}),
+              breaks("unbalanced", "takes the pages of positions"));
+  EXPECT_THAT(verdict(kAttention, {{"r1, -49", "r1, -48"}, {"r1, -49", "r1, -48"}}),
+              breaks("wrong result", "`first` is"));
+  EXPECT_THAT(verdict(kAttention,
+                      {{"r1, positions[0,", "r1, positions[1,"}, {"r1, positions[0,", "r1, positions[1,"}}),
+              breaks("wrong result", "positions[1, 0]"));
+  EXPECT_THAT(verdict(kAttention, {{"from 0 to 256", "from -1 to 256"}}),
+              breaks("wrong result", "negative or wrapping"));
+}
+
+TEST(AttentionOfRows, HoldsTwoBlocksOfKeysAndValues) {
+  EXPECT_THAT(verdict(kAttention, {{"slots 4", "slots 3"}}), breaks("deadlock", "holds 4 tiles at once"));
+}
+
+}  // namespace
+}  // namespace headrace
