@@ -18,7 +18,8 @@ struct Shared {
   bool is_wide;
   Effects effects;
   std::unordered_map<uint64_t, Counter> counters;
-  std::unordered_set<const Event*> reached;  // the multicasts that only their twins still hold up
+  std::unordered_set<const Event*> granted;  // the multicasts that have started, and have their slots
+  std::unordered_set<const Event*> reached;  // those whose takers only their twins still hold up
 
   Counter& counter(uint16_t dependency, uint32_t plane) {
     return counters[uint64_t{dependency} << 32 | plane];
@@ -153,6 +154,12 @@ class Core {
     Event& load = *unit.inbox.front();
     if (unit.has_started) {
       if (!is_allocated(load)) return wait(number, {For::kAllocation, &load});
+      if (load.twin != nullptr) {
+        // Either core may be the one that sends, and its unit is busy until the other has slots too.
+        if (shared_.granted.insert(&load).second) ++moves_;
+        if (!shared_.granted.contains(load.twin))
+          return wait(number, {For::kTwin, &load, kFirstComputer, load.twin});
+      }
       unit.inbox.pop_front();
       unit.has_started = false;
       return true;
@@ -310,7 +317,7 @@ class Core {
 }  // namespace
 
 void run_schedule(Step& step) {
-  Shared shared{step, is_wide(step.program), Effects(step), {}, {}};
+  Shared shared{step, is_wide(step.program), Effects(step), {}, {}, {}};
   std::vector<Waits> waits(step.cores.size());
   std::deque<Core> cores;
   std::vector<Core*> running(waits.size());

@@ -139,6 +139,18 @@ TEST(Multicasts, DeadlockIfAnotherLoadOfTheirWeaveWaitsLikewise) {
   EXPECT_THAT(verdict(late), waits_for_the_other_core());
 }
 
+TEST(Multicasts, HoldUpTheirUnitUntilTheOtherCoreHasSlots) {
+  // With these behind the multicast, its unit is full, and the control unit never gets to the store.
+  const auto with_prefetches = [](uint32_t count) {
+    return edited(
+        kSignalled,
+        {{"  store t", fmt::format("  loop r1, {}\n  prefetch p[:, :] flow=1\n  end\n  store t", count)}});
+  };
+  EXPECT_EQ(verdict(with_prefetches(kUnitDepth - 1)), "passes");
+  EXPECT_EQ(verdict(without_multicasts(with_prefetches(2 * kUnitDepth))), "passes");
+  EXPECT_THAT(verdict(with_prefetches(2 * kUnitDepth)), waits_for_the_other_core());
+}
+
 TEST(TensorCores, MustHoldTheSlotsThatTheyStillRead) {
   EXPECT_THAT(verdict(kGemm, {{"async hold", "async"}}), breaks("race", "with `async`, the µop needs `hold`",
                                                                 "may still be reading it", "may refill it"));
