@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "headrace/error.h"
+#include "isa/address.h"
 #include "isa/operands.h"
 #include "isa/validate.h"
 
@@ -87,6 +88,44 @@ class Mutator {
     }
   }
 
+  void flip_multicast() { flip_multicast_of(uop()); }
+  /// In both cores of a cluster, whose sections are much alike.
+  void flip_both_multicasts() {
+    const size_t other = (core_ - program_.cores.data()) ^ 1;
+    if (other >= program_.cores.size() || at_ >= program_.cores[other].memory.size()) return;
+    flip_multicast_of(uop());
+    flip_multicast_of(program_.cores[other].memory[at_]);
+  }
+  void unweave() {
+    if (!is_woven_with_next(memory())) return;
+    for (uint32_t i = at_, end = std::min<size_t>(at_ + memory().weave, code_.size()); i < end; ++i)
+      memory_of(code_[i]).weave = memory_of(code_[i]).next = 0;
+  }
+  void swap_in_weave() {
+    if (!is_woven_with_next(memory())) return;
+    std::swap(uop(), code_[at_ + 1]);
+    std::swap(memory().next, code_[at_ + 1].memory.next);
+  }
+  void flip_overlaid() {
+    if (uop().is_memory()) program_.tensors[memory().tensor].layout.overlaid ^= true;
+  }
+  void change_product() {
+    if (uop().opcode != Opcode::kMatmul) return;
+    ProductFields f = ProductFields::of(uop().compute);
+    if (below(2) == 0) {
+      *std::array{&f.gated, &f.adds, &f.async, &f.hold}[below(4)] ^= 1;
+    } else {
+      DType& type = *std::array{&f.operands, &f.result, &f.addend}[below(3)];
+      type = type == DType::kF32 ? DType::kBf16 : DType::kF32;
+    }
+    uop().compute = bits_as<ComputeFields>(f);
+  }
+  void change_size() {
+    if (!gives_tiles(uop().opcode)) return;
+    ComputeFields& f = uop().compute;
+    *std::array{&f.rows, &f.cols, &f.depth, &f.block}[below(4)] += nudge(below(2) == 0 ? 1 : 64);
+  }
+
   void drop_uop() { code_.erase(code_.begin() + at_); }
   void reorder() { std::swap(uop(), neighbour()); }
 
@@ -103,6 +142,11 @@ class Mutator {
   Uop& neighbour() { return code_[std::min<size_t>(at_ + nudge(1 + below(4)), code_.size() - 1)]; }
   MemoryFields& memory_of(Uop& uop) { return uop.is_memory() ? uop.memory : spare_; }
   MemoryFields& memory() { return memory_of(uop()); }
+
+  static void flip_multicast_of(Uop& uop) {
+    if (walks_tiles(uop.opcode))
+      uop.opcode = uop.opcode == Opcode::kLoadTiles ? Opcode::kLoadMulticast : Opcode::kLoadTiles;
+  }
 
   static std::vector<Place*> places_of(Uop& uop) {
     ComputeFields& f = uop.compute;
@@ -143,6 +187,16 @@ constexpr auto kChanges = std::to_array<Change>({
     {"order", &Mutator::reorder},          {"order", &Mutator::reorder},
 });
 
+constexpr auto kWideChanges = std::to_array<Change>({
+    {"multicast", &Mutator::flip_multicast},
+    {"multicast", &Mutator::flip_both_multicasts},
+    {"weave", &Mutator::unweave},
+    {"weave", &Mutator::swap_in_weave},
+    {"overlay", &Mutator::flip_overlaid},
+    {"tensor cores", &Mutator::change_product},
+    {"tensor cores", &Mutator::change_size},
+});
+
 bool relinks(Program& program) try {
   for (CoreProgram& core : program.cores) {
     link_loops(core.memory);
@@ -160,7 +214,9 @@ Mutant mutate(const Program& original, uint64_t seed) {
   std::mt19937_64 random(seed);
   Program program = original;
   while (true) {
-    const auto [name, change] = kChanges[random() % kChanges.size()];
+    const auto [name, change] = is_wide(original) && random() % 5 < 2
+                                    ? kWideChanges[random() % kWideChanges.size()]
+                                    : kChanges[random() % kChanges.size()];
     for (int tries = 0; tries < kTries; ++tries) {
       Mutator mutator(program, random, random() % 3 != 0);
       if (mutator.has_uop()) (mutator.*change)();

@@ -15,9 +15,12 @@
 #include "compiler/compile.h"
 #include "headrace/error.h"
 #include "isa/footprint.h"
+#include "isa/text.h"
 #include "ops/attention/op.h"
+#include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
+#include "ops/matmul/op.h"
 #include "ops/matvec/op.h"
 #include "ops/merge/op.h"
 #include "ops/rms_norm/op.h"
@@ -38,10 +41,14 @@ struct Size {
   bool in_parts = false;  // each sequence in two
 };
 
+uint32_t pages_each(const Size& size) {
+  return std::max(kPagesEach, 2 + ceil_div(kCopies * size.span, attention_tile(kHead).rows));
+}
+
 /// The sequences have different lengths, and cross the end of a page during the steps.
 ops::KvCache make_tables(Case& c, const Size& size) {
   const uint32_t page_rows = attention_tile(kHead).rows, rows = size.sequences * size.span;
-  std::vector<int32_t> pages(size_t{size.sequences} * kPagesEach);
+  std::vector<int32_t> pages(size_t{size.sequences} * pages_each(size));
   std::iota(pages.rbegin(), pages.rend(), 0);
   const ops::KvCache cache{.pages = c.integers(size.sequences, pages),
                            .positions = c.integers(rows, std::vector<int32_t>(rows), kCopies),
@@ -49,7 +56,7 @@ ops::KvCache make_tables(Case& c, const Size& size) {
   for (uint32_t i = 0; i < kCopies * rows; ++i) {
     const uint32_t sequence = i % rows / size.span;
     const uint32_t position = (2 - sequence % 2) * page_rows - 1 + i / rows * size.span + i % size.span;
-    const uint32_t page = pages[sequence * kPagesEach + position / page_rows];
+    const uint32_t page = pages[sequence * pages_each(size) + position / page_rows];
     c.data(cache.positions)[i] = bits_as<float>(position);
     c.data(cache.slots)[i] = bits_as<float>(page * page_rows + position % page_rows);
   }
@@ -127,6 +134,38 @@ Case make_model(const Size& size) {
   return c;
 }
 
+/// Layers over one span of many rows, for the tensor cores.
+Case make_wide_model(const Size& size) {
+  constexpr uint32_t kWidth = 72;
+  Case c;
+  Graph& g = c.graph;
+  std::map<std::string, TensorId> stacks;
+  ops::KvCache cache = make_tables(c, size);
+  Value x = c.random(kBf16, size.span, kWidth);
+  for (uint32_t layer = 0; layer < size.layers; ++layer) {
+    const auto plane = [&](const std::string& name, uint32_t height, uint32_t width) {
+      if (layer == 0)
+        stacks[name] = c.random_tensor({.planes = size.layers, .rows = height, .cols = width}, 0.2F);
+      return g.plane(stacks.at(name), layer);
+    };
+    const auto project = [&](const char* name, Value from, uint32_t cols, DType type) {
+      return g.named(name, ops::matmul(g, from, plane(name, cols, g[from].shape.cols), type));
+    };
+    const Value normed = g.named("normed", ops::rms_norm(g, x, plane("norm", 1, kWidth), 1e-5F, kBf16));
+    const Value q = project("q", normed, 2 * kHead, kBf16);
+    const Value k = project("k", normed, kHead, kBf16), v = project("v", normed, kHead, kBf16);
+    cache.data = plane("cache", pages_each(size) * attention_tile(kHead).rows, 2 * kHead);
+    const Value attended = g.named("attended", ops::attention_rows(g, q, k, v, cache, kHead, size.window));
+    ops::append(g, k, v, cache, kHead);
+    x = g.named("mid", ops::add(g, x, project("o", attended, kWidth, kF32), kBf16));
+    const Value gate = project("gate", x, size.hidden, kF32), up = project("up", x, size.hidden, kF32);
+    const Value hidden = g.named("hidden", ops::swiglu(g, gate, up, kBf16));
+    x = g.named("residual", ops::add(g, x, project("down", hidden, kWidth, kF32), kBf16));
+  }
+  g.output("y", x, kCopies);
+  return c;
+}
+
 /// The bits of every tensor, or else the report of a failure.
 struct Outcome {
   std::vector<uint32_t> bits;
@@ -137,10 +176,10 @@ struct Outcome {
 
 class Subject {
  public:
-  explicit Subject(const Size& size)
-      : case_(make_model(size)), machine_(Machine::hopper(size.cores, 120 * 1024)) {
+  Subject(Case model, const Size& size, const CompileOptions& options = {})
+      : case_(std::move(model)), machine_(Machine::hopper(size.cores, 120 * 1024)) {
     machine_.streams = size.streams;
-    descendant_ = original_ = compile(case_.graph, machine_);
+    descendant_ = original_ = compile(case_.graph, machine_, options);
     expected_ = run(original_, 0);
   }
 
@@ -185,21 +224,10 @@ bool stored_a_bad_index(const Program& program, const Outcome& outcome) {
   return false;
 }
 
-TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
+void expect_sound_verdicts(std::vector<Subject>& subjects, uint64_t usual_mutants) {
   const char* asked = std::getenv("HEADRACE_MUTANTS");  // NOLINT(concurrency-mt-unsafe): no writer
-  const uint64_t mutants = asked != nullptr ? std::stoull(asked) : 360;
+  const uint64_t mutants = asked != nullptr ? std::stoull(asked) : usual_mutants;
   const uint32_t seeds = asked != nullptr ? 16 : 4;
-
-  std::vector<Subject> subjects;
-  for (const Size& size : std::initializer_list<Size>{{1, 1, 1, 1, 1, 0, 64},
-                                                      {2, 2, 2, 2, 1, 0, 96},
-                                                      {3, 1, 3, 1, 1, 70, 64},
-                                                      {5, 1, 1, 1, 3, 2, 128},
-                                                      {3, 2, 1, 3, 1, 0, 1600},
-                                                      {4, 1, 2, 2, 4, 0, 1200},
-                                                      {5, 1, 2, 2, 1, 0, 64, true}}) {
-    ASSERT_EQ(subjects.emplace_back(size).expected().failure, "");
-  }
 
   std::map<std::string, uint32_t> counts;
   for (uint64_t number = 0; number < mutants; ++number) {
@@ -241,6 +269,40 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
                               "refused as deadlock", "refused as unbalanced", "refused as wrong result"}) {
     EXPECT_GT(counts[verdict], 0) << verdict;
   }
+}
+
+TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
+  std::vector<Subject> subjects;
+  for (const Size& size : std::initializer_list<Size>{{1, 1, 1, 1, 1, 0, 64},
+                                                      {2, 2, 2, 2, 1, 0, 96},
+                                                      {3, 1, 3, 1, 1, 70, 64},
+                                                      {5, 1, 1, 1, 3, 2, 128},
+                                                      {3, 2, 1, 3, 1, 0, 1600},
+                                                      {4, 1, 2, 2, 4, 0, 1200},
+                                                      {5, 1, 2, 2, 1, 0, 64, true}}) {
+    ASSERT_EQ(subjects.emplace_back(make_model(size), size).expected().failure, "");
+  }
+  expect_sound_verdicts(subjects, 360);
+}
+
+TEST(Mutants, OfWideProgramsThatPassGiveTheSameResultInEveryOrder) {
+  std::vector<Subject> subjects;
+  std::string texts;
+  // Products of this width overlap their steps.
+  const Choice narrow{.decomposition = "in tiles of 128x128"};
+  const CompileOptions options{.pinned = {{"q", narrow}, {"k", narrow}}, .refine = false};
+  for (const Size& size : std::initializer_list<Size>{{1, 1, 2, 1, 33, 0, 40},
+                                                      {2, 1, 2, 1, 40, 50, 256},
+                                                      {3, 1, 2, 1, 34, 0, 64},
+                                                      {2, 1, 2, 1, 136, 70, 64}}) {
+    const Subject& subject = subjects.emplace_back(make_wide_model(size), size, options);
+    ASSERT_EQ(subject.expected().failure, "");
+    texts += to_text(subject.original());
+  }
+  for (const char* word :
+       {" gated ", " adds ", " hold ", " attention_rows ", " window=", " load.multicast ", " overlaid"})
+    EXPECT_TRUE(texts.find(word) != std::string::npos) << word;
+  expect_sound_verdicts(subjects, 320);
 }
 
 }  // namespace
