@@ -34,7 +34,7 @@ test-programs: toolchain venv
 	cmake --build $(BUILD)
 
 lint: toolchain venv $(VENV)/lint.stamp
-	@scripts/apt-install libgtest-dev libgmock-dev librapidcheck-dev clang-format-22 clang-tidy-22 shellcheck
+	@scripts/apt-install libgtest-dev libgmock-dev librapidcheck-dev clang-22 clang-format-22 clang-tidy-22 shellcheck
 	$(CONFIGURE) -DHEADRACE_TESTS=ON
 	$(VENV)/bin/python scripts/lint.py $(BUILD)
 

@@ -10,6 +10,7 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 
@@ -18,30 +19,47 @@ def tracked(*patterns: str) -> list[str]:
     return [name for name in subprocess.check_output(command, text=True).split("\0") if os.path.isfile(name)]
 
 
+def common_flags(command: str) -> list[str]:
+    words = shlex.split(command.replace("-isystem ", "-isystem"))
+    return ["-std=c++20", *(word for word in words if word.startswith(("-I", "-D", "-isystem/")))]
+
+
 def cuda_flags(nvcc_command: str) -> list[str]:
     """clang's flags for a file that nvcc builds. It parses host and device code alike in the device pass."""
-    nvcc, *words = shlex.split(nvcc_command)
-    toolkit = Path(nvcc).resolve().parents[1]
+    toolkit = Path(shlex.split(nvcc_command)[0]).resolve().parents[1]
     return [
-        *("-xcuda", "-std=c++20", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}"),
+        *("-xcuda", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}"),
         *("-Wno-unknown-cuda-version", "-isystem", f"{toolkit}/include/cccl"),
-        *(word for word in words if word.startswith(("-I", "-D"))),
+        *common_flags(nvcc_command),
     ]
+
+
+@cache
+def precompiled(build: Path, is_test: bool) -> Path:
+    output = build / f"lint{'-test' * is_test}.pch"
+    flags = ["-std=c++20", "-fpch-instantiate-templates", *["-DHEADRACE_TEST"] * is_test]
+    subprocess.run(["clang++-22", *flags, "-xc++-header", "cmake/precompiled.h", "-o", output], check=True)
+    return output
 
 
 def tidy_commands(build: Path, paths: list[str]) -> list[list[str]]:
     entries = json.loads((build / "compile_commands.json").read_text())
     built = {os.path.relpath(entry["file"]): entry["command"] for entry in entries}
-    tidy = ["clang-tidy-22", "--quiet"]
     commands = []
     for name in tracked(*paths):
-        if name.endswith(".cu") and name in built:
-            commands.append([*tidy, name, "--", *cuda_flags(built[name])])
-        elif name.endswith((".cu", ".cpp")) and name not in built and "cuda" in name:
+        if not name.endswith((".cu", ".cpp")):
+            continue
+        if name not in built and "cuda" in name:
             print(f"skipped {name}: needs the CUDA toolkit")
-        elif name.endswith(".cpp"):
-            # clang-tidy gives a file that is not in this build, such as a fuzzer, a neighbour's flags.
-            commands.append([*tidy, "-p", str(build), "--extra-arg=-Wno-error", name])
+            continue
+        # A file that is not in this build, such as a fuzzer, gets the flags of any library.
+        command = built.get(name, built["src/llm/llm.cpp"])
+        if name.endswith(".cu"):
+            flags = cuda_flags(command)
+        else:
+            header = precompiled(build, "-DHEADRACE_TEST" in command.split())
+            flags = [*common_flags(command), "-include-pch", str(header)]
+        commands.append(["clang-tidy-22", "--quiet", name, "--", *flags])
     return commands
 
 

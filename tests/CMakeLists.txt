@@ -4,14 +4,21 @@ include(GoogleTest)
 add_library(headrace_test_environment OBJECT support/environment.cpp)
 target_link_libraries(headrace_test_environment PRIVATE headrace_options)
 
+# A program can reuse a library's precompiled header only if both have the compiler's own kind of code.
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+headrace_precompile(headrace_test_precompiled)
+target_compile_definitions(headrace_test_precompiled PUBLIC HEADRACE_TEST)
+target_compile_options(headrace_test_precompiled PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-O1>)  # it compiles sooner
+target_link_libraries(headrace_test_precompiled PUBLIC GTest::gmock rapidcheck)
+
 # headrace_test(NAME SOURCES ... LINKS ...) makes the program NAME_test and registers its cases.
 function(headrace_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)  # it compiles sooner
+  target_precompile_headers(${name}_test REUSE_FROM headrace_test_precompiled)
   target_link_libraries(${name}_test PRIVATE
-    ${ARG_LINKS} headrace_test_environment GTest::gmock GTest::gtest_main rapidcheck)
+    ${ARG_LINKS} headrace_test_environment headrace_test_precompiled GTest::gtest_main)
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
   headrace_make_portable(${name}_test DESTINATION . COMPONENT tests)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
