@@ -1,4 +1,4 @@
-"""Time CPU decode steps, or a prompt, in turn with llama.cpp, with the same shapes, threads and 16-bit weights."""
+"""Time CPU decode steps, or a prompt, in turn with llama.cpp: the same shapes, threads and 16-bit weights."""
 
 import argparse
 import json

@@ -14,8 +14,8 @@ _BEYOND_CACHES = 128 << 20
 
 
 def time_graph(call: Callable[[int], object], calls: int = 1, *, settled: bool = False) -> float:
-    """Milliseconds a call, from a graph of `calls` of them. With `settled`, it is timed as `headrace bench gemm`
-    is: the median of five bursts, after five that bring the card to its power limit."""
+    """Milliseconds a call, from a graph of `calls` of them. With `settled`, it is timed as ours are: the
+    median of five bursts, after five that bring the card to its power limit."""
     call(0)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

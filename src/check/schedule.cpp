@@ -28,7 +28,9 @@ struct Shared {
 
 /// The loads of a weave go through the queue as one, which is the last of them.
 const Event& last_woven(const Event& event) {
-  return is_woven_with_next(event.memory()) ? last_woven(*(&event + 1)) : event;
+  const Event* last = &event;
+  while (is_woven_with_next(last->memory())) ++last;
+  return *last;
 }
 
 uint32_t entries_of(const Event& event) {

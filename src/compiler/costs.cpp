@@ -115,8 +115,8 @@ Costs parse_costs(std::string_view text, std::string_view source) {
       const size_t end = std::min(text.find('\n', start), text.size());
       Scanner line(text.substr(start, end - start));
       start = end + 1;
-      if (++number == 1 && (version = read_version(line)) == 1)
-        left.resize(left.size() - kSinceVersion2.size());
+      if (++number == 1) version = read_version(line);
+      if (number == 1 && version == 1) left.resize(left.size() - kSinceVersion2.size());
       if (number > 1 && !line.done()) read_entry(line, left);
       if (!line.done()) line.expected("the end of the line");
     }

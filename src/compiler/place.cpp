@@ -61,8 +61,8 @@ uint64_t balance(std::span<const Batch> batches, const Machine& machine, uint32_
 void balance(std::span<const Batch> batches, const Machine& machine, std::vector<Task>& tasks) {
   size_t count = 0;
   for (const Batch& batch : batches) count += batch.count;
-  const size_t rounds = ceil_div<size_t>(count, machine.cores);
-  const uint32_t fewest = round_up<uint32_t>(ceil_div(count, rounds), machine.cluster);
+  const auto rounds = ceil_div<size_t>(count, machine.cores);
+  const auto fewest = round_up<uint32_t>(ceil_div(count, rounds), machine.cluster);
   const uint64_t on_all = balance(batches, machine, machine.cores, tasks);
   if (balance(batches, machine, fewest, tasks) > on_all) balance(batches, machine, machine.cores, tasks);
 }

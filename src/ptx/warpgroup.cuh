@@ -67,6 +67,8 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
                                           ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define HEADRACE_FACTORS "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b)
 
+// NOLINTBEGIN(readability-non-const-parameter): the assembly writes the sums
+
 /// sums [64, 128] += a [64, k] times the transpose of b [128, k], where k is 32 bytes of bf16 or of tf32.
 template <bool kTf32>
 __device__ __forceinline__ void multiply(float* sums, Lines a, Lines b) {
@@ -109,6 +111,8 @@ __device__ __forceinline__ void set_to_product(float* sums, const Fragments& a, 
   }
 }
 // clang-format on
+
+// NOLINTEND(readability-non-const-parameter)
 
 #undef HEADRACE_SUMS_4
 #undef HEADRACE_SUMS_8
