@@ -78,10 +78,10 @@ std::string apply_rewrite(std::string_view text, CompileOptions& options) {
 
 std::string trimmed(std::string_view line) {
   line = line.substr(0, line.find('#'));
-  const size_t first = line.find_first_not_of(" \t\r");
+  const size_t first = line.find_first_not_of(" \t");
   return first == std::string_view::npos
              ? ""
-             : std::string(line.substr(first, line.find_last_not_of(" \t\r") + 1 - first));
+             : std::string(line.substr(first, line.find_last_not_of(" \t") + 1 - first));
 }
 
 void read_version(std::string_view text) {
@@ -101,9 +101,9 @@ Schedule::Schedule(std::string_view text, std::string source) : source_(std::mov
   uint32_t number = 0;
   try {
     for (size_t start = 0; start <= text.size();) {
-      const size_t end = std::min(text.find('\n', start), text.size());
+      const size_t end = std::min(text.find_first_of("\r\n", start), text.size());
       const std::string line = trimmed(text.substr(start, end - start));
-      start = end + 1;
+      start = end + (text.substr(end).starts_with("\r\n") ? 2 : 1);
       if (++number == 1) read_version(line);
       if (number > 1 && !line.empty()) rewrites_.push_back({number, line, apply_rewrite(line, unused)});
     }

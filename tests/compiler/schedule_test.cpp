@@ -118,6 +118,7 @@ TEST(ScheduleText, AllowsCommentsAndRefusesNonsense) {
                 .applied_to({})
                 .slots,
             4);
+  EXPECT_EQ(Schedule("headrace-schedule 1\r# few\rslots 4\r", "s").applied_to({}).slots, 4);
   const std::vector<std::pair<std::string, std::string>> wrong{
       {"", "s:1: expected `headrace-schedule 1`"},
       {"headrace-schedule 2", "s:1: this is a version 2 schedule"},

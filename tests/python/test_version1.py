@@ -1,6 +1,7 @@
-"""Programs and traces of version 1 still open.
+"""Programs, traces and machine descriptions of version 1 still open.
 
 `compile` and `run --trace` wrote the files in data/version1 at commit c477920, for a tiny Llama of one layer.
+The description is the built-in one of commit 2ba93e4.
 They stand for what users have kept, so never write them again.
 """
 
@@ -40,6 +41,18 @@ def test_a_trace_gives_the_figures_that_it_gave():
     ]
     assert "step 1377.5 µs, number 1 on 2 cores of cpu, AMD EPYC" in lines
     assert any(line.startswith("hidden 325.2 24%") for line in lines)
+
+
+def test_a_description_keeps_its_costs_and_gains_those_of_the_tensor_cores(model, tmp_path):
+    text = (FILES / "h100.machine").read_text()
+    assert text.startswith("headrace-machine 1\n")
+    (tmp_path / "slow.machine").write_text(text.replace("memory_rate        3160", "memory_rate 0.001"))
+
+    def explain(machine, *flags):
+        return headrace("compile", model, "--target=h100", "--explain", "--machine", machine, *flags).stdout
+
+    assert explain(FILES / "h100.machine") != explain(tmp_path / "slow.machine")
+    assert "128x128" in explain(FILES / "h100.machine", "--tokens", 128)
 
 
 def test_rope_still_pairs_the_halves_of_a_head(tmp_path, device):
