@@ -1,4 +1,5 @@
 headrace_library(test_case SOURCES case.cpp LINKS headrace_compiler headrace_ops headrace_runtime GTest::gtest)
+set_target_properties(headrace_test_case PROPERTIES POSITION_INDEPENDENT_CODE ON)  # as its precompiled header
 target_include_directories(headrace_test_case PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 
 headrace_test(compiler
