@@ -32,6 +32,7 @@ struct LLMOptions {
   /// Called on the calling thread: at least every 50 ms while tokens are computed, and between pieces of
   /// work while the model loads. If it returns true, the work is cancelled and Interrupted is thrown.
   std::function<bool()> interrupted;
+  std::filesystem::path lora;  // the folder of a PEFT adapter to apply; empty: none
 };
 
 /// Sampling settings that are left empty come from generation_config.json.
@@ -70,7 +71,7 @@ struct LLMInfo {
 };
 
 /// One model on one device, for one thread at a time. It keeps its KV cache between calls and computes
-/// only the part of a prompt that differs from the previous prompt and output. It stays usable after
+/// only the part of a prompt that differs from earlier prompts and outputs. It stays usable after
 /// InputError, DeviceError, Interrupted, or an exception from a callback.
 class LLM {
  public:
@@ -83,6 +84,10 @@ class LLM {
   const LLMInfo& info() const;
 
   Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options = {});
+
+  /// Answers up to 64 prompts at a time, as far as the KV cache holds them.
+  std::vector<Generation> generate_all(std::span<const std::vector<int32_t>> prompts,
+                                       const GenerateOptions& options = {});
 
   /// Like generate(), and passes each token to `on_token` as soon as it is drawn, an end token included.
   /// `on_token` returns whether to go on.

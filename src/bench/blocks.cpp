@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "check/check.h"
+#include "isa/footprint.h"
 #include "isa/require.h"
 #include "llm/architecture.h"
 #include "ops/attention/op.h"

@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "isa/footprint.h"
 #include "isa/require.h"
-#include "llm/weights.h"
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
@@ -26,9 +26,11 @@ using enum DType;
 /// between a product and the next such place.
 class Transformer {
  public:
-  Transformer(const Config& config, const Capacity& capacity, uint32_t sequences, uint32_t span)
+  Transformer(const Config& config, const Capacity& capacity, uint32_t sequences, uint32_t span,
+              const BankShape& bank)
       : config_(config), span_(span), rows_(sequences * span) {
     for (const Weight& weight : weights_of(config)) layouts_[weight.name] = weight.layout;
+    for (const Weight& factor : factors_of(config, bank)) layouts_[factor.name] = factor.layout;
     // A tall step takes long enough for the host to keep up without a ring.
     const Layout ring{.dtype = kI32, .copies = span > kAttentionMaxFresh ? 1 : kRingSteps, .rows = rows_};
     tokens_ = graph_.input(tensors::kTokens, ring);
@@ -39,6 +41,8 @@ class Transformer {
         {.dtype = kI32, .rows = sequences, .cols = ceil_div(capacity.context, page_rows(config))});
     frequencies_ = graph_.input(tensors::kFrequencies, frequencies_layout(config));
     cache_ = graph_.tensor(tensors::kCache, cache_layout(config, capacity.pages));
+    if (bank.ranks != 0)
+      mask_ = graph_.input(tensors::kRankMask, {.dtype = kF32, .rows = sequences, .cols = bank.ranks});
   }
 
   void split_attention(uint32_t parts) {
@@ -107,11 +111,20 @@ class Transformer {
   }
 
   Value linear(const std::string& name, uint32_t layer, Value x, DType result) {
-    const bool biased = layouts_.contains(name + "_bias");
-    x = graph_.named(name + "_product",
-                     ops::matvec(graph_, x, weight(name + "_weight", layer), biased ? kF32 : result));
-    return biased ? graph_.named(name + "_biased", ops::add(graph_, x, weight(name + "_bias", layer), result))
-                  : x;
+    const std::string matrix = name + "_weight";
+    const bool adapted = layouts_.contains(shrink_of(matrix)), biased = layouts_.contains(name + "_bias");
+    Value y = graph_.named(name + "_product",
+                           ops::matvec(graph_, x, weight(matrix, layer), adapted || biased ? kF32 : result));
+    if (adapted) {
+      const Value all =
+          graph_.named(name + "_shrunk", ops::matvec(graph_, x, weight(shrink_of(matrix), layer), kF32));
+      const Value own = graph_.named(name + "_masked", ops::mul(graph_, all, mask_, kBf16));
+      const Value gain =
+          graph_.named(name + "_expanded", ops::matvec(graph_, own, weight(expand_of(matrix), layer), kF32));
+      y = graph_.named(name + "_adapted", ops::add(graph_, gain, y, biased ? kF32 : result));
+    }
+    return biased ? graph_.named(name + "_biased", ops::add(graph_, y, weight(name + "_bias", layer), result))
+                  : y;
   }
 
   Value norm(const std::string& name, uint32_t layer, Value x, DType result) {
@@ -129,7 +142,7 @@ class Transformer {
   Graph graph_;
   std::map<std::string, Layout> layouts_;
   std::map<std::string, TensorId> declared_;
-  Value tokens_{}, positions_{}, slots_{}, pages_{}, frequencies_{};
+  Value tokens_{}, positions_{}, slots_{}, pages_{}, frequencies_{}, mask_{};
   TensorId cache_{};
   std::optional<ops::KvParts> parts_;
 };
@@ -142,16 +155,17 @@ void require_batch(uint32_t batch) {
   require(batch >= 1 && batch <= kMaxBatch, "batch is {}, but it must be from 1 to {}", batch, kMaxBatch);
 }
 
-Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts) {
+Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts,
+                   const BankShape& bank) {
   require_batch(batch);
-  Transformer transformer(config, capacity, batch, 1);
+  Transformer transformer(config, capacity, batch, 1, bank);
   if (parts != 0) transformer.split_attention(parts);
   transformer.head(transformer.body());
   return std::move(transformer).finish();
 }
 
-Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows) {
-  Transformer transformer(config, capacity, 1, rows);
+Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows, const BankShape& bank) {
+  Transformer transformer(config, capacity, 1, rows, bank);
   transformer.body();
   return std::move(transformer).finish();
 }

@@ -54,10 +54,10 @@ Capacity plan_capacity(const Config& config, const LLMOptions& options, const De
   for (const Weight& weight : weights_of(config)) weight_bytes += weight.layout.bytes();
   const uint64_t room = free_bytes - std::min(free_bytes, weight_bytes + kWorkingBytes);
 
+  // Unless told otherwise, leave half of the room to whatever else the machine runs.
+  const uint64_t budget = options.kv_memory > 0 ? std::min(options.kv_memory, room) : room / 2;
   uint32_t context = options.max_context;
   if (context == 0) {
-    // Unless told otherwise, leave half of the room to whatever else the machine runs.
-    const uint64_t budget = options.kv_memory > 0 ? std::min(options.kv_memory, room) : room / 2;
     context = std::max(context_within(config, budget, demand.sequences),
                        std::min(demand.length, config.max_positions));
   }
@@ -66,7 +66,11 @@ Capacity plan_capacity(const Config& config, const LLMOptions& options, const De
   require(demand.length <= context, "sequences of {} tokens exceed the context of {}", demand.length,
           context);
 
-  const Capacity capacity = capacity_for(config, context, demand);
+  Capacity capacity = capacity_for(config, context, demand);
+  const auto at_best = std::min<uint64_t>(
+      {uint64_t{demand.at_best} * ceil_div(context, page_rows(config)) + 1,
+       budget / cache_layout(config, 1).bytes(), INT32_MAX / page_rows(config) / config.layers});
+  capacity.pages = std::max(capacity.pages, static_cast<uint32_t>(at_best));
   const uint64_t cache_bytes = cache_layout(config, capacity.pages).bytes();
   const uint32_t tokens = (capacity.pages - 1) * page_rows(config);
   require(options.kv_memory == 0 || cache_bytes <= options.kv_memory,

@@ -23,14 +23,13 @@ std::vector<uint64_t> stored_shape(const Weight& weight) {
   return {weight.layout.cols};
 }
 
-/// Interleaves the two halves of each head, whose outputs are `width` elements each.
-void pair_up(std::span<const std::byte> stored, size_t head, size_t width, std::vector<uint16_t>& paired) {
+/// Interleaves the two halves of each head.
+void pair_up(const Weight& weight, std::span<const std::byte> stored, std::vector<uint16_t>& paired) {
+  const size_t width = weight.kind == WeightKind::kMatrix ? weight.layout.cols : 1;
   const size_t output_bytes = width * sizeof(uint16_t);
   paired.resize(stored.size() / sizeof(uint16_t));
-  for (size_t output = 0; output < paired.size() / width; ++output) {
-    const size_t i = output % head, from = output - i + i / 2 + i % 2 * head / 2;
-    std::memcpy(&paired[output * width], &stored[from * output_bytes], output_bytes);
-  }
+  for (size_t output = 0; output < paired.size() / width; ++output)
+    std::memcpy(&paired[output * width], &stored[weight.stored_output(output) * output_bytes], output_bytes);
 }
 
 }  // namespace
@@ -148,7 +147,7 @@ void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
         piece = std::as_bytes(std::span(narrowed));
       }
       if (weight.paired_head != 0) {
-        pair_up(piece, weight.paired_head, weight.kind == WeightKind::kMatrix ? layout.cols : 1, paired);
+        pair_up(weight, piece, paired);
         piece = std::as_bytes(std::span(paired));
       }
       buffer.write(layout.first_row(0, plane) + row, piece);

@@ -83,6 +83,19 @@ std::vector<std::string> Json::keys() const {
   return keys;
 }
 
+std::vector<std::string> Json::keys_as_in(std::string_view text) const {
+  std::vector<std::string> keys;
+  bool is_inside = false;
+  std::ignore = nlohmann::json::parse(text, [&](int depth, nlohmann::json::parse_event_t event, auto& value) {
+    if (event != nlohmann::json::parse_event_t::key) return true;
+    if (depth == 1) is_inside = value == path_;
+    if (depth == 2 && is_inside) keys.push_back(value);
+    return true;
+  });
+  std::erase_if(keys, [&](const std::string& key) { return !object().contains(key); });
+  return keys;
+}
+
 std::vector<Json> Json::items() const {
   constexpr size_t kMaxItems = 4096;
   if (!is_array()) refuse("it must be a list");
@@ -97,6 +110,8 @@ std::vector<Json> Json::items() const {
 bool Json::is_given() const { return !is_absent() && !value_->is_null(); }
 
 bool Json::is_array() const { return !is_absent() && value_->is_array(); }
+
+bool Json::is_string() const { return !is_absent() && value_->is_string(); }
 
 bool Json::is_truthy() const {
   if (!is_given()) return false;

@@ -23,12 +23,15 @@ class Json {
 
   Json operator[](const std::string& key) const;
   std::vector<std::string> keys() const;
+  /// Of a member of a small document, in the order of its `text`.
+  std::vector<std::string> keys_as_in(std::string_view text) const;
   std::vector<Json> items() const;
 
   bool is_absent() const { return value_ == nullptr; }
   /// Neither absent nor null.
   bool is_given() const;
   bool is_array() const;
+  bool is_string() const;
   /// Given, and none of false, zero, "", [] and {}.
   bool is_truthy() const;
 

@@ -9,11 +9,13 @@ namespace headrace {
 struct LLM::Impl {
   Impl(const std::filesystem::path& folder, const LLMOptions& options)
       : opened(open_device(options.device, options.threads)),
-        model(*opened.device, folder, options),
-        session(model),
+        adapter(options.lora.empty() ? nullptr : llm::load_adapter(options.lora, llm::read_config(folder))),
+        model(*opened.device, folder, options, {.at_best = options.kv_memory > 0 ? llm::kMaxBatch : 0}),
+        session(model, adapter),
         info(model.info(opened.passed_over)) {}
 
   OpenedDevice opened;
+  std::shared_ptr<const llm::Adapter> adapter;  // before the weights, so that a bad one is refused at once
   llm::Model model;
   llm::Session session;
   LLMInfo info;
@@ -29,6 +31,11 @@ const LLMInfo& LLM::info() const { return impl_->info; }
 
 Generation LLM::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
   return stream(prompt, options, {});
+}
+
+std::vector<Generation> LLM::generate_all(std::span<const std::vector<int32_t>> prompts,
+                                          const GenerateOptions& options) {
+  return impl_->session.generate_all(prompts, options);
 }
 
 Generation LLM::stream(std::span<const int32_t> prompt, const GenerateOptions& options,

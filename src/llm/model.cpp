@@ -60,6 +60,16 @@ Buffer& Model::allocate(const std::string& name, const Layout& layout) {
   return *(buffers_[name] = device_.allocate(layout, Residence::kDevice));
 }
 
+void Model::copy_page(int32_t from, int32_t to, uint32_t rows) {
+  Buffer& cache = *buffers_.at(tensors::kCache);
+  std::vector<std::byte> data(rows * kv_row_bytes(config_));
+  for (uint32_t layer = 0; layer < config_.layers; ++layer) {
+    const uint64_t first = cache.layout().first_row(0, layer);
+    cache.read(first + static_cast<uint64_t>(from) * pages_.page_rows(), data);
+    cache.write(first + static_cast<uint64_t>(to) * pages_.page_rows(), data);
+  }
+}
+
 Program Model::compile(const Graph& graph, std::string_view shape) const {
   return compile_tuned(graph, device_, costs_, shape);
 }

@@ -34,6 +34,9 @@ class Model {
   const Bindings& buffers() const { return buffers_; }
   PagePool& pages() { return pages_; }
 
+  /// Copies the first rows of a page in every layer.
+  void copy_page(int32_t from, int32_t to, uint32_t rows);
+
   const Costs& costs() const { return costs_; }
 
   /// For the device, and from the user's cache if it is there. So is the schedule, if `shape` has been tuned.

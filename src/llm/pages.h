@@ -1,41 +1,91 @@
-// Which pages of the KV cache belong to which sequence. No device is involved.
+// Which pages of the KV cache belong to which sequences, and what they hold. No device is involved.
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace headrace::llm {
 
+/// A page that has been *published* is never written again. Any sequence that starts with the same tokens may
+/// use it, and once none does, it keeps its content until its room is needed.
 class PagePool {
  public:
   /// Never handed out. Rows of a step that hold no token write their keys and values here.
   static constexpr int32_t kSparePage = 0;
 
+  /// Stands for all that a page's content depends on, but for its own tokens. For a first page that is the
+  /// adapter's id, or 0. Later ones get a serial number rather than a hash, so no two can collide.
+  using Prefix = uint64_t;
+
+  struct Match {
+    int32_t page = kSparePage;
+    uint32_t rows = 0;
+    Prefix next = 0;  // of the page after it
+  };
+
   PagePool() = default;
   PagePool(uint32_t pages, uint32_t page_rows);
+  PagePool(PagePool&&) = default;
+  PagePool& operator=(PagePool&&) = default;
 
   uint32_t page_rows() const { return page_rows_; }
-  size_t free_pages() const { return free_.size(); }
+  /// Those that no sequence uses, published or not.
+  size_t free_pages() const { return blank_.size() + idle_.size(); }
 
-  /// The page given back last, or else the lowest that was never used. One must be free.
+  /// A blank page, or else the one that has been idle longest. One must be free.
   int32_t take();
-  void give_back(int32_t page) { free_.push_back(page); }
+  void share(int32_t page);
+  void give_back(int32_t page);
+
+  /// Returns the prefix of the page after it.
+  Prefix publish(int32_t page, Prefix prefix, std::span<const int32_t> tokens);
+  /// The published page that has the most of these tokens' first rows.
+  Match find(Prefix prefix, std::span<const int32_t> tokens) const;
+  /// Takes a page in which to go on from a match: the same, if nothing is lost by that. One must be free.
+  int32_t branch(const Match& match);
+  /// Withdraws every page, for when the cache may hold wrong values.
+  void forget();
 
  private:
+  using Index = std::multimap<std::pair<Prefix, std::vector<int32_t>>, int32_t>;
+
+  struct Page {
+    uint32_t users = 0;
+    uint64_t idle_since = 0;
+    Prefix next = 0;
+    std::optional<Index::iterator> entry;
+  };
+
+  void withdraw(int32_t page);
+
   uint32_t page_rows_ = 1;
-  std::vector<int32_t> free_;
+  std::vector<Page> pages_;
+  std::vector<int32_t> blank_;
+  std::set<std::pair<uint64_t, int32_t>> idle_;
+  Index index_;
+  uint64_t clock_ = uint64_t{1} << 63;  // gives times and serial numbers, above any adapter's id
 };
 
 /// The tokens whose keys and values are in the cache, and the pages that hold them or are reserved for
 /// those to come. A token is appended only once its step has closed, so a cancelled step leaves no trace.
 class Sequence {
  public:
-  explicit Sequence(PagePool& pool) : pool_(pool) {}
+  using CopyRows = std::function<void(int32_t from_page, int32_t to_page, uint32_t rows)>;
+
+  /// `adapter` is the id of the one that its keys and values are computed with, or 0.
+  explicit Sequence(PagePool& pool, uint64_t adapter = 0)
+      : pool_(pool), adapter_(adapter), prefix_(adapter) {}
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence() { truncate(0); }
 
+  uint64_t adapter() const { return adapter_; }
   uint32_t length() const { return static_cast<uint32_t>(tokens_.size()); }
   std::span<const int32_t> tokens() const { return tokens_; }
   std::span<const int32_t> pages() const { return pages_; }
@@ -43,16 +93,30 @@ class Sequence {
   /// The row of the cache for a reserved position.
   int32_t slot(uint32_t position) const;
 
-  /// Takes pages for `length` positions in all. Throws InputError if the pool has too few.
+  /// How many more pages it needs for `length` positions in all.
+  size_t lacks(uint32_t length) const;
+  /// Takes those. Throws InputError if the pool has too few.
   void reserve(uint32_t length);
   void append(int32_t token) { tokens_.push_back(token); }
-  /// Forgets all but the first `length` tokens, and gives back the pages that they do not need.
+  /// Forgets all but the first `length` tokens, and gives back the pages that they do not need. It keeps all
+  /// its published pages, or none.
   void truncate(uint32_t length);
+
+  /// Gives an empty sequence as many of `tokens` as the pool has, and reserves the rest and one more. If that
+  /// would not leave `margin` pages free, it stays empty and returns false.
+  bool resume(std::span<const int32_t> tokens, size_t margin, const CopyRows& copy);
+  /// Offers its full pages to others.
+  void publish();
+  /// Leaves all its tokens to others, and becomes empty.
+  void release();
 
  private:
   PagePool& pool_;
+  uint64_t adapter_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> pages_;
+  uint32_t published_ = 0;   // tokens
+  PagePool::Prefix prefix_;  // of the page after those
 };
 
 }  // namespace headrace::llm

@@ -19,9 +19,14 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 
 }  // namespace
 
-Pipeline::Pipeline(Model& model, const Graph& graph, bool traced, std::string_view shape)
-    : model_(model), buffers_(model.buffers()), program_(model.compile(graph, shape)), guard_(program_) {
+Pipeline::Pipeline(Model& model, const Bank* bank, const Graph& graph, bool traced, std::string_view shape)
+    : model_(model),
+      bank_(bank),
+      buffers_(model.buffers()),
+      program_(model.compile(graph, shape)),
+      guard_(program_) {
   Device& device = model.device();
+  if (bank != nullptr) buffers_.insert(bank->buffers().begin(), bank->buffers().end());
   for (const TensorDecl& tensor : graph.tensors()) {
     if (buffers_.contains(tensor.name)) continue;
     buffers_[tensor.name] = device.allocate(
@@ -31,18 +36,16 @@ Pipeline::Pipeline(Model& model, const Graph& graph, bool traced, std::string_vi
       device.load(program_, buffers_, {.trace_events = traced ? trace::events_per_unit(program_) : 0});
 }
 
-bool Pipeline::run(const Job& job) {
+void Pipeline::run(const Job& job) {
   try {
-    if (advance(job)) return true;
-    executable_->cancel();
-    return false;
+    if (!advance(job)) executable_->cancel();
   } catch (...) {
     executable_->cancel();
     throw;
   }
 }
 
-/// Says whether the job ran to its end.
+/// Says whether every step that it launched has closed.
 bool Pipeline::advance(const Job& job) {
   const uint64_t origin = executable_->launched();
   const uint32_t launch_steps = job.lockstep ? 1 : kLaunchSteps;
@@ -62,7 +65,7 @@ bool Pipeline::advance(const Job& job) {
     do {
       if (model_.interrupted()) throw Interrupted(executable_->cancel());
     } while (!executable_->wait(collecting_ + 1, kPollInterval));
-    if (!job.collect(step)) return false;
+    if (!job.collect(step)) return step + 1 == queued;
   }
   return true;
 }
@@ -83,9 +86,16 @@ void Pipeline::write_pages(const char* name, uint32_t row, const Sequence& seque
   write_rows(name, row, std::as_bytes(std::span(pages)));
 }
 
-void Pipeline::read(const char* name, std::span<std::byte> data) {
+void Pipeline::write_sequence(uint32_t row, const Sequence& sequence) {
+  write_pages(tensors::kPages, row, sequence);
+  if (bank_ == nullptr) return;
+  const std::vector<float> mask = bank_->mask(sequence.adapter());
+  write_rows(tensors::kRankMask, row, std::as_bytes(std::span(mask)));
+}
+
+void Pipeline::read(const char* name, uint32_t row, std::span<std::byte> data) {
   Buffer& buffer = *buffers_.at(name);
-  buffer.read(buffer.layout().first_row(collecting_, 0), data);
+  buffer.read(buffer.layout().first_row(collecting_, 0) + row, data);
 }
 
 std::string Pipeline::trace() { return trace::capture(model_.device(), program_, *executable_); }

@@ -9,6 +9,7 @@
 
 #include "check/preconditions.h"
 #include "graph/graph.h"
+#include "llm/bank.h"
 #include "llm/model.h"
 
 namespace headrace::llm {
@@ -26,21 +27,24 @@ class Pipeline {
     std::function<bool(uint32_t step)> collect;
   };
 
-  /// Compiles and loads the graph, with buffers of its own for the tensors that the model lacks.
+  /// Compiles and loads the graph, with buffers of its own for the tensors that the model and the bank lack.
   /// `shape` is as for Model::compile.
-  Pipeline(Model& model, const Graph& graph, bool traced = false, std::string_view shape = {});
+  Pipeline(Model& model, const Bank* bank, const Graph& graph, bool traced = false,
+           std::string_view shape = {});
 
-  /// Says whether every step was collected and asked for more. However it ends, nothing is left running.
-  bool run(const Job& job);
+  /// However it ends, nothing is left running.
+  void run(const Job& job);
 
   /// Writes a tensor from the next launch's first step on.
   void write(const char* name, std::span<const std::byte> data);
   void write(const char* name, std::span<const int32_t> data) { write(name, std::as_bytes(data)); }
   /// Writes one row of a page table.
   void write_pages(const char* name, uint32_t row, const Sequence& sequence);
+  /// Likewise, and that row of the mask if there is a bank.
+  void write_sequence(uint32_t row, const Sequence& sequence);
 
-  /// Reads a tensor as the step that is being collected left it.
-  void read(const char* name, std::span<std::byte> data);
+  /// Reads a tensor from a row on, as the step that is being collected left it.
+  void read(const char* name, uint32_t row, std::span<std::byte> data);
 
   /// The latest step as a trace file, or nothing if it is not traced.
   std::string trace();
@@ -50,6 +54,7 @@ class Pipeline {
   void write_rows(const char* name, uint64_t first_row, std::span<const std::byte> data);
 
   Model& model_;
+  const Bank* bank_;
   Bindings buffers_;
   Program program_;
   TableGuard guard_;

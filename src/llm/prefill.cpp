@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "llm/architecture.h"
@@ -14,11 +15,38 @@ std::string prefill_shape(const Config& config, uint32_t rows) {
                      config.kv_heads, config.head);
 }
 
-Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced)
+Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced, const Bank* bank)
     : model_(model),
+      bank_(bank),
       rule_(rule.value_or(chunk_rule(model.costs(), model.device().machine()))),
       traced_(traced) {
   if (model.device().machine().streams != 1) rule_.most_rows = 0;
+}
+
+uint32_t Prefill::fair_rows() const {
+  // Such a step takes about as long as two or three that decode.
+  return std::min(std::max(std::bit_ceil(static_cast<uint32_t>(1.5 * rule_.free_rows)), kChunkRows[1]),
+                  most_rows());
+}
+
+void Prefill::load_all() {
+  const uint32_t room = round_up(model_.capacity().context, model_.pages().page_rows());
+  for (const uint32_t rows : kChunkRows) {
+    if (rows <= std::min(most_rows(), room)) load(rows);
+  }
+}
+
+bool Prefill::load(uint32_t rows) {
+  if (pipelines_.contains(rows)) return true;
+  try {
+    const Graph graph = prefill_graph(model_.config(), model_.capacity(), rows, shape_of(bank_));
+    pipelines_.try_emplace(rows, model_, bank_, graph, traced_, prefill_shape(model_.config(), rows));
+    return true;
+  } catch (const InputError&) {
+    if (rows == kChunkRows.front()) throw;
+    rule_.most_rows = rows / 2;
+    return false;
+  }
 }
 
 void Prefill::run(Sequence& sequence, std::span<const int32_t> tokens) {
@@ -39,17 +67,7 @@ void Prefill::plan(const Sequence& sequence, uint32_t tokens) {
   const size_t pages = std::min<size_t>(sequence.pages().size() + model_.pages().free_pages(),
                                         ceil_div(model_.capacity().context, page_rows));
   chunks_ = chunks_for(rule_, tokens, pages * page_rows - sequence.length());
-  for (const uint32_t rows : chunks_) {
-    if (pipelines_.contains(rows)) continue;
-    try {
-      const Graph graph = prefill_graph(model_.config(), model_.capacity(), rows);
-      pipelines_.try_emplace(rows, model_, graph, traced_, prefill_shape(model_.config(), rows));
-    } catch (const InputError&) {
-      if (rows == kChunkRows.front()) throw;
-      rule_.most_rows = rows - 1;
-      return plan(sequence, tokens);
-    }
-  }
+  if (!std::ranges::all_of(chunks_, [&](uint32_t rows) { return load(rows); })) plan(sequence, tokens);
 }
 
 void Prefill::run_chunks(Sequence& sequence, std::span<const int32_t> tokens, uint32_t rows) {
@@ -61,7 +79,7 @@ void Prefill::run_chunks(Sequence& sequence, std::span<const int32_t> tokens, ui
   const auto placed = static_cast<uint32_t>(is_tall ? size_t{steps} * rows : tokens.size());
   const uint32_t spare_slot = PagePool::kSparePage * model_.pages().page_rows();
   sequence.reserve(start + placed);
-  pipeline.write_pages(tensors::kPages, 0, sequence);
+  pipeline.write_sequence(0, sequence);
 
   const auto prepare = [&](uint32_t first, uint32_t count) {
     std::vector<int32_t> ids, positions, slots;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -20,7 +21,16 @@ std::string prefill_shape(const Config& config, uint32_t rows);
 class Prefill {
  public:
   /// Without a `rule`, it takes the one that suits the device.
-  explicit Prefill(Model& model, const std::optional<ChunkRule>& rule = {}, bool traced = false);
+  explicit Prefill(Model& model, const std::optional<ChunkRule>& rule = {}, bool traced = false,
+                   const Bank* bank = nullptr);
+
+  /// The most tokens that one step takes.
+  uint32_t most_rows() const { return std::max(rule_.most_rows, kChunkRows.front()); }
+  /// Likewise, while other sequences wait for their next token.
+  uint32_t fair_rows() const;
+
+  /// Loads every size now, so that no run waits for the compiler.
+  void load_all();
 
   /// Appends `tokens` to the sequence. If it throws, those of the steps that closed have been appended.
   void run(Sequence& sequence, std::span<const int32_t> tokens);
@@ -31,11 +41,14 @@ class Prefill {
   std::string trace() { return pipelines_.at(chunks_.front()).trace(); }
 
  private:
-  /// Sets chunks_, and loads their programs. If the device has no room for one, smaller ones must do.
+  /// If the device has no room for the program, returns false, and from then on smaller ones must do.
+  bool load(uint32_t rows);
+  /// Sets chunks_, and loads their programs.
   void plan(const Sequence& sequence, uint32_t tokens);
   void run_chunks(Sequence& sequence, std::span<const int32_t> tokens, uint32_t rows);
 
   Model& model_;
+  const Bank* bank_;
   ChunkRule rule_;
   bool traced_;
   std::map<uint32_t, Pipeline> pipelines_;  // by rows

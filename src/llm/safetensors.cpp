@@ -105,6 +105,12 @@ std::map<std::string, StoredTensor> parse_safetensors(std::span<const std::byte>
   return tensors;
 }
 
+float value_at(const StoredTensor& tensor, size_t index) {
+  if (tensor.type == StoredType::kF32) return element<float>(tensor.data, index);
+  const auto bits = element<uint16_t>(tensor.data, index);
+  return tensor.type == StoredType::kF16 ? from_f16(bits) : from_bf16(bits);
+}
+
 void narrow_to_bf16(StoredType type, std::span<const std::byte> data, std::span<uint16_t> out) {
   ensure(data.size() == out.size() * bytes_of(type), "each stored element has a place");
   switch (type) {

@@ -27,6 +27,9 @@ struct StoredTensor {
 std::map<std::string, StoredTensor> parse_safetensors(std::span<const std::byte> file,
                                                       std::string_view source);
 
+/// Element `index` of a tensor, exactly.
+float value_at(const StoredTensor& tensor, size_t index);
+
 /// Rounds stored elements to nearest even. `data` holds out.size() of them.
 void narrow_to_bf16(StoredType type, std::span<const std::byte> data, std::span<uint16_t> out);
 

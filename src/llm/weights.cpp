@@ -52,4 +52,16 @@ std::vector<Weight> weights_of(const Config& config) {
   return weights;
 }
 
+std::vector<Weight> factors_of(const Config& config, const BankShape& bank) {
+  std::vector<Weight> factors;
+  for (const Weight& weight : weights_of(config)) {
+    if (!bank.weights.contains(weight.name)) continue;
+    Layout shrink = weight.layout, expand = weight.layout;
+    shrink.rows = expand.cols = bank.ranks;
+    factors.push_back({.name = shrink_of(weight.name), .layout = shrink});
+    factors.push_back({.name = expand_of(weight.name), .layout = expand});
+  }
+  return factors;
+}
+
 }  // namespace headrace::llm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,10 +30,33 @@ struct Weight {
   /// keys are reordered alike, which leaves their products as they were.
   uint32_t paired_head = 0;
 
+  bool is_projection() const { return name.ends_with("_weight"); }
+
+  /// The checkpoint's number for one of the device's outputs.
+  size_t stored_output(size_t output) const {
+    if (paired_head == 0) return output;
+    const size_t i = output % paired_head;
+    return output - i + i / 2 + i % 2 * paired_head / 2;
+  }
+
   /// Without the layout's padding.
   uint64_t bytes() const { return layout.total_rows() * layout.cols * bytes_of(layout.dtype); }
 };
 
 std::vector<Weight> weights_of(const Config& config);
+
+/// The room for adapters, all together.
+struct BankShape {
+  uint32_t ranks = 0;
+  std::set<std::string> weights;  // the projections that they change
+
+  bool operator==(const BankShape&) const = default;
+};
+
+inline std::string shrink_of(const std::string& weight) { return weight + "_shrink"; }
+inline std::string expand_of(const std::string& weight) { return weight + "_expand"; }
+
+/// The shrink [ranks, inputs] and the expand [outputs, ranks] of each such projection.
+std::vector<Weight> factors_of(const Config& config, const BankShape& bank);
 
 }  // namespace headrace::llm

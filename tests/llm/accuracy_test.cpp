@@ -52,7 +52,7 @@ class Accuracy : public DeviceTest {
   void expect_rows_to_pass(Model& model, const Reference& reference, uint32_t batch,
                            const SplitRule& rule = {}) {
     Prefill prefill(model);
-    Decode decode(model, batch, rule);
+    Decode decode(model, batch > 16 ? std::bit_ceil(batch) : batch, rule);
     std::deque<Sequence> sequences;
     for (uint32_t i = 0; i < batch; ++i) {
       prefill.run(sequences.emplace_back(model.pages()), std::span(reference.tokens).first(i * 31 % 67));
@@ -116,10 +116,10 @@ TEST_P(Accuracy, TheGateCatchesOneLostBiasOrNorm) {
 TEST_P(Accuracy, EachRowOfABatchPassesAtItsOwnPosition) {
   Model model(device(), TestCheckpoint(config_of("qwen2_mixed")).path(), {.max_context = 72},
               {.sequences = kMaxBatch});
-  for (const uint32_t batch : {1, 2, 3, 5, 7, 8, 9, 16}) {
+  for (const uint32_t batch : {1, 2, 3, 5, 7, 8, 9, 16, 17, 33, 64}) {
     expect_rows_to_pass(model, reference_of("qwen2_mixed"), batch);
   }
-  EXPECT_THAT([&] { Decode(model, 17); }, is_refused("batch is 17", "16"));
+  EXPECT_THAT([&] { Decode(model, 65); }, is_refused("batch is 65", "64"));
 }
 
 TEST_P(Accuracy, AttentionInParts) {

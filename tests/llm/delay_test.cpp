@@ -79,7 +79,8 @@ std::pair<std::vector<int32_t>, std::vector<float>> decode_round(Model& model, u
     return true;
   };
   decode.run(rows, steps - kLogitSteps, keep);
-  decode.run(rows, kLogitSteps, keep, &results.second);
+  for (Decode::Row& row : rows) row.logits = &results.second;
+  decode.run(rows, kLogitSteps, keep);
   return results;
 }
 

@@ -71,7 +71,8 @@ TEST_P(Generate, EachRowOfABatchMatchesThatRowAlone) {
       rows.push_back({&sequences.back(), static_cast<int32_t>(i), ops::sample_settings(1, 0, 1, i)});
     }
     std::vector<float> together;
-    Decode(model, batch).run(rows, kSteps, [](auto) { return true; }, &together);
+    for (Decode::Row& row : rows) row.logits = &together;
+    Decode(model, batch).run(rows, kSteps, [](auto) { return true; });
 
     for (uint32_t i = 0; i < batch; ++i) {
       const std::vector<float> expected =
@@ -178,7 +179,7 @@ TEST_P(Generate, ReusesTheLongestCommonPrefix) {
   other.insert(other.end(), answer.begin(), answer.end());
   other.push_back(0);
   EXPECT_EQ(loaded.generate(other, sampled(1)).cached_tokens, 69);  // the last answer was never an input
-  expect_cached(72, 35);
+  expect_cached(72, 70);                                            // a branch leaves the trunk as it was
 }
 
 TEST_P(Generate, WorksAfterTheCallbackStopsItOrThrows) {
@@ -212,7 +213,7 @@ TEST_P(Generate, WorksAfterTheCallbackStopsItOrThrows) {
 
 TEST_P(Generate, WorksAfterAnInterruptInPrefillOrDecode) {
   int polls_left = -1;
-  Loaded loaded(device(), kModel, {.interrupted = [&] { return polls_left-- == 0; }});
+  Loaded loaded(device(), kModel, {.max_context = 128, .interrupted = [&] { return polls_left-- == 0; }});
   const std::vector<int32_t> prompt = counting(100);  // 7 steps, each with a poll or more
   const Generation whole = loaded.generate(prompt, with_logits(sampled(20)));
   for (const int polls : {0, 3, 7, 15}) {

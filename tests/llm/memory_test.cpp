@@ -34,6 +34,11 @@ TEST(Capacity, FollowsTheOptions) {
   EXPECT_EQ(plan(80 * kGiB, {}, {.sequences = 4, .length = 65}).pages, 4 * 3 + 1);
 }
 
+TEST(Capacity, HoldsMoreContextsIfTheMemoryIsThere) {
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 64}, {.at_best = 8}).pages, 8 * 2 + 1);
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 4096, .kv_memory = kGiB}, {.at_best = 8}).pages, 8192 / 32);
+}
+
 TEST(Capacity, RefusesWithTheNumbers) {
   EXPECT_THAT([] { plan(8 * kGiB); }, is_refused("8.00 GiB free", "14.96 GiB for weights"));
   EXPECT_THAT([] { plan(20 * kGiB, {.max_context = 131072}); }, is_refused("16.00 GiB for a KV cache"));
@@ -78,6 +83,61 @@ TEST(Pages, NoSlotIsSharedOrSpareAndNoPageIsLost) {
       RC_ASSERT(pages == size_t{kPages});
     }
   }));
+}
+
+/// Stands in for a device: a row holds the adapter and all the tokens up to its own.
+TEST(Pages, ASequenceSeesOnlyItsOwnPastWhateverOthersDo) {
+  constexpr uint32_t kRows = 3, kPages = 7;
+  EXPECT_TRUE(rc::check([](const std::vector<uint32_t>& changes) {
+    PagePool pool(kPages + 1, kRows);
+    std::vector<std::vector<int32_t>> cache((kPages + 1) * kRows);
+    Sequence sequences[] = {Sequence(pool), Sequence(pool), Sequence(pool), Sequence(pool, 1)};
+    const auto content = [](const Sequence& sequence, uint32_t position) {
+      std::vector row(sequence.tokens().begin(), sequence.tokens().begin() + position + 1);
+      row.push_back(static_cast<int32_t>(sequence.adapter()));
+      return row;
+    };
+    const auto copy = [&](int32_t from, int32_t to, uint32_t rows) {
+      std::copy_n(&cache[from * kRows], rows, &cache[to * kRows]);
+    };
+    for (const uint32_t change : changes) {
+      const uint64_t bits = mix(change);
+      Sequence& changed = sequences[bits % 4];
+      std::vector<int32_t> tokens(bits / 4 % 11);
+      if (!tokens.empty()) tokens[bits / 64 % tokens.size()] = static_cast<int32_t>(bits >> 20 & 1);
+      changed.release();
+      if ((bits >> 24) % 16 == 0) pool.forget();
+      if ((bits >> 32) % 4 != 0 && changed.resume(tokens, 0, copy)) {
+        for (uint32_t position = changed.length(); position < tokens.size(); ++position) {
+          changed.append(tokens[position]);
+          cache[changed.slot(position)] = content(changed, position);
+        }
+        changed.publish();
+      }
+      for (const Sequence& sequence : sequences) {
+        for (uint32_t position = 0; position < sequence.length(); ++position)
+          RC_ASSERT(cache[sequence.slot(position)] == content(sequence, position));
+      }
+    }
+    for (Sequence& sequence : sequences) sequence.release();
+    RC_ASSERT(pool.free_pages() == size_t{kPages});
+  }));
+}
+
+TEST(Pages, TheLongestIdleGoFirstAndFromTheirEnd) {
+  PagePool pool(5, 2);
+  const auto cached_of = [&](const std::vector<int32_t>& tokens) {
+    Sequence sequence(pool);
+    EXPECT_TRUE(sequence.resume(tokens, 0, [](auto...) {}));
+    const uint32_t cached = sequence.length();
+    while (sequence.length() < tokens.size()) sequence.append(tokens[sequence.length()]);
+    sequence.release();
+    return cached;
+  };
+  EXPECT_EQ(cached_of({1, 2, 3, 4, 5}), 0);
+  EXPECT_EQ(cached_of({6, 7, 8}), 0);
+  EXPECT_EQ(cached_of({1, 2, 3, 4, 5}), 4);
+  EXPECT_EQ(cached_of({6, 7, 8}), 2);
 }
 
 }  // namespace

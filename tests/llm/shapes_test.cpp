@@ -46,7 +46,7 @@ INSTANTIATE_TEST_SUITE_P(, DenseModels,
                          [](const auto& test) { return test.param.name; });
 
 TEST_P(DenseModels, PassTheCheckerWhenTheyDecode) {
-  for (const uint32_t batch : {1U, 5U, kMaxBatch}) {
+  for (const uint32_t batch : {1U, 5U, 16U, 32U, kMaxBatch}) {
     SCOPED_TRACE(fmt::format("batch {}", batch));
     expect_to_pass(decode_graph(config_, capacity_, batch));
   }

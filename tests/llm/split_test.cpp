@@ -61,13 +61,13 @@ TEST_P(SplitDecode, TakesOverInMidRunAndDoesNotDependOnWhereARunBegan) {
     Decode decode(model, 1, rule);
     Sequence sequence(model.pages());
     prefill.run(sequence, std::span(prompt).first(252));
-    Decode::Row row{&sequence, 5};
+    std::vector<float> logits;
+    Decode::Row row{.sequence = &sequence, .token = 5, .logits = &logits};
     const auto listener = [&](std::span<const int32_t> tokens) {
       row.token = tokens[0];
       return true;
     };
-    std::vector<float> logits;
-    for (const uint32_t steps : runs) decode.run({&row, 1}, steps, listener, &logits);
+    for (const uint32_t steps : runs) decode.run({&row, 1}, steps, listener);
     return logits;
   };
   constexpr SplitRule kRule{.parts = 4, .least_gain = 4};

@@ -8,8 +8,6 @@
 #include <numeric>
 #include <span>
 
-#include "ops/sample/rule.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/sample/cpu.cpp"
 #include <hwy/foreach_target.h>
@@ -195,6 +193,18 @@ Task sample(const ComputeFields& fields, Context& context) {
     sampler.end();
   }
   *context.at(fields.out).row<int32_t>(0) = sampler.token();
+}
+
+int32_t draw_token(std::span<const float> logits, const ops::SampleSettings& settings, int32_t position) {
+  uint64_t bins[ops::kSampleBins];
+  Sampler sampler(settings, position, bins);
+  const auto passes = static_cast<int32_t>(settings.passes);
+  for (int32_t pass = 0; pass < passes; ++pass) {
+    sampler.begin(ops::sample_pass(settings, pass, passes));
+    sampler.take(logits, 0);
+    sampler.end();
+  }
+  return sampler.token();
 }
 
 }  // namespace headrace::cpu

@@ -1,0 +1,100 @@
+#include "llm/adapter.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+#include "isa/require.h"
+#include "llm/adapter_config.h"
+#include "llm/mapped_file.h"
+#include "llm/safetensors.h"
+#include "llm/weights.h"
+
+namespace headrace::llm {
+namespace {
+
+/// Every row of a batch meets every adapter, times zero. So no sum over one may overflow.
+constexpr double kLargestWeight = 65536;
+
+/// Hands out each tensor of the file once.
+class Reader {
+ public:
+  explicit Reader(const std::filesystem::path& path)
+      : source_(path.string()), file_(path), tensors_(parse_safetensors(file_.bytes(), source_)) {
+    require(!tensors_.empty(), "{}: has no tensors, so the adapter would change nothing", source_);
+  }
+
+  Adapter::Factors take(const Weight& weight, const std::string& module, const AdapterConfig& config) {
+    const std::string a = name_of(module, 'A'), b = name_of(module, 'B');
+    if (!tensors_.contains(a) && !tensors_.contains(b)) return {};
+    const auto [rank, scale] = config(module);
+    return {rank, take(a, {rank, weight.layout.cols}, 1, {}),
+            take(b, {weight.layout.rows, rank}, scale, weight)};
+  }
+
+  void require_all_taken() const {
+    if (tensors_.empty()) return;
+    refuse("{}: tensor {} is not lora_A or lora_B of a projection in one of the model's layers", source_,
+           tensors_.begin()->first);
+  }
+
+ private:
+  static std::string name_of(const std::string& module, char factor) {
+    return fmt::format("base_model.model.{}.lora_{}.weight", module, factor);
+  }
+
+  /// With its rows in the order of the outputs of `like`.
+  std::vector<uint16_t> take(const std::string& name, const std::vector<uint64_t>& shape, double scale,
+                             const Weight& like) {
+    const auto entry = tensors_.extract(name);
+    require(!entry.empty(), "{}: tensor {} is missing", source_, name);
+    const StoredTensor& tensor = entry.mapped();
+    require(tensor.shape == shape,
+            "{}: tensor {} has shape {}, but the model and adapter_config.json imply {}", source_, name,
+            tensor.shape, shape);
+    std::vector<uint16_t> values;
+    values.reserve(shape[0] * shape[1]);
+    for (size_t row = 0; row < shape[0]; ++row) {
+      for (size_t col = 0, first = like.stored_output(row) * shape[1]; col < shape[1]; ++col) {
+        const double value = scale * value_at(tensor, first + col);
+        require(std::abs(value) <= kLargestWeight,
+                "{}: tensor {} holds {} after scaling, but the limit is {}", source_, name, value,
+                kLargestWeight);
+        values.push_back(to_bf16(static_cast<float>(value)));
+      }
+    }
+    return values;
+  }
+
+  std::string source_;
+  MappedFile file_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, const Config& config) {
+  static std::atomic<uint64_t> loads = 0;
+  const std::filesystem::path json = folder / "adapter_config.json";
+  const AdapterConfig settings = parse_adapter_config(MappedFile(json).text(), json.string());
+  Reader reader(folder / "adapter_model.safetensors");
+
+  const auto adapter = std::make_shared<Adapter>();
+  adapter->id = ++loads;
+  for (const Weight& weight : weights_of(config)) {
+    if (!weight.is_projection()) continue;
+    for (uint32_t layer = 0; layer < config.layers; ++layer) {
+      const std::string& stored = weight.stored_names[layer];
+      Adapter::Factors factors = reader.take(weight, stored.substr(0, stored.rfind('.')), settings);
+      if (factors.rank == 0) continue;
+      adapter->rank = std::max(adapter->rank, factors.rank);
+      adapter->factors.try_emplace(weight.name, config.layers).first->second[layer] = std::move(factors);
+    }
+  }
+  reader.require_all_taken();
+  return adapter;
+}
+
+}  // namespace headrace::llm

@@ -1,0 +1,189 @@
+#include "llm/engine.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+namespace headrace::llm {
+
+Engine::Engine(Model& model, Client client, uint32_t most_rows)
+    : model_(model), client_(std::move(client)), most_rows_(most_rows), plain_(model) {
+  require_batch(most_rows);
+}
+
+void Engine::submit(Answer answer) {
+  if (answer.tokens_left() == 0) return client_.hear({.id = answer.id(), .finish = FinishReason::kLength});
+  waiting_.emplace_back(std::move(answer), model_.pages());
+}
+
+Engine::Entry* Engine::find(RequestId id) {
+  for (std::list<Entry>* entries : {&running_, &waiting_}) {
+    const auto found = std::ranges::find(*entries, id, [](const Entry& entry) { return entry.answer.id(); });
+    if (found != entries->end()) return &*found;
+  }
+  return nullptr;
+}
+
+void Engine::cancel(RequestId id) {
+  if (Entry* const entry = find(id)) entry->has_ended = true;
+  remove_ended();
+}
+
+void Engine::allow(RequestId id, TokenMask mask) {
+  if (Entry* const entry = find(id)) report(*entry, entry->answer.allow(std::move(mask)));
+  remove_ended();
+}
+
+bool Engine::advance() {
+  // A prompt that has had a share may need another, or have a successor.
+  const bool has_read = read_prompts();
+  return decode(has_read ? 1 : UINT32_MAX) || has_read;
+}
+
+std::vector<RequestId> Engine::drop_running() {
+  std::vector<RequestId> ids;
+  for (Entry& entry : running_) {
+    ids.push_back(entry.answer.id());
+    entry.has_ended = true;
+  }
+  remove_ended();
+  return ids;
+}
+
+std::vector<RequestId> Engine::drop_all(bool trust_cache) {
+  running_.splice(running_.end(), waiting_);
+  std::vector<RequestId> ids = drop_running();
+  if (!trust_cache) model_.pages().forget();
+  return ids;
+}
+
+/// Moves the head of the queue into the batch, if there is room.
+bool Engine::admit() {
+  if (waiting_.empty() || running_.size() == most_rows_) return false;
+  Entry& entry = waiting_.front();
+  Adapters needed;
+  const auto need = [&](const Entry& user) {
+    if (user.answer.adapter()) needed.emplace(user.sequence.adapter(), user.answer.adapter());
+  };
+  std::ranges::for_each(running_, need);
+  need(entry);
+  if (total_rank(needed) > kMaxRanks) return false;
+
+  // With a page to spare for each other request, it is not paused at once.
+  const size_t margin = running_.size();
+  running_.splice(running_.end(), waiting_, waiting_.begin());
+  if (!entry.sequence.resume(entry.known(), margin, std::bind_front(&Model::copy_page, &model_))) {
+    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+    return false;
+  }
+  entry.answer.found_cached(entry.sequence.length());
+  if (entry.answer.adapter() && !(bank_ && bank_->holds(entry.sequence.adapter()))) seat(needed);
+  return true;
+}
+
+void Engine::seat(const Adapters& needed) {
+  const Adapters adapters = bank_ ? bank_->with_those_worth_keeping(needed) : needed;
+  if (const BankShape shape = Bank::shape_for(adapters); !bank_ || bank_->shape() != shape) {
+    latest_ = nullptr;
+    adapted_.reset();
+    bank_.emplace(model_, shape);
+    adapted_.emplace(model_, &*bank_);
+  }
+  bank_->fill(adapters);
+}
+
+/// One prompt is read at a time, so that the next finds in the cache what they have in common. While others
+/// wait for a token, a turn has about one step of prompts.
+bool Engine::read_prompts() {
+  const Prefill& limits = plain_.prefill();
+  const bool is_alone = std::ranges::none_of(running_, &Entry::is_decoding);
+  const uint32_t share = is_alone ? limits.most_rows() : limits.fair_rows();
+  uint32_t spent = 0;
+  while (spent < share) {
+    if ((running_.empty() || !running_.back().is_reading()) && !admit()) break;
+    Entry& entry = running_.back();
+    const std::span<const int32_t> unread = entry.known().subspan(entry.sequence.length());
+    if (unread.empty()) continue;
+    if (spent > 0 && unread.size() > share - spent) break;
+
+    Prefill& prefill = (entry.answer.adapter() ? *adapted_ : plain_).prefill();
+    prefill.run(entry.sequence, unread.first(std::min<size_t>(unread.size(), share)));
+    entry.sequence.reserve(entry.answer.tokens().size());  // what dead rows gave back
+    entry.sequence.publish();
+    // However short it is, a step reads all the weights.
+    for (const uint32_t rows : prefill.chunks()) spent += std::max(rows, limits.fair_rows() / 4);
+    if (client_.has_news()) break;
+  }
+  return spent > 0;
+}
+
+bool Engine::decode(uint32_t most_steps) {
+  std::vector<Entry*> entries;
+  std::vector<Decode::Row> rows;
+  uint32_t steps = most_steps, longest = 0;
+  for (Entry& entry : running_) {
+    if (!entry.is_decoding()) continue;
+    Answer& answer = entry.answer;
+    entries.push_back(&entry);
+    rows.push_back({&entry.sequence, answer.tokens().back(), answer.settings(), answer.logits_wanted()});
+    steps = std::min(steps, answer.draws_on_host() ? 1 : answer.tokens_left());
+    longest = std::max(longest, entry.sequence.length());
+  }
+  if (rows.empty()) return false;
+
+  const auto has_pages = [&] {
+    size_t lacking = 0;
+    for (const Decode::Row& row : rows) lacking += row.sequence->lacks(row.sequence->length() + steps);
+    return lacking <= model_.pages().free_pages();
+  };
+  steps = std::min(steps, stretch_from(longest));
+  while (steps > 1 && !has_pages()) steps /= 2;
+  if (!has_pages()) {
+    pause_youngest();
+    decode(1);
+    return true;
+  }
+
+  const bool is_adapted =
+      std::ranges::any_of(entries, [](Entry* entry) { return entry->sequence.adapter() != 0; });
+  latest_ = &(is_adapted ? *adapted_ : plain_).decode(rows.size());
+  latest_->run(rows, steps, [&](std::span<const int32_t> tokens) {
+    for (size_t i = 0; i < tokens.size(); ++i) report(*entries[i], entries[i]->answer.take(tokens[i]));
+    return std::ranges::all_of(entries, &Entry::is_decoding) && !client_.has_news();
+  });
+  for (const Decode::Row& row : rows) {
+    row.sequence->truncate(row.sequence->length());
+    row.sequence->publish();
+  }
+  remove_ended();
+  return true;
+}
+
+void Engine::pause_youngest() {
+  running_.back().sequence.release();
+  running_.back().answer.rewind();
+  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+  pauses_ += 1;
+}
+
+void Engine::report(Entry& entry, std::optional<Event> event) {
+  if (!event) return;
+  entry.has_ended = event->is_last();
+  if (!event->error.empty()) {
+    // The fault may lie in what was cached.
+    entry.sequence.truncate(0);
+    model_.pages().forget();
+  }
+  client_.hear(std::move(*event));
+}
+
+void Engine::remove_ended() {
+  for (std::list<Entry>* entries : {&running_, &waiting_}) {
+    for (Entry& entry : *entries) {
+      if (entry.has_ended) entry.sequence.release();
+    }
+    std::erase_if(*entries, std::mem_fn(&Entry::has_ended));
+  }
+}
+
+}  // namespace headrace::llm

@@ -1,0 +1,91 @@
+// Continuous batching: which requests are in each step.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llm/answer.h"
+#include "llm/architecture.h"
+#include "llm/bank.h"
+#include "llm/programs.h"
+
+namespace headrace::llm {
+
+/// Requests join the batch in the order in which they came, once there is a row for them, pages for their
+/// prompt, and room for their adapter. If the pages run out, the youngest goes back to the head of the queue,
+/// and later computes again whatever the cache has not kept. One thread at a time may use an engine.
+class Engine {
+ public:
+  /// Neither may call the engine.
+  struct Client {
+    std::function<void(Event)> hear;
+    std::function<bool()> has_news;  // asked after each step: whether to end the turn
+  };
+
+  struct Load {
+    size_t running = 0, waiting = 0;
+    uint64_t pauses = 0;  // so far
+  };
+
+  Engine(Model& model, Client client, uint32_t most_rows = kMaxBatch);
+
+  void submit(Answer answer);
+  /// These two ignore a request that has ended. A cancelled one leaves its tokens in the cache.
+  void cancel(RequestId id);
+  void allow(RequestId id, TokenMask mask);
+
+  /// Takes a turn: a share of the prompts, and then decode steps until the batch should change. Returns false
+  /// if there was nothing to do. After an exception, call one of the next two.
+  bool advance();
+
+  /// Ends the requests that are in the batch, with no event.
+  std::vector<RequestId> drop_running();
+  /// Likewise, and those that wait. Unless `trust_cache`, that is emptied.
+  std::vector<RequestId> drop_all(bool trust_cache);
+
+  Load load() const { return {running_.size(), waiting_.size(), pauses_}; }
+  /// Those without adapters.
+  Programs& programs() { return plain_; }
+  /// Of the latest decode step.
+  std::string trace() { return latest_ == nullptr ? "" : latest_->trace(); }
+
+ private:
+  struct Entry {
+    Entry(Answer own, PagePool& pool)
+        : answer(std::move(own)), sequence(pool, answer.adapter() ? answer.adapter()->id : 0) {}
+
+    /// The last token goes through the decode step, which has the head.
+    std::span<const int32_t> known() const { return answer.tokens().first(answer.tokens().size() - 1); }
+    bool is_reading() const { return sequence.length() < known().size(); }
+    bool is_decoding() const { return !has_ended && !is_reading() && !answer.awaits_mask(); }
+
+    Answer answer;
+    Sequence sequence;
+    bool has_ended = false;
+  };
+
+  Entry* find(RequestId id);
+  bool admit();
+  void seat(const Adapters& needed);
+  bool read_prompts();
+  bool decode(uint32_t most_steps);
+  void pause_youngest();
+  void report(Entry& entry, std::optional<Event> event);
+  void remove_ended();
+
+  Model& model_;
+  Client client_;
+  uint32_t most_rows_;
+  Programs plain_;
+  std::optional<Bank> bank_;
+  std::optional<Programs> adapted_;
+  Decode* latest_ = nullptr;
+  std::list<Entry> running_, waiting_;  // the oldest first
+  uint64_t pauses_ = 0;
+};
+
+}  // namespace headrace::llm
