@@ -33,18 +33,29 @@ class Model {
   const LLMInfo& info() const { return llm_.info(); }
 
   Generation generate(const std::vector<int32_t>& prompt, const GenerateOptions& options, Job& job) {
-    std::unique_lock turn(turn_, std::defer_lock);
-    while (!turn.try_lock_for(std::chrono::milliseconds(50))) {
-      if (job.cancelled()) throw Interrupted("");
-    }
-    job_ = &job;
+    const auto turn = take_turn(job);
     return llm_.stream(prompt, options, [&](int32_t token) {
       job.push(token);
       return true;
     });
   }
 
+  std::vector<Generation> generate_all(const std::vector<std::vector<int32_t>>& prompts,
+                                       const GenerateOptions& options, Job& job) {
+    const auto turn = take_turn(job);
+    return llm_.generate_all(prompts, options);
+  }
+
  private:
+  std::unique_lock<std::timed_mutex> take_turn(Job& job) {
+    std::unique_lock turn(turn_, std::defer_lock);
+    while (!turn.try_lock_for(std::chrono::milliseconds(50))) {
+      if (job.cancelled()) throw Interrupted("");
+    }
+    job_ = &job;
+    return turn;
+  }
+
   const LLMOptions& hooked(LLMOptions& options) {
     options.interrupted = [this] { return job_->cancelled(); };
     return options;
@@ -67,6 +78,11 @@ std::unique_ptr<Job> load(const path& folder, const LLMOptions& options) {
 std::unique_ptr<Job> generate(const ModelHandle& handle, const std::vector<int32_t>& prompt,
                               const GenerateOptions& options) {
   return Job::start([=](Job& job) { return handle.model->generate(prompt, options, job); });
+}
+
+std::unique_ptr<Job> generate_all(const ModelHandle& handle, const std::vector<std::vector<int32_t>>& prompts,
+                                  const GenerateOptions& options) {
+  return Job::start([=](Job& job) { return handle.model->generate_all(prompts, options, job); });
 }
 
 std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options, uint32_t batch,
@@ -119,7 +135,8 @@ void bind_options(nb::module_& module) {
       .def_rw("max_context", &LLMOptions::max_context)
       .def_rw("kv_memory", &LLMOptions::kv_memory)
       .def_rw("random_weights", &LLMOptions::random_weights)
-      .def_rw("trace", &LLMOptions::trace);
+      .def_rw("trace", &LLMOptions::trace)
+      .def_rw("lora", &LLMOptions::lora);
   nb::class_<GenerateOptions>(module, "GenerateOptions")
       .def(nb::init())
       .def_rw("max_tokens", &GenerateOptions::max_tokens)
@@ -143,6 +160,7 @@ void bind_results(nb::module_& module) {
   nb::class_<Generation>(module, "Generation")
       .def_prop_ro("stopped",
                    [](const Generation& self) { return self.finish_reason == FinishReason::kStop; })
+      .def_ro("tokens", &Generation::tokens)
       .def_ro("cached_tokens", &Generation::cached_tokens)
       .def_ro("trace", &Generation::trace)
       .def_prop_ro("logits", [](Generation& self) {
@@ -171,7 +189,9 @@ void bind_llm(nb::module_& module) {
   bind_results(module);
   nb::class_<ModelHandle>(module, "Model")
       .def_prop_ro("info", [](const ModelHandle& self) { return self.model->info(); })
-      .def("generate", &generate);
+      .def("generate", &generate)
+      .def("generate_all", &generate_all);
+  module.attr("max_batch") = llm::kMaxBatch;
   module.attr("chunk_rows") = std::vector<uint32_t>(llm::kChunkRows.begin(), llm::kChunkRows.end());
   module.attr("passes") = std::vector<std::string>(kPasses.begin(), kPasses.end());
   module.def("check_config", [](const path& folder) { llm::read_config(folder); });

@@ -41,6 +41,7 @@ void bind(nb::module_& module) {
                           PyExc_RuntimeError);
   bind_job(module);
   bind_llm(module);
+  bind_service(module);
   bind_program(module);
   bind_bench(module);
   bind_trace(module);

@@ -9,6 +9,7 @@ _Result = TypeVar("_Result")
 
 version: str
 max_cores: int
+max_batch: int
 chunk_rows: list[int]
 passes: list[str]
 
@@ -27,6 +28,7 @@ class LLMOptions:
     kv_memory: int
     random_weights: bool
     trace: bool
+    lora: Path
 
 class GenerateOptions:
     max_tokens: int | None
@@ -47,6 +49,7 @@ class LLMInfo:
     notices: list[str]
 
 class Generation:
+    tokens: list[int]
     stopped: bool
     cached_tokens: int
     trace: str
@@ -72,6 +75,9 @@ class PrefillBench(ModelBench):
 class Model:
     info: LLMInfo
     def generate(self, prompt: Sequence[int], options: GenerateOptions, /) -> Job[Generation]: ...
+    def generate_all(
+        self, prompts: Sequence[Sequence[int]], options: GenerateOptions, /
+    ) -> Job[list[Generation]]: ...
 
 def check_config(folder: Path, /) -> None: ...
 def load(folder: Path, options: LLMOptions, /) -> Job[Model]: ...
@@ -90,6 +96,54 @@ def compile_step(
     check: bool,
     dump_after: str | None,
 ) -> tuple[str, str, str]: ...
+
+class Shaping:
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    bias: dict[int, float]
+    guided: bool
+    logprobs: int | None
+
+class Logprob:
+    token: int
+    value: float
+
+class Event:
+    id: int
+    token: int | None
+    logprobs: list[Logprob]
+    cached_tokens: int
+    error: str
+    is_last: bool
+    stopped: bool
+
+class Status:
+    running: int
+    waiting: int
+    pauses: int
+    pages: int
+    free_pages: int
+    seconds_stuck: float
+    failure: str
+
+class Adapter: ...
+
+class Service:
+    info: LLMInfo
+    end_tokens: list[int]
+    def submit(
+        self, prompt: Sequence[int], options: GenerateOptions, shaping: Shaping, adapter: Adapter | None
+    ) -> int: ...
+    def cancel(self, number: int, /) -> None: ...
+    def allow(self, number: int, mask: bytes, /) -> None: ...
+    def fileno(self) -> int: ...
+    def take(self) -> list[Event]: ...
+    def status(self) -> Status: ...
+    def close(self) -> None: ...
+
+def serve(folder: Path, options: LLMOptions, rows: int, /) -> Job[Service]: ...
+def load_adapter(folder: Path, model: Path, /) -> Adapter: ...
 
 class Tensor:
     name: str

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, cast, overload
 
 from headrace import _core, _job
 from headrace._options import Settings, generate_options, llm_options
 from headrace._source import Source
-from headrace._stream import Generation, Stream
-from headrace._text import Prompt, Text
+from headrace._stream import Generation, Stream, finished
+from headrace._text import Prompt, Text, is_several
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from headrace._tokenizer import Detokenizer
 
 
 class LLM:
@@ -34,9 +38,12 @@ class LLM:
         max_context: int | None = None,
         kv_memory: int | None = None,
         random_weights: bool = False,
+        lora: str | os.PathLike[str] | None = None,
     ) -> None:
         options = llm_options(device, threads, max_context, kv_memory, random_weights)
         options.trace = self._traces
+        if lora is not None:
+            options.lora = Path(os.path.expanduser(lora))
         source = Source(model)
         if not random_weights:
             source.fetch_tokenizer()
@@ -57,8 +64,17 @@ class LLM:
         """The most tokens in a prompt and its output together."""
         return self._info.max_context
 
-    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Generation:
+    @overload
+    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Generation: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **settings: Unpack[Settings]) -> list[Generation]: ...
+
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt], **settings: Unpack[Settings]
+    ) -> Generation | list[Generation]:
         """Answers a string or a list of messages, or continues a list of token ids.
+
+        Given a list of such prompts, it answers them in one batch and returns a list.
 
         raw: continue the string as it is, without the chat template.
         think: if false, asks a template that has a thinking mode to turn it off.
@@ -68,17 +84,39 @@ class LLM:
         ignore_eos: go on past end tokens.
         logits: fill Generation.logits, a row for each output token.
         """
-        return self.stream(prompt, **settings).result()
+        if not is_several(prompt):
+            return self.stream(cast(Prompt, prompt), **settings).result()
+        options = self._options(settings)
+        prompts = [self._encode(each, settings) for each in prompt]
+        answers = _job.finish(self._model.generate_all([ids for ids, _ in prompts], options))
+        return [
+            finished(
+                done,
+                ids,
+                detokenizer.push(done.tokens) + detokenizer.finish() if detokenizer else "",
+                options.logits,
+            )
+            for done, (ids, detokenizer) in zip(answers, prompts, strict=True)
+        ]
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
-        """Like generate(), but yields the text as it comes."""
-        options = generate_options(settings)
+        """Like generate(), for one prompt, but yields the text as it comes."""
+        options = self._options(settings)
+        ids, detokenizer = self._encode(prompt, settings)
+        return Stream(self._model.generate(ids, options), ids, detokenizer, options.logits)
+
+    def _encode(self, prompt: Prompt, settings: Settings) -> tuple[list[int], Detokenizer | None]:
         ids, continues = self._text.encode(
             prompt, raw=settings.get("raw", False), think=settings.get("think", True)
         )
-        detokenizer = None
+        if not self._text.has_tokenizer:
+            return ids, None
+        return ids, self._text.tokenizer.detokenizer(ids if continues else [])
+
+    def _options(self, settings: Settings) -> _core.GenerateOptions:
+        options = generate_options(settings)
         if self._text.has_tokenizer:
-            tokenizer = self._text.tokenizer
-            options.stop_tokens = [token for token in tokenizer.end_ids if token < self._info.vocab_size]
-            detokenizer = tokenizer.detokenizer(ids if continues else [])
-        return Stream(self._model.generate(ids, options), ids, detokenizer, options.logits)
+            options.stop_tokens = [
+                token for token in self._text.tokenizer.end_ids if token < self._info.vocab_size
+            ]
+        return options

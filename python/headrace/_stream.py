@@ -29,6 +29,18 @@ class Generation:
         return self.text
 
 
+def finished(done: _core.Generation, prompt_ids: list[int], text: str, logits: bool) -> Generation:
+    tokens = done.tokens
+    return Generation(
+        prompt_ids=prompt_ids,
+        output_ids=tokens,
+        text=text,
+        finish_reason="stop" if done.stopped else "length",
+        cached_tokens=done.cached_tokens,
+        logits=done.logits.reshape(len(tokens), -1 if tokens else 0) if logits else None,
+    )
+
+
 class Stream:
     """Yields the text of each token, which may be empty. Closing or dropping it cancels the rest."""
 
@@ -106,11 +118,4 @@ class Stream:
     def _collect(self) -> Generation:
         done = self._job.result()
         self._trace = done.trace
-        return Generation(
-            prompt_ids=self._prompt_ids,
-            output_ids=self.output_ids,
-            text="".join(self._pieces),
-            finish_reason="stop" if done.stopped else "length",
-            cached_tokens=done.cached_tokens,
-            logits=done.logits.reshape(len(self.output_ids), -1) if self._logits else None,
-        )
+        return finished(done, self._prompt_ids, "".join(self._pieces), self._logits)

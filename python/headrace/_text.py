@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from headrace._core import InputError
 from headrace._files import present
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from headrace._tokenizer import Tokenizer
 
 Prompt = str | Iterable[Mapping[str, Any]] | Iterable[int]
+
+
+def is_several(prompt: object) -> TypeGuard[Sequence[Prompt]]:
+    """The items of one prompt are messages or ids."""
+    if not isinstance(prompt, list | tuple) or not prompt:
+        return False
+    return all(isinstance(item, str | list | tuple) for item in prompt)
 
 
 class Text:

@@ -80,7 +80,7 @@ def test_the_cache_is_kept_between_calls(model, device):
 def test_closing_or_dropping_a_stream_cancels_it(endless, device):
     llm = LLM(endless, device=device)
     with llm.stream("") as stream:
-        assert [next(stream), next(stream)] == ["a", "b"]
+        assert [next(stream), next(stream)] == [1, "a", "b"]
     assert list(stream) == []
     assert (stream.result().text, stream.result().finish_reason) == ("ab", "cancelled")
     for _ in llm.stream(""):
@@ -127,7 +127,7 @@ def test_calls_from_several_threads_take_turns(model, device):
         ([VOCAB], {}, str(VOCAB)),
         ([-1], {}, "token id"),
         ([1.5], {}, "token id"),
-        (["a", "b"], {}, "token id"),
+        ([1, "a", "b"], {}, "token id"),
         (b"hi", {}, "not bytes"),
         (None, {}, "not NoneType"),
         ("\ud800", {}, "UTF-8"),
@@ -164,3 +164,14 @@ def test_the_context_bounds_the_answer(model):
     llm = LLM(model, max_context=20)
     answer = llm.generate([5] * 12, ignore_eos=True)
     assert (llm.max_context, len(answer.output_ids), answer.finish_reason) == (20, 8, "length")
+
+
+def test_a_list_of_prompts_gives_a_list_of_answers(parrot, device):
+    llm = LLM(parrot, device=device)
+    prompts = ["Hello", [{"role": "user", "content": "Who?"}], ids_of(">H")] * 30
+    answers = llm.generate(prompts, logits=True)
+    assert [answer.text for answer in answers] == ["Hi 🦙!", "Hi 🦙!", "i 🦙!"] * 30
+    assert answers[:3] == [llm.generate(prompt) for prompt in prompts[:3]]
+    assert len(answers[0].logits) == len(answers[0].output_ids)
+    with pytest.raises(InputError, match="prompt 1: token id 999"):
+        llm.generate([[1], [999]])

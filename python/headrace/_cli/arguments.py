@@ -116,6 +116,11 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=integer(0, MAX_UINT64), metavar="S", help="(default: a new one for each answer)")
     add("--ignore-eos", action="store_true", help="go on past end tokens")
 
+    parser.add_argument("--lora", type=Path, metavar="DIR", help="a PEFT adapter to apply")
+    add_loading(parser)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("memory").add_argument
     add(
         "--max-context",

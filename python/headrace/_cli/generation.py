@@ -22,6 +22,7 @@ def load(options: argparse.Namespace, *, traced: bool = False) -> LLM:
         max_context=options.max_context,
         kv_memory=options.kv_memory,
         random_weights=options.random_weights,
+        lora=options.lora,
     )
 
 

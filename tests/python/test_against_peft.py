@@ -1,0 +1,85 @@
+"""The accuracy gate for adapters that PEFT has saved."""
+
+import numpy as np
+import pytest
+
+from checkpoints import write_model
+from headrace import LLM, InputError
+
+REASON = "the live comparison needs torch, transformers and peft"
+torch = pytest.importorskip("torch", reason=REASON)
+transformers = pytest.importorskip("transformers", reason=REASON)
+peft = pytest.importorskip("peft", reason=REASON)
+
+ADAPTERS = {
+    "rslora": {"r": 16, "lora_alpha": 32, "use_rslora": True, "target_modules": "all-linear"},
+    "patterns": {
+        "r": 8,
+        "target_modules": "all-linear",
+        "rank_pattern": {"q_proj": 4, r"layers\.1\.mlp\..*": 24},
+        "alpha_pattern": {r"layers\.1\.self_attn\.[qv]_proj": 64},
+    },
+    "q and v": {"r": 4, "lora_alpha": 32, "target_modules": ["q_proj", "v_proj"]},
+    "down": {"r": 1, "target_modules": ["down_proj"]},
+    "one layer": {"lora_alpha": 32, "target_modules": ["k_proj", "o_proj"], "layers_to_transform": [1]},
+    "a string": {"lora_alpha": 32, "target_modules": r".*\.(gate|up)_proj"},
+}
+
+
+def load(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def save_adapter(model, folder, deviation=0.05, **config):
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(load(model), peft.LoraConfig(**config))
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=deviation)
+    adapted.save_pretrained(folder)
+
+
+def errors(model, adapter, device, prompt, tokens):
+    """Ours, that of PEFT in bf16, and that of leaving the adapter out."""
+    llm = LLM(model, device=device, lora=adapter, max_context=512)
+    answer = llm.generate(prompt, max_tokens=tokens, temperature=0.8, seed=1, ignore_eos=True, logits=True)
+    fed = torch.tensor([answer.prompt_ids + answer.output_ids[:-1]])
+    adapted = (
+        peft.PeftModel.from_pretrained(load(model, t), adapter) for t in (torch.float32, torch.bfloat16)
+    )
+    with torch.no_grad():
+        exact, *others = (each(fed).logits[0, -tokens:].float().numpy() for each in (*adapted, load(model)))
+    norms = np.linalg.norm(exact, axis=1)
+    return [(np.linalg.norm(logits - exact, axis=1) / norms).max() for logits in (answer.logits, *others)]
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_each_kind_of_adapter_meets_the_gate(tmp_path, device, name):
+    model = write_model(tmp_path / "model")
+    save_adapter(model, tmp_path / "a", **ADAPTERS[name])
+    ours, theirs, without = errors(model, tmp_path / "a", device, list(range(3, 153)), 24)
+    assert ours <= 2 * theirs < without / 2
+
+
+def test_an_adapter_of_a_real_model_meets_the_gate(smollm, tmp_path, device, capsys):
+    save_adapter(smollm, tmp_path, deviation=0.01, **ADAPTERS["rslora"])
+    ours, theirs, without = errors(smollm, tmp_path, device, "Explain how a water turbine works.", 32)
+    with capsys.disabled():
+        print(f"\nlargest error on {device}: headrace {ours:.5f}, peft in bf16 {theirs:.5f}")
+    assert ours <= 2 * theirs < without / 2
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused(model, tmp_path, config, cause):
+    save_adapter(model, tmp_path / "a", **config)
+    with pytest.raises(InputError, match=cause):
+        LLM(model, lora=tmp_path / "a")
