@@ -84,6 +84,7 @@ class ChatTemplate:
         self._path, source = _find_template(folder, config)
         if not source.strip():
             raise InputError(f"{self._path}: the chat template is empty")
+        self.source = source
         self._special_tokens = config.special_tokens()
         try:
             self._template = _environment().from_string(source)
@@ -94,14 +95,16 @@ class ChatTemplate:
         except (RecursionError, SyntaxError):
             raise InputError(f"{self._path}: the chat template is nested too deeply") from None
 
-    def render(self, messages: Sequence[object], *, think: bool = True) -> str:
+    def render(
+        self, messages: Sequence[object], *, think: bool = True, tools: Sequence[object] | None = None
+    ) -> str:
         """The conversation, up to the start of the assistant's next turn."""
         if not messages:
             raise InputError("the list of messages is empty")
         variables = {
             **self._special_tokens,
             "messages": [_flatten(message, f"message {i}") for i, message in enumerate(messages)],
-            "tools": None,
+            "tools": tools,
             "documents": None,
             "add_generation_prompt": True,
         }

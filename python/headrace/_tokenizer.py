@@ -11,6 +11,9 @@ import tokenizers
 from headrace._core import InputError
 from headrace._files import present, read_json_object, read_text
 
+# Only a batch releases the interpreter lock, but it also starts threads that make a later fork() warn.
+_LONG_TEXT = 10_000
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -69,10 +72,21 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid UTF-8 (at character {error.start})") from None
         try:
-            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+            if len(text) > _LONG_TEXT:
+                [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            else:
+                encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:  # as above
             raise InputError(f"{self._path}: cannot encode the prompt: {error}") from None
-        return ids
+        return list[int](encoding.ids)
+
+    def as_json(self) -> str:
+        return str(self._tokenizer.to_str())
+
+    def spelling(self, token_id: int) -> bytes:
+        """As bytes_of(), but a special token is spelt out."""
+        piece = self.bytes_of(token_id, first=False)
+        return (self._tokenizer.id_to_token(token_id) or "").encode() if piece is None else piece
 
     def detokenizer(self, continues: Sequence[int] = ()) -> "Detokenizer":
         return Detokenizer(self, continues)

@@ -58,6 +58,11 @@ def byte_fallback_tokenizer():
     return with_specials(tokenizer)
 
 
+def numeral_tokenizer():
+    """Spells each token as its id."""
+    return Tokenizer(models.WordLevel({str(i): i for i in range(VOCAB)}, "0"))
+
+
 def with_specials(tokenizer):
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])

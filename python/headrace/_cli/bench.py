@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from headrace import InputError, _core, _job
-from headrace._cli import ablation, arguments, rate, trace
+from headrace._cli import ablation, arguments, bench_serve, rate, trace
 from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
 from headrace._source import Source
@@ -66,6 +66,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     rate.configure_gemm(benchmarks.add_parser("gemm", help=rate.GEMM, description=rate.GEMM))
     rate.configure_attention(
         benchmarks.add_parser("attention", help=rate.ATTENTION, description=rate.ATTENTION)
+    )
+    bench_serve.configure(
+        benchmarks.add_parser("serve", help=bench_serve.__doc__, description=bench_serve.__doc__)
     )
     ablation.configure(benchmarks.add_parser("ablation", help=ablation.__doc__, description=ablation.__doc__))
 

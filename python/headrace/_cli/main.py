@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from headrace import DeviceError, InputError, __version__
-from headrace._cli import bench, calibrate, chat, check, compile_step, execute, run, trace, tune
+from headrace._cli import bench, calibrate, chat, check, compile_step, execute, run, serve, trace, tune
 from headrace._cli.status import say, say_interrupted
 
 _EXIT_FAILURE = 1
@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in {
         "run": run,
         "chat": chat,
+        "serve": serve,
         "compile": compile_step,
         "check": check,
         "exec": execute,

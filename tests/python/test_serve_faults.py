@@ -1,0 +1,263 @@
+"""Bad requests, clients that leave, and the ways in which a server ends."""
+
+import asyncio
+import json
+import signal
+import socket
+
+import openai
+import pytest
+
+from checkpoints import VOCAB, edit_json, ids_of, random_tensors, scripted_tensors, write_model
+from command import headrace, refusal
+from headrace import DeviceError
+from headrace._options import llm_options
+from headrace._server import engine, http
+from headrace._server.api import Api
+from headrace._server.fields import Fields
+from headrace._server.settings import Settings
+from server import Server, serving, until
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+TOOL = {"type": "function", "function": {"name": "f"}}
+CPU = ("--device=cpu", "--threads=1", "--kv-memory=1G")
+
+
+def write_endless(folder):
+    return write_model(folder, scripted_tensors(ids_of(">aba")), max_position_embeddings=2**19)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(
+        write_endless(tmp_path_factory.mktemp("endless")), *CPU, "--max-batch=2", "--max-queue=1"
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def bystander(server):
+    """A request that runs through the test, and must be none the worse for it."""
+    stream = server.chat(stream=True)
+    yield
+    with stream:
+        text = "".join(chunk.choices[0].delta.content for chunk, _ in zip(stream, range(101), strict=False))
+    assert text == "ab" * 50
+    server.wait_until_idle()
+
+
+BAD_CHATS = [
+    ({"messages": None}, "messages is required"),
+    ({"messages": []}, "empty"),
+    ({"messages": "Hi"}, "messages must be a list"),
+    ({"messages": [1]}, "messages[0] must be an object"),
+    ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
+    ({"messages": [{"role": "user", "content": 3}]}, "content"),
+    ({"messages": [{"role": "user", "content": "\ud800"}]}, "UTF-8"),
+    (
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
+        "arguments",
+    ),
+    ({"model": 5}, "model must be a string"),
+    ({"temperature": "hot"}, "temperature"),
+    ({"temperature": 2.5}, "temperature"),
+    ({"top_p": True}, "top_p"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"max_tokens": 1.5}, "max_tokens"),
+    ({"n": 4}, "4 choices"),
+    ({"seed": 2**64}, "seed"),
+    ({"stream": "yes"}, "stream"),
+    ({"stop": [""]}, "stop"),
+    ({"stop": {}}, "stop"),
+    ({"top_logprobs": 2}, "needs logprobs"),
+    ({"logit_bias": {"a": 1}}, "logit_bias"),
+    ({"logit_bias": {str(VOCAB): 1}}, "outside the vocabulary"),
+    ({"tools": [TOOL]}, "Qwen or of Llama 3"),
+    ({"tool_choice": "required"}, "not in tools"),
+    ({"tool_choice": [1]}, "tool_choice"),
+    ({"response_format": {"type": "xml"}}, "response_format.type"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nut"}}}}, "schema"),
+    ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+    ({"min_p": 0.1}, "min_p is not supported"),
+    ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+    ({"chat_template_kwargs": {"x": 1}}, "chat_template_kwargs.x is not supported"),
+]
+BAD_COMPLETIONS = [
+    (b"", "not valid JSON"),
+    (b'{"prompt": "a"', "not valid JSON"),
+    (b'{"prompt": "\xff"}', "not valid JSON"),
+    (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
+    (b"[" * 100_000, "nested too deeply"),
+    (b"[]", "must be an object"),
+    ({}, "prompt"),
+    ({"prompt": []}, "empty"),
+    ({"prompt": [1, "a"]}, "prompt"),
+    ({"prompt": [-1]}, "token id"),
+    ({"prompt": [[1], [VOCAB]]}, "outside the vocabulary"),
+    ({"prompt": [1] * 2**19}, "no room"),
+    ({"prompt": "a", "suffix": "z"}, "suffix"),
+    ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+]
+
+
+@pytest.mark.usefixtures("bystander")
+def test_a_bad_request_gets_400_and_the_cause(server):
+    cases = [("/v1/chat/completions", CHAT | change, cause) for change, cause in BAD_CHATS]
+    for path, body, cause in cases + [("/v1/completions", *case) for case in BAD_COMPLETIONS]:
+        status, answer = server.ask(path, body)
+        assert (status, list(answer["error"])) == (400, ["message", "type", "param", "code"]), cause
+        assert cause in answer["error"]["message"]
+    harmless = {"user": "u", "min_p": 0, "tools": [], "stop": None, "audio": None, "max_tokens": 1}
+    assert server.ask("/v1/chat/completions", CHAT | harmless)[0] == 200
+
+
+@pytest.mark.usefixtures("bystander")
+def test_other_refusals_have_their_own_status(server):
+    for path, body, wanted in [
+        ("/v1/completions", b" " * (4 * 2**20 + 1), 413),
+        ("/v1/completions", None, 405),
+        ("/v1/embeddings", {}, 404),
+        ("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "a"}, 403),
+    ]:
+        status, answer = server.ask(path, body)
+        assert (status, answer["error"]["type"]) == (wanted, "invalid_request_error")
+
+
+@pytest.mark.usefixtures("bystander")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_gets_429_and_a_client_that_leaves_makes_room(server, stream):
+    body = CHAT | {"stream": stream}
+    decoding = server.send("/v1/chat/completions", body)
+    server.wait_for(running=2)
+    queued = server.send("/v1/chat/completions", body)
+    server.wait_for(waiting=1)
+    with pytest.raises(openai.RateLimitError):
+        server.chat()
+    queued.close()
+    server.wait_for(running=2, waiting=0)
+    decoding.close()
+    server.wait_for(running=1)
+
+    reading = server.send(
+        "/v1/completions", {"prompt": [5] * 500_000, "stream": stream}
+    )  # it would take hours
+    server.wait_for(running=2)
+    reading.close()
+    server.wait_for(running=1)
+
+
+def test_a_template_that_raises_gives_400(model):
+    edit_json(model / "tokenizer_config.json", chat_template="{{ raise_exception('No users here') }}")
+    with serving(model, *CPU) as server, pytest.raises(openai.BadRequestError, match="No users here"):
+        server.chat()
+
+
+def test_logits_that_are_not_finite_fail_one_request(tmp_path):
+    tensors = random_tensors()
+    tensors["model.embed_tokens.weight"][7] = float("nan")
+    with serving(write_model(tmp_path, tensors), *CPU) as server:
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            server.complete([7])
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(server.complete([7], stream=True))
+        assert server.complete([8], max_tokens=1).usage.completion_tokens == 1
+        assert server.ask("/health")[0] == 200
+
+
+def is_listening(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(server.url.rpartition(":")[2]))) == 0
+
+
+def test_sigterm_lets_running_requests_finish(tmp_path):
+    with serving(write_endless(tmp_path), *CPU, "--max-batch=1") as server:
+        endless = server.chat(stream=True)
+        queued = server.chat(stream=True, max_tokens=10)
+        server.process.terminate()
+        until(lambda: not is_listening(server))
+        endless.close()
+        assert "".join(chunk.choices[0].delta.content for chunk in queued) == "ab" * 5
+        assert server.process.wait() == 0
+
+
+@pytest.mark.parametrize(("signals", "code"), [([signal.SIGINT], 130), ([signal.SIGTERM] * 2, 143)])
+def test_ctrl_c_or_a_second_sigterm_waits_for_nothing(tmp_path, signals, code):
+    with serving(write_endless(tmp_path), *CPU, code=code) as server, server.chat(stream=True):
+        for number in signals:
+            server.process.send_signal(number)
+            until(lambda: not is_listening(server))
+        assert server.process.wait() == code
+
+
+class Breaking:
+    """A service whose device fails at the third token."""
+
+    def __init__(self, service):
+        self.service, self.tokens = service, 0
+
+    def __getattr__(self, name):
+        return getattr(self.service, name)
+
+    def take(self):
+        events = self.service.take()
+        self.tokens += len(events)
+        failed = {"error": "the card fell off the bus", "is_last": True}
+        return (
+            [type("Event", (), failed | {"id": event.id}) for event in events] if self.tokens >= 3 else events
+        )
+
+    def status(self):
+        return type(
+            "Status", (), {"seconds_stuck": 0, "failure": "the card fell off the bus" * (self.tokens >= 3)}
+        )
+
+
+def test_after_a_device_error_requests_fail_and_the_server_ends(tmp_path):
+    api = Api(
+        Settings(
+            model=str(write_endless(tmp_path)), name="m", engine=llm_options("cpu", 1, 4096, None, False)
+        )
+    )
+    api.engine = engine.Engine(Breaking(api.engine._service), 10)
+    asked = []
+
+    def ask(url):
+        asked.append(
+            asyncio.get_running_loop().run_in_executor(None, Server(url).ask, "/v1/chat/completions", CHAT)
+        )
+
+    async def main():
+        with pytest.raises(DeviceError, match="fell off the bus"):  # which the command turns into exit code 1
+            await http.serve(api, "127.0.0.1", 0, ask)
+        return await asked[0]
+
+    status, answer = asyncio.run(main())
+    assert (status, answer["error"]["message"]) == (500, "the card fell off the bus")
+
+
+def test_health_is_a_matter_of_steps(tmp_path, monkeypatch):
+    api = Api(Settings(model=str(write_endless(tmp_path)), engine=llm_options("cpu", 1, 2**19, None, False)))
+    monkeypatch.setattr(engine, "_STUCK_SECONDS", 0)
+    until(lambda: api.engine.illness() is None)  # it is idle
+    order, _, _ = api._prepare(Fields(CHAT), True)
+    api.engine.submit(engine.Inbox(), order.prompts[0], order.options, order.shaping, None)
+    until(lambda: "no step has closed" in (api.engine.illness() or ""))
+
+
+def test_bad_flags_are_refused(model):
+    assert "NAME=DIR" in refusal("serve", model, "--lora", "a")
+    assert "adapter_config.json" in refusal("serve", model, "--lora", f"a={model}")
+    assert "no such folder" in refusal("serve", model, "--lora-folder", model / "none")
+    assert "API key" in refusal("serve", model, "--api-key=")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in refusal("serve", model, *CPU, "--port", taken.getsockname()[1])
+
+
+def test_bench_serve_reports_its_figures(model, device):
+    (model / "tokenizer.json").unlink()
+    flags = ("--clients=3", "--requests=2", "--prompt=20", "--tokens=8", f"--device={device}")
+    figures = json.loads(headrace("bench", "serve", model, "--random-weights", *flags, "--json").stdout)
+    for key in ("ms_to_first_token", "ms_between_tokens"):
+        assert 0 < figures[key]["median"] <= figures[key]["p99"]
+    assert (figures["tokens_per_s"] > 0, figures["device"], figures["clients"]) == (True, device, 3)
+    assert "max_position_embeddings" in refusal("bench", "serve", model, "--prompt=1000")
