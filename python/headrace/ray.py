@@ -1,0 +1,126 @@
+"""The server as a Ray Serve application: `serve run headrace.ray:app model=MODEL replicas=2`."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from starlette import requests, responses
+from starlette.types import Receive, Scope, Send
+
+from headrace import DeviceError, InputError, _core
+from headrace._options import integer, llm_options
+from headrace._server.api import Api, Request
+from headrace._server.settings import Settings
+
+__all__ = ["app"]
+
+_ARGUMENTS = (
+    "model",
+    "name",
+    "replicas",
+    "api_key",
+    "device",
+    "threads",
+    "max_context",
+    "kv_memory",
+    "max_batch",
+    "max_queue",
+    "random_weights",
+    "lora",
+)
+_DRAIN_SECONDS = 600
+
+
+class _Exchange(responses.Response):
+    """Does the request's work as Ray sends it, so that the work ends if Ray cancels the sending."""
+
+    def __init__(self, api: Api, request: requests.Request) -> None:
+        super().__init__()
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        self._api = api
+        self._request = Request(
+            request.method, path, request.headers.get("Authorization", ""), request.stream()
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._api.respond(self._request) as response:
+            kind = responses.Response if isinstance(response.body, bytes) else responses.StreamingResponse
+            await kind(response.body, response.status, response.headers)(scope, receive, send)
+
+
+class _Replica:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._api = Api(_settings(arguments))
+        self._is_attached = False
+
+    async def reconfigure(self, config: Mapping[str, Any]) -> None:
+        """Ray calls this on every replica, at its start and whenever `user_config` changes."""
+        models = self._api.models
+        models.adapters = {
+            name: await asyncio.to_thread(models.read, name, Path(folder))
+            for name, folder in config.get("lora", {}).items()
+        }
+
+    async def check_health(self) -> None:
+        if illness := self._api.engine.illness():
+            raise DeviceError(illness)
+
+    async def __call__(self, request: requests.Request) -> responses.Response:
+        if not self._is_attached:  # to the loop on which Ray runs requests
+            self._api.engine.attach()
+            self._is_attached = True
+        return _Exchange(self._api, request)
+
+
+def _count(arguments: Mapping[str, Any], key: str, least: int = 1, most: int = 2**63) -> int | None:
+    """Ray's command line gives every value as a string."""
+    value = arguments.get(key)
+    value = int(value) if isinstance(value, str) and value.isdecimal() else value
+    return None if value is None else integer(key, value, least, most)
+
+
+def _settings(arguments: Mapping[str, Any]) -> Settings:
+    sizes = (_count(arguments, key) for key in ("threads", "max_context", "kv_memory"))
+    is_random = str(arguments.get("random_weights")).lower() == "true"
+    threads, max_context, kv_memory = sizes
+    engine = llm_options(arguments.get("device", "cuda"), threads, max_context, kv_memory, is_random)
+    key = arguments.get("api_key")
+    settings = Settings(
+        model=arguments["model"],
+        name=arguments.get("name"),
+        api_key=None if key is None else str(key),
+        engine=engine,
+    )
+    settings.max_batch = _count(arguments, "max_batch", most=_core.max_batch) or settings.max_batch
+    if (queue := _count(arguments, "max_queue", least=0)) is not None:
+        settings.max_queue = queue
+    return settings
+
+
+def app(arguments: dict[str, Any]) -> serve.Application:
+    """One replica for each GPU, or with device="cpu", for each `threads` cores. Ray routes between them."""
+    if "model" not in arguments or not arguments.keys() <= set(_ARGUMENTS):
+        raise InputError(
+            f"expected `model`, and perhaps {', '.join(_ARGUMENTS[1:])}; got {', '.join(arguments)}"
+        )
+    if (device := arguments.get("device", "cuda")) not in ("cpu", "cuda"):
+        raise InputError(f"device must be cpu or cuda, since Ray picks the card, not {device!r}")
+    if not isinstance(lora := arguments.get("lora", {}), Mapping):
+        raise InputError("lora must map names to folders, which takes a configuration file or Python")
+    if device == "cpu":
+        arguments = {"threads": 1} | arguments
+    settings = _settings(arguments)
+    deployment = serve.deployment(
+        _Replica,
+        name="headrace",
+        num_replicas=_count(arguments, "replicas") or 1,
+        ray_actor_options={"num_cpus": settings.engine.threads} if device == "cpu" else {"num_gpus": 1},
+        # One more than the engine holds, which then answers 429 itself.
+        max_ongoing_requests=settings.max_batch + settings.max_queue + 1,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        user_config={"lora": {name: str(folder) for name, folder in lora.items()}},
+    )
+    application: serve.Application = deployment.bind({k: v for k, v in arguments.items() if k != "lora"})
+    return application
