@@ -4,7 +4,7 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   message(FATAL_ERROR "HEADRACE_FUZZ needs clang; use `cmake --preset fuzz`")
 endif()
 
-foreach(reader config program safetensors trace)
+foreach(reader adapter config program safetensors trace)
   add_executable(${reader}_fuzz ${reader}_fuzz.cpp)
   target_link_libraries(${reader}_fuzz PRIVATE headrace_checkpoint headrace_isa headrace_trace)
   target_compile_options(${reader}_fuzz PRIVATE -fsanitize=fuzzer)
