@@ -24,7 +24,7 @@ struct Served {
   Served(const path& folder, LLMOptions options, uint32_t rows, const Job& job)
       : loader(&job), opened(open_device(options.device, options.threads)) {
     options.interrupted = [this] { return loader != nullptr ? loader->cancelled() : closes.load(); };
-    model.emplace(*opened.device, folder, options, llm::Demand{.at_best = rows});
+    model.emplace(*opened.device, folder, options, llm::Demand{.roomy_contexts = rows});
     loader = nullptr;
     service.emplace(*model, rows);
   }
@@ -51,6 +51,7 @@ struct ServiceHandle {
   std::shared_ptr<Served> shared;
 };
 
+/// It must go only to a service of the model that it was loaded for.
 struct AdapterHandle {
   std::shared_ptr<const llm::Adapter> adapter;
 };

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <regex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -17,17 +18,24 @@ constexpr double kMaxAlpha = 1e6;
 
 void require_plain_lora(const Json& config) {
   if (config["peft_type"].string() != "LORA") config["peft_type"].refuse("only LORA is supported");
-  for (const char* key : {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save",
-                          "trainable_token_indices", "layer_replication", "target_parameters",
-                          "alora_invocation_tokens", "arrow_config", "loftq_config"}) {
+  for (const char* key : {"lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication",
+                          "target_parameters", "alora_invocation_tokens"}) {
     if (config[key].is_truthy()) config[key].refuse("that is not supported");
+  }
+  // PEFT names its variants so, and adds more with each release. These few leave the product as it is.
+  const std::set<std::string> harmless{"use_rslora", "eva_config", "corda_config", "lora_ga_config",
+                                       "megatron_config"};
+  for (const std::string& key : config.keys()) {
+    if ((key.starts_with("use_") || key.ends_with("_config")) && !harmless.contains(key) &&
+        config[key].is_truthy())
+      config[key].refuse("that is not supported");
   }
   if (const Json bias = config["bias"]; bias.is_given() && bias.string() != "none")
     bias.refuse("trained biases are not supported");
   if (const Json start = config["init_lora_weights"]; start.is_string()) {
     const std::string name = start.string();
-    if (name != "gaussian" && name != "eva" && name != "orthogonal")
-      start.refuse("that changes the model's own weights; have PEFT convert it to plain LoRA as it saves");
+    if (name != "gaussian" && name != "eva" && name != "orthogonal" && name != "nora")
+      start.refuse("that may change the model's own weights; have PEFT convert it to plain LoRA as it saves");
   }
 }
 
@@ -38,10 +46,14 @@ class Patterns {
 
   Patterns(const Json& usual, const Json& patterns, std::string_view text, Read read)
       : usual_(usual.is_given() ? read(usual) : kPeftDefault) {
-    if (!patterns.is_truthy() || patterns.keys().empty()) return;
+    if (!patterns.is_truthy()) return;
     for (const std::string& key : patterns.keys_as_in(text)) {
       if (key.size() > kMaxPatternLength)
         patterns[key].refuse(fmt::format("a pattern has at most {} characters", kMaxPatternLength));
+      // Python and ECMAScript read other escaped letters differently.
+      if (std::regex_search(key, std::regex(R"(\\(?![dDwWsSbB])[A-Za-z])")))
+        patterns[key].refuse(
+            R"(of escaped letters, its key may have only \d, \w, \s, \b and their capitals)");
       try {
         // libstdc++'s flag rules out backtracking, so that no pattern can take for ever.
         entries_.emplace_back(

@@ -9,7 +9,10 @@
 namespace headrace::llm {
 
 Answer::Answer(const Model& model, RequestId id, Request request)
-    : id_(id), request_(std::move(request)), tokens_(request_.prompt) {
+    : id_(id),
+      request_(std::move(request)),
+      tokens_(std::move(request_.prompt)),
+      prompt_length_(tokens_.size()) {
   const GenerateOptions& options = request_.options;
   model.require_prompt(tokens_);
   require_shaping(request_.shaping, model.config().vocab);
@@ -30,6 +33,8 @@ std::optional<Event> Answer::take(int32_t drawn) {
 }
 
 std::optional<Event> Answer::allow(TokenMask mask) {
+  if (std::ranges::all_of(mask, [](uint8_t bits) { return bits == 0; }))
+    return Event{.id = id_, .error = "the guide allows no token"};
   allowed_ = std::move(mask);
   return awaits_mask() ? draw() : std::nullopt;
 }
@@ -37,7 +42,7 @@ std::optional<Event> Answer::allow(TokenMask mask) {
 std::optional<Event> Answer::draw() {
   if (request_.shaping.guided && !allowed_) return std::nullopt;
   std::vector<float> shaped = logits_;
-  reshape(shaped, request_.shaping, tokens_, request_.prompt.size(), std::exchange(allowed_, std::nullopt));
+  reshape(shaped, request_.shaping, tokens_, prompt_length_, std::exchange(allowed_, std::nullopt));
   return append(cpu::draw_token(shaped, settings_, static_cast<int32_t>(tokens_.size() - 1)));
 }
 

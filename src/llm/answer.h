@@ -69,9 +69,10 @@ class Answer {
   Event append(int32_t token);
 
   RequestId id_;
-  Request request_;
+  Request request_;  // whose prompt has moved to tokens_
   ops::SampleSettings settings_;
   std::vector<int32_t> tokens_, end_tokens_;
+  size_t prompt_length_;
   uint32_t end_ = 0;  // the most that tokens_ may have
   std::optional<uint32_t> cached_tokens_;
   std::vector<float> logits_;

@@ -13,6 +13,9 @@ namespace {
 /// For programs, their tables and their activations.
 constexpr uint64_t kWorkingBytes = 64 << 20;
 
+/// For a server's logits and tall chunks, and for a bank of adapters.
+constexpr uint64_t kServingBytes = uint64_t{4} << 30;
+
 std::string size_text(uint64_t bytes) {
   const auto amount = static_cast<double>(bytes);
   if (bytes < 1 << 20) return fmt::format("{} bytes", bytes);
@@ -67,10 +70,11 @@ Capacity plan_capacity(const Config& config, const LLMOptions& options, const De
           context);
 
   Capacity capacity = capacity_for(config, context, demand);
-  const auto at_best = std::min<uint64_t>(
-      {uint64_t{demand.at_best} * ceil_div(context, page_rows(config)) + 1,
-       budget / cache_layout(config, 1).bytes(), INT32_MAX / page_rows(config) / config.layers});
-  capacity.pages = std::max(capacity.pages, static_cast<uint32_t>(at_best));
+  const uint64_t spendable = std::min(budget, room - std::min(room / 2, kServingBytes));
+  const auto roomy = std::min<uint64_t>(
+      {uint64_t{demand.roomy_contexts} * ceil_div(context, page_rows(config)) + 1,
+       spendable / cache_layout(config, 1).bytes(), INT32_MAX / page_rows(config) / config.layers});
+  capacity.pages = std::max(capacity.pages, static_cast<uint32_t>(roomy));
   const uint64_t cache_bytes = cache_layout(config, capacity.pages).bytes();
   const uint32_t tokens = (capacity.pages - 1) * page_rows(config);
   require(options.kv_memory == 0 || cache_bytes <= options.kv_memory,

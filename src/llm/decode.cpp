@@ -51,6 +51,9 @@ void Decode::run(std::span<const Row> rows, uint32_t steps, const Listener& list
     return lost == batch_;  // or else an empty row needs a fresh start
   };
 
+  // A large batch changes every few steps, and would cancel its queued launches each time.
+  const bool lockstep = batch_ > kMatvecMaxRows ||
+                        std::ranges::any_of(rows, [](const Row& row) { return row.logits != nullptr; });
   while (steps > 0) {
     const std::vector<uint32_t> starts = lengths_of(rows);
     const uint32_t stretch = stretch_from(std::ranges::max(starts));
@@ -61,7 +64,7 @@ void Decode::run(std::span<const Row> rows, uint32_t steps, const Listener& list
     write_rows(rows, tokens, owners);
     current_->run(
         {.steps = std::min(steps, stretch),
-         .lockstep = std::ranges::any_of(rows, [](const Row& row) { return row.logits != nullptr; }),
+         .lockstep = lockstep,
          .prepare = [&](uint32_t first, uint32_t count) { write_steps(rows, owners, starts, first, count); },
          .collect = collect});
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 namespace headrace::llm {
@@ -40,45 +41,62 @@ bool Engine::advance() {
   return decode(has_read ? 1 : UINT32_MAX) || has_read;
 }
 
-std::vector<RequestId> Engine::drop_running() {
+std::vector<RequestId> Engine::drop_all(bool trust_cache) {
+  running_.splice(running_.end(), waiting_);
   std::vector<RequestId> ids;
   for (Entry& entry : running_) {
     ids.push_back(entry.answer.id());
     entry.has_ended = true;
   }
   remove_ended();
-  return ids;
-}
-
-std::vector<RequestId> Engine::drop_all(bool trust_cache) {
-  running_.splice(running_.end(), waiting_);
-  std::vector<RequestId> ids = drop_running();
   if (!trust_cache) model_.pages().forget();
   return ids;
 }
 
-/// Moves the head of the queue into the batch, if there is room.
+/// Takes the head of the queue, if there is room for it in the batch.
 bool Engine::admit() {
   if (waiting_.empty() || running_.size() == most_rows_) return false;
   Entry& entry = waiting_.front();
-  Adapters needed;
-  const auto need = [&](const Entry& user) {
-    if (user.answer.adapter()) needed.emplace(user.sequence.adapter(), user.answer.adapter());
-  };
-  std::ranges::for_each(running_, need);
-  need(entry);
+  const std::shared_ptr<const Adapter>& adapter = entry.answer.adapter();
+  Adapters needed = running_adapters();
+  if (adapter) needed.emplace(adapter->id, adapter);
   if (total_rank(needed) > kMaxRanks) return false;
 
   // With a page to spare for each other request, it is not paused at once.
-  const size_t margin = running_.size();
-  running_.splice(running_.end(), waiting_, waiting_.begin());
-  if (!entry.sequence.resume(entry.known(), margin, std::bind_front(&Model::copy_page, &model_))) {
-    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+  if (!entry.sequence.resume(entry.known().first(entry.shuns_cache ? 0 : entry.known().size()),
+                             entry.answer.tokens().size(), running_.size(),
+                             std::bind_front(&Model::copy_page, &model_))) {
     return false;
   }
   entry.answer.found_cached(entry.sequence.length());
-  if (entry.answer.adapter() && !(bank_ && bank_->holds(entry.sequence.adapter()))) seat(needed);
+  entry.has_borrowed = entry.sequence.length() > 0;
+  running_.splice(running_.end(), waiting_, waiting_.begin());
+  if (!adapter || (bank_ && bank_->holds(adapter->id)) || try_for(entry, [&] { seat(needed); })) return true;
+  // The old bank went to make room.
+  if (const Adapters others = running_adapters(); !others.empty()) seat(others);
   return true;
+}
+
+Adapters Engine::running_adapters() const {
+  Adapters adapters;
+  for (const Entry& entry : running_) {
+    if (entry.answer.adapter()) adapters.emplace(entry.sequence.adapter(), entry.answer.adapter());
+  }
+  return adapters;
+}
+
+/// Banks and their programs are made on demand. If the device has no room for one, that fails the entry which
+/// needs it and no other. The entry is then gone.
+bool Engine::try_for(Entry& entry, const std::function<void()>& work) {
+  try {
+    work();
+    return true;
+  } catch (const InputError& error) {
+    if (!entry.answer.adapter()) throw;
+    report(entry, Event{.id = entry.answer.id(), .error = error.what()});
+    remove_ended();
+    return false;
+  }
 }
 
 void Engine::seat(const Adapters& needed) {
@@ -96,18 +114,21 @@ void Engine::seat(const Adapters& needed) {
 /// wait for a token, a turn has about one step of prompts.
 bool Engine::read_prompts() {
   const Prefill& limits = plain_.prefill();
-  const bool is_alone = std::ranges::none_of(running_, &Entry::is_decoding);
+  const bool is_alone = std::ranges::all_of(running_, &Entry::is_reading);
   const uint32_t share = is_alone ? limits.most_rows() : limits.fair_rows();
   uint32_t spent = 0;
   while (spent < share) {
-    if ((running_.empty() || !running_.back().is_reading()) && !admit()) break;
+    if (running_.empty() || !running_.back().is_reading()) {
+      if (admit()) continue;
+      break;
+    }
     Entry& entry = running_.back();
-    const std::span<const int32_t> unread = entry.known().subspan(entry.sequence.length());
-    if (unread.empty()) continue;
+    std::span<const int32_t> unread = entry.known().subspan(entry.sequence.length());
     if (spent > 0 && unread.size() > share - spent) break;
 
     Prefill& prefill = (entry.answer.adapter() ? *adapted_ : plain_).prefill();
-    prefill.run(entry.sequence, unread.first(std::min<size_t>(unread.size(), share)));
+    unread = unread.first(std::min<size_t>(unread.size(), share));
+    if (!try_for(entry, [&] { prefill.run(entry.sequence, unread); })) continue;
     entry.sequence.reserve(entry.answer.tokens().size());  // what dead rows gave back
     entry.sequence.publish();
     // However short it is, a step reads all the weights.
@@ -139,41 +160,51 @@ bool Engine::decode(uint32_t most_steps) {
   steps = std::min(steps, stretch_from(longest));
   while (steps > 1 && !has_pages()) steps /= 2;
   if (!has_pages()) {
-    pause_youngest();
+    pause(std::prev(running_.end()));
     decode(1);
     return true;
   }
 
-  const bool is_adapted =
-      std::ranges::any_of(entries, [](Entry* entry) { return entry->sequence.adapter() != 0; });
-  latest_ = &(is_adapted ? *adapted_ : plain_).decode(rows.size());
+  // The youngest that has an adapter, if any has.
+  Entry& user = *std::ranges::max(std::views::reverse(entries), {},
+                                  [](Entry* entry) { return entry->sequence.adapter() != 0; });
+  if (!try_for(user, [&] { latest_ = &(user.answer.adapter() ? *adapted_ : plain_).decode(rows.size()); }))
+    return true;
   latest_->run(rows, steps, [&](std::span<const int32_t> tokens) {
-    for (size_t i = 0; i < tokens.size(); ++i) report(*entries[i], entries[i]->answer.take(tokens[i]));
+    for (size_t i = 0; i < tokens.size(); ++i) take(*entries[i], tokens[i]);
     return std::ranges::all_of(entries, &Entry::is_decoding) && !client_.has_news();
   });
   for (const Decode::Row& row : rows) {
-    row.sequence->truncate(row.sequence->length());
+    row.sequence->unreserve();
     row.sequence->publish();
+  }
+  for (auto entry = running_.begin(); entry != running_.end();) {
+    if (const auto own = entry++; std::exchange(own->must_redo, false)) pause(own);
   }
   remove_ended();
   return true;
 }
 
-void Engine::pause_youngest() {
-  running_.back().sequence.release();
-  running_.back().answer.rewind();
-  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+void Engine::take(Entry& entry, int32_t drawn) {
+  if (drawn == ops::kNoToken) {
+    // One NaN in a chunk of a prompt spoils the rows before it too, which others may have found in the cache.
+    entry.sequence.truncate(0);
+    model_.pages().forget();
+    entry.must_redo = entry.shuns_cache = entry.has_borrowed;
+  }
+  if (!entry.must_redo) report(entry, entry.answer.take(drawn));
+}
+
+void Engine::pause(std::list<Entry>::iterator entry) {
+  entry->sequence.release();
+  entry->answer.rewind();
+  waiting_.splice(waiting_.begin(), running_, entry);
   pauses_ += 1;
 }
 
 void Engine::report(Entry& entry, std::optional<Event> event) {
   if (!event) return;
   entry.has_ended = event->is_last();
-  if (!event->error.empty()) {
-    // The fault may lie in what was cached.
-    entry.sequence.truncate(0);
-    model_.pages().forget();
-  }
   client_.hear(std::move(*event));
 }
 

@@ -39,12 +39,10 @@ class Engine {
   void allow(RequestId id, TokenMask mask);
 
   /// Takes a turn: a share of the prompts, and then decode steps until the batch should change. Returns false
-  /// if there was nothing to do. After an exception, call one of the next two.
+  /// if there was nothing to do. After an exception, call drop_all().
   bool advance();
 
-  /// Ends the requests that are in the batch, with no event.
-  std::vector<RequestId> drop_running();
-  /// Likewise, and those that wait. Unless `trust_cache`, that is emptied.
+  /// Ends every request, with no event. Unless `trust_cache`, that is emptied.
   std::vector<RequestId> drop_all(bool trust_cache);
 
   Load load() const { return {running_.size(), waiting_.size(), pauses_}; }
@@ -61,19 +59,25 @@ class Engine {
     /// The last token goes through the decode step, which has the head.
     std::span<const int32_t> known() const { return answer.tokens().first(answer.tokens().size() - 1); }
     bool is_reading() const { return sequence.length() < known().size(); }
-    bool is_decoding() const { return !has_ended && !is_reading() && !answer.awaits_mask(); }
+    bool is_decoding() const { return !has_ended && !must_redo && !is_reading() && !answer.awaits_mask(); }
 
     Answer answer;
     Sequence sequence;
     bool has_ended = false;
+    bool has_borrowed = false;  // some of its keys and values come from the cache
+    bool must_redo = false;     // its logits were not finite, which may have been the fault of those
+    bool shuns_cache = false;
   };
 
   Entry* find(RequestId id);
   bool admit();
+  Adapters running_adapters() const;
   void seat(const Adapters& needed);
+  bool try_for(Entry& entry, const std::function<void()>& work);
   bool read_prompts();
   bool decode(uint32_t most_steps);
-  void pause_youngest();
+  void take(Entry& entry, int32_t drawn);
+  void pause(std::list<Entry>::iterator entry);
   void report(Entry& entry, std::optional<Event> event);
   void remove_ended();
 

@@ -84,6 +84,7 @@ std::vector<std::string> Json::keys() const {
 }
 
 std::vector<std::string> Json::keys_as_in(std::string_view text) const {
+  const nlohmann::json& members = object();
   std::vector<std::string> keys;
   bool is_inside = false;
   std::ignore = nlohmann::json::parse(text, [&](int depth, nlohmann::json::parse_event_t event, auto& value) {
@@ -92,7 +93,7 @@ std::vector<std::string> Json::keys_as_in(std::string_view text) const {
     if (depth == 2 && is_inside) keys.push_back(value);
     return true;
   });
-  std::erase_if(keys, [&](const std::string& key) { return !object().contains(key); });
+  std::erase_if(keys, [&](const std::string& key) { return !members.contains(key); });
   return keys;
 }
 

@@ -10,7 +10,7 @@ struct LLM::Impl {
   Impl(const std::filesystem::path& folder, const LLMOptions& options)
       : opened(open_device(options.device, options.threads)),
         adapter(options.lora.empty() ? nullptr : llm::load_adapter(options.lora, llm::read_config(folder))),
-        model(*opened.device, folder, options, {.at_best = options.kv_memory > 0 ? llm::kMaxBatch : 0}),
+        model(*opened.device, folder, options),
         session(model, adapter),
         info(model.info(opened.passed_over)) {}
 

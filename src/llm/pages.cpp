@@ -8,7 +8,7 @@
 
 namespace headrace::llm {
 
-PagePool::PagePool(uint32_t pages, uint32_t page_rows) : page_rows_(page_rows), pages_(pages) {
+PagePool::PagePool(uint32_t pages, uint32_t page_rows) : page_rows_(page_rows), states_(pages) {
   for (auto page = static_cast<int32_t>(pages) - 1; page > kSparePage; --page) blank_.push_back(page);
 }
 
@@ -17,18 +17,18 @@ int32_t PagePool::take() {
   if (blank_.empty()) withdraw(idle_.begin()->second);
   const int32_t page = blank_.back();
   blank_.pop_back();
-  pages_[page].users = 1;
+  states_[page].users = 1;
   return page;
 }
 
 void PagePool::share(int32_t page) {
-  if (pages_[page].users++ == 0) idle_.erase({pages_[page].idle_since, page});
+  if (states_[page].users++ == 0) idle_.erase({states_[page].idle_since, page});
 }
 
 void PagePool::give_back(int32_t page) {
-  if (--pages_[page].users != 0) return;
-  if (pages_[page].entry) {
-    pages_[page].idle_since = ++clock_;
+  if (--states_[page].users != 0) return;
+  if (states_[page].entry) {
+    states_[page].idle_since = ++clock_;
     idle_.emplace(clock_, page);
   } else {
     blank_.push_back(page);
@@ -39,10 +39,10 @@ PagePool::Prefix PagePool::publish(int32_t page, Prefix prefix, std::span<const 
   Index::key_type key(prefix, std::vector(tokens.begin(), tokens.end()));
   // Twins lead to the same pages, so that none is lost with either. An idle one only takes up room.
   const auto twin = index_.find(key);
-  pages_[page].next = twin == index_.end() ? ++clock_ : pages_[twin->second].next;
-  if (twin != index_.end() && pages_[twin->second].users == 0) withdraw(twin->second);
-  pages_[page].entry = index_.emplace(std::move(key), page);
-  return pages_[page].next;
+  states_[page].next = twin == index_.end() ? ++clock_ : states_[twin->second].next;
+  if (twin != index_.end() && states_[twin->second].users == 0) withdraw(twin->second);
+  states_[page].entry = index_.emplace(std::move(key), page);
+  return states_[page].next;
 }
 
 PagePool::Match PagePool::find(Prefix prefix, std::span<const int32_t> tokens) const {
@@ -51,7 +51,7 @@ PagePool::Match PagePool::find(Prefix prefix, std::span<const int32_t> tokens) c
   const auto weigh = [&](const Index::value_type& entry) {
     const auto& [key, page] = entry;
     const auto rows = static_cast<uint32_t>(std::ranges::mismatch(tokens, key.second).in1 - tokens.begin());
-    if (key.first == prefix && rows > best.rows) best = {page, rows, pages_[page].next};
+    if (key.first == prefix && rows > best.rows) best = {page, rows, states_[page].next};
   };
   // In sorted order, the longest common prefix is with a neighbour.
   const auto after = index_.upper_bound({prefix, {tokens.begin(), tokens.end()}});
@@ -61,7 +61,7 @@ PagePool::Match PagePool::find(Prefix prefix, std::span<const int32_t> tokens) c
 }
 
 int32_t PagePool::branch(const Match& match) {
-  const Page& page = pages_[match.page];
+  const Page& page = states_[match.page];
   if (page.users == 0 && (*page.entry)->first.second.size() == match.rows) withdraw(match.page);
   return take();
 }
@@ -71,9 +71,9 @@ void PagePool::forget() {
 }
 
 void PagePool::withdraw(int32_t page) {
-  index_.erase(*std::exchange(pages_[page].entry, std::nullopt));
-  if (pages_[page].users != 0) return;
-  idle_.erase({pages_[page].idle_since, page});
+  index_.erase(*std::exchange(states_[page].entry, std::nullopt));
+  if (states_[page].users != 0) return;
+  idle_.erase({states_[page].idle_since, page});
   blank_.push_back(page);
 }
 
@@ -107,7 +107,7 @@ void Sequence::truncate(uint32_t length) {
   }
 }
 
-bool Sequence::resume(std::span<const int32_t> tokens, size_t margin, const CopyRows& copy) {
+bool Sequence::resume(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy) {
   ensure(pages_.empty(), "only an empty sequence resumes");
   PagePool::Match match = pool_.find(prefix_, tokens);
   for (; match.rows == pool_.page_rows(); match = pool_.find(prefix_, tokens.subspan(published_))) {
@@ -116,7 +116,6 @@ bool Sequence::resume(std::span<const int32_t> tokens, size_t margin, const Copy
     prefix_ = match.next;
     published_ += match.rows;
   }
-  const auto length = static_cast<uint32_t>(tokens.size() + 1);
   if (lacks(length) + margin > pool_.free_pages()) {
     truncate(0);
     return false;

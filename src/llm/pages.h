@@ -65,7 +65,7 @@ class PagePool {
   void withdraw(int32_t page);
 
   uint32_t page_rows_ = 1;
-  std::vector<Page> pages_;
+  std::vector<Page> states_;
   std::vector<int32_t> blank_;
   std::set<std::pair<uint64_t, int32_t>> idle_;
   Index index_;
@@ -97,14 +97,16 @@ class Sequence {
   size_t lacks(uint32_t length) const;
   /// Takes those. Throws InputError if the pool has too few.
   void reserve(uint32_t length);
+  /// Gives back the pages that hold no token.
+  void unreserve() { truncate(length()); }
   void append(int32_t token) { tokens_.push_back(token); }
   /// Forgets all but the first `length` tokens, and gives back the pages that they do not need. It keeps all
   /// its published pages, or none.
   void truncate(uint32_t length);
 
-  /// Gives an empty sequence as many of `tokens` as the pool has, and reserves the rest and one more. If that
-  /// would not leave `margin` pages free, it stays empty and returns false.
-  bool resume(std::span<const int32_t> tokens, size_t margin, const CopyRows& copy);
+  /// Gives an empty sequence as many of `tokens` as the pool has, and reserves `length` positions, which are
+  /// more. If that would not leave `margin` pages free, it stays empty and returns false.
+  bool resume(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy);
   /// Offers its full pages to others.
   void publish();
   /// Leaves all its tokens to others, and becomes empty.

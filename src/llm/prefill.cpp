@@ -24,7 +24,7 @@ Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced
 }
 
 uint32_t Prefill::fair_rows() const {
-  // Such a step takes about as long as two or three that decode.
+  // The least whose arithmetic outlasts the reading of the weights, so that little is wasted.
   return std::min(std::max(std::bit_ceil(static_cast<uint32_t>(1.5 * rule_.free_rows)), kChunkRows[1]),
                   most_rows());
 }
@@ -98,7 +98,7 @@ void Prefill::run_chunks(Sequence& sequence, std::span<const int32_t> tokens, ui
     return true;
   };
   pipeline.run({.steps = steps, .lockstep = is_tall, .prepare = prepare, .collect = collect});
-  if (placed > tokens.size()) sequence.truncate(sequence.length());
+  if (placed > tokens.size()) sequence.unreserve();
 }
 
 }  // namespace headrace::llm

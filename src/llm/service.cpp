@@ -67,7 +67,7 @@ void Service::post(std::function<void()> errand) {
 }
 
 void Service::work() {
-  for (bool is_busy = false; !stops_; is_busy = take_turn()) {
+  for (bool is_busy = false; !stops_;) {
     std::unique_lock lock(mutex_);
     note_progress();
     latest_step_.reset();
@@ -75,27 +75,23 @@ void Service::work() {
     note_progress();
     const auto errands = std::exchange(errands_, {});
     lock.unlock();
-    for (const auto& errand : errands) errand();
+
+    // Only this thread writes status_.failure.
+    for (const auto& errand : errands) guarded(errand);
+    if (status_.failure.empty() && !stops_) guarded([&] { is_busy = engine_.advance(); });
+    if (status_.failure.empty()) continue;
+    for (const RequestId id : engine_.drop_all(false)) hear({.id = id, .error = status_.failure});
+    is_busy = false;
   }
 }
 
-/// Only this thread writes status_.failure.
-bool Service::take_turn() {
+void Service::guarded(const std::function<void()>& work) {
   try {
-    if (status_.failure.empty()) return !stops_ && engine_.advance();
-  } catch (const InputError& error) {  // a program or a bank for which the device has no room
-    fail(engine_.drop_running(), error.what());
-    return true;
+    work();
   } catch (const std::exception& error) {
     const std::scoped_lock lock(mutex_);
-    status_.failure = error.what();
+    status_.failure = *error.what() != '\0' ? error.what() : "interrupted";
   }
-  fail(engine_.drop_all(false), status_.failure);
-  return false;
-}
-
-void Service::fail(const std::vector<RequestId>& ids, const std::string& cause) {
-  for (const RequestId id : ids) hear({.id = id, .error = cause});
 }
 
 void Service::hear(Event event) {

@@ -58,8 +58,7 @@ class Service {
 
   void post(std::function<void()> errand);
   void work();
-  bool take_turn();
-  void fail(const std::vector<RequestId>& ids, const std::string& cause);
+  void guarded(const std::function<void()>& work);
   void hear(Event event);
   bool has_news();
   void note_progress();

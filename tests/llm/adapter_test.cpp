@@ -40,6 +40,7 @@ TEST(AdapterConfig, RefusesAllButPlainLoraByName) {
        {R"("use_dora": true)", R"("modules_to_save": ["lm_head"])", R"("bias": "all")",
         R"("lora_bias": true)", R"("init_lora_weights": "pissa")", R"("r": 0)", R"("r": 513)",
         R"("peft_type": "IA3")", R"("rank_pattern": {"(": 4})", R"("alpha_pattern": [1])",
+        R"("alpha_pattern": {"proj\\Z": 1})", R"("kasa_config": {"beta": 1})",
         R"("alora_invocation_tokens": [1])"}) {
     EXPECT_THAT([&] { settings_of(keys); }, is_refused("a.json: " + keys.substr(1, keys.find('"', 1) - 1)));
   }

@@ -37,7 +37,8 @@ class Batching : public DeviceTest {
              const std::string& name = kModel) {
     name_ = name;
     const TestCheckpoint folder(config_of(name), tensors.empty() ? hashed_weights(config_of(name)) : tensors);
-    model_.emplace(device(), folder.path(), LLMOptions{.max_context = kContext}, Demand{.at_best = contexts});
+    model_.emplace(device(), folder.path(), LLMOptions{.max_context = kContext},
+                   Demand{.roomy_contexts = contexts});
     pages_ = model_->pages().free_pages();
     const auto hear = [this](const Event& event) {
       Record& record = records_.at(event.id);
@@ -197,6 +198,24 @@ TEST_P(Batching, ANanFailsItsOwnRowAlone) {
   expect_each_as_alone();
 }
 
+TEST_P(Batching, ANanInAPromptFailsNoOneWhoSharesItsStart) {
+  constexpr int32_t kPoisoned = 60;
+  TestTensors tensors = hashed_weights(config_of(kModel));
+  TestTensor& embedding = tensors.at("model.embed_tokens.weight");
+  embedding.values[kPoisoned * embedding.shape[1]] = NAN;
+  start(2, kMaxBatch, tensors);
+  std::vector<int32_t> poisoned(120, 1);
+  poisoned[70] = kPoisoned;
+  submit(poisoned, 1);
+  submit(std::vector<int32_t>(72, 1), 1);
+  submit(poisoned, 1);
+  finish();
+  EXPECT_THAT(records_[0].last.error, HasSubstr("not finite"));
+  EXPECT_THAT(records_[1].tokens, SizeIs(1));
+  EXPECT_THAT(records_[2].last.error, HasSubstr("not finite"));
+  expect_each_as_alone();
+}
+
 TEST_P(Batching, AGuidedRequestWaitsForItsMaskAndHoldsUpNoOther) {
   start(2);
   const RequestId guided = submit(prompt_of(0, 5), 3, {}, {.guided = true});
@@ -259,6 +278,59 @@ TEST_P(Batching, AnAdapterWaitsForRoomAndHasACacheOfItsOwn) {
   EXPECT_EQ(records_[2].last.cached_tokens, 9);
   Loaded merged(device(), TestCheckpoint(config_of(kModel), folder.merged));
   for (const Record& record : records_) EXPECT_LE(error_of(record, merged), 2);
+}
+
+/// A device that has no room for some tensors.
+class Cramped final : public Device {
+ public:
+  explicit Cramped(Device& device) : device_(device) {}
+
+  std::string id() const override { return device_.id(); }
+  std::string name() const override { return device_.name(); }
+  Machine machine() const override { return device_.machine(); }
+  uint64_t free_bytes() const override { return device_.free_bytes(); }
+  uint64_t allocated_bytes() const override { return device_.allocated_bytes(); }
+  double measure_read_ceiling() override { return device_.measure_read_ceiling(); }
+  std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
+                                   const LoadOptions& options) override {
+    return device_.load(program, bindings, options);
+  }
+  std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) override {
+    if (refuses && refuses(layout)) throw InputError("no room");
+    return device_.allocate(layout, residence);
+  }
+
+  std::function<bool(const Layout&)> refuses;
+
+ private:
+  Device& device_;
+};
+
+TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
+  const auto cpu = open_cpu_device(1);
+  Cramped device(*cpu);
+  Model model(device, TestCheckpoint(config_of(kModel)).path(), {});
+  const auto small = load_adapter(TestAdapter(kModel, 4, {"v_proj"}).path(), model.config());
+  const auto large = load_adapter(TestAdapter(kModel, 500, {"v_proj"}).path(), model.config());
+  // The large one's bank, and the masks of its programs for a prompt and for three rows.
+  for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 1U}, {DType::kF32, 4U}}) {
+    device.refuses = [&](const Layout& layout) {
+      return layout.dtype == dtype && layout.rows == rows && (rows == 512 || layout.cols == 512);
+    };
+    std::map<RequestId, Event> last;
+    Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }});
+    for (RequestId id = 0; const auto& adapter : {decltype(small)(), small, large}) {
+      engine.submit(
+          Answer(model, id, {prompt_of(id + rows, 5), {.max_tokens = id == 0 ? 20U : 8U}, adapter}));
+      engine.advance();
+      id += 1;
+    }
+    while (engine.advance()) {
+    }
+    EXPECT_EQ(last[0].finish, FinishReason::kLength) << rows;
+    EXPECT_EQ(last[1].finish, FinishReason::kLength) << rows;
+    EXPECT_EQ(last[2].error, "no room") << rows;
+  }
 }
 
 TEST(Shaping, FollowsTheDefinitionsOfOpenAiAndOfTransformers) {

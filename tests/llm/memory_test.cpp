@@ -35,8 +35,12 @@ TEST(Capacity, FollowsTheOptions) {
 }
 
 TEST(Capacity, HoldsMoreContextsIfTheMemoryIsThere) {
-  EXPECT_EQ(plan(80 * kGiB, {.max_context = 64}, {.at_best = 8}).pages, 8 * 2 + 1);
-  EXPECT_EQ(plan(80 * kGiB, {.max_context = 4096, .kv_memory = kGiB}, {.at_best = 8}).pages, 8192 / 32);
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 64}, {.roomy_contexts = 8}).pages, 8 * 2 + 1);
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 4096, .kv_memory = kGiB}, {.roomy_contexts = 8}).pages,
+            8192 / 32);
+  // However much it is offered, it leaves 4 GiB to work in.
+  EXPECT_NEAR(plan(27 * kGiB, {.max_context = 4096, .kv_memory = 100 * kGiB}, {.roomy_contexts = 64}).pages,
+              2048, 10);
 }
 
 TEST(Capacity, RefusesWithTheNumbers) {
@@ -107,7 +111,7 @@ TEST(Pages, ASequenceSeesOnlyItsOwnPastWhateverOthersDo) {
       if (!tokens.empty()) tokens[bits / 64 % tokens.size()] = static_cast<int32_t>(bits >> 20 & 1);
       changed.release();
       if ((bits >> 24) % 16 == 0) pool.forget();
-      if ((bits >> 32) % 4 != 0 && changed.resume(tokens, 0, copy)) {
+      if ((bits >> 32) % 4 != 0 && changed.resume(tokens, tokens.size() + 1, 0, copy)) {
         for (uint32_t position = changed.length(); position < tokens.size(); ++position) {
           changed.append(tokens[position]);
           cache[changed.slot(position)] = content(changed, position);
@@ -128,7 +132,7 @@ TEST(Pages, TheLongestIdleGoFirstAndFromTheirEnd) {
   PagePool pool(5, 2);
   const auto cached_of = [&](const std::vector<int32_t>& tokens) {
     Sequence sequence(pool);
-    EXPECT_TRUE(sequence.resume(tokens, 0, [](auto...) {}));
+    EXPECT_TRUE(sequence.resume(tokens, tokens.size() + 1, 0, [](auto...) {}));
     const uint32_t cached = sequence.length();
     while (sequence.length() < tokens.size()) sequence.append(tokens[sequence.length()]);
     sequence.release();
