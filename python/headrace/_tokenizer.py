@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,11 @@ class Tokenizer:
         except Exception as error:  # as above
             raise InputError(f"{self._path}: cannot encode the prompt: {error}") from None
         return list[int](encoding.ids)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, of which it stands for no more."""
+        return max(map(len, self._tokenizer.get_vocab()), default=1)
 
     def as_json(self) -> str:
         return str(self._tokenizer.to_str())

@@ -80,7 +80,7 @@ def test_the_cache_is_kept_between_calls(model, device):
 def test_closing_or_dropping_a_stream_cancels_it(endless, device):
     llm = LLM(endless, device=device)
     with llm.stream("") as stream:
-        assert [next(stream), next(stream)] == [1, "a", "b"]
+        assert [next(stream), next(stream)] == ["a", "b"]
     assert list(stream) == []
     assert (stream.result().text, stream.result().finish_reason) == ("ab", "cancelled")
     for _ in llm.stream(""):

@@ -72,10 +72,12 @@ def test_adapters_load_and_unload_and_share_no_cache(model, tmp_path, device):
 
         write_adapter(tmp_path / "outside", base, 4)
         (root / "link").symlink_to(tmp_path / "outside")
-        for path in ("../outside", tmp_path / "outside", "link", "a\0"):
-            assert "must lie inside" in load("a", path)[1]["error"]["message"]
-        status, answer = load("a", "missing")
-        assert (status, answer["error"]["message"].partition(":")[0]) == (400, "missing/adapter_config.json")
+        (root / "loop").symlink_to("loop")
+        (root / "empty").mkdir()
+        for path in ("../outside", tmp_path / "outside", "link", "loop/../link", "missing", "a\0"):
+            assert "must be a folder inside" in load("a", path)[1]["error"]["message"]
+        status, answer = load("a", "empty")
+        assert (status, answer["error"]["message"].partition(":")[0]) == (400, "empty/adapter_config.json")
         assert load("m", "a")[0] == 400
         assert cached("a", weights["c"]) == len(PROMPT) - 1
 

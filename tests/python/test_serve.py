@@ -82,9 +82,9 @@ def test_a_capped_answer_ends_with_length(server, key):
 def test_the_context_caps_an_answer_and_refuses_a_prompt(server):
     answer = server.complete([100] * 254, max_tokens=50)
     assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (2, "length")
-    for length in (256, 257):
+    for prompt in ([100] * 256, [100] * 257, "a b " * 200, "a b " * 1_000_000):
         with pytest.raises(openai.BadRequestError) as refusal:
-            server.complete([100] * length)
+            server.complete(prompt)
         assert refusal.value.code == "context_length_exceeded"
 
 
@@ -159,6 +159,12 @@ def test_output_follows_a_schema(server):
         server.chat(response_format={"type": "json_object"}, max_tokens=1).choices[0].message.content[0]
         == "{"
     )
+
+
+def test_a_schema_that_spells_an_end_token_is_refused(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": "<|im_end|>"}}}
+    with pytest.raises(openai.BadRequestError, match="end tokens"):
+        server.chat(response_format=wanted)
 
 
 def test_only_health_needs_no_key(server):

@@ -78,6 +78,11 @@ BAD_CHATS = [
     ({"response_format": {"type": "xml"}}, "response_format.type"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nut"}}}}, "schema"),
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema is not supported"),
+    (
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": ""}}]}]},
+        "no place",
+    ),
     ({"min_p": 0.1}, "min_p is not supported"),
     ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
     ({"chat_template_kwargs": {"x": 1}}, "chat_template_kwargs.x is not supported"),
@@ -233,6 +238,28 @@ def test_after_a_device_error_requests_fail_and_the_server_ends(tmp_path):
 
     status, answer = asyncio.run(main())
     assert (status, answer["error"]["message"]) == (500, "the card fell off the bus")
+
+
+def test_a_client_that_stops_reading_is_cut_off(tmp_path, monkeypatch):
+    monkeypatch.setattr(http, "_WRITE_SECONDS", 0.05)
+    api = Api(Settings(model=str(write_endless(tmp_path)), engine=llm_options("cpu", 1, 2**19, 2**30, False)))
+
+    def client(url):
+        server = Server(url)
+        silent = server.send(
+            "/v1/chat/completions", CHAT | {"stream": True, "n": 8, "logprobs": True, "top_logprobs": 20}
+        )
+        until(lambda: server.metrics()["output_tokens_total"] > 0)
+        server.wait_until_idle()
+        silent.close()
+
+    async def main():
+        url = asyncio.Future()
+        task = asyncio.create_task(http.serve(api, "127.0.0.1", 0, url.set_result))
+        await asyncio.to_thread(client, await url)
+        task.cancel()
+
+    asyncio.run(main())
 
 
 def test_health_is_a_matter_of_steps(tmp_path, monkeypatch):

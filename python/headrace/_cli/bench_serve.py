@@ -43,9 +43,10 @@ def _server(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     """Yields its address, and what it says of its device."""
     command = [sys.executable, "-m", "headrace", "serve", "--port=0", f"--device={options.device}"]
     command += [f"--max-context={options.prompt + options.tokens}", f"--max-queue={options.clients}"]
-    command += [f"--threads={options.threads}"] * bool(options.threads) + [
-        "--random-weights"
-    ] * options.random_weights
+    if options.threads:
+        command.append(f"--threads={options.threads}")
+    if options.random_weights:
+        command.append("--random-weights")
     environment = {key: value for key, value in os.environ.items() if key != "HEADRACE_API_KEY"}
     with subprocess.Popen(
         [*command, "--", options.model], stderr=subprocess.PIPE, text=True, env=environment

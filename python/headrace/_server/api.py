@@ -6,6 +6,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -26,6 +27,10 @@ from headrace._text import Text
 
 _MAX_BODY_BYTES = 4 << 20
 _BODY_SECONDS = 60  # so that a client which falls silent cannot keep the server from stopping
+
+# Long prompts take turns on one thread, and so leave the cores and the other threads to short ones.
+_LONG_BODY_BYTES = 32 << 10
+_LONG_PROMPTS = ThreadPoolExecutor(1)
 
 _POSTS = ("/v1/chat/completions", "/v1/completions", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _GETS = ("/health", "/metrics", "/v1/models")
@@ -86,7 +91,8 @@ class Api:
             except ApiError as error:
                 response = _json(error.body, error.status)
             except InputError as error:
-                response = _json(ApiError(400, str(error)).body, 400)
+                message = str(error).replace(str(self.models.base_folder), self.models.base)
+                response = _json(ApiError(400, message).body, 400)
             except Exception:
                 logging.exception("a request for %s failed", request.path)
                 response = _json(ApiError(500, "an internal error, which the server has logged").body, 500)
@@ -118,18 +124,22 @@ class Api:
             return self._get(path)
 
         try:
-            body = Fields.parse(await asyncio.wait_for(_read(request.body), _BODY_SECONDS))
+            data = await asyncio.wait_for(_read(request.body), _BODY_SECONDS)
         except asyncio.TimeoutError:
             raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
+        body = Fields.parse(data)
         if path.endswith("completions"):
-            return await self._complete(body, ending, is_chat="chat" in path)
+            return await self._complete(
+                body, ending, is_chat="chat" in path, is_long=len(data) > _LONG_BODY_BYTES
+            )
         self.models.require_adapter_folder()
         name = body.need("lora_name", str)
         if path == "/v1/load_lora_adapter":
             adapter = await asyncio.to_thread(self.models.read_for_client, name, body.need("lora_path", str))
             self.models.adapters[name] = adapter
             return _json(self.models.describe(name))
-        if self.models.find(name) is None:
+        self.models.require(name)
+        if name == self.models.base:
             body.refuse("lora_name", "is the model itself")
         del self.models.adapters[name]
         return _json({"id": name, "object": "model", "deleted": True})
@@ -158,12 +168,17 @@ class Api:
             return _json({"object": "list", "data": list(map(self.models.describe, names))})
         return _json(self.models.describe(path.removeprefix("/v1/models/")))
 
-    async def _complete(self, body: Fields, ending: AsyncExitStack, *, is_chat: bool) -> Response:
+    async def _complete(
+        self, body: Fields, ending: AsyncExitStack, *, is_chat: bool, is_long: bool
+    ) -> Response:
         arrival = time.monotonic()
         name = body.get("model", str) or self.models.base
-        adapter = self.models.find(name)
+        self.models.require(name)
+        adapter = self.models.adapters.get(name)
         self.engine.require_room(1)
-        order, choices, guide = await asyncio.to_thread(self._prepare, body, is_chat)
+        order, choices, guide = await asyncio.get_running_loop().run_in_executor(
+            _LONG_PROMPTS if is_long else None, self._prepare, body, is_chat
+        )
         completion = Completion(self.engine, self._metrics, order, choices)
         ending.callback(completion.cancel)
         await completion.start(adapter, guide, arrival)

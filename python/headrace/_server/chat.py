@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from headrace._server.errors import Json
 from headrace._server.fields import Fields, parse_json
 from headrace._server.guide import call_grammar
-from headrace._server.tools import Tools, format_of
+from headrace._server.tools import THINK, Tools, format_of
 from headrace._text import Text
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -13,7 +13,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 @dataclass
 class Chat:
-    ids: list[int]
+    prompt: str
     tools: Tools | None = None
     grammar: str | None = None  # if the answer must be a call
 
@@ -26,9 +26,9 @@ def read_chat(body: Fields, text: Text) -> Chat:
     variables.refuse_unread()
 
     schemas = dict(_function(tool) for tool in body.each("tools"))
-    choice = body.any("tool_choice") or "auto"
+    choice = "auto" if body.any("tool_choice") is None else body.any("tool_choice")
     is_parallel = body.get("parallel_tool_calls", bool) is not False
-    if isinstance(choice, dict):
+    if isinstance(choice, dict) and choice.get("type") == "function":
         name = body.inner("tool_choice").inner("function").need("name", str)
         schemas, choice = {name: schemas[name]} if name in schemas else {}, "required"
     if choice not in ("auto", "none", "required"):
@@ -36,24 +36,25 @@ def read_chat(body: Fields, text: Text) -> Chat:
     if choice == "required" and not schemas:
         body.refuse("tool_choice", "asks for a function that is not in tools")
 
-    def encode(tools: list[Json] | None) -> list[int]:
-        prompt = text.template.render(messages, think=think, tools=tools)
-        return text.tokenizer.encode(prompt, add_special_tokens=False)
+    if any("tool_calls" in message for message in messages) and "tool_calls" not in text.template.source:
+        body.refuse("messages", "have tool_calls, for which this model's chat template has no place")
 
     if choice == "none" or not schemas:
-        return Chat(encode(None))
+        return Chat(text.template.render(messages, think=think))
     style = format_of(text.template.source)
     if style is None:
         body.refuse(
             "tools", "need a chat template in the format of Qwen or of Llama 3, and this model's is not"
         )
-    ids = encode(body.any("tools"))
+    prompt = text.template.render(messages, think=think, tools=body.any("tools"))
     if choice == "required":
         bare = replace(style, opening="", closing="")
-        return Chat(ids, Tools(bare, frozenset(schemas), False), call_grammar(schemas, style.arguments_key))
+        return Chat(
+            prompt, Tools(bare, frozenset(schemas), False), call_grammar(schemas, style.arguments_key)
+        )
     if any(tool.inner("function").get("strict", bool) for tool in body.each("tools")):
         body.refuse("tools", 'can be strict only if tool_choice is "required" or a function')
-    return Chat(ids, Tools(style, frozenset(schemas), is_parallel))
+    return Chat(prompt, Tools(style, frozenset(schemas), is_parallel, prompt.rstrip().endswith(THINK)))
 
 
 def _function(tool: Fields) -> tuple[str, Json]:
@@ -71,12 +72,13 @@ def _message(message: Fields) -> Json:
     for key in ("audio", "function_call"):
         if message.any(key) is not None:
             message.refuse(key, "is not supported")
-    # Templates take a key that is present for a call, and expect its arguments as an object.
+    # Some templates test only whether the key is there, so a message without calls must lack it.
     calls = [_call(call) for call in message.each("tool_calls")]
     return {"role": _ROLES[role], **message.unread(), **({"tool_calls": calls} if calls else {})}
 
 
 def _call(call: Fields) -> Json:
+    """Templates expect the arguments as an object."""
     function = call.inner("function")
     try:
         arguments = parse_json(function.need("arguments", str) or "{}")

@@ -24,7 +24,10 @@ class Token:
 
     @property
     def text(self) -> str:
-        return self.spelling.decode(errors="replace")
+        try:
+            return self.spelling.decode()
+        except UnicodeDecodeError:  # as OpenAI spells a part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spelling)
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Choice:
         self.cached = 0
         self._tokenizer = tokenizer
         self._detokenizer = tokenizer.detokenizer([] if order.is_chat else prompt) if tokenizer else None
-        self._echo = tokenizer.detokenizer().push(prompt) if tokenizer and order.echoes else ""
+        self._echo = order.echoes[index // order.n]
         self._stops = Stops(order.stops)
         self._calls = CallParser(order.tools) if order.tools else None
         self._offset = 0

@@ -1,6 +1,5 @@
 """The choices of one request, while the engine works on them."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 
@@ -27,7 +26,7 @@ class Completion:
 
     async def start(self, adapter: _core.Adapter | None, guide: Guide | None, arrival: float) -> None:
         """However it ends, call cancel() later."""
-        mask = await asyncio.to_thread(guide.mask_after, None) if guide else b""
+        mask = await guide.mask_after(None) if guide else b""
         self._engine.require_room(len(self._choices))
         options, seed = self._order.options, self._order.options.seed
         for choice in self._choices:
@@ -51,14 +50,17 @@ class Completion:
                 continue  # it was on its way when a stop string ended the choice
             if event.error:
                 raise ApiError(500, event.error)
+            guide = self._guides.get(event.id)
+            if guide and event.stopped:
+                guide.require_complete()
             piece = choice.push(event)
             self._measure(event, choice)
             if piece.finish:
                 self._engine.cancel(event.id)
                 del self._open[event.id]
-            elif guide := self._guides.get(event.id):
+            elif guide:
                 # The next step runs meanwhile, since only its draw needs the mask.
-                self._engine.allow(event.id, await asyncio.to_thread(guide.mask_after, event.token))
+                self._engine.allow(event.id, await guide.mask_after(event.token))
             yield piece
 
     def usage(self) -> Json:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
     import llguidance
 
     from headrace._text import Text
+
+# Threads of their own, so that no prompt holds up a mask. llguidance releases the interpreter lock.
+_MASKERS = ThreadPoolExecutor(4)
 
 # A model that may choose its blanks can go on choosing them for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -36,20 +41,27 @@ def call_grammar(schemas: Mapping[str, Json], arguments_key: str) -> str:
 
 
 class Guide:
-    """Its methods may be slow, and release the interpreter lock."""
-
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
 
     def copy(self) -> Guide:
         return Guide(self._matcher.deep_copy())
 
-    def mask_after(self, token: int | None) -> bytes:
+    async def mask_after(self, token: int | None) -> bytes:
+        return await asyncio.get_running_loop().run_in_executor(_MASKERS, self._mask_after, token)
+
+    def require_complete(self) -> None:
+        if not self._matcher.is_accepting():
+            raise ApiError(400, "the schema cannot be followed: it spells out one of the model's end tokens")
+
+    def _mask_after(self, token: int | None) -> bytes:
         if token is not None:
             self._matcher.consume_token(token)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise ApiError(400, f"the schema cannot be followed: {self._matcher.get_error()[:500]}")
+            raise ApiError(
+                400, f"the schema cannot be followed: {self._matcher.get_error().splitlines()[0][:500]}"
+            )
         return mask
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -12,6 +11,7 @@ from headrace import DeviceError, InputError
 from headrace._server.api import Api, Request
 from headrace._server.errors import ApiError
 
+_WRITE_SECONDS = 60  # a client that reads nothing for so long has gone
 _FAREWELL_SECONDS = 5  # for clients to hear that the device has failed
 
 
@@ -29,16 +29,19 @@ async def _handle(api: Api, request: web.BaseRequest) -> web.StreamResponse:
     asked = Request(request.method, request.path, request.headers.get("Authorization", ""), _body(request))
     async with api.respond(asked) as response:
         sent = web.StreamResponse(status=response.status, headers=response.headers)
-        with suppress(ConnectionError):
+        try:
             if isinstance(response.body, bytes):
                 sent.content_length = len(response.body)
-                await sent.prepare(request)
-                await sent.write_eof(b"" if request.method == "HEAD" else response.body)
-            else:
-                await sent.prepare(request)
+            await sent.prepare(request)
+            if not isinstance(response.body, bytes):
                 async for event in response.body:
-                    await sent.write(event)
-                await sent.write_eof()
+                    await asyncio.wait_for(sent.write(event), _WRITE_SECONDS)
+            elif request.method != "HEAD":
+                await asyncio.wait_for(sent.write(response.body), _WRITE_SECONDS)
+            await asyncio.wait_for(sent.write_eof(), _WRITE_SECONDS)
+        except (ConnectionError, asyncio.TimeoutError):
+            if request.transport:
+                request.transport.abort()
         return sent
 
 

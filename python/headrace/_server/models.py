@@ -18,18 +18,18 @@ class Models:
             raise InputError(f"{adapter_folder}: no such folder")
         self.base = base
         self.adapters: dict[str, _core.Adapter] = {}
-        self._base_folder = base_folder
+        self.base_folder = base_folder
         self._adapter_folder = adapter_folder and adapter_folder.resolve()
         self._created = int(time.time())
 
-    def find(self, name: str) -> _core.Adapter | None:
+    def require(self, name: str) -> None:
         if name != self.base and name not in self.adapters:
             message = f"there is no model {name[:200]!r}; /v1/models lists them"
             raise ApiError(404, message, param="model", code="model_not_found")
-        return self.adapters.get(name)
 
     def describe(self, name: str) -> Json:
-        parent = self.find(name) and self.base
+        self.require(name)
+        parent = None if name == self.base else self.base
         return {
             "id": name,
             "object": "model",
@@ -46,14 +46,17 @@ class Models:
             )
         if name not in self.adapters and len(self.adapters) >= _MOST_ADAPTERS:
             raise InputError(f"{_MOST_ADAPTERS} adapters are loaded, which is the limit")
-        return _core.load_adapter(folder, self._base_folder)
+        return _core.load_adapter(folder, self.base_folder)
 
     def read_for_client(self, name: str, path: str) -> _core.Adapter:
         root = self.require_adapter_folder()
-        folder = Path(os.path.realpath(root / path)) if path.isprintable() else None
+        try:
+            folder = Path(os.path.realpath(root / path, strict=True))
+        except (OSError, ValueError):
+            folder = None
         if folder is None or not folder.is_relative_to(root):
             raise ApiError(
-                400, "lora_path must lie inside the server's folder of adapters", param="lora_path"
+                400, "lora_path must be a folder inside the server's folder of adapters", param="lora_path"
             )
         try:
             return self.read(name, folder)

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 
 from headrace._server.errors import Json
 from headrace._server.fields import parse_json
 from headrace._server.stops import partial_match
+
+THINK, _THOUGHT = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,16 @@ class Tools:
     format: Format
     names: frozenset[str]
     is_parallel: bool
+    starts_thinking: bool = False  # the prompt ends with THINK
 
 
 class CallParser:
-    """Passes text through, less the calls. What looks like a call and turns out not to be one is text."""
+    """Passes text through, less the calls. A call that is not valid, or is part of a thought, is text."""
 
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
         self._held = ""
+        self._is_thinking = tools.starts_thinking
         self._has_text = False
         self.count = 0
 
@@ -48,49 +53,63 @@ class CallParser:
 
     def push(self, piece: str, *, is_last: bool) -> tuple[str, list[Json]]:
         self._held += piece
-        text, calls = self._tagged() if self._tools.format.opening else self._bare(is_last)
+        text, calls = self._tagged(is_last) if self._tools.format.opening else self._bare(is_last)
         if is_last and not self.is_done:
             text += self._held.rstrip() if self.count else self._held
         return text, calls
 
-    def _tagged(self) -> tuple[str, list[Json]]:
-        opening, closing = self._tools.format.opening, self._tools.format.closing
+    def _take(self, length: int) -> str:
+        taken, self._held = self._held[:length], self._held[length:]
+        return taken
+
+    def _tagged(self, is_last: bool) -> tuple[str, list[Json]]:
+        opening = self._tools.format.opening
         text, calls = "", []
         while not self.is_done:
-            start = self._held.find(opening)
-            end = self._held.find(closing, start) if start >= 0 else -1
-            if end < 0:
-                # Blanks before a call belong to it.
-                safe = self._held[: start if start >= 0 else partial_match(self._held, [opening])].rstrip()
-                text, self._held = text + safe, self._held[len(safe) :]
+            marks = [_THOUGHT] if self._is_thinking else [opening, THINK]
+            found = [(at, mark) for mark in marks if (at := self._held.find(mark)) >= 0]
+            start, mark = min(found, default=(partial_match(self._held, marks), ""))
+            text += self._take(len(self._held[:start].rstrip()))  # blanks before a call belong to it
+            if not mark:
                 break
-            whole, self._held = self._held[: end + len(closing)], self._held[end + len(closing) :]
-            found = self._calls_in(whole[start + len(opening) : end])
-            text += whole[:start].rstrip() if found else whole
-            calls += found
+            start = self._held.index(mark) + len(mark)
+            if mark != opening:
+                self._is_thinking = mark == THINK
+            elif call := self._take_call(start):
+                calls += call
+                continue
+            elif not is_last and self._held[start:].lstrip()[:1] in ("", "{"):
+                break  # it may yet become a call
+            text += self._take(start)
         return text, calls
+
+    def _take_call(self, start: int) -> list[Json]:
+        """A closing tag may also stand inside a string."""
+        for closing in re.finditer(re.escape(self._tools.format.closing), self._held):
+            if call := self._call_in(self._held[start : closing.start()]):
+                self._take(closing.end())
+                return call
+        return []
 
     def _bare(self, is_last: bool) -> tuple[str, list[Json]]:
         self._has_text = self._has_text or self._held.lstrip()[:1] not in ("", "{")
-        calls = self._calls_in(self._held) if is_last and not self._has_text else []
-        text = self._held if self._has_text else ""
-        if calls or self._has_text:
-            self._held = ""
-        return text, calls
+        calls = self._call_in(self._held) if is_last and not self._has_text else []
+        text = self._take(len(self._held)) if calls or self._has_text else ""
+        return "" if calls else text, calls
 
-    def _calls_in(self, text: str) -> list[Json]:
+    def _call_in(self, text: str) -> list[Json]:
         """One call, or none."""
         try:
             call = parse_json(text)
+            if not isinstance(call, dict) or not call.keys() <= {"name", "arguments", "parameters", "type"}:
+                return []
+            name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+            if not (isinstance(name, str) and name in self._tools.names and isinstance(arguments, dict)):
+                return []
+            function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
         except ValueError:
             return []
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            return []
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if call["name"] not in self._tools.names or not isinstance(arguments, dict):
-            return []
         self.count += 1
-        function = {"name": call["name"], "arguments": json.dumps(arguments, ensure_ascii=False)}
         return [
             {
                 "index": self.count - 1,
