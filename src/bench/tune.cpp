@@ -74,6 +74,10 @@ class Tuner {
     result_.tuned_ns = time({}, {}, kFinalNs);
     chosen_.clear();
     result_.untuned_ns = time({}, {}, kFinalNs);
+    if (result_.tuned_ns >= result_.untuned_ns) {
+      result_.schedule = Schedule::text_of({});
+      result_.tuned_ns = result_.untuned_ns;
+    }
     return result_;
   }
 

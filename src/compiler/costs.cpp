@@ -54,7 +54,9 @@ uint32_t read_version(Scanner& line) {
 /// Version 1 has no µops for the tensor cores. They get the costs of the built-in device that is most like
 /// it.
 void upgrade(Costs& costs) {
-  const Costs& nearest = costs.memory_rate > Costs::h100().memory_rate / 4 ? Costs::h100() : Costs::cpu();
+  const Costs& nearest =
+      *std::ranges::min({&Costs::cpu(), &Costs::h100(), &Costs::h200()}, {},
+                        [&](const Costs* other) { return std::abs(other->memory_rate - costs.memory_rate); });
   for (const Opcode opcode : kSinceVersion2) costs.of(opcode) = nearest.of(opcode);
 }
 

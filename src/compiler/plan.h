@@ -22,9 +22,14 @@ class Plan {
  public:
   explicit Plan(const CompileOptions& options) : pinned_(&options.pinned) {}
 
-  Choice of(const Node& node) const {
+  /// What a schedule says.
+  Choice pinned_for(const Node& node) const {
     const auto pinned = pinned_->find(node.name);
-    Choice choice = pinned == pinned_->end() ? Choice{} : pinned->second;
+    return pinned == pinned_->end() ? Choice{} : pinned->second;
+  }
+
+  Choice of(const Node& node) const {
+    Choice choice = pinned_for(node);
     if (const auto chosen = choices_.find(family_of(node)); chosen != choices_.end()) {
       if (choice.path == Path::kByRule) choice.path = chosen->second.path;
       if (choice.decomposition.empty()) choice.decomposition = chosen->second.decomposition;

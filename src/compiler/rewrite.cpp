@@ -27,7 +27,8 @@ bool meets(const Traits& offered, const Traits& wish) {
     if (offer.traits.parts != 0) parts.insert(offer.traits.parts);
     if (offer.traits.depth != 0) depths.insert(offer.traits.depth);
   }
-  require(!parts.empty(), "`{}` ({}) cannot be cut in such a way", node.name, node.op->name());
+  require(!parts.empty(), "`{}` ({}) cannot be cut in such a way; only a product can, by its own name",
+          node.name, node.op->name());
   refuse("`{}` cannot be cut so; it offers tasks of {}, parts along K of {}, and depths of {}", node.name,
          tasks, parts, depths);
 }
@@ -58,12 +59,22 @@ class Rewriter {
  private:
   std::optional<Value> absorbed(Graph& copy, const Node& node) const {
     if (!can_give_tiles(node)) return std::nullopt;
-    std::vector<bool> spent;
-    spent.reserve(node.inputs.size());
-    for (const Value input : node.inputs) spent.push_back(spent_.contains(input));
-    for (size_t i = 0; i < spent.size(); ++i) {
-      if (!spent[i]) continue;
-      if (const auto result = copy[node.inputs[i]].op->absorb(copy, node, spent)) return result;
+    for (const Value input : node.inputs) {
+      if (!spent_.contains(input)) continue;
+      // An input of which a schedule asks something else must stay a node of its own.
+      const Choice own = plan_.pinned_for(copy[input]);
+      std::vector<bool> spent;
+      for (const Value other : node.inputs) {
+        const Choice asked = plan_.pinned_for(copy[other]);
+        spent.push_back(spent_.contains(other) && (asked == Choice{} || asked == own));
+      }
+      const auto result = copy[input].op->absorb(copy, node, spent);
+      if (!result) continue;
+      const uint32_t cols = copy[*result].op->grain().cols;
+      require(own.wish.cols == 0 || own.wish.cols == cols,
+              "`{0}` has tiles of {1} columns while it takes in `{2}`; `store {0}` keeps the two apart",
+              copy[input].name, cols, node.name);
+      return result;
     }
     return std::nullopt;
   }

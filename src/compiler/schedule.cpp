@@ -45,6 +45,7 @@ void route(Scanner& /*line*/, Choice& choice) {
 struct Verb {
   std::string_view name;
   void (*read)(Scanner& line, Choice& choice);
+  std::string_view kind = name;
 };
 
 constexpr auto kVerbs = std::to_array<Verb>({
@@ -53,27 +54,28 @@ constexpr auto kVerbs = std::to_array<Verb>({
     {"reorder", [](Scanner& line, Choice& choice) { choice.column = positive(line); }},
     {"pipeline", [](Scanner& line, Choice& choice) { choice.wish.depth = positive(line); }},
     {"place", place},
-    {"multicast", [](Scanner& line, Choice& choice) { choice.multicast = !line.accept("off"); }},
-    {"stage", route<Path::kTiles>},
-    {"store", route<Path::kGlobal>},
-    {"fuse", route<Path::kArena>},
+    {"multicast",
+     [](Scanner& line, Choice& choice) { choice.multicast = line.accept("on") || !line.accept("off"); }},
+    {"stage", route<Path::kTiles>, "path"},
+    {"store", route<Path::kGlobal>, "path"},
+    {"fuse", route<Path::kArena>, "path"},
 });
 
-/// Applies a rewrite, and returns the name of its node.
-std::string apply_rewrite(std::string_view text, CompileOptions& options) {
+Schedule::Rewrite apply_rewrite(const std::string& text, CompileOptions& options) {
   Scanner line(text);
-  std::string node;
+  Schedule::Rewrite rewrite{.text = text};
   if (const std::string_view word = line.name("a rewrite"); word == "slots") {
     options.slots = positive(line);
   } else {
     const auto* const verb = std::ranges::find(kVerbs, word, &Verb::name);
     require(verb != kVerbs.end(), "there is no rewrite `{}`; the rewrites are slots, {}", word,
             fmt::join(std::views::transform(kVerbs, &Verb::name), ", "));
-    node = line.name("the name of a node");
-    verb->read(line, options.pinned[node]);
+    rewrite.kind = verb->kind;
+    rewrite.node = line.name("the name of a node");
+    verb->read(line, options.pinned[rewrite.node]);
   }
   if (!line.done()) line.expected("the end of the line");
-  return node;
+  return rewrite;
 }
 
 std::string trimmed(std::string_view line) {
@@ -105,7 +107,12 @@ Schedule::Schedule(std::string_view text, std::string source) : source_(std::mov
       const std::string line = trimmed(text.substr(start, end - start));
       start = end + (text.substr(end).starts_with("\r\n") ? 2 : 1);
       if (++number == 1) read_version(line);
-      if (number > 1 && !line.empty()) rewrites_.push_back({number, line, apply_rewrite(line, unused)});
+      if (number == 1 || line.empty()) continue;
+      Rewrite rewrite = apply_rewrite(line, unused);
+      rewrite.line = number;
+      std::erase_if(rewrites_,
+                    [&](const Rewrite& old) { return old.node == rewrite.node && old.kind == rewrite.kind; });
+      rewrites_.push_back(std::move(rewrite));
     }
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source_, number, error.what());
@@ -125,8 +132,7 @@ void Schedule::refuse_rewrite(const Rewrite& rewrite, std::string_view reason) c
   refuse("{}:{}: `{}`: {}", source_, rewrite.line, rewrite.text, reason);
 }
 
-Program Schedule::compile(const Graph& graph, const Machine& machine, const CompileOptions& options,
-                          CompileReport* report) const {
+void Schedule::require_nodes(const Graph& graph) const {
   std::set<std::string> names;
   for (const Node& node : graph.nodes()) names.insert(node.name);
   for (const Rewrite& rewrite : rewrites_) {
@@ -134,7 +140,11 @@ Program Schedule::compile(const Graph& graph, const Machine& machine, const Comp
     refuse_rewrite(rewrite, fmt::format("the graph has no `{}`; its nodes are {}", rewrite.node,
                                         fmt::join(names, ", ")));
   }
+}
 
+Program Schedule::compile(const Graph& graph, const Machine& machine, const CompileOptions& options,
+                          CompileReport* report) const {
+  require_nodes(graph);
   // The rewrite at fault is the one after the most that can be compiled.
   std::string reason;
   for (size_t count = rewrites_.size();; --count) {

@@ -23,18 +23,22 @@ class Schedule {
   /// `options` after the first `count` rewrites.
   CompileOptions applied_to(CompileOptions options, size_t count = SIZE_MAX) const;
 
+  /// Throws InputError if a rewrite names a node that the graph lacks.
+  void require_nodes(const Graph& graph) const;
+
   /// As compile(). Throws InputError, with the rewrite and the reason, if the schedule is illegal or does not
   /// fit.
   Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options,
                   CompileReport* report = nullptr) const;
 
- private:
   struct Rewrite {
     uint32_t line = 0;
     std::string text;
-    std::string node;  // or empty, if it is for the whole program
+    std::string node;       // or empty, if it is for the whole program
+    std::string_view kind;  // a later rewrite of the same kind and node replaces it
   };
 
+ private:
   [[noreturn]] void refuse_rewrite(const Rewrite& rewrite, std::string_view reason) const;
 
   std::string source_;

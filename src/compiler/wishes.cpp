@@ -34,6 +34,7 @@ void require_wishes(const Draft& draft, const CompileOptions& options) {
     const Home& home = draft.homes[Value{number}];
     const auto pinned = options.pinned.find(node.name);
     if (pinned == options.pinned.end() || home.where == Where::kNowhere) continue;
+    require(node.op || pinned->second.wish == Traits{}, "`{}` cannot be cut: it is an input", node.name);
     if (pinned->second.insists) require_path(node, home, pinned->second.path);
     // The sum of a product's parts has the product's name, and the parts have its place.
     if (!names.contains(node.name + ".part0")) require_placing(node, home, pinned->second);

@@ -40,12 +40,13 @@ Program compile_tuned(const Graph& graph, const Device& device, const Costs& cos
   std::error_code error;
   if (const auto path = tuned_path(device, shape); !shape.empty() && std::filesystem::exists(path, error)) {
     try {
-      Program program =
-          cache.compile(graph, device.machine(), read_schedule(path).applied_to({.costs = costs}));
+      const Schedule schedule = read_schedule(path);
+      schedule.require_nodes(graph);
+      Program program = cache.compile(graph, device.machine(), schedule.applied_to({.costs = costs}));
       if (is_tuned != nullptr) *is_tuned = true;
       return program;
-    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): like all damage to the cache, it costs
-                                   // only time
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+      // The checker's refusal too. Like all damage to the cache, it costs only time.
     }
   }
   return cache.compile(graph, device.machine(), {.costs = costs});

@@ -97,6 +97,7 @@ TEST_F(Schedules, AreRefusedWithTheRewriteAndTheReason) {
   expect_refusal({"reorder c 2", "split c 128x192", "slots 8"}, "s:3: `split c 128x192`: ", R"("128x256")");
   expect_refusal({"split_k c 4"}, "s:2: `split_k c 4`: ", "parts along K of {1, 2}");
   expect_refusal({"split sum 8x8"}, "s:2: `split sum 8x8`: ", "`sum` (add) cannot be cut");
+  expect_refusal({"slots 1", "pipeline c 3", "slots 8"}, "s:3: `pipeline c 3`: ", "depths of {1, 2}");
   expect_refusal({"slots 14"}, "s:2: `slots 14`: ", "14 slots do not fit");
   expect_refusal({"split c 128x256", "slots 5", "pipeline c 2"},
                  "s:4: `pipeline c 2`: ", "holds 6 tiles at once");
@@ -125,7 +126,7 @@ TEST(ScheduleText, AllowsCommentsAndRefusesNonsense) {
       {Schedule::text_of({"unroll c"}), "s:2: there is no rewrite `unroll`"},
       {Schedule::text_of({"", "slots 0"}), "s:3: expected a number from 1 on"},
       {Schedule::text_of({"place c 3:3"}), "s:2: the range 3:3 is empty"},
-      {Schedule::text_of({"multicast c on"}), "s:2: expected the end of the line"},
+      {Schedule::text_of({"multicast c now"}), "s:2: expected the end of the line"},
   };
   for (const auto& entry : wrong)
     EXPECT_THAT([&] { Schedule(entry.first, "s"); },

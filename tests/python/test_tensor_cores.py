@@ -74,6 +74,26 @@ def test_a_schedule_steers_a_models_chunk(model, tmp_path):
     assert "128 or 256" in refusal("compile", model, "--target", "h100", "--tokens", 100, "--explain")
 
 
+def test_no_rewrite_is_lost_where_products_are_fused(model, tmp_path):
+    flags = ("compile", model, "--target=h100", "--tokens=256", "--dump-after=encode", "--schedule")
+
+    def is_fused(*rewrites):
+        return " gated" in headrace(*flags, schedule(tmp_path, *rewrites)).stdout
+
+    assert is_fused("pipeline gate_product 2")
+    assert is_fused("pipeline gate_product 2", "pipeline up_product 2")
+    assert not is_fused("pipeline gate_product 2", "pipeline up_product 1")
+    assert "cannot have cores" in refusal(*flags, schedule(tmp_path, "place up_product 0:999"))
+    assert "`store gate_product`" in refusal(*flags, schedule(tmp_path, "split gate_product 128x256"))
+    assert "it is an input" in refusal(*flags, schedule(tmp_path, "split q_weight 128x128"))
+
+
+def test_an_older_version_has_no_wide_programs(model, tmp_path):
+    headrace("compile", model, "--target=h100", "--tokens=128", "-o", path := tmp_path / "chunk.uops")
+    path.write_text(path.read_text().replace("headrace-program 3", "headrace-program 2"))
+    assert ":1: a wide program needs version 3" in refusal("check", path)
+
+
 def test_the_example_needs_a_whole_card(device):
     flags = ("gemm", "--shape", "512,512,512", "--schedule", EXAMPLE, "--device", device)
     if device == "cpu":
@@ -92,8 +112,9 @@ def test_a_tuned_schedule_is_kept_for_its_shape_and_used(device, tmp_path):
     assert bench("gemm", *flags, env=env)["tuned"]
     assert not bench("gemm", *flags, "--dtype", "tf32", env=env)["tuned"]
 
-    kept.write_text("damaged")
-    assert not bench("gemm", *flags, env=env)["tuned"]
+    for text in ("damaged", "headrace-schedule 1\nslots 1", "headrace-schedule 1\nsplit nothing 7x7"):
+        kept.write_text(text)
+        assert not bench("gemm", *flags, env=env)["tuned"]
 
 
 def test_the_engine_follows_a_models_tuned_schedule(model, tmp_path):

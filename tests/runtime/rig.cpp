@@ -31,7 +31,7 @@ Values ramp(size_t count, float first) {
 }
 
 Program program_of(std::string_view body) {
-  return parse_program("headrace-program 1\n" + std::string(body), "test");
+  return parse_program("headrace-program 3\n" + std::string(body), "test");
 }
 
 Rig::Rig(Device& device, const Program& program, const RigOptions& options) {
