@@ -81,7 +81,8 @@ def test_draws_the_step_or_a_part(traced, tmp_path):
 def test_bench_compresses_a_trace(model, tmp_path, device):
     path = tmp_path / "step.json.gz"
     headrace("bench", "decode", model, "--batch", 2, "--context", 1, "--device", device, "--trace", path)
-    assert json.loads(gzip.decompress(path.read_bytes()))["metadata"]["step"] >= 128
+    # The last of 128. They are numbered from 0 again if the warm-up runs out of time and is cancelled.
+    assert json.loads(gzip.decompress(path.read_bytes()))["metadata"]["step"] >= 127
     assert "Critical path" in headrace("trace", path).stdout
 
 
