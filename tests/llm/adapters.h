@@ -15,7 +15,8 @@ class TestAdapter : public TempFolder {
   static constexpr float kScale = 2;
 
   TestAdapter(const std::string& model, uint32_t rank, const std::vector<std::string>& targets = {"_proj"})
-      : config(fmt::format(R"({{"peft_type": "LORA", "r": {}, "lora_alpha": {}}})", rank, kScale * rank)),
+      : config(fmt::format(R"({{"peft_type": "LORA", "r": {}, "lora_alpha": {}}})", rank,
+                           kScale * static_cast<float>(rank))),
         merged(hashed_weights(config_of(model))) {
     for (auto& [name, weight] : merged) {
       const auto is_target = [&](const std::string& target) {
