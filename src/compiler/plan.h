@@ -23,13 +23,13 @@ class Plan {
   explicit Plan(const CompileOptions& options) : pinned_(&options.pinned) {}
 
   /// What a schedule says.
-  Choice pinned_for(const Node& node) const {
-    const auto pinned = pinned_->find(node.name);
+  Choice pinned_for(const std::string& name) const {
+    const auto pinned = pinned_->find(name);
     return pinned == pinned_->end() ? Choice{} : pinned->second;
   }
 
   Choice of(const Node& node) const {
-    Choice choice = pinned_for(node);
+    Choice choice = pinned_for(node.name);
     if (const auto chosen = choices_.find(family_of(node)); chosen != choices_.end()) {
       if (choice.path == Path::kByRule) choice.path = chosen->second.path;
       if (choice.decomposition.empty()) choice.decomposition = chosen->second.decomposition;
@@ -42,9 +42,7 @@ class Plan {
   Choice placing_of(const Node& node) const {
     Choice placing;
     for (const std::string& name : {node.absorbed, node.name.substr(0, node.name.find(".part")), node.name}) {
-      const auto pinned = pinned_->find(name);
-      if (pinned == pinned_->end()) continue;
-      const Choice& own = pinned->second;
+      const Choice own = pinned_for(name);
       if (own.column != 0) placing.column = own.column;
       if (own.cores != 0) std::tie(placing.first_core, placing.cores) = std::pair{own.first_core, own.cores};
       if (own.multicast) placing.multicast = own.multicast;

@@ -62,10 +62,10 @@ class Rewriter {
     for (const Value input : node.inputs) {
       if (!spent_.contains(input)) continue;
       // An input of which a schedule asks something else must stay a node of its own.
-      const Choice own = plan_.pinned_for(copy[input]);
+      const Choice own = plan_.pinned_for(copy[input].name);
       std::vector<bool> spent;
       for (const Value other : node.inputs) {
-        const Choice asked = plan_.pinned_for(copy[other]);
+        const Choice asked = plan_.pinned_for(copy[other].name);
         spent.push_back(spent_.contains(other) && (asked == Choice{} || asked == own));
       }
       const auto result = copy[input].op->absorb(copy, node, spent);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace headrace::llm {
 namespace {
@@ -34,29 +35,31 @@ Bank::Bank(const Model& model, const BankShape& shape) : shape_(shape) {
 }
 
 void Bank::fill(const Adapters& adapters) {
-  seats_.clear();
+  std::map<uint64_t, Seat> seats;
+  for (uint32_t first = 0; const auto& [id, adapter] : adapters) {
+    seats[id] = {adapter, first, adapter->rank};
+    first += adapter->rank;
+  }
+  seats_.clear();  // until all is written
   for (const std::string& name : shape_.weights) {
     Buffer &shrinks = *buffers_.at(shrink_of(name)), &expands = *buffers_.at(expand_of(name));
     const size_t inputs = shrinks.layout().cols, outputs = expands.layout().rows;
     for (uint32_t layer = 0; layer < shrinks.layout().planes; ++layer) {
       std::vector<uint16_t> shrink(shape_.ranks * inputs), expand(outputs * shape_.ranks);
-      for (uint32_t first = 0; const auto& [id, adapter] : adapters) {
-        if (const auto found = adapter->factors.find(name); found != adapter->factors.end()) {
-          const Adapter::Factors& own = found->second[layer];
-          std::ranges::copy(own.shrink, &shrink[first * inputs]);
-          for (size_t row = 0; row < outputs; ++row)
-            std::copy_n(own.expand.data() + row * own.rank, own.rank, &expand[row * shape_.ranks + first]);
-        }
-        first += adapter->rank;
+      for (const auto& [id, adapter] : adapters) {
+        const auto found = adapter->factors.find(name);
+        if (found == adapter->factors.end()) continue;
+        const Adapter::Factors& own = found->second[layer];
+        const uint32_t first = seats.at(id).first;
+        std::ranges::copy(own.shrink, &shrink[first * inputs]);
+        for (size_t row = 0; row < outputs; ++row)
+          std::copy_n(own.expand.data() + row * own.rank, own.rank, &expand[row * shape_.ranks + first]);
       }
       shrinks.write(shrinks.layout().first_row(0, layer), std::as_bytes(std::span(shrink)));
       expands.write(expands.layout().first_row(0, layer), std::as_bytes(std::span(expand)));
     }
   }
-  for (uint32_t first = 0; const auto& [id, adapter] : adapters) {
-    seats_[id] = {adapter, first, adapter->rank};
-    first += adapter->rank;
-  }
+  seats_ = std::move(seats);
 }
 
 Adapters Bank::with_those_worth_keeping(Adapters needed) const {

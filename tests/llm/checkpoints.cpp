@@ -100,6 +100,13 @@ TestTensors hashed_weights(std::string_view config) {
   return tensors;
 }
 
+TestTensors poisoned_weights(std::string_view config) {
+  TestTensors tensors = hashed_weights(config);
+  TestTensor& embedding = tensors.at("model.embed_tokens.weight");
+  embedding.values[kPoisoned * embedding.shape[1] + 3] = NAN;
+  return tensors;
+}
+
 TestCheckpoint::TestCheckpoint(std::string_view config, const TestTensors& tensors) {
   write("config.json", config);
   write("model.safetensors", safetensors(tensors));

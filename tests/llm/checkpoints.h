@@ -34,6 +34,10 @@ std::string config_of(const std::string& model);
 /// The weights that tests/data/make_references.py gives the model with this config.json.
 TestTensors hashed_weights(std::string_view config);
 
+/// A token whose embedding holds a NaN in poisoned_weights().
+constexpr int32_t kPoisoned = 60;
+TestTensors poisoned_weights(std::string_view config);
+
 /// A folder with config.json and model.safetensors.
 class TestCheckpoint : public TempFolder {
  public:

@@ -183,11 +183,7 @@ TEST_P(Batching, ALongPromptLetsOthersDecodeAndCanBeCancelledHalfway) {
 }
 
 TEST_P(Batching, ANanFailsItsOwnRowAlone) {
-  constexpr int32_t kPoisoned = 60;
-  TestTensors tensors = hashed_weights(config_of(kModel));
-  TestTensor& embedding = tensors.at("model.embed_tokens.weight");
-  embedding.values[kPoisoned * embedding.shape[1]] = NAN;
-  start(2, kMaxBatch, tensors);
+  start(2, kMaxBatch, poisoned_weights(config_of(kModel)));
   submit({1, 2}, 6, {}, {.bias = {{kPoisoned, -100}}});
   const RequestId lost = submit({3, 4}, 6, {}, {.bias = {{kPoisoned, 100}}});
   submit({5, 6}, 6, {}, {.bias = {{kPoisoned, -100}}});
@@ -199,11 +195,7 @@ TEST_P(Batching, ANanFailsItsOwnRowAlone) {
 }
 
 TEST_P(Batching, ANanInAPromptFailsNoOneWhoSharesItsStart) {
-  constexpr int32_t kPoisoned = 60;
-  TestTensors tensors = hashed_weights(config_of(kModel));
-  TestTensor& embedding = tensors.at("model.embed_tokens.weight");
-  embedding.values[kPoisoned * embedding.shape[1]] = NAN;
-  start(2, kMaxBatch, tensors);
+  start(2, kMaxBatch, poisoned_weights(config_of(kModel)));
   std::vector<int32_t> poisoned(120, 1);
   poisoned[70] = kPoisoned;
   submit(poisoned, 1);

@@ -231,11 +231,7 @@ TEST_P(Generate, AnInterruptedLoadKeepsNoMemory) {
 }
 
 TEST_P(Generate, ANanWeightFailsOnlyTheRequestsThatMeetIt) {
-  constexpr int32_t kPoisoned = 60;
-  TestTensors tensors = hashed_weights(config_of(kModel));
-  TestTensor& embedding = tensors.at("model.embed_tokens.weight");
-  embedding.values[kPoisoned * embedding.shape[1] + 3] = NAN;
-  Loaded loaded(device(), TestCheckpoint(config_of(kModel), tensors));
+  Loaded loaded(device(), TestCheckpoint(config_of(kModel), poisoned_weights(config_of(kModel))));
   const GenerateOptions one_step = with_logits(sampled(1));
   const Generation clean = loaded.generate(counting(4), one_step);
 
