@@ -57,15 +57,23 @@ class Rewriter {
   }
 
  private:
+  /// By a schedule, but for the path, which has decided whether the node is spent.
+  Choice asked_of(const Node& node) const {
+    Choice asked = plan_.pinned_for(node.name);
+    asked.path = Path::kByRule;
+    asked.insists = false;
+    return asked;
+  }
+
   std::optional<Value> absorbed(Graph& copy, const Node& node) const {
     if (!can_give_tiles(node)) return std::nullopt;
     for (const Value input : node.inputs) {
       if (!spent_.contains(input)) continue;
       // An input of which a schedule asks something else must stay a node of its own.
-      const Choice own = plan_.pinned_for(copy[input].name);
+      const Choice own = asked_of(copy[input]);
       std::vector<bool> spent;
       for (const Value other : node.inputs) {
-        const Choice asked = plan_.pinned_for(copy[other].name);
+        const Choice asked = asked_of(copy[other]);
         spent.push_back(spent_.contains(other) && (asked == Choice{} || asked == own));
       }
       const auto result = copy[input].op->absorb(copy, node, spent);

@@ -82,6 +82,7 @@ def test_no_rewrite_is_lost_where_products_are_fused(model, tmp_path):
 
     assert is_fused("pipeline gate_product 2")
     assert is_fused("pipeline gate_product 2", "pipeline up_product 2")
+    assert is_fused("fuse up_product")
     assert not is_fused("pipeline gate_product 2", "pipeline up_product 1")
     assert "cannot have cores" in refusal(*flags, schedule(tmp_path, "place up_product 0:999"))
     assert "`store gate_product`" in refusal(*flags, schedule(tmp_path, "split gate_product 128x256"))
