@@ -43,7 +43,7 @@ class SingleLoop {
     if (unit != kControlUnit) return;
     SingleLoop loop(core, size);
     sequence(core, core.memory, 0, size, loop.registers_, loop.watch_, loop);
-    AwaitCopies()();
+    AwaitCopies<false>()();
   }
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& uop) {

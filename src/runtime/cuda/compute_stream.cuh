@@ -22,6 +22,14 @@ struct StreamBarrier {
     if constexpr (kWide) ptx::await_products<0>();
   }
 
+  /// The four warps of a warpgroup issue a product together, so none may give up on a tile that the others
+  /// then see land. Once the load units have left, no more land.
+  __device__ __forceinline__ static bool may_leave()
+    requires kWide
+  {
+    return ptx::all(local_memory().queues.have_load_units_left());
+  }
+
   __device__ __forceinline__ void join() const {
     settle();
     if (ptx::named_sync_any<kThreads>(id, false)) ptx::exit();
@@ -64,6 +72,7 @@ class ComputeStream {
       release_entry();
     }
     landed_ = false;
+    if constexpr (Build::kWide) sync();  // no product may start if a warp left between two µops
     tracer_.ready();
     Handlers::run(*this, uop);
     sync();

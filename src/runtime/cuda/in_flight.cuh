@@ -8,8 +8,9 @@
 
 namespace headrace::gpu {
 
+template <bool kWide>
 struct AwaitCopies {
-  __device__ __forceinline__ void operator()() const { local_memory().queues.await_started_copies(); }
+  __device__ __forceinline__ void operator()() const { local_memory().queues.await_started_copies<kWide>(); }
 };
 
 /// One lane calls this before it first touches an entry's barrier, whose phase it must then complete.
@@ -24,7 +25,7 @@ template <uint32_t kStreams>
 class InFlight {
  public:
   /// Waits until fewer than `most` tiles, at most 32, are on their way.
-  __device__ __forceinline__ void make_room(uint32_t most, Watch<AwaitCopies>& watch) {
+  __device__ __forceinline__ void make_room(uint32_t most, Watch<AwaitCopies<false>>& watch) {
 #pragma unroll 1
     for (; added_ - landed_ >= most; ++landed_) {
       StreamQueues& queues =

@@ -14,8 +14,8 @@
 namespace headrace::gpu {
 
 template <class Build>
-class LoadUnit : MemoryUnit<Build, AwaitCopies> {
-  using Base = MemoryUnit<Build, AwaitCopies>;
+class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
+  using Base = MemoryUnit<Build, AwaitCopies<Build::kWide>>;
   using Base::core_, Base::fields, Base::request_, Base::tensor_, Base::tracer_, Base::uop_, Base::watch_;
 
  public:
@@ -23,7 +23,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies> {
 
   __device__ __forceinline__ void run() {
     for (Request request{}; this->take(request);) serve(request);
-    AwaitCopies()();
+    AwaitCopies<Build::kWide>()();
   }
 
   __device__ __forceinline__ void serve(const Request& request) {
@@ -209,6 +209,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies> {
     });
   }
 
+  /// A grant publishes no data, and the slot's last readers have finished, so it needs no cluster-wide fence.
   __device__ __forceinline__ void grant_tile(const Source& source, uint32_t entry) {
     ptx::as_one([&] {
       ptx::store_to_block(ptx::cluster_rank() ^ 1, local_memory().queues.granted(entry), entry + 1);

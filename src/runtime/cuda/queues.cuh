@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cuda/atomic>
 
 #include "isa/machine.h"
 #include "ptx/barrier.cuh"
@@ -111,6 +112,11 @@ struct Queues {
   /// How many entries the stream's first warp is done with.
   __device__ uint32_t& consumed() { return streams[1].slot_offsets[0]; }
 
+  /// How many load units have left.
+  __device__ cuda::atomic_ref<uint32_t, cuda::thread_scope_block> departures() {
+    return cuda::atomic_ref<uint32_t, cuda::thread_scope_block>(streams[1].slot_offsets[1]);
+  }
+
   /// The other core of the cluster writes one more than an entry's number here, once it has a slot for it.
   __device__ uint32_t& granted(uint32_t entry) { return streams[0].slot_offsets[entry % kQueueEntries]; }
 
@@ -137,18 +143,24 @@ struct Queues {
     ptx::fence_shared_for_copies();
   }
 
-  /// A block must not leave while a copy is on its way to it. The wait is bounded, since a multicast never
-  /// comes from a core that has left.
+  /// For a load unit, as it leaves: a block must stay while a copy is on its way to it. In a wide core the
+  /// wait is bounded, since a multicast never comes from a core that has left.
+  template <bool kWide>
   __device__ __forceinline__ void await_started_copies() {
     static_assert(kQueueEntries == ptx::kWarpSize);
     constexpr uint32_t kMostTries = 1 << 18;  // some milliseconds
 #pragma unroll 1
     for (StreamQueues& stream : streams) {
 #pragma unroll 1
-      for (uint32_t tries = 0; tries < kMostTries; ++tries) {
+      for (uint32_t tries = 0; !kWide || tries < kMostTries; ++tries) {
         if (ptx::all(stream.landed.test(ptx::load_relaxed_shared(stream.started[ptx::lane_id()])))) break;
       }
     }
+    if constexpr (kWide) ptx::as_one([&] { departures().fetch_add(1, cuda::memory_order_release); });
+  }
+
+  __device__ bool have_load_units_left() {
+    return departures().load(cuda::memory_order_acquire) == kLoadUnits;
   }
 };
 

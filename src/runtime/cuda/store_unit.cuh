@@ -96,7 +96,10 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     for (uint32_t number = 0; number < request_.entries; ++number, slot.advance(1)) {
       const uint32_t entry = request_.entry + number;
       watch_.until(Obstacle::kResult, local_memory().queues.filled(), panels_++);
-      if (number == 0) tracer_.ready();
+      if (number == 0) {
+        tracer_.ready();
+        ptx::fence_global_for_copies();  // after ordinary accesses to what the panels replace
+      }
       ptx::as_one([&] { start_entry(queues_, entry).arrive(); });  // only to keep its phases in step
       if (fields().rows == kPanelRows && number < whole_lines) {
         const TensorMap* const map = &core_.launch.maps[core_.launch.tensor_count + fields().tensor];

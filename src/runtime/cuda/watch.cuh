@@ -13,7 +13,9 @@ using DeviceWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 using HostWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
 
 /// A warp's watch. All lanes call its methods together. If the launch ends early, the warp reports what it
-/// was doing, calls Farewell and exits, so no caller has a failure to handle.
+/// was doing, calls Farewell and exits, so no caller has a failure to handle. A Farewell may also have
+///   settle()     which comes before all that
+///   may_leave()  without which a wait goes on. It gets one more try after that first holds.
 template <class Farewell>
 class Watch {
  public:
@@ -31,6 +33,7 @@ class Watch {
   __device__ __forceinline__ void until(Obstacle obstacle, Ready ready, const int32_t& seen = 0,
                                         int32_t wanted = 0) {
     uint32_t began = cuda::ptx::get_sreg_clock(), periods = 0;
+    bool may_leave = !kAsksLeave;
 #pragma unroll 1
     while (!ptx::all(ready())) {
       const uint32_t now = cuda::ptx::get_sreg_clock();
@@ -40,7 +43,8 @@ class Watch {
       // Reads of host memory queue behind each other, so only a wait that is far too long makes them.
       const Ending ending =
           periods > launch_.deadline_periods ? Ending::kDeadline : read_ending(periods % 256 == 255);
-      if (ending != Ending::kRunning) leave(ending, obstacle, seen, wanted);
+      if (ending != Ending::kRunning && may_leave) leave(ending, obstacle, seen, wanted);
+      if constexpr (kAsksLeave) may_leave = Farewell::may_leave();
     }
   }
 
@@ -68,6 +72,8 @@ class Watch {
   }
 
  private:
+  static constexpr bool kAsksLeave = requires { Farewell::may_leave(); };
+
   __device__ __forceinline__ Ending read_ending(bool from_host) const {
     uint32_t& word = from_host ? launch_.host->cancel : launch_.status->ending;
     return static_cast<Ending>(ptx::from_lane(0, HostWord(word).load(cuda::memory_order_relaxed)));
