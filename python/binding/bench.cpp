@@ -8,6 +8,7 @@
 #include "bench/ablation.h"
 #include "bench/blocks.h"
 #include "bench/calibrate.h"
+#include "bench/lora.h"
 #include "bench/rate.h"
 #include "bench/tune.h"
 #include "device.h"
@@ -27,6 +28,14 @@ std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem:
   return Job::start([=, device = handle.device](Job& job) {
     bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
     return bench::ablation(stopwatch, llm::read_config(folder));
+  });
+}
+
+std::unique_ptr<Job> bench_lora(const DeviceHandle& handle, const std::filesystem::path& folder,
+                                uint32_t batch, uint32_t rank) {
+  return Job::start([=, device = handle.device](Job& job) {
+    bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
+    return bench::bench_lora(stopwatch, llm::read_config(folder), batch, rank);
   });
 }
 
@@ -89,6 +98,16 @@ void bind_bench(nb::module_& module) {
   nb::class_<bench::Calibration>(module, "Calibration")
       .def_ro("description", &bench::Calibration::description)
       .def_ro("worst_error", &bench::Calibration::worst_error);
+  nb::class_<bench::MixTimes>(module, "MixTimes")
+      .def_ro("rows", &bench::MixTimes::rows)
+      .def_ro("step_ms", &bench::MixTimes::step)
+      .def_ro("fixed_step_ms", &bench::MixTimes::fixed_step)
+      .def_ro("alone_ms", &bench::MixTimes::alone)
+      .def_ro("fixed_alone_ms", &bench::MixTimes::fixed_alone);
+  nb::class_<bench::LoraBench>(module, "LoraBench")
+      .def_ro("base_step_ms", &bench::LoraBench::base_step)
+      .def_ro("mixes", &bench::LoraBench::mixes);
+  module.def("bench_lora", &bench_lora);
   module.def("calibrate", &calibrate);
   module.def("ablation", &ablation);
 }

@@ -190,6 +190,18 @@ class Calibration:
     description: str
     worst_error: float
 
+class MixTimes:
+    rows: list[int]
+    step_ms: float
+    fixed_step_ms: float
+    alone_ms: float
+    fixed_alone_ms: float
+
+class LoraBench:
+    base_step_ms: float
+    mixes: list[MixTimes]
+
+def bench_lora(device: Device, folder: Path, batch: int, rank: int, /) -> Job[LoraBench]: ...
 def calibrate(device: Device, /) -> Job[Calibration]: ...
 def ablation(device: Device, folder: Path, /) -> Job[list[Figure]]: ...
 

@@ -9,6 +9,7 @@
 #include <functional>
 
 #include "bench/blocks.h"
+#include "bench/lora.h"
 #include "bench/trace_costs.h"
 #include "compiler/compile.h"
 #include "isa/footprint.h"
@@ -124,8 +125,9 @@ Costs rounded(Costs costs) {
   return costs;
 }
 
-/// No decode step has their µops, so these come from traces of chunks of prompts, in tasks of both widths.
-void fit_tensor_cores(Stopwatch& stopwatch, Costs& costs) {
+/// The µops that no plain decode step has, from traces of steps with adapters, and of chunks of prompts in
+/// tasks of both widths.
+void fit_others(Stopwatch& stopwatch, Costs& costs) {
   const Machine machine = stopwatch.device().machine();
   const uint32_t rows = std::clamp(std::bit_ceil(machine.cores) * 4, 256U, 1024U);
   TraceCosts traced;
@@ -135,9 +137,14 @@ void fit_tensor_cores(Stopwatch& stopwatch, Costs& costs) {
     for (const char* name : {"o_product", "down_product"}) options.pinned[name].wish.cols = cols;
     traced.add(*stopwatch.trace(work, compile(work.graph, machine, options)));
   }
+  for (const Mix& mix : {Mix{{1}, 16}, Mix{{1, 1, 1, 1, 1, 1, 1, 1}, 16}}) {
+    const Workload work = adapted_step(made_up_models()[2], mix);
+    traced.add(*stopwatch.trace(work, compile(work.graph, machine, {.costs = costs, .prefetch = false})));
+  }
   Costs all;
   traced.fit(all);
-  for (const Opcode opcode : {Opcode::kMatmul, Opcode::kAttentionRows}) costs.of(opcode) = all.of(opcode);
+  for (const Opcode opcode : {Opcode::kMatmul, Opcode::kAttentionRows, Opcode::kShrink, Opcode::kExpand})
+    costs.of(opcode) = all.of(opcode);
 }
 
 }  // namespace
@@ -204,7 +211,7 @@ Calibration calibrate(Stopwatch& stopwatch) {
   // No probe has these, and their handler is that of `add`.
   costs.of(Opcode::kCopy) = costs.of(Opcode::kMul) = costs.of(Opcode::kAdd);
   costs = fit_to_steps(costs, probes);
-  fit_tensor_cores(stopwatch, costs);
+  fit_others(stopwatch, costs);
   costs = rounded(costs);
 
   std::string table;

@@ -18,8 +18,8 @@ const Bindings& Stopwatch::bind(const Workload& work) {
       buffer.reset();  // first, to make room
       buffer = device_.allocate(layout, Residence::kDevice);
     }
-    if (layout.dtype == DType::kI32) {
-      const auto given = work.tables.find(tensor.name);
+    const auto given = work.tables.find(tensor.name);
+    if (layout.dtype == DType::kI32 || given != work.tables.end()) {
       const std::vector<int32_t> table = given != work.tables.end()
                                              ? given->second
                                              : std::vector<int32_t>(size_t{layout.rows} * layout.cols);

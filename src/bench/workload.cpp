@@ -13,7 +13,7 @@
 namespace headrace::bench {
 
 Workload decode_step(const llm::Config& config, std::span<const uint32_t> lengths,
-                     std::span<const int32_t> owners) {
+                     std::span<const int32_t> owners, const llm::Adaptation& adaptation) {
   using namespace llm::tensors;
   const auto batch = static_cast<uint32_t>(lengths.size());
   const uint32_t page_rows = llm::page_rows(config), context = std::ranges::max(lengths) + 1;
@@ -38,7 +38,8 @@ Workload decode_step(const llm::Config& config, std::span<const uint32_t> length
     tables[kOwners].push_back(owner);
   }
   if (!owners.empty()) llm::append_spans(owners, lengths, page_rows, tables[kSpans]);
-  work.graph = llm::decode_graph(config, {.context = context, .pages = pages}, batch, owners.size());
+  work.graph =
+      llm::decode_graph(config, {.context = context, .pages = pages}, batch, owners.size(), adaptation);
   return work;
 }
 

@@ -9,12 +9,13 @@
 
 #include "graph/graph.h"
 #include "llm/config.h"
+#include "llm/low_rank.h"
 
 namespace headrace::bench {
 
-using Tables = std::map<std::string, std::vector<int32_t>>;  // one copy of each
+using Tables = std::map<std::string, std::vector<int32_t>>;  // the words of one copy of each
 
-/// Every step has the same tables. Those that are not listed are zero, and all other inputs are random.
+/// Every step has the same tables. Other inputs are zero if they are i32, and otherwise random.
 struct Workload {
   Graph graph;
   Tables tables;
@@ -25,7 +26,7 @@ struct Workload {
 
 /// A greedy decode step of sequences with these lengths. `owners` are as llm::share_parts gives them.
 Workload decode_step(const llm::Config& config, std::span<const uint32_t> lengths,
-                     std::span<const int32_t> owners = {});
+                     std::span<const int32_t> owners = {}, const llm::Adaptation& adaptation = {});
 
 /// The pages, positions and slots of `rows` tokens from position `start` on, in pages that lie in order.
 Tables sequence_tables(uint32_t start, uint32_t rows, uint32_t page_rows);

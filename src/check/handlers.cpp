@@ -13,13 +13,18 @@ namespace {
 
 void unary(Fit& f) { f.needs(0, f.row, f.col); }
 
-void binary(Fit& f) {
-  unary(f);
+/// The result's region of input 1, or else that part of its only row.
+void second(Fit& f) {
   if (f.shape(1).rows == 1) {
     f.needs_repeated(1, 0, f.col);
   } else {
     f.needs(1, f.row, f.col);
   }
+}
+
+void binary(Fit& f) {
+  unary(f);
+  second(f);
 }
 
 void gather(Fit& f) {
@@ -53,9 +58,18 @@ void matvec(Fit& f) {
   for (const uint32_t input : {0, 1}) f.field("k", f.uop.depth, k == 0 ? f.shape(input).cols : k);
 }
 
+void transposed_product(Fit& f) {
+  f.col = f.has(1).col;
+  f.needs(0, f.row, 0);
+  f.needs(1, 0, f.col);
+  f.field("k", f.uop.depth, f.shape(0).cols);
+  f.field("k", f.uop.depth, f.shape(1).rows);
+}
+
 void matmul(Fit& f) {
   const ProductFields uop = ProductFields::of(f.uop);
-  matvec(f);
+  uop.transposed != 0 ? transposed_product(f) : matvec(f);
+  f.field("transposed", uint32_t{uop.transposed}, f.whole("transposed"));
   f.field("gated", uint32_t{uop.gated}, f.whole("gated"));
   if (uop.gated != 0) {
     f.needs(2, f.col, f.whole("from"));
@@ -68,6 +82,7 @@ void matmul_tiles(Taker& t) {
   const ProductFields uop = ProductFields::of(t.uop);
   std::vector<Taker::Run> runs{{0, {0, uop.rows, 0, uop.depth}},
                                {1, {0, std::min(uop.cols, kPanelRows), 0, uop.depth}}};
+  if (uop.transposed != 0) runs[1] = {1, {0, uop.depth, 0, uop.cols}, transposed_panel()};
   if (uop.cols > kPanelRows) runs.push_back({1, {kPanelRows, uop.cols, 0, uop.depth}});
   if (uop.gated != 0) runs.push_back({2, {0, uop.cols, 0, uop.depth}});
   t.expect(uop.operands, panel(uop.operands));
@@ -89,6 +104,55 @@ void matvec_tiles(Taker& t) {
       t.column(1, {row, std::min(row + t.uop.block, t.uop.cols), col, col_end});
     }
   }
+}
+
+enum LowRankInput : uint8_t { kFactors = 2, kFactorPages, kLive };
+
+/// The number of ranks that are in use, which must be among the `ranks` that the table lists.
+Term live_ranks(Fit& f, uint32_t ranks, uint32_t page_ranks) {
+  const Term live = f.element(kLive, 0, 0);
+  f.needs(kFactorPages, 0, 0);
+  f.expect(f.shape(kFactorPages).cols * page_ranks == ranks, "the node's table does not list its ranks");
+  f.expect(f.tables.range_of(live).most <= ranks, "no precondition keeps the live ranks among those listed");
+  return live;
+}
+
+void shrink(Fit& f) {
+  f.col = f.has(1).col;
+  f.starts_on(kShrinkPageRanks);
+  f.needs(0, f.row, 0);
+  second(f);
+  f.needs(kFactors, 0, 0);
+  for (const uint32_t input : {0U, uint32_t{kFactors}}) f.field("k", f.uop.depth, f.shape(input).cols);
+  const Term live = live_ranks(f, f.shape(1).cols, kShrinkPageRanks);
+  const auto first = static_cast<int32_t>(f.col);
+  f.field("first", f.first, Term{0, first});
+  f.field("last", f.last,
+          f.tables.apply(Opcode::kImin, live, Term{0, first}.plus(f.uop.cols)).value_or(Term{}));
+}
+
+void shrink_tiles(Taker& t) {
+  const TileShape tile = matvec_tile(t.uop.depth);
+  t.expect(DType::kBf16, tile);
+  for (uint32_t col = 0; col < t.uop.depth; col += tile.cols) {
+    const uint32_t cols = std::min(tile.cols, t.uop.depth - col);
+    if (t.uop.streamed != 0) t.column(0, {0, t.uop.rows, col, col + cols});
+    t.pages(kFactors, t.first, t.last, col, cols);
+  }
+}
+
+void expand(Fit& f) {
+  unary(f);
+  f.needs(1, f.row, 0);
+  f.field("ranks", f.uop.depth, f.shape(1).cols);
+  f.field("phase", f.uop.block, f.col % (kLineBytes / 2));
+  f.needs(kFactors, 0, f.col - f.uop.block);
+  f.field("last", f.last, live_ranks(f, f.uop.depth, kExpandPageRanks));
+}
+
+void expand_tiles(Taker& t) {
+  t.expect(DType::kBf16, expand_tile(t.uop.block, t.uop.cols));
+  t.pages(kFactors, {}, t.last, 0, t.uop.block + t.uop.cols);
 }
 
 enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions };
@@ -157,7 +221,7 @@ void merge(Fit& f) {
 
 void attention_tiles(Taker& t) {
   t.expect(DType::kBf16, attention_tile(t.uop.depth));
-  t.pages(kCache, t.first, t.last);
+  t.pages(kCache, t.first, t.last, 0, 2 * t.uop.depth);
 }
 
 void attention_rows(Fit& f) {
@@ -219,6 +283,8 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {Opcode::kAttentionPart, attention_part, attention_tiles},
     {Opcode::kMerge, merge},
     {Opcode::kSample, sample, sample_tiles},
+    {Opcode::kShrink, shrink, shrink_tiles},
+    {.opcode = Opcode::kExpand, .computes = expand, .takes = expand_tiles, .works_in_place = true},
     {Opcode::kMatmul, matmul, matmul_tiles},
     {Opcode::kAttentionRows, attention_rows, attention_rows_tiles},
 });

@@ -22,7 +22,7 @@ void Taker::expect(DType dtype, TileShape shape) {
 void Taker::column(uint8_t input, Rect part) {
   while (part.row < part.row_end) {
     step_.spend(Step::kRangeWork);
-    Event& load = front(Opcode::kLoadTiles);
+    Event& load = front(Opcode::kLoadTiles, shape_);
     const MemoryFields& sent = load.memory();
     if (load.last != times_) {
       mismatch(fmt::format("the load repeats {} times, but the µop takes its tiles {} times", text(load.last),
@@ -47,27 +47,30 @@ void Taker::column(uint8_t input, Rect part) {
   }
 }
 
-void Taker::pages(uint8_t input, Term from, Term to) {
+void Taker::pages(uint8_t input, Term from, Term to, uint32_t col, uint32_t cols) {
   if (from.is_constant() && to.is_constant() && pages_of(from.offset, to.offset, shape_.rows).count == 0)
     return;
-  Event& load = front(Opcode::kLoadPages);
+  Event& load = front(Opcode::kLoadPages, shape_);
   if (load.first != from || load.last != to) {
     mismatch(
         fmt::format("the µop takes the pages of positions [{}, {}), but the load sends those of [{}, {})",
                     text(from), text(to), text(load.first), text(load.last)));
   }
+  if (cols > load.memory().cols) mismatch("the µop uses a part of a tile that is outside the load's region");
   load.input = input;
+  load.input_col = col;
   position_ += 1;
 }
 
 void Taker::runs(const std::vector<Run>& woven) {
-  for (const auto& [input, part] : woven) {
-    Event& load = front(Opcode::kLoadTiles, woven.size() == 1 ? 0 : woven.size());
+  for (const auto& [input, part, tile] : woven) {
+    const TileShape shape = tile.value_or(shape_);
+    Event& load = front(Opcode::kLoadTiles, shape, woven.size() == 1 ? 0 : woven.size());
     const MemoryFields& sent = load.memory();
     const uint32_t rows = part.row_end - part.row, cols = part.col_end - part.col;
     if (rows > sent.rows || cols > sent.cols)
       mismatch("the µop uses a part of a tile that is outside the load's region");
-    if (load.entries != ceil_div(rows, shape_.rows) * ceil_div(cols, shape_.cols))
+    if (load.entries != ceil_div(rows, shape.rows) * ceil_div(cols, shape.cols))
       mismatch("the load sends more tiles than the µop takes");
     load.input = input;
     load.input_row = part.row;
@@ -125,16 +128,17 @@ uint32_t Taker::finish() const {
   return position_;
 }
 
-Event& Taker::front(Opcode opcode, uint32_t weave) {
+Event& Taker::front(Opcode opcode, TileShape shape, uint32_t weave) {
   if (position_ == queue_.size()) {
     step_.refuse(fault_at(event_, Rule::kBalance, "the µop takes tiles that no load of the step sends"));
   }
   Event& load = *queue_[position_];
   const TensorDecl& tensor = step_.tensor_of(load);
   const Opcode sent = walks_tiles(load.uop->opcode) ? Opcode::kLoadTiles : load.uop->opcode;
-  if (sent != opcode || tensor.tile != shape_ || tensor.layout.dtype != dtype_) {
+  const bool suits = opcode == Opcode::kLoadPages ? tensor.tile.serves_for(shape) : tensor.tile == shape;
+  if (sent != opcode || !suits || tensor.layout.dtype != dtype_) {
     mismatch(fmt::format("the µop takes {} tiles of {}x{} from a `{}`, but the queue has something else next",
-                         name_of(dtype_), shape_.rows, shape_.cols, info_of(opcode).mnemonic));
+                         name_of(dtype_), shape.rows, shape.cols, info_of(opcode).mnemonic));
   }
   if (load.memory().weave != weave)
     mismatch(

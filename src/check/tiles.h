@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,12 +26,14 @@ class Taker {
   /// The tiles, from the top, that cover a part of an input which is at most one tile wide. The part is
   /// counted from the corner of what the µop has of that input.
   void column(uint8_t input, Rect part);
-  /// The pages of positions [from, to) of a cache. Its page table is the next input.
-  void pages(uint8_t input, Term from, Term to);
+  /// Some columns of the pages of positions [from, to) of an input, whose page table is the next one. The
+  /// tiles may be wider than those that are expected.
+  void pages(uint8_t input, Term from, Term to, uint32_t col, uint32_t cols);
   /// A part of an input that is one tile tall or one tile wide.
   struct Run {
     uint8_t input = 0;
     Rect part;
+    std::optional<TileShape> tile{};  // if it is not the one that is expected
   };
 
   /// A whole load for each of these, whose tiles it takes by turns.
@@ -52,7 +55,7 @@ class Taker {
   uint32_t finish() const;
 
  private:
-  Event& front(Opcode opcode, uint32_t weave = 0);
+  Event& front(Opcode opcode, TileShape shape, uint32_t weave = 0);
   void next_column(const MemoryFields& sent);
   bool is_within_load() const { return row_ != 0 || col_ != 0; }
   std::string text(Term term) const { return step_.tables.text(term); }

@@ -103,11 +103,12 @@ class Binder {
     TensorDecl& tensor = program_.tensors[binding.tensor];
     if (tensor.role == Role::kHandoff)
       memory.uop.opcode = is_store ? Opcode::kStoreHandoff : Opcode::kLoadHandoff;
-    if (memory.tile != TileShape{}) {
-      require(tensor.tile == TileShape{} || tensor.tile == memory.tile, "`{}` is read in tiles of two shapes",
-              tensor.name);
-      tensor.tile = memory.tile;
-    }
+    const bool is_paged = memory.uop.opcode == Opcode::kLoadPages;
+    if (memory.tile == TileShape{} || (is_paged && tensor.tile.serves_for(memory.tile))) return;
+    require(tensor.tile == TileShape{} || tensor.tile == memory.tile ||
+                (is_paged && memory.tile.serves_for(tensor.tile)),
+            "`{}` is read in tiles of two shapes", tensor.name);
+    tensor.tile = memory.tile;
   }
 
   const Graph& graph_;

@@ -12,9 +12,11 @@ namespace headrace {
 namespace {
 
 constexpr std::string_view kMagic = "headrace-machine";
-constexpr uint32_t kVersion = 2;  // a new compute µop needs a new one, and a cost for older files
+constexpr uint32_t kVersion = 3;  // a new compute µop needs a new one, and a cost for older files
 
-constexpr std::array kSinceVersion2{Opcode::kMatmul, Opcode::kAttentionRows};
+/// The µops that version 1 lacks, each with the first that has it.
+constexpr std::array kAddedUops{std::pair{Opcode::kMatmul, 2U}, std::pair{Opcode::kAttentionRows, 2U},
+                                std::pair{Opcode::kShrink, 3U}, std::pair{Opcode::kExpand, 3U}};
 constexpr double kMostValue = 1e9;
 constexpr size_t kEdgeTerms = 3;
 
@@ -51,13 +53,20 @@ uint32_t read_version(Scanner& line) {
   return version;
 }
 
-/// Version 1 has no µops for the tensor cores. They get the costs of the built-in device that is most like
-/// it.
-void upgrade(Costs& costs) {
+void drop_later_uops(uint32_t version, std::vector<Entry>& entries) {
+  for (const auto& [opcode, since] : kAddedUops) {
+    if (since > version) entries.erase(std::ranges::find(entries, info_of(opcode).mnemonic, &Entry::name));
+  }
+}
+
+/// The µops that an older version lacks get the costs of the built-in device that is most like it.
+void upgrade(uint32_t version, Costs& costs) {
   const Costs& nearest =
       *std::ranges::min({&Costs::cpu(), &Costs::h100(), &Costs::h200()}, {},
                         [&](const Costs* other) { return std::abs(other->memory_rate - costs.memory_rate); });
-  for (const Opcode opcode : kSinceVersion2) costs.of(opcode) = nearest.of(opcode);
+  for (const auto& [opcode, since] : kAddedUops) {
+    if (since > version) costs.of(opcode) = nearest.of(opcode);
+  }
 }
 
 /// Reads one of the entries that are `left`, and takes it out of them.
@@ -89,7 +98,8 @@ Terms uop_terms(const Uop& uop, uint32_t tiles) {
                                             ? 0
                                             : all / ceil_div(fields.depth, kMatvecTileCols);
   const double awkward = fields.rows > 8 ? all : cut_short;
-  return {1, bytes / 1024, all, all * fields.rows, uop.opcode == Opcode::kMatvec ? awkward : 0};
+  return {1, bytes / 1024, all, all * fields.rows,
+          uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink ? awkward : 0};
 }
 
 Terms edge_terms(uint64_t bytes, uint32_t rows) {
@@ -118,7 +128,7 @@ Costs parse_costs(std::string_view text, std::string_view source) {
       Scanner line(text.substr(start, end - start));
       start = end + 1;
       if (++number == 1) version = read_version(line);
-      if (number == 1 && version == 1) left.resize(left.size() - kSinceVersion2.size());
+      if (number == 1) drop_later_uops(version, left);
       if (number > 1 && !line.done()) read_entry(line, left);
       if (!line.done()) line.expected("the end of the line");
     }
@@ -126,7 +136,7 @@ Costs parse_costs(std::string_view text, std::string_view source) {
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source, number, error.what());
   }
-  if (version == 1) upgrade(costs);
+  if (version < kVersion) upgrade(version, costs);
   return costs;
 }
 

@@ -5,7 +5,7 @@ namespace headrace {
 
 // NVIDIA H100 80GB HBM3
 const Costs& Costs::h100() {
-  static const Costs costs = parse_costs(R"(headrace-machine 2
+  static const Costs costs = parse_costs(R"(headrace-machine 3
 memory_rate        3160
 cache_rate         3570
 shared_rate        4170
@@ -27,6 +27,8 @@ attention          1120     16.8      225        0        0
 attention_part     1110     21.2      199        0        0
 merge              1050     3.04        0        0        0
 sample             1650        0      186        0        0
+shrink              906     8.53      184        0      218
+expand              600       10      120        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",
@@ -36,7 +38,7 @@ attention_rows     2500        0      390        0        0
 
 // NVIDIA H200
 const Costs& Costs::h200() {
-  static const Costs costs = parse_costs(R"(headrace-machine 2
+  static const Costs costs = parse_costs(R"(headrace-machine 3
 memory_rate        4400
 cache_rate         4410
 shared_rate        4570
@@ -58,6 +60,8 @@ attention          1130     20.8      224        0        0
 attention_part     1110     25.7      202        0        0
 merge              1070     4.33        0        0        0
 sample             1520        0      214        0        0
+shrink              949     8.34      188        0      190
+expand              600       10      120        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",
@@ -67,7 +71,7 @@ attention_rows     2500        0      390        0        0
 
 // Two cores of an AMD EPYC
 const Costs& Costs::cpu() {
-  static const Costs costs = parse_costs(R"(headrace-machine 2
+  static const Costs costs = parse_costs(R"(headrace-machine 3
 memory_rate        28.9
 cache_rate           40
 shared_rate        6000
@@ -89,6 +93,8 @@ attention             0     58.6     1370        0        0
 attention_part     1930     22.7     3740        0        0
 merge               113     22.7        0        0        0
 sample              646        0     1450        0        0
+shrink                0        0      790     97.6        0
+expand              200       45      400      100        0
 matmul            30000        0    14000        0     3000
 attention_rows    30000        0    30000        0        0
 )",

@@ -22,6 +22,8 @@ struct Demand {
 /// One strip, if nothing outside it held it up.
 struct Profile {
   std::vector<Value> inputs;  // that other tasks store
+  /// Those that it takes late, each with the work from there on, which includes the edge.
+  std::vector<std::pair<Value, double>> late;
   double waiting = 0, computing = 0;
   double entering = 0;   // in place of `waiting`, for strips that follow each other with no edge between
   double lead = kNever;  // until it takes its first tile
@@ -102,6 +104,7 @@ class Estimator {
     for (const auto* part : {&task.operands, &task.body}) {
       for (const MemoryUop& load : *part) {
         if (!load.uop.is_memory() || !graph_[load.data].op) continue;
+        if (part == &task.body && load.loads_place()) continue;
         profile.inputs.push_back(load.data);
         if (!latest || stored_[load.data].time > stored_[*latest].time) latest = load.data;
       }
@@ -125,8 +128,8 @@ class Estimator {
   uint32_t add_tiles(const Tiling& tiling, const MemoryUop& load, Profile& profile) {
     const MemoryFields& fields = load.uop.memory;
     const bool paged = load.uop.opcode == Opcode::kLoadPages;
-    const uint32_t tiles =
-        paged ? ceil_div(options_.positions, load.tile.rows) : TileWalk(fields, load.tile).count();
+    const uint32_t positions = load.positions != 0 ? load.positions : options_.positions;
+    const uint32_t tiles = paged ? ceil_div(positions, load.tile.rows) : TileWalk(fields, load.tile).count();
     const double bytes =
         (paged ? tiles : 1.0) * fields.rows * fields.cols * bytes_of(graph_[load.data].shape.dtype);
     if (tiling.grain.gives_tiles()) {
@@ -152,7 +155,8 @@ class Estimator {
         if (uop.kind() != UopKind::kCompute) continue;
         uint32_t tiles = 0;
         for (; load != task.body.end() && load->taker <= pc; ++load) {
-          if (load->uop.is_memory()) tiles += add_tiles(tiling, *load, profile);
+          if (load->loads_tiles()) tiles += add_tiles(tiling, *load, profile);
+          if (load->loads_place()) profile.late.emplace_back(load->data, costs_.handoff.front());
         }
         const Terms counts = uop_terms(uop, tiles);
         Terms each = costs_.of(uop.opcode);
@@ -163,6 +167,7 @@ class Estimator {
           profile.tail = 0;
         }
         profile.computing += slowness_ * dot(each, counts);
+        for (auto& [input, left] : profile.late) left += slowness_ * dot(each, counts);
         profile.tail += slowness_ * dot(each, {counts[0], counts[1]});
       }
     }
@@ -189,6 +194,8 @@ class Estimator {
     const double queued =
         tiling.grain.gives_tiles() ? 0 : std::clamp(busy_until_ - ready.time, 0.0, costs_.queue_ns);
     link.waiting += queued;
+    for (const auto& [input, left] : profile.late)
+      link.waiting += std::max(stored_[input].time + left - ready.time - link.time(), 0.0);
     double first = kNever;
     Finish latest_start;
     for_each_worker(tiling, [&](Finish& worker) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <span>
 #include <utility>
 
 #include "isa/address.h"
@@ -88,7 +89,7 @@ class Joiner {
     const uint8_t first_flow = kFreeFlow + 1 + task.stream * flows;
     Chains chains(first_flow, options_.flows ? flows : 1);
     const bool tiles_wait = std::ranges::any_of(
-        task.body, [&](const MemoryUop& part) { return part.uop.is_memory() && may_wait(part.uop); });
+        task.body, [&](const MemoryUop& part) { return part.loads_tiles() && may_wait(part.uop); });
     std::array<uint8_t, 2> free_flows{kFreeFlow, kFreeFlow}, waiting_flows{};
     if (tiles_wait) waiting_flows.fill(chains.reserve_first(first_flow));
     if (has_short_runs(task)) {
@@ -102,6 +103,10 @@ class Joiner {
     for (const Uop& load : operands) code.memory.emplace_back(load).memory.flow = chains.flow_of(load.memory);
     const uint8_t last_flow = operands.empty() ? first_flow : code.memory.back().memory.flow;
     for (const MemoryUop& part : task.body) {
+      if (part.loads_place()) {
+        add_late(part, chains, code);
+        continue;
+      }
       Uop& uop = code.memory.emplace_back(part.uop);
       if (!uop.is_memory()) continue;
       std::array<uint8_t, 2>& turns = may_wait(uop) ? waiting_flows : free_flows;
@@ -125,6 +130,18 @@ class Joiner {
  private:
   bool may_wait(const Uop& load) const {
     return stored_[load.memory.tensor] || (load.memory.index != kNone && stored_[load.memory.index]);
+  }
+
+  static void add_late(const MemoryUop& operand, Chains& chains, TaskCode& code) {
+    std::vector<Uop> pieces;
+    add_pieces(operand.uop, chains.flows(), pieces);
+    for (Uop& load : pieces) {
+      load.memory.after = 1;
+      load.memory.flow = chains.flow_of(load.memory);
+      code.memory.push_back(load);
+    }
+    std::ranges::find(std::span(code.compute).subspan(operand.taker), UopKind::kCompute, &Uop::kind)->recv +=
+        pieces.size();
   }
 
   /// Each load of a weave needs a unit of its own. Those that wait for nothing keep clear of those that do.

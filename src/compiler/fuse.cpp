@@ -77,7 +77,7 @@ class Fuser {
 
     Home& home = homes_[value];
     home = {node.op ? Where::kGlobal : Where::kSource, uses.global,
-            path == Path::kTiles && uses.most_rows != 0};
+            path == Path::kTiles && uses.most_rows != 0, uses.count == 1};
     if (node.op && path == Path::kArena && !uses.global && operators < kMaxFusedOperators) {
       home.where = Where::kArena;
       fused_operators_[value] = operators;

@@ -50,8 +50,8 @@ class TaskLowering final : public Lowering {
     }
     auto known = known_.find({value, whole});
     if (known == known_.end()) {
-      known = known_.emplace(std::pair{value, whole}, local ? lower_node(value, whole) : load(value, whole))
-                  .first;
+      const Place place = local ? lower_node(value, whole) : load(value, whole, is_late(input));
+      known = known_.emplace(std::pair{value, whole}, place).first;
     }
     return known->second.from(0, region.col - whole.col);
   }
@@ -70,7 +70,9 @@ class TaskLowering final : public Lowering {
     const Value value = input_of(input);
     const std::pair key{value, current_.region};
     // Nothing else holds a region that is first asked for here. Whatever asks later gets it anew.
-    const bool is_cheap = homes_[value].where != Where::kArena || !fused_grain(graph_, homes_, value).heavy;
+    const Home& home = homes_[value];
+    const bool is_cheap =
+        home.where != Where::kArena || home.has_one_use || !fused_grain(graph_, homes_, value).heavy;
     const bool is_free =
         is_cheap && !known_.contains(key) && graph_[value].shape.dtype == graph_[current_.node].shape.dtype;
     const Place place = operand(input, current_.region);
@@ -102,7 +104,7 @@ class TaskLowering final : public Lowering {
   void load_tiles(size_t input, const Region& region, TileShape tile, uint32_t block) override {
     MemoryFields fields = fields_of(region);
     fields.block = static_cast<uint16_t>(block);
-    add_run({Opcode::kLoadTiles, fields}, input, tile);
+    add_to_body({Opcode::kLoadTiles, fields}, input_of(input), tile);
   }
 
   void load_woven(std::span<const Run> runs) override {
@@ -114,12 +116,12 @@ class TaskLowering final : public Lowering {
     }
   }
 
-  void load_pages(size_t input, uint32_t col, TileShape tile, size_t table, uint32_t table_row, uint8_t first,
-                  uint8_t last) override {
-    MemoryFields fields = indexed_fields_of(table, {table_row, tile.rows, col, tile.cols}, {});
-    fields.first = first;
-    fields.last = last;
-    add_run({Opcode::kLoadPages, fields}, input, tile);
+  void load_pages(const Pages& pages) override {
+    MemoryFields fields =
+        indexed_fields_of(pages.table, {pages.table_row, pages.tile.rows, pages.col, pages.cols}, {});
+    fields.first = pages.first;
+    fields.last = pages.last;
+    add_to_body({Opcode::kLoadPages, fields}, input_of(pages.input), pages.tile).positions = pages.positions;
   }
 
   Place load_indexed(size_t input, size_t table, const Region& region) override {
@@ -142,11 +144,14 @@ class TaskLowering final : public Lowering {
 
   Value input_of(size_t input) const { return graph_[current_.node].inputs.at(input); }
 
-  void add_run(const Uop& load, size_t input, TileShape tile) {
-    task_.body.push_back({.uop = load,
-                          .data = input_of(input),
-                          .tile = tile,
-                          .taker = static_cast<uint32_t>(task_.compute.size())});
+  bool is_late(size_t input) const {
+    return graph_[current_.node].op->reach(input) == Reach::kLate &&
+           std::ranges::count(task_.compute, UopKind::kCompute, &Uop::kind) != 0;
+  }
+
+  MemoryUop& add_to_body(const Uop& load, Value data, TileShape tile = {}) {
+    return task_.body.emplace_back(MemoryUop{
+        .uop = load, .data = data, .tile = tile, .taker = static_cast<uint32_t>(task_.compute.size())});
   }
 
   /// A table is a tensor of the graph's, and those keep their ids in the program.
@@ -192,7 +197,12 @@ class TaskLowering final : public Lowering {
                     task_.is_hoisted(task_.operands.size()) ? hoisted_top_ : top_);
   }
 
-  Place load(Value value, const Region& region) {
+  Place load(Value value, const Region& region, bool is_late = false) {
+    if (is_late) {
+      const Place place = allocate(graph_[value].shape.dtype, region);
+      add_to_body({Opcode::kLoad, fields_of(region, place)}, value);
+      return place;
+    }
     const Place place = allocate_operand(value, region);
     task_.operands.push_back({.uop = {Opcode::kLoad, fields_of(region, place)}, .data = value});
     return place;

@@ -8,6 +8,7 @@
 
 #include "graph/graph.h"
 #include "graph/op.h"
+#include "isa/address.h"
 #include "isa/machine.h"
 
 namespace headrace::compiler {
@@ -36,6 +37,7 @@ struct Home {
   Where where = Where::kNowhere;
   bool is_needed_globally = false;  // by some use, or by the graph's caller
   bool tiled = false;               // operators that read whole rows of it take it as tiles
+  bool has_one_use = false;
 };
 
 using Homes = PerNode<Home>;
@@ -66,7 +68,11 @@ struct MemoryUop {
   Value data{};
   std::optional<Sink> sink;  // of a store that goes elsewhere than the home of `data`
   TileShape tile{};
-  uint32_t taker = 0;  // of tiles: the first compute µop from this one on takes them
+  uint32_t taker = 0;      // in a task's body: the first compute µop from this one on takes what it loads
+  uint32_t positions = 0;  // as in Lowering::Pages
+
+  bool loads_tiles() const { return takes_slots(uop.opcode); }
+  bool loads_place() const { return uop.is_memory() && !loads_tiles(); }
 };
 
 /// One region of a root, computed on one stream of one core from operands in global memory.
@@ -81,7 +87,7 @@ struct Task {
 
   // The rest is what `lower` makes of the above.
   std::vector<MemoryUop> operands;  // loads into the arena
-  std::vector<MemoryUop> body;      // control µops and runs of tiles
+  std::vector<MemoryUop> body;      // control µops, runs of tiles, and the operands that come late
   std::vector<MemoryUop> results;   // stores
   std::vector<Uop> compute;
   uint64_t arena_bytes = 0;

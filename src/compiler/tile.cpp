@@ -19,18 +19,26 @@ struct Share {
   uint32_t grains = 0;  // across a band
   uint32_t strips = 1;
   bool is_settled = false;
+  bool is_early = false;  // another root of its stage takes it late
 
   uint32_t strip_grains() const { return ceil_div(grains, strips); }
   uint64_t strip_bytes() const { return strip_grains() * grain.bytes; }
 };
 
-std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& homes) {
+/// With two streams, a core's loads are merged by their stages, and so no root may need another of its own.
+std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& homes, const Machine& machine) {
   PerNode<uint32_t> ready(graph);  // the first stage that may use a node
   std::vector<std::vector<Share>> stages;
   for (uint32_t number = 0; number < graph.nodes().size(); ++number) {
     const Value value{number};
     const Node& node = graph[value];
-    for (const Value input : node.inputs) ready[value] = std::max(ready[value], ready[input]);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const Value input = node.inputs[i];
+      const bool is_beside =
+          node.op->reach(i) == Reach::kLate && homes[input].where == Where::kGlobal && machine.streams == 1;
+      if (is_beside) std::ranges::find(stages[ready[input] - 1], input, &Share::root)->is_early = true;
+      ready[value] = std::max(ready[value], ready[input] - (is_beside ? 1 : 0));
+    }
     if (homes[value].where != Where::kGlobal) continue;
     const uint32_t stage = ready[value]++;
     if (stage == stages.size()) stages.emplace_back();
@@ -63,6 +71,26 @@ void cut_tall(const Graph& graph, const Homes& homes, const Machine& machine, Sh
   share.bands = std::min(share.bands, round_up(ceil_div(share.bands, tallest), workers));
 }
 
+/// Gives each spare worker to the share whose strips read most.
+void add_strips(std::span<Share> stage, uint32_t workers, bool only_early) {
+  uint32_t busy = 0;
+  for (Share& share : stage) {
+    if (!share.is_settled) share.strips = ceil_div(share.grains, share.strip_grains());
+    busy += share.bands * (share.is_settled ? 1 : share.strips);
+  }
+  while (true) {
+    Share* slowest = nullptr;
+    for (Share& share : stage) {
+      if (share.is_settled || share.strips == share.grains || busy + share.bands > workers) continue;
+      if (only_early && !share.is_early) continue;
+      if (slowest == nullptr || share.strip_bytes() > slowest->strip_bytes()) slowest = &share;
+    }
+    if (slowest == nullptr) return;
+    slowest->strips += 1;
+    busy += slowest->bands;
+  }
+}
+
 void choose_strips(std::span<Share> stage, uint32_t workers) {
   uint32_t busy = 0;
   for (const Share& share : stage) busy += share.bands;
@@ -74,16 +102,8 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
     }
     return;
   }
-  while (true) {
-    Share* slowest = nullptr;
-    for (Share& share : stage) {
-      if (share.is_settled || share.strips == share.grains || busy + share.bands > workers) continue;
-      if (slowest == nullptr || share.strip_bytes() > slowest->strip_bytes()) slowest = &share;
-    }
-    if (slowest == nullptr) return;
-    slowest->strips += 1;
-    busy += slowest->bands;
-  }
+  add_strips(stage, workers, false);
+  add_strips(stage, workers, true);  // with those that made no strip narrower
 }
 
 void settle(const Graph& graph, const Homes& homes, const Machine& machine, Share& share) {
@@ -147,7 +167,7 @@ void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, c
 
 std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan) {
   std::vector<Stage> stages;
-  for (std::vector<Share>& shares : find_stages(graph, homes)) {
+  for (std::vector<Share>& shares : find_stages(graph, homes, machine)) {
     for (Share& share : shares) settle(graph, homes, machine, share);
     choose_strips(shares, machine.cores * machine.streams);
     Stage& stage = stages.emplace_back();

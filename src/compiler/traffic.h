@@ -16,15 +16,16 @@ struct Traffic {
 };
 
 inline void add_traffic(const Task& task, PerNode<Traffic>& traffic) {
-  for (const MemoryUop& load : task.operands) {
-    const MemoryFields& fields = load.uop.memory;
-    Traffic& own = traffic[load.data];
-    own.loaded = true;
-    if (uint64_t{fields.rows} * fields.cols > uint64_t{own.largest_load.rows} * own.largest_load.cols)
-      own.largest_load = {.rows = fields.rows, .cols = fields.cols};
-  }
-  for (const MemoryUop& load : task.body) {
-    if (load.uop.is_memory()) traffic[load.data].loaded = traffic[load.data].tiled = true;
+  for (const auto* part : {&task.operands, &task.body}) {
+    for (const MemoryUop& load : *part) {
+      if (!load.uop.is_memory()) continue;
+      const MemoryFields& fields = load.uop.memory;
+      Traffic& own = traffic[load.data];
+      own.loaded = true;
+      own.tiled |= load.loads_tiles();
+      if (uint64_t{fields.rows} * fields.cols > uint64_t{own.largest_load.rows} * own.largest_load.cols)
+        own.largest_load = {.rows = fields.rows, .cols = fields.cols};
+    }
   }
   traffic[task.root].stores += 1;
 }

@@ -29,6 +29,7 @@ struct Region {
 enum class Reach : uint8_t {
   kPointwise,  // on the same region, in the arena
   kWindow,     // on some other region, in the arena
+  kLate,       // likewise, and only once its other inputs are computed, so it may be computed beside those
   kRows,       // on whole rows, in the arena or as tiles
   kTiles,      // on tiles from global memory
   kTable,      // on an input of the graph, which it addresses or is addressed by
@@ -77,6 +78,22 @@ class Lowering {
     TileShape tile;
   };
 
+  /// Positions [r(first), r(last)) of the sequence whose pages are row `table_row` of `table`.
+  struct Pages {
+    size_t input = 0;
+    uint32_t col = 0, cols = 0;
+    TileShape tile;  // the load may bring wider ones
+    size_t table = 0;
+    uint32_t table_row = 0;
+    uint8_t first = 0, last = 0;
+    uint32_t positions = 0;  // to expect; 0: those of a context
+
+    static Pages of_head(size_t cache, uint32_t kv_head, TileShape tile, uint32_t table_row, uint8_t first,
+                         uint8_t last) {
+      return {cache, kv_head * tile.cols, tile.cols, tile, cache + 1, table_row, first, last};
+    }
+  };
+
   /// A register that is the operator's own until it has been lowered.
   virtual uint8_t new_register() = 0;
 
@@ -101,9 +118,7 @@ class Lowering {
   /// Runs of as many tiles each, from the top or from the left, which enter the queue by turns.
   virtual void load_woven(std::span<const Run> runs) = 0;
 
-  /// Positions [r(first), r(last)) of the sequence whose pages are row `table_row` of `table`.
-  virtual void load_pages(size_t input, uint32_t col, TileShape tile, size_t table, uint32_t table_row,
-                          uint8_t first, uint8_t last) = 0;
+  virtual void load_pages(const Pages& pages) = 0;
   /// The region's rows number the entries of `table`, and those number the rows of `input`.
   virtual Place load_indexed(size_t input, size_t table, const Region& region) = 0;
   virtual void store_indexed(size_t input, size_t table, const Region& region, Place from) = 0;

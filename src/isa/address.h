@@ -70,6 +70,12 @@ HEADRACE_PORTABLE PageRange pages_of(int32_t first, int32_t last, uint32_t page_
   return {first_page, ceil_div(static_cast<uint32_t>(last), page_rows) - first_page};
 }
 
+/// The rows of those pages, up to `most`.
+HEADRACE_PORTABLE uint32_t paged_rows(int32_t first, int32_t last, uint32_t page_rows, uint32_t most) {
+  const uint32_t rows = pages_of(first, last, page_rows).count * page_rows;
+  return rows < most ? rows : most;
+}
+
 /// The panels of a store.tiles.
 HEADRACE_PORTABLE uint32_t panels_across(uint32_t cols, DType dtype) {
   return ceil_div(cols * bytes_of(dtype), kLineBytes);

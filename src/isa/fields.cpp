@@ -54,7 +54,7 @@ constexpr std::array kComputeFields{
     FIELD(compute, scalar, kFloat),    FIELD(compute, streamed, kFlag),
     FIELD(product, operands, kType),   FIELD(product, result, kType),     FIELD(product, addend, kType),
     FIELD(product, gated, kFlag),      FIELD(product, adds, kFlag),
-    FIELD(product, async, kFlag),      FIELD(product, hold, kFlag),
+    FIELD(product, async, kFlag),      FIELD(product, hold, kFlag),       FIELD(product, transposed, kFlag),
 };
 
 constexpr std::array kControlFields{

@@ -21,6 +21,15 @@ HEADRACE_PORTABLE uint32_t matvec_scratch_bytes(uint32_t rows, uint32_t block) {
   return kComputeWarps * rows * block * 4;
 }
 
+/// The ranks of a page, for `shrink` and for `expand`.
+constexpr uint32_t kShrinkPageRanks = kMatvecTileRows, kExpandPageRanks = 16;
+constexpr uint32_t kExpandMaxCols = 128;
+
+/// For a result that starts `phase` columns into a line.
+HEADRACE_PORTABLE constexpr TileShape expand_tile(uint32_t phase, uint32_t cols) {
+  return {kExpandPageRanks, round_up(phase + cols, kLineBytes / 2)};
+}
+
 constexpr uint32_t kAttentionMaxHeads = 8;
 constexpr uint32_t kAttentionMaxFresh = 16;
 
@@ -53,6 +62,9 @@ constexpr uint32_t kBlockKeys = 64;
 
 /// The keys or the values of one block and one KV head.
 HEADRACE_PORTABLE constexpr TileShape key_block(uint32_t head) { return {kBlockKeys, head}; }
+
+/// A step of a matmul's weights, if they are `transposed`.
+HEADRACE_PORTABLE constexpr TileShape transposed_panel() { return {kLineBytes / 2, kPanelRows}; }
 
 /// The first of the step's own keys that `attention_rows` takes, for queries from `row` on.
 HEADRACE_PORTABLE constexpr uint32_t first_fresh_key(uint32_t row, uint32_t window) {

@@ -68,7 +68,8 @@ struct Tile {
   }
 };
 
-/// A place. Its floats are read and written as float32, singly or as four that start on a multiple of 4.
+/// A place. Its floats are read and written as float32, singly or as two or four that start on such a
+/// multiple.
 struct View {
   std::byte* data;
   uint32_t pitch;
@@ -90,6 +91,18 @@ struct View {
       as<uint16_t>(row)[col] = static_cast<uint16_t>(ptx::pack(value, 0));
     } else {
       as<float>(row)[col] = value;
+    }
+  }
+
+  __device__ float2 get2(uint32_t row, uint32_t col) const {
+    return is_bf16 ? ptx::unpack(as<uint32_t>(row)[col / 2]) : as<float2>(row)[col / 2];
+  }
+
+  __device__ void set2(uint32_t row, uint32_t col, float2 values) const {
+    if (is_bf16) {
+      as<uint32_t>(row)[col / 2] = ptx::pack(values.x, values.y);
+    } else {
+      as<float2>(row)[col / 2] = values;
     }
   }
 

@@ -33,6 +33,9 @@ struct Layout {
 struct TileShape {
   uint32_t rows = 0, cols = 0;
 
+  /// A slot holds a tile line by line, so a wider one of the same height only has more at its end.
+  bool serves_for(TileShape other) const { return rows == other.rows && cols >= other.cols; }
+
   bool operator==(const TileShape&) const = default;
 };
 

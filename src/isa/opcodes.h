@@ -18,7 +18,7 @@
   /* A hint that the region will be loaded soon. */                                                      \
   X(kPrefetch,     "prefetch",      kLoad,    "region flow")                                             \
   /* The pages that hold positions [first, last) -> a run of slots. A page is as tall as a tile, and */  \
-  /* page p is tile-row index[index_row][p] of the plane. The region is one tile wide. */                \
+  /* page p is tile-row index[index_row][p] of the plane. The region is in one tile. */                  \
   X(kLoadPages,    "load.pages",    kLoad,    "region index first last wait after flow")                 \
   /* region -> a run of slots, a tile each: by blocks of `block` rows, then columns, then rows. */       \
   X(kLoadTiles,    "load.tiles",    kLoad,    "region block weave more:next wait after flow")            \
@@ -44,8 +44,10 @@
   X(kAttentionPart, "attention_part", kCompute, "out q:a k:b v:c scratch rows cols head:depth fresh:block scale:scalar first last row:select") \
   X(kMerge,        "merge",         kCompute, "out parts:a owners:b rows cols head:depth row:block")     \
   X(kSample,       "sample",        kCompute, "out settings:a position:b scratch cols passes:last")      \
+  X(kShrink,       "shrink",        kCompute, "out x:a mask:b scratch rows cols k:depth streamed first last") \
+  X(kExpand,       "expand",        kCompute, "out addend:a shrunk:b rows cols ranks:depth phase:block last") \
   /* These have the tensor cores, and take and give tiles alone. */                                      \
-  X(kMatmul,       "matmul",        kCompute, "rows cols k:depth type:operands out:result gated adds addend async hold") \
+  X(kMatmul,       "matmul",        kCompute, "rows cols k:depth type:operands out:result gated adds addend async hold transposed") \
   X(kAttentionRows, "attention_rows", kCompute, "rows head:depth row:block window:cols scale:scalar first last")\
                                                                                                          \
   /* Runs the µops up to its `end` with dst = 0, 1, ... while dst < operand. */                          \

@@ -111,6 +111,26 @@ void matvec(Signature& s, const ComputeFields& f) {
   s.scratch(matvec_scratch_bytes(f.rows, f.block));
 }
 
+void shrink(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMatvecMaxRows);
+  s.size(f.cols, UINT16_MAX, kShrinkPageRanks);
+  s.size(f.depth, kMaxCols);
+  s.writes(f.out, kBf16, f.rows, f.cols);
+  if (f.streamed == 0) s.reads(f.a, kBf16, f.rows, f.depth);
+  s.reads(f.b, kF32, f.rows, f.cols);
+  s.scratch(matvec_scratch_bytes(f.rows, f.cols));
+}
+
+void expand(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMatvecMaxRows);
+  s.size(f.cols, kExpandMaxCols);
+  s.size(f.depth, kMaxCols, kExpandPageRanks);
+  require(f.block < kLineBytes / 2 && f.block % 8 == 0, "`phase` is {}, but must be a multiple of 8 below {}",
+          f.block, kLineBytes / 2);
+  unary(s, f);
+  s.reads(f.b, kBf16, f.rows, f.depth);
+}
+
 void attention(Signature& s, const ComputeFields& f) {
   s.size(f.rows, kAttentionMaxFresh);
   s.size(f.depth, 128, 64);
@@ -158,6 +178,10 @@ void matmul(const Signature& s, const Uop& uop) {
   s.size(f.cols, product.gated != 0 ? kPanelRows : 2 * kPanelRows);
   s.size(f.depth, kMaxCols);
   require(product.gated + product.adds <= 1, "`gated` and `adds` exclude each other");
+  require(product.transposed == 0 || (product.operands == DType::kBf16 && product.gated == 0 &&
+                                      f.cols <= kPanelRows && f.depth % transposed_panel().rows == 0),
+          "`transposed` needs bf16, no `gated`, at most {} `cols`, and a `k` that is a multiple of {}",
+          kPanelRows, transposed_panel().rows);
   require(product.adds != 0 || product.addend == DType::kBf16, "`addend` needs `adds`");
 }
 
@@ -183,6 +207,8 @@ std::vector<Operand> compute_operands(const Uop& uop) {
     case Opcode::kAttentionPart: attention_part(s, f); break;
     case Opcode::kMerge: merge(s, f); break;
     case Opcode::kSample: sample(s, f); break;
+    case Opcode::kShrink: shrink(s, f); break;
+    case Opcode::kExpand: expand(s, f); break;
     case Opcode::kMatmul: matmul(s, uop); break;
     case Opcode::kAttentionRows: attention_rows(s, f); break;
     default: ensure(false, "every compute opcode has a signature");
@@ -204,7 +230,8 @@ std::vector<Operand> operands_of(const Uop& uop) {
 
 bool takes_tiles(const Uop& uop) {
   if (uop.opcode == Opcode::kAttention || uop.opcode == Opcode::kAttentionPart) return uop.compute.last != 0;
-  return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample || gives_tiles(uop.opcode);
+  return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample || uop.opcode == Opcode::kShrink ||
+         uop.opcode == Opcode::kExpand || gives_tiles(uop.opcode);
 }
 
 DType result_type(const Uop& uop) {

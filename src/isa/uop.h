@@ -75,8 +75,8 @@ struct ComputeFields {
 /// Another reading of those words, for `matmul`, which has no places.
 struct ProductFields {
   DType operands = DType::kBf16, result = DType::kBf16, addend = DType::kBf16;
-  uint8_t gated = 0, adds = 0, async = 0, hold = 0;
-  uint8_t unused[13] = {};
+  uint8_t gated = 0, adds = 0, async = 0, hold = 0, transposed = 0;
+  uint8_t unused[12] = {};
   uint32_t rows = 0, cols = 0, depth = 0;
   uint8_t unused_too[12] = {};
 

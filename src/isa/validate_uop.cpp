@@ -104,7 +104,8 @@ void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uo
   require(program.in_flight_bytes >= program.slot_bytes, "`in_flight_bytes` is {}, less than one slot of {}",
           program.in_flight_bytes, program.slot_bytes);
   if (uop.opcode == Opcode::kLoadPages) {
-    require(TileShape{f.rows, f.cols} == tile, "the region must be one tile, {}x{}", tile.rows, tile.cols);
+    require(tile.serves_for({f.rows, f.cols}), "the region must be one tile, {}x{}, or narrower", tile.rows,
+            tile.cols);
     require(tensor.layout.rows % tile.rows == 0, "the {} rows of `{}` are not whole pages of {}",
             tensor.layout.rows, tensor.name, tile.rows);
     return;

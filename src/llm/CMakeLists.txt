@@ -6,5 +6,6 @@ headrace_library(checkpoint
 
 headrace_library(llm
   SOURCES answer.cpp architecture.cpp bank.cpp capacity.cpp chunks.cpp decode.cpp engine.cpp inspect.cpp llm.cpp
-          model.cpp pages.cpp pipeline.cpp prefill.cpp service.cpp session.cpp shaping.cpp split.cpp target.cpp
+          low_rank.cpp model.cpp pages.cpp pipeline.cpp prefill.cpp service.cpp session.cpp shaping.cpp split.cpp
+          target.cpp
   LINKS headrace_checkpoint headrace_ops headrace_compiler headrace_runtime headrace_trace)

@@ -18,6 +18,13 @@ namespace {
 /// Every row of a batch meets every adapter, times zero. So no sum over one may overflow.
 constexpr double kLargestWeight = 65536;
 
+std::vector<uint16_t> transposed(const std::vector<uint16_t>& matrix, size_t cols) {
+  std::vector<uint16_t> result(matrix.size());
+  const size_t rows = matrix.size() / cols;
+  for (size_t i = 0; i < matrix.size(); ++i) result[i % cols * rows + i / cols] = matrix[i];
+  return result;
+}
+
 /// Hands out each tensor of the file once.
 class Reader {
  public:
@@ -31,7 +38,7 @@ class Reader {
     if (!tensors_.contains(a) && !tensors_.contains(b)) return {};
     const auto [rank, scale] = config(module);
     return {rank, take(a, {rank, weight.layout.cols}, 1, {}),
-            take(b, {weight.layout.rows, rank}, scale, weight)};
+            transposed(take(b, {weight.layout.rows, rank}, scale, weight), rank)};
   }
 
   void require_all_taken() const {

@@ -15,12 +15,11 @@ namespace headrace::llm {
 constexpr uint32_t kMaxRanks = 512;
 
 struct Adapter {
-  /// In bf16. A projection gains expand · shrink.
+  /// In bf16. A projection gains the transpose of expand, times shrink.
   struct Factors {
     uint32_t rank = 0;             // 0: the adapter leaves this one alone
     std::vector<uint16_t> shrink;  // [rank, inputs]
-    std::vector<uint16_t>
-        expand;  // [outputs, rank], with the scale in it and the outputs in the device's order
+    std::vector<uint16_t> expand;  // [rank, outputs], scaled, with the outputs in the device's order
   };
 
   uint64_t id = 0;                                      // that no other load has had, and never 0

@@ -27,10 +27,10 @@ using enum DType;
 class Transformer {
  public:
   Transformer(const Config& config, const Capacity& capacity, uint32_t sequences, uint32_t span,
-              const BankShape& bank)
+              const Adaptation& adaptation)
       : config_(config), span_(span), rows_(sequences * span) {
     for (const Weight& weight : weights_of(config)) layouts_[weight.name] = weight.layout;
-    for (const Weight& factor : factors_of(config, bank)) layouts_[factor.name] = factor.layout;
+    for (const Weight& factor : factors_of(config, adaptation.bank)) layouts_[factor.name] = factor.layout;
     // A tall step takes long enough for the host to keep up without a ring.
     const Layout ring{.dtype = kI32, .copies = span > kAttentionMaxFresh ? 1 : kRingSteps, .rows = rows_};
     tokens_ = graph_.input(tensors::kTokens, ring);
@@ -41,8 +41,7 @@ class Transformer {
         {.dtype = kI32, .rows = sequences, .cols = ceil_div(capacity.context, page_rows(config))});
     frequencies_ = graph_.input(tensors::kFrequencies, frequencies_layout(config));
     cache_ = graph_.tensor(tensors::kCache, cache_layout(config, capacity.pages));
-    if (bank.ranks != 0)
-      mask_ = graph_.input(tensors::kRankMask, {.dtype = kF32, .rows = sequences, .cols = bank.ranks});
+    if (adaptation.bank.ranks != 0) low_rank_.emplace(graph_, adaptation, sequences, rows_);
   }
 
   void split_attention(uint32_t parts) {
@@ -116,12 +115,8 @@ class Transformer {
     Value y = graph_.named(name + "_product",
                            ops::matvec(graph_, x, weight(matrix, layer), adapted || biased ? kF32 : result));
     if (adapted) {
-      const Value all =
-          graph_.named(name + "_shrunk", ops::matvec(graph_, x, weight(shrink_of(matrix), layer), kF32));
-      const Value own = graph_.named(name + "_masked", ops::mul(graph_, all, mask_, kBf16));
-      const Value gain =
-          graph_.named(name + "_expanded", ops::matvec(graph_, own, weight(expand_of(matrix), layer), kF32));
-      y = graph_.named(name + "_adapted", ops::add(graph_, gain, y, biased ? kF32 : result));
+      const Value shrinks = weight(shrink_of(matrix), layer), expands = weight(expand_of(matrix), layer);
+      y = low_rank_->adapted(name, y, x, shrinks, expands, biased ? kF32 : result);
     }
     return biased ? graph_.named(name + "_biased", ops::add(graph_, y, weight(name + "_bias", layer), result))
                   : y;
@@ -142,9 +137,10 @@ class Transformer {
   Graph graph_;
   std::map<std::string, Layout> layouts_;
   std::map<std::string, TensorId> declared_;
-  Value tokens_{}, positions_{}, slots_{}, pages_{}, frequencies_{}, mask_{};
+  Value tokens_{}, positions_{}, slots_{}, pages_{}, frequencies_{};
   TensorId cache_{};
   std::optional<ops::KvParts> parts_;
+  std::optional<LowRank> low_rank_;
 };
 
 }  // namespace
@@ -156,16 +152,17 @@ void require_batch(uint32_t batch) {
 }
 
 Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts,
-                   const BankShape& bank) {
+                   const Adaptation& adaptation) {
   require_batch(batch);
-  Transformer transformer(config, capacity, batch, 1, bank);
+  Transformer transformer(config, capacity, batch, 1, adaptation);
   if (parts != 0) transformer.split_attention(parts);
   transformer.head(transformer.body());
   return std::move(transformer).finish();
 }
 
-Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows, const BankShape& bank) {
-  Transformer transformer(config, capacity, 1, rows, bank);
+Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows,
+                    const Adaptation& adaptation) {
+  Transformer transformer(config, capacity, 1, rows, adaptation);
   transformer.body();
   return std::move(transformer).finish();
 }

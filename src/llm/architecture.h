@@ -6,7 +6,7 @@
 #include "graph/graph.h"
 #include "llm/capacity.h"
 #include "llm/config.h"
-#include "llm/weights.h"
+#include "llm/low_rank.h"
 
 namespace headrace::llm {
 
@@ -15,7 +15,7 @@ constexpr uint32_t kMaxBatch = 64;
 /// The copies of each tensor that changes from step to step.
 constexpr uint32_t kRingSteps = 64;
 
-/// The graphs' tensors, besides those of weights_of() and factors_of().
+/// The graphs' tensors, besides those of weights_of(), factors_of() and LowRank.
 namespace tensors {
 constexpr const char* kCache = "kv_cache";           // cache_layout()
 constexpr const char* kFrequencies = "frequencies";  // f32 [1, head / 2]
@@ -29,8 +29,6 @@ constexpr const char* kLogits = "logits";         // f32 [rows, vocab]
 constexpr const char* kPartPages = "part_pages";  // an ops::KvParts, with the next two; the spans are a ring
 constexpr const char* kSpans = "spans";
 constexpr const char* kOwners = "owners";
-constexpr const char* kRankMask =
-    "rank_mask";  // f32 [sequences, ranks]: 1 for those of its adapter, or else 0
 }  // namespace tensors
 
 Layout frequencies_layout(const Config& config);
@@ -41,10 +39,10 @@ void require_batch(uint32_t batch);
 /// One token of each of `batch` sequences. The tokens drawn are the next step's input.
 /// If `parts` is not zero, layers without a window attend in that many parts.
 Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts = 0,
-                   const BankShape& bank = {});
+                   const Adaptation& adaptation = {});
 
 /// Consecutive tokens of one sequence. Its only effect is on the cache.
 Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows,
-                    const BankShape& bank = {});
+                    const Adaptation& adaptation = {});
 
 }  // namespace headrace::llm

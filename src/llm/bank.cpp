@@ -2,79 +2,91 @@
 
 #include <algorithm>
 #include <bit>
-#include <utility>
+#include <numeric>
+
+#include "isa/require.h"
 
 namespace headrace::llm {
 namespace {
 
-/// A tile is at least this wide.
-constexpr uint32_t kLeastRanks = 64;
+/// The tensor cores take as long for fewer.
+constexpr uint32_t kLeastRanks = kPanelRows;
 
-/// Up to here, reading idle adapters in every step costs less than filling the bank again.
-constexpr uint32_t kIdleRanks = 128;
+/// A factor's rows, and then zeros.
+void write_pages(std::span<const uint16_t> factor, std::span<const int32_t> pages, uint32_t layer,
+                 Buffer& to) {
+  std::vector<uint16_t> page(size_t{kPageRanks} * to.layout().cols);
+  for (const int32_t number : pages) {
+    const size_t count = std::min(factor.size(), page.size());
+    std::fill(std::ranges::copy(factor.first(count), page.begin()).out, page.end(), 0);
+    factor = factor.subspan(count);
+    to.write(to.layout().first_row(0, layer) + uint64_t{kPageRanks} * number, std::as_bytes(std::span(page)));
+  }
+}
 
 }  // namespace
 
 uint32_t total_rank(const Adapters& adapters) {
   uint32_t total = 0;
-  for (const auto& [id, adapter] : adapters) total += adapter->rank;
+  for (const auto& [id, adapter] : adapters) total += round_up(adapter->rank, kPageRanks);
   return total;
 }
 
-BankShape Bank::shape_for(const Adapters& adapters) {
-  BankShape shape{.ranks = std::max(std::bit_ceil(total_rank(adapters)), kLeastRanks)};
+BankShape Bank::shape_for(const Adapters& adapters, BankShape present) {
+  present.ranks = std::max({present.ranks, std::bit_ceil(total_rank(adapters)), kLeastRanks});
   for (const auto& [id, adapter] : adapters) {
-    for (const auto& [name, layers] : adapter->factors) shape.weights.insert(name);
+    for (const auto& [name, layers] : adapter->factors) present.weights.insert(name);
   }
-  return shape;
+  return present;
 }
 
-Bank::Bank(const Model& model, const BankShape& shape) : shape_(shape) {
-  for (const Weight& factor : factors_of(model.config(), shape))
+Bank::Bank(const Model& model, const BankShape& shape)
+    : shape_(shape), free_pages_(shape.ranks / kPageRanks) {
+  std::iota(free_pages_.begin(), free_pages_.end(), 0);
+  for (const Weight& factor : factors_of(model.config(), shape)) {
     buffers_[factor.name] = model.device().allocate(factor.layout, Residence::kDevice);
+    buffers_[factor.name]->fill_random(0, 0, 0);  // a tall step multiplies by the free pages too
+  }
 }
 
-void Bank::fill(const Adapters& adapters) {
-  std::map<uint64_t, Seat> seats;
-  for (uint32_t first = 0; const auto& [id, adapter] : adapters) {
-    seats[id] = {adapter, first, adapter->rank};
-    first += adapter->rank;
+void Bank::seat(const Adapters& needed) {
+  turn_ += 1;
+  for (auto& [id, seat] : seats_) {
+    if (needed.contains(id)) seat.turn = turn_;
   }
-  seats_.clear();  // until all is written
+  for (const auto& [id, adapter] : needed) {
+    if (seats_.contains(id)) continue;
+    const uint32_t count = ceil_div(adapter->rank, kPageRanks);
+    while (free_pages_.size() < count) {
+      const auto idlest =
+          std::ranges::min_element(seats_, {}, [](const auto& seat) { return seat.second.turn; });
+      ensure(idlest != seats_.end() && idlest->second.turn != turn_,
+             "the bank has room for a batch's adapters");
+      free_pages_.insert(free_pages_.end(), idlest->second.pages.begin(), idlest->second.pages.end());
+      seats_.erase(idlest);
+    }
+    const std::vector<int32_t> pages(free_pages_.end() - count, free_pages_.end());
+    write(*adapter, pages);
+    free_pages_.resize(free_pages_.size() - count);
+    seats_[id] = {pages, turn_};
+  }
+}
+
+void Bank::write(const Adapter& adapter, std::span<const int32_t> pages) {
+  const Adapter::Factors none;
   for (const std::string& name : shape_.weights) {
     Buffer &shrinks = *buffers_.at(shrink_of(name)), &expands = *buffers_.at(expand_of(name));
-    const size_t inputs = shrinks.layout().cols, outputs = expands.layout().rows;
+    const auto found = adapter.factors.find(name);
     for (uint32_t layer = 0; layer < shrinks.layout().planes; ++layer) {
-      std::vector<uint16_t> shrink(shape_.ranks * inputs), expand(outputs * shape_.ranks);
-      for (const auto& [id, adapter] : adapters) {
-        const auto found = adapter->factors.find(name);
-        if (found == adapter->factors.end()) continue;
-        const Adapter::Factors& own = found->second[layer];
-        const uint32_t first = seats.at(id).first;
-        std::ranges::copy(own.shrink, &shrink[first * inputs]);
-        for (size_t row = 0; row < outputs; ++row)
-          std::copy_n(own.expand.data() + row * own.rank, own.rank, &expand[row * shape_.ranks + first]);
-      }
-      shrinks.write(shrinks.layout().first_row(0, layer), std::as_bytes(std::span(shrink)));
-      expands.write(expands.layout().first_row(0, layer), std::as_bytes(std::span(expand)));
+      const Adapter::Factors& own = found == adapter.factors.end() ? none : found->second[layer];
+      write_pages(own.shrink, pages, layer, shrinks);
+      write_pages(own.expand, pages, layer, expands);
     }
   }
-  seats_ = std::move(seats);
 }
 
-Adapters Bank::with_those_worth_keeping(Adapters needed) const {
-  const uint32_t most = std::max(shape_for(needed).ranks, kIdleRanks);
-  for (const auto& [id, seat] : seats_) {
-    const auto adapter = seat.adapter.lock();
-    if (adapter && total_rank(needed) + adapter->rank <= most) needed.emplace(id, adapter);
-  }
-  return needed;
-}
-
-std::vector<float> Bank::mask(uint64_t adapter) const {
-  std::vector<float> mask(shape_.ranks);
-  if (adapter != 0) std::fill_n(&mask[seats_.at(adapter).first], seats_.at(adapter).ranks, 1);
-  return mask;
+std::span<const int32_t> Bank::pages_of(uint64_t adapter) const {
+  return adapter == 0 ? std::span<const int32_t>() : seats_.at(adapter).pages;
 }
 
 }  // namespace headrace::llm

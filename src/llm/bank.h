@@ -4,51 +4,57 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "llm/adapter.h"
+#include "llm/low_rank.h"
 #include "llm/model.h"
-#include "llm/weights.h"
 
 namespace headrace::llm {
 
 /// By their ids.
 using Adapters = std::map<uint64_t, std::shared_ptr<const Adapter>>;
 
+/// With each in whole pages.
 uint32_t total_rank(const Adapters& adapters);
 
-/// Adapters side by side along the rank, as if they were one. Between shrink and expand, a mask leaves each
-/// row of a batch the ranks of its own. So a step reads each adapter once, and one program serves any mix.
+/// Pages of ranks. An adapter has the same ones in both factors of every projection and layer, with zeros
+/// where it has a lower rank or none.
 class Bank {
  public:
   /// Throws InputError if the device has no room.
   Bank(const Model& model, const BankShape& shape);
 
-  static BankShape shape_for(const Adapters& adapters);
+  /// The least that has room for the adapters, and for all that `present` has room for.
+  static BankShape shape_for(const Adapters& adapters, BankShape present);
 
   const BankShape& shape() const { return shape_; }
   const Bindings& buffers() const { return buffers_; }
 
-  /// Replaces what it holds.
-  void fill(const Adapters& adapters);
-  bool holds(uint64_t adapter) const { return seats_.contains(adapter); }
-  /// `needed`, and those that it holds now if they are still loaded and cost little more.
-  Adapters with_those_worth_keeping(Adapters needed) const;
+  /// Writes those that it lacks, over the ones that were needed longest ago.
+  void seat(const Adapters& needed);
 
-  /// A row of tensors::kRankMask, for an adapter that it holds or for 0.
-  std::vector<float> mask(uint64_t adapter) const;
+  /// Of an adapter that it holds, or none for 0.
+  std::span<const int32_t> pages_of(uint64_t adapter) const;
 
  private:
   struct Seat {
-    std::weak_ptr<const Adapter> adapter;
-    uint32_t first = 0, ranks = 0;
+    std::vector<int32_t> pages;
+    uint64_t turn = 0;  // in which it was last needed
   };
+
+  void write(const Adapter& adapter, std::span<const int32_t> pages);
 
   BankShape shape_;
   Bindings buffers_;
   std::map<uint64_t, Seat> seats_;
+  std::vector<int32_t> free_pages_;
+  uint64_t turn_ = 0;
 };
 
-inline BankShape shape_of(const Bank* bank) { return bank == nullptr ? BankShape{} : bank->shape(); }
+inline Adaptation adaptation_of(const Bank* bank, uint32_t listed = 0) {
+  return bank == nullptr ? Adaptation{} : Adaptation{bank->shape(), listed};
+}
 
 }  // namespace headrace::llm

@@ -13,20 +13,23 @@ std::string not_finite_at(uint32_t position) {
       position);
 }
 
-Decode::Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule, const Bank* bank)
+Decode::Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule, const Bank* bank,
+               uint32_t listed)
     : batch_(batch),
       vocab_(model.config().vocab),
       page_rows_(page_rows(model.config())),
       rule_(rule.value_or(split_rule(model.config(), model.device().machine()))),
-      whole_(model, bank, decode_graph(model.config(), model.capacity(), batch, 0, shape_of(bank)),
+      whole_(model, bank,
+             decode_graph(model.config(), model.capacity(), batch, 0, adaptation_of(bank, listed)),
              model.traces()) {
   // No lengths gain more than these.
   std::vector<uint32_t> uneven(batch);
   uneven[0] = model.capacity().context - 1 + stretch_from(model.capacity().context - 1);
   if (share_parts(rule_, uneven, page_rows_).empty()) return;
-  split_.emplace(model, bank,
-                 decode_graph(model.config(), model.capacity(), batch, rule_.parts, shape_of(bank)),
-                 model.traces());
+  split_.emplace(
+      model, bank,
+      decode_graph(model.config(), model.capacity(), batch, rule_.parts, adaptation_of(bank, listed)),
+      model.traces());
 }
 
 void Decode::run(std::span<const Row> rows, uint32_t steps, const Listener& listener) {
@@ -79,10 +82,12 @@ std::vector<uint32_t> Decode::lengths_of(std::span<const Row> rows, uint32_t mor
 void Decode::write_rows(std::span<const Row> rows, std::span<const int32_t> tokens,
                         std::span<const int32_t> owners) {
   std::vector<ops::SampleSettings> settings(batch_);
-  for (uint32_t i = 0; i < rows.size(); ++i) {
-    current_->write_sequence(i, *rows[i].sequence);
-    settings[i] = rows[i].settings;
+  std::vector<const Sequence*> sequences;
+  for (const Row& row : rows) {
+    settings[sequences.size()] = row.settings;
+    sequences.push_back(row.sequence);
   }
+  current_->write_sequences(sequences);
   current_->write(tensors::kTokens, tokens);
   current_->write(tensors::kSettings, std::as_bytes(std::span(settings)));
   if (owners.empty()) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -19,6 +20,9 @@ namespace headrace::llm {
 /// not on where a run began.
 constexpr uint32_t stretch_from(uint32_t longest) { return 256 - longest % 256; }
 
+/// The rows of the program that the engine runs for this many.
+constexpr uint32_t batch_for(uint32_t rows) { return std::bit_ceil(rows); }
+
 /// The message for a step that drew ops::kNoToken.
 std::string not_finite_at(uint32_t position);
 
@@ -35,8 +39,9 @@ class Decode {
   /// Takes a step's tokens, one for each row, and returns whether to go on.
   using Listener = std::function<bool(std::span<const int32_t>)>;
 
-  /// Without a `rule`, it takes the one that suits the device.
-  Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule = {}, const Bank* bank = nullptr);
+  /// Without a `rule`, it takes the one that suits the device. `listed` is as in an Adaptation.
+  Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule = {}, const Bank* bank = nullptr,
+         uint32_t listed = 0);
 
   /// Runs up to `steps` steps, each of which appends its inputs to the sequences. A row whose logits are not
   /// finite gets ops::kNoToken, and if the listener goes on from there, this throws DeviceError.

@@ -71,7 +71,7 @@ bool Engine::admit() {
   entry.answer.found_cached(entry.sequence.length());
   entry.has_borrowed = entry.sequence.length() > 0;
   running_.splice(running_.end(), waiting_, waiting_.begin());
-  if (!adapter || (bank_ && bank_->holds(adapter->id)) || try_for(entry, [&] { seat(needed); })) return true;
+  if (!adapter || try_for(entry, [&] { seat(needed); })) return true;
   // The old bank went to make room.
   if (const Adapters others = running_adapters(); !others.empty()) seat(others);
   return true;
@@ -100,14 +100,14 @@ bool Engine::try_for(Entry& entry, const std::function<void()>& work) {
 }
 
 void Engine::seat(const Adapters& needed) {
-  const Adapters adapters = bank_ ? bank_->with_those_worth_keeping(needed) : needed;
-  if (const BankShape shape = Bank::shape_for(adapters); !bank_ || bank_->shape() != shape) {
+  const BankShape present = bank_ ? bank_->shape() : BankShape{}, shape = Bank::shape_for(needed, present);
+  if (shape != present) {
     latest_ = nullptr;
     adapted_.reset();
     bank_.emplace(model_, shape);
     adapted_.emplace(model_, &*bank_);
   }
-  bank_->fill(adapters);
+  bank_->seat(needed);
 }
 
 /// One prompt is read at a time, so that the next finds in the cache what they have in common. While others
@@ -168,7 +168,8 @@ bool Engine::decode(uint32_t most_steps) {
   // The youngest that has an adapter, if any has.
   Entry& user = *std::ranges::max(std::views::reverse(entries), {},
                                   [](Entry* entry) { return entry->sequence.adapter() != 0; });
-  if (!try_for(user, [&] { latest_ = &(user.answer.adapter() ? *adapted_ : plain_).decode(rows.size()); }))
+  Programs& programs = user.answer.adapter() ? *adapted_ : plain_;
+  if (!try_for(user, [&] { latest_ = &programs.decode(rows.size(), total_rank(running_adapters())); }))
     return true;
   latest_->run(rows, steps, [&](std::span<const int32_t> tokens) {
     for (size_t i = 0; i < tokens.size(); ++i) take(*entries[i], tokens[i]);

@@ -86,11 +86,20 @@ void Pipeline::write_pages(const char* name, uint32_t row, const Sequence& seque
   write_rows(name, row, std::as_bytes(std::span(pages)));
 }
 
-void Pipeline::write_sequence(uint32_t row, const Sequence& sequence) {
-  write_pages(tensors::kPages, row, sequence);
+void Pipeline::write_sequences(std::span<const Sequence* const> sequences) {
+  for (uint32_t row = 0; row < sequences.size(); ++row) write_pages(tensors::kPages, row, *sequences[row]);
   if (bank_ == nullptr) return;
-  const std::vector<float> mask = bank_->mask(sequence.adapter());
-  write_rows(tensors::kRankMask, row, std::as_bytes(std::span(mask)));
+  const Layout& mask = buffers_.at(tensors::kRankMask)->layout();
+  std::vector<std::span<const int32_t>> pages(mask.rows);
+  for (size_t row = 0; row < sequences.size(); ++row) pages[row] = bank_->pages_of(sequences[row]->adapter());
+
+  const bool is_listed = buffers_.contains(tensors::kLiveRanks);
+  const RankTables tables = compose(pages, mask.cols, !is_listed);
+  write(tensors::kRankMask, std::as_bytes(std::span(tables.mask)));
+  if (!is_listed) return;
+  write(tensors::kShrinkPages, tables.shrink_pages());
+  write(tensors::kExpandPages, tables.list);
+  write(tensors::kLiveRanks, std::span(&tables.live, 1));
 }
 
 void Pipeline::read(const char* name, uint32_t row, std::span<std::byte> data) {

@@ -40,8 +40,8 @@ class Pipeline {
   void write(const char* name, std::span<const int32_t> data) { write(name, std::as_bytes(data)); }
   /// Writes one row of a page table.
   void write_pages(const char* name, uint32_t row, const Sequence& sequence);
-  /// Likewise, and that row of the mask if there is a bank.
-  void write_sequence(uint32_t row, const Sequence& sequence);
+  /// Writes the page tables of the step's first sequences, and which adapters they have if there is a bank.
+  void write_sequences(std::span<const Sequence* const> sequences);
 
   /// Reads a tensor from a row on, as the step that is being collected left it.
   void read(const char* name, uint32_t row, std::span<std::byte> data);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <vector>
 
@@ -39,7 +40,7 @@ void Prefill::load_all() {
 bool Prefill::load(uint32_t rows) {
   if (pipelines_.contains(rows)) return true;
   try {
-    const Graph graph = prefill_graph(model_.config(), model_.capacity(), rows, shape_of(bank_));
+    const Graph graph = prefill_graph(model_.config(), model_.capacity(), rows, adaptation_of(bank_));
     pipelines_.try_emplace(rows, model_, bank_, graph, traced_, prefill_shape(model_.config(), rows));
     return true;
   } catch (const InputError&) {
@@ -79,7 +80,7 @@ void Prefill::run_chunks(Sequence& sequence, std::span<const int32_t> tokens, ui
   const auto placed = static_cast<uint32_t>(is_tall ? size_t{steps} * rows : tokens.size());
   const uint32_t spare_slot = PagePool::kSparePage * model_.pages().page_rows();
   sequence.reserve(start + placed);
-  pipeline.write_sequence(0, sequence);
+  pipeline.write_sequences(std::array<const Sequence*, 1>{&sequence});
 
   const auto prepare = [&](uint32_t first, uint32_t count) {
     std::vector<int32_t> ids, positions, slots;

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <bit>
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "llm/bank.h"
 #include "llm/decode.h"
@@ -19,14 +19,15 @@ class Programs {
 
   Prefill& prefill() { return prefill_; }
 
-  /// Batches come in powers of two.
-  Decode& decode(uint32_t rows) {
-    const uint32_t batch = std::bit_ceil(rows);
-    return decodes_.try_emplace(batch, model_, batch, std::nullopt, bank_).first->second;
+  /// For rows whose adapters have this many ranks together.
+  Decode& decode(uint32_t rows, uint32_t ranks = 0) {
+    const uint32_t batch = batch_for(rows);
+    const uint32_t listed = bank_ != nullptr && lists_ranks(batch) ? listed_for(ranks, bank_->shape()) : 0;
+    return decodes_.try_emplace({batch, listed}, model_, batch, std::nullopt, bank_, listed).first->second;
   }
 
   void load_all(uint32_t most_rows) {
-    for (uint32_t rows = 1; rows <= std::bit_ceil(most_rows); rows *= 2) decode(rows);
+    for (uint32_t rows = 1; rows <= batch_for(most_rows); rows *= 2) decode(rows);
     prefill_.load_all();
   }
 
@@ -34,7 +35,7 @@ class Programs {
   Model& model_;
   const Bank* bank_;
   Prefill prefill_;
-  std::map<uint32_t, Decode> decodes_;
+  std::map<std::pair<uint32_t, uint32_t>, Decode> decodes_;  // by batch and listed ranks
 };
 
 }  // namespace headrace::llm

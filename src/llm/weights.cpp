@@ -57,7 +57,8 @@ std::vector<Weight> factors_of(const Config& config, const BankShape& bank) {
   for (const Weight& weight : weights_of(config)) {
     if (!bank.weights.contains(weight.name)) continue;
     Layout shrink = weight.layout, expand = weight.layout;
-    shrink.rows = expand.cols = bank.ranks;
+    expand.cols = weight.layout.rows;
+    shrink.rows = expand.rows = bank.ranks;
     factors.push_back({.name = shrink_of(weight.name), .layout = shrink});
     factors.push_back({.name = expand_of(weight.name), .layout = expand});
   }

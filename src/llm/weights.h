@@ -56,7 +56,7 @@ struct BankShape {
 inline std::string shrink_of(const std::string& weight) { return weight + "_shrink"; }
 inline std::string expand_of(const std::string& weight) { return weight + "_expand"; }
 
-/// The shrink [ranks, inputs] and the expand [outputs, ranks] of each such projection.
+/// The shrink [ranks, inputs] and the expand [ranks, outputs] of each such projection.
 std::vector<Weight> factors_of(const Config& config, const BankShape& bank);
 
 }  // namespace headrace::llm

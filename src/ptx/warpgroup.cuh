@@ -70,14 +70,15 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 // NOLINTBEGIN(readability-non-const-parameter): the assembly writes the sums
 
 /// sums [64, 128] += a [64, k] times the transpose of b [128, k], where k is 32 bytes of bf16 or of tf32.
-template <bool kTf32>
-__device__ __forceinline__ void multiply(float* sums, Lines a, Lines b) {
+/// `b` is a descriptor, and with `kTransposed` that of bf16 [k, 128].
+template <bool kTf32, int kTransposed>
+__device__ __forceinline__ void multiply(float* sums, Lines a, uint64_t b) {
   if constexpr (kTf32) {  // NOLINT(bugprone-branch-clone): the assembly differs
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k8.f32.tf32.tf32 {" HEADRACE_LIST_64 "}, %64, %65, 1, 1, 1;"
-                 : HEADRACE_SUMS_64("+f", 0) : "l"(a.descriptor()), "l"(b.descriptor()));
+                 : HEADRACE_SUMS_64("+f", 0) : "l"(a.descriptor()), "l"(b));
   } else {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" HEADRACE_LIST_64 "}, %64, %65, 1, 1, 1, 0, 0;"
-                 : HEADRACE_SUMS_64("+f", 0) : "l"(a.descriptor()), "l"(b.descriptor()));
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" HEADRACE_LIST_64 "}, %64, %65, 1, 1, 1, 0, %66;"
+                 : HEADRACE_SUMS_64("+f", 0) : "l"(a.descriptor()), "l"(b), "n"(kTransposed));
   }
 }
 

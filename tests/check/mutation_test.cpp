@@ -20,6 +20,7 @@
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
+#include "ops/low_rank/op.h"
 #include "ops/matmul/op.h"
 #include "ops/matvec/op.h"
 #include "ops/merge/op.h"
@@ -38,7 +39,8 @@ constexpr uint32_t kSteps = 3, kCopies = 4, kHead = 64, kPagesEach = 3, kVocab =
 
 struct Size {
   uint32_t cores, streams, layers, sequences, span, window, hidden;
-  bool in_parts = false;  // each sequence in two
+  bool in_parts = false;    // each sequence in two
+  bool is_adapted = false;  // the down projection has a low-rank update
 };
 
 uint32_t pages_each(const Size& size) {
@@ -101,6 +103,8 @@ Case make_model(const Size& size) {
   const Value tokens = c.integers(rows, ids, kCopies), frequencies = c.random(kF32, 1, kHead / 2);
   ops::KvCache cache = make_tables(c, size);
   const ops::KvParts parts = size.in_parts ? make_parts(c, cache, size.sequences) : ops::KvParts{};
+  const ops::RankList list{c.integers(1, {6, 7, 2, 3, 0, 1}), c.integers(1, {3, 1, 0}), c.integers(1, {32})};
+  const Value mask = c.random(kF32, rows, 48);
   Value x = g.named("embedded", ops::gather(g, c.random(kBf16, kVocab, kWidth), tokens));
   for (uint32_t layer = 0; layer < size.layers; ++layer) {
     const auto project = [&](const char* name, Value from, uint32_t cols, DType type) {
@@ -117,7 +121,12 @@ Case make_model(const Size& size) {
     ops::append(g, k, v, cache, kHead);
     x = ops::add(g, x, project("o", attended, kWidth, kF32), kBf16);
     const Value gate = project("gate", x, size.hidden, kF32), up = project("up", x, size.hidden, kF32);
-    const Value down = project("down", ops::swiglu(g, gate, up, kBf16), kWidth, kF32);
+    const Value hidden = ops::swiglu(g, gate, up, kBf16);
+    Value down = project("down", hidden, kWidth, kF32);
+    if (size.is_adapted) {
+      const Value shrunk = ops::shrink(g, hidden, mask, plane("shrink", layer, 64, size.hidden), list);
+      down = ops::expand(g, down, shrunk, plane("expand", layer, 64, kWidth), list, kF32);
+    }
     x = ops::cast(g, ops::mul(g, down, plane("scale", layer, 1, kWidth), kF32), kBf16);
   }
 
@@ -279,7 +288,8 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
                                                       {5, 1, 1, 1, 3, 2, 128},
                                                       {3, 2, 1, 3, 1, 0, 1600},
                                                       {4, 1, 2, 2, 4, 0, 1200},
-                                                      {5, 1, 2, 2, 1, 0, 64, true}}) {
+                                                      {5, 1, 2, 2, 1, 0, 64, true},
+                                                      {5, 1, 2, 3, 1, 0, 1100, false, true}}) {
     ASSERT_EQ(subjects.emplace_back(make_model(size), size).expected().failure, "");
   }
   expect_sound_verdicts(subjects, 360);

@@ -93,6 +93,14 @@ TEST(Description, MayLackNoLine) {
   }
 }
 
+TEST(Description, OfVersion2GetsTheBuiltInCostsOfLaterUops) {
+  Lines lines = lines_of(Costs::h200());
+  lines.front() = "headrace-machine 2";
+  std::erase_if(
+      lines, [](const std::string& line) { return name_of(line) == "shrink" || name_of(line) == "expand"; });
+  EXPECT_TRUE(parse(joined(lines)) == Costs::h200());
+}
+
 TEST(Description, IsRefusedWithItsLineAndTheCause) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "m:1: expected `headrace-machine "},

@@ -13,6 +13,7 @@
 #include "isa/operands.h"
 #include "ops/attention/cpu.h"
 #include "ops/elementwise/cpu.h"
+#include "ops/low_rank/cpu.h"
 #include "ops/matvec/cpu.h"
 #include "ops/merge/cpu.h"
 #include "ops/rms_norm/cpu.h"
@@ -194,6 +195,41 @@ TEST_P(LoneHandlers, MatvecOverBlocksColumnsAndTails) {
     const ComputeFields fields = cpu::stage_matvec(context, x, weights, block, streamed);
     expect_agreement({Opcode::kMatvec, fields}, context, context.queued_tiles(),
                      [&] { EXPECT_TRUE(context.run(cpu::matvec(fields, context))); });
+  }
+}
+
+TEST_P(LoneHandlers, ShrinkOfWhichTheLastPageIsNotLive) {
+  for (const uint32_t rows : {3, 16}) {
+    LoneContext context;
+    context.registers = {0, 8, 32};
+    const Values x = random(rows, 1100);
+    ComputeFields fields = cpu::stage_matvec(context, x, random(24, 1100), 24, rows == 16);
+    fields.out = context.place(kBf16, rows, 32);
+    fields.b = context.put(kF32, random(rows, 32));
+    fields.scratch = context.scratch(matvec_scratch_bytes(rows, 32));
+    std::tie(fields.cols, fields.first, fields.last) = std::tuple{32, 1, 2};
+    expect_agreement({Opcode::kShrink, fields}, context, context.queued_tiles(),
+                     [&] { EXPECT_TRUE(context.run(cpu::shrink(fields, context))); });
+  }
+}
+
+TEST_P(LoneHandlers, ExpandFromAnyPhase) {
+  for (const auto& [rows, cols, phase] : {std::array{1U, 8U, 0U}, {11, 77, 56}, {16, 128, 24}}) {
+    LoneContext context;
+    context.registers = {0, 48};
+    const Values factors = random(48, phase + cols);
+    for (uint32_t rank = 0; rank < 48; rank += kExpandPageRanks)
+      context.queue_tile(kBf16, factors, rank, 0, expand_tile(phase, cols));
+    const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
+                               .a = context.put(kF32, random(rows, cols)),
+                               .b = context.put(kBf16, random(rows, 64)),
+                               .rows = rows,
+                               .cols = cols,
+                               .depth = 64,
+                               .block = phase,
+                               .last = 1};
+    expect_agreement({Opcode::kExpand, fields}, context, context.queued_tiles(),
+                     [&] { EXPECT_TRUE(context.run(cpu::expand(fields, context))); });
   }
 }
 

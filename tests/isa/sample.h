@@ -5,7 +5,7 @@
 namespace headrace {
 
 /// A program as the printer writes it, with every opcode and every field that is not wide.
-constexpr std::string_view kEverything = R"(headrace-program 3
+constexpr std::string_view kEverything = R"(headrace-program 4
 slots 4
 slot_bytes 17408
 arena_bytes 65536
@@ -53,6 +53,8 @@ compute 1
   attention_part out=f32@0 q=bf16@512/128 k=bf16@128 v=bf16@256 scratch=f32@1024 rows=2 cols=64 head=64 fresh=1 scale=0.125 first=r1 last=r2 row=r3
   merge out=bf16@0 parts=f32@128/272 owners=i32@1024/16 rows=3 cols=64 head=64 row=1
   sample out=i32@0 settings=i32@16 position=i32@48 scratch=f32@64 cols=100 passes=r3
+  shrink out=bf16@0/64 mask=f32@256 scratch=f32@1024 rows=3 cols=24 k=2048 streamed first=r1 last=r2
+  expand out=f32@0/416 addend=f32@0/416 shrunk=bf16@2048/64 rows=3 cols=100 ranks=32 phase=24 last=r2
 
 core 1
 compute 0
@@ -67,7 +69,7 @@ core 2
 )";
 
 /// The rest, which cannot share a program with two streams.
-constexpr std::string_view kEverythingWide = R"(headrace-program 3
+constexpr std::string_view kEverythingWide = R"(headrace-program 4
 slots 6
 in_flight_bytes 16384
 cluster 2
@@ -92,6 +94,8 @@ compute 0
   attention_rows rows=100 head=64 row=128 window=70 scale=0.125 first=r1 last=r2 send
 
 core 1
+compute 0
+  matmul rows=100 cols=64 k=128 transposed
 )";
 
 }  // namespace headrace

@@ -91,12 +91,12 @@ TEST(Text, ShortFormsMeanTheLongOnes) {
 
 TEST(Text, RefusesOtherFilesAndVersions) {
   EXPECT_THAT([] { parse(""); }, ThrowsMessage<InputError>(
-                                     "p.uops:1: expected `headrace-program 3`, found the end of the line"));
+                                     "p.uops:1: expected `headrace-program 4`, found the end of the line"));
   EXPECT_THAT([] { parse("\x93NUMPY\x01"); },
-              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 3`, found `\\x93NUMPY\\x01`"));
-  EXPECT_THAT([] { parse("headrace-program 4\nnovelty"); },
+              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 4`, found `\\x93NUMPY\\x01`"));
+  EXPECT_THAT([] { parse("headrace-program 5\nnovelty"); },
               ThrowsMessage<InputError>(
-                  "p.uops:1: this is a version 4 program, and only versions 1 to 3 can be read"));
+                  "p.uops:1: this is a version 5 program, and only versions 1 to 4 can be read"));
 }
 
 }  // namespace

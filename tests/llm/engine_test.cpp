@@ -272,6 +272,37 @@ TEST_P(Batching, AnAdapterWaitsForRoomAndHasACacheOfItsOwn) {
   for (const Record& record : records_) EXPECT_LE(error_of(record, merged), 2);
 }
 
+// The bank has 128 ranks, so the third takes the pages of the first, which later gets others.
+TEST_P(Batching, AdaptersTakeOverThePagesOfIdleOnes) {
+  start(4);
+  const TestAdapter folders[] = {{kModel, 40}, {kModel, 20, {"up_proj"}}, {kModel, 90, {"k_proj"}}};
+  std::vector<std::shared_ptr<const Adapter>> adapters;
+  for (const TestAdapter& folder : folders) adapters.push_back(load_adapter(folder.path(), model_->config()));
+  const std::vector<std::vector<size_t>> batches{{0, 1}, {1, 2, 2}, {0}, {1, 0}};
+  for (const std::vector<size_t>& batch : batches) {
+    for (const size_t i : batch) submit(prompt_of(records_.size(), 10), 3, adapters[i]);
+    finish();
+  }
+  for (const Record& record : records_) {
+    const size_t i = std::ranges::find(adapters, record.request.adapter) - adapters.begin();
+    Loaded merged(device(), TestCheckpoint(config_of(kModel), folders[i].merged));
+    EXPECT_LE(error_of(record, merged), 2) << i;
+  }
+}
+
+TEST_P(Batching, ATallBatchMixesAdaptersToo) {
+  start(20);
+  const TestAdapter folders[] = {{kModel, 16}, {kModel, 24, {"o_proj"}}};
+  const std::array adapters{load_adapter(folders[0].path(), model_->config()),
+                            load_adapter(folders[1].path(), model_->config())};
+  for (uint32_t i = 0; i < 20; ++i) submit(prompt_of(i, 1), 3, adapters[i % 2]);
+  finish();
+  for (size_t kind = 0; kind < 2; ++kind) {
+    Loaded merged(device(), TestCheckpoint(config_of(kModel), folders[kind].merged));
+    for (size_t i = kind; i < records_.size(); i += 2) EXPECT_LE(error_of(records_[i], merged), 2) << i;
+  }
+}
+
 /// A device that has no room for some tensors.
 class Cramped final : public Device {
  public:
@@ -303,7 +334,7 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   Cramped device(*cpu);
   Model model(device, TestCheckpoint(config_of(kModel)).path(), {});
   const auto small = load_adapter(TestAdapter(kModel, 4, {"v_proj"}).path(), model.config());
-  const auto large = load_adapter(TestAdapter(kModel, 500, {"v_proj"}).path(), model.config());
+  const auto large = load_adapter(TestAdapter(kModel, 490, {"v_proj"}).path(), model.config());
   // The large one's bank, and the masks of its programs for a prompt and for three rows.
   for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 1U}, {DType::kF32, 4U}}) {
     device.refuses = [&](const Layout& layout) {

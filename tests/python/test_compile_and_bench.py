@@ -71,6 +71,15 @@ def test_bench_takes_a_length_for_each_row(model, device):
     assert "not ''" in refusal("bench", "decode", model, "--context", "1,")
 
 
+def test_bench_lora_goes_from_even_to_skewed(model, device):
+    flags = ("bench", "lora", model, "--device", device)
+    figures = json.loads(headrace(*flags, "--batch", 4, "--rank", 20, "--json").stdout)
+    assert [mix.pop("rows") for mix in figures["mixes"]] == [[1, 1, 1, 1], [2, 2], [2, 1, 1], [3, 1]]
+    assert all(len(mix) == 4 and min(mix.values()) > 0 for mix in figures["mixes"])
+    assert "must be 4, 8 or 16" in refusal(*flags, "--batch", 5)
+    assert "from 1 to 64" in refusal(*flags, "--rank", 65)
+
+
 def test_bench_prints_a_table_by_default(model):
     assert "ms at batch 1, context 128" in headrace("bench", "decode", model).stdout
 

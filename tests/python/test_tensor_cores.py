@@ -91,7 +91,7 @@ def test_no_rewrite_is_lost_where_products_are_fused(model, tmp_path):
 
 def test_an_older_version_has_no_wide_programs(model, tmp_path):
     headrace("compile", model, "--target=h100", "--tokens=128", "-o", path := tmp_path / "chunk.uops")
-    path.write_text(path.read_text().replace("headrace-program 3", "headrace-program 2"))
+    path.write_text(path.read_text().replace("headrace-program 4", "headrace-program 2"))
     assert ":1: a wide program needs version 3" in refusal("check", path)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from headrace import InputError, _core, _job
-from headrace._cli import ablation, arguments, bench_serve, rate, trace
+from headrace._cli import ablation, arguments, bench_lora, bench_serve, rate, trace
 from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
 from headrace._source import Source
@@ -69,6 +69,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     bench_serve.configure(
         benchmarks.add_parser("serve", help=bench_serve.__doc__, description=bench_serve.__doc__)
+    )
+    bench_lora.configure(
+        benchmarks.add_parser("lora", help=bench_lora.__doc__, description=bench_lora.__doc__)
     )
     ablation.configure(benchmarks.add_parser("ablation", help=ablation.__doc__, description=ablation.__doc__))
 

@@ -83,8 +83,8 @@ class Attention final : public Op {
     const Place v = lowering.operand(kV, fresh_rows);
     for (uint32_t done = 0; done < region.cols / head_; done += kAttentionMaxHeads) {
       const uint32_t heads = std::min(region.cols / head_ - done, kAttentionMaxHeads);
-      lowering.load_pages(kCache, 2 * kv_head * head_, attention_tile(head_), kPages, row / span_, first,
-                          last);
+      lowering.load_pages(
+          Lowering::Pages::of_head(kCache, kv_head, attention_tile(head_), row / span_, first, last));
       lowering.compute(Opcode::kAttention,
                        {.out = out.from(0, done * head_),
                         .a = q.from(0, done * head_),

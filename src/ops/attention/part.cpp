@@ -69,7 +69,8 @@ class AttentionPart final : public Op {
     const Place v = lowering.operand(kV, {0, queries_, kv_head * head_, head_});
     for (uint32_t done = 0; done < group_; done += kAttentionMaxHeads) {
       const uint32_t heads = std::min(group_ - done, kAttentionMaxHeads);
-      lowering.load_pages(kCache, 2 * kv_head * head_, attention_tile(head_), kPages, part, first, last);
+      lowering.load_pages(
+          Lowering::Pages::of_head(kCache, kv_head, attention_tile(head_), part, first, last));
       lowering.compute(Opcode::kAttentionPart,
                        {.out = out.from(0, done * part_cols(head_)),
                         .a = q.from(0, done * head_),

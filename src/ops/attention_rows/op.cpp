@@ -44,7 +44,8 @@ class AttentionRows final : public Op {
     const uint32_t kv_col = region.col / head_ / group_ * head_, from = first_fresh_key(region.row, window_);
     const Region fresh{from, region.row + region.rows - from, kv_col, head_};
     lowering.load_tiles(kQ, region, panel(DType::kBf16), kPanelRows);
-    lowering.load_pages(kCache, 2 * kv_col, attention_tile(head_), kPages, 0, first, last);
+    lowering.load_pages(
+        Lowering::Pages::of_head(kCache, kv_col / head_, attention_tile(head_), 0, first, last));
     lowering.load_woven(
         std::array<Lowering::Run, 2>{{{kK, fresh, key_block(head_)}, {kV, fresh, key_block(head_)}}});
     lowering.compute(Opcode::kAttentionRows, {.rows = region.rows,

@@ -14,7 +14,7 @@ constexpr uint32_t kMostCols = panel(DType::kBf16).cols;
 struct Workspace {
   Column sums[2 * kPanelRows] = {};
   Column columns[kMostCols] = {};  // of x, or of the addend
-  float weights[kPanelRows][kMostCols] = {};
+  float weights[kPanelRows * kMostCols] = {};
 };
 static_assert(sizeof(Workspace) <= kWorkspaceFloats * sizeof(float));
 
@@ -46,9 +46,15 @@ Task matmul(const ComputeFields& fields, Context& context) {
     to_columns(x, uop.rows, k, columns);
     for (uint32_t first = 0; first < weight_panels(uop) * kPanelRows; first += kPanelRows) {
       const uint32_t outputs = std::min(kPanelRows, uop.gated != 0 ? uop.cols : uop.cols - first);
-      const Matrix tile = co_await context.next_tile(shape, uop.operands);
-      widen_block(tile, outputs, k, weights[0], kMostCols);
-      add_products(&sums[first], outputs, {weights[0], kMostCols, 1}, columns, k, uop.rows);
+      const bool transposed = uop.transposed != 0;
+      const Matrix tile = co_await context.next_tile(transposed ? transposed_panel() : shape, uop.operands);
+      const Factors factors = transposed ? Factors{weights, 1, kPanelRows} : Factors{weights, kMostCols, 1};
+      if (transposed) {
+        widen_block(tile, k, outputs, weights, kPanelRows);
+      } else {
+        widen_block(tile, outputs, k, weights, kMostCols);
+      }
+      add_products(&sums[first], outputs, factors, columns, k, uop.rows);
     }
   }
 

@@ -19,6 +19,8 @@ struct MatmulHandler {
     float sums[2 * kPanelSums] = {};
     if (uop.operands == DType::kF32) {
       multiply<DType::kF32>(context, uop, sums);
+    } else if (uop.transposed != 0) {
+      run_steps<DType::kBf16, 1, true>(context, uop, sums);
     } else {
       multiply<DType::kBf16>(context, uop, sums);
     }
@@ -51,7 +53,7 @@ struct MatmulHandler {
     }
   }
 
-  template <DType kType, uint32_t kWeights, class Context>
+  template <DType kType, uint32_t kWeights, bool kTransposed = false, class Context>
   __device__ __forceinline__ static void run_steps(Context& context, const ProductFields& uop,
                                                    float (&sums)[2 * kPanelSums]) {
     constexpr uint32_t kTiles = 1 + kWeights;
@@ -62,7 +64,7 @@ struct MatmulHandler {
 #pragma unroll 1
     do {
       context.await_tiles(held, kTiles);
-      if (left < static_cast<int32_t>(kLineBytes)) clear_tails(context, held, kTiles, left);
+      if (!kTransposed && left < static_cast<int32_t>(kLineBytes)) clear_tails(context, held, kTiles, left);
       const ptx::Lines x = ptx::Lines(context.tile(held).data).after(own_rows);
       ptx::Lines weights[kWeights];
 #pragma unroll
@@ -72,8 +74,12 @@ struct MatmulHandler {
 #pragma unroll
       for (uint32_t done = 0; done < kLineBytes; done += kStepBytes) {
 #pragma unroll
-        for (uint32_t i = 0; i < kWeights; ++i)
-          ptx::multiply<kType == DType::kF32>(&sums[i * kPanelSums], x.after(done), weights[i].after(done));
+        for (uint32_t i = 0; i < kWeights; ++i) {
+          const uint64_t step = kTransposed
+                                    ? weights[i].after(done / 2 * kLineBytes).descriptor(kTileBytes / 2)
+                                    : weights[i].after(done).descriptor();
+          ptx::multiply<kType == DType::kF32, kTransposed>(&sums[i * kPanelSums], x.after(done), step);
+        }
       }
       ptx::commit_products();
       ptx::await_products<1>();

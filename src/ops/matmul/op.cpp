@@ -28,6 +28,7 @@ struct Form {
   uint32_t depth = 1;
   bool gated = false;
   std::optional<DType> addend;
+  bool transposed = false;
 };
 
 class Matmul final : public Op {
@@ -37,6 +38,7 @@ class Matmul final : public Op {
   std::string_view name() const override { return "matmul"; }
 
   Attributes attributes() const override {
+    if (form_.transposed) return {{"transposed", 1}};
     return form_.gated ? Attributes{{"gated", 1}} : form_.span.attributes();
   }
 
@@ -51,7 +53,7 @@ class Matmul final : public Op {
   }
 
   std::vector<Decomposition> decompositions(const Shape& /*shape*/) const override {
-    return on_tensor_cores(form_.operands, form_.span.k);
+    return form_.transposed ? std::vector<Decomposition>() : on_tensor_cores(form_.operands, form_.span.k);
   }
 
   /// A sum or a SwiGLU is then done on the sums while they are in registers. Neither may skip a rounding.
@@ -59,7 +61,7 @@ class Matmul final : public Op {
     const auto is_plain = [&](size_t input) {
       const auto* op = dynamic_cast<const Matmul*>(graph[user.inputs[input]].op.get());
       return spent[input] && op != nullptr && op->form_.result == DType::kF32 && !op->form_.span.partial &&
-             !op->form_.gated && !op->form_.addend;
+             !op->form_.gated && !op->form_.addend && (!op->form_.transposed || user.op->name() == "add");
     };
     if (user.inputs.size() != 2) return std::nullopt;
     const size_t own = graph[user.inputs[0]].op.get() == this ? 0 : 1;
@@ -86,7 +88,7 @@ class Matmul final : public Op {
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
     for (uint32_t row = 0; row < result.rows; ++row) {
       for (uint32_t col = 0; col < result.cols; ++col) {
-        float sum = form_.span.dot(inputs[kX], row, inputs[kWeights], col);
+        float sum = form_.span.dot(inputs[kX], row, inputs[kWeights], col, form_.transposed);
         if (form_.gated)
           sum = sum / (1 + std::exp(-sum)) * form_.span.dot(inputs[kX], row, inputs[kThird], col);
         result(row, col) = form_.addend ? sum + inputs[kThird](row, col) : sum;
@@ -102,6 +104,8 @@ class Matmul final : public Op {
     add_run(kX, region.row, region.rows);
     for (uint32_t done = 0; done < region.cols; done += kPanelRows)
       add_run(kWeights, region.col + done, std::min(kPanelRows, region.cols - done));
+    if (form_.transposed)
+      runs.back() = {kWeights, {0, form_.span.k, region.col, region.cols}, transposed_panel()};
     if (form_.gated) add_run(kThird, region.col, region.cols);
     lowering.load_woven(runs);
     if (form_.addend) lowering.load_tiles(kThird, region, panel(*form_.addend), kPanelRows);
@@ -115,6 +119,7 @@ class Matmul final : public Op {
                                           .adds = static_cast<uint8_t>(form_.addend.has_value()),
                                           .async = overlaps,
                                           .hold = overlaps,
+                                          .transposed = static_cast<uint8_t>(form_.transposed),
                                           .rows = region.rows,
                                           .cols = region.cols,
                                           .depth = form_.span.k}));
@@ -167,6 +172,16 @@ Value matmul(Graph& graph, Value x, Value weights, DType result) {
   expect_shape("matmul", graph[weights], {operands, shape.cols, k});
   if (operands == DType::kBf16) return matvec(graph, x, weights, result);
   return graph.add(std::make_shared<Matmul>(Form{operands, result, {.k = k}}), {x, weights}, shape);
+}
+
+Value transposed_matmul(Graph& graph, Value x, Value weights, DType result) {
+  const Shape shape{result, graph[x].shape.rows, graph[weights].shape.cols};
+  const uint32_t k = round_up(graph[x].shape.cols, transposed_panel().rows);
+  expect_floats("matmul", graph[x], result);
+  expect_shape("matmul", graph[x], {DType::kBf16, shape.rows, k});
+  expect_shape("matmul", graph[weights], {DType::kBf16, k, shape.cols});
+  const Form form{.result = result, .span = {.k = k}, .cols = kPanelRows, .transposed = true};
+  return graph.add(std::make_shared<Matmul>(form), {x, weights}, shape);
 }
 
 }  // namespace headrace::ops

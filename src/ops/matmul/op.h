@@ -1,6 +1,8 @@
 // The µop: x [rows, k] times the transpose of weights [cols, k], summed in float32. rows <= 128 and cols <=
 // 256. Both are of `type`; a GPU reads f32 as tf32. With `adds`, an addend [rows, cols] is added to the sums.
 // With `gated` there are second weights, cols <= 128, and the result is silu(first product) * second product.
+// With `transposed` the weights are bf16 [k, cols], cols <= 128, and each step of them is a
+// transposed_panel().
 //
 // Everything comes and goes as panels:
 //   - a weave of x and of each 128 rows of the weights, a line of k at each *step*;
@@ -21,6 +23,9 @@ namespace headrace::ops {
 
 /// x [rows, k] and weights [n, k], both bf16 or both f32, give [rows, n]. A few rows of bf16 make a matvec.
 Value matmul(Graph& graph, Value x, Value weights, DType result);
+
+/// x [rows, k] and weights [k, n], both bf16, give [rows, n]. k is a multiple of 64.
+Value transposed_matmul(Graph& graph, Value x, Value weights, DType result);
 
 /// The ways to run a product over `k` columns as matmul µops, the usual one first.
 std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k);

@@ -18,9 +18,11 @@ struct Span {
 
   Attributes attributes() const { return partial ? Attributes{{"from", from}, {"k", k}} : Attributes{}; }
 
-  float dot(const Matrix& x, uint32_t row, const Matrix& weights, uint32_t output) const {
+  float dot(const Matrix& x, uint32_t row, const Matrix& weights, uint32_t output,
+            bool transposed = false) const {
     float sum = 0;
-    for (uint32_t i = from; i < from + k; ++i) sum += x(row, i) * weights(output, i);
+    for (uint32_t i = from; i < from + k; ++i)
+      sum += x(row, i) * (transposed ? weights(i, output) : weights(output, i));
     return sum;
   }
 };

@@ -5,6 +5,7 @@
 #include "ops/attention/cpu.h"
 #include "ops/attention_rows/cpu.h"
 #include "ops/elementwise/cpu.h"
+#include "ops/low_rank/cpu.h"
 #include "ops/matmul/cpu.h"
 #include "ops/matvec/cpu.h"
 #include "ops/merge/cpu.h"
@@ -66,6 +67,8 @@ class ComputeStream final : public Context {
       case Opcode::kAttentionPart: co_await attention(uop.opcode, uop.compute, *this); break;
       case Opcode::kMerge: merge(uop.compute, *this); break;
       case Opcode::kSample: co_await sample(uop.compute, *this); break;
+      case Opcode::kShrink: co_await shrink(uop.compute, *this); break;
+      case Opcode::kExpand: co_await expand(uop.compute, *this); break;
       case Opcode::kMatmul: co_await matmul(uop.compute, *this); break;
       case Opcode::kAttentionRows: co_await attention_rows(uop.compute, *this); break;
       default: elementwise(uop.opcode, uop.compute, *this);
@@ -97,7 +100,7 @@ class ComputeStream final : public Context {
   Matrix take_tile(TileShape shape, DType dtype, bool is_result) override {
     const Entry& entry = stream_.entry(taken_++);
     const bool is_expected =
-        entry.shape == shape && entry.tile.dtype == dtype && entry.is_result == is_result;
+        entry.shape.serves_for(shape) && entry.tile.dtype == dtype && entry.is_result == is_result;
     return is_expected ? entry.tile : wrong_tile(dtype, is_result);
   }
 
