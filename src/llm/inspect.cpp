@@ -45,7 +45,9 @@ uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) 
          cached_rows * kv_row_bytes(config) / kBenchSteps;
 }
 
-double predicted_ms(const Model& model, std::span<const uint32_t> contexts) {
+double predicted_ms(const Model& model, std::span<const uint32_t> live) {
+  std::vector<uint32_t> contexts(live.begin(), live.end());
+  contexts.resize(batch_for(live.size()));
   const Config& config = model.config();
   const Machine machine = model.device().machine();
   const std::vector<int32_t> owners = share_parts(split_rule(config, machine), contexts, page_rows(config));
@@ -120,7 +122,7 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
   Model model(device, folder, options,
               {.sequences = batch, .length = std::ranges::max(firsts) + kBenchSteps});
   const Config& config = model.config();
-  Decode decode(model, batch);
+  Decode decode(model, batch_for(batch));
 
   // Random keys and values stand in for a prompt.
   model.buffers().at(tensors::kCache)->fill_random(0, 0, 1);
