@@ -100,7 +100,10 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
         tracer_.ready();
         ptx::fence_global_for_copies();  // after ordinary accesses to what the panels replace
       }
-      ptx::as_one([&] { start_entry(queues_, entry).arrive(); });  // only to keep its phases in step
+      // This only keeps the barrier's phases in step, and someone must see each complete.
+      ptx::as_one([&] { start_entry(queues_, entry).arrive(); });
+      while (!ptx::all(queues_.landed.test(entry))) {
+      }
       if (fields().rows == kPanelRows && number < whole_lines) {
         const TensorMap* const map = &core_.launch.maps[core_.launch.tensor_count + fields().tensor];
         ptx::as_one([&] { ptx::store_box(map, first_row, first_line + number, slot.data()); });
