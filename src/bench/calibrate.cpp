@@ -125,8 +125,8 @@ Costs rounded(Costs costs) {
   return costs;
 }
 
-/// The µops that no plain decode step has, from traces of steps with adapters, and of chunks of prompts in
-/// tasks of both widths.
+/// The µops that no plain decode step has, from traces of steps with adapters or experts, and of chunks of
+/// prompts in tasks of both widths.
 void fit_others(Stopwatch& stopwatch, Costs& costs) {
   const Machine machine = stopwatch.device().machine();
   const uint32_t rows = std::clamp(std::bit_ceil(machine.cores) * 4, 256U, 1024U);
@@ -141,9 +141,16 @@ void fit_others(Stopwatch& stopwatch, Costs& costs) {
     const Workload work = adapted_step(made_up_models()[2], mix);
     traced.add(*stopwatch.trace(work, compile(work.graph, machine, {.costs = costs, .prefetch = false})));
   }
+  llm::Config mixture = made_up_models()[1];
+  mixture.experts = {.count = 96, .top = 6, .intermediate = 256, .layers = {1, 2, 3}};
+  for (const uint32_t batch : {1, 8}) {
+    const Workload work = decode_step(mixture, std::vector<uint32_t>(batch, 128));
+    traced.add(*stopwatch.trace(work, compile(work.graph, machine, {.costs = costs, .prefetch = false})));
+  }
   Costs all;
   traced.fit(all);
-  for (const Opcode opcode : {Opcode::kMatmul, Opcode::kAttentionRows, Opcode::kShrink, Opcode::kExpand})
+  for (const Opcode opcode : {Opcode::kMatmul, Opcode::kAttentionRows, Opcode::kShrink, Opcode::kExpand,
+                              Opcode::kRoute, Opcode::kWeigh})
     costs.of(opcode) = all.of(opcode);
 }
 

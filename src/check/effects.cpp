@@ -47,10 +47,9 @@ Delivery Effects::load(Event& event, const Clock& clock) {
   const bool indexed = event.memory().index != kNone;
   const Piece index = indexed ? planes_.read_index(event, clock) : Piece{};
   Piece piece = planes_.read(event, clock);
-  if (!takes_slots(event.uop->opcode)) {
-    if (indexed) piece = values_.compute(event, std::array{piece, index});
-    arenas_[event.core].write(event, clock, place_of(event), piece);
-  }
+  if (indexed && event.uop->opcode != Opcode::kLoadPages)
+    piece = values_.compute(event, std::array{piece, index});
+  if (!takes_slots(event.uop->opcode)) arenas_[event.core].write(event, clock, place_of(event), piece);
   event.node = piece.node;
   stop_at_race();
   return {&event, piece, index};

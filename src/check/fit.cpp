@@ -23,8 +23,9 @@ NodeShape shape_of(const Program& program, uint32_t node) {
   return {layout.dtype, layout.rows, layout.cols};
 }
 
-Fit::Fit(Step& step, const Event& event, uint32_t node, std::span<const Piece> inputs)
-    : uop(event.uop->is_memory() ? kNoFields : event.uop->compute),
+Fit::Fit(Step& step, const Event& own, uint32_t node, std::span<const Piece> inputs)
+    : event(own),
+      uop(event.uop->is_memory() ? kNoFields : event.uop->compute),
       first(event.first),
       last(event.last),
       select(event.select),

@@ -23,8 +23,9 @@ NodeShape shape_of(const Program& program, uint32_t node);
 class Fit {
  public:
   /// `inputs` are what the µop has, which are pieces of the node's first inputs.
-  Fit(Step& step, const Event& event, uint32_t node, std::span<const Piece> inputs);
+  Fit(Step& step, const Event& own, uint32_t node, std::span<const Piece> inputs);
 
+  const Event& event;
   const ComputeFields& uop;
   const Term first, last, select;  // the µop's registers of those names
   Tables& tables;

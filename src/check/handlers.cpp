@@ -33,6 +33,37 @@ void gather(Fit& f) {
   f.needs(1, f.row, 0);
 }
 
+void pick(Fit& f) {
+  const MemoryFields& load = f.event.memory();
+  f.field("span", load.span(), f.whole("span"));
+  f.field("across", uint32_t{load.next}, f.whole("across"));
+  f.needs(0, 0, 0);
+  f.needs(1, 0, 0);
+  f.row = load.row;
+  f.col = load.col;
+}
+
+void route(Fit& f) {
+  f.needs(0, f.row, 0);
+  f.field("experts", f.uop.depth, f.shape(0).cols);
+  f.field("slots", f.uop.cols, f.whole("slots"));
+  f.field("top", f.uop.block, f.whole("top"));
+  f.field("normalises", uint32_t{f.uop.streamed}, f.whole("normalises"));
+  if (f.uop.cols == f.uop.depth && f.uop.out.dtype() != DType::kI32) return;
+  // The slots depend on every row.
+  f.needs(0, 0, 0);
+  f.field("rows", f.uop.rows, f.shape(0).rows);
+}
+
+void weigh(Fit& f) {
+  unary(f);
+  const uint32_t slot = f.has(1).col;
+  f.needs(1, f.row, slot);
+  f.field("span", f.uop.depth, f.whole("span"));
+  f.expect(uint64_t{slot} * f.uop.depth + f.uop.block == f.col,
+           "`phase` is not the way from its first weight's slab");
+}
+
 void rms_norm(Fit& f) {
   unary(f);
   f.needs(1, 0, 0);
@@ -95,7 +126,7 @@ void matmul_tiles(Taker& t) {
 }
 
 void matvec_tiles(Taker& t) {
-  const TileShape tile = matvec_tile(t.uop.depth);
+  const TileShape tile = matvec_tile(t.uop.depth, matvec_width(t.uop));
   t.expect(DType::kBf16, tile);
   for (uint32_t row = 0; row < t.uop.cols; row += t.uop.block) {
     for (uint32_t col = 0; col < t.uop.depth; col += tile.cols) {
@@ -272,6 +303,7 @@ void sample_tiles(Taker& t) {
 
 constexpr auto kHandlers = std::to_array<Handler>({
     {Opcode::kLoad, gather},
+    {Opcode::kLoadPicked, pick},
     {.opcode = Opcode::kCopy, .computes = unary, .works_in_place = true},
     {.opcode = Opcode::kAdd, .computes = binary, .works_in_place = true},
     {.opcode = Opcode::kMul, .computes = binary, .works_in_place = true},
@@ -285,6 +317,8 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {Opcode::kSample, sample, sample_tiles},
     {Opcode::kShrink, shrink, shrink_tiles},
     {.opcode = Opcode::kExpand, .computes = expand, .takes = expand_tiles, .works_in_place = true},
+    {Opcode::kRoute, route},
+    {Opcode::kWeigh, weigh},
     {Opcode::kMatmul, matmul, matmul_tiles},
     {Opcode::kAttentionRows, attention_rows, attention_rows_tiles},
 });

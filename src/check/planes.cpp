@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "isa/address.h"
+
 namespace headrace::check {
 
 void Planes::Uses::add(const Use& use) {
@@ -44,7 +46,10 @@ void Planes::Uses::carve(Step& step, const Rect& hole) {
 
 Planes::Use Planes::use_of(const Event& event) const {
   Use use{.rect = event.rect(), .is_indexed = event.memory().index != kNone, .event = &event};
-  if (use.is_indexed) use.rect.row_end = step_.tensor_of(event).layout.rows;
+  const Layout& layout = step_.tensor_of(event).layout;
+  if (use.is_indexed) use.rect.row_end = layout.rows;
+  if (event.uop->opcode == Opcode::kLoadPicked)
+    use = {.rect = {0, layout.rows, 0, layout.cols}, .event = &event};
   return use;
 }
 
@@ -67,10 +72,9 @@ Piece Planes::read(const Event& load, const Clock& clock) {
 Piece Planes::read_index(const Event& event, const Clock& clock) {
   const MemoryFields& fields = event.memory();
   Rect rect{fields.index_row, fields.index_row + fields.rows, 0, 1};
-  if (event.uop->opcode == Opcode::kLoadPages) {
-    rect = {rect.row, rect.row + 1, 0, step_.program.tensors[fields.index].layout.cols};
-  }
-  return read(fields.index, 0, {.rect = rect, .event = &event}, clock);
+  const Layout& layout = step_.program.tensors[fields.index].layout;
+  if (takes_slots(event.uop->opcode)) rect = {rect.row, rect.row + 1, 0, layout.cols};
+  return read(fields.index, index_plane(layout, event.plane), {.rect = rect, .event = &event}, clock);
 }
 
 Piece Planes::read(uint16_t tensor, uint32_t number, const Use& use, const Clock& clock) {

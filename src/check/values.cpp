@@ -66,8 +66,9 @@ Piece Values::source(uint16_t tensor, uint32_t plane) const {
 Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
   if (!has_graph()) return {};
   const Uop& uop = *event.uop;
-  const std::string_view op = uop.is_memory() ? "gather" : info_of(uop.opcode).mnemonic;
-  const DType dtype = result_type(uop);
+  const std::string_view load = uop.opcode == Opcode::kLoadPicked ? "pick" : "gather";
+  const std::string_view op = uop.is_memory() ? load : info_of(uop.opcode).mnemonic;
+  const DType dtype = uop.is_memory() ? step_.tensor_of(event).layout.dtype : result_type(uop);
   if (uop.opcode == Opcode::kCopy && dtype == uop.compute.a.dtype()) return inputs[0];
 
   std::optional<Fault> near_miss;

@@ -41,6 +41,7 @@ class Binder {
  private:
   Binding choose(const Node& node, const Traffic& traffic) {
     if (!node.op) return {static_cast<uint16_t>(node.plane.tensor), static_cast<uint16_t>(node.plane.number)};
+    if (traffic.picks) return choose_for_index(node, traffic.stores, graph_[*traffic.picks].plane);
     if (!traffic.loaded) return {};
     const auto [dtype, rows, cols] = node.shape;
 
@@ -53,19 +54,44 @@ class Binder {
     const bool handoff = goes_by_handoff(node, traffic, options_);
     Binding& last = stacks_[{node.name, dtype, rows, cols, handoff ? 0 : traffic.stores}];
     if (last.tensor == kNone || last.plane + 1 == kNone) {
-      require(program_.tensors.size() < kNone, "the program needs over {} tensors", kNone);
-      last = {.tensor = static_cast<uint16_t>(program_.tensors.size())};
-      program_.tensors.push_back(
-          {.name = unused_name(node.name),
-           .role = handoff ? Role::kHandoff : Role::kScratch,
-           .layout = {.dtype = dtype, .copies = handoff ? 2U : 1U, .rows = rows, .cols = cols}});
-      if (!handoff) last.dependency = add_dependency(last.tensor, traffic.stores);
+      last = add_tensor(node, handoff, traffic.stores);
     } else {
       last.plane += 1;
       program_.tensors[last.tensor].layout.planes += 1;
       if (!handoff) program_.dependencies[last.dependency].planes += 1;
     }
     return last;
+  }
+
+  /// A load reads its index, and waits for it, at its own plane.
+  Binding choose_for_index(const Node& node, uint32_t stores, const Plane& picked) {
+    Binding& last = stacks_[{node.name, node.shape.dtype, 0, node.shape.cols, stores}];
+    if (last.tensor == kNone || last.plane >= picked.number) last = add_tensor(node, false, stores);
+    last.plane = static_cast<uint16_t>(picked.number);
+    return last;
+  }
+
+  Binding add_tensor(const Node& node, bool handoff, uint32_t stores) {
+    require(program_.tensors.size() < kNone, "the program needs over {} tensors", kNone);
+    const auto tensor = static_cast<uint16_t>(program_.tensors.size());
+    const auto [dtype, rows, cols] = node.shape;
+    program_.tensors.push_back(
+        {.name = unused_name(node.name),
+         .role = handoff ? Role::kHandoff : Role::kScratch,
+         .layout = {.dtype = dtype, .copies = handoff ? 2U : 1U, .rows = rows, .cols = cols}});
+    return {.tensor = tensor, .dependency = handoff ? kNone : add_dependency(tensor, stores)};
+  }
+
+  void patch_index(Value index, MemoryFields& load) {
+    const Binding& binding = bindings_[index];
+    Layout& layout = program_.tensors[binding.tensor].layout;
+    require(binding.plane == load.plane || (layout.planes == 1 && !graph_[index].op),
+            "`{}` can only pick from planes of one number, which is its own", graph_[index].name);
+    load.index = binding.tensor;
+    load.wait = binding.dependency;
+    if (binding.dependency == kNone) return;
+    layout.planes = std::max(layout.planes, program_.tensors[load.tensor].layout.planes);
+    program_.dependencies[binding.dependency].planes = layout.planes;
   }
 
   uint16_t add_dependency(uint16_t tensor, uint32_t signals) {
@@ -99,6 +125,7 @@ class Binder {
     fields.tensor = binding.tensor;
     fields.plane = binding.plane;
     (is_store ? fields.signal : fields.wait) = binding.dependency;
+    if (memory.index) patch_index(*memory.index, fields);
 
     TensorDecl& tensor = program_.tensors[binding.tensor];
     if (tensor.role == Role::kHandoff)

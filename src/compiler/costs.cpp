@@ -16,7 +16,8 @@ constexpr uint32_t kVersion = 3;  // a new compute µop needs a new one, and a c
 
 /// The µops that version 1 lacks, each with the first that has it.
 constexpr std::array kAddedUops{std::pair{Opcode::kMatmul, 2U}, std::pair{Opcode::kAttentionRows, 2U},
-                                std::pair{Opcode::kShrink, 3U}, std::pair{Opcode::kExpand, 3U}};
+                                std::pair{Opcode::kShrink, 3U}, std::pair{Opcode::kExpand, 3U},
+                                std::pair{Opcode::kRoute, 3U},  std::pair{Opcode::kWeigh, 3U}};
 constexpr double kMostValue = 1e9;
 constexpr size_t kEdgeTerms = 3;
 
@@ -94,9 +95,9 @@ Terms uop_terms(const Uop& uop, uint32_t tiles) {
   for (const Operand& operand : operands_of(uop))
     bytes += static_cast<double>(operand.rows) * static_cast<double>(operand.row_bytes());
   const ComputeFields& fields = uop.compute;
-  const double all = tiles, cut_short = fields.depth % kMatvecTileCols == 0
-                                            ? 0
-                                            : all / ceil_div(fields.depth, kMatvecTileCols);
+  const double all = tiles;
+  double cut_short = fields.depth % kMatvecTileCols == 0 ? 0 : all / ceil_div(fields.depth, kMatvecTileCols);
+  if (matvec_width(fields) != kMatvecTileCols) cut_short = all;
   const double awkward = fields.rows > 8 ? all : cut_short;
   return {1, bytes / 1024, all, all * fields.rows,
           uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink ? awkward : 0};

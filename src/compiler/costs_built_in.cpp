@@ -28,7 +28,9 @@ attention_part     1110     21.2      199        0        0
 merge              1050     3.04        0        0        0
 sample             1650        0      186        0        0
 shrink              906     8.53      184        0      218
-expand              600       10      120        0        0
+expand              738     5.96     88.4     2.31        0
+route              1100       20        0        0        0
+weigh               550       20        0        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",
@@ -61,7 +63,9 @@ attention_part     1110     25.7      202        0        0
 merge              1070     4.33        0        0        0
 sample             1520        0      214        0        0
 shrink              949     8.34      188        0      190
-expand              600       10      120        0        0
+expand              738     5.96     88.4     2.31        0
+route              1100       20        0        0        0
+weigh               550       20        0        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",
@@ -95,6 +99,8 @@ merge               113     22.7        0        0        0
 sample              646        0     1450        0        0
 shrink                0        0      790     97.6        0
 expand              200       45      400      100        0
+route               500     2000        0        0        0
+weigh               200      200        0        0        0
 matmul            30000        0    14000        0     3000
 attention_rows    30000        0    30000        0        0
 )",

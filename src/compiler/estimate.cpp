@@ -17,6 +17,7 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 struct Demand {
   double tiles = 0;
   double bytes = 0, memory_bytes = 0;  // of all tiles, and of those that are not in a cache
+  double earliest = -kNever;           // at which it is known which they are
 };
 
 /// One strip, if nothing outside it held it up.
@@ -36,8 +37,8 @@ struct Profile {
 class Channel {
  public:
   /// When a delivery that takes `time` ends, if its use begins at `start`.
-  double deliver(double time, double start, double most_ahead) {
-    done_ = std::max(done_, start - most_ahead) + time;
+  double deliver(double time, double start, double most_ahead, double earliest) {
+    done_ = std::max({done_, start - most_ahead, earliest}) + time;
     busy_ += time;
     return done_;
   }
@@ -103,10 +104,12 @@ class Estimator {
     std::optional<Value> latest;
     for (const auto* part : {&task.operands, &task.body}) {
       for (const MemoryUop& load : *part) {
-        if (!load.uop.is_memory() || !graph_[load.data].op) continue;
+        const Value input = load.index.value_or(load.data);
+        if (!load.uop.is_memory() || !graph_[input].op) continue;
         if (part == &task.body && load.loads_place()) continue;
-        profile.inputs.push_back(load.data);
-        if (!latest || stored_[load.data].time > stored_[*latest].time) latest = load.data;
+        profile.inputs.push_back(input);
+        if (!latest || stored_[input].time > stored_[*latest].time) latest = input;
+        if (load.index) profile.demand.earliest = stored_[input].time + costs_.counter.front();
       }
     }
     // Such tasks follow each other with no edge between. A piece's load and store take turns with its µops.
@@ -222,8 +225,9 @@ class Estimator {
     const double from_cache =
         demand.memory_bytes / costs_.cache_rate + (demand.bytes - demand.memory_bytes) / costs_.shared_rate;
     busy_until_ = std::max(busy_until_, start) + from_memory;
-    return std::max(memory_.deliver(from_memory, start, (window + prefetched) / costs_.memory_rate),
-                    cache_.deliver(from_cache, start, window / costs_.cache_rate)) +
+    return std::max(memory_.deliver(from_memory, start, (window + prefetched) / costs_.memory_rate,
+                                    demand.earliest),
+                    cache_.deliver(from_cache, start, window / costs_.cache_rate, demand.earliest)) +
            costs_.spread_ns * std::max(1 - window / demand.bytes, 0.0);
   }
 
@@ -242,6 +246,7 @@ class Estimator {
       demand.tiles += profile.demand.tiles * across * bands;
       demand.bytes += profile.demand.bytes * across * bands;
       demand.memory_bytes += profile.demand.memory_bytes * across * (shares_tiles(tiling) ? 1 : bands);
+      demand.earliest = std::max(demand.earliest, profile.demand.earliest);
       demand.tiles += profile.source_bytes / kTileBytes;
       demand.bytes += profile.source_bytes;
       demand.memory_bytes += profile.source_bytes;

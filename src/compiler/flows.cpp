@@ -67,7 +67,7 @@ void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
 bool has_short_runs(const Task& task) {
   uint32_t runs = 0, tiles = 0;
   for (const MemoryUop& load : task.body) {
-    if (load.uop.opcode != Opcode::kLoadTiles) continue;
+    if (!walks_tiles(load.uop.opcode)) continue;
     runs += 1;
     tiles += TileWalk(load.uop.memory, load.tile).count();
   }
@@ -128,7 +128,10 @@ class Joiner {
   }
 
  private:
+  /// Picked weights wait for their index, but should not queue behind the tiles of x as well. So they keep to
+  /// the flow of weights, unless another stream shares that.
   bool may_wait(const Uop& load) const {
+    if (load.opcode == Opcode::kLoadPicked && program_.streams == 1) return stored_[load.memory.tensor];
     return stored_[load.memory.tensor] || (load.memory.index != kNone && stored_[load.memory.index]);
   }
 

@@ -76,7 +76,7 @@ class Fuser {
     for (const Value input : node.inputs) operators += fused_operators_[input];
 
     Home& home = homes_[value];
-    home = {node.op ? Where::kGlobal : Where::kSource, uses.global,
+    home = {node.op && !node.op->picking() ? Where::kGlobal : Where::kSource, uses.global,
             path == Path::kTiles && uses.most_rows != 0, uses.count == 1};
     if (node.op && path == Path::kArena && !uses.global && operators < kMaxFusedOperators) {
       home.where = Where::kArena;

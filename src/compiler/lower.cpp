@@ -104,7 +104,15 @@ class TaskLowering final : public Lowering {
   void load_tiles(size_t input, const Region& region, TileShape tile, uint32_t block) override {
     MemoryFields fields = fields_of(region);
     fields.block = static_cast<uint16_t>(block);
-    add_to_body({Opcode::kLoadTiles, fields}, input_of(input), tile);
+    const Node& node = graph_[input_of(input)];
+    const std::optional<Picking> picking = picking_of(node);
+    if (!picking) {
+      add_to_body({Opcode::kLoadTiles, fields}, input_of(input), tile);
+      return;
+    }
+    fields.set_span(static_cast<uint16_t>(picking->span));
+    fields.next = picking->across ? 1 : 0;
+    add_to_body({Opcode::kLoadPicked, fields}, node.inputs[0], tile).index = node.inputs[1];
   }
 
   void load_woven(std::span<const Run> runs) override {

@@ -77,7 +77,7 @@ class Changes {
   void add_paths(Value value, bool may_stream) {
     const Node& node = draft_.graph[value];
     const Home home = draft_.homes[value];
-    if (node.op && node.op->grain().gives_tiles()) return;
+    if (node.op && (node.op->grain().gives_tiles() || node.op->picking())) return;
     const auto offer = [&](Path path) { add({.families = {family_of(node)}, .path = path}); };
     if (home.where == Where::kGlobal && !home.is_needed_globally) offer(Path::kArena);
     if (home.where == Where::kArena || home.tiled) offer(Path::kGlobal);

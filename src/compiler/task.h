@@ -27,7 +27,7 @@ class PerNode {
 
 enum class Where : uint8_t {
   kNowhere,  // nothing needs it
-  kSource,   // in a tensor of the caller's
+  kSource,   // in a tensor of the caller's, or picked from one
   kArena,    // each task that needs it computes it
   kGlobal,   // it is the root of tasks of its own, which store it
 };
@@ -66,7 +66,8 @@ inline bool can_give_tiles(const Node& node) {
 struct MemoryUop {
   Uop uop;
   Value data{};
-  std::optional<Sink> sink;  // of a store that goes elsewhere than the home of `data`
+  std::optional<Value> index;  // of a load.picked, likewise
+  std::optional<Sink> sink;    // of a store that goes elsewhere than the home of `data`
   TileShape tile{};
   uint32_t taker = 0;      // in a task's body: the first compute µop from this one on takes what it loads
   uint32_t positions = 0;  // as in Lowering::Pages

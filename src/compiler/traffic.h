@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "compiler/options.h"
 #include "compiler/task.h"
@@ -13,6 +14,7 @@ struct Traffic {
   uint32_t stores = 0;  // to the node's home
   bool loaded = false, tiled = false;
   Region largest_load;
+  std::optional<Value> picks;  // the source whose slabs it lists
 };
 
 inline void add_traffic(const Task& task, PerNode<Traffic>& traffic) {
@@ -22,6 +24,7 @@ inline void add_traffic(const Task& task, PerNode<Traffic>& traffic) {
       const MemoryFields& fields = load.uop.memory;
       Traffic& own = traffic[load.data];
       own.loaded = true;
+      if (load.index) traffic[*load.index].picks = load.data;
       own.tiled |= load.loads_tiles();
       if (uint64_t{fields.rows} * fields.cols > uint64_t{own.largest_load.rows} * own.largest_load.cols)
         own.largest_load = {.rows = fields.rows, .cols = fields.cols};

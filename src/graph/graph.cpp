@@ -42,6 +42,8 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
     const Node& input = (*this)[inputs[i]];
     if (input.op) {
       require(!input.op->updates(), "{}: `{}` has no result", op->name(), input.name);
+      require(!input.op->picking() || (op->reach(i) == Reach::kTiles && !op->grain().gives_tiles()),
+              "{}: `{}` can only be the weights of a matvec", op->name(), input.name);
       require(op->reach(i) != Reach::kTable, "{}: `{}` must be an input of the graph", op->name(),
               input.name);
     } else {
@@ -60,7 +62,8 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
 
 Node& Graph::computed(Value value, const char* purpose) {
   Node& node = nodes_.at(static_cast<size_t>(value));
-  require(node.op && !node.op->updates(), "{} needs a computed value, which `{}` is not", purpose, node.name);
+  require(node.op && !node.op->updates() && !node.op->picking(),
+          "{} needs a computed value, which `{}` is not", purpose, node.name);
   return node;
 }
 

@@ -50,6 +50,12 @@ struct Grain {
   bool gives_tiles() const { return column != 0; }
 };
 
+/// A matrix as slabs of `span` rows, or of columns if `across`.
+struct Picking {
+  uint32_t span = 0;
+  bool across = false;
+};
+
 /// What a schedule can say about a decomposition. In a wish, zero leaves it open.
 struct Traits {
   uint32_t rows = 0, cols = 0;  // of a task
@@ -155,12 +161,20 @@ class Op {
   /// The input that the operator writes in place. Such an operator's own result is not a value.
   virtual std::optional<size_t> updates() const { return std::nullopt; }
 
+  /// If the result is only those slabs of input 0 that input 1 lists. It is then never computed: the
+  /// operators that use it load its tiles from where they lie.
+  virtual std::optional<Picking> picking() const { return std::nullopt; }
+
   /// The reference, in float32. Throws InputError for an index out of range.
   virtual void evaluate(std::span<const Matrix> inputs, const Matrix& result) const = 0;
 
   /// Emits the µops for a region whose columns start and end on the grain, or at the node's edge.
   virtual Place lower(Lowering& lowering, const Region& region) const = 0;
 };
+
+inline std::optional<Picking> picking_of(const Node& node) {
+  return node.op ? node.op->picking() : std::nullopt;
+}
 
 /// The decomposition that puts another operator in a node's place.
 inline Decomposition replaced_by(std::string label, const std::shared_ptr<const Op>& op, Traits traits = {}) {

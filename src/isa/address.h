@@ -22,7 +22,7 @@ HEADRACE_PORTABLE bool takes_slots(Opcode opcode) {
 
 /// Whether the µop loads the tiles of a TileWalk.
 HEADRACE_PORTABLE bool walks_tiles(Opcode opcode) {
-  return opcode == Opcode::kLoadTiles || opcode == Opcode::kLoadMulticast;
+  return opcode >= Opcode::kLoadTiles && opcode <= Opcode::kLoadMulticast;
 }
 
 /// How many entries apart the tiles of a run are.
@@ -85,6 +85,36 @@ HEADRACE_PORTABLE uint32_t panels_across(uint32_t cols, DType dtype) {
 struct Corner {
   uint32_t row = 0, col = 0;
 };
+
+/// A tile of a load.picked.
+class PickedTile {
+ public:
+  /// `corner` counts from the picked tensor's own.
+  HEADRACE_PORTABLE PickedTile(const MemoryFields& fields, Corner corner)
+      : across_(fields.next != 0), span_(fields.span()), corner_(corner) {}
+
+  /// The element of the index that has its slab.
+  HEADRACE_PORTABLE uint32_t slot() const { return (across_ ? corner_.col : corner_.row) / span_; }
+
+  HEADRACE_PORTABLE bool has_slab(uint32_t slab, const Layout& layout) const {
+    return uint64_t{slab} * span_ < (across_ ? layout.cols : layout.rows);
+  }
+
+  HEADRACE_PORTABLE Corner corner_in(uint32_t slab) const {
+    const uint32_t shift = (slab - slot()) * span_;
+    return across_ ? Corner{corner_.row, corner_.col + shift} : Corner{corner_.row + shift, corner_.col};
+  }
+
+ private:
+  bool across_;
+  uint32_t span_;
+  Corner corner_;
+};
+
+/// The plane of its index that a load.picked reads, if its own is `plane`.
+HEADRACE_PORTABLE uint32_t index_plane(const Layout& index, uint32_t plane) {
+  return index.planes == 1 ? 0 : plane;
+}
 
 /// The tiles of a load.tiles µop, in the order in which they enter the queue.
 class TileWalk {

@@ -12,8 +12,15 @@ constexpr uint32_t kMatvecMaxRows = 16;
 constexpr uint32_t kMatvecTileRows = 8;
 constexpr uint32_t kMatvecTileCols = 1024;
 
-HEADRACE_PORTABLE constexpr TileShape matvec_tile(uint32_t k) {
-  return {kMatvecTileRows, k < kMatvecTileCols ? round_up(k, kLineBytes / 2) : kMatvecTileCols};
+/// With `width`, no tile is wider than that.
+HEADRACE_PORTABLE constexpr TileShape matvec_tile(uint32_t k, uint32_t width = kMatvecTileCols) {
+  return {kMatvecTileRows, k < width ? round_up(k, kLineBytes / 2) : width};
+}
+
+/// The field `width`, which lies where a third operand would.
+HEADRACE_PORTABLE uint32_t matvec_width(const ComputeFields& fields) {
+  const auto width = bits_as<uint32_t>(fields.c);
+  return width == 0 ? kMatvecTileCols : width;
 }
 
 /// A partial sum from each warp for each output of a block.
@@ -29,6 +36,11 @@ constexpr uint32_t kExpandMaxCols = 128;
 HEADRACE_PORTABLE constexpr TileShape expand_tile(uint32_t phase, uint32_t cols) {
   return {kExpandPageRanks, round_up(phase + cols, kLineBytes / 2)};
 }
+
+constexpr uint32_t kRouteMaxExperts = 256;
+
+/// Each row's weight for each expert.
+HEADRACE_PORTABLE uint32_t route_scratch_bytes(uint32_t rows, uint32_t experts) { return rows * experts * 4; }
 
 constexpr uint32_t kAttentionMaxHeads = 8;
 constexpr uint32_t kAttentionMaxFresh = 16;

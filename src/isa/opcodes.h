@@ -22,7 +22,10 @@
   X(kLoadPages,    "load.pages",    kLoad,    "region index first last wait after flow")                 \
   /* region -> a run of slots, a tile each: by blocks of `block` rows, then columns, then rows. */       \
   X(kLoadTiles,    "load.tiles",    kLoad,    "region block weave more:next wait after flow")            \
-  /* Likewise on every core of a cluster, with one copy of each tile for them all. */                    \
+  /* Likewise, of a tensor made of slabs of `span` rows, or columns if `across`. The region is in the */ \
+  /* one whose slab i is slab index[index_row][i], or zeros if there is no such slab. */                 \
+  X(kLoadPicked,   "load.picked",   kLoad,    "region index span across:next block wait after flow")     \
+  /* As load.tiles, on every core of a cluster, with one copy of each tile for them all. */              \
   X(kLoadMulticast, "load.multicast", kLoad,  "region block weave more:next wait after flow")            \
   /* A run of slots, which a handler fills with a panel each -> region, from the left. */                \
   X(kStoreTiles,   "store.tiles",   kStore,   "region next signal flow")                                 \
@@ -39,13 +42,15 @@
   /* The remaining compute µops are defined in ops/NAME/op.h. */                                         \
   X(kRmsNorm,      "rms_norm",      kCompute, "out x:a weight:b scratch rows cols group:depth eps:scalar") \
   X(kRope,         "rope",          kCompute, "out x:a positions:b frequencies:c rows cols head:depth adjacent:streamed phase:block") \
-  X(kMatvec,       "matvec",        kCompute, "out x:a scratch rows cols k:depth block streamed")        \
+  X(kMatvec,       "matvec",        kCompute, "out x:a scratch rows cols k:depth block streamed width")  \
   X(kAttention,    "attention",     kCompute, "out q:a k:b v:c scratch fresh:rows cols head:depth scale:scalar first last") \
   X(kAttentionPart, "attention_part", kCompute, "out q:a k:b v:c scratch rows cols head:depth fresh:block scale:scalar first last row:select") \
   X(kMerge,        "merge",         kCompute, "out parts:a owners:b rows cols head:depth row:block")     \
   X(kSample,       "sample",        kCompute, "out settings:a position:b scratch cols passes:last")      \
   X(kShrink,       "shrink",        kCompute, "out x:a mask:b scratch rows cols k:depth streamed first last") \
   X(kExpand,       "expand",        kCompute, "out addend:a shrunk:b rows cols ranks:depth phase:block last") \
+  X(kRoute,        "route",         kCompute, "out logits:a scratch rows slots:cols experts:depth top:block normalises:streamed") \
+  X(kWeigh,        "weigh",         kCompute, "out a weights:b rows cols span:depth phase:block")        \
   /* These have the tensor cores, and take and give tiles alone. */                                      \
   X(kMatmul,       "matmul",        kCompute, "rows cols k:depth type:operands out:result gated adds addend async hold transposed") \
   X(kAttentionRows, "attention_rows", kCompute, "rows head:depth row:block window:cols scale:scalar first last")\

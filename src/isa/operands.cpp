@@ -106,6 +106,9 @@ void matvec(Signature& s, const ComputeFields& f) {
   s.size(f.cols, kMaxCols);
   s.size(f.depth, kMaxCols);
   s.size(f.block, UINT16_MAX, kMatvecTileRows);  // as much as the field of load.tiles holds
+  require(matvec_width(f) <= kMatvecTileCols && matvec_width(f) % (kLineBytes / 2) == 0,
+          "`width` is {}, but must be a multiple of {} up to {}", matvec_width(f), kLineBytes / 2,
+          kMatvecTileCols);
   s.writes(f.out, kReal, f.rows, f.cols);
   if (f.streamed == 0) s.reads(f.a, kBf16, f.rows, f.depth);
   s.scratch(matvec_scratch_bytes(f.rows, f.block));
@@ -129,6 +132,25 @@ void expand(Signature& s, const ComputeFields& f) {
           f.block, kLineBytes / 2);
   unary(s, f);
   s.reads(f.b, kBf16, f.rows, f.depth);
+}
+
+void route(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMatvecMaxRows);
+  s.size(f.depth, kRouteMaxExperts);
+  s.size(f.cols, f.depth);
+  s.size(f.block, f.depth);
+  s.writes(f.out, {DType::kF32, DType::kI32}, f.out.dtype() == DType::kI32 ? 1 : f.rows, f.cols);
+  s.reads(f.a, kF32, f.rows, f.depth);
+  s.scratch(route_scratch_bytes(f.rows, f.depth));
+}
+
+void weigh(Signature& s, const ComputeFields& f) {
+  unary(s, f);
+  s.size(f.cols, kMaxCols, 8);
+  s.size(f.depth, kMaxCols, 8);
+  require(f.block <= kMaxCols && f.block % 8 == 0, "`phase` is {}, but must be a multiple of 8 up to {}",
+          f.block, kMaxCols);
+  s.reads(f.b, kF32, f.rows, ceil_div(f.block + f.cols, f.depth));
 }
 
 void attention(Signature& s, const ComputeFields& f) {
@@ -209,6 +231,8 @@ std::vector<Operand> compute_operands(const Uop& uop) {
     case Opcode::kSample: sample(s, f); break;
     case Opcode::kShrink: shrink(s, f); break;
     case Opcode::kExpand: expand(s, f); break;
+    case Opcode::kRoute: route(s, f); break;
+    case Opcode::kWeigh: weigh(s, f); break;
     case Opcode::kMatmul: matmul(s, uop); break;
     case Opcode::kAttentionRows: attention_rows(s, f); break;
     default: ensure(false, "every compute opcode has a signature");

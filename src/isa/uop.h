@@ -58,9 +58,17 @@ struct MemoryFields {
   /// Steps follow on from each other here, and a store before the first counts as done.
   uint8_t after = 0;
   /// Of a store, 1: the region is in the next step's copy. Of a woven load, 1: the next µop is woven with it.
+  /// Of a load.picked, 1: its slabs lie side by side.
   uint8_t next = 0;
   /// If not zero, the load is one of this many in a row, whose tiles enter the queue by turns.
   uint8_t weave = 0;
+
+  /// A load.picked has no registers of its own, and keeps this in their place.
+  HEADRACE_PORTABLE uint32_t span() const { return first | uint32_t{last} << 8; }
+  void set_span(uint16_t span) {
+    first = static_cast<uint8_t>(span);
+    last = static_cast<uint8_t>(span >> 8);
+  }
 };
 
 /// The fields of a compute µop. Tiles are no field: handlers take them from the stream's queue.

@@ -59,7 +59,7 @@ void check_tensor(const TensorDecl& tensor) {
 /// Walks a program, throws at its first flaw, and remembers where it was.
 class Validator {
  public:
-  explicit Validator(const Program& program) : program_(program) {}
+  explicit Validator(const Program& program) : program_(program), is_wide_(is_wide(program)) {}
 
   const Site& site() const { return site_; }
 
@@ -71,7 +71,7 @@ class Validator {
     for_each_stream([this](std::span<const Uop> stream) { check_stream(stream); });
     const std::vector<bool> stored = stored_tensors(program_);
     for_each_stream([&](std::span<const Uop> stream) { check_reads(stream, stored); });
-    if (!is_wide(program_)) return;
+    if (!is_wide_) return;
     check_setting(&Program::streams, 1, 1);
     check_setting(&Program::slots, 1, kMaxSlots);
   }
@@ -170,6 +170,10 @@ class Validator {
       return TileWalk(load, program_.tensors[load.tensor].tile).count();
     };
     for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
+      if (stream[site_.index].opcode == Opcode::kLoadPicked) {
+        require(!is_wide_, "a wide program cannot have a load.picked");
+        continue;
+      }
       if (!walks_tiles(stream[site_.index].opcode)) continue;
       const MemoryFields& load = stream[site_.index].memory;
       require(load.weave != 0 || load.next == 0, "`more` needs `weave`");
@@ -240,6 +244,7 @@ class Validator {
   }
 
   const Program& program_;
+  bool is_wide_;
   Site site_;
 };
 

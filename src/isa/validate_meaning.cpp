@@ -33,7 +33,8 @@ void check_attribute(std::string_view key, double value) {
 
 bool is_operator(std::string_view name) {
   const auto* uop = std::ranges::find(kOpcodes, name, &OpcodeInfo::mnemonic);
-  return name == "gather" || name == "append" || (uop != kOpcodes.end() && uop->kind == UopKind::kCompute);
+  return name == "gather" || name == "pick" || name == "append" ||
+         (uop != kOpcodes.end() && uop->kind == UopKind::kCompute);
 }
 
 }  // namespace

@@ -89,6 +89,29 @@ void check_index(const Program& program, const Uop& uop) {
   check_range(table, "index rows", 0, f.index_row, pages ? 1 : f.rows, table.layout.rows);
 }
 
+void check_picked(const Program& program, const TensorDecl& tensor, const MemoryFields& f) {
+  require(f.index != kNone, "`index` must name the table of slabs");
+  require(f.row_reg == 0 && f.col_reg == 0, "no register may move the rows or the columns of a load.picked");
+  require(tensor.tile != TileShape{}, "`{}` is declared without a tile", tensor.name);
+  const bool across = f.next != 0;
+  const uint32_t start = across ? f.col : f.row, tile = across ? tensor.tile.cols : tensor.tile.rows;
+  const uint32_t size = across ? tensor.layout.cols : tensor.layout.rows;
+  require(f.span() != 0 && size % f.span() == 0 && f.span() % tile == 0 && start % tile == 0,
+          "`span` is {}, but `{}` must be whole slabs, and those and the region's start whole tiles",
+          f.span(), tensor.name);
+  check_range(tensor, "rows", 0, f.row, f.rows, tensor.layout.rows);
+
+  const TensorDecl& table = tensor_at(program, f.index);
+  const Layout& layout = table.layout;
+  require(layout.dtype == DType::kI32 && !layout.overlaid &&
+              (layout.planes == 1 || layout.planes >= tensor.layout.planes),
+          "the table `{}` must be i32 and not overlaid, with one plane or one for each of `{}`", table.name,
+          tensor.name);
+  check_range(table, "index rows", 0, f.index_row, 1, layout.rows);
+  check_range(table, "index columns", 0, 0, ceil_div(start + (across ? f.cols : f.rows), f.span()),
+              layout.cols);
+}
+
 void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uop) {
   const MemoryFields& f = uop.memory;
   const TileShape tile = tensor.tile;
@@ -137,7 +160,7 @@ void check_memory(const Program& program, const Uop& uop) {
           "`next` needs `{}` to have at least 2 copies", tensor.name);
 
   check_region(tensor, uop);
-  check_index(program, uop);
+  uop.opcode == Opcode::kLoadPicked ? check_picked(program, tensor, f) : check_index(program, uop);
   if (takes_slots(uop.opcode)) check_tiles(program, tensor, uop);
   for (const uint16_t id : {f.wait, f.signal}) {
     if (id >= program.dependencies.size()) continue;

@@ -92,12 +92,13 @@ std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder,
   adapter->id = ++loads;
   for (const Weight& weight : weights_of(config)) {
     if (!weight.is_projection()) continue;
-    for (uint32_t layer = 0; layer < config.layers; ++layer) {
+    for (uint32_t layer = 0; layer < weight.layout.planes; ++layer) {
       const std::string& stored = weight.stored_names[layer];
       Adapter::Factors factors = reader.take(weight, stored.substr(0, stored.rfind('.')), settings);
       if (factors.rank == 0) continue;
       adapter->rank = std::max(adapter->rank, factors.rank);
-      adapter->factors.try_emplace(weight.name, config.layers).first->second[layer] = std::move(factors);
+      adapter->factors.try_emplace(weight.name, weight.layout.planes).first->second[layer] =
+          std::move(factors);
     }
   }
   reader.require_all_taken();

@@ -24,7 +24,7 @@ struct Adapter {
 
   uint64_t id = 0;                                      // that no other load has had, and never 0
   uint32_t rank = 0;                                    // the largest
-  std::map<std::string, std::vector<Factors>> factors;  // by Weight::name, for each layer
+  std::map<std::string, std::vector<Factors>> factors;  // by Weight::name, for each of its planes
 };
 
 /// Reads adapter_config.json and adapter_model.safetensors. Throws InputError unless every tensor in it can

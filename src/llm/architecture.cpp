@@ -1,5 +1,6 @@
 #include "llm/architecture.h"
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
+#include "ops/experts/op.h"
 #include "ops/gather/op.h"
 #include "ops/matvec/op.h"
 #include "ops/merge/op.h"
@@ -98,9 +100,37 @@ class Transformer {
   }
 
   Value mlp(Value x, uint32_t layer) {
-    const Value gate = linear("gate", layer, x, kF32);
-    const Value up = linear("up", layer, x, kF32);
-    return linear("down", layer, graph_.named("hidden", ops::swiglu(graph_, gate, up, kBf16)), kF32);
+    const std::vector<uint32_t>& sparse = config_.experts.layers;
+    const auto before = static_cast<uint32_t>(std::ranges::lower_bound(sparse, layer) - sparse.begin());
+    return std::ranges::binary_search(sparse, layer) ? mixture(x, before) : dense(x, layer - before);
+  }
+
+  Value dense(Value x, uint32_t plane) {
+    const Value gate = linear("gate", plane, x, kF32);
+    const Value up = linear("up", plane, x, kF32);
+    return linear("down", plane, graph_.named("hidden", ops::swiglu(graph_, gate, up, kBf16)), kF32);
+  }
+
+  /// A few rows read only the experts that they choose. More choose nearly all, and multiply by every one.
+  Value mixture(Value x, uint32_t plane) {
+    const Experts& experts = config_.experts;
+    const bool picks = rows_ <= kMatvecMaxRows;
+    const ops::Routing routing{experts.top, experts.normalises,
+                               picks ? std::min(experts.count, rows_ * experts.top) : experts.count};
+    const Value logits = graph_.named("router_logits", ops::matvec(graph_, x, weight("router", plane), kF32));
+    const Value weights = graph_.named("expert_weights", ops::route_weights(graph_, logits, routing));
+    const Value chosen =
+        picks ? graph_.named("chosen", ops::route_experts(graph_, logits, routing)) : Value{};
+    const auto product = [&](const std::string& name, Value input, bool across) {
+      Value matrix = weight(name, plane);
+      if (picks)
+        matrix =
+            graph_.named(name + "_picked", ops::pick(graph_, matrix, chosen, {experts.intermediate, across}));
+      return graph_.named(name + "_product", ops::matvec(graph_, input, matrix, kF32));
+    };
+    const Value gate = product("gate_experts", x, false), up = product("up_experts", x, false);
+    const Value hidden = graph_.named("expert_hidden", ops::swiglu(graph_, gate, up, picks ? kF32 : kBf16));
+    return product("down_experts", graph_.named("weighed", ops::weigh(graph_, hidden, weights, kBf16)), true);
   }
 
   Value rotated(const std::string& name, uint32_t layer, Value x) {

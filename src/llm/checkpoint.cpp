@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <set>
 #include <utility>
 
@@ -18,9 +19,11 @@ constexpr size_t kPieceBytes = 8 << 20;
 /// Older checkpoints store RoPE's frequencies, which follow from the config.
 bool may_go_unused(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }
 
-std::vector<uint64_t> stored_shape(const Weight& weight) {
-  if (weight.kind == WeightKind::kMatrix) return {weight.layout.rows, weight.layout.cols};
-  return {weight.layout.cols};
+std::vector<StoredPart> all_parts(const Weight& weight, bool fused) {
+  std::vector<StoredPart> parts;
+  for (uint32_t plane = 0; plane < weight.layout.planes; ++plane)
+    std::ranges::move(weight.stored_parts(plane, fused), std::back_inserter(parts));
+  return parts;
 }
 
 /// Interleaves the two halves of each head.
@@ -48,6 +51,8 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, Config config, std::
     add_file(single);
   }
   if (config_.tied) resolve_tie();
+  has_fused_experts_ = std::ranges::any_of(
+      entries_, [](const auto& entry) { return entry.first.ends_with(".experts.gate_up_proj"); });
   match_weights();
 }
 
@@ -107,13 +112,13 @@ void Checkpoint::match_weights() {
   std::set<std::string> used;
   std::set<std::string_view> narrowed;
   for (const Weight& weight : weights_of(config_)) {
-    for (const std::string& name : weight.stored_names) {
+    for (const auto& [name, shape, first_row] : all_parts(weight, has_fused_experts_)) {
       const auto found = entries_.find(name);
       require(found != entries_.end(), "{}: tensor {} is missing{}", source_, name,
               name == kStoredHead ? ", and tie_word_embeddings is not set" : "");
       const StoredTensor& tensor = found->second.tensor;
-      require(tensor.shape == stored_shape(weight), "{}: tensor {} has shape {}, but config.json implies {}",
-              found->second.source, name, tensor.shape, stored_shape(weight));
+      require(tensor.shape == shape, "{}: tensor {} has shape {}, but config.json implies {}",
+              found->second.source, name, tensor.shape, shape);
       if (tensor.type != StoredType::kBf16) narrowed.insert(tensor.type == StoredType::kF16 ? "F16" : "F32");
       used.insert(name);
     }
@@ -129,31 +134,48 @@ void Checkpoint::match_weights() {
   }
 }
 
-void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
-  const Layout& layout = weight.layout;
-  std::vector<uint16_t> narrowed, paired;
-  for (uint32_t plane = 0; plane < layout.planes; ++plane) {
-    const Entry& entry = entries_.at(weight.stored_names[plane]);
-    const size_t row_bytes = layout.cols * bytes_of(entry.tensor.type);
-    const auto piece_rows =
-        round_up<size_t>(ceil_div(kPieceBytes, row_bytes), std::max(weight.paired_head, 1U));
-    for (size_t row = 0; row < layout.rows; row += piece_rows) {
-      poll_();
-      const size_t rows = std::min(piece_rows, layout.rows - row);
-      std::span<const std::byte> piece = entry.tensor.data.subspan(row * row_bytes, rows * row_bytes);
-      if (entry.tensor.type != StoredType::kBf16) {
-        narrowed.resize(rows * layout.cols);
-        narrow_to_bf16(entry.tensor.type, piece, narrowed);
-        piece = std::as_bytes(std::span(narrowed));
-      }
-      if (weight.paired_head != 0) {
-        pair_up(weight, piece, paired);
-        piece = std::as_bytes(std::span(paired));
-      }
-      buffer.write(layout.first_row(0, plane) + row, piece);
-      entry.file->release();
+std::span<const std::byte> Checkpoint::rows_of(const StoredPart& part, size_t row, size_t rows,
+                                               std::vector<uint16_t>& narrowed) const {
+  const StoredTensor& tensor = entries_.at(part.name).tensor;
+  const size_t cols = part.shape.back(), row_bytes = cols * bytes_of(tensor.type);
+  const std::span<const std::byte> stored =
+      tensor.data.subspan((part.first_row + row) * row_bytes, rows * row_bytes);
+  if (tensor.type == StoredType::kBf16) return stored;
+  narrowed.resize(rows * cols);
+  narrow_to_bf16(tensor.type, stored, narrowed);
+  return std::as_bytes(std::span(narrowed));
+}
+
+void Checkpoint::upload_band(const Weight& weight, std::span<const StoredPart> parts, uint64_t first_row,
+                             Buffer& buffer) const {
+  const size_t cols = weight.layout.cols, part_bytes = weight.part_cols() * sizeof(uint16_t);
+  const auto piece_rows =
+      round_up<size_t>(ceil_div(kPieceBytes, cols * sizeof(uint16_t)), std::max(weight.paired_head, 1U));
+  std::set<const MappedFile*> files;
+  for (const StoredPart& part : parts) files.insert(entries_.at(part.name).file.get());
+  std::vector<uint16_t> narrowed, arranged;
+  for (size_t row = 0; row < weight.part_rows(); row += piece_rows) {
+    poll_();
+    const size_t rows = std::min<size_t>(piece_rows, weight.part_rows() - row);
+    std::span<const std::byte> piece;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      piece = rows_of(parts[i], row, rows, narrowed);
+      if (!weight.side_by_side) continue;
+      arranged.resize(rows * cols);
+      for (size_t own = 0; own < rows; ++own)
+        std::memcpy(&arranged[own * cols + i * weight.part_cols()], &piece[own * part_bytes], part_bytes);
     }
+    if (weight.paired_head != 0) pair_up(weight, piece, arranged);
+    buffer.write(first_row + row, arranged.empty() ? piece : std::as_bytes(std::span(arranged)));
+    for (const MappedFile* file : files) file->release();
   }
+}
+
+void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
+  const std::vector<StoredPart> parts = all_parts(weight, has_fused_experts_);
+  const size_t across = weight.side_by_side ? weight.experts : 1;
+  for (size_t band = 0; band < parts.size() / across; ++band)
+    upload_band(weight, std::span(parts).subspan(band * across, across), band * weight.part_rows(), buffer);
 }
 
 }  // namespace headrace::llm

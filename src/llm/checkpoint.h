@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -42,11 +43,18 @@ class Checkpoint {
   bool equal(const Entry& a, const Entry& b) const;
   void resolve_tie();
   void match_weights();
+  /// In bf16, from the file or else in `narrowed`.
+  std::span<const std::byte> rows_of(const StoredPart& part, size_t row, size_t rows,
+                                     std::vector<uint16_t>& narrowed) const;
+  /// For the parts that lie side by side.
+  void upload_band(const Weight& weight, std::span<const StoredPart> parts, uint64_t first_row,
+                   Buffer& buffer) const;
 
   Config config_;
   std::function<void()> poll_;
   std::string source_;  // the index, or the only file
   std::map<std::string, Entry, std::less<>> entries_;
+  bool has_fused_experts_ = false;
   std::vector<std::string> notices_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "isa/footprint.h"
 #include "isa/require.h"
 #include "llm/json.h"
 #include "llm/mapped_file.h"
@@ -82,12 +83,48 @@ void read_qwen3(const Json& json, Config& config) {
   set_qwen_windows(json, config);
 }
 
+/// transformers writes the count under either key.
+uint32_t count_of_experts(const Json& json) {
+  const Json old_key = json["num_experts"], new_key = json["num_local_experts"];
+  const auto count = [](const Json& key) { return static_cast<uint32_t>(key.integer(0, kRouteMaxExperts)); };
+  if (old_key.is_absent()) return new_key.is_absent() ? 128 : count(new_key);
+  if (!new_key.is_absent() && count(new_key) != count(old_key)) new_key.refuse("num_experts differs");
+  return count(old_key);
+}
+
+void read_qwen3_moe(const Json& json, Config& config) {
+  config.qkv_bias = config.output_bias = json["attention_bias"].boolean_or(false);
+  config.qk_norm = true;
+  if (json["layer_types"].is_given())
+    json["layer_types"].refuse("the qwen3_moe architecture has no such key");
+  set_windows(json, json["use_sliding_window"].boolean_or(false) ? window_of(json) : 0, 0, config);
+
+  Experts& experts = config.experts;
+  experts.count = count_of_experts(json);
+  if (experts.count == 0) return;
+  const Json top = json["num_experts_per_tok"], width = json["moe_intermediate_size"];
+  experts.top = size_or(top, 8, kRouteMaxExperts);
+  if (experts.top > experts.count)
+    top.refuse(fmt::format("a token cannot choose {} of {} experts", experts.top, experts.count));
+  experts.intermediate = size_or(width, 768, UINT16_MAX);
+  if (experts.intermediate % (kLineBytes / 2) != 0)
+    width.refuse(fmt::format("it must be a multiple of {}", kLineBytes / 2));
+  experts.normalises = json["norm_topk_prob"].boolean_or(false);
+
+  const uint32_t step = size_or(json["decoder_sparse_step"], 1, INT32_MAX);
+  for (uint32_t layer = step - 1; layer < config.layers; layer += step) experts.layers.push_back(layer);
+  if (!json["mlp_only_layers"].is_given()) return;
+  for (const Json& dense : json["mlp_only_layers"].items())
+    std::erase(experts.layers, dense.integer(0, INT32_MAX));
+}
+
 /// A model_type, and the defaults of transformers where they differ between types.
 struct Family {
   std::string_view model_type, class_name;
   uint32_t vocab, intermediate, max_positions;
   uint32_t kv_heads, head;  // 0: derived from the other sizes
   void (*read_features)(const Json&, Config&);
+  uint32_t hidden = 4096, layers = 32;
 };
 
 constexpr std::array kFamilies{
@@ -95,13 +132,14 @@ constexpr std::array kFamilies{
     Family{"mistral", "MistralForCausalLM", 32000, 14336, 131072, 8, 0, read_mistral},
     Family{"qwen2", "Qwen2ForCausalLM", 151936, 22016, 32768, 32, 0, read_qwen2},
     Family{"qwen3", "Qwen3ForCausalLM", 151936, 22016, 32768, 32, 128, read_qwen3},
+    Family{"qwen3_moe", "Qwen3MoeForCausalLM", 151936, 6144, 32768, 4, 0, read_qwen3_moe, 2048, 24},
 };
 
 const Family& family_of(const Json& json) {
   const std::string type = json["model_type"].string();
   const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
   if (family == kFamilies.end()) {
-    json["model_type"].refuse("the supported architectures are llama, mistral, qwen2 and qwen3");
+    json["model_type"].refuse("the supported architectures are llama, mistral, qwen2, qwen3 and qwen3_moe");
   }
   if (json["architectures"].is_given()) {
     for (const Json& name : json["architectures"].items()) {
@@ -123,8 +161,7 @@ void refuse_quantisation(const Json& json) {
 void refuse_variants(const Json& json) {
   for (const char* key : {"rope_interleaved", "use_mrope", "no_rope_layers", "attention_chunk_size",
                           "dual_chunk_attention_config", "attn_logit_softcapping", "final_logit_softcapping",
-                          "num_experts", "num_local_experts", "add_cross_attention", "is_encoder_decoder",
-                          "pruned_heads", "per_layer_config"}) {
+                          "add_cross_attention", "is_encoder_decoder", "pruned_heads", "per_layer_config"}) {
     if (json[key].is_truthy()) json[key].refuse("that feature is not supported");
   }
   if (!json["is_causal"].boolean_or(true)) json["is_causal"].refuse("only causal attention is supported");
@@ -160,15 +197,18 @@ Config parse_config(std::string_view text, std::string_view source) {
   Config config{
       .model_type = std::string(family.model_type),
       .vocab = size_or(json["vocab_size"], family.vocab, kMaxVocab),
-      .hidden = size_or(json["hidden_size"], 4096, kMaxWidth),
+      .hidden = size_or(json["hidden_size"], family.hidden, kMaxWidth),
       .intermediate = size_or(json["intermediate_size"], family.intermediate, kMaxWidth),
-      .layers = size_or(json["num_hidden_layers"], 32, kMaxLayers),
+      .layers = size_or(json["num_hidden_layers"], family.layers, kMaxLayers),
       .max_positions = size_or(json["max_position_embeddings"], family.max_positions, kMaxPositions),
       .norm_eps = static_cast<float>(json["rms_norm_eps"].number_or(1e-6, 0, 1)),
       .tied = json["tie_word_embeddings"].boolean_or(false),
   };
   read_heads(json, family, config);
   family.read_features(json, config);
+  for (const char* key : {"num_experts", "num_local_experts"}) {
+    if (json[key].is_truthy() && config.experts.count == 0) json[key].refuse("that feature is not supported");
+  }
   config.rope_frequencies = rope_frequencies(json, config.head, config.max_positions);
   return config;
 }

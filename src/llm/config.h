@@ -9,6 +9,13 @@
 
 namespace headrace::llm {
 
+struct Experts {
+  uint32_t count = 0, top = 0;   // and how many of them a token chooses
+  uint32_t intermediate = 0;     // of each
+  bool normalises = false;       // the weights of the chosen
+  std::vector<uint32_t> layers;  // that have them in place of an MLP, in order
+};
+
 struct Config {
   std::string model_type;
   uint32_t vocab = 0, hidden = 0, intermediate = 0, layers = 0;
@@ -20,6 +27,7 @@ struct Config {
   bool qk_norm = false;
   std::vector<uint32_t> windows;        // for each layer, the keys that a query sees; 0 means all
   std::vector<float> rope_frequencies;  // [head / 2], in radians a position, with any scaling applied
+  Experts experts;
 };
 
 /// Absent keys take the defaults of transformers for that architecture. Throws InputError, with a

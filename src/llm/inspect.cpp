@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
+#include <cmath>
 #include <deque>
 
 #include "compiler/compile.h"
@@ -29,6 +30,17 @@ uint64_t weight_bytes(const Config& config) {
   return bytes;
 }
 
+/// Of the experts that no row of a batch chooses, if they choose at random.
+uint64_t unread_expert_bytes(const Config& config, uint32_t batch) {
+  double bytes = 0;
+  for (const Weight& weight : weights_of(config)) {
+    if (weight.experts != 0)
+      bytes += static_cast<double>(weight.bytes()) *
+               std::pow(1 - static_cast<double>(config.experts.top) / weight.experts, batch);
+  }
+  return std::llround(bytes);
+}
+
 /// The mean over kBenchSteps steps, with the sequences at first of these lengths.
 uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) {
   const auto batch = static_cast<uint32_t>(firsts.size());
@@ -41,7 +53,8 @@ uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) 
   }
   // A table that serves only as the embedding is read one row for each sequence.
   const uint64_t unread_rows = config.tied ? 0 : config.vocab - std::min(batch, config.vocab);
-  return weight_bytes(config) - unread_rows * config.hidden * bytes_of(DType::kBf16) +
+  return weight_bytes(config) - unread_expert_bytes(config, batch) -
+         unread_rows * config.hidden * bytes_of(DType::kBf16) +
          cached_rows * kv_row_bytes(config) / kBenchSteps;
 }
 

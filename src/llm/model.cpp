@@ -15,7 +15,7 @@ namespace {
 /// A product with such a matrix keeps the scale of its input, so activations stay finite at any depth.
 void randomise(const Weight& weight, uint64_t seed, Buffer& buffer) {
   const float deviation =
-      weight.kind == WeightKind::kMatrix ? 1 / std::sqrt(static_cast<float>(weight.layout.cols)) : 0.1F;
+      weight.kind == WeightKind::kMatrix ? 1 / std::sqrt(static_cast<float>(weight.part_cols())) : 0.1F;
   buffer.fill_random(seed, weight.kind == WeightKind::kNorm ? 1 : 0, deviation);
 }
 

@@ -21,6 +21,9 @@ Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced
       bank_(bank),
       rule_(rule.value_or(chunk_rule(model.costs(), model.device().machine()))),
       traced_(traced) {
+  // All experts see every row of a tall chunk, so once the arithmetic outlasts the reading, more rows gain
+  // nothing.
+  if (!rule && !model.config().experts.layers.empty()) rule_.most_rows = std::min(rule_.most_rows, 256U);
   if (model.device().machine().streams != 1) rule_.most_rows = 0;
 }
 

@@ -2,7 +2,31 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <numeric>
+
 namespace headrace::llm {
+
+std::vector<StoredPart> Weight::stored_parts(uint32_t plane, bool fused) const {
+  const std::string& stored = stored_names[plane];
+  const uint64_t rows = part_rows(), cols = part_cols();
+  if (kind != WeightKind::kMatrix) return {{stored, {cols}}};
+  if (experts == 0) return {{stored, {rows, cols}}};
+  const std::string projection = name.substr(0, name.find('_'));
+  std::vector<StoredPart> parts;
+  for (uint64_t expert = 0; expert < experts; ++expert) {
+    if (!fused) {
+      parts.push_back({fmt::format("{}.{}.{}_proj.weight", stored, expert, projection), {rows, cols}});
+    } else if (projection == "down") {
+      parts.push_back({stored + ".down_proj", {experts, rows, cols}, expert * rows});
+    } else {
+      parts.push_back({stored + ".gate_up_proj",
+                       {experts, 2 * rows, cols},
+                       (2 * expert + (projection == "up" ? 1 : 0)) * rows});
+    }
+  }
+  return parts;
+}
 
 std::vector<Weight> weights_of(const Config& config) {
   using enum WeightKind;
@@ -11,10 +35,13 @@ std::vector<Weight> weights_of(const Config& config) {
     weights.push_back(
         {std::string(name), kind, {.rows = rows, .cols = config.hidden}, {std::string(stored)}});
   };
+  std::vector<uint32_t> layers(config.layers);  // that have the weights to come
+  std::iota(layers.begin(), layers.end(), 0);
   const auto each_layer = [&](const std::string& name, const std::string& stored, WeightKind kind,
                               uint32_t rows, uint32_t cols) {
-    Weight weight{name, kind, {.planes = config.layers, .rows = rows, .cols = cols}};
-    for (uint32_t layer = 0; layer < config.layers; ++layer) {
+    if (layers.empty()) return;
+    Weight weight{name, kind, {.planes = static_cast<uint32_t>(layers.size()), .rows = rows, .cols = cols}};
+    for (const uint32_t layer : layers) {
       weight.stored_names.push_back(fmt::format("model.layers.{}.{}", layer, stored));
     }
     weights.push_back(std::move(weight));
@@ -44,9 +71,21 @@ std::vector<Weight> weights_of(const Config& config) {
   linear("v", "self_attn.v_proj", kv_cols, config.hidden, config.qkv_bias);
   linear("o", "self_attn.o_proj", config.hidden, q_cols, config.output_bias);
   norm("mlp_norm", "post_attention_layernorm", config.hidden);
+  const Experts& experts = config.experts;
+  std::erase_if(layers, [&](uint32_t layer) { return std::ranges::binary_search(experts.layers, layer); });
   linear("gate", "mlp.gate_proj", config.intermediate, config.hidden, config.mlp_bias);
   linear("up", "mlp.up_proj", config.intermediate, config.hidden, config.mlp_bias);
   linear("down", "mlp.down_proj", config.hidden, config.intermediate, config.mlp_bias);
+  layers = experts.layers;
+  const uint32_t width = experts.count * experts.intermediate;
+  each_layer("router", "mlp.gate.weight", kMatrix, experts.count, config.hidden);
+  each_layer("gate_experts", "mlp.experts", kMatrix, width, config.hidden);
+  each_layer("up_experts", "mlp.experts", kMatrix, width, config.hidden);
+  each_layer("down_experts", "mlp.experts", kMatrix, config.hidden, width);
+  for (Weight& weight : weights) {
+    if (weight.name.ends_with("_experts")) weight.experts = experts.count;
+    weight.side_by_side = weight.name == "down_experts";
+  }
   once("final_norm", "model.norm.weight", kNorm, 1);
   if (!config.tied) once(kHead, kStoredHead, kMatrix, config.vocab);
   return weights;

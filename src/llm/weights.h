@@ -19,7 +19,15 @@ constexpr std::string_view kStoredHead = "lm_head.weight";
 
 enum class WeightKind : uint8_t { kMatrix, kBias, kNorm };
 
-/// One bf16 tensor on the device. A weight of the layers has a plane for each, and a vector is one row.
+/// Where a checkpoint has a plane of a weight, or an expert's part of one.
+struct StoredPart {
+  std::string name;
+  std::vector<uint64_t> shape;  // of that whole tensor
+  uint64_t first_row = 0;
+};
+
+/// One bf16 tensor on the device. A weight of the layers has a plane for each that has it, and a vector is
+/// one row.
 struct Weight {
   std::string name;
   WeightKind kind = WeightKind::kMatrix;
@@ -29,6 +37,16 @@ struct Weight {
   /// and the device has those side by side, so that any few rows of a product hold whole pairs. Queries and
   /// keys are reordered alike, which leaves their products as they were.
   uint32_t paired_head = 0;
+
+  /// If not zero, a plane has the matrices of this many experts, one below the other or side by side. Its
+  /// stored name is then that of their module.
+  uint32_t experts = 0;
+  bool side_by_side = false;
+
+  /// With `fused`, one tensor has all experts of a layer, and their gate and up projections together.
+  std::vector<StoredPart> stored_parts(uint32_t plane, bool fused = false) const;
+  uint32_t part_rows() const { return experts == 0 || side_by_side ? layout.rows : layout.rows / experts; }
+  uint32_t part_cols() const { return side_by_side ? layout.cols / experts : layout.cols; }
 
   bool is_projection() const { return name.ends_with("_weight"); }
 

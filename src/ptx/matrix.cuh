@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 #include "ptx/barrier.cuh"
 #include "ptx/warp.cuh"
@@ -66,6 +67,15 @@ __device__ __forceinline__ float exp2(float x) {
   float power = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+__device__ __forceinline__ float exp(float x) { return exp2(x * std::numbers::log2e_v<float>); }
+
+/// One instruction, likewise.
+__device__ __forceinline__ float reciprocal(float x) {
+  float inverse = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
 }
 
 __device__ __forceinline__ float2 unpack(uint32_t pair) {

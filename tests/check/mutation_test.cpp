@@ -19,6 +19,7 @@
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
+#include "ops/experts/op.h"
 #include "ops/gather/op.h"
 #include "ops/low_rank/op.h"
 #include "ops/matmul/op.h"
@@ -41,6 +42,7 @@ struct Size {
   uint32_t cores, streams, layers, sequences, span, window, hidden;
   bool in_parts = false;    // each sequence in two
   bool is_adapted = false;  // the down projection has a low-rank update
+  uint32_t experts = 0;     // if not zero, the MLP is followed by a mixture of this many
 };
 
 uint32_t pages_each(const Size& size) {
@@ -128,6 +130,15 @@ Case make_model(const Size& size) {
       down = ops::expand(g, down, shrunk, plane("expand", layer, 64, kWidth), list, kF32);
     }
     x = ops::cast(g, ops::mul(g, down, plane("scale", layer, 1, kWidth), kF32), kBf16);
+    if (size.experts == 0) continue;
+    const ops::Routing routing{2, true, 2 * rows};
+    const Value scores = project("router", x, size.experts, kF32),
+                chosen = ops::route_experts(g, scores, routing);
+    const Value ups = ops::pick(g, plane("ups", layer, size.experts * 64, kWidth), chosen, {64, false});
+    const Value downs = ops::pick(g, plane("downs", layer, kWidth, size.experts * 64), chosen, {64, true});
+    const Value weighed =
+        ops::weigh(g, ops::matvec(g, x, ups, kF32), ops::route_weights(g, scores, routing), kBf16);
+    x = ops::matvec(g, weighed, downs, kBf16);
   }
 
   const Value logits = ops::matvec(g, x, c.random(kBf16, kVocab, kWidth), kF32);
@@ -289,7 +300,8 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
                                                       {3, 2, 1, 3, 1, 0, 1600},
                                                       {4, 1, 2, 2, 4, 0, 1200},
                                                       {5, 1, 2, 2, 1, 0, 64, true},
-                                                      {5, 1, 2, 3, 1, 0, 1100, false, true}}) {
+                                                      {5, 1, 2, 3, 1, 0, 1100, false, true},
+                                                      {3, 1, 2, 2, 1, 0, 64, false, false, 6}}) {
     ASSERT_EQ(subjects.emplace_back(make_model(size), size).expected().failure, "");
   }
   expect_sound_verdicts(subjects, 360);

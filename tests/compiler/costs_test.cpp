@@ -96,8 +96,8 @@ TEST(Description, MayLackNoLine) {
 TEST(Description, OfVersion2GetsTheBuiltInCostsOfLaterUops) {
   Lines lines = lines_of(Costs::h200());
   lines.front() = "headrace-machine 2";
-  std::erase_if(
-      lines, [](const std::string& line) { return name_of(line) == "shrink" || name_of(line) == "expand"; });
+  for (const std::string name : {"shrink", "expand", "route", "weigh"})
+    std::erase_if(lines, [&](const std::string& line) { return name_of(line) == name; });
   EXPECT_TRUE(parse(joined(lines)) == Costs::h200());
 }
 

@@ -13,6 +13,7 @@
 #include "isa/operands.h"
 #include "ops/attention/cpu.h"
 #include "ops/elementwise/cpu.h"
+#include "ops/experts/cpu.h"
 #include "ops/low_rank/cpu.h"
 #include "ops/matvec/cpu.h"
 #include "ops/merge/cpu.h"
@@ -92,7 +93,8 @@ class LoneHandlers : public DeviceTest {
   static void expect_near(cpu::Matrix ours, const Operand& out, const LoneContext& context) {
     ours.dtype = out.place.dtype();
     if (ours.dtype == kI32) {
-      EXPECT_EQ(*ours.row<int32_t>(0), *context.at(out.place).row<int32_t>(0));
+      for (uint32_t col = 0; col < out.cols; ++col)
+        EXPECT_EQ(ours.row<int32_t>(0)[col], context.at(out.place).row<int32_t>(0)[col]) << col;
       return;
     }
     for (uint32_t row = 0; row < out.rows; ++row) {
@@ -231,6 +233,33 @@ TEST_P(LoneHandlers, ExpandFromAnyPhase) {
     expect_agreement({Opcode::kExpand, fields}, context, context.queued_tiles(),
                      [&] { EXPECT_TRUE(context.run(cpu::expand(fields, context))); });
   }
+}
+
+TEST_P(LoneHandlers, RouteToWeightsAndToExperts) {
+  for (const auto& [type, rows, experts, slots] :
+       {std::tuple{kF32, 11U, 200U, 55U}, {kI32, 11, 200, 55}, {kF32, 16, 33, 33}, {kI32, 1, 128, 5}}) {
+    LoneContext context;
+    const ComputeFields fields{.out = context.place(type, rows, slots),
+                               .a = context.put(kF32, random(rows, experts)),
+                               .scratch = context.scratch(route_scratch_bytes(rows, experts)),
+                               .rows = rows,
+                               .cols = slots,
+                               .depth = experts,
+                               .block = 5};
+    expect_agreement({Opcode::kRoute, fields}, context, 0, [&] { cpu::route(fields, context); });
+  }
+}
+
+TEST_P(LoneHandlers, WeighAcrossSlots) {
+  LoneContext context;
+  const ComputeFields fields{.out = context.place(kBf16, 5, 136),
+                             .a = context.put(kF32, random(5, 136)),
+                             .b = context.put(kF32, random(5, 4)),
+                             .rows = 5,
+                             .cols = 136,
+                             .depth = 64,
+                             .block = 104};
+  expect_agreement({Opcode::kWeigh, fields}, context, 0, [&] { cpu::weigh(fields, context); });
 }
 
 TEST_P(LoneHandlers, AttentionOverPagesAndFreshKeys) {

@@ -49,14 +49,25 @@ def weight(name: str, shape: torch.Size, large_biases: bool) -> torch.Tensor:
     return result
 
 
+def parameter(name: str, shape: torch.Size, large_biases: bool) -> torch.Tensor:
+    """Experts are hashed one by one, under the names that they have in a published checkpoint."""
+    module, _, projections = name.rpartition(".")
+    if not module.endswith(".experts"):
+        return weight(name, shape, large_biases)
+    parts = projections.removesuffix("_proj").split("_")
+    each = torch.Size([shape[1] // len(parts), shape[2]])
+    names = [f"{module}.{expert}.{part}_proj.weight" for expert in range(shape[0]) for part in parts]
+    return torch.cat([weight(name, each, False) for name in names]).reshape(shape)
+
+
 def logits(folder: Path, tokens: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     config = AutoConfig.from_pretrained(folder)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
     model.eval()
     large_biases = getattr(config, "test_large_biases", False)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.copy_(weight(name, parameter.shape, large_biases))
+        for name, tensor in model.named_parameters():
+            tensor.copy_(parameter(name, tensor.shape, large_biases))
         result: torch.Tensor = model(tokens[None]).logits[0].float()
     return result
 
@@ -72,12 +83,14 @@ def make_reference(folder: Path) -> None:
     tokens = torch.tensor(ids.astype(np.int64))
     exact = logits(folder, tokens, torch.float32)[kept]
     rounded = logits(folder, tokens, torch.bfloat16)[kept]
-    error = ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).max()
+    errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
+    # Rounding can change which experts a token chooses.
+    error = errors.median() if config["model_type"].endswith("_moe") else errors.max()
     tensors = {"tokens": tokens.float(), "logits": exact.clone(), "bf16_error": error[None]}
     if period:
         tensors["positions"] = kept.float()
     save_file(tensors, folder / "reference.safetensors")
-    print(f"{folder.name}: the largest error of transformers in bf16 is {error:.4f}")
+    print(f"{folder.name}: the error of transformers in bf16 is {error:.4f}")
 
 
 if __name__ == "__main__":

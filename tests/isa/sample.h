@@ -34,6 +34,7 @@ memory
   end
   load layers.w[r4, 0:2, r5+8:16] to=bf16@32/48 index=table[6] send
   load.handoff h[0:2, 0:64] to=bf16@0/128 send
+  load.picked layers.w[r1, 8:24, 0:2048] index=table[1] span=1024 across block=16 send
   load.pages cache[0:64, 0:128] index=table[0] first=r1 last=r2 send
   prefetch layers.w[0, 0:8, 0:64]
   store ids[0:1, 0:4] from=i32@0 next signal=done recv
@@ -55,6 +56,9 @@ compute 1
   sample out=i32@0 settings=i32@16 position=i32@48 scratch=f32@64 cols=100 passes=r3
   shrink out=bf16@0/64 mask=f32@256 scratch=f32@1024 rows=3 cols=24 k=2048 streamed first=r1 last=r2
   expand out=f32@0/416 addend=f32@0/416 shrunk=bf16@2048/64 rows=3 cols=100 ranks=32 phase=24 last=r2
+  route out=i32@0 logits=f32@1024/512 scratch=f32@4096 rows=2 slots=16 experts=128 top=8 normalises
+  weigh out=bf16@0/96 a=f32@256/192 weights=f32@1024/16 rows=2 cols=48 span=768 phase=1512
+  matvec out=f32@0 scratch=f32@1024 rows=1 cols=8 k=1536 block=8 streamed width=768
 
 core 1
 compute 0

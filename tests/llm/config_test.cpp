@@ -102,7 +102,7 @@ TEST(Config, RefusesByKey) {
   for (const auto& [members, cause] : cases) {
     EXPECT_THAT(reading("llama", members), is_refused("config.json: ", cause)) << members;
   }
-  EXPECT_THAT(reading("qwen3_moe", ""), is_refused(R"(model_type is "qwen3_moe")"));
+  EXPECT_THAT(reading("qwen2_moe", ""), is_refused(R"(model_type is "qwen2_moe")"));
 }
 
 TEST(Config, RefusesWhatIsNotAConfig) {

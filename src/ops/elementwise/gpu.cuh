@@ -5,7 +5,7 @@
 namespace headrace::ops {
 
 __device__ __forceinline__ float swiglu(float gate, float up) {
-  return __fdividef(gate, 1 + __expf(-gate)) * up;
+  return gate * ptx::reciprocal(1 + ptx::exp(-gate)) * up;
 }
 
 struct ElementwiseHandler {

@@ -22,7 +22,7 @@ void write_block(const Matrix& sums, const Matrix& out, uint32_t rows, uint32_t 
 
 Task sum_block(const ComputeFields& fields, Context& context, uint32_t outputs, bool follows) {
   const uint32_t k = fields.depth;
-  const TileShape shape = matvec_tile(k);
+  const TileShape shape = matvec_tile(k, matvec_width(fields));
   const Matrix sums = sums_of(fields, context);
   constexpr uint32_t kStride = kMatvecTileCols + 16;  // with a cache line between rows
   static_assert(kMatvecMaxRows * kStride <= kWorkspaceFloats);

@@ -71,6 +71,12 @@ class MatvecShare {
   template <bool kWeights>
   __device__ __forceinline__ void clear_tail() {
     if (kWhole || cols_ >= kMatvecTileCols) return;
+    if (cols_ % kLineCols == 0) {
+#pragma unroll
+      for (uint32_t i = 0; i < kQuads; ++i)
+        quads_[i] = first_col_ + offset_of(i) < cols_ ? quads_[i] : ptx::Fragments{};
+      return;
+    }
     // Lifted out of the loop over tiles, the masks would be worked out for whole tiles too.
     const uint32_t own_cols = ptx::opaque(cols_) - first_col_ - 2 * (lane_ % 4);
 #pragma unroll
@@ -111,15 +117,16 @@ struct MatvecHandler {
   __device__ __forceinline__ static void sum_block(Context& context, const ComputeFields& uop,
                                                    uint32_t outputs, float* sums) {
     float* const own_sums = sums + context.warp() * uop.block * uop.rows;
-    const uint32_t plain_cols = uop.rows <= 8 ? uop.depth / kMatvecTileCols * kMatvecTileCols : 0;
+    const uint32_t width = matvec_width(uop);
+    const uint32_t plain_cols =
+        uop.rows <= 8 && width == kMatvecTileCols ? uop.depth / kMatvecTileCols * kMatvecTileCols : 0;
     const uint32_t tiles = ceil_div(outputs, kMatvecTileRows);
     uint32_t col = 0;
 #pragma unroll 1
     for (; col < plain_cols; col += kMatvecTileCols)
       multiply_column<true>(context, uop, col, tiles, own_sums);
 #pragma unroll 1
-    for (; col < uop.depth; col += kMatvecTileCols)
-      multiply_column<false>(context, uop, col, tiles, own_sums);
+    for (; col < uop.depth; col += width) multiply_column<false>(context, uop, col, tiles, own_sums);
   }
 
   template <class Context>
@@ -139,7 +146,7 @@ struct MatvecHandler {
                                                          uint32_t col, uint32_t tiles, float* own_sums) {
     using Share = MatvecShare<Context::kWarps, kPlain>;
     const bool tall = !kPlain && uop.rows > 8;
-    const uint32_t lane = context.lane(), cols = uop.depth - col;
+    const uint32_t lane = context.lane(), cols = min(uop.depth - col, matvec_width(uop));
 
     // Rows of x past the last need no mask: they only reach sums that are never stored.
     const auto load_x = [&](uint32_t first_row) {

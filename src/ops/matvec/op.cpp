@@ -21,7 +21,7 @@ struct Cut {
 
 class Matvec final : public Op {
  public:
-  explicit Matvec(const Cut& cut) : cut_(cut) {}
+  Matvec(const Cut& cut, const std::optional<Picking>& picking) : cut_(cut), picking_(picking) {}
 
   std::string_view name() const override { return "matvec"; }
   Attributes attributes() const override { return cut_.span.attributes(); }
@@ -44,7 +44,7 @@ class Matvec final : public Op {
     std::vector<Decomposition> offers;
     if (prefers_decomposition(shape)) offers = on_tensor_cores(DType::kBf16, cut_.span.k);
     const auto offer = [&](std::string label, const Cut& cut, const Traits& traits) {
-      offers.push_back(replaced_by(std::move(label), std::make_shared<Matvec>(cut), traits));
+      offers.push_back(replaced_by(std::move(label), std::make_shared<Matvec>(cut, picking_), traits));
     };
     const uint32_t rows = std::min(shape.rows, kMatvecMaxRows);
     if (shape.rows > 8) offer("along M", {.span = cut_.span, .rows = 8}, {.rows = 8, .parts = 1});
@@ -54,10 +54,10 @@ class Matvec final : public Op {
     }
     offer("along N in tasks of 256", {.span = cut_.span, .block = 32, .widest = 256}, {rows, 256, 1});
     // Each part is at least a tile wide, so that all have the tiles of the whole.
-    for (uint32_t parts = 2; parts <= std::min(cut_.span.k / kMatvecTileCols, 8U); parts *= 2) {
-      const auto build = [parts](Graph& graph, const Node& node) {
-        return sum_of_parts(graph, node, parts, kMatvecTileCols,
-                            [](const Span& span) { return std::make_shared<Matvec>(Cut{span}); });
+    for (uint32_t parts = 2; parts <= std::min(cut_.span.k / width(), 8U); parts *= 2) {
+      const auto build = [parts, picking = picking_, grain = width()](Graph& graph, const Node& node) {
+        return sum_of_parts(graph, node, parts, grain,
+                            [&](const Span& span) { return std::make_shared<Matvec>(Cut{span}, picking); });
       };
       offers.push_back({fmt::format("along K in {}", parts), build, {.parts = parts}});
     }
@@ -65,7 +65,9 @@ class Matvec final : public Op {
   }
 
   /// Each further band of rows would read the weights again.
-  bool prefers_decomposition(const Shape& shape) const override { return shape.rows > kMatvecMaxRows; }
+  bool prefers_decomposition(const Shape& shape) const override {
+    return shape.rows > kMatvecMaxRows && !picking_;
+  }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
     for (uint32_t row = 0; row < result.rows; ++row) {
@@ -82,7 +84,7 @@ class Matvec final : public Op {
     const uint32_t usual = streamed || region.rows <= 8 ? 64 : 32, tallest = region.rows <= 2 ? 128 : usual;
     const uint32_t block =
         std::min(round_up(region.cols, kMatvecTileRows), cut_.block != 0 ? cut_.block : tallest);
-    const TileShape tile = matvec_tile(cut_.span.k);
+    const TileShape tile = matvec_tile(cut_.span.k, width());
 
     Place x;
     if (streamed) {
@@ -101,6 +103,7 @@ class Matvec final : public Op {
     const Place out = lowering.result();
     lowering.compute(Opcode::kMatvec, {.out = out,
                                        .a = x,
+                                       .c = bits_as<Place>(width() % kMatvecTileCols),
                                        .scratch = lowering.scratch(matvec_scratch_bytes(region.rows, block)),
                                        .rows = region.rows,
                                        .cols = region.cols,
@@ -113,7 +116,15 @@ class Matvec final : public Op {
  private:
   static constexpr size_t kX = 0, kWeights = 1;
 
+  /// No tile may span two slabs.
+  uint32_t width() const {
+    uint32_t width = kMatvecTileCols;
+    while (picking_ && picking_->across && picking_->span % width != 0) width -= kLineBytes / 2;
+    return width;
+  }
+
   Cut cut_;
+  std::optional<Picking> picking_;  // of the weights
 };
 
 }  // namespace
@@ -124,7 +135,7 @@ Value matvec(Graph& graph, Value x, Value weights, DType result) {
   expect_floats("matvec", graph[x], result);
   expect_shape("matvec", graph[x], {DType::kBf16, shape.rows, k});
   expect_shape("matvec", graph[weights], {DType::kBf16, shape.cols, k});
-  return graph.add(std::make_shared<Matvec>(Cut{{.k = k}}), {x, weights}, shape);
+  return graph.add(std::make_shared<Matvec>(Cut{{.k = k}}, picking_of(graph[weights])), {x, weights}, shape);
 }
 
 }  // namespace headrace::ops

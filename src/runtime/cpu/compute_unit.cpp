@@ -5,6 +5,7 @@
 #include "ops/attention/cpu.h"
 #include "ops/attention_rows/cpu.h"
 #include "ops/elementwise/cpu.h"
+#include "ops/experts/cpu.h"
 #include "ops/low_rank/cpu.h"
 #include "ops/matmul/cpu.h"
 #include "ops/matvec/cpu.h"
@@ -69,6 +70,8 @@ class ComputeStream final : public Context {
       case Opcode::kSample: co_await sample(uop.compute, *this); break;
       case Opcode::kShrink: co_await shrink(uop.compute, *this); break;
       case Opcode::kExpand: co_await expand(uop.compute, *this); break;
+      case Opcode::kRoute: route(uop.compute, *this); break;
+      case Opcode::kWeigh: weigh(uop.compute, *this); break;
       case Opcode::kMatmul: co_await matmul(uop.compute, *this); break;
       case Opcode::kAttentionRows: co_await attention_rows(uop.compute, *this); break;
       default: elementwise(uop.opcode, uop.compute, *this);

@@ -14,6 +14,7 @@ uint32_t count_entries(const Order& order, const Tensor& tensor) {
   switch (order.uop->opcode) {
     case Opcode::kStoreTiles: return panels_across(order.uop->memory.cols, tensor.layout.dtype);
     case Opcode::kLoadMulticast:
+    case Opcode::kLoadPicked:
     case Opcode::kLoadTiles: return TileWalk(order.uop->memory, tensor.tile).count();
     case Opcode::kLoadPages: return order.pages.count;
     default: return order.uop->send;

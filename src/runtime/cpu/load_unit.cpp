@@ -60,6 +60,7 @@ class Load {
 
     switch (opcode) {
       case Opcode::kLoadMulticast:  // each core reads the tiles where they lie
+      case Opcode::kLoadPicked:
       case Opcode::kLoadTiles: co_await load_tiles(); break;
       case Opcode::kLoadPages: co_await load_pages(); break;
       case Opcode::kLoadHandoff: co_await load_handoff(); break;
@@ -96,10 +97,10 @@ class Load {
 
   Entry& entry(uint32_t index) const { return stream_.entry(number_of(index)); }
 
-  /// The plane from a row on, and from `col` columns into the region.
-  Matrix source(uint32_t row, uint32_t col = 0) const {
-    return {tensor_.at(order_.step, order_.origin.plane, row, order_.origin.col + col),
-            tensor_.layout.pitch(), tensor_.layout.dtype};
+  /// The plane from an element on.
+  Matrix source(uint32_t row, uint32_t col) const {
+    return {tensor_.at(order_.step, order_.origin.plane, row, col), tensor_.layout.pitch(),
+            tensor_.layout.dtype};
   }
 
   void start(const Copy& copy) {
@@ -116,7 +117,7 @@ class Load {
       if (!from) co_await core_.fault(unit_, Obstacle::kBadIndex);
       const Matrix to = core_.at(fields_.place).from(row, 0);
       if (core_.temper == Temper::kHostile) poison(to.data, moved_bytes(fields_));
-      start({source(*from), to, 1, moved_bytes(fields_), &entry(0)});
+      start({source(*from, order_.origin.col), to, 1, moved_bytes(fields_), &entry(0)});
     }
     --entry(0).pending;
   }
@@ -125,7 +126,7 @@ class Load {
     co_await allocation(0);
     const uint32_t words = moved_bytes(fields_) / 4;
     for (uint32_t row = 0; row < fields_.rows; ++row) {
-      auto* from = source(order_.origin.row + row).row<uint32_t>(0);
+      auto* from = source(order_.origin.row + row, order_.origin.col).row<uint32_t>(0);
       auto* to = core_.at(fields_.place).row<std::byte>(row);
       if (core_.temper == Temper::kHostile) poison(to, moved_bytes(fields_));
       uint32_t copied = 0;
@@ -143,8 +144,24 @@ class Load {
       const Corner corner = walk.corner_of(index);
       co_await allocation(index);
       co_await room_in_flight();
-      send_tile(entry(index), order_.origin.row + corner.row, corner.col);
+      const Corner own{order_.origin.row + corner.row, order_.origin.col + corner.col};
+      order_.uop->opcode == Opcode::kLoadPicked ? send_picked(entry(index), {fields_, own})
+                                                : send_tile(entry(index), own);
     }
+  }
+
+  void send_picked(Entry& to, const PickedTile& tile) {
+    const Tensor& table = core_.globals.tensors[fields_.index];
+    uint32_t slab = 0;
+    std::memcpy(
+        &slab,
+        table.at(order_.step, index_plane(table.layout, order_.origin.plane), fields_.index_row, tile.slot()),
+        sizeof slab);
+    if (tile.has_slab(slab, tensor_.layout)) return send_tile(to, tile.corner_in(slab));
+    to.shape = tensor_.tile;
+    to.tile = core_.slot_of(to, tensor_.tile, tensor_.layout.dtype);
+    std::memset(to.tile.data, 0, tile_bytes());
+    --to.pending;
   }
 
   Task load_pages() {
@@ -158,14 +175,15 @@ class Load {
       }
       co_await allocation(index);
       co_await room_in_flight();
-      send_tile(entry(index), page * tensor_.tile.rows, 0);
+      send_tile(entry(index), {page * tensor_.tile.rows, order_.origin.col});
     }
   }
 
   // An eager core lends the handler the tensor's own bytes, so it reads them later than a copy would have.
   // No correct program can tell. Only the handler sees that a tile has landed, and nothing else hears of
   // that until the handler has ended, so any store that is ordered after the copy is after the handler too.
-  void send_tile(Entry& to, uint32_t row, uint32_t col) {
+  void send_tile(Entry& to, Corner corner) {
+    const auto [row, col] = corner;
     const Layout& layout = tensor_.layout;
     const TileShape shape = tensor_.tile;
     const Matrix from = source(row, col);
@@ -180,7 +198,7 @@ class Load {
       to.tile = core_.slot_of(to, shape, layout.dtype);
       if (core_.temper == Temper::kHostile) poison(to.tile.data, tile_bytes());
       const uint32_t rows = std::min(shape.rows, layout.rows - row);
-      const uint32_t cols = std::min(shape.cols, layout.cols - order_.origin.col - col);
+      const uint32_t cols = std::min(shape.cols, layout.cols - col);
       start({from, to.tile, rows, cols * bytes_of(layout.dtype), &to, tile_bytes()});
     }
     --to.pending;

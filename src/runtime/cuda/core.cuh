@@ -90,8 +90,8 @@ __device__ __forceinline__ std::byte* row_of(const LinkedTensor& tensor, uint32_
 }
 
 __device__ __forceinline__ int32_t element_of(const LinkedTensor& table, uint32_t step, uint32_t row,
-                                              uint32_t col) {
-  return ptx::load_cached(reinterpret_cast<const int32_t*>(row_of(table, step, 0, row)) + col);
+                                              uint32_t col, uint32_t plane = 0) {
+  return ptx::load_cached(reinterpret_cast<const int32_t*>(row_of(table, step, plane, row)) + col);
 }
 
 }  // namespace headrace::gpu

@@ -40,9 +40,23 @@ struct Box {
   uint32_t row = 0, line = 0;
 };
 
+/// The copy engine fills a box that is outside its map with zeros, and reads nothing.
+__device__ __forceinline__ Box picked_box(const Core& core, const MemoryFields& fields,
+                                          const LinkedTensor& tensor, const Request& request, Corner corner) {
+  constexpr uint32_t kPastEveryRow = 1 << 24;  // in lines
+  const PickedTile tile(fields, {corner.row, request.col + corner.col});
+  const LinkedTensor table = core.tensors[fields.index];
+  const uint32_t slab = element_of(table, request.step, fields.index_row, tile.slot(),
+                                   index_plane(table.layout, request.plane));
+  const bool is_there = tile.has_slab(slab, tensor.layout);
+  const Corner own = tile.corner_in(is_there ? slab : 0);
+  return {static_cast<uint32_t>(tensor.layout.first_row(request.step, request.plane)) + own.row,
+          is_there ? own.col * bytes_of(tensor.layout.dtype) / kLineBytes : kPastEveryRow};
+}
+
 /// Each lane finds one tile of a run, from tile `first` on. `require_below(index, limit)` must not return
 /// unless that holds in every lane.
-template <class RequireBelow>
+template <bool kWide = false, class RequireBelow>
 __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, const LinkedTensor& tensor,
                                           const Request& request, uint32_t first,
                                           RequireBelow require_below) {
@@ -51,6 +65,8 @@ __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, cons
   if (uop.opcode != Opcode::kLoadPages) {
     corner = TileWalk(uop.memory, tensor.tile).corner_of(number);
     corner.row += request.row;
+    if (!kWide && uop.opcode == Opcode::kLoadPicked)
+      return picked_box(core, uop.memory, tensor, request, corner);
   } else {
     const LinkedTensor table = core.tensors[uop.memory.index];
     require_below(request.row + request.entries - 1, table.layout.cols);

@@ -134,8 +134,9 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   __device__ __forceinline__ void for_each_tile(Act act) {
 #pragma unroll 1
     for (uint32_t first = 0; first < request_.entries; first += kWarpSize) {
-      const Box own = find_tiles(core_, uop_, tensor_, request_, first,
-                                 [&](uint32_t index, uint32_t limit) { this->require_below(index, limit); });
+      const Box own = find_tiles<Build::kWide>(
+          core_, uop_, tensor_, request_, first,
+          [&](uint32_t index, uint32_t limit) { this->require_below(index, limit); });
       const uint32_t count = min(request_.entries - first, kWarpSize);
 #pragma unroll 1
       for (uint32_t lane = 0; lane < count; ++lane)

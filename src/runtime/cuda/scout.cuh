@@ -69,8 +69,8 @@ class Scout {
   __device__ __forceinline__ void follow(const Request& run) {
     const Uop uop = core_.memory[run.pc];
     const LinkedTensor tensor = core_.tensors[uop.memory.tensor];
-    // What this step computes is in L2 already.
-    if (uop.opcode == Opcode::kLoadTiles && tensor.stored) return;
+    // What this step computes is in L2 already, and which slabs it picks is not known yet.
+    if ((uop.opcode == Opcode::kLoadTiles && tensor.stored) || uop.opcode == Opcode::kLoadPicked) return;
     const uint32_t bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
     const uint32_t period = bytes * core_.launch.scout_tile_ns / kTileBytes;
 

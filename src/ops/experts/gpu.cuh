@@ -1,0 +1,116 @@
+#pragma once
+
+#include "isa/gpu_handler.cuh"
+#include "ops/experts/rank.h"
+
+namespace headrace::ops {
+
+/// A warp takes a row, and its lanes the experts in turn. The rows' weights then meet in scratch.
+struct RouteHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRoute; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    auto* const weights = context.view(uop.scratch).template as<float>();
+    const View out = context.view(uop.out);
+    const bool lists = uop.out.dtype() == DType::kI32;
+    const uint32_t out_rows = lists ? 1 : uop.rows, lane = context.lane();
+    for_each_cell(context, out_rows, uop.cols,
+                  [&](uint32_t row, uint32_t slot) { out.as<int32_t>(row)[slot] = lists ? -1 : 0; });
+    __syncwarp();
+#pragma unroll 1
+    for (uint32_t row = context.warp(); row < uop.rows; row += Context::kWarps)
+      choose(uop, lane, context.view(uop.a).template as<float>(row), weights + row * uop.depth);
+    context.sync();
+
+    // Each warp takes 32 experts, and counts those in use before them.
+#pragma unroll 1
+    for (uint32_t first = context.warp() * kWarpSize; first < uop.depth; first += Context::kThreads) {
+      uint32_t used = 0, taken = 0;
+#pragma unroll 1
+      for (uint32_t start = 0; start <= first; start += kWarpSize) {
+        taken += __popc(used);
+        used = ptx::ballot(is_used(uop, weights, start + lane));
+      }
+      const uint32_t expert = first + lane,
+                     slot = uop.cols == uop.depth ? expert : taken + ptx::rank_in(used);
+      const bool is_live = (used >> lane & 1) != 0 && slot < uop.cols;
+#pragma unroll 1
+      for (uint32_t row = 0; row < out_rows; ++row) {
+        if (is_live)
+          out.as<float>(row)[slot] = lists ? __uint_as_float(expert) : weights[row * uop.depth + expert];
+        __syncwarp();
+      }
+    }
+  }
+
+ private:
+  static constexpr uint32_t kEach = kRouteMaxExperts / kWarpSize;
+
+  __device__ __forceinline__ static bool is_used(const ComputeFields& uop, const float* weights,
+                                                 uint32_t expert) {
+    uint32_t bits = 0;
+#pragma unroll 4
+    for (uint32_t row = 0; row < uop.rows; ++row)
+      bits |= __float_as_uint(weights[row * uop.depth + min(expert, uop.depth - 1)]);
+    return bits != 0 && expert < uop.depth;
+  }
+
+  __device__ __forceinline__ static void choose(const ComputeFields& uop, uint32_t lane, const float* logits,
+                                                float* weights) {
+    uint32_t ranks[kEach];  // zero once chosen
+#pragma unroll
+    for (uint32_t i = 0; i < kEach; ++i)
+      ranks[i] = i * kWarpSize + lane < uop.depth ? rank_of_logit(logits[i * kWarpSize + lane]) : 0;
+    uint32_t chosen = 0, likeliest = 0;  // a bit for each of the lane's experts; and the first of all
+#pragma unroll 1
+    for (uint32_t round = 0; round < uop.block; ++round) {
+      uint32_t best = 0, first = kRouteMaxExperts;
+#pragma unroll
+      for (const uint32_t rank : ranks) best = max(best, rank);
+      best = __reduce_max_sync(kAllLanes, best);
+#pragma unroll
+      for (uint32_t i = kEach; i-- > 0;) first = ranks[i] == best ? i * kWarpSize + lane : first;
+      first = __reduce_min_sync(kAllLanes, first);
+#pragma unroll
+      for (uint32_t i = 0; i < kEach; ++i) ranks[i] = i * kWarpSize + lane == first ? 0 : ranks[i];
+      chosen |= first % kWarpSize == lane ? 1U << first / kWarpSize : 0;
+      likeliest = round == 0 ? first : likeliest;
+    }
+
+    const float largest = logits[likeliest];
+    const auto share_of = [&](uint32_t start) {
+      return ptx::exp(logits[min(start + lane, uop.depth - 1)] - largest);
+    };
+    const auto is_chosen = [&](uint32_t start) { return (chosen >> start / kWarpSize & 1) != 0; };
+    float total = 0;
+#pragma unroll 2
+    for (uint32_t start = 0; start < uop.depth; start += kWarpSize) {
+      const float share = share_of(start);
+      total += is_chosen(start) || (uop.streamed == 0 && start + lane < uop.depth) ? share : 0;
+    }
+    const float scale = ptx::reciprocal(lanes_sum(total));
+#pragma unroll 2
+    for (uint32_t start = 0; start < uop.depth; start += kWarpSize) {
+      const float weight = share_of(start) * scale;
+      if (start + lane < uop.depth) weights[start + lane] = is_chosen(start) ? weight : 0;
+    }
+    __syncwarp();
+  }
+};
+
+struct WeighHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kWeigh; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    const View out = context.view(uop.out), a = context.view(uop.a), weights = context.view(uop.b);
+    for_each_cell(context, uop.rows, uop.cols / 4, [&](uint32_t row, uint32_t four) {
+      const float weight = weights.as<float>(row)[(uop.block + 4 * four) / uop.depth];
+      const float4 x = weight == 0 ? float4{} : a.get4(row, 4 * four);
+      out.set4(row, 4 * four, {weight * x.x, weight * x.y, weight * x.z, weight * x.w});
+    });
+  }
+};
+
+}  // namespace headrace::ops

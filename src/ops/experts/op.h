@@ -1,0 +1,38 @@
+// The parts of a mixture of experts that a plain MLP lacks.
+//
+// A step has some *slots*. If they are as many as the experts, slot e is for expert e. Otherwise the experts
+// that any row has chosen take the first ones, in order. With the slots' weights side by side, the mixture is
+// one wide MLP, whose hidden values are weighed by row and by slot.
+//
+// `route`: each row of f32 logits [rows <= 16, experts] chooses the `top` largest, the first of equals. Their
+// weights are their shares of the softmax, or with `normalises` of the chosen alone; all others are zero.
+// An f32 `out` [rows, slots] gets the weights. An i32 one [1, slots] gets each slot's expert, or -1 where no
+// row has a weight for it. A logit that is NaN makes its row's chosen weights NaN.
+//
+// `weigh`: out [rows, cols] = a times the f32 weight of its row and slot, and exactly zero where that is. A
+// slot has `span` columns, and `a` starts `phase` columns after the first of the weights' slots.
+#pragma once
+
+#include "graph/op.h"
+
+namespace headrace::ops {
+
+struct Routing {
+  uint32_t top = 1;
+  bool normalises = false;
+  uint32_t slots = 0;  // all that the rows can choose: the experts, or at least rows x top
+};
+
+/// f32 logits [rows, experts] give f32 [rows, slots]. Over 16 rows need a slot for each expert.
+Value route_weights(Graph& graph, Value logits, const Routing& routing);
+/// Likewise i32 [1, slots], for at most 16 rows.
+Value route_experts(Graph& graph, Value logits, const Routing& routing);
+
+/// The slabs of a bf16 input that `slabs`, i32 [1, n], lists, with zeros for those that it does not have. The
+/// result can only be the weights of a matvec.
+Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking);
+
+/// a [rows, slots x span] and f32 weights [rows, slots].
+Value weigh(Graph& graph, Value a, Value weights, DType result);
+
+}  // namespace headrace::ops

@@ -1,0 +1,121 @@
+// Routing, and products with the experts that it picks, against the evaluator.
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "check/check.h"
+#include "compiler/case.h"
+#include "compiler/compile.h"
+#include "isa/text.h"
+#include "ops/experts/op.h"
+#include "ops/matvec/op.h"
+#include "support/devices.h"
+
+namespace headrace {
+namespace {
+
+using enum DType;
+using testing::ElementsAre, testing::FloatEq, testing::HasSubstr;
+
+class Experts : public DeviceTest {
+ protected:
+  void expect_match(const Case& c, float tolerance) {
+    for (const auto& [cores, streams] : {std::pair{device().machine().cores, 1U}, {2, 2}}) {
+      Machine machine = device().machine();
+      std::tie(machine.cores, machine.streams) = std::pair{cores, streams};
+      c.expect_match(device(), machine, tolerance, 2);
+    }
+  }
+};
+HEADRACE_ON_EVERY_DEVICE(Experts);
+
+TEST(Routing, SharesOutTheSoftmaxAndTakesTheFirstOfEquals) {
+  Case c;
+  const Value logits = c.random(kF32, 2, 5);
+  c.data(logits) = {0, std::log(4.0F), 0, std::log(3.0F), 0, 0, 0, 0, 0, std::log(6.0F)};
+  c.graph.output("shares", ops::route_weights(c.graph, logits, {2, false, 4}));
+  c.graph.output("normalised", ops::route_weights(c.graph, logits, {1, true, 5}));
+  c.graph.output("experts", ops::route_experts(c.graph, logits, {1, true, 3}));
+  const HostTensors results = c.evaluated();
+  EXPECT_THAT(results.at("shares"),
+              ElementsAre(0, FloatEq(0.4F), FloatEq(0.3F), 0, FloatEq(0.1F), 0, 0, FloatEq(0.6F)));
+  EXPECT_THAT(results.at("normalised"), ElementsAre(0, 1, 0, 0, 0, 0, 0, 0, 0, 1));
+  std::vector<int32_t> experts(3);
+  std::ranges::transform(results.at("experts"), experts.begin(),
+                         [](float bits) { return bits_as<int32_t>(bits); });
+  EXPECT_THAT(experts, ElementsAre(1, 4, -1));
+}
+
+TEST_P(Experts, RouteWithTiesAndWithNan) {
+  for (const auto& [rows, experts, top, slots] : {std::array{1U, 128U, 8U, 8U},
+                                                  {8, 128, 8, 64},
+                                                  {16, 256, 8, 128},
+                                                  {16, 100, 9, 100},
+                                                  {3, 5, 5, 5},
+                                                  {70, 33, 2, 33}}) {
+    SCOPED_TRACE(fmt::format("{} rows, {} experts", rows, experts));
+    Case c(rows);
+    const Value logits = c.random(kF32, rows, experts);
+    for (float& logit : c.data(logits)) logit = std::round(4 * logit) / 2;
+    if (rows > 1) c.data(logits)[experts + 2] = -NAN;
+    for (const bool normalises : {false, true})
+      c.output(ops::route_weights(c.graph, logits, {top, normalises, slots}));
+    if (rows <= 16) c.output(ops::route_experts(c.graph, logits, {top, false, slots}));
+    expect_match(c, kFloatTolerance);
+  }
+}
+
+/// Two layers. With `alike`, all rows choose the same experts, and the others hold NaN.
+Case mixture(uint32_t rows, uint32_t hidden, uint32_t span, bool alike) {
+  constexpr uint32_t kExperts = 10, kTop = 2;
+  Case c(rows);
+  Graph& g = c.graph;
+  const TensorId up = c.random_tensor({.planes = 2, .rows = kExperts * span, .cols = hidden}, 0.05F);
+  const TensorId down = c.random_tensor({.planes = 2, .rows = hidden, .cols = kExperts * span}, 0.05F);
+  const TensorId scores = c.random_tensor({.dtype = kF32, .planes = 2, .rows = rows, .cols = kExperts});
+  const auto is_liked = [](size_t expert) { return expert % kExperts == 3 || expert % kExperts == 9; };
+  std::vector<float>&logits = c.data(g.plane(scores, 0)), &weights = c.data(g.plane(down, 0));
+  for (size_t i = 0; alike && i < logits.size(); ++i) logits[i] += is_liked(i) ? 20 : 0;
+  for (size_t i = 0; alike && i < weights.size(); ++i) weights[i] = is_liked(i / span) ? weights[i] : NAN;
+
+  Value x = c.random(kBf16, rows, hidden);
+  const ops::Routing routing{kTop, true, std::min(kExperts, rows * kTop)};
+  for (uint32_t layer = 0; layer < 2; ++layer) {
+    const Value own = g.plane(scores, layer), chosen = g.named("chosen", ops::route_experts(g, own, routing));
+    const Value wide = ops::matvec(g, x, ops::pick(g, g.plane(up, layer), chosen, {span, false}), kF32);
+    const Value weighed = ops::weigh(g, wide, ops::route_weights(g, own, routing), kBf16);
+    x = ops::matvec(g, weighed, ops::pick(g, g.plane(down, layer), chosen, {span, true}), kBf16);
+  }
+  c.output(x);
+  return c;
+}
+
+TEST_P(Experts, OnlyThoseThatAreChosenAreRead) {
+  for (const auto& [rows, hidden, span] :
+       {std::array{1U, 72U, 64U}, {3, 1100, 192}, {4, 40, 1408}, {16, 200, 768}}) {
+    SCOPED_TRACE(fmt::format("{} rows, spans of {}", rows, span));
+    for (const bool alike : {false, true}) expect_match(mixture(rows, hidden, span, alike), kBf16Tolerance);
+  }
+}
+
+TEST(PickedLoads, AreHeldToTheirIndexAndItsCounter) {
+  const std::string text = to_text(compile(mixture(2, 256, 128, false).graph, Machine::hopper(4)));
+  const auto refusal = [&](std::string_view from, std::string_view to) {
+    std::string edited = text;
+    for (size_t at = 0; (at = edited.find(from, at)) != std::string::npos; at += to.size())
+      edited.replace(at, from.size(), to);
+    const Program program = parse_program(edited, "text");
+    const std::optional<Finding> finding = check_program(program);
+    return finding ? to_text(program, *finding) : "";
+  };
+  EXPECT_THAT(refusal(" wait=chosen.written", ""), testing::StartsWith("race"));
+  EXPECT_THAT(refusal("span=128 block", "span=256 block"), HasSubstr("`span` is 256"));
+  EXPECT_THAT(refusal("top=2 normalises recv send", "top=1 normalises recv send"), HasSubstr("`top` is 1"));
+  EXPECT_THAT([&] { refusal("span=128 across", "span=64 across"); },
+              testing::ThrowsMessage<InputError>(HasSubstr("whole tiles")));
+}
+
+}  // namespace
+}  // namespace headrace

@@ -1,0 +1,129 @@
+// A small Qwen3-MoE against transformers. Its gate compares medians, since rounding can change a token's
+// experts.
+#include <algorithm>
+#include <deque>
+
+#include "llm/loaded.h"
+#include "support/devices.h"
+
+namespace headrace::llm {
+namespace {
+
+const std::string kModel = "qwen3_moe";
+
+/// As a share of what the gate allows.
+double gate_share(std::vector<double> errors, const Reference& reference) {
+  std::ranges::sort(errors);
+  return errors[errors.size() / 2] / (2 * reference.bf16_error);
+}
+
+double gate_share(Session& session, uint32_t prefilled) {
+  const Reference reference = reference_of(kModel);
+  const std::vector<float> logits = session.forced_logits(reference.tokens, prefilled);
+  const size_t vocab = reference.logits.back().size();
+  std::vector<double> errors;
+  for (size_t position = prefilled; position < reference.tokens.size(); ++position)
+    errors.push_back(relative_error(std::span(logits).subspan((position - prefilled) * vocab, vocab),
+                                    reference.logits[position]));
+  return gate_share(errors, reference);
+}
+
+/// As transformers has them in memory.
+TestTensors with_fused_experts(const TestTensors& apart, const Config& config) {
+  TestTensors tensors = apart;
+  for (const uint32_t layer : config.experts.layers) {
+    const std::string module = fmt::format("model.layers.{}.mlp.experts", layer);
+    const uint64_t count = config.experts.count, width = config.experts.intermediate;
+    TestTensor &gate_up = tensors[module + ".gate_up_proj"], &down = tensors[module + ".down_proj"];
+    gate_up.shape = {count, 2 * width, config.hidden};
+    down.shape = {count, config.hidden, width};
+    down.dtype = "F32";
+    for (uint32_t expert = 0; expert < count; ++expert) {
+      for (const auto& [name, to] : {std::pair{"gate", &gate_up}, {"up", &gate_up}, {"down", &down}}) {
+        const auto own = tensors.extract(fmt::format("{}.{}.{}_proj.weight", module, expert, name));
+        to->values.insert(to->values.end(), own.mapped().values.begin(), own.mapped().values.end());
+      }
+    }
+  }
+  return tensors;
+}
+
+class Mixture : public DeviceTest {};
+HEADRACE_ON_EVERY_DEVICE(Mixture);
+
+TEST_P(Mixture, MeetsTheGateTokenByTokenAndAfterChunksOfEachKind) {
+  Loaded loaded(device(), kModel);
+  for (const uint32_t prefilled : {0, 15, 17, 60})
+    EXPECT_LE(gate_share(loaded.session, prefilled), 1) << prefilled;
+}
+
+TEST_P(Mixture, TheGateCatchesAWrongRouter) {
+  for (const auto& [from, to] : {std::pair{"true", "false"}, {R"(per_tok": 3)", R"(per_tok": 4)"}}) {
+    Loaded loaded(device(), TestCheckpoint(replaced(config_of(kModel), from, to)));
+    EXPECT_GT(gate_share(loaded.session, 50), 2) << to;
+  }
+}
+
+// With fewer slots than experts, with as many, and on the tensor cores.
+TEST_P(Mixture, BatchesMeetTheGateAndRepeat) {
+  const Reference reference = reference_of(kModel);
+  Model model(device(), TestCheckpoint(config_of(kModel)).path(), {.max_context = 72}, {.sequences = 20});
+  Prefill prefill(model);
+  for (const uint32_t batch : {3, 6, 16, 20}) {
+    Decode decode(model, batch > 16 ? 32 : batch);
+    std::deque<Sequence> sequences;
+    std::vector<Decode::Row> rows;
+    for (uint32_t i = 0; i < batch; ++i) {
+      prefill.run(sequences.emplace_back(model.pages()), std::span(reference.tokens).first(i * 5 % 17));
+      rows.push_back({&sequences.back(), reference.tokens[sequences.back().length()]});
+    }
+    const std::vector<float> logits = decode.logits(rows);
+    std::vector<double> errors;
+    for (uint32_t i = 0; i < batch; ++i) {
+      sequences[i].truncate(sequences[i].length() - 1);
+      errors.push_back(
+          relative_error(std::span(logits).subspan(size_t{i} * model.config().vocab, model.config().vocab),
+                         reference.logits[sequences[i].length()]));
+    }
+    EXPECT_LE(gate_share(errors, reference), 1) << batch;
+    EXPECT_EQ(decode.logits(rows), logits) << batch;
+  }
+}
+
+TEST_P(Mixture, FusedExpertsAndTheOtherKeyGiveTheSameBits) {
+  const std::string config = config_of(kModel);
+  Loaded apart(device(), kModel);
+  Loaded fused(device(), TestCheckpoint(replaced(config, R"("num_experts")", R"("num_local_experts")"),
+                                        with_fused_experts(hashed_weights(config), apart.model.config())));
+  const std::vector<int32_t> tokens = reference_of(kModel).tokens;
+  EXPECT_EQ(fused.session.forced_logits(tokens, 66), apart.session.forced_logits(tokens, 66));
+}
+
+TEST(MixtureFiles, AnExpertThatIsMissingOrLeftOverIsRefused) {
+  const std::string config = config_of(kModel), name = "model.layers.2.mlp.experts.19.up_proj.weight";
+  const auto cpu = open_cpu_device(1);
+  TestTensors tensors = hashed_weights(config),
+              both = with_fused_experts(tensors, parse_config(config, kModel));
+  both.insert(tensors.extract(name));
+  EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, tensors)); }, is_refused(name + " is missing"));
+  EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, both)); }, is_refused(name + " has no place"));
+}
+
+TEST(MixtureConfig, FindsTheSparseLayersAndRefusesWhatCannotRun) {
+  const auto reading = [](const std::string& keys) {
+    return parse_config(R"({"model_type": "qwen3_moe", "num_hidden_layers": 7, )" + keys + "}", "c.json")
+        .experts;
+  };
+  EXPECT_THAT(reading(R"("decoder_sparse_step": 2, "mlp_only_layers": [3, 4])").layers,
+              testing::ElementsAre(1, 5));
+  EXPECT_THAT(reading(R"("num_experts": 0)").layers, testing::IsEmpty());
+  for (const std::string keys :
+       {R"("num_experts": 257)", R"("num_local_experts": 8, "num_experts": 9)",
+        R"("num_experts_per_tok": 5, "num_experts": 4)", R"("moe_intermediate_size": 100)",
+        R"("decoder_sparse_step": 0)", R"("mlp_only_layers": "all")"}) {
+    EXPECT_THAT([&] { reading(keys); }, is_refused("c.json: " + keys.substr(1, keys.find('"', 1) - 1)));
+  }
+}
+
+}  // namespace
+}  // namespace headrace::llm
