@@ -29,7 +29,7 @@ merge              1050     3.04        0        0        0
 sample             1650        0      186        0        0
 shrink              906     8.53      184        0      218
 expand              738     5.96     88.4     2.31        0
-route              1100       20        0        0        0
+route              2300       20        0        0        0
 weigh               550       20        0        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
@@ -64,7 +64,7 @@ merge              1070     4.33        0        0        0
 sample             1520        0      214        0        0
 shrink              949     8.34      188        0      190
 expand              738     5.96     88.4     2.31        0
-route              1100       20        0        0        0
+route              2300       20        0        0        0
 weigh               550       20        0        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0

@@ -1,0 +1,78 @@
+"""Small mixtures of experts, as transformers itself saves and runs them."""
+
+import numpy as np
+import pytest
+
+from checkpoints import VOCAB, numeral_tokenizer
+from headrace import LLM
+from server import serving
+
+REASON = "the live comparison needs torch and transformers"
+torch = pytest.importorskip("torch", reason=REASON)
+transformers = pytest.importorskip("transformers", reason=REASON)
+
+EXPERTS, TOP = 12, 2
+PROMPT = [3 + 7 * i % 250 for i in range(150)]
+
+
+def save(folder, *, fused=False, favourites=(), **config):
+    """With `favourites`, every token has a feature that the routers take for a wish for those experts."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 96, "moe_intermediate_size": 64, "vocab_size": VOCAB}
+    counts = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config |= {"num_experts": EXPERTS, "num_experts_per_tok": TOP, "initializer_range": 0.08}
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **counts, **config))
+    with torch.no_grad():
+        if favourites:
+            model.model.embed_tokens.weight[:, 0] = 8
+        for name, parameter in model.named_parameters():
+            if name.endswith("mlp.gate.weight"):
+                parameter[list(favourites), 0] = 4
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not fused)
+    numeral_tokenizer().save(str(folder / "tokenizer.json"))
+    assert (b"experts.gate_up_proj" in (folder / "model.safetensors").read_bytes()) == fused
+    return folder
+
+
+def expect_gate(folder, fed, logits):
+    """Returns the experts that any token chose."""
+    with torch.no_grad():
+        exact, bf16 = (
+            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(
+                torch.tensor([fed]), output_router_logits=True
+            )
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    wanted, rounded = (output.logits[0, -len(logits) :].float().numpy() for output in (exact, bf16))
+    ours, theirs = (
+        np.median(np.linalg.norm(own - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
+        for own in (logits, rounded)
+    )
+    assert ours <= 2 * theirs
+    return set(torch.cat(exact.router_logits).topk(TOP).indices.flatten().tolist())
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"norm_topk_prob": True},
+        {"fused": True},
+        {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9},
+        {"favourites": (2, 11), "norm_topk_prob": True},
+    ],
+    ids=["apart", "fused", "among dense layers", "always the same"],
+)
+def test_a_batch_meets_the_gate(tmp_path, device, config):
+    llm = LLM(save(tmp_path, **config), device=device, max_context=512)
+    prompts = [PROMPT, PROMPT[5:9], PROMPT[20:40]]
+    for answer in llm.generate(prompts, max_tokens=24, temperature=1, seed=1, ignore_eos=True, logits=True):
+        chosen = expect_gate(tmp_path, answer.prompt_ids + answer.output_ids[:-1], answer.logits)
+        assert chosen == set(config.get("favourites", chosen))
+
+
+def test_the_server_gives_the_same_tokens(tmp_path, device):
+    llm = LLM(save(tmp_path), device=device, max_context=512)
+    expected = llm.generate(PROMPT, max_tokens=8, temperature=0, ignore_eos=True).text
+    with serving(tmp_path, f"--device={device}", "--max-context=512", "--max-batch=2") as server:
+        answer = server.complete(PROMPT, max_tokens=8, temperature=0, extra_body={"ignore_eos": True})
+    assert answer.choices[0].text == expected != ""
