@@ -97,7 +97,9 @@ class Fuser {
   void make_fit(Value root) {
     for (const Value input : graph_[root].inputs) {
       if (homes_[input].where != Where::kArena) continue;
-      if (fits(least_piece(root), machine_)) return;
+      const Task piece = least_piece(root);
+      const bool is_small = !graph_[root].shape.is_tall() || piece.arena_bytes <= piece_budget(machine_);
+      if (fits(piece, machine_) && is_small) return;
       homes_[input].where = Where::kGlobal;
     }
   }
