@@ -71,9 +71,7 @@ bool Engine::admit() {
   entry.answer.found_cached(entry.sequence.length());
   entry.has_borrowed = entry.sequence.length() > 0;
   running_.splice(running_.end(), waiting_, waiting_.begin());
-  if (!adapter || try_for(entry, [&] { seat(needed); })) return true;
-  // The old bank went to make room.
-  if (const Adapters others = running_adapters(); !others.empty()) seat(others);
+  if (adapter) try_for(entry, [&] { seat(needed); });
   return true;
 }
 
@@ -95,15 +93,23 @@ bool Engine::try_for(Entry& entry, const std::function<void()>& work) {
     if (!entry.answer.adapter()) throw;
     report(entry, Event{.id = entry.answer.id(), .error = error.what()});
     remove_ended();
+    // The bank may have grown for it, or gone to make room.
+    drop_bank();
+    if (const Adapters others = running_adapters(); !others.empty()) seat(others);
     return false;
   }
+}
+
+void Engine::drop_bank() {
+  latest_ = nullptr;
+  adapted_.reset();
+  bank_.reset();
 }
 
 void Engine::seat(const Adapters& needed) {
   const BankShape present = bank_ ? bank_->shape() : BankShape{}, shape = Bank::shape_for(needed, present);
   if (shape != present) {
-    latest_ = nullptr;
-    adapted_.reset();
+    drop_bank();
     bank_.emplace(model_, shape);
     adapted_.emplace(model_, &*bank_);
   }

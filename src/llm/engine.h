@@ -72,6 +72,7 @@ class Engine {
   Entry* find(RequestId id);
   bool admit();
   Adapters running_adapters() const;
+  void drop_bank();
   void seat(const Adapters& needed);
   bool try_for(Entry& entry, const std::function<void()>& work);
   bool read_prompts();

@@ -350,6 +350,10 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
     }
     while (engine.advance()) {
     }
+    engine.submit(Answer(model, 3, {prompt_of(9, 5), {.max_tokens = 2}, small}));
+    while (engine.advance()) {
+    }
+    EXPECT_EQ(last[3].finish, FinishReason::kLength) << rows;
     EXPECT_EQ(last[0].finish, FinishReason::kLength) << rows;
     EXPECT_EQ(last[1].finish, FinishReason::kLength) << rows;
     EXPECT_EQ(last[2].error, "no room") << rows;
