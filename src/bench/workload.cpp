@@ -56,6 +56,7 @@ Tables sequence_tables(uint32_t start, uint32_t rows, uint32_t page_rows) {
 
 Workload prefill_step(llm::Config config, uint32_t rows, uint32_t layers) {
   config.layers = std::min(config.layers, layers);
+  std::erase_if(config.experts.layers, [&](uint32_t layer) { return layer >= layers; });
   const uint32_t page_rows = llm::page_rows(config);
   Workload work{llm::prefill_graph(config, {.context = rows, .pages = ceil_div(rows, page_rows)}, rows),
                 sequence_tables(0, rows, page_rows)};

@@ -192,6 +192,8 @@ Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batc
 
 Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows,
                     const Adaptation& adaptation) {
+  require(config.experts.layers.empty() || rows <= kMostMixtureRows,
+          "a chunk of a model with experts has at most {} tokens, not {}", kMostMixtureRows, rows);
   Transformer transformer(config, capacity, 1, rows, adaptation);
   transformer.body();
   return std::move(transformer).finish();

@@ -12,8 +12,10 @@
 namespace headrace::llm {
 
 std::string prefill_shape(const Config& config, uint32_t rows) {
+  const Experts& experts = config.experts;
   return fmt::format("prefill-{}x{}x{}-{}x{}x{}", rows, config.hidden, config.intermediate, config.heads,
-                     config.kv_heads, config.head);
+                     config.kv_heads, config.head) +
+         (experts.layers.empty() ? "" : fmt::format("-{}x{}", experts.count, experts.intermediate));
 }
 
 Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced, const Bank* bank)
@@ -21,9 +23,7 @@ Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced
       bank_(bank),
       rule_(rule.value_or(chunk_rule(model.costs(), model.device().machine()))),
       traced_(traced) {
-  // All experts see every row of a tall chunk, so once the arithmetic outlasts the reading, more rows gain
-  // nothing.
-  if (!rule && !model.config().experts.layers.empty()) rule_.most_rows = std::min(rule_.most_rows, 256U);
+  if (!model.config().experts.layers.empty()) rule_.most_rows = std::min(rule_.most_rows, kMostMixtureRows);
   if (model.device().machine().streams != 1) rule_.most_rows = 0;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "llm/architecture.h"
 #include "llm/loaded.h"
 #include "support/devices.h"
 
@@ -107,6 +108,14 @@ TEST(MixtureFiles, AnExpertThatIsMissingOrLeftOverIsRefused) {
   both.insert(tensors.extract(name));
   EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, tensors)); }, is_refused(name + " is missing"));
   EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, both)); }, is_refused(name + " has no place"));
+}
+
+TEST(MixtureChunks, AreShortAndTunedApartFromDenseOnes) {
+  const Config config = parse_config(config_of(kModel), kModel);
+  Config dense = config;
+  dense.experts = {};
+  EXPECT_NE(prefill_shape(config, 128), prefill_shape(dense, 128));
+  EXPECT_THAT([&] { prefill_graph(config, {.context = 512, .pages = 8}, 512); }, is_refused("at most 256"));
 }
 
 TEST(MixtureConfig, FindsTheSparseLayersAndRefusesWhatCannotRun) {
