@@ -6,6 +6,7 @@
 #include <numeric>
 #include <string>
 
+#include "compiler/cache.h"
 #include "isa/require.h"
 #include "llm/bank.h"
 #include "llm/target.h"
@@ -14,6 +15,10 @@ namespace headrace::bench {
 namespace {
 
 constexpr uint32_t kContext = 128;
+
+/// Each projection, and the one from whose result its input comes.
+constexpr std::pair<std::string_view, std::string_view> kInputs[] = {
+    {"q", "down"}, {"k", "down"}, {"v", "down"}, {"o", "q"}, {"gate", "o"}, {"up", "o"}, {"down", "gate"}};
 
 uint32_t batch_of(const Mix& mix) { return std::reduce(mix.rows.begin(), mix.rows.end()); }
 uint32_t pages_of(const Mix& mix) { return ceil_div(mix.rank, llm::kPageRanks); }
@@ -66,8 +71,6 @@ Workload adapters_alone(const llm::Config& config, const Mix& mix) {
     results[name] = graph.input(name + "_start", {.rows = batch, .cols = cols});
   }
 
-  constexpr std::pair<std::string_view, std::string_view> kInputs[] = {
-      {"q", "down"}, {"k", "down"}, {"v", "down"}, {"o", "q"}, {"gate", "o"}, {"up", "o"}, {"down", "gate"}};
   for (uint32_t layer = 0; layer < config.layers; ++layer) {
     for (const auto& [projection, input] : kInputs) {
       const std::string name = fmt::format("{}_weight", projection);
@@ -103,16 +106,22 @@ LoraBench bench_lora(Stopwatch& stopwatch, const llm::Config& config, uint32_t b
   require(batch == 4 || batch == 8 || batch == 16, "batch is {}, but must be 4, 8 or 16", batch);
   require(rank >= 1 && rank <= llm::kMaxRanks / batch, "rank is {}, but at batch {} it must be from 1 to {}",
           rank, batch, llm::kMaxRanks / batch);
+  require(config.experts.layers.empty(), "the model has experts, and so not every projection in every layer");
   const Device& device = stopwatch.device();
-  const Costs costs = llm::costs_of(device);
-  const auto ms = [&](const Workload& work) {
-    return 1e-6 * stopwatch.time(work, llm::compile_tuned(work.graph, device, costs, {}));
+  const CompileOptions options{.costs = llm::costs_of(device)};
+  // Or else the compiler may give the base products tasks of their own, beside the shrinks.
+  CompileOptions in_turn = options;
+  for (const auto& [projection, input] : kInputs)
+    in_turn.pinned[fmt::format("{}_product", projection)].path = Path::kArena;
+  const auto ms = [&](const Workload& work, const CompileOptions& own) {
+    return 1e-6 * stopwatch.time(work, ProgramCache::of_user().compile(work.graph, device.machine(), own));
   };
-  LoraBench bench{.base_step = ms(decode_step(config, std::vector<uint32_t>(batch, kContext)))};
+  LoraBench bench{.base_step = ms(decode_step(config, std::vector<uint32_t>(batch, kContext)), options)};
   for (const std::vector<uint32_t>& rows : shares_of(batch)) {
     const Mix composed{rows, rank, false}, fixed{rows, rank, true};
-    bench.mixes.push_back({rows, ms(adapted_step(config, composed)), ms(adapted_step(config, fixed)),
-                           ms(adapters_alone(config, composed)), ms(adapters_alone(config, fixed))});
+    bench.mixes.push_back(
+        {rows, ms(adapted_step(config, composed), options), ms(adapted_step(config, fixed), in_turn),
+         ms(adapters_alone(config, composed), options), ms(adapters_alone(config, fixed), options)});
   }
   return bench;
 }

@@ -41,6 +41,8 @@ class Fit {
 
   // The µop.
 
+  /// Of the tensor that a load reads.
+  const Layout& loaded() const { return step_.tensor_of(event).layout; }
   Piece has(uint32_t input) const { return input < inputs_.size() ? inputs_[input] : Piece{}; }
   /// The µop must have the input from this element on, or else that one row for each of its own.
   void needs(uint32_t input, uint32_t from_row, uint32_t from_col);

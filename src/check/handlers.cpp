@@ -39,6 +39,9 @@ void pick(Fit& f) {
   f.field("across", uint32_t{load.next}, f.whole("across"));
   f.needs(0, 0, 0);
   f.needs(1, 0, 0);
+  // Which slabs there are, the runtimes tell from the tensor.
+  f.expect(f.loaded().rows == f.shape(0).rows && f.loaded().cols == f.shape(0).cols,
+           "its tensor is not the whole of the node's matrix");
   f.row = load.row;
   f.col = load.col;
 }
@@ -149,17 +152,26 @@ Term live_ranks(Fit& f, uint32_t ranks, uint32_t page_ranks) {
 }
 
 void shrink(Fit& f) {
+  const uint32_t parts = std::clamp(f.whole("parts"), 1U, kExpandMaxParts), k = f.shape(0).cols,
+                 listed = f.shape(1).cols;
+  const auto start_of = [&](uint32_t part) {
+    return part == parts ? k : k / kMatvecTileCols * part / parts * kMatvecTileCols;
+  };
+  uint32_t part = 0;
+  while (part + 1 < parts && start_of(part + 1) <= f.col) ++part;
+  f.field("parts", parts, f.whole("parts"));
+  f.needs(0, f.row, start_of(part));
+  f.needs(kFactors, 0, start_of(part));
+  f.field("k", f.uop.depth, start_of(part + 1) - start_of(part));
+  f.expect(f.shape(kFactors).cols == k, "the node's x and factors differ in width");
+
   f.col = f.has(1).col;
   f.starts_on(kShrinkPageRanks);
-  f.needs(0, f.row, 0);
   second(f);
-  f.needs(kFactors, 0, 0);
-  for (const uint32_t input : {0U, uint32_t{kFactors}}) f.field("k", f.uop.depth, f.shape(input).cols);
-  const Term live = live_ranks(f, f.shape(1).cols, kShrinkPageRanks);
-  const auto first = static_cast<int32_t>(f.col);
-  f.field("first", f.first, Term{0, first});
-  f.field("last", f.last,
-          f.tables.apply(Opcode::kImin, live, Term{0, first}.plus(f.uop.cols)).value_or(Term{}));
+  const Term live = live_ranks(f, listed, kShrinkPageRanks), first{0, static_cast<int32_t>(f.col)};
+  f.field("first", f.first, first);
+  f.field("last", f.last, f.tables.apply(Opcode::kImin, live, first.plus(f.uop.cols)).value_or(Term{}));
+  f.col += part * listed;
 }
 
 void shrink_tiles(Taker& t) {
@@ -175,7 +187,8 @@ void shrink_tiles(Taker& t) {
 void expand(Fit& f) {
   unary(f);
   f.needs(1, f.row, 0);
-  f.field("ranks", f.uop.depth, f.shape(1).cols);
+  f.expect(expand_parts(f.uop) * f.uop.depth == f.shape(1).cols,
+           "its `parts` of `ranks` are not all that was shrunk");
   f.field("phase", f.uop.block, f.col % (kLineBytes / 2));
   f.needs(kFactors, 0, f.col - f.uop.block);
   f.field("last", f.last, live_ranks(f, f.uop.depth, kExpandPageRanks));

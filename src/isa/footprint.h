@@ -30,7 +30,10 @@ HEADRACE_PORTABLE uint32_t matvec_scratch_bytes(uint32_t rows, uint32_t block) {
 
 /// The ranks of a page, for `shrink` and for `expand`.
 constexpr uint32_t kShrinkPageRanks = kMatvecTileRows, kExpandPageRanks = 16;
-constexpr uint32_t kExpandMaxCols = 128;
+constexpr uint32_t kExpandMaxCols = 128, kExpandMaxParts = 16;
+
+/// The field `parts`, which lies where a third operand would.
+HEADRACE_PORTABLE uint32_t expand_parts(const ComputeFields& fields) { return bits_as<uint32_t>(fields.c); }
 
 /// For a result that starts `phase` columns into a line.
 HEADRACE_PORTABLE constexpr TileShape expand_tile(uint32_t phase, uint32_t cols) {

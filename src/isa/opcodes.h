@@ -48,7 +48,7 @@
   X(kMerge,        "merge",         kCompute, "out parts:a owners:b rows cols head:depth row:block")     \
   X(kSample,       "sample",        kCompute, "out settings:a position:b scratch cols passes:last")      \
   X(kShrink,       "shrink",        kCompute, "out x:a mask:b scratch rows cols k:depth streamed first last") \
-  X(kExpand,       "expand",        kCompute, "out addend:a shrunk:b rows cols ranks:depth phase:block last") \
+  X(kExpand,       "expand",        kCompute, "out addend:a shrunk:b rows cols ranks:depth parts:width phase:block last") \
   X(kRoute,        "route",         kCompute, "out logits:a scratch rows slots:cols experts:depth top:block normalises:streamed") \
   X(kWeigh,        "weigh",         kCompute, "out a weights:b rows cols span:depth phase:block")        \
   /* These have the tensor cores, and take and give tiles alone. */                                      \

@@ -131,7 +131,9 @@ void expand(Signature& s, const ComputeFields& f) {
   require(f.block < kLineBytes / 2 && f.block % 8 == 0, "`phase` is {}, but must be a multiple of 8 below {}",
           f.block, kLineBytes / 2);
   unary(s, f);
-  s.reads(f.b, kBf16, f.rows, f.depth);
+  require(expand_parts(f) >= 1 && expand_parts(f) <= kExpandMaxParts,
+          "`parts` is {}, but must be from 1 to {}", expand_parts(f), kExpandMaxParts);
+  s.reads(f.b, kBf16, f.rows, expand_parts(f) * f.depth);
 }
 
 void route(Signature& s, const ComputeFields& f) {

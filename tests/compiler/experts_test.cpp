@@ -117,5 +117,40 @@ TEST(PickedLoads, AreHeldToTheirIndexAndItsCounter) {
               testing::ThrowsMessage<InputError>(HasSubstr("whole tiles")));
 }
 
+TEST(PickedLoads, NeedAllOfTheirMatrix) {
+  const Program program = parse_program(R"(headrace-program 4
+slots 8
+arena_bytes 8192
+in_flight_bytes 131072
+
+input x bf16[1, 64]
+input w bf16[16, 64]
+input t i32[1, 1]
+scratch half bf16[8, 64] tile=8x64
+output y f32[1, 8]
+dependency d
+
+node 0 = x[0]
+node 1 = w[0]
+node 2 = t[0]
+node 3 = pick(1, 2) bf16[8, 64] name=p across=0 span=8
+node 4 = matvec(0, 3) f32[1, 8] name=y to=y
+
+core 0
+memory
+  load w[0:8, 0:64] to=bf16@0/128 after=1 send
+  store half[0:8, 0:64] from=bf16@1024/128 signal=d recv
+  load x[0:1, 0:64] to=bf16@2048 after=1 send
+  load.picked half[0:8, 0:64] index=t[0] span=8 block=8 wait=d send
+  store y[0:1, 0:8] from=f32@3072 recv
+compute 0
+  copy out=bf16@1024/128 a=bf16@0/128 rows=8 cols=64 recv=1 send
+  matvec out=f32@3072 x=bf16@2048 scratch=f32@4096 rows=1 cols=8 k=64 block=8 recv=1 send
+)",
+                                        "text");
+  const std::optional<Finding> finding = check_program(program);
+  EXPECT_THAT(finding ? finding->message : "", HasSubstr("not the whole"));
+}
+
 }  // namespace
 }  // namespace headrace

@@ -60,6 +60,8 @@ TEST_P(LowRank, ReadsOnlyTheLivePagesOfAnyShape) {
   for (const Sizes& sizes : {Sizes{1, 64, 24, 16, 16},
                              {3, 1100, 1001, 32, 0},
                              {8, 2600, 328, 128, 80},
+                             {5, 5200, 136, 32, 16},
+                             {1, 2100, 40, 48, 48},
                              {16, 1536, 2000, 160, 160},
                              {13, 200, 77, 64, 32, true}}) {
     for (const auto& [cores, streams] : {std::pair{device().machine().cores, 1U}, {2, 1}, {2, 2}}) {
@@ -111,7 +113,7 @@ TEST(LowRankFlows, TheCheckerHoldsThemToTheTables) {
   };
   EXPECT_THAT(refusal("from 0 to 128", "from 0 to 144"), HasSubstr("out of bounds"));
   EXPECT_THAT(refusal("phase=32", "phase=24"), HasSubstr("`phase` is 24"));
-  EXPECT_THAT(refusal("imin r3, r3, 32", "imin r3, r3, 24"), HasSubstr("`last` is"));
+  EXPECT_THAT(refusal("imin r4, r2, 32", "imin r4, r2, 24"), HasSubstr("`last` is"));
   EXPECT_THAT(refusal("index=t1[0]", "index=t0[0]"), HasSubstr("out of bounds"));
 }
 

@@ -224,7 +224,8 @@ TEST_P(LoneHandlers, ExpandFromAnyPhase) {
       context.queue_tile(kBf16, factors, rank, 0, expand_tile(phase, cols));
     const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
                                .a = context.put(kF32, random(rows, cols)),
-                               .b = context.put(kBf16, random(rows, 64)),
+                               .b = context.put(kBf16, random(rows, 3 * 64)),
+                               .c = bits_as<Place>(3U),
                                .rows = rows,
                                .cols = cols,
                                .depth = 64,

@@ -55,7 +55,7 @@ compute 1
   merge out=bf16@0 parts=f32@128/272 owners=i32@1024/16 rows=3 cols=64 head=64 row=1
   sample out=i32@0 settings=i32@16 position=i32@48 scratch=f32@64 cols=100 passes=r3
   shrink out=bf16@0/64 mask=f32@256 scratch=f32@1024 rows=3 cols=24 k=2048 streamed first=r1 last=r2
-  expand out=f32@0/416 addend=f32@0/416 shrunk=bf16@2048/64 rows=3 cols=100 ranks=32 phase=24 last=r2
+  expand out=f32@0/416 addend=f32@0/416 shrunk=bf16@2048/64 rows=3 cols=100 ranks=32 parts=2 phase=24 last=r2
   route out=i32@0 logits=f32@1024/512 scratch=f32@4096 rows=2 slots=16 experts=128 top=8 normalises
   weigh out=bf16@0/96 a=f32@256/192 weights=f32@1024/16 rows=2 cols=48 span=768 phase=1512
   matvec out=f32@0 scratch=f32@1024 rows=1 cols=8 k=1536 block=8 streamed width=768

@@ -42,7 +42,9 @@ Task expand(const ComputeFields& fields, Context& context) {
     widen_block(tile.from(0, fields.block), kExpandPageRanks, fields.cols, page[0], kExpandMaxCols);
     for (uint32_t row = 0; row < fields.rows; ++row) {
       for (uint32_t rank = 0; rank < kExpandPageRanks; ++rank) {
-        const float weight = shrunk.from(row, 0).get(done + rank);
+        float weight = 0;
+        for (uint32_t part = 0; part < expand_parts(fields); ++part)
+          weight += shrunk.from(row, part * fields.depth).get(done + rank);
         if (weight == 0) continue;  // as are those of the other rows' adapters
         for (uint32_t col = 0; col < fields.cols; ++col) sums[row][col] += weight * page[rank][col];
       }

@@ -40,16 +40,19 @@ struct ExpandHandler {
     float4 sums[kGranules] = {};
 #pragma unroll 1
     for (uint32_t rank = 0; rank < live; rank += kExpandPageRanks) {
-      const ptx::Fragments weights = ptx::load_fragments(shrunk + rank * sizeof(uint16_t));
       const Row row = context.next_tile().row(lane % 16, kExpandPageRanks);
       ptx::Fragments pairs[kGranules / 2];
 #pragma unroll
       for (uint32_t i = 0; i < kGranules / 2; ++i)
         pairs[i] = ptx::load_transposed_fragments(row.granule(own_granule + 2 * i * Context::kWarps));
       context.release_tile();
+#pragma unroll 1
+      for (uint32_t col = rank; col < expand_parts(uop) * uop.depth; col += uop.depth) {
+        const ptx::Fragments weights = ptx::load_fragments(shrunk + col * sizeof(uint16_t));
 #pragma unroll
-      for (uint32_t i = 0; i < kGranules; ++i)
-        ptx::mma(sums[i], weights, pairs[i / 2].at[i % 2 * 2], pairs[i / 2].at[i % 2 * 2 + 1]);
+        for (uint32_t i = 0; i < kGranules; ++i)
+          ptx::mma(sums[i], weights, pairs[i / 2].at[i % 2 * 2], pairs[i / 2].at[i % 2 * 2 + 1]);
+      }
     }
 
     context.sync();  // `out` may be the place of `shrunk`

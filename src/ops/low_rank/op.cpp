@@ -24,11 +24,21 @@ std::vector<uint32_t> live_rows(std::span<const Matrix> inputs, uint32_t page_ra
   return rows;
 }
 
+/// A short list would keep few cores busy, so the sum is cut into parts that have this many columns together.
+constexpr uint32_t kBusyCols = 128;
+
 class Shrink final : public Op {
  public:
-  Shrink(uint32_t k, bool repeats_mask) : k_(k), repeats_mask_(repeats_mask) {}
+  Shrink(uint32_t k, uint32_t listed, bool repeats_mask)
+      : k_(k),
+        listed_(listed),
+        parts_(std::max(std::min(kBusyCols / listed, k / kMatvecTileCols), 1U)),
+        repeats_mask_(repeats_mask) {}
+
+  uint32_t cols() const { return parts_ * listed_; }
 
   std::string_view name() const override { return "shrink"; }
+  Attributes attributes() const override { return {{"parts", parts_}}; }
   Reach reach(size_t input) const override {
     if (input == kX) return Reach::kRows;
     return input == kMask ? Reach::kWindow : Reach::kTable;
@@ -36,65 +46,89 @@ class Shrink final : public Op {
   Grain grain() const override {
     return {.rows = kMatvecMaxRows,
             .cols = kShrinkPageRanks,
-            .bytes = uint64_t{2} * kShrinkPageRanks * k_,
-            .widest = 32,
+            .bytes = uint64_t{2} * kShrinkPageRanks * k_ / parts_,
+            .widest = 32 * parts_,
             .heavy = true};
   }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
     const std::vector<uint32_t> ranks = live_rows(inputs, kShrinkPageRanks);
     for (uint32_t row = 0; row < result.rows; ++row) {
-      for (uint32_t col = 0; col < ranks.size(); ++col) {
-        const float mask = inputs[kMask](repeats_mask_ ? 0 : row, col);
-        for (uint32_t i = 0; i < k_ && mask != 0; ++i)
-          result(row, col) += inputs[kX](row, i) * inputs[kFactors](ranks[col], i);
+      for (uint32_t col = 0; col < result.cols; ++col) {
+        const uint32_t rank = col % listed_, part = col / listed_;
+        const float mask = inputs[kMask](repeats_mask_ ? 0 : row, rank);
+        if (rank >= ranks.size() || mask == 0) continue;
+        for (uint32_t i = start_of(part); i < start_of(part + 1); ++i)
+          result(row, col) += inputs[kX](row, i) * inputs[kFactors](ranks[rank], i);
         result(row, col) *= mask;
       }
     }
   }
 
   Place lower(Lowering& lowering, const Region& region) const override {
-    const bool streamed = lowering.is_tiled(kX);
-    const Place x = streamed ? Place{} : lowering.operand(kX, {region.row, region.rows, 0, k_});
-    const Place mask =
-        lowering.operand(kMask, repeats_mask_ ? Region{0, 1, region.col, region.cols} : region);
-    const uint8_t first = lowering.new_register(), last = lowering.new_register();
-    const auto start = static_cast<int32_t>(region.col), end = static_cast<int32_t>(region.col + region.cols);
-    lowering.read(last, kLive, 0, 0);
-    lowering.control(Opcode::kImin, {.immediate = end, .dst = last, .src = last}, false);
-    lowering.control(Opcode::kIadd, {.immediate = start, .dst = first}, false);
-
-    const TileShape tile = matvec_tile(k_);
-    for (uint32_t col = 0; col < k_; col += tile.cols) {
-      const uint32_t cols = std::min(tile.cols, k_ - col);
-      if (streamed) lowering.load_tiles(kX, {region.row, region.rows, col, cols}, tile, kMatvecMaxRows);
-      lowering.load_pages({kFactors, col, cols, tile, kPages, 0, first, last, region.cols});
-    }
+    const Place x = lowering.is_tiled(kX) ? Place{} : lowering.operand(kX, {region.row, region.rows, 0, k_});
     const Place out = lowering.result();
-    lowering.compute(Opcode::kShrink,
-                     {.out = out,
-                      .a = x,
-                      .b = mask,
-                      .scratch = lowering.scratch(matvec_scratch_bytes(region.rows, region.cols)),
-                      .rows = region.rows,
-                      .cols = region.cols,
-                      .depth = k_,
-                      .first = first,
-                      .last = last,
-                      .streamed = static_cast<uint8_t>(streamed)});
+    const Registers registers{lowering.new_register(), lowering.new_register(), lowering.new_register()};
+    lowering.read(registers.live, kLive, 0, 0);
+    for (uint32_t col = region.col, end = col + region.cols; col < end; col = round_up(col + 1, listed_)) {
+      const uint32_t rank = col % listed_;
+      lower_part(lowering, registers, col / listed_,
+                 {region.row, region.rows, rank, std::min(listed_ - rank, end - col)}, x,
+                 out.from(0, col - region.col));
+    }
     return out;
   }
 
  private:
   static constexpr size_t kX = 0, kMask = 1;
 
-  uint32_t k_;
+  struct Registers {
+    uint8_t live, first, last;
+  };
+
+  uint32_t start_of(uint32_t part) const {
+    return part == parts_ ? k_ : k_ / kMatvecTileCols * part / parts_ * kMatvecTileCols;
+  }
+
+  /// The region's columns are ranks.
+  void lower_part(Lowering& lowering, Registers registers, uint32_t part, const Region& region, Place x,
+                  Place out) const {
+    const auto [live, first, last] = registers;
+    const bool streamed = lowering.is_tiled(kX);
+    const Place mask =
+        lowering.operand(kMask, repeats_mask_ ? Region{0, 1, region.col, region.cols} : region);
+    const auto start = static_cast<int32_t>(region.col), end = static_cast<int32_t>(region.col + region.cols);
+    lowering.control(Opcode::kImin, {.immediate = end, .dst = last, .src = live}, false);
+    lowering.control(Opcode::kIadd, {.immediate = start, .dst = first}, false);
+
+    const TileShape tile = matvec_tile(k_);
+    const uint32_t from = start_of(part), to = start_of(part + 1);
+    for (uint32_t col = from; col < to; col += tile.cols) {
+      const uint32_t cols = std::min(tile.cols, to - col);
+      if (streamed) lowering.load_tiles(kX, {region.row, region.rows, col, cols}, tile, kMatvecMaxRows);
+      lowering.load_pages({kFactors, col, cols, tile, kPages, 0, first, last, region.cols});
+    }
+    lowering.compute(Opcode::kShrink,
+                     {.out = out,
+                      .a = streamed ? x : x.from(0, from),
+                      .b = mask,
+                      .scratch = lowering.scratch(matvec_scratch_bytes(region.rows, region.cols)),
+                      .rows = region.rows,
+                      .cols = region.cols,
+                      .depth = to - from,
+                      .first = first,
+                      .last = last,
+                      .streamed = static_cast<uint8_t>(streamed)});
+  }
+
+  uint32_t k_, listed_, parts_;
   bool repeats_mask_;
 };
 
 class Expand final : public Op {
  public:
-  Expand(uint32_t listed, bool overlaps) : listed_(listed), overlaps_(overlaps) {}
+  Expand(uint32_t listed, uint32_t parts, bool overlaps)
+      : listed_(listed), parts_(parts), overlaps_(overlaps) {}
 
   std::string_view name() const override { return "expand"; }
   Reach reach(size_t input) const override {
@@ -110,8 +144,10 @@ class Expand final : public Op {
     for (uint32_t row = 0; row < result.rows; ++row) {
       for (uint32_t col = 0; col < result.cols; ++col) {
         float sum = 0;
-        for (uint32_t i = 0; i < ranks.size(); ++i)
-          sum += inputs[kShrunk](row, i) * inputs[kFactors](ranks[i], col);
+        for (uint32_t i = 0; i < parts_ * listed_; ++i) {
+          if (i % listed_ < ranks.size())
+            sum += inputs[kShrunk](row, i) * inputs[kFactors](ranks[i % listed_], col);
+        }
         result(row, col) = inputs[kAddend](row, col) + sum;
       }
     }
@@ -122,7 +158,7 @@ class Expand final : public Op {
     const uint8_t last = lowering.new_register();
     lowering.read(last, kLive, 0, 0);
     const auto [addend, out] = lowering.operand_and_result(kAddend);
-    const Place shrunk = lowering.operand(kShrunk, {region.row, region.rows, 0, listed_});
+    const Place shrunk = lowering.operand(kShrunk, {region.row, region.rows, 0, parts_ * listed_});
 
     for (uint32_t done = 0; done < region.cols; done += kExpandMaxCols) {
       const uint32_t cols = std::min(kExpandMaxCols, region.cols - done);
@@ -132,6 +168,7 @@ class Expand final : public Op {
       lowering.compute(Opcode::kExpand, {.out = out.from(0, done),
                                          .a = addend.from(0, done),
                                          .b = shrunk,
+                                         .c = bits_as<Place>(parts_),
                                          .rows = region.rows,
                                          .cols = cols,
                                          .depth = listed_,
@@ -144,7 +181,7 @@ class Expand final : public Op {
  private:
   static constexpr size_t kAddend = 0, kShrunk = 1;
 
-  uint32_t listed_;
+  uint32_t listed_, parts_;
   bool overlaps_;
 };
 
@@ -170,8 +207,9 @@ Value shrink(Graph& graph, Value x, Value mask, Value factors, const RankList& l
   const bool repeats_mask = graph[mask].shape.rows == 1;
   expect_shape("shrink", graph[x], {DType::kBf16, from.rows, from.cols});
   expect_shape("shrink", graph[mask], {DType::kF32, repeats_mask ? 1 : from.rows, listed});
-  return graph.add(std::make_shared<Shrink>(from.cols, repeats_mask),
-                   {x, mask, factors, list.shrink_pages, list.live}, {DType::kBf16, from.rows, listed});
+  const auto op = std::make_shared<Shrink>(from.cols, listed, repeats_mask);
+  return graph.add(op, {x, mask, factors, list.shrink_pages, list.live},
+                   {DType::kBf16, from.rows, op->cols()});
 }
 
 Value expand(Graph& graph, Value addend, Value shrunk, Value factors, const RankList& list, DType result,
@@ -180,8 +218,9 @@ Value expand(Graph& graph, Value addend, Value shrunk, Value factors, const Rank
   const uint32_t listed = expect_list("expand", graph, shape, factors, shape.cols, list.expand_pages,
                                       list.live, kExpandPageRanks);
   expect_floats("expand", graph[addend], result);
-  expect_shape("expand", graph[shrunk], {DType::kBf16, shape.rows, listed});
-  return graph.add(std::make_shared<Expand>(listed, overlaps),
+  const uint32_t parts = std::min(ceil_div(graph[shrunk].shape.cols, listed), kExpandMaxParts);
+  expect_shape("expand", graph[shrunk], {DType::kBf16, shape.rows, parts * listed});
+  return graph.add(std::make_shared<Expand>(listed, parts, overlaps),
                    {addend, shrunk, factors, list.expand_pages, list.live}, shape);
 }
 

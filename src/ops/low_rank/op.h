@@ -8,8 +8,12 @@
 // on, times the f32 `mask`. It is exactly zero where the mask is, and from the page after rank `last` on. The
 // tiles are those of a matvec of one block, with a load.pages for each column of them.
 //
-// `expand`: out [rows, cols] = addend + bf16 shrunk [rows, ranks] times the listed ranks, of the pages up to
-// register `last`. Each page is an expand_tile(), in which the result's columns start at `phase`.
+// A node sums over k in some `parts`, which start on whole tiles and share those as evenly as they can, the
+// last taking the rest. Their results lie side by side.
+//
+// `expand`: out [rows, cols] = addend + each of the `parts` of bf16 shrunk [rows, parts x ranks] times the
+// listed ranks, of the pages up to register `last`. Each page is an expand_tile(), in which the result's
+// columns start at `phase`.
 #pragma once
 
 #include "graph/graph.h"
@@ -23,11 +27,11 @@ struct RankList {
   Value live{};          // [1, 1]
 };
 
-/// x [rows, k] and factors [ranks, k] give [rows, listed], which is the shape of `mask` unless that has one
-/// row.
+/// x [rows, k] and factors [ranks, k] give [rows, parts x listed]. `mask` is [rows, listed], or one row of
+/// that.
 Value shrink(Graph& graph, Value x, Value mask, Value factors, const RankList& list);
 
-/// addend [rows, n] plus shrunk [rows, listed] times factors [ranks, n].
+/// addend [rows, n] plus what shrink() gave, times factors [ranks, n].
 /// With `overlaps`, `shrunk` may be computed while the addend is.
 Value expand(Graph& graph, Value addend, Value shrunk, Value factors, const RankList& list, DType result,
              bool overlaps = true);
