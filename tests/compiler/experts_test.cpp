@@ -86,7 +86,8 @@ Case mixture(uint32_t rows, uint32_t hidden, uint32_t span, bool alike) {
     const Value own = g.plane(scores, layer), chosen = g.named("chosen", ops::route_experts(g, own, routing));
     const Value wide = ops::matvec(g, x, ops::pick(g, g.plane(up, layer), chosen, {span, false}), kF32);
     const Value weighed = ops::weigh(g, wide, ops::route_weights(g, own, routing), kBf16);
-    x = ops::matvec(g, weighed, ops::pick(g, g.plane(down, layer), chosen, {span, true}), kBf16);
+    x = g.named("down",
+                ops::matvec(g, weighed, ops::pick(g, g.plane(down, layer), chosen, {span, true}), kBf16));
   }
   c.output(x);
   return c;
@@ -98,6 +99,15 @@ TEST_P(Experts, OnlyThoseThatAreChosenAreRead) {
     SCOPED_TRACE(fmt::format("{} rows, spans of {}", rows, span));
     for (const bool alike : {false, true}) expect_match(mixture(rows, hidden, span, alike), kBf16Tolerance);
   }
+}
+
+TEST_P(Experts, ACutAlongKStreamsItsPartOfX) {
+  const Case c = mixture(8, 72, 768, false);
+  const Program program =
+      compile(c.graph, device().machine(),
+              {.pinned = {{"down", {.wish = {.parts = 4}}}, {"weigh", {.path = Path::kTiles}}}});
+  EXPECT_THAT(to_text(program), testing::ContainsRegex("k=2304 block=[0-9]+ streamed width=768"));
+  c.expect_match(device(), program, kBf16Tolerance, 2);
 }
 
 TEST(PickedLoads, AreHeldToTheirIndexAndItsCounter) {

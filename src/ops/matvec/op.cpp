@@ -28,7 +28,7 @@ class Matvec final : public Op {
 
   Reach reach(size_t input) const override {
     if (input == kWeights) return Reach::kTiles;
-    return cut_.span.partial ? Reach::kWindow : Reach::kRows;
+    return may_stream() ? Reach::kRows : Reach::kWindow;
   }
   Grain grain() const override {
     return {.rows = cut_.rows,
@@ -79,7 +79,7 @@ class Matvec final : public Op {
   Place lower(Lowering& lowering, const Region& region) const override {
     require(region.rows <= kMatvecMaxRows, "matvec: a µop takes {} rows, not {}", kMatvecMaxRows,
             region.rows);
-    const bool streamed = !cut_.span.partial && lowering.is_tiled(kX);
+    const bool streamed = may_stream() && lowering.is_tiled(kX);
     // A taller block reads x less often and takes more scratch. Reading a streamed x costs bandwidth.
     const uint32_t usual = streamed || region.rows <= 8 ? 64 : 32, tallest = region.rows <= 2 ? 128 : usual;
     const uint32_t block =
@@ -89,8 +89,8 @@ class Matvec final : public Op {
     Place x;
     if (streamed) {
       for (uint32_t done = 0; done < region.cols; done += block) {
-        for (uint32_t col = 0; col < cut_.span.k; col += tile.cols) {
-          const uint32_t cols = std::min(tile.cols, cut_.span.k - col);
+        for (uint32_t col = cut_.span.from, end = col + cut_.span.k; col < end; col += tile.cols) {
+          const uint32_t cols = std::min(tile.cols, end - col);
           lowering.load_tiles(kX, {region.row, region.rows, col, cols}, tile, kMatvecMaxRows);
           lowering.load_tiles(kWeights, {region.col + done, std::min(block, region.cols - done), col, cols},
                               tile, block);
@@ -115,6 +115,9 @@ class Matvec final : public Op {
 
  private:
   static constexpr size_t kX = 0, kWeights = 1;
+
+  /// A cut along K is to make x fit the arena. But with many slabs, even a part of it is too large.
+  bool may_stream() const { return !cut_.span.partial || picking_.has_value(); }
 
   /// No tile may span two slabs.
   uint32_t width() const {
