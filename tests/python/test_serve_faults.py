@@ -4,12 +4,14 @@ import asyncio
 import json
 import signal
 import socket
+from itertools import islice
+from pathlib import Path
 
 import openai
 import pytest
 
 from checkpoints import VOCAB, edit_json, ids_of, random_tensors, scripted_tensors, write_model
-from command import headrace, refusal
+from command import PATIENCE, headrace, refusal
 from headrace import DeviceError
 from headrace._options import llm_options
 from headrace._server import engine, http
@@ -238,6 +240,20 @@ def test_after_a_device_error_requests_fail_and_the_server_ends(tmp_path):
 
     status, answer = asyncio.run(main())
     assert (status, answer["error"]["message"]) == (500, "the card fell off the bus")
+
+
+def test_a_lost_cuda_context_ends_the_process(tmp_path, device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("only a GPU has a context to lose")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("trap")), prepend=":")
+    flags = (f"--device={device}", "--max-context=500000", "--max-batch=1")
+    with serving(write_endless(tmp_path), *flags, code=1) as server:
+        stream = server.chat(stream=True)
+        assert len(list(islice(stream, 6))) == 6
+        server.process.send_signal(signal.SIGUSR1)
+        with pytest.raises(openai.APIError, match="CUDA failed"):
+            list(stream)
+        assert server.process.wait(PATIENCE) == 1
 
 
 def test_a_client_that_stops_reading_is_cut_off(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def test_attention_counts_only_the_keys_that_a_query_sees(device, tmp_path):
     trace = tmp_path / "trace.json"
     figures = bench("attention", "--tokens", 40, "--cached", 7, "--device", device, "--trace", trace)
     assert figures["tflops"] * figures["ms"] * 1e9 == pytest.approx(4 * 32 * 128 * 40 * (7 + 20))
-    assert "attention_rows" in headrace("trace", trace).stdout
+    assert "attended" in headrace("trace", trace).stdout
 
 
 def test_a_prompt_goes_in_chunks(model, device, tmp_path):
