@@ -1,5 +1,8 @@
 #include "runtime/bindings.h"
 
+#include <map>
+#include <vector>
+
 #include "isa/require.h"
 #include "isa/validate.h"
 
@@ -21,13 +24,21 @@ void check_loadable(const Program& program, const Bindings& bindings, const Mach
       "the program needs {} bytes on each core ({} slots of {} and an arena of {}), but the device has {}",
       local_bytes, program.slots, program.slot_bytes, program.arena_bytes, machine.local_bytes);
 
-  for (const TensorDecl& tensor : program.tensors) {
+  const std::vector<bool> stored = stored_tensors(program);
+  std::map<const Buffer*, size_t> users;
+  for (size_t id = 0; id < program.tensors.size(); ++id) {
+    const TensorDecl& tensor = program.tensors[id];
     if (tensor.role != Role::kInput && tensor.role != Role::kOutput) continue;
     const auto bound = bindings.find(tensor.name);
     require(bound != bindings.end() && bound->second != nullptr, "the tensor `{}` has no buffer",
             tensor.name);
     require(bound->second->layout() == tensor.layout, "the tensor `{}` is {}, but its buffer is {}",
             tensor.name, layout_text(tensor.layout), layout_text(bound->second->layout()));
+    // The checker takes different tensors for different memory.
+    const size_t first = users.try_emplace(bound->second.get(), id).first->second;
+    require(first == id || (!stored[first] && !stored[id]),
+            "`{}` and `{}` have one buffer, which the program writes", program.tensors[first].name,
+            tensor.name);
   }
 }
 

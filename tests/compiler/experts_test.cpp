@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "check/check.h"
+#include "check/edited.h"
 #include "compiler/case.h"
 #include "compiler/compile.h"
 #include "isa/text.h"
@@ -112,23 +112,16 @@ TEST_P(Experts, ACutAlongKStreamsItsPartOfX) {
 
 TEST(PickedLoads, AreHeldToTheirIndexAndItsCounter) {
   const std::string text = to_text(compile(mixture(2, 256, 128, false).graph, Machine::hopper(4)));
-  const auto refusal = [&](std::string_view from, std::string_view to) {
-    std::string edited = text;
-    for (size_t at = 0; (at = edited.find(from, at)) != std::string::npos; at += to.size())
-      edited.replace(at, from.size(), to);
-    const Program program = parse_program(edited, "text");
-    const std::optional<Finding> finding = check_program(program);
-    return finding ? to_text(program, *finding) : "";
-  };
-  EXPECT_THAT(refusal(" wait=chosen.written", ""), testing::StartsWith("race"));
-  EXPECT_THAT(refusal("span=128 block", "span=256 block"), HasSubstr("`span` is 256"));
-  EXPECT_THAT(refusal("top=2 normalises recv send", "top=1 normalises recv send"), HasSubstr("`top` is 1"));
-  EXPECT_THAT([&] { refusal("span=128 across", "span=64 across"); },
+  EXPECT_THAT(verdict(text, {{" wait=chosen.written", ""}}), breaks("race"));
+  EXPECT_THAT(verdict(text, {{"span=128 block", "span=256 block"}}), breaks("wrong result", "`span` is 256"));
+  EXPECT_THAT(verdict(text, {{"top=2 normalises recv send", "top=1 normalises recv send"}}),
+              breaks("wrong result", "`top` is 1"));
+  EXPECT_THAT([&] { verdict(text, {{"span=128 across", "span=64 across"}}); },
               testing::ThrowsMessage<InputError>(HasSubstr("whole tiles")));
 }
 
 TEST(PickedLoads, NeedAllOfTheirMatrix) {
-  const Program program = parse_program(R"(headrace-program 4
+  constexpr std::string_view kFromHalf = R"(headrace-program 4
 slots 8
 arena_bytes 8192
 in_flight_bytes 131072
@@ -156,10 +149,8 @@ memory
 compute 0
   copy out=bf16@1024/128 a=bf16@0/128 rows=8 cols=64 recv=1 send
   matvec out=f32@3072 x=bf16@2048 scratch=f32@4096 rows=1 cols=8 k=64 block=8 recv=1 send
-)",
-                                        "text");
-  const std::optional<Finding> finding = check_program(program);
-  EXPECT_THAT(finding ? finding->message : "", HasSubstr("not the whole"));
+)";
+  EXPECT_THAT(verdict(kFromHalf), breaks("wrong result", "not the whole"));
 }
 
 }  // namespace

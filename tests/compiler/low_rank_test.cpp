@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "check/check.h"
+#include "check/edited.h"
 #include "compiler/case.h"
 #include "compiler/compile.h"
 #include "isa/text.h"
@@ -19,7 +19,7 @@ namespace headrace {
 namespace {
 
 using enum DType;
-using testing::ContainsRegex, testing::HasSubstr;
+using testing::ContainsRegex;
 
 constexpr uint32_t kBank = 160;
 
@@ -103,18 +103,12 @@ TEST(LowRankFlows, ShrinkHasCoresOfItsOwnAndOnlyExpandWaitsForIt) {
 
 TEST(LowRankFlows, TheCheckerHoldsThemToTheTables) {
   const std::string text = on_hopper();
-  const auto refusal = [&](std::string_view from, std::string_view to) {
-    std::string edited = text;
-    for (size_t at = 0; (at = edited.find(from, at)) != std::string::npos; at += to.size())
-      edited.replace(at, from.size(), to);
-    const Program program = parse_program(edited, "text");
-    const std::optional<Finding> finding = check_program(program);
-    return finding ? to_text(program, *finding) : "";
-  };
-  EXPECT_THAT(refusal("from 0 to 128", "from 0 to 144"), HasSubstr("out of bounds"));
-  EXPECT_THAT(refusal("phase=32", "phase=24"), HasSubstr("`phase` is 24"));
-  EXPECT_THAT(refusal("imin r4, r2, 32", "imin r4, r2, 24"), HasSubstr("`last` is"));
-  EXPECT_THAT(refusal("index=t1[0]", "index=t0[0]"), HasSubstr("out of bounds"));
+  EXPECT_THAT(verdict(text, {{"from 0 to 128", "from 0 to 144"}}), breaks("out of bounds"));
+  EXPECT_THAT(verdict(text, {{"index=t1[0]", "index=t0[0]"}}), breaks("out of bounds"));
+  EXPECT_THAT(verdict(text, {{"phase=32", "phase=24"}}), breaks("wrong result", "`phase` is 24"));
+  const std::pair shorter{"imin r4, r2, 32", "imin r4, r2, 24"};
+  EXPECT_THAT(verdict(text, {shorter}), breaks("unbalanced"));
+  EXPECT_THAT(verdict(text, {shorter, shorter}), breaks("wrong result", "`last` is"));
 }
 
 }  // namespace

@@ -60,6 +60,22 @@ TEST_P(Devices, RefuseAMissingOrMisshapenBuffer) {
   expect_refusal(program, {{"y", buffer}}, "its buffer is f32[1, 2, 7]");
 }
 
+TEST_P(Devices, RefuseToShareABufferThatIsWritten) {
+  const Program program = program_of(R"(arena_bytes 32
+    input a f32[1, 8]
+    input b f32[1, 8]
+    output y f32[1, 8]
+    core 0
+    memory
+      store y[:, :] from=f32@0)");
+  const auto allocate = [&] {
+    return device().allocate({.dtype = DType::kF32, .cols = 8}, Residence::kDevice);
+  };
+  const auto one = allocate(), other = allocate();
+  EXPECT_NO_THROW(device().load(program, {{"a", one}, {"b", one}, {"y", other}}, {}));
+  expect_refusal(program, {{"a", one}, {"b", other}, {"y", other}}, "`b` and `y` have one buffer");
+}
+
 TEST_P(Devices, TakeAllOfTheirLocalMemoryAndNoMore) {
   const uint32_t arena_bytes = device().machine().local_bytes - 2 * kTileBytes;
   Program program = program_of(fmt::format(R"(
