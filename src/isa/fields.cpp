@@ -145,7 +145,7 @@ Uop used_part(const Uop& uop) {
 bool is_optional(const Field& field, const Uop& uop) {
   if (field.syntax != Syntax::kPlace)
     return uop.kind() != UopKind::kControl && field.syntax != Syntax::kRegion;
-  return (uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink) && uop.compute.streamed != 0 &&
+  return uop.kind() == UopKind::kCompute && uop.compute.streamed != 0 &&
          field.offset == offsetof(Uop, compute.a);
 }
 

@@ -89,6 +89,14 @@ TEST(Text, ShortFormsMeanTheLongOnes) {
   EXPECT_EQ(with("load x[r1+2, r2:4] to=f32@0 send"), with("load x[r1+2:3, r2+0:4] to=f32@0 send"));
 }
 
+TEST(Text, Version3MayLeaveOutAnAdjacentRopesPlaceAtZero) {
+  const auto with = [](const std::string& x) {
+    return to_text(parse("headrace-program 3\narena_bytes 256\ncore 0\ncompute 0\nrope out=bf16@64 " + x +
+                         " positions=i32@128 frequencies=f32@160 rows=1 cols=16 head=16 adjacent"));
+  };
+  EXPECT_EQ(with(""), with("x=bf16@0"));
+}
+
 TEST(Text, RefusesOtherFilesAndVersions) {
   EXPECT_THAT([] { parse(""); }, ThrowsMessage<InputError>(
                                      "p.uops:1: expected `headrace-program 4`, found the end of the line"));
