@@ -68,8 +68,7 @@ struct Tile {
   }
 };
 
-/// A place. Its floats are read and written as float32, singly or as two or four that start on such a
-/// multiple.
+/// A place. Its floats are read and written as float32, singly or in aligned runs of two or four.
 struct View {
   std::byte* data;
   uint32_t pitch;

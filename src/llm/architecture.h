@@ -12,8 +12,7 @@ namespace headrace::llm {
 
 constexpr uint32_t kMaxBatch = 64;
 
-/// All experts see every row of a tall chunk, so once the arithmetic outlasts the reading, more rows gain
-/// nothing.
+/// All experts see every row of a tall chunk, and past this many the arithmetic outlasts the reading.
 constexpr uint32_t kMostMixtureRows = 256;
 
 /// The copies of each tensor that changes from step to step.

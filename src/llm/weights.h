@@ -26,8 +26,8 @@ struct StoredPart {
   uint64_t first_row = 0;
 };
 
-/// One bf16 tensor on the device. A weight of the layers has a plane for each that has it, and a vector is
-/// one row.
+/// One bf16 tensor on the device. A weight of the layers has a plane for each layer that has it.
+/// A vector is one row.
 struct Weight {
   std::string name;
   WeightKind kind = WeightKind::kMatrix;

@@ -71,7 +71,7 @@ __device__ __forceinline__ float exp2(float x) {
 
 __device__ __forceinline__ float exp(float x) { return exp2(x * std::numbers::log2e_v<float>); }
 
-/// One instruction, likewise.
+/// Like exp2(), one instruction.
 __device__ __forceinline__ float reciprocal(float x) {
   float inverse = 0;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));

@@ -32,6 +32,7 @@ class Route final : public Op {
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
     std::vector<std::vector<float>> weights;
+    weights.reserve(logits_.rows);
     for (uint32_t row = 0; row < logits_.rows; ++row)
       weights.push_back(weights_of({&inputs[0](row, 0), logits_.cols}));
     if (lists_) std::fill_n(result.data, result.cols, bits_as<float>(-1));

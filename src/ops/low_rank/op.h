@@ -27,8 +27,7 @@ struct RankList {
   Value live{};          // [1, 1]
 };
 
-/// x [rows, k] and factors [ranks, k] give [rows, parts x listed]. `mask` is [rows, listed], or one row of
-/// that.
+/// x [rows, k] and factors [ranks, k] give [rows, parts x listed]. `mask` is [rows or 1, listed].
 Value shrink(Graph& graph, Value x, Value mask, Value factors, const RankList& list);
 
 /// addend [rows, n] plus what shrink() gave, times factors [ranks, n].

@@ -1,8 +1,7 @@
 // The µop: x [rows, k] times the transpose of weights [cols, k], summed in float32. rows <= 128 and cols <=
 // 256. Both are of `type`; a GPU reads f32 as tf32. With `adds`, an addend [rows, cols] is added to the sums.
 // With `gated` there are second weights, cols <= 128, and the result is silu(first product) * second product.
-// With `transposed` the weights are bf16 [k, cols], cols <= 128, and each step of them is a
-// transposed_panel().
+// With `transposed` the weights are bf16 [k, cols], cols <= 128, and a step has a transposed_panel().
 //
 // Everything comes and goes as panels:
 //   - a weave of x and of each 128 rows of the weights, a line of k at each *step*;
