@@ -17,41 +17,41 @@
 namespace headrace::python {
 namespace {
 
-std::unique_ptr<Job> calibrate(const DeviceHandle& handle) {
-  return Job::start([device = handle.device](Job& job) {
+/// Starts `work(stopwatch)`, with one that stops when the job is cancelled.
+template <class Work>
+std::unique_ptr<Job> start_timing(const DeviceHandle& handle, Work work) {
+  return Job::start([device = handle.device, work = std::move(work)](Job& job) {
     bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
-    return bench::calibrate(stopwatch);
+    return work(stopwatch);
   });
 }
 
+std::unique_ptr<Job> calibrate(const DeviceHandle& handle) { return start_timing(handle, &bench::calibrate); }
+
 std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem::path& folder) {
-  return Job::start([=, device = handle.device](Job& job) {
-    bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
+  return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
     return bench::ablation(stopwatch, llm::read_config(folder));
   });
 }
 
 std::unique_ptr<Job> bench_lora(const DeviceHandle& handle, const std::filesystem::path& folder,
                                 uint32_t batch, uint32_t rank) {
-  return Job::start([=, device = handle.device](Job& job) {
-    bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
+  return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
     return bench::bench_lora(stopwatch, llm::read_config(folder), batch, rank);
   });
 }
 
 std::unique_ptr<Job> measure_rate(const DeviceHandle& handle, const bench::Workload& work,
                                   const std::optional<std::filesystem::path>& schedule, bool traced) {
-  return Job::start([=, device = handle.device](Job& job) {
-    bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
+  return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
     return bench::measure_rate(
         stopwatch, work, schedule ? std::optional(llm::read_schedule(*schedule)) : std::nullopt, traced);
   });
 }
 
 std::unique_ptr<Job> tune(const DeviceHandle& handle, const bench::Workload& work) {
-  return Job::start([=, device = handle.device](Job& job) {
-    bench::Stopwatch stopwatch(*device, [&] { return job.cancelled(); });
-    return bench::tune(stopwatch, work, llm::costs_of(*device));
+  return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
+    return bench::tune(stopwatch, work, llm::costs_of(stopwatch.device()));
   });
 }
 
