@@ -113,6 +113,24 @@ void Arena::wrap_around() {
   }
 }
 
+void Arena::forget() {
+  for (Span& span : spans_) {
+    span.data_end = 0;
+    span.piece = {};
+  }
+}
+
+void Arena::expect_own() {
+  for (const auto& [event, clock, begin, end] : first_writes_) {
+    if (clock.follows_earlier_stores(event->stream)) continue;
+    step_.note(
+        fault_at(*event, Rule::kRace,
+                 "the task before this one may still use bytes {}:{} of the arena; a task's loads need "
+                 "`after=1`, and its first compute µop must `recv` one",
+                 begin, end));
+  }
+}
+
 void Arena::race(const Span& span, const Event& earlier, const Event& later, bool later_writes,
                  bool across_steps) {
   const bool earlier_writes = &earlier == span.writer;
@@ -121,8 +139,8 @@ void Arena::race(const Span& span, const Event& earlier, const Event& later, boo
                            : remedy(earlier, later);
   step_.note(
       {Rule::kRace,
-       fmt::format("nothing orders these two at bytes {}:{} of core {}'s arena{}; {}", span.begin, span.end,
-                   later.core,
+       fmt::format("nothing orders these two at bytes {}:{} of {}'s arena{}; {}", span.begin, span.end,
+                   code_name(step_.program, later.core),
                    span.piece.node == kNoNode ? "" : ", which hold " + step_.piece_text(span.piece), advice),
        {{&earlier, earlier_writes ? "writes them" : "reads them"},
         {&later, fmt::format("{} them{}", later_writes ? "writes" : "reads",

@@ -23,6 +23,12 @@ class Arena {
   /// Once the step is over: the next one's first writes must follow this one's last accesses.
   void wrap_around();
 
+  /// At a claim, whose tasks may write anywhere.
+  void forget();
+
+  /// Once a pooled task is over: its first writes must follow whatever its stream did before.
+  void expect_own();
+
  private:
   struct Span {
     uint32_t begin = 0, end = 0;

@@ -65,6 +65,34 @@ void pair_tokens(Step& step, CoreEvents& core, uint32_t number) {
       fault_at(*senders.front(), Rule::kBalance, "no store of the step takes the token of this `send`"));
 }
 
+/// A claim waits for the core's stores, and the tasks then take over the arena and the queues. So all that
+/// comes before one, in its step or the step before, must be over by then.
+void expect_over_by_claims(Step& step, const CoreEvents& core, uint32_t number) {
+  const StreamEvents& stream = core.streams[number];
+  uint32_t next = 0, entries = 0, stores = 0;
+  for (size_t claim = 0; claim <= core.claims.size(); ++claim) {
+    const bool is_end = claim == core.claims.size();
+    const Event* latest = nullptr;
+    for (; next < (is_end ? core.memory.size() : core.claims[claim]); ++next) {
+      const Event& event = core.memory[next];
+      if (event.stream != number) continue;
+      latest = &event;
+      entries += event.entries != 0 ? 1 : 0;
+      stores += event.is_store() ? 1 : 0;
+    }
+    const size_t computes = is_end ? stream.compute.size() : stream.claims[claim];
+    const Event* const last = computes == 0 ? nullptr : &stream.compute[computes - 1];
+    if (entries == (last != nullptr ? last->queue_end : 0) &&
+        (stores == 0 ? 0 : stream.vouched[stores - 1]) == (last != nullptr ? last->time : 0))
+      continue;
+    step.refuse(
+        fault_at(last != nullptr ? *last : *latest, Rule::kBalance,
+                 "by {}, a stream must have taken just what was sent, and its last compute µop must have "
+                 "sent a token that a store has taken",
+                 is_end ? "the end of a task, or of a step with claims" : fmt::format("`claim {}`", claim)));
+  }
+}
+
 }  // namespace
 
 void balance_queues(Step& step) {
@@ -75,6 +103,7 @@ void balance_queues(Step& step) {
     for (uint32_t stream = 0; stream < step.program.streams; ++stream) {
       pair_entries(step, core.streams[stream]);
       pair_tokens(step, core, stream);
+      if (!step.program.tasks.empty()) expect_over_by_claims(step, core, stream);
     }
   }
 }

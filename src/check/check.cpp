@@ -41,11 +41,11 @@ std::string to_text(const Program& program, const Finding& finding, std::string_
                     const Lines& lines) {
   std::string text = fmt::format("{}: {}", kRuleNames.at(static_cast<size_t>(finding.rule)), finding.message);
   for (const auto& [site, role] : finding.notes) {
-    const CoreProgram& core = program.cores[site.core];
+    const CoreProgram& core = program.code(site.core);
     const bool computes = site.part == Site::Part::kCompute;
     text += "\n  ";
     if (lines.contains(site)) text += fmt::format("{}:{}: ", source, lines.at(site));
-    text += fmt::format("core {}, {}, µop {}: {}", site.core,
+    text += fmt::format("{}, {}, µop {}: {}", code_name(program, site.core),
                         computes ? fmt::format("compute {}", site.stream) : "memory", site.index,
                         to_text(program, (computes ? core.compute[site.stream] : core.memory)[site.index]));
     if (!role.empty()) text += "\n      " + role;

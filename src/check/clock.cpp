@@ -40,7 +40,7 @@ void Clock::learn_of_previous_step(uint32_t stream, const StreamEvents& events, 
   learn(stream, Timeline::kCompute, events.vouched[events.vouched.size() - 1 - back] - compute_times(events));
 }
 
-void Clock::hear(const std::shared_ptr<const Times>& news) {
+void Clock::hear(const std::shared_ptr<const News>& news) {
   if (!news || news == shared_) return;
   if (!shared_) {
     shared_ = news;
@@ -48,27 +48,33 @@ void Clock::hear(const std::shared_ptr<const Times>& news) {
   }
   // One of the two nearly always holds all that the other does, and can be shared as it is.
   uint32_t ahead = 0, behind = 0;
-  for (size_t i = 0; i < news->size(); ++i) {
-    ahead |= static_cast<uint32_t>((*shared_)[i] > (*news)[i]);
-    behind |= static_cast<uint32_t>((*shared_)[i] < (*news)[i]);
+  for (size_t i = 0; i < news->times.size(); ++i) {
+    ahead |= static_cast<uint32_t>(shared_->times[i] > news->times[i]);
+    behind |= static_cast<uint32_t>(shared_->times[i] < news->times[i]);
   }
-  if (ahead == 0) {
+  if (ahead == 0 && news->tasks.includes(shared_->tasks)) {
     shared_ = news;
-  } else if (behind != 0) {
-    auto both = std::make_shared<Times>(*shared_);
-    raise(*both, *news);
+  } else if (behind != 0 || !shared_->tasks.includes(news->tasks)) {
+    auto both = std::make_shared<News>(*shared_);
+    raise(both->times, news->times);
+    both->tasks.add(news->tasks);
     shared_ = std::move(both);
   }
 }
 
 void Counter::signal(const Program& program, const Clock& clock) {
+  const uint32_t timelines = program.streams * Clock::kTimelines, core = clock.first_own_ / timelines;
   if (signals_++ == 0) {
-    times_ = std::make_shared<Clock::Times>(program.cores.size() * program.streams * Clock::kTimelines,
-                                            Clock::kNever);
+    news_ = std::make_shared<Clock::News>();
+    news_->times.assign(program.cores.size() * timelines, Clock::kNever);
   }
-  if (clock.shared_) raise(*times_, *clock.shared_);
-  for (uint32_t i = 0; i < program.streams * Clock::kTimelines; ++i) {
-    int32_t& time = (*times_)[clock.first_own_ + i];
+  if (clock.shared_) {
+    raise(news_->times, clock.shared_->times);
+    news_->tasks.add(clock.shared_->tasks);
+  }
+  if (core >= program.cores.size()) return news_->tasks.add(core);
+  for (uint32_t i = 0; i < timelines; ++i) {
+    int32_t& time = news_->times[clock.first_own_ + i];
     time = std::max(time, clock.own_[i]);
   }
 }

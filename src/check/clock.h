@@ -4,6 +4,9 @@
 // places, and those stores' becoming visible. A load has none. Copies land in any order, so all that anyone
 // can learn of a load is that the µop which takes it has started or, for tiles, ended.
 //
+// Pooled tasks run in any order, so they share no timeline. Each ends with its one store, and all that anyone
+// else can learn of it is that it is over.
+//
 // Times count from 1 in the step. Those of the previous step count back from 0.
 #pragma once
 
@@ -12,6 +15,7 @@
 #include <memory>
 #include <vector>
 
+#include "check/number_set.h"
 #include "check/step.h"
 
 namespace headrace::check {
@@ -34,6 +38,15 @@ class Clock {
   bool follows_in_previous_step(const Event& event, const StreamEvents& its_stream) const;
   bool sees(const Event& store) const { return at(store, Timeline::kVisible) >= store.time; }
 
+  bool knows_over(const NumberSet& tasks) const {
+    return tasks.runs() == 0 || (shared_ && shared_->tasks.includes(tasks));
+  }
+
+  /// Whether a stream's latest store before this step, or before this task, has read its place.
+  bool follows_earlier_stores(uint32_t stream) const {
+    return own_[stream * kTimelines + static_cast<uint32_t>(Timeline::kPlaceRead)] >= 0;
+  }
+
   /// These take news of the clock's own core.
   void learn(uint32_t stream, Timeline timeline, int32_t time);
   void learn(const Clock& other);
@@ -42,7 +55,11 @@ class Clock {
 
  private:
   friend class Counter;
-  using Times = std::vector<int32_t>;
+
+  struct News {
+    std::vector<int32_t> times;
+    NumberSet tasks;  // by Event::core
+  };
 
   static constexpr int32_t kNever = INT32_MIN;
   static constexpr uint32_t kTimelines = 3;
@@ -54,13 +71,15 @@ class Clock {
   int32_t at(const Event& event, Timeline timeline) const {
     const uint32_t index =
         (event.core * streams_ + event.stream) * kTimelines + static_cast<uint32_t>(timeline);
-    const int32_t heard = shared_ ? (*shared_)[index] : kNever;
+    int32_t heard = kNever;
+    if (shared_ && index < shared_->times.size()) heard = shared_->times[index];
+    if (shared_ && index >= shared_->times.size() && shared_->tasks.contains(event.core)) heard = INT32_MAX;
     return index - first_own_ < own_.size() ? std::max(heard, own_[index - first_own_]) : heard;
   }
 
-  void hear(const std::shared_ptr<const Times>& news);
+  void hear(const std::shared_ptr<const News>& news);
 
-  std::shared_ptr<const Times> shared_;
+  std::shared_ptr<const News> shared_;
   std::array<int32_t, kMaxStreams * kTimelines> own_{};
   uint32_t first_own_ = 0, streams_ = 1;
 };
@@ -70,11 +89,11 @@ class Counter {
  public:
   uint32_t signals() const { return signals_; }
   void signal(const Program& program, const Clock& clock);
-  void release_to(Clock& clock) const { clock.hear(times_); }
+  void release_to(Clock& clock) const { clock.hear(news_); }
 
  private:
   uint32_t signals_ = 0;
-  std::shared_ptr<Clock::Times> times_;
+  std::shared_ptr<Clock::News> news_;
 };
 
 }  // namespace headrace::check

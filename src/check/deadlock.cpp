@@ -12,7 +12,7 @@ using For = Wait::For;
 /// A store that is still to be done, and that a load's counter or handoff needs.
 const Event* awaited_store(const Step& step, std::span<const Waits> waits, const Wait& wait) {
   const Event& load = *wait.at;
-  for (const CoreEvents& core : step.cores) {
+  for (const CoreEvents& core : std::span(step.cores).first(waits.size())) {
     for (const Event& store : core.memory) {
       if (!store.is_store() || store.plane != load.plane) continue;
       const bool needed = wait.what == For::kCounter ? store.memory().signal == load.memory().wait
@@ -69,6 +69,11 @@ Fault explain_deadlock(const Step& step, std::span<const Waits> waits) {
     if (wait.what == For::kTwin) unit.first = wait.load->core;
     if (wait.what != For::kCounter && wait.what != For::kHandoff) continue;
     const Event* store = awaited.back() = awaited_store(step, waits, wait);
+    if (store == nullptr && !step.program.tasks.empty()) {
+      return fault_at(*wait.at, Rule::kDeadlock,
+                      "the load {}, but no store before its core's next claim is left to end that",
+                      reason(step, wait));
+    }
     if (store == nullptr) {
       return fault_at(*wait.at, Rule::kBalance, "the step does not store all of {}, so the load never ends",
                       step.region_text(wait.at->memory().tensor, wait.at->plane, wait.at->rect()));

@@ -41,22 +41,26 @@ void add_tiles(std::span<const Delivery> deliveries, std::vector<Piece>& inputs)
 }  // namespace
 
 Effects::Effects(Step& step)
-    : step_(step), values_(step), planes_(step, values_), arenas_(step.cores.size(), Arena(step)) {}
+    : step_(step),
+      values_(step),
+      planes_(step, values_),
+      arenas_(step.program.cores.size() + 1, Arena(step)) {}
 
 Delivery Effects::load(Event& event, const Clock& clock) {
   const bool indexed = event.memory().index != kNone;
   const Piece index = indexed ? planes_.read_index(event, clock) : Piece{};
+  if (has_computed_index(step_.program, *event.uop)) bound_index(event, index);
   Piece piece = planes_.read(event, clock);
   if (indexed && event.uop->opcode != Opcode::kLoadPages)
     piece = values_.compute(event, std::array{piece, index});
-  if (!takes_slots(event.uop->opcode)) arenas_[event.core].write(event, clock, place_of(event), piece);
+  if (!takes_slots(event.uop->opcode)) arena_of(event).write(event, clock, place_of(event), piece);
   event.node = piece.node;
   stop_at_race();
   return {&event, piece, index};
 }
 
 void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery> deliveries) {
-  Arena& arena = arenas_[event.core];
+  Arena& arena = arena_of(event);
   const std::vector<Operand> operands = operands_of(*event.uop);
   std::vector<Piece> inputs;
   for (const Operand& operand : operands) {
@@ -78,10 +82,29 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery
 void Effects::store(Event& event, const Clock& before_token, const Clock& clock) {
   const Piece index = event.memory().index != kNone ? planes_.read_index(event, before_token) : Piece{};
   const Piece piece = event.filler != nullptr ? given_.extract(event.filler).mapped()
-                                              : arenas_[event.core].read(event, clock, place_of(event));
+                                              : arena_of(event).read(event, clock, place_of(event));
   event.node = piece.node;
   planes_.write(event, clock, piece);
   values_.store(event, piece, index);
+  stop_at_race();
+}
+
+void Effects::bound_index(const Event& load, const Piece& index) {
+  const TensorDecl& tensor = step_.tensor_of(load);
+  const auto limit = index.node == kNoNode ? std::nullopt : limit_of(step_.program, index.node);
+  if (limit && *limit <= tensor.layout.rows) return;
+  step_.note(fault_at(load, Rule::kBounds, "nothing keeps the elements of {} below the {} rows of `{}`",
+                      step_.node_text(index.node), tensor.layout.rows, tensor.name));
+}
+
+void Effects::open_pool() {
+  for (Arena& arena : arenas_) arena.forget();
+}
+
+void Effects::end_task() {
+  arenas_.back().expect_own();
+  arenas_.pop_back();
+  arenas_.emplace_back(step_);
   stop_at_race();
 }
 

@@ -30,10 +30,18 @@ class Effects {
 
   bool is_handed_off(const Event& load) { return planes_.is_handed_off(load); }
 
+  /// Every core has got to a claim.
+  void open_pool();
+  /// A pooled task is over.
+  void end_task();
+
   /// Once every event has had its effect. Throws Refused if there was any fault.
   void finish();
 
  private:
+  /// The proof runs one pooled task at a time, so they have the last in turn.
+  Arena& arena_of(const Event& event) { return arenas_[std::min<size_t>(event.core, arenas_.size() - 1)]; }
+  void bound_index(const Event& load, const Piece& index);
   void stop_at_race() const;
 
   Step& step_;

@@ -36,7 +36,7 @@ void gather(Fit& f) {
 void pick(Fit& f) {
   const MemoryFields& load = f.event.memory();
   f.field("span", load.span(), f.whole("span"));
-  f.field("across", uint32_t{load.next}, f.whole("across"));
+  f.field("across", uint32_t{load.across()}, f.whole("across"));
   f.needs(0, 0, 0);
   f.needs(1, 0, 0);
   // Which slabs there are, the runtimes tell from the tensor.
@@ -65,6 +65,39 @@ void weigh(Fit& f) {
   f.field("span", f.uop.depth, f.whole("span"));
   f.expect(uint64_t{slot} * f.uop.depth + f.uop.block == f.col,
            "`phase` is not the way from its first weight's slab");
+}
+
+void softmax(Fit& f) {
+  f.needs(0, f.row, 0);
+  f.field("cols", f.uop.cols, f.shape(0).cols);
+}
+
+void choose(Fit& f) {
+  f.needs(0, f.row, 0);
+  f.field("experts", f.uop.depth, f.shape(0).cols);
+  f.field("top", f.uop.cols, f.whole("top"));
+  f.field("normalises", uint32_t{f.uop.streamed}, f.whole("normalises"));
+}
+
+void deal(Fit& f) {
+  f.needs(0, 0, 0);
+  f.field("tokens", f.uop.rows, f.shape(0).rows);
+  f.field("top", deal_top(f.uop), f.shape(0).cols);
+  f.field("experts", f.uop.depth, f.whole("experts"));
+  f.field("list", uint32_t{f.uop.streamed}, f.whole("list"));
+  (static_cast<DealList>(f.uop.streamed) == DealList::kExperts ? f.col : f.row) = f.uop.block;
+}
+
+void deal_tiles(Taker& t) {
+  t.expect(DType::kI32, panel(DType::kI32));
+  t.column(0, {0, t.uop.rows, 0, deal_top(t.uop)});
+}
+
+void combine(Fit& f) {
+  f.row = f.has(1).row;
+  f.field("top", f.uop.depth, f.shape(1).cols);
+  f.needs(0, f.row * f.uop.depth, f.col);
+  f.needs(1, f.row, 0);
 }
 
 void rms_norm(Fit& f) {
@@ -100,8 +133,29 @@ void transposed_product(Fit& f) {
   f.field("k", f.uop.depth, f.shape(1).rows);
 }
 
+/// Each slot of the rows has its own slab of the weights: `span` of their rows, or else of their columns.
+void grouped_product(Fit& f, const ProductFields& uop) {
+  const uint32_t slot = f.row / kPanelRows, span = f.whole("span");
+  const bool across = f.whole("across") != 0;
+  const uint32_t top = across ? 0 : slot * span, left = across ? slot * span : 0;
+  f.col = f.has(1).row - top;
+  f.expect(f.row % kPanelRows + uop.rows <= kPanelRows, "its rows are of two slots");
+  f.expect(f.has(1).row >= top && (across || f.col + uop.cols <= span),
+           "its weights are not of its rows' slot");
+  f.expect(uop.transposed == 0 && uop.adds == 0, "a grouped product is not `transposed`, and `adds` nothing");
+  f.needs(0, f.row, 0);
+  f.field("k", f.uop.depth, f.shape(0).cols);
+  f.field("k", f.uop.depth, across ? span : f.shape(1).cols);
+  f.field("gated", uint32_t{uop.gated}, f.whole("gated"));
+  for (uint32_t input = 1; input <= 1U + uop.gated; ++input) {
+    f.needs(input, top + f.col, left);
+    f.expect(f.shape(input) == f.shape(1), "the node's two weights differ in shape");
+  }
+}
+
 void matmul(Fit& f) {
   const ProductFields uop = ProductFields::of(f.uop);
+  if (f.whole("span") != 0) return grouped_product(f, uop);
   uop.transposed != 0 ? transposed_product(f) : matvec(f);
   f.field("transposed", uint32_t{uop.transposed}, f.whole("transposed"));
   f.field("gated", uint32_t{uop.gated}, f.whole("gated"));
@@ -332,6 +386,10 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {.opcode = Opcode::kExpand, .computes = expand, .takes = expand_tiles, .works_in_place = true},
     {Opcode::kRoute, route},
     {Opcode::kWeigh, weigh},
+    {.opcode = Opcode::kSoftmax, .computes = softmax, .works_in_place = true},
+    {Opcode::kChoose, choose},
+    {Opcode::kDeal, deal, deal_tiles},
+    {Opcode::kCombine, combine},
     {Opcode::kMatmul, matmul, matmul_tiles},
     {Opcode::kAttentionRows, attention_rows, attention_rows_tiles},
 });
@@ -344,5 +402,22 @@ static_assert(std::ranges::all_of(kOpcodes, is_covered), "each compute µop need
 }  // namespace
 
 const Handler& handler_of(Opcode opcode) { return *std::ranges::find(kHandlers, opcode, &Handler::opcode); }
+
+std::optional<uint64_t> limit_of(const Program& program, uint32_t node) {
+  const NodeDecl& decl = program.nodes[node];
+  if (decl.op != "deal") return std::nullopt;
+  // A µop has fitted the node, so its attributes are those of a valid one.
+  const auto attribute = [&](std::string_view key) {
+    const auto found = decl.attributes.find(key);
+    return found == decl.attributes.end() ? 0 : static_cast<uint32_t>(found->second);
+  };
+  const NodeShape choices = shape_of(program, decl.inputs[0]);
+  switch (static_cast<DealList>(attribute("list"))) {
+    case DealList::kTokens: return choices.rows;
+    case DealList::kRows:
+      return uint64_t{kPanelRows} * deal_slots(choices.rows, choices.cols, attribute("experts"));
+    default: return std::nullopt;
+  }
+}
 
 }  // namespace headrace::check

@@ -20,4 +20,7 @@ struct Handler {
 /// For a compute µop, or for `load`, which with an index is the operator `gather`.
 const Handler& handler_of(Opcode opcode);
 
+/// What every element of a computed node is below, and not negative, if its operator promises that.
+std::optional<uint64_t> limit_of(const Program& program, uint32_t node);
+
 }  // namespace headrace::check

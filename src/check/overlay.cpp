@@ -5,34 +5,42 @@
 namespace headrace::check {
 namespace {
 
-void race(Step& step, const Event& earlier, const Event& later) {
+void race(Step& step, uint16_t tensor, const Event& earlier, const Event& later) {
   const auto role = [](const Event& event) {
     return fmt::format("{} plane {}", event.is_store() ? "writes" : "reads", event.plane);
   };
   step.note({Rule::kRace,
              fmt::format(
                  "the planes of `{}` are overlaid, so all use of one must be over before the next is stored",
-                 step.tensor_of(later).name),
+                 step.program.tensors[tensor].name),
              {{&earlier, role(earlier)}, {&later, role(later)}}});
 }
 
 }  // namespace
 
-void Overlay::access(Step& step, const Event& event, const Clock& clock) {
-  if (event.plane != plane_) {
-    if (!used_.insert(event.plane).second) return race(step, *first_, event);
-    plane_ = event.plane;
+void Overlay::access(Step& step, uint16_t tensor, uint32_t plane, const Event& event, const Clock& clock) {
+  if (plane != plane_) {
+    if (!used_.insert(plane).second) return race(step, tensor, *first_, event);
+    plane_ = plane;
     previous_ = std::exchange(current_, {});
     first_ = &event;
   }
-  const Event*& latest = current_[{event.core, event.is_store()}];
-  if (latest == nullptr || latest->time < event.time) latest = &event;
+  if (step.is_pooled(event)) {
+    current_.pooled.push_back(&event);
+    current_.tasks.add(event.core);
+  } else {
+    const Event*& latest = current_.latest[{event.core, event.stream, event.is_store()}];
+    if (latest == nullptr || latest->time < event.time) latest = &event;
+  }
   if (!event.is_store()) return;
 
-  step.spend(previous_.size());
-  for (const auto& [key, earlier] : previous_) {
-    if (!(earlier->is_store() ? clock.sees(*earlier) : clock.follows(*earlier))) race(step, *earlier, event);
-  }
+  const auto expect_after = [&](const Event* earlier) {
+    if (!(earlier->is_store() ? clock.sees(*earlier) : clock.follows(*earlier)))
+      race(step, tensor, *earlier, event);
+  };
+  step.spend(previous_.latest.size() + previous_.tasks.runs());
+  for (const auto& [key, earlier] : previous_.latest) expect_after(earlier);
+  if (!clock.knows_over(previous_.tasks)) std::ranges::for_each(previous_.pooled, expect_after);
 }
 
 }  // namespace headrace::check

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <map>
 #include <set>
+#include <tuple>
+#include <vector>
 
 #include "check/clock.h"
 #include "check/step.h"
@@ -14,15 +16,20 @@ namespace headrace::check {
 /// The planes can then be treated as if they were apart.
 class Overlay {
  public:
-  void access(Step& step, const Event& event, const Clock& clock);
+  /// A load may use the tensor as its index.
+  void access(Step& step, uint16_t tensor, uint32_t plane, const Event& event, const Clock& clock);
 
  private:
-  /// The latest load and the latest store of each core, which speak for its earlier ones.
-  using Latest = std::map<std::pair<uint16_t, bool>, const Event*>;
+  struct Uses {
+    /// The latest load and the latest store of each stream of each core, which speak for its earlier ones.
+    std::map<std::tuple<uint32_t, uint8_t, bool>, const Event*> latest;
+    std::vector<const Event*> pooled;
+    NumberSet tasks;  // of those
+  };
 
   std::set<uint32_t> used_;
   uint32_t plane_ = UINT32_MAX;
-  Latest current_, previous_;
+  Uses current_, previous_;
   const Event* first_ = nullptr;  // of the current plane
 };
 

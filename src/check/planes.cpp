@@ -65,7 +65,6 @@ bool Planes::may_meet(const Use& write, const Use& other) const {
 }
 
 Piece Planes::read(const Event& load, const Clock& clock) {
-  if (step_.tensor_of(load).layout.overlaid) overlays_[load.memory().tensor].access(step_, load, clock);
   return read(load.memory().tensor, load.plane, use_of(load), clock);
 }
 
@@ -79,6 +78,8 @@ Piece Planes::read_index(const Event& event, const Clock& clock) {
 
 Piece Planes::read(uint16_t tensor, uint32_t number, const Use& use, const Clock& clock) {
   const Role role = step_.program.tensors[tensor].role;
+  if (step_.program.tensors[tensor].layout.overlaid)
+    overlays_[tensor].access(step_, tensor, number, *use.event, clock);
   const Piece at_start = values_.source(tensor, number).moved(use.rect.row, use.rect.col);
   std::optional<Piece> seen;
   uint64_t written = 0;
@@ -119,7 +120,8 @@ void Planes::expect_over_by_closing(const Event& event, uint16_t tensor) {
 void Planes::write(const Event& store, const Clock& clock, const Piece& piece) {
   const MemoryFields& fields = store.memory();
   const Role role = step_.tensor_of(store).role;
-  if (step_.tensor_of(store).layout.overlaid) overlays_[fields.tensor].access(step_, store, clock);
+  if (step_.tensor_of(store).layout.overlaid)
+    overlays_[fields.tensor].access(step_, fields.tensor, store.plane, store, clock);
   Use use = use_of(store);
   use.piece = piece.repeats ? Piece{} : piece;
   if (use.is_indexed && fields.rows > 1 && !step_.tables.is_distinct(fields.index)) {

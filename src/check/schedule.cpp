@@ -74,7 +74,7 @@ class Core {
     const Clock blank(program_, number);
     closed_ = blank;
     for (uint32_t s = 0; s < program_.streams; ++s) {
-      closed_.learn_of_previous_step(s, events_.streams[s], 0);
+      if (number < program_.cores.size()) closed_.learn_of_previous_step(s, events_.streams[s], 0);
       streams_[s].clock = streams_[s].tiles_clock = blank;
     }
     for (uint32_t unit = kFirstLoader; unit < kFirstComputer; ++unit) {
@@ -99,6 +99,9 @@ class Core {
     return moves_ != before;
   }
 
+  /// The core stops at its next claim until this is called.
+  void pass_claim() { claims_ += 1; }
+
   bool is_done() const {
     return std::ranges::all_of(waits_, [](const Wait& wait) { return wait.at == nullptr; });
   }
@@ -109,6 +112,10 @@ class Core {
     return false;
   }
 
+  size_t stop(const std::vector<uint32_t>& claims, size_t end) const {
+    return claims_ < claims.size() ? claims[claims_] : end;
+  }
+
   bool is_allocated(const Event& load) const { return &last_woven(load) < events_.memory.data() + next_; }
 
   bool is_dispatched(const Event& event) const {
@@ -116,7 +123,9 @@ class Core {
   }
 
   uint32_t slots_of(const Event& event) const {
-    return shared_.is_wide || takes_slots(event.uop->opcode) ? entries_of(event) : 0;
+    return (shared_.is_wide && event.stream != kVectorStream) || takes_slots(event.uop->opcode)
+               ? entries_of(event)
+               : 0;
   }
 
   void advance_control() {
@@ -126,7 +135,7 @@ class Core {
 
   /// A run of tiles is allocated whole if it fits. Otherwise it streams: see take().
   bool run_control() {
-    if (next_ == events_.memory.size()) return wait(kControl, {});
+    if (next_ == stop(events_.claims, events_.memory.size())) return wait(kControl, {});
     Event& event = events_.memory[next_];
     if (!dispatched_) {
       std::deque<Event*>& inbox = units_[unit_of(event)].inbox;
@@ -213,7 +222,7 @@ class Core {
   bool run_computer(uint32_t s) {
     Stream& stream = streams_[s];
     StreamEvents& events = events_.streams[s];
-    if (stream.next_uop == events.compute.size()) return wait(kFirstComputer + s, {});
+    if (stream.next_uop == stop(events.claims, events.compute.size())) return wait(kFirstComputer + s, {});
     Event& event = events.compute[stream.next_uop];
     if (stream.next_load < event.queue_end) return take(event, *events.queue[stream.next_load]);
 
@@ -309,6 +318,7 @@ class Core {
   Clock closed_;  // what the closing of the previous step tells
   uint64_t moves_ = 0;
 
+  uint32_t claims_ = 0;
   uint32_t next_ = 0;  // in the memory section
   bool dispatched_ = false;
   uint32_t free_slots_;
@@ -316,22 +326,72 @@ class Core {
   std::array<Stream, kMaxStreams> streams_;
 };
 
-}  // namespace
-
-void run_schedule(Step& step) {
-  Shared shared{step, is_wide(step.program), Effects(step), {}, {}, {}};
-  std::vector<Waits> waits(step.cores.size());
-  std::deque<Core> cores;
-  std::vector<Core*> running(waits.size());
-  for (uint32_t core = 0; core < waits.size(); ++core) {
-    running[core] = &cores.emplace_back(shared, core, waits[core]);
-  }
-
+void run_to_claim(Step& step, std::deque<Core>& cores, std::span<const Waits> waits) {
+  std::vector<Core*> running;
+  running.reserve(cores.size());
+  for (Core& core : cores) running.push_back(&core);
   while (!running.empty()) {
     bool moved = false;
     for (Core* core : running) moved |= core->run();
     std::erase_if(running, [](const Core* core) { return core->is_done(); });
     if (!moved && !running.empty()) step.refuse(explain_deadlock(step, waits));
+  }
+}
+
+/// Null if the task is ready.
+const Event* waiting_load(Shared& shared, uint32_t task) {
+  for (const Event& event : shared.step.cores[task].memory) {
+    const uint16_t id = event.memory().wait;
+    if (id != kNone &&
+        shared.counter(id, event.plane).signals() < shared.step.program.dependencies[id].signals)
+      return &event;
+  }
+  return nullptr;
+}
+
+/// Any core may claim any task, and runs it only after all that it has before the claim. So the tasks start
+/// when every core has done that, and the cores go on when every task is over. No interleaving waits longer.
+void run_pool(Shared& shared, std::vector<uint32_t> tasks) {
+  Step& step = shared.step;
+  shared.effects.open_pool();
+  const auto run_if_ready = [&](uint32_t task) {
+    step.spend(Step::kRangeWork * step.cores[task].memory.size());
+    if (waiting_load(shared, task) != nullptr) return false;
+    Waits waits;
+    Core core(shared, task, waits);
+    core.run();
+    if (!core.is_done()) step.refuse(explain_deadlock(step, {&waits, 1}));
+    shared.effects.end_task();
+    return true;
+  };
+  while (!tasks.empty()) {
+    if (std::erase_if(tasks, run_if_ready) != 0) continue;
+    const Event& load = *waiting_load(shared, tasks.front());
+    step.refuse(
+        fault_at(load, Rule::kDeadlock,
+                 "the task never becomes ready: `{}` needs a signal from a task that is not ready either, "
+                 "or from after the claim",
+                 step.program.dependencies[load.memory().wait].name));
+  }
+}
+
+}  // namespace
+
+void run_schedule(Step& step) {
+  const Program& program = step.program;
+  Shared shared{step, is_wide(program), Effects(step), {}, {}, {}};
+  std::vector<Waits> waits(program.cores.size());
+  std::deque<Core> cores;
+  for (uint32_t core = 0; core < waits.size(); ++core) cores.emplace_back(shared, core, waits[core]);
+
+  run_to_claim(step, cores, waits);
+  for (uint32_t pool = 0, next = 0; pool < program.pools(); ++pool) {
+    std::vector<uint32_t> tasks;
+    for (; next < program.tasks.size() && program.tasks[next].pool == pool; ++next)
+      tasks.push_back(program.cores.size() + next);
+    run_pool(shared, std::move(tasks));
+    for (Core& core : cores) core.pass_claim();
+    run_to_claim(step, cores, waits);
   }
   shared.effects.finish();
 }

@@ -17,7 +17,7 @@ Finding Step::finding() const {
   Finding finding{fault_->rule, fault_->message};
   if (const std::string when = tables.case_text(); !when.empty()) finding.message += " (when " + when + ")";
   for (const auto& [event, role] : fault_->parts) {
-    const CoreProgram& code = program.cores[event->core];
+    const CoreProgram& code = program.code(event->core);
     Site site{.part = Site::Part::kMemory, .core = event->core};
     const Uop* section = code.memory.data();
     // A control µop may be in either section.

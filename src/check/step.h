@@ -58,7 +58,7 @@ struct Event {
   static constexpr uint32_t kAnyNumber = UINT32_MAX;
 
   const Uop* uop = nullptr;
-  uint16_t core = 0;
+  uint32_t core = 0;  // as in Program::code: the proof gives each pooled task a core of its own
   uint8_t stream = 0;
   uint8_t input = 0;  // of a load of tiles: which input of its taker's operator they are
 
@@ -89,12 +89,14 @@ struct StreamEvents {
   std::vector<Event*> queue;  // the loads that enter it
   /// For each store, the time on the compute timeline that its tokens and earlier ones vouch for.
   std::vector<int32_t> vouched;
+  std::vector<uint32_t> claims;  // for each, how many of `compute` come before it
 
   int32_t last_vouched() const { return vouched.empty() ? 0 : vouched.back(); }
 };
 
 struct CoreEvents {
   std::vector<Event> memory;
+  std::vector<uint32_t> claims;  // likewise
   std::array<StreamEvents, kMaxStreams> streams;
 };
 
@@ -115,13 +117,14 @@ class Step {
   static constexpr uint64_t kEventWork = 256, kRangeWork = 8, kMaxWork = kEventWork << 25;
 
   Step(const Program& checked, Tables& known, uint64_t& work)
-      : program(checked), tables(known), cores(checked.cores.size()), work_(work) {}
+      : program(checked), tables(known), cores(checked.codes()), work_(work) {}
 
   const Program& program;
   Tables& tables;
   std::vector<CoreEvents> cores;
 
   const TensorDecl& tensor_of(const Event& event) const { return program.tensors[event.memory().tensor]; }
+  bool is_pooled(const Event& event) const { return event.core >= program.cores.size(); }
   StreamEvents& stream_of(const Event& event) { return cores[event.core].streams[event.stream]; }
   void spend(uint64_t work) {
     work_ += work;
@@ -145,6 +148,12 @@ class Step {
   uint64_t& work_;
   std::optional<Fault> fault_;
 };
+
+/// No precondition can bound such an index, so the graph must.
+inline bool has_computed_index(const Program& program, const Uop& uop) {
+  return uop.opcode == Opcode::kLoad && uop.memory.index != kNone &&
+         program.tensors[uop.memory.index].role == Role::kScratch;
+}
 
 /// A fault of one µop.
 template <class... Args>

@@ -19,12 +19,18 @@ namespace {
 /// Runs one section. To isa/, it is the registers.
 class Unroller {
  public:
-  Unroller(Step& step, std::vector<Event>& events, uint16_t core, uint8_t stream)
+  Unroller(Step& step, std::vector<Event>& events, uint32_t core, uint8_t stream)
       : step_(step), events_(events), core_(core), stream_(stream) {}
 
-  void run(std::span<const Uop> code) {
+  /// Returns how many events come before each claim.
+  std::vector<uint32_t> run(std::span<const Uop> code) {
+    std::vector<uint32_t> claims;
     for (size_t pc = 0; pc < code.size();) {
-      if (code[pc].kind() != UopKind::kControl) {
+      if (code[pc].opcode == Opcode::kClaim) {
+        claims.push_back(static_cast<uint32_t>(events_.size()));
+        registers_ = {};
+        pc += 1;
+      } else if (code[pc].kind() != UopKind::kControl) {
         work(code[pc++], {0, 1});
       } else if (is_repetition(code.subspan(pc))) {
         repeat(code[pc], code[pc + 1]);
@@ -35,6 +41,7 @@ class Unroller {
         events_.pop_back();
       }
     }
+    return claims;
   }
 
   int32_t get(uint32_t index) const { return value_of(step_, events_.back(), term(index)); }
@@ -123,7 +130,7 @@ class Unroller {
       event.last = times;
       event.entries =
           times.is_constant() ? TileWalk(uop.memory, step_.tensor_of(event).tile).count() : Event::kAnyNumber;
-    } else if (uop.memory.index != kNone) {
+    } else if (uop.memory.index != kNone && !has_computed_index(step_.program, uop)) {
       step_.spend(uop.memory.rows * step_.program.preconditions.size());
       for (uint32_t row = 0; row < uop.memory.rows; ++row) {
         bound_index(event, uop.memory.index_row + row, 1, step_.tensor_of(event).layout.rows, "rows");
@@ -176,7 +183,7 @@ class Unroller {
 
   Step& step_;
   std::vector<Event>& events_;
-  uint16_t core_;
+  uint32_t core_;
   uint8_t stream_;
   std::array<Term, kRegisters> registers_{};
 };
@@ -186,14 +193,15 @@ class Unroller {
 void unroll(Step& step) {
   size_t expected = 0;  // cores are much alike
   for (size_t core = 0; core < step.cores.size(); ++core) {
-    const CoreProgram& code = step.program.cores[core];
+    const CoreProgram& code = step.program.code(core);
     CoreEvents& events = step.cores[core];
     step.spend(Step::kEventWork);
-    if (!code.memory.empty()) events.memory.reserve(expected);
-    Unroller(step, events.memory, core, 0).run(code.memory);
+    if (!code.memory.empty() && core < step.program.cores.size()) events.memory.reserve(expected);
+    events.claims = Unroller(step, events.memory, core, 0).run(code.memory);
     expected = events.memory.size() + 1;
     for (size_t stream = 0; stream < code.compute.size(); ++stream) {
-      Unroller(step, events.streams[stream].compute, core, stream).run(code.compute[stream]);
+      events.streams[stream].claims =
+          Unroller(step, events.streams[stream].compute, core, stream).run(code.compute[stream]);
     }
   }
 }

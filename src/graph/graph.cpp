@@ -42,8 +42,8 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
     const Node& input = (*this)[inputs[i]];
     if (input.op) {
       require(!input.op->updates(), "{}: `{}` has no result", op->name(), input.name);
-      require(!input.op->picking() || (op->reach(i) == Reach::kTiles && !op->grain().gives_tiles()),
-              "{}: `{}` can only be the weights of a matvec", op->name(), input.name);
+      require(!input.op->picking() || (op->reach(i) == Reach::kTiles && op->takes_picked()),
+              "{}: `{}` can only be the weights of a matvec or a grouped product", op->name(), input.name);
       require(op->reach(i) != Reach::kTable, "{}: `{}` must be an input of the graph", op->name(),
               input.name);
     } else {

@@ -31,7 +31,7 @@ enum class Reach : uint8_t {
   kWindow,     // on some other region, in the arena
   kLate,       // likewise, and only once its other inputs are computed, so it may be computed beside those
   kRows,       // on whole rows, in the arena or as tiles
-  kTiles,      // on tiles from global memory
+  kTiles,      // on tiles, or on any rows, from global memory
   kTable,      // on an input of the graph, which it addresses or is addressed by
 };
 
@@ -46,6 +46,7 @@ struct Grain {
   /// If not zero, each piece is a task, whose result leaves as tiles. This many pieces in a column share so
   /// much of what they read that they should run together.
   uint32_t column = 0;
+  bool both_units = false;  // a piece needs the registers of both of a core's execution units
 
   bool gives_tiles() const { return column != 0; }
 };
@@ -164,6 +165,9 @@ class Op {
   /// If the result is only those slabs of input 0 that input 1 lists. It is then never computed: the
   /// operators that use it load its tiles from where they lie.
   virtual std::optional<Picking> picking() const { return std::nullopt; }
+
+  /// Whether the operator's weights may be picked.
+  virtual bool takes_picked() const { return false; }
 
   /// The reference, in float32. Throws InputError for an index out of range.
   virtual void evaluate(std::span<const Matrix> inputs, const Matrix& result) const = 0;

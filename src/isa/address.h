@@ -41,7 +41,8 @@ HEADRACE_PORTABLE uint32_t entries_at(const MemoryFields& fields, uint32_t tiles
   return tiles * entry_stride(fields) - (entry_stride(fields) - 1);
 }
 
-/// An indexed µop has `row` 0; its unit checks the rows that the index gives.
+/// An indexed µop has `row` 0; its unit checks the rows that the index gives. A load.picked may have more
+/// slabs than its tensor, and no register moves it.
 template <class Registers>
 HEADRACE_PORTABLE Origin origin_of(Opcode opcode, const MemoryFields& fields, const Layout& layout,
                                    const Registers& registers) {
@@ -51,7 +52,7 @@ HEADRACE_PORTABLE Origin origin_of(Opcode opcode, const MemoryFields& fields, co
   const uint32_t alignment = takes_slots(opcode) ? kLineBytes : kGranuleBytes;
   const bool inside = plane >= 0 && plane < layout.planes && row >= 0 &&
                       (fields.index != kNone || row + fields.rows <= layout.rows) && col >= 0 &&
-                      col + fields.cols <= layout.cols;
+                      (opcode == Opcode::kLoadPicked || col + fields.cols <= layout.cols);
   const bool ends_well = kind_of(opcode) != UopKind::kStore || col + fields.cols == layout.cols ||
                          fields.cols * bytes_of(layout.dtype) % kGranuleBytes == 0;
   const bool valid = inside && ends_well && (col * bytes_of(layout.dtype) & (alignment - 1)) == 0;
@@ -91,7 +92,7 @@ class PickedTile {
  public:
   /// `corner` counts from the picked tensor's own.
   HEADRACE_PORTABLE PickedTile(const MemoryFields& fields, Corner corner)
-      : across_(fields.next != 0), span_(fields.span()), corner_(corner) {}
+      : across_(fields.across()), span_(fields.span()), corner_(corner) {}
 
   /// The element of the index that has its slab.
   HEADRACE_PORTABLE uint32_t slot() const { return (across_ ? corner_.col : corner_.row) / span_; }
@@ -111,7 +112,7 @@ class PickedTile {
   Corner corner_;
 };
 
-/// The plane of its index that a load.picked reads, if its own is `plane`.
+/// The plane of its index that a load reads, if its own is `plane`.
 HEADRACE_PORTABLE uint32_t index_plane(const Layout& index, uint32_t plane) {
   return index.planes == 1 ? 0 : plane;
 }

@@ -33,7 +33,7 @@ HEADRACE_PORTABLE int32_t arithmetic(Opcode opcode, int32_t a, int32_t b) {
   }
 }
 
-/// Runs any control µop but `read`, and returns the distance to the next µop.
+/// Runs any control µop but `read` and `claim`, and returns the distance to the next µop.
 /// `Registers` has get(index) and set(index, value).
 template <class Registers>
 HEADRACE_PORTABLE int32_t run_control(Opcode opcode, const ControlFields& fields, Registers& registers) {

@@ -44,6 +44,7 @@ constexpr std::array kMemoryFields{
     FIELD(memory, block, kNumber),     FIELD(memory, flow, kNumber),   FIELD(memory, after, kNumber),
     FIELD(memory, next, kFlag),        FIELD(memory, weave, kNumber),
     make_field("span", Syntax::kNumber, {Member{offsetof(Uop, memory.first), 2}}),
+    make_field("across", Syntax::kFlag, {AT(memory.place)}),
 };
 
 constexpr std::array kComputeFields{
@@ -54,6 +55,7 @@ constexpr std::array kComputeFields{
     FIELD(compute, first, kRegister),  FIELD(compute, last, kRegister),   FIELD(compute, select, kRegister),
     FIELD(compute, scalar, kFloat),    FIELD(compute, streamed, kFlag),
     make_field("width", Syntax::kNumber, {AT(compute.c)}),
+    make_field("list", Syntax::kNumber, {AT(compute.streamed)}),
     FIELD(product, operands, kType),   FIELD(product, result, kType),     FIELD(product, addend, kType),
     FIELD(product, gated, kFlag),      FIELD(product, adds, kFlag),
     FIELD(product, async, kFlag),      FIELD(product, hold, kFlag),       FIELD(product, transposed, kFlag),
@@ -145,7 +147,7 @@ Uop used_part(const Uop& uop) {
 bool is_optional(const Field& field, const Uop& uop) {
   if (field.syntax != Syntax::kPlace)
     return uop.kind() != UopKind::kControl && field.syntax != Syntax::kRegion;
-  return uop.kind() == UopKind::kCompute && uop.compute.streamed != 0 &&
+  return uop.kind() == UopKind::kCompute && uop.compute.streamed != 0 && uop.opcode != Opcode::kChoose &&
          field.offset == offsetof(Uop, compute.a);
 }
 

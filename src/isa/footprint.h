@@ -86,7 +86,28 @@ HEADRACE_PORTABLE constexpr uint32_t first_fresh_key(uint32_t row, uint32_t wind
   return window == 0 || row < window ? 0 : (row + 1 - window) / kBlockKeys * kBlockKeys;
 }
 
+/// The field `top` of `deal`, which lies where a third operand would.
+HEADRACE_PORTABLE uint32_t deal_top(const ComputeFields& fields) { return bits_as<uint32_t>(fields.c); }
+
+/// The field `list` of `deal`.
+enum class DealList : uint8_t { kTokens, kExperts, kRows };
+
+constexpr uint32_t kDealMaxTokens = 4096, kChooseMaxTop = kLineBytes / 4;
+
+/// The most slots of kPanelRows that any choices can take.
+HEADRACE_PORTABLE uint32_t deal_slots(uint32_t tokens, uint32_t top, uint32_t experts) {
+  const uint32_t loosest = (tokens * top + experts * (kPanelRows - 1)) / kPanelRows;
+  const uint32_t fullest = experts * ceil_div(tokens, kPanelRows);
+  return loosest < fullest ? loosest : fullest;
+}
+
+/// For each expert, a bit for each token and the number of its first slot; and the number of all slots.
+HEADRACE_PORTABLE uint32_t deal_scratch_bytes(uint32_t tokens, uint32_t experts) {
+  return ((ceil_div(tokens, 32U) + 1) * experts + 1) * 4;
+}
+
 constexpr uint32_t kRmsNormScratchBytes = kComputeWarps * 4;
+constexpr uint32_t kSoftmaxScratchBytes = 2 * kComputeWarps * 4;
 
 constexpr uint32_t kSampleTileCols = kTileBytes / 4;
 constexpr uint32_t kSampleSettingsWords = 8;

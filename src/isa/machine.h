@@ -13,6 +13,8 @@ constexpr uint32_t kUnitDepth = 8;      // µops that may wait at one load or st
 constexpr uint32_t kMaxSlots = 32;      // one bit each in the allocator's vote
 constexpr uint32_t kMaxCluster = 2;     // cores that can share a copy
 constexpr uint32_t kComputeWarps = 8;   // both execution units together
+constexpr uint32_t kMaxTaskWaits = 4;   // counters that a task in a pool may wait for
+constexpr uint32_t kVectorStream = 1;   // of a wide program that has two; it takes no tiles, and has no slots
 
 constexpr uint32_t kGranuleBytes = 16;  // memory µops move whole granules
 constexpr uint32_t kLineBytes = 128;    // tensor rows start on lines, and tiles are whole lines wide
@@ -34,6 +36,11 @@ struct Machine {
   uint32_t prefetch_bytes = 0;   // per core: its share of the cache, for tiles that have no slot yet
   uint32_t streams = 1;          // 1: the execution units work together; 2: each runs its own stream
   uint32_t cluster = 1;          // cores that can share a copy of a tile
+  /// Not the device's, but a policy's. If it is not zero, each core is *split*: one execution unit runs the
+  /// tasks that take tiles, and the other has this much arena for the rest.
+  uint32_t vector_bytes = 0;
+
+  bool is_split() const { return vector_bytes != 0; }
 
   /// An H100 or H200, which has 132 SMs unless it is a cut-down part.
   static Machine hopper(uint32_t sms = 132, uint32_t shared_bytes = 227 * 1024) {

@@ -24,7 +24,7 @@
   X(kLoadTiles,    "load.tiles",    kLoad,    "region block weave more:next wait after flow")            \
   /* Likewise, of a tensor made of slabs of `span` rows, or columns if `across`. The region is in the */ \
   /* one whose slab i is slab index[index_row][i], or zeros if there is no such slab. */                 \
-  X(kLoadPicked,   "load.picked",   kLoad,    "region index span across:next block wait after flow")     \
+  X(kLoadPicked,   "load.picked",   kLoad,    "region index span across block weave more:next wait after flow") \
   /* As load.tiles, on every core of a cluster, with one copy of each tile for them all. */              \
   X(kLoadMulticast, "load.multicast", kLoad,  "region block weave more:next wait after flow")            \
   /* A run of slots, which a handler fills with a panel each -> region, from the left. */                \
@@ -51,6 +51,10 @@
   X(kExpand,       "expand",        kCompute, "out addend:a shrunk:b rows cols ranks:depth parts:width phase:block last") \
   X(kRoute,        "route",         kCompute, "out logits:a scratch rows slots:cols experts:depth top:block normalises:streamed") \
   X(kWeigh,        "weigh",         kCompute, "out a weights:b rows cols span:depth phase:block")        \
+  X(kSoftmax,      "softmax",       kCompute, "out a scratch rows cols")                                 \
+  X(kChoose,       "choose",        kCompute, "out logits:a scratch rows top:cols experts:depth normalises:streamed") \
+  X(kDeal,         "deal",          kCompute, "out scratch count:cols first:block tokens:rows top:width experts:depth list") \
+  X(kCombine,      "combine",       kCompute, "out a weights:b rows cols top:depth")                     \
   /* These have the tensor cores, and take and give tiles alone. */                                      \
   X(kMatmul,       "matmul",        kCompute, "rows cols k:depth type:operands out:result gated adds addend async hold transposed") \
   X(kAttentionRows, "attention_rows", kCompute, "rows head:depth row:block window:cols scale:scalar first last")\
@@ -68,7 +72,9 @@
   X(kImin,         "imin",          kControl, "dst src operand")                                         \
   X(kImax,         "imax",          kControl, "dst src operand")                                         \
   /* dst = table[row + src][col], from an i32 tensor that no µop stores to. */                           \
-  X(kRead,         "read",          kControl, "dst element")
+  X(kRead,         "read",          kControl, "dst element")                                             \
+  /* Runs tasks of pool number `operand` as they become ready, until none is left; see pool.h. */        \
+  X(kClaim,        "claim",         kControl, "operand")
 // clang-format on
 
 namespace headrace {

@@ -155,6 +155,43 @@ void weigh(Signature& s, const ComputeFields& f) {
   s.reads(f.b, kF32, f.rows, ceil_div(f.block + f.cols, f.depth));
 }
 
+void softmax(Signature& s, const ComputeFields& f) {
+  unary(s, f);
+  s.scratch(kSoftmaxScratchBytes);
+}
+
+void choose(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMaxRows);
+  s.size(f.depth, kRouteMaxExperts);
+  s.size(f.cols, std::min(f.depth, kChooseMaxTop));
+  s.writes(f.out, {DType::kF32, DType::kI32}, f.rows, f.cols);
+  s.reads(f.a, kF32, f.rows, f.depth);
+  s.scratch(route_scratch_bytes(kComputeWarps, f.depth));
+}
+
+void deal(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kDealMaxTokens);
+  s.size(f.depth, kRouteMaxExperts);
+  s.size(f.cols, kMaxCols);
+  require(deal_top(f) >= 1 && deal_top(f) <= kChooseMaxTop, "`top` is {}, but must be from 1 to {}",
+          deal_top(f), kChooseMaxTop);
+  require(f.block <= kMaxCols, "`first` is {}; the limit is {}", f.block, kMaxCols);
+  const auto list = static_cast<DealList>(f.streamed);
+  require(list <= DealList::kRows, "`list` is {}, but must be 0, 1 or 2", f.streamed);
+  const bool is_row = list == DealList::kExperts;
+  s.writes(f.out, kI32, is_row ? 1 : f.cols, is_row ? f.cols : 1);
+  s.scratch(deal_scratch_bytes(f.rows, f.depth));
+}
+
+void combine(Signature& s, const ComputeFields& f) {
+  s.size(f.rows, kMaxCols);
+  s.size(f.cols, kMaxCols);
+  s.size(f.depth, kChooseMaxTop);
+  s.writes(f.out, kReal, f.rows, f.cols);
+  s.reads(f.a, kReal, f.rows * f.depth, f.cols);
+  s.reads(f.b, kF32, f.rows, f.depth);
+}
+
 void attention(Signature& s, const ComputeFields& f) {
   s.size(f.rows, kAttentionMaxFresh);
   s.size(f.depth, 128, 64);
@@ -235,6 +272,10 @@ std::vector<Operand> compute_operands(const Uop& uop) {
     case Opcode::kExpand: expand(s, f); break;
     case Opcode::kRoute: route(s, f); break;
     case Opcode::kWeigh: weigh(s, f); break;
+    case Opcode::kSoftmax: softmax(s, f); break;
+    case Opcode::kChoose: choose(s, f); break;
+    case Opcode::kDeal: deal(s, f); break;
+    case Opcode::kCombine: combine(s, f); break;
     case Opcode::kMatmul: matmul(s, uop); break;
     case Opcode::kAttentionRows: attention_rows(s, f); break;
     default: ensure(false, "every compute opcode has a signature");
@@ -254,10 +295,14 @@ std::vector<Operand> operands_of(const Uop& uop) {
   return {{place->key, uop.memory.place, uop.memory.rows, uop.memory.cols, access}};
 }
 
+bool is_matrix_work(const Uop& uop) {
+  return takes_tiles(uop) || uop.opcode == Opcode::kAttention || uop.opcode == Opcode::kAttentionPart;
+}
+
 bool takes_tiles(const Uop& uop) {
   if (uop.opcode == Opcode::kAttention || uop.opcode == Opcode::kAttentionPart) return uop.compute.last != 0;
   return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample || uop.opcode == Opcode::kShrink ||
-         uop.opcode == Opcode::kExpand || gives_tiles(uop.opcode);
+         uop.opcode == Opcode::kExpand || uop.opcode == Opcode::kDeal || gives_tiles(uop.opcode);
 }
 
 DType result_type(const Uop& uop) {

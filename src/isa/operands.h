@@ -33,6 +33,9 @@ std::vector<Operand> operands_of(const Uop& uop);
 /// Whether a compute µop's handler may take tiles from its queue.
 bool takes_tiles(const Uop& uop);
 
+/// Whether a µop of this kind can take tiles. The vector stream of a split core runs none of those.
+bool is_matrix_work(const Uop& uop);
+
 /// Whether a compute µop's result leaves as tiles, for a store.tiles.
 inline bool gives_tiles(Opcode opcode) {
   return opcode == Opcode::kMatmul || opcode == Opcode::kAttentionRows;

@@ -30,8 +30,8 @@ void link_loops(std::span<Uop> stream) {
 
 std::vector<bool> stored_tensors(const Program& program) {
   std::vector<bool> stored(program.tensors.size());
-  for (const CoreProgram& core : program.cores) {
-    for (const Uop& uop : core.memory) {
+  for (uint32_t number = 0; number < program.codes(); ++number) {
+    for (const Uop& uop : program.code(number).memory) {
       if (uop.kind() == UopKind::kStore) stored.at(uop.memory.tensor) = true;
     }
   }
@@ -40,19 +40,26 @@ std::vector<bool> stored_tensors(const Program& program) {
 
 bool is_wide(const Uop& uop) {
   return gives_tiles(uop.opcode) || uop.opcode == Opcode::kStoreTiles ||
-         uop.opcode == Opcode::kLoadMulticast || (uop.is_memory() && uop.memory.weave != 0);
+         uop.opcode == Opcode::kLoadMulticast ||
+         (uop.opcode >= Opcode::kChoose && uop.opcode <= Opcode::kCombine) ||
+         (uop.is_memory() && uop.memory.weave != 0);
 }
 
 bool is_wide(const Program& program) {
   const auto has_wide = [](const std::vector<Uop>& section) {
     return std::ranges::any_of(section, [](const Uop& uop) { return is_wide(uop); });
   };
-  return program.cluster != 1 ||
+  return program.cluster != 1 || !program.tasks.empty() ||
          std::ranges::any_of(program.tensors,
                              [](const TensorDecl& tensor) { return tensor.layout.overlaid; }) ||
          std::ranges::any_of(program.cores, [&](const CoreProgram& core) {
            return has_wide(core.memory) || std::ranges::any_of(core.compute, has_wide);
          });
+}
+
+std::string code_name(const Program& program, uint32_t number) {
+  const size_t cores = program.cores.size();
+  return number < cores ? fmt::format("core {}", number) : fmt::format("task {}", number - cores);
 }
 
 }  // namespace headrace

@@ -48,6 +48,13 @@ struct CoreProgram {
   bool operator==(const CoreProgram&) const = default;
 };
 
+/// Code that whichever core claims it runs, once a step.
+struct PooledTask : CoreProgram {
+  uint32_t pool = 0;
+
+  bool operator==(const PooledTask&) const = default;
+};
+
 struct Program {
   uint32_t slots = 0;
   uint32_t slot_bytes = kTileBytes;
@@ -59,8 +66,17 @@ struct Program {
   std::vector<TensorDecl> tensors;
   std::vector<Dependency> dependencies;
   std::vector<CoreProgram> cores;
+  std::vector<PooledTask> tasks;  // by pool
   std::vector<Precondition> preconditions;
   std::vector<NodeDecl> nodes;  // none, if the program claims to compute nothing in particular
+
+  /// The code of each core, and then of each task.
+  uint32_t codes() const { return static_cast<uint32_t>(cores.size() + tasks.size()); }
+  const CoreProgram& code(uint32_t number) const {
+    return number < cores.size() ? cores[number] : tasks[number - cores.size()];
+  }
+
+  uint32_t pools() const { return tasks.empty() ? 0 : tasks.back().pool + 1; }
 
   bool operator==(const Program&) const = default;
 };
@@ -75,8 +91,11 @@ std::vector<bool> stored_tensors(const Program& program);
 /// Whether a µop is one for the tensor cores, or feeds or drains them.
 bool is_wide(const Uop& uop);
 
-/// A *wide* program has such a µop, a cluster or an overlaid tensor. It has one stream, and
-/// every entry of its queue takes a slot.
+/// A *wide* program has such a µop, a cluster, an overlaid tensor or a pool. Every entry of its first
+/// stream's queue takes a slot. If it has a second stream, it is *split*.
 bool is_wide(const Program& program);
+
+/// `core 3` or `task 7`.
+std::string code_name(const Program& program, uint32_t number);
 
 }  // namespace headrace

@@ -65,6 +65,8 @@ class Parser {
       uop(info->opcode, line);
     } else if (word == "core") {
       core(line);
+    } else if (word == "task") {
+      task(line);
     } else if (word == "memory") {
       section(Part::kMemory, 0);
     } else if (word == "compute") {
@@ -162,21 +164,37 @@ class Parser {
 
   void core(Scanner& line) {
     close_section();
+    require(program_.tasks.empty(), "the cores must come before the first `task`");
     const uint32_t number = line.number(kMaxCores - 1);
     require(number == program_.cores.size(), "expected core {}, found core {}", program_.cores.size(),
             number);
+    lines_[{.part = Part::kCode, .core = number}] = line_number_;
     // A count past the limit is refused later, with the other settings.
     program_.cores.emplace_back().compute.resize(std::min(program_.streams, kMaxStreams));
+  }
+
+  void task(Scanner& line) {
+    close_section();
+    require(!program_.cores.empty(), "the tasks must come after the cores");
+    const uint32_t number = line.number(kMaxUops);
+    require(number == program_.tasks.size(), "expected task {}, found task {}", program_.tasks.size(),
+            number);
+    lines_[{.part = Part::kCode, .core = program_.codes()}] = line_number_;
+    PooledTask& task = program_.tasks.emplace_back();
+    task.compute.resize(std::min(program_.streams, kMaxStreams));
+    std::set<std::string_view> given;
+    if (option(line, "pool", given)) task.pool = line.number(kMaxUops);
   }
 
   void section(Part part, uint32_t stream) {
     close_section();
     require(!program_.cores.empty(), "a section must follow a `core` line");
-    CoreProgram& core = program_.cores.back();
+    CoreProgram& core = program_.tasks.empty() ? program_.cores.back() : program_.tasks.back();
     require(part == Part::kMemory || stream < core.compute.size(), "there is no stream {}; `streams` is {}",
             stream, program_.streams);
-    section_ = {.part = part, .core = static_cast<uint32_t>(program_.cores.size() - 1), .stream = stream};
-    require(lines_.emplace(section_, line_number_).second, "core {} has this section already", section_.core);
+    section_ = {.part = part, .core = program_.codes() - 1, .stream = stream};
+    if (!lines_.emplace(section_, line_number_).second)
+      refuse("{} has this section already", code_name(program_, section_.core));
     stream_ = part == Part::kMemory ? &core.memory : &core.compute[stream];
   }
 

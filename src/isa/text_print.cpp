@@ -144,9 +144,12 @@ std::string to_text(const Program& program) {
   if (!program.nodes.empty()) text += '\n';
   for (uint32_t node = 0; node < program.nodes.size(); ++node) text += node_text(program, node) + '\n';
 
-  for (size_t number = 0; number < program.cores.size(); ++number) {
-    const CoreProgram& core = program.cores[number];
-    text += fmt::format("\ncore {}\n", number);
+  for (uint32_t number = 0; number < program.codes(); ++number) {
+    const CoreProgram& core = program.code(number);
+    text += '\n' + code_name(program, number);
+    if (number >= program.cores.size())
+      text += fmt::format(" pool={}", program.tasks[number - program.cores.size()].pool);
+    text += '\n';
     append_section(text, program, "memory", core.memory);
     for (size_t stream = 0; stream < core.compute.size(); ++stream) {
       append_section(text, program, fmt::format("compute {}", stream), core.compute[stream]);

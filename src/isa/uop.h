@@ -58,7 +58,6 @@ struct MemoryFields {
   /// Steps follow on from each other here, and a store before the first counts as done.
   uint8_t after = 0;
   /// Of a store, 1: the region is in the next step's copy. Of a woven load, 1: the next µop is woven with it.
-  /// Of a load.picked, 1: its slabs lie side by side.
   uint8_t next = 0;
   /// If not zero, the load is one of this many in a row, whose tiles enter the queue by turns.
   uint8_t weave = 0;
@@ -69,6 +68,10 @@ struct MemoryFields {
     first = static_cast<uint8_t>(span);
     last = static_cast<uint8_t>(span >> 8);
   }
+
+  /// Nor has it a place, and there it says whether its slabs lie side by side.
+  HEADRACE_PORTABLE bool across() const { return bits_as<uint32_t>(place) != 0; }
+  void set_across(bool across) { place = bits_as<Place>(uint32_t{across}); }
 };
 
 /// The fields of a compute µop. Tiles are no field: handlers take them from the stream's queue.

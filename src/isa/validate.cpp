@@ -9,6 +9,7 @@
 #include "isa/limits.h"
 #include "isa/require.h"
 #include "isa/validate_meaning.h"
+#include "isa/validate_sharing.h"
 #include "isa/validate_uop.h"
 
 namespace headrace {
@@ -71,9 +72,8 @@ class Validator {
     for_each_stream([this](std::span<const Uop> stream) { check_stream(stream); });
     const std::vector<bool> stored = stored_tensors(program_);
     for_each_stream([&](std::span<const Uop> stream) { check_reads(stream, stored); });
-    if (!is_wide_) return;
-    check_setting(&Program::streams, 1, 1);
-    check_setting(&Program::slots, 1, kMaxSlots);
+    check_pools();
+    if (is_wide_) check_setting(&Program::slots, 1, kMaxSlots);
   }
 
  private:
@@ -101,7 +101,8 @@ class Validator {
     check_count("the number of tensors", program_.tensors.size(), 0, kMaxIds);
     check_count("the number of dependencies", program_.dependencies.size(), 0, kMaxIds);
     uint64_t uops = 0;
-    for (const CoreProgram& core : program_.cores) {
+    for (uint32_t number = 0; number < program_.codes(); ++number) {
+      const CoreProgram& core = program_.code(number);
       require(core.compute.size() == program_.streams, "a core has {} compute streams, but `streams` is {}",
               core.compute.size(), program_.streams);
       uops += core.memory.size();
@@ -135,14 +136,28 @@ class Validator {
     }
   }
 
+  void check_pools() {
+    const auto cores = static_cast<uint32_t>(program_.cores.size());
+    for (uint32_t number = 0, pools = 0; number < program_.tasks.size(); ++number) {
+      site_ = {.part = Part::kCode, .core = cores + number};
+      const uint32_t pool = program_.tasks[number].pool;
+      require(pool == pools || uint64_t{pool} + 1 == pools,
+              "the tasks come pool by pool from 0 on, so this one cannot be in pool {}", pool);
+      pools = pool + 1;
+      validate_task(program_, number);
+    }
+    for (site_ = {.part = Part::kCode}; site_.core < cores; ++site_.core)
+      validate_claims(program_, program_.cores[site_.core]);
+  }
+
   template <class Visit>
   void for_each_stream(const Visit& visit) {
-    for (uint32_t core = 0; core < program_.cores.size(); ++core) {
+    for (uint32_t core = 0; core < program_.codes(); ++core) {
       site_ = {.part = Part::kMemory, .core = core};
-      visit(program_.cores[core].memory);
+      visit(program_.code(core).memory);
       for (uint32_t stream = 0; stream < program_.streams; ++stream) {
         site_ = {.part = Part::kCompute, .core = core, .stream = stream};
-        visit(program_.cores[core].compute[stream]);
+        visit(program_.code(core).compute[stream]);
       }
     }
   }
@@ -157,6 +172,9 @@ class Validator {
               "`{}` belongs in a `{}` section", info_of(uop.opcode).mnemonic,
               computes ? "memory" : "compute");
       validate_uop(program_, uop);
+      if (is_wide_ && program_.streams > 1) validate_split(uop, computes ? site_.stream : uop.stream);
+      if (!is_wide_ && uop.opcode == Opcode::kLoad && uop.memory.index != kNone)
+        table_at(program_, uop.memory.index);
     }
     check_loops(stream);
     check_words(stream);
@@ -170,10 +188,6 @@ class Validator {
       return TileWalk(load, program_.tensors[load.tensor].tile).count();
     };
     for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
-      if (stream[site_.index].opcode == Opcode::kLoadPicked) {
-        require(!is_wide_, "a wide program cannot have a load.picked");
-        continue;
-      }
       if (!walks_tiles(stream[site_.index].opcode)) continue;
       const MemoryFields& load = stream[site_.index].memory;
       require(load.weave != 0 || load.next == 0, "`more` needs `weave`");
@@ -251,7 +265,7 @@ class Validator {
 std::string locate(const Program& program, const Site& site) {
   const auto uop = [&](const std::string& section, std::span<const Uop> stream) {
     const auto opcode = static_cast<size_t>(stream[site.index].opcode);
-    return fmt::format("core {}, {}, µop {} ({})", site.core, section, site.index,
+    return fmt::format("{}, {}, µop {} ({})", code_name(program, site.core), section, site.index,
                        opcode < kOpcodes.size() ? kOpcodes[opcode].mnemonic : "?");
   };
   switch (site.part) {
@@ -259,9 +273,10 @@ std::string locate(const Program& program, const Site& site) {
     case Part::kDependency: return fmt::format("dependency `{}`", program.dependencies[site.index].name);
     case Part::kPrecondition: return fmt::format("precondition {}", site.index);
     case Part::kNode: return fmt::format("node {}", site.index);
-    case Part::kMemory: return uop("memory", program.cores[site.core].memory);
+    case Part::kCode: return code_name(program, site.core);
+    case Part::kMemory: return uop("memory", program.code(site.core).memory);
     case Part::kCompute:
-      return uop(fmt::format("compute {}", site.stream), program.cores[site.core].compute[site.stream]);
+      return uop(fmt::format("compute {}", site.stream), program.code(site.core).compute[site.stream]);
     default: return "header";
   }
 }

@@ -24,13 +24,14 @@ struct Site {
     kDependency,
     kPrecondition,
     kNode,
+    kCode,  // a core or a task as a whole
     kMemory,
     kCompute
   };
 
   Part part = Part::kProgram;
-  uint32_t core = 0, stream = 0;
-  uint32_t index = 0;  // in kSettings, among the declarations of its kind, or in the stream
+  uint32_t core = 0, stream = 0;  // `core` is as in Program::code
+  uint32_t index = 0;             // in kSettings, among the declarations of its kind, or in the stream
 
   auto operator<=>(const Site&) const = default;
 };

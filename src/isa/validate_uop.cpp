@@ -62,7 +62,8 @@ void check_region(const TensorDecl& tensor, const Uop& uop) {
   const Layout& layout = tensor.layout;
   require(f.rows > 0 && f.cols > 0, "the region is empty");
   check_range(tensor, "planes", f.plane_reg, f.plane, 1, layout.planes);
-  check_range(tensor, "columns", f.col_reg, f.col, f.cols, layout.cols);
+  if (uop.opcode != Opcode::kLoadPicked || !f.across())
+    check_range(tensor, "columns", f.col_reg, f.col, f.cols, layout.cols);
   if (f.index == kNone) check_range(tensor, "rows", f.row_reg, f.row, f.rows, layout.rows);
   if (f.col_reg != 0) return;
 
@@ -76,6 +77,15 @@ void check_region(const TensorDecl& tensor, const Uop& uop) {
       "a store must end on a multiple of {} bytes, or at its tensor's last column", kGranuleBytes);
 }
 
+/// A load reads its own plane of a table that has several.
+const TensorDecl& planar_table(const Program& program, const MemoryFields& f) {
+  const TensorDecl &table = tensor_at(program, f.index), &tensor = program.tensors[f.tensor];
+  require(table.layout.dtype == DType::kI32 &&
+              (table.layout.planes == 1 || table.layout.planes >= tensor.layout.planes),
+          "the table `{}` must be i32, with one plane or one for each of `{}`", table.name, tensor.name);
+  return table;
+}
+
 void check_index(const Program& program, const Uop& uop) {
   const MemoryFields& f = uop.memory;
   const bool pages = uop.opcode == Opcode::kLoadPages;
@@ -85,7 +95,8 @@ void check_index(const Program& program, const Uop& uop) {
     return;
   }
   require(f.row == 0 && f.row_reg == 0, "with `index`, the region's rows must start at 0, with no register");
-  const TensorDecl& table = table_at(program, f.index);
+  const TensorDecl& table =
+      uop.opcode == Opcode::kLoad ? planar_table(program, f) : table_at(program, f.index);
   check_range(table, "index rows", 0, f.index_row, pages ? 1 : f.rows, table.layout.rows);
 }
 
@@ -93,23 +104,21 @@ void check_picked(const Program& program, const TensorDecl& tensor, const Memory
   require(f.index != kNone, "`index` must name the table of slabs");
   require(f.row_reg == 0 && f.col_reg == 0, "no register may move the rows or the columns of a load.picked");
   require(tensor.tile != TileShape{}, "`{}` is declared without a tile", tensor.name);
-  const bool across = f.next != 0;
+  const bool across = f.across();
   const uint32_t start = across ? f.col : f.row, tile = across ? tensor.tile.cols : tensor.tile.rows;
   const uint32_t size = across ? tensor.layout.cols : tensor.layout.rows;
   require(f.span() != 0 && size % f.span() == 0 && f.span() % tile == 0 && start % tile == 0,
           "`span` is {}, but `{}` must be whole slabs, and those and the region's start whole tiles",
           f.span(), tensor.name);
-  check_range(tensor, "rows", 0, f.row, f.rows, tensor.layout.rows);
+  if (across) check_range(tensor, "rows", 0, f.row, f.rows, tensor.layout.rows);
+  const uint64_t end = uint64_t{start} + (across ? f.cols : f.rows);
+  const uint32_t limit = across ? kMaxCols : kMaxRows;
+  require(end <= limit, "the slabs end at {}; the limit is {}", end, limit);
 
-  const TensorDecl& table = tensor_at(program, f.index);
+  const TensorDecl& table = planar_table(program, f);
   const Layout& layout = table.layout;
-  require(layout.dtype == DType::kI32 && !layout.overlaid &&
-              (layout.planes == 1 || layout.planes >= tensor.layout.planes),
-          "the table `{}` must be i32 and not overlaid, with one plane or one for each of `{}`", table.name,
-          tensor.name);
   check_range(table, "index rows", 0, f.index_row, 1, layout.rows);
-  check_range(table, "index columns", 0, 0, ceil_div(start + (across ? f.cols : f.rows), f.span()),
-              layout.cols);
+  check_range(table, "index columns", 0, 0, ceil_div<uint64_t>(end, f.span()), layout.cols);
 }
 
 void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uop) {

@@ -2,6 +2,7 @@
 
 #include "ops/attention/gpu.cuh"
 #include "ops/attention_rows/gpu.cuh"
+#include "ops/deal/gpu.cuh"
 #include "ops/elementwise/gpu.cuh"
 #include "ops/experts/gpu.cuh"
 #include "ops/low_rank/gpu.cuh"
@@ -11,6 +12,7 @@
 #include "ops/rms_norm/gpu.cuh"
 #include "ops/rope/gpu.cuh"
 #include "ops/sample/gpu.cuh"
+#include "ops/softmax/gpu.cuh"
 
 namespace headrace::ops {
 
@@ -18,11 +20,21 @@ namespace headrace::ops {
 template <class Products = MatvecHandler>
 using DecodeHandlers =
     HandlerSet<Products, ElementwiseHandler, RmsNormHandler, RopeHandler, AttentionHandler, MergeHandler,
-               SampleHandler, ExpandHandler, ShrinkHandler, RouteHandler, WeighHandler>;
+               SampleHandler, ExpandHandler, ShrinkHandler, RouteHandler, WeighHandler, SoftmaxHandler>;
 
-/// Those of a wide program.
-using WideHandlers = HandlerSet<MatmulHandler, AttentionRowsHandler, MatvecHandler, TallElementwiseHandler,
-                                RmsNormHandler, TallRopeHandler, AttentionHandler, MergeHandler,
-                                SampleHandler, ExpandHandler, ShrinkHandler, RouteHandler, WeighHandler>;
+/// Those of a wide program, after the ones for the tensor cores.
+template <class... TensorCores>
+using HandlersBeside =
+    HandlerSet<TensorCores..., MatvecHandler, TallElementwiseHandler, RmsNormHandler, TallRopeHandler,
+               AttentionHandler, MergeHandler, SampleHandler, ExpandHandler, ShrinkHandler, RouteHandler,
+               WeighHandler, SoftmaxHandler, ChooseHandler, DealHandler, CombineHandler>;
+
+using WideHandlers = HandlersBeside<MatmulHandler, AttentionRowsHandler>;
+
+struct SplitHandlers : HandlersBeside<MatmulHandler> {
+  using OnVectorStream =
+      HandlerSet<TallElementwiseHandler, RmsNormHandler, TallRopeHandler, MergeHandler, RouteHandler,
+                 WeighHandler, SoftmaxHandler, ChooseHandler, CombineHandler>;
+};
 
 }  // namespace headrace::ops

@@ -1,4 +1,5 @@
-// Moving the sums of the tensor cores to and from panels. A stream's 8 warps have 16 rows each.
+// Moving the sums of the tensor cores to and from panels. A warp has 16 rows of each *band*: a stream
+// of 8 warps has one band, and a stream of 4 has two, whose sums lie end to end.
 #pragma once
 
 #include <cstdint>
@@ -67,15 +68,19 @@ class WarpPanel {
 template <bool kGives, DType kType, uint32_t kCount, class Context>
 __device__ __forceinline__ void walk_panels(Context& context, float (&sums)[kCount], uint32_t cols) {
   using Panel = WarpPanel<kType>;
+  constexpr uint32_t kBands = kComputeWarps / Context::kWarps, kBandSums = kCount / kBands;
 #pragma unroll
-  for (uint32_t first = 0; first < kCount; first += Panel::kPieces * Panel::kPieceSums) {
+  for (uint32_t first = 0; first < kBandSums; first += Panel::kPieces * Panel::kPieceSums) {
     if (2 * first >= cols) break;
     kGives ? context.await_result() : context.await_tiles(0, 1);
-    const Panel own(context.tile(0), context.warp(), ptx::opaque(context.lane()));
 #pragma unroll
-    for (uint32_t piece = 0; piece < Panel::kPieces; ++piece) {
-      float* const some = &sums[first + piece * Panel::kPieceSums];
-      kGives ? own.set(piece, some) : own.add_to(piece, some);
+    for (uint32_t band = 0; band < kBands; ++band) {
+      const Panel own(context.tile(0), band * Context::kWarps + context.warp(), ptx::opaque(context.lane()));
+#pragma unroll
+      for (uint32_t piece = 0; piece < Panel::kPieces; ++piece) {
+        float* const some = &sums[band * kBandSums + first + piece * Panel::kPieceSums];
+        kGives ? own.set(piece, some) : own.add_to(piece, some);
+      }
     }
     kGives ? context.give_tile() : context.release_tiles(1);
   }

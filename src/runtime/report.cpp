@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "isa/pool.h"
 #include "isa/text.h"
 
 namespace headrace {
@@ -51,6 +52,8 @@ std::string obstacle_text(const Program& program, const Uop* uop, const UnitReco
     case Obstacle::kCopy: return "waited for an earlier copy to land";
     case Obstacle::kStore: return "waited for the store named by `after`";
     case Obstacle::kPreviousStep: return "waited for the previous step to close";
+    case Obstacle::kDrain: return "waited for its core's stores";
+    case Obstacle::kTask: return "waited for a task of the pool";
     case Obstacle::kLoop: return "was still in a loop";
     case Obstacle::kResult: return "waited for a result from the compute stream";
     case Obstacle::kOperand: return "waited for an operand from the memory stream";
@@ -70,18 +73,21 @@ std::string obstacle_text(const Program& program, const Uop* uop, const UnitReco
 /// Likeliest causes first: by obstacle, and then whoever had come the least far.
 std::vector<Finding> gather_findings(const Program& program, std::span<const UnitRecord> records) {
   std::map<std::tuple<uint32_t, uint32_t, std::string>, Finding> groups;
+  const Pools pools(program);
   for (uint32_t i = 0; i < std::min(records.size(), program.cores.size() * kUnitsPerCore); ++i) {
     const UnitRecord& record = records[i];
     if (record.obstacle == Obstacle::kNothing) continue;
     const uint32_t core = i / kUnitsPerCore;
     const uint32_t unit = i % kUnitsPerCore;
-    const Uop* uop = uop_at(program.cores[core], unit, record.pc);
+    const bool in_task = pools.at(record.pc) != nullptr;
+    const Uop* uop = in_task ? pools.at(record.pc) : uop_at(program.cores[core], unit, record.pc);
     const std::string what = obstacle_text(program, uop, record);
 
     Finding& finding = groups[{unit, record.step, what}];
     if (finding.cores.empty()) {
+      const std::string number = in_task ? "of a task" : std::to_string(record.pc);
       const std::string where =
-          uop == nullptr ? "" : fmt::format(", µop {} `{}`", record.pc, to_text(program, *uop));
+          uop == nullptr ? "" : fmt::format(", µop {} `{}`", number, to_text(program, *uop));
       finding = {record.obstacle, record.step, record.pc,
                  fmt::format("core {}, {}, step {}{}: {}", core, unit_name(unit), record.step, where, what)};
     }

@@ -27,9 +27,11 @@ enum class Obstacle : uint8_t {
   kCopy,          // load unit: an earlier copy, to keep the cap on bytes in flight
   kStore,         // load unit: the store named by `after`
   kPreviousStep,  // the closing of the previous step
+  kDrain,         // control unit: its core's stores, at either end of a claim
   kLoop,          // still in a loop when the launch was ended
   kResult,        // store unit: the compute stream's token
   kOperand,       // compute stream: the next entry of its queue
+  kTask,          // at a claim: a task that is ready, or a stream that is ready for one
   kHandoff,       // load unit: words that are still unwritten
   kCounter,       // load unit: a dependency; `seen` of `wanted` signals in this step
   kBadAddress,    // a fault: registers put the region outside its tensor, or off its alignment

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "isa/pool.h"
+
 namespace headrace::trace {
 namespace {
 
@@ -36,6 +38,12 @@ uint32_t events_per_unit(const Program& program) {
     most = std::max(most, count_events(core.memory));
     for (const std::vector<Uop>& stream : core.compute) most = std::max(most, count_events(stream));
   }
+  // A core may claim far more than its share.
+  constexpr uint64_t kShares = 3, kLeastClaimed = 1024;
+  uint64_t pooled = 0;
+  for (const PooledTask& task : program.tasks)
+    pooled += std::max(count_events(task.memory), count_events(task.compute[stream_of(task)]));
+  most += std::min(pooled, std::max(kShares * pooled / program.cores.size(), kLeastClaimed));
   return static_cast<uint32_t>(
       std::min({most, kMaxEventsPerUnit, kMaxEventsOfAllCores / program.cores.size()}));
 }

@@ -21,7 +21,7 @@ struct Queues {
   uint64_t entries = 0;
 };
 
-const Uop& uop_of(const Program& program, uint32_t core, uint32_t unit, uint32_t pc) {
+const Uop& uop_of(const Program& program, const Pools& pools, uint32_t core, uint32_t unit, uint32_t pc) {
   const CoreProgram& code = program.cores[core];
   std::span<const Uop> stream;
   if (unit < kFirstComputeUnit) {
@@ -29,10 +29,12 @@ const Uop& uop_of(const Program& program, uint32_t core, uint32_t unit, uint32_t
   } else if (unit - kFirstComputeUnit < program.streams) {
     stream = code.compute[unit - kFirstComputeUnit];
   }
-  const bool runs_there = pc < stream.size() && stream[pc].kind() != UopKind::kControl &&
-                          (unit == kControlUnit || unit >= kFirstComputeUnit || unit == unit_of(stream[pc]));
+  const Uop* const uop = pc < stream.size() ? &stream[pc] : pools.at(pc);
+  const bool runs_there = uop != nullptr && !stream.empty() && uop->kind() != UopKind::kControl &&
+                          uop->is_memory() == (unit < kFirstComputeUnit) &&
+                          (unit == kControlUnit || unit >= kFirstComputeUnit || unit == unit_of(*uop));
   require(runs_there, "core {}, {} has an event of µop {}, which it does not run", core, unit_name(unit), pc);
-  return stream[pc];
+  return *uop;
 }
 
 /// Undoes the clock's wrapping, given that a unit's times only grow and that `near` is within two seconds
@@ -134,7 +136,7 @@ uint32_t unit_of(const Uop& uop) {
 Nanos Span::arrival() const { return takes_slots(uop->opcode) ? ready : finish; }
 
 Timeline::Timeline(Recording recording)
-    : recording_(std::move(recording)), units_(recording_.step.units.size()) {
+    : recording_(std::move(recording)), pools_(program()), units_(recording_.step.units.size()) {
   require(units_.size() == program().cores.size() * kUnitsPerCore,
           "there are events for {} units, but the program has {}", units_.size(),
           program().cores.size() * kUnitsPerCore);
@@ -154,7 +156,7 @@ void Timeline::add_core(uint32_t core, uint32_t epoch) {
     std::vector<Span>& spans = units[unit];
     spans.reserve(events.size());  // so that links stay valid
     for (const TraceEvent& event : events) {
-      spans.push_back({.uop = &uop_of(program(), core, unit, event.pc),
+      spans.push_back({.uop = &uop_of(program(), pools_, core, unit, event.pc),
                        .event = &event,
                        .core = core,
                        .unit = unit,

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "isa/pool.h"
 #include "runtime/report.h"
 #include "trace/recording.h"
 
@@ -103,6 +104,7 @@ class Timeline {
   void list_operators();
 
   Recording recording_;
+  Pools pools_;
   std::vector<std::vector<Span>> units_;
   Nanos length_ = 0;
   std::vector<Operator> operators_;

@@ -20,7 +20,12 @@ class AttentionRows final : public Op {
 
   /// Neighbouring heads share their keys.
   Grain grain() const override {
-    return {.rows = kPanelRows, .cols = head_, .bytes = uint64_t{8} * kTileBytes, .heavy = true, .column = 1};
+    return {.rows = kPanelRows,
+            .cols = head_,
+            .bytes = uint64_t{8} * kTileBytes,
+            .heavy = true,
+            .column = 1,
+            .both_units = true};
   }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {

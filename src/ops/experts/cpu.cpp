@@ -10,11 +10,11 @@
 namespace headrace::cpu {
 namespace {
 
-void choose(const ComputeFields& fields, const float* logits, float* weights) {
+void find_weights(const ComputeFields& fields, uint32_t top, const float* logits, float* weights) {
   std::array<uint32_t, kRouteMaxExperts> ranks{};
   std::transform(logits, logits + fields.depth, ranks.begin(), ops::rank_of_logit);
   const float largest = logits[std::ranges::max_element(ranks) - ranks.begin()];
-  for (uint32_t left = fields.block; left > 0; --left) *std::ranges::max_element(ranks) = 0;
+  for (uint32_t left = top; left > 0; --left) *std::ranges::max_element(ranks) = 0;
 
   float total = 0;
   for (uint32_t expert = 0; expert < fields.depth; ++expert) {
@@ -33,7 +33,7 @@ void route(const ComputeFields& fields, Context& context) {
   const bool lists = out.dtype == DType::kI32;
   std::bitset<kRouteMaxExperts> used;
   for (uint32_t row = 0; row < fields.rows; ++row) {
-    choose(fields, context.at(fields.a).row<float>(row), weights.row<float>(row));
+    find_weights(fields, fields.block, context.at(fields.a).row<float>(row), weights.row<float>(row));
     for (uint32_t expert = 0; expert < fields.depth; ++expert) {
       if (weights.row<float>(row)[expert] != 0) used.set(expert);
     }
@@ -47,6 +47,20 @@ void route(const ComputeFields& fields, Context& context) {
     if (lists) out.row<uint32_t>(0)[slot] = expert;
     for (uint32_t row = 0; row < fields.rows && !lists; ++row)
       out.row<float>(row)[slot] = weights.row<float>(row)[expert];
+  }
+}
+
+void choose(const ComputeFields& fields, Context& context) {
+  auto* const weights = context.at(fields.scratch).row<float>(0);
+  const Matrix out = context.at(fields.out);
+  const bool lists = out.dtype == DType::kI32;
+  for (uint32_t row = 0; row < fields.rows; ++row) {
+    find_weights(fields, fields.cols, context.at(fields.a).row<float>(row), weights);
+    std::fill_n(out.row<uint32_t>(row), fields.cols, lists ? UINT32_MAX : 0);
+    for (uint32_t expert = 0, taken = 0; expert < fields.depth && taken < fields.cols; ++expert) {
+      if (weights[expert] != 0)
+        out.row<uint32_t>(row)[taken++] = lists ? expert : bits_as<uint32_t>(weights[expert]);
+    }
   }
 }
 

@@ -20,7 +20,7 @@ struct RouteHandler {
     __syncwarp();
 #pragma unroll 1
     for (uint32_t row = context.warp(); row < uop.rows; row += Context::kWarps)
-      choose(uop, lane, context.view(uop.a).template as<float>(row), weights + row * uop.depth);
+      choose(uop, uop.block, lane, context.view(uop.a).template as<float>(row), weights + row * uop.depth);
     context.sync();
 
     // Each warp takes 32 experts, and counts those in use before them.
@@ -44,7 +44,7 @@ struct RouteHandler {
     }
   }
 
- private:
+ protected:
   static constexpr uint32_t kEach = kRouteMaxExperts / kWarpSize;
 
   __device__ __forceinline__ static bool is_used(const ComputeFields& uop, const float* weights,
@@ -56,15 +56,15 @@ struct RouteHandler {
     return bits != 0 && expert < uop.depth;
   }
 
-  __device__ __forceinline__ static void choose(const ComputeFields& uop, uint32_t lane, const float* logits,
-                                                float* weights) {
+  __device__ __forceinline__ static void choose(const ComputeFields& uop, uint32_t top, uint32_t lane,
+                                                const float* logits, float* weights) {
     uint32_t ranks[kEach];  // zero once chosen
 #pragma unroll
     for (uint32_t i = 0; i < kEach; ++i)
       ranks[i] = i * kWarpSize + lane < uop.depth ? rank_of_logit(logits[i * kWarpSize + lane]) : 0;
     uint32_t chosen = 0, likeliest = 0;  // a bit for each of the lane's experts; and the first of all
 #pragma unroll 1
-    for (uint32_t round = 0; round < uop.block; ++round) {
+    for (uint32_t round = 0; round < top; ++round) {
       uint32_t best = 0, first = kRouteMaxExperts;
 #pragma unroll
       for (const uint32_t rank : ranks) best = max(best, rank);
@@ -96,6 +96,34 @@ struct RouteHandler {
       if (start + lane < uop.depth) weights[start + lane] = is_chosen(start) ? weight : 0;
     }
     __syncwarp();
+  }
+};
+
+/// A warp takes a row, and packs the weights that it has found.
+struct ChooseHandler : RouteHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kChoose; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    float* const weights = context.view(uop.scratch).template as<float>() + context.warp() * uop.depth;
+    const bool lists = uop.out.dtype() == DType::kI32;
+    const uint32_t lane = context.lane();
+#pragma unroll 1
+    for (uint32_t row = context.warp(); row < uop.rows; row += Context::kWarps) {
+      choose(uop, uop.cols, lane, context.view(uop.a).template as<float>(row), weights);
+      auto* const out = context.view(uop.out).template as<uint32_t>(row);
+      uint32_t taken = 0;
+#pragma unroll 1
+      for (uint32_t start = 0; start < uop.depth; start += kWarpSize) {
+        const uint32_t bits = start + lane < uop.depth ? __float_as_uint(weights[start + lane]) : 0;
+        const uint32_t used = ptx::ballot(bits != 0);
+        if (bits != 0) out[taken + ptx::rank_in(used)] = lists ? start + lane : bits;
+        taken += __popc(used);
+        __syncwarp();
+      }
+      if (lane >= taken && lane < uop.cols) out[lane] = lists ? UINT32_MAX : 0;
+      __syncwarp();
+    }
   }
 };
 

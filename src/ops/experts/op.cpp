@@ -6,12 +6,28 @@
 
 #include "graph/expect.h"
 #include "isa/footprint.h"
+#include "isa/limits.h"
 #include "ops/experts/rank.h"
 
 namespace headrace::ops {
 namespace {
 
 using enum DType;
+
+std::vector<float> weights_of(const Routing& routing, std::span<const float> logits) {
+  std::vector<uint32_t> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](uint32_t expert) { return rank_of_logit(logits[expert]); });
+  const auto share = [&](size_t place) { return std::exp(double{logits[order[place]]} - logits[order[0]]); };
+  double total = 0;
+  for (size_t place = 0; place < (routing.normalises ? routing.top : order.size()); ++place)
+    total += share(place);
+  std::vector<float> weights(logits.size());
+  for (size_t place = 0; place < routing.top; ++place)
+    weights[order[place]] = static_cast<float>(share(place) / total);
+  return weights;
+}
 
 class Route final : public Op {
  public:
@@ -34,7 +50,7 @@ class Route final : public Op {
     std::vector<std::vector<float>> weights;
     weights.reserve(logits_.rows);
     for (uint32_t row = 0; row < logits_.rows; ++row)
-      weights.push_back(weights_of({&inputs[0](row, 0), logits_.cols}));
+      weights.push_back(weights_of(routing_, {&inputs[0](row, 0), logits_.cols}));
     if (lists_) std::fill_n(result.data, result.cols, bits_as<float>(-1));
     for (uint32_t expert = 0, taken = 0; expert < logits_.cols; ++expert) {
       if (std::ranges::all_of(weights, [&](const std::vector<float>& row) { return row[expert] == 0; }))
@@ -66,25 +82,51 @@ class Route final : public Op {
   }
 
  private:
-  std::vector<float> weights_of(std::span<const float> logits) const {
-    std::vector<uint32_t> order(logits.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(),
-                             [&](uint32_t expert) { return rank_of_logit(logits[expert]); });
-    const auto share = [&](size_t place) {
-      return std::exp(double{logits[order[place]]} - logits[order[0]]);
-    };
-    double total = 0;
-    for (size_t place = 0; place < (routing_.normalises ? routing_.top : order.size()); ++place)
-      total += share(place);
-    std::vector<float> weights(logits.size());
-    for (size_t place = 0; place < routing_.top; ++place)
-      weights[order[place]] = static_cast<float>(share(place) / total);
-    return weights;
-  }
-
   Routing routing_;
   Shape logits_;
+  bool lists_;
+};
+
+class Choose final : public Op {
+ public:
+  Choose(const Routing& routing, uint32_t experts, bool lists)
+      : routing_(routing), experts_(experts), lists_(lists) {}
+
+  std::string_view name() const override { return "choose"; }
+  Attributes attributes() const override {
+    return {{"normalises", routing_.normalises ? 1 : 0}, {"top", routing_.top}};
+  }
+  Reach reach(size_t /*input*/) const override { return Reach::kWindow; }
+  Grain grain() const override {
+    return {.rows = 4 * kComputeWarps, .cols = kChooseMaxTop, .bytes = uint64_t{4} * experts_, .heavy = true};
+  }
+
+  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
+    for (uint32_t row = 0; row < result.rows; ++row) {
+      const std::vector<float> weights = weights_of(routing_, {&inputs[0](row, 0), experts_});
+      std::fill_n(&result(row, 0), result.cols, lists_ ? bits_as<float>(-1) : 0);
+      for (uint32_t expert = 0, taken = 0; expert < experts_; ++expert) {
+        if (weights[expert] != 0) result(row, taken++) = lists_ ? bits_as<float>(expert) : weights[expert];
+      }
+    }
+  }
+
+  Place lower(Lowering& lowering, const Region& region) const override {
+    const Place logits = lowering.operand(0, {region.row, region.rows, 0, experts_}), out = lowering.result();
+    lowering.compute(Opcode::kChoose,
+                     {.out = out,
+                      .a = logits,
+                      .scratch = lowering.scratch(route_scratch_bytes(kComputeWarps, experts_)),
+                      .rows = region.rows,
+                      .cols = routing_.top,
+                      .depth = experts_,
+                      .streamed = static_cast<uint8_t>(routing_.normalises)});
+    return out;
+  }
+
+ private:
+  Routing routing_;
+  uint32_t experts_;
   bool lists_;
 };
 
@@ -161,13 +203,26 @@ class Weigh final : public Op {
   uint32_t span_, rows_;
 };
 
+void expect_logits(std::string_view op, const Node& logits, uint32_t top) {
+  const auto [dtype, rows, experts] = logits.shape;
+  expect_shape(op, logits, {kF32, rows, experts});
+  require(experts <= kRouteMaxExperts, "{}: there are {} experts; the limit is {}", op, experts,
+          kRouteMaxExperts);
+  require(top >= 1 && top <= experts, "{}: a row cannot choose {} of {}", op, top, experts);
+}
+
+Value choose(Graph& graph, Value logits, const Routing& routing, bool lists) {
+  expect_logits("choose", graph[logits], routing.top);
+  require(routing.top <= kChooseMaxTop, "choose: a row has {} choices; the limit is {}", routing.top,
+          kChooseMaxTop);
+  const Shape shape = graph[logits].shape;
+  return graph.add(std::make_shared<Choose>(routing, shape.cols, lists), {logits},
+                   {lists ? kI32 : kF32, shape.rows, routing.top});
+}
+
 Value route(Graph& graph, Value logits, const Routing& routing, bool lists) {
   const auto [dtype, rows, experts] = graph[logits].shape;
-  expect_shape("route", graph[logits], {kF32, rows, experts});
-  require(experts <= kRouteMaxExperts, "route: there are {} experts; the limit is {}", experts,
-          kRouteMaxExperts);
-  require(routing.top >= 1 && routing.top <= experts, "route: a row cannot choose {} of {}", routing.top,
-          experts);
+  expect_logits("route", graph[logits], routing.top);
   require(
       routing.slots == experts || (routing.slots < experts && routing.slots >= uint64_t{rows} * routing.top),
       "route: {} rows that choose {} of {} cannot have {} slots", rows, routing.top, experts, routing.slots);
@@ -187,6 +242,14 @@ Value route_experts(Graph& graph, Value logits, const Routing& routing) {
   return route(graph, logits, routing, true);
 }
 
+Value choose_weights(Graph& graph, Value logits, const Routing& routing) {
+  return choose(graph, logits, routing, false);
+}
+
+Value choose_experts(Graph& graph, Value logits, const Routing& routing) {
+  return choose(graph, logits, routing, true);
+}
+
 Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking) {
   const uint32_t grain = picking.across ? kLineBytes / 2 : kMatvecTileRows, count = graph[slabs].shape.cols;
   require(picking.span != 0 && picking.span % grain == 0 && picking.span <= UINT16_MAX,
@@ -195,7 +258,7 @@ Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking) {
   uint32_t& length = picking.across ? shape.cols : shape.rows;
   length = round_up(length, picking.span);
   expect_shape("pick", graph[matrix], shape);
-  expect_shape("pick", graph[slabs], {kI32, 1, std::min(count, length / picking.span)});
+  expect_shape("pick", graph[slabs], {kI32, 1, std::min(count, kMaxCols / picking.span)});
   length = count * picking.span;
   return graph.add(std::make_shared<Pick>(picking), {matrix, slabs}, shape);
 }

@@ -9,6 +9,9 @@
 // An f32 `out` [rows, slots] gets the weights. An i32 one [1, slots] gets each slot's expert, or -1 where no
 // row has a weight for it. A logit that is NaN makes its row's chosen weights NaN.
 //
+// `choose`: likewise, but each of any number of rows has `top` slots of its own. So both kinds of `out` are
+// [rows, top], and an unused slot has the weight 0 and the expert -1.
+//
 // `weigh`: out [rows, cols] = a times the f32 weight of its row and slot, and exactly zero where that is. A
 // slot has `span` columns, and `a` starts `phase` columns after the first of the weights' slots.
 #pragma once
@@ -28,8 +31,12 @@ Value route_weights(Graph& graph, Value logits, const Routing& routing);
 /// Likewise i32 [1, slots], for at most 16 rows.
 Value route_experts(Graph& graph, Value logits, const Routing& routing);
 
+/// f32 logits [rows, experts] give f32 and i32 [rows, top]. `slots` does not count.
+Value choose_weights(Graph& graph, Value logits, const Routing& routing);
+Value choose_experts(Graph& graph, Value logits, const Routing& routing);
+
 /// The slabs of a bf16 input that `slabs`, i32 [1, n], lists, with zeros for those that it does not have. The
-/// result can only be the weights of a matvec.
+/// result can only be the weights of a matvec or of a grouped product.
 Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking);
 
 /// a [rows, slots x span] and f32 weights [rows, slots].

@@ -11,7 +11,7 @@ namespace {
 class Gather final : public Op {
  public:
   std::string_view name() const override { return "gather"; }
-  Reach reach(size_t /*input*/) const override { return Reach::kTable; }
+  Reach reach(size_t /*input*/) const override { return Reach::kTiles; }
   Grain grain() const override { return {.bytes = kGranuleBytes}; }
 
   void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
@@ -34,7 +34,7 @@ Value gather(Graph& graph, Value table, Value indices) {
   const Shape shape{graph[table].shape.dtype, graph[indices].shape.rows, graph[table].shape.cols};
   expect_shape("gather", graph[indices], {DType::kI32, shape.rows, 1});
   const Value result = graph.add(std::make_shared<Gather>(), {table, indices}, shape);
-  graph.assume(all_below(graph, indices, graph[table].shape.rows));
+  if (!graph[indices].op) graph.assume(all_below(graph, indices, graph[table].shape.rows));
   return result;
 }
 

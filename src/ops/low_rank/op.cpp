@@ -5,6 +5,7 @@
 #include "graph/expect.h"
 #include "graph/op.h"
 #include "isa/footprint.h"
+#include "ops/matmul/parts.h"
 
 namespace headrace::ops {
 namespace {
@@ -86,9 +87,7 @@ class Shrink final : public Op {
     uint8_t live, first, last;
   };
 
-  uint32_t start_of(uint32_t part) const {
-    return part == parts_ ? k_ : k_ / kMatvecTileCols * part / parts_ * kMatvecTileCols;
-  }
+  uint32_t start_of(uint32_t part) const { return start_of_part(part, parts_, k_, kMatvecTileCols); }
 
   /// The region's columns are ranks.
   void lower_part(Lowering& lowering, Registers registers, uint32_t part, const Region& region, Place x,

@@ -8,7 +8,7 @@
 namespace headrace::ops {
 
 /// Each execution unit is a warpgroup, and has 64 rows of x against all the weights. While one waits for its
-/// products, the other's keep the tensor cores busy.
+/// products, the other's keep the tensor cores busy. In a split core, one has all of x against one panel.
 struct MatmulHandler {
   __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kMatmul; }
 
@@ -24,7 +24,7 @@ struct MatmulHandler {
     } else {
       multiply<DType::kBf16>(context, uop, sums);
     }
-    if (uop.gated != 0) {
+    if (Context::kWarps == kComputeWarps && uop.gated != 0) {
 #pragma unroll
       for (uint32_t i = 0; i < kPanelSums; ++i) sums[i] = swiglu(sums[i], sums[kPanelSums + i]);
     } else if (uop.adds != 0 && uop.addend == DType::kF32) {
@@ -46,17 +46,16 @@ struct MatmulHandler {
   template <DType kType, class Context>
   __device__ __forceinline__ static void multiply(Context& context, const ProductFields& uop,
                                                   float (&sums)[2 * kPanelSums]) {
-    if (weight_panels(uop) == 2) {
-      run_steps<kType, 2>(context, uop, sums);
-    } else {
-      run_steps<kType, 1>(context, uop, sums);
+    if constexpr (Context::kWarps == kComputeWarps) {
+      if (weight_panels(uop) == 2) return run_steps<kType, 2>(context, uop, sums);
     }
+    run_steps<kType, 1>(context, uop, sums);
   }
 
   template <DType kType, uint32_t kWeights, bool kTransposed = false, class Context>
   __device__ __forceinline__ static void run_steps(Context& context, const ProductFields& uop,
                                                    float (&sums)[2 * kPanelSums]) {
-    constexpr uint32_t kTiles = 1 + kWeights;
+    constexpr uint32_t kTiles = 1 + kWeights, kBands = kComputeWarps / Context::kWarps;
     const uint32_t own_rows = context.warp() / 4 * (kTileBytes / 2);
     uint32_t held = 0;
     auto left = static_cast<int32_t>(uop.depth * bytes_of(kType));
@@ -74,11 +73,12 @@ struct MatmulHandler {
 #pragma unroll
       for (uint32_t done = 0; done < kLineBytes; done += kStepBytes) {
 #pragma unroll
-        for (uint32_t i = 0; i < kWeights; ++i) {
-          const uint64_t step = kTransposed
-                                    ? weights[i].after(done / 2 * kLineBytes).descriptor(kTileBytes / 2)
-                                    : weights[i].after(done).descriptor();
-          ptx::multiply<kType == DType::kF32, kTransposed>(&sums[i * kPanelSums], x.after(done), step);
+        for (uint32_t i = 0; i < kWeights * kBands; ++i) {
+          const ptx::Lines own = weights[i % kWeights];
+          const uint64_t step = kTransposed ? own.after(done / 2 * kLineBytes).descriptor(kTileBytes / 2)
+                                            : own.after(done).descriptor();
+          ptx::multiply<kType == DType::kF32, kTransposed>(
+              &sums[i * kPanelSums], x.after(i / kWeights * (kTileBytes / 2) + done), step);
         }
       }
       ptx::commit_products();
@@ -97,12 +97,13 @@ struct MatmulHandler {
   template <class Context>
   __device__ __forceinline__ static void clear_tails(Context& context, uint32_t first, uint32_t tiles,
                                                      uint32_t from) {
-    const uint32_t row = context.thread() / 2;
+    constexpr uint32_t kSharers = Context::kThreads / kPanelRows;  // of a line
+    const uint32_t row = context.thread() / kSharers;
 #pragma unroll 1
     for (uint32_t i = 0; i < tiles; ++i) {
       std::byte* const line = context.tile(first + i).data + row * kLineBytes;
 #pragma unroll 1
-      for (uint32_t at = from + context.thread() % 2 * 2; at < kLineBytes; at += 4)
+      for (uint32_t at = from + context.thread() % kSharers * 2; at < kLineBytes; at += 2 * kSharers)
         *reinterpret_cast<uint16_t*>(line + (at ^ row % 8 * kGranuleBytes)) = 0;
       __syncwarp();
     }

@@ -49,7 +49,8 @@ class Matmul final : public Op {
             .cols = form_.cols,
             .bytes = uint64_t{kPanelRows + form_.cols} * form_.span.k * bytes_of(form_.operands),
             .heavy = true,
-            .column = kTasksInColumn};
+            .column = kTasksInColumn,
+            .both_units = form_.gated || form_.cols > kPanelRows};
   }
 
   std::vector<Decomposition> decompositions(const Shape& /*shape*/) const override {

@@ -26,6 +26,10 @@ Value matmul(Graph& graph, Value x, Value weights, DType result);
 /// x [rows, k] and weights [k, n], both bf16, give [rows, n]. k is a multiple of 64.
 Value transposed_matmul(Graph& graph, Value x, Value weights, DType result);
 
+/// Each *slot* of 128 rows of x times its own slab of `weights`, which is the result of a pick() with a slab
+/// for each slot. With `second`, which is picked likewise, that is gated. The node has the pick's attributes.
+Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> second, DType result);
+
 /// The ways to run a product over `k` columns as matmul µops, the usual one first.
 std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k);
 

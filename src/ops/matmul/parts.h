@@ -27,16 +27,22 @@ struct Span {
   }
 };
 
+/// The first column of a part. The parts share the whole grains as evenly as they can, and the last has the
+/// rest.
+inline uint32_t start_of_part(uint32_t part, uint32_t parts, uint32_t k, uint32_t grain) {
+  return part == parts ? k : k / grain * part / parts * grain;
+}
+
 /// A product as partial ones in float32, which start on multiples of `grain`, and their sum from the first
 /// on.
 inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32_t grain,
                           const std::function<std::shared_ptr<const Op>(const Span&)>& product_over) {
-  const uint32_t k = graph[node.inputs[0]].shape.cols, grains = k / grain;
+  const uint32_t k = graph[node.inputs[0]].shape.cols;
   Value sum{};
   for (uint32_t part = 0; part < parts; ++part) {
     const bool is_last = part + 1 == parts;
-    const uint32_t from = grains * part / parts * grain,
-                   end = is_last ? k : grains * (part + 1) / parts * grain;
+    const uint32_t from = start_of_part(part, parts, k, grain),
+                   end = start_of_part(part + 1, parts, k, grain);
     const Value term = graph.named(fmt::format("{}.part{}", node.name, part),
                                    graph.add(product_over({from, end - from, true}), node.inputs,
                                              {DType::kF32, node.shape.rows, node.shape.cols}));

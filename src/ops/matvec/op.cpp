@@ -30,6 +30,7 @@ class Matvec final : public Op {
     if (input == kWeights) return Reach::kTiles;
     return may_stream() ? Reach::kRows : Reach::kWindow;
   }
+  bool takes_picked() const override { return true; }
   Grain grain() const override {
     return {.rows = cut_.rows,
             .cols = kMatvecTileRows,

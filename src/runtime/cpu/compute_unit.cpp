@@ -4,6 +4,7 @@
 #include "isa/operands.h"
 #include "ops/attention/cpu.h"
 #include "ops/attention_rows/cpu.h"
+#include "ops/deal/cpu.h"
 #include "ops/elementwise/cpu.h"
 #include "ops/experts/cpu.h"
 #include "ops/low_rank/cpu.h"
@@ -13,6 +14,7 @@
 #include "ops/rms_norm/cpu.h"
 #include "ops/rope/cpu.h"
 #include "ops/sample/cpu.h"
+#include "ops/softmax/cpu.h"
 #include "runtime/cpu/core.h"
 #include "runtime/cpu/memory.h"
 #include "runtime/cpu/sequencer.h"
@@ -34,8 +36,10 @@ class ComputeStream final : public Context {
       : core_(core), unit_(unit), number_(number), stream_(core.streams[number]) {}
 
   Task run_step(uint64_t step) {
-    return run_stream(core_, unit_, core_.code.compute[number_], step, registers_,
-                      [this, step](const Uop& uop) { return run(uop, step); });
+    return run_stream(
+        core_, unit_, core_.code.compute[number_], step, registers_,
+        [this, step](const Uop& uop) { return run(uop, step); },
+        [this](uint32_t /*pool*/, bool /*is_first*/, uint32_t& pc) { return next_task(pc); });
   }
 
   Matrix at(Place place) const override { return core_.at(place); }
@@ -72,6 +76,10 @@ class ComputeStream final : public Context {
       case Opcode::kExpand: co_await expand(uop.compute, *this); break;
       case Opcode::kRoute: route(uop.compute, *this); break;
       case Opcode::kWeigh: weigh(uop.compute, *this); break;
+      case Opcode::kSoftmax: softmax(uop.compute, *this); break;
+      case Opcode::kChoose: choose(uop.compute, *this); break;
+      case Opcode::kDeal: co_await deal(uop.compute, *this); break;
+      case Opcode::kCombine: combine(uop.compute, *this); break;
       case Opcode::kMatmul: co_await matmul(uop.compute, *this); break;
       case Opcode::kAttentionRows: co_await attention_rows(uop.compute, *this); break;
       default: elementwise(uop.opcode, uop.compute, *this);
@@ -84,6 +92,11 @@ class ComputeStream final : public Context {
     release();
     stream_.tokens += uop.send;
     unit_.tracer.finish({}, static_cast<uint32_t>(taken_ - first_entry));
+  }
+
+  Task next_task(uint32_t& pc) {
+    co_await unit_.until(Obstacle::kTask, [this] { return stream_.task.has_value(); });
+    pc = *std::exchange(stream_.task, std::nullopt);
   }
 
   bool has_landed() const { return taken_ < stream_.allocated && stream_.entry(taken_).pending == 0; }

@@ -53,7 +53,7 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
   if (is_store) ++stream.stores_dispatched;
   unit.tracer.ready();
 
-  const bool needs_slot = core.globals.is_wide || takes_slots(uop.opcode);
+  const bool needs_slot = (core.globals.is_wide && uop.stream != kVectorStream) || takes_slots(uop.opcode);
   for (uint32_t left = entries_at(fields, order.entries); left > 0; --left) {
     co_await unit.until(Obstacle::kSlot, [&] {
       return stream.allocated - stream.released < kQueueEntries && (!needs_slot || core.free_slots != 0);
@@ -71,8 +71,12 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
 Task run_control_unit(Core& core, Unit& unit) {
   Registers registers;
   for (uint64_t step = core.steps.first; step < core.steps.end; ++step) {
-    co_await run_stream(core, unit, core.code.memory, step, registers,
-                        [&](const Uop& uop) { return dispatch(core, unit, uop, step, registers); });
+    co_await run_stream(
+        core, unit, core.code.memory, step, registers,
+        [&](const Uop& uop) { return dispatch(core, unit, uop, step, registers); },
+        [&](uint32_t pool, bool is_first, uint32_t& pc) {
+          return claim_task(core, unit, step, pool, is_first, pc);
+        });
     for (uint32_t stream = 0; stream < core.globals.program.streams; ++stream) {
       Inbox& stores = core.streams[stream].stores;
       co_await room_in(unit, stores);

@@ -58,7 +58,9 @@ bool check_index(Unit& unit, int64_t index, uint32_t size) {
 std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Order& order, uint32_t row) {
   const MemoryFields& fields = order.uop->memory;
   if (fields.index == kNone) return order.origin.row + row;
-  const int32_t index = core.globals.tensors[fields.index].entry(order.step, fields.index_row + row, 0);
+  const Tensor& table = core.globals.tensors[fields.index];
+  const int32_t index =
+      table.entry(order.step, fields.index_row + row, 0, index_plane(table.layout, order.origin.plane));
   if (!check_index(unit, index, core.globals.tensors[fields.tensor].layout.rows)) return std::nullopt;
   return index;
 }

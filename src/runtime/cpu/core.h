@@ -51,7 +51,7 @@ class Inbox {
 /// A place or a tile in the queue to a compute stream.
 struct Entry {
   uint32_t pending = 0;   // copies that have not landed, and one more until the load unit has started all
-  uint32_t slot_bit = 0;  // zero for a place, unless the program is wide
+  uint32_t slot_bit = 0;  // zero for a place, unless it is for the first stream of a wide program
   TileShape shape{};
   Matrix tile{};
   bool is_result = false;  // a panel that the store unit has yet to read
@@ -64,6 +64,8 @@ struct Stream {
   uint64_t tokens = 0;                                 // sent by compute µops and not yet taken by stores
   uint64_t stores_dispatched = 0, stores_done = 0;
   Inbox stores;
+  std::optional<uint32_t> task;  // the pc of one that is claimed and not begun, or kNoTask
+  uint32_t first_open = 0;       // the first of its groups in the current pool that may have tasks left
 
   Entry& entry(uint64_t number) { return entries[number % kQueueEntries]; }
 };
@@ -133,6 +135,9 @@ Task run_control_unit(Core& core, Unit& unit);
 Task run_load_unit(Core& core, Unit& unit, LoadPort& port);
 Task run_store_unit(Core& core, Unit& unit, Stream& stream);
 Task run_compute_unit(Core& core, Unit& unit, uint32_t stream);
+
+/// Sets `pc` to the memory section of the core's next task of a pool, or to kNoTask.
+Task claim_task(Core& core, Unit& unit, uint64_t step, uint32_t pool, bool is_first, uint32_t& pc);
 
 /// The row of the plane that a row of a load's or a store's region is, or nothing if its index is out of
 /// range, which the unit's record then shows.

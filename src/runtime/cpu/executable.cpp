@@ -145,6 +145,7 @@ void HostExecutable::reset() {
   for (std::vector<Counter>& planes : globals_.counters) {
     for (Counter& counter : planes) counter.store(0);
   }
+  for (Counter& tasks : globals_.claimed) tasks.store(0);
   globals_.step_ends.store(0);
   globals_.ending = Ending::kRunning;
   launched_ = closed_ = 0;

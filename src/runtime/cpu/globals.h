@@ -7,7 +7,7 @@
 #include <functional>
 #include <vector>
 
-#include "isa/program.h"
+#include "isa/pool.h"
 #include "runtime/report.h"
 
 namespace headrace::cpu {
@@ -24,8 +24,8 @@ struct Tensor {
   }
 
   /// An element of an i32 table.
-  int32_t entry(uint64_t step, uint32_t row, uint32_t col) const {
-    return *reinterpret_cast<const int32_t*>(at(step, 0, row, col));
+  int32_t entry(uint64_t step, uint32_t row, uint32_t col, uint32_t plane = 0) const {
+    return *reinterpret_cast<const int32_t*>(at(step, plane, row, col));
   }
 };
 
@@ -38,6 +38,8 @@ struct Globals {
   bool is_wide = headrace::is_wide(program);
   std::vector<Tensor> tensors;
   std::vector<std::vector<Counter>> counters;  // [dependency][plane]
+  Pools pools{program};
+  std::vector<Counter> claimed = std::vector<Counter>(pools.groups.size());  // by group, in all steps so far
 
   /// Ends of steps that store units have passed. None passes one before the previous step has closed.
   Counter step_ends{};

@@ -152,11 +152,8 @@ class Load {
 
   void send_picked(Entry& to, const PickedTile& tile) {
     const Tensor& table = core_.globals.tensors[fields_.index];
-    uint32_t slab = 0;
-    std::memcpy(
-        &slab,
-        table.at(order_.step, index_plane(table.layout, order_.origin.plane), fields_.index_row, tile.slot()),
-        sizeof slab);
+    const uint32_t slab = table.entry(order_.step, fields_.index_row, tile.slot(),
+                                      index_plane(table.layout, order_.origin.plane));
     if (tile.has_slab(slab, tensor_.layout)) return send_tile(to, tile.corner_in(slab));
     to.shape = tensor_.tile;
     to.tile = core_.slot_of(to, tensor_.tile, tensor_.layout.dtype);

@@ -19,14 +19,17 @@ class Registers {
   std::array<int32_t, kRegisters> values_{};
 };
 
-/// Runs a stream for one step. `run(uop)` gives a Task for each µop that is not a control µop.
-template <class Run>
+/// Runs a stream for one step. `run(uop)` gives a Task for each µop that is not a control µop, and
+/// `claim(pool, is_first, pc)` one that sets `pc` to that of the next task, or to kNoTask.
+template <class Run, class Claim>
 Task run_stream(Core& core, Unit& unit, std::span<const Uop> stream, uint64_t step, Registers& registers,
-                Run run) {
+                Run run, Claim claim) {
   registers = {};
   unit.record.step = static_cast<uint32_t>(step);
-  for (uint32_t& pc = unit.record.pc = 0; pc < stream.size();) {
-    const Uop& uop = stream[pc];
+  uint32_t claim_pc = 0;
+  for (uint32_t& pc = unit.record.pc = 0; pc != stream.size();) {
+    const bool in_task = pc >= kFirstTaskPc;
+    const Uop& uop = in_task ? *core.globals.pools.at(pc) : stream[pc];
     int32_t distance = 1;
     if (uop.kind() != UopKind::kControl) {
       co_await run(uop);
@@ -35,6 +38,12 @@ Task run_stream(Core& core, Unit& unit, std::span<const Uop> stream, uint64_t st
       const int64_t row = int64_t{uop.control.row} + registers.get(uop.control.src);
       if (row < 0 || row >= table.layout.rows) co_await core.fault(unit, Obstacle::kBadAddress);
       registers.set(uop.control.dst, table.entry(step, static_cast<uint32_t>(row), uop.control.col));
+    } else if (uop.opcode == Opcode::kClaim) {
+      if (!in_task) claim_pc = pc;
+      registers = {};
+      co_await claim(uop.control.immediate, !in_task, pc);
+      if (pc == kNoTask) pc = claim_pc + 1;
+      continue;
     } else {
       distance = run_control(uop.opcode, uop.control, registers);
       if (distance <= 0) co_await unit.yield(Obstacle::kLoop);

@@ -27,7 +27,7 @@ struct StreamBarrier {
   __device__ __forceinline__ static bool may_leave()
     requires kWide
   {
-    return ptx::all(local_memory().queues.have_load_units_left());
+    return ptx::all(wide_queues().have_load_units_left());
   }
 
   __device__ __forceinline__ void join() const {
@@ -86,6 +86,18 @@ class ComputeStream {
 
   __device__ static void end_step(uint32_t /*step*/) {}
 
+  __device__ __forceinline__ uint32_t claim(uint32_t /*step*/, uint32_t /*pool*/, bool /*is_first*/)
+    requires Build::kWide
+  {
+    Mailbox& mailbox = wide_queues().tasks[stream()];
+    const uint32_t letter = registers_.get(WarpRegisters::kLetters);
+    watch_.until(Obstacle::kTask, mailbox.posted, letter);
+    const uint32_t pc = ptx::from_lane(0, mailbox.pc);
+    ptx::as_one([&] { mailbox.taken[0].arrive(); });
+    registers_.set(WarpRegisters::kLetters, static_cast<int32_t>(letter + 1));
+    return pc;
+  }
+
   // For handlers.
 
   __device__ uint32_t thread() const { return thread_ % kThreads; }
@@ -132,17 +144,19 @@ class ComputeStream {
 
   __device__ __forceinline__ void give_tile() {
     ptx::fence_shared_for_copies();
-    ptx::as_one([&] { local_memory().queues.filled()[given_].arrive(); });
+    ptx::as_one([&] { wide_queues().filled[given_].arrive(); });
     given_ += 1;
     advance(1);
   }
 
  private:
+  __device__ uint32_t stream() const { return Build::kStreams == 1 ? 0 : warp_ / kWarps; }
+
   __device__ __forceinline__ void advance(uint32_t entries) {
     entry_ += entries;
     if constexpr (Build::kWide) {
       slot_.advance(entries);
-      if (warp() == 0) ptx::store_relaxed_shared(local_memory().queues.consumed(), entry_);
+      if (warp() == 0) ptx::store_relaxed_shared(wide_queues().consumed[stream()], entry_);
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include "ptx/cluster.cuh"
 #include "runtime/cuda/allocator.cuh"
+#include "runtime/cuda/claim.cuh"
 #include "runtime/cuda/decode.cuh"
 #include "runtime/cuda/tracer.cuh"
 
@@ -38,14 +39,16 @@ class ControlUnit {
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
     tracer_.issue();
-    const Uop uop = core_.memory[min(pc + lane_id(), size_ - 1)];
+    // A task ends with a control µop, and the last has a warp's worth behind it.
+    const uint32_t size = Build::kWide && pc >= kFirstTaskPc ? UINT32_MAX : size_;
+    const Uop uop = core_.uop_at<Build::kWide>(core_.memory, 0, min(pc + lane_id(), size - 1));
     const uint32_t stream = Build::kStreams == 1 ? 0 : uop.stream;
     Decoded own{.request = {.pc = pc + lane_id(), .step = step},
                 .stream = stream,
                 .unit = uop.kind() == UopKind::kStore ? kLoadUnits + stream : uop.memory.flow % kLoadUnits,
                 .tiled = takes_slots(uop.opcode)};
     const uint32_t count =
-        ptx::lanes_before_first(!decode<Build::kWide>(core_, size_, uop, registers_, own.request));
+        ptx::lanes_before_first(!decode<Build::kWide>(core_, size, uop, registers_, own.request));
     if (count == 0) watch_.fault(Obstacle::kBadAddress);
     own.entries = Build::kWide ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
@@ -65,6 +68,20 @@ class ControlUnit {
 
   __device__ __forceinline__ void end_step(uint32_t step) {
     announce(kLoadUnits, {.pc = Request::kEndOfStep, .step = step});
+  }
+
+  __device__ __forceinline__ uint32_t claim(uint32_t step, uint32_t pool, bool is_first)
+    requires Build::kWide
+  {
+    Claims<Build::kStreams> claims(core_.launch.pools, registers_, step, pool);
+    if (is_first) {
+      await_closing(core_.launch, step, Build::kStreams, watch_);
+      await_stores();
+      claims.open();
+    }
+    const uint32_t pc = claims.next(watch_);
+    if (pc == kNoTask) await_stores();
+    return pc;
   }
 
  private:
@@ -94,7 +111,7 @@ class ControlUnit {
         own.request.ticket = is_store ? counts.tokens + ptx::rank_in(tokens) + uop.recv
                                       : counts.stores + ptx::rank_in(stores) + 1 - uop.memory.after;
       }
-      if constexpr (Build::kWide) {
+      if (Build::kWide && stream != kVectorStream) {
         own.request.slot = (slot_ + entries - own.entries) % core_.launch.slots;
         slot_ = (slot_ + ptx::from_lane(kWarpSize - 1, entries)) % core_.launch.slots;
       }
@@ -143,6 +160,12 @@ class ControlUnit {
                           ptx::from_lane(lane, own.tiled ? own.request.entry : own_end),
                           ptx::from_lane(lane, own_end), watch_);
     }
+  }
+
+  __device__ __forceinline__ void await_stores() {
+#pragma unroll
+    for (uint32_t stream = 0; stream < Build::kStreams; ++stream)
+      watch_.until(Obstacle::kDrain, local_memory().queues.streams[stream].stores, counts_[stream].stores);
   }
 
   /// Sends a request to every unit from `first_unit` on.

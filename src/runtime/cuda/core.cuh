@@ -6,6 +6,7 @@
 #include <cuda/std/bit>
 
 #include "isa/gpu_handler.cuh"
+#include "isa/pool_code.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/queues.cuh"
 
@@ -25,6 +26,12 @@ extern __shared__ __align__(kSlotAlignment) std::byte shared_memory[];
 __device__ __forceinline__ LocalMemory& local_memory() {
   return *reinterpret_cast<LocalMemory*>(shared_memory);
 }
+
+/// They take the start of the cache.
+__device__ __forceinline__ WideQueues& wide_queues() {
+  return *reinterpret_cast<WideQueues*>(local_memory().cache);
+}
+
 __device__ __forceinline__ std::byte* arena_at(uint32_t offset) {
   return shared_memory + kRuntimeBytes + offset;
 }
@@ -49,11 +56,15 @@ class Table {
   }
 
   __device__ __forceinline__ T operator[](uint32_t number) const {
+    return at(number, items_ + size_t{number} * kGranules);
+  }
+
+  /// An item that is at `far`, unless the cache has it.
+  __device__ __forceinline__ T at(uint32_t number, const uint4* far) const {
     struct {
       uint4 at[kGranules];
     } granules;
     const uint32_t rank = number - first_cached_;
-    const uint4* const far = items_ + size_t{number} * kGranules;
     if (rank < cached_) {
 #pragma unroll
       for (uint32_t i = 0; i < kGranules; ++i)
@@ -64,6 +75,8 @@ class Table {
     }
     return cuda::std::bit_cast<T>(granules);
   }
+
+  __device__ const T* items() const { return reinterpret_cast<const T*>(items_); }
 
  private:
   static constexpr uint32_t kGranules = sizeof(T) / sizeof(uint4);
@@ -80,6 +93,15 @@ struct Core {
   Table<LinkedDependency> dependencies;
   Table<Uop> compute;  // the streams' sections, end to end
   Table<Uop> memory;
+
+  /// A µop of the section that starts at `first` in `code`, or with kWide perhaps one of a task.
+  template <bool kWide>
+  __device__ __forceinline__ Uop uop_at(const Table<Uop>& code, uint32_t first, uint32_t pc) const {
+    if constexpr (!kWide) return code[first + pc];
+    const Uop* const far =
+        pc < kFirstTaskPc ? code.items() + first + pc : launch.pools.code + (pc - kFirstTaskPc);
+    return code.at(first + pc, reinterpret_cast<const uint4*>(far));
+  }
 };
 
 /// Where a row starts in a step's copy of a tensor.

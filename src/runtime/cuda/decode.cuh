@@ -9,8 +9,8 @@
 
 namespace headrace::gpu {
 
-/// Fills in the region and the number of entries of a request that has its pc. `size` is the memory
-/// section's. False unless the lane has a memory µop with a good address.
+/// Fills in the region and the number of entries of a request that has its pc. `size` is where its
+/// section ends. False unless the lane has a memory µop with a good address.
 template <bool kWide = false>
 __device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uop& uop,
                                        const WarpRegisters& registers, Request& request) {
@@ -56,7 +56,7 @@ __device__ __forceinline__ Box picked_box(const Core& core, const MemoryFields& 
 
 /// Each lane finds one tile of a run, from tile `first` on. `require_below(index, limit)` must not return
 /// unless that holds in every lane.
-template <bool kWide = false, class RequireBelow>
+template <class RequireBelow>
 __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, const LinkedTensor& tensor,
                                           const Request& request, uint32_t first,
                                           RequireBelow require_below) {
@@ -65,8 +65,7 @@ __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, cons
   if (uop.opcode != Opcode::kLoadPages) {
     corner = TileWalk(uop.memory, tensor.tile).corner_of(number);
     corner.row += request.row;
-    if (!kWide && uop.opcode == Opcode::kLoadPicked)
-      return picked_box(core, uop.memory, tensor, request, corner);
+    if (uop.opcode == Opcode::kLoadPicked) return picked_box(core, uop.memory, tensor, request, corner);
   } else {
     const LinkedTensor table = core.tensors[uop.memory.index];
     require_below(request.row + request.entries - 1, table.layout.cols);

@@ -34,7 +34,8 @@ class CudaDevice final : public Device {
             program.cores.size(), id(), name(), machine().cores);
     const bool traced = options.trace_events != 0;
     const void* kernel = interpreter_kernel(program.streams, traced);
-    if (is_wide(program)) kernel = traced ? traced_wide_kernel() : wide_kernel();
+    if (is_wide(program))
+      kernel = traced ? traced_wide_kernel(program.streams) : wide_kernel(program.streams);
     return std::make_unique<CudaExecutable>(card_, program, bindings, options, kernel);
   }
 

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "isa/footprint.h"
+#include "isa/pool.h"
 #include "isa/require.h"
 #include "runtime/cuda/buffer.h"
 
@@ -74,8 +75,8 @@ uint32_t hottest_of(std::span<const Uop> section) {
 std::vector<bool> reread_tensors(const Program& program) {
   std::vector<bool> reread(program.tensors.size());
   std::map<std::tuple<uint16_t, uint16_t, uint8_t>, uint64_t> halves;  // of elements, by tensor and plane
-  for (const CoreProgram& core : program.cores) {
-    for (const Uop& uop : core.memory) {
+  for (uint32_t number = 0; number < program.codes(); ++number) {
+    for (const Uop& uop : program.code(number).memory) {
       const MemoryFields& load = uop.memory;
       if (!uop.is_memory() || load.weave == 0) continue;
       const Layout& layout = program.tensors[load.tensor].layout;
@@ -88,7 +89,7 @@ std::vector<bool> reread_tensors(const Program& program) {
 }
 
 uint64_t counter_bytes(const Program& program) {
-  uint64_t counters = 0;
+  uint64_t counters = 1;  // so that a wait for no signals has one to look at
   for (const Dependency& dependency : program.dependencies) counters += dependency.planes;
   return counters * kCounterStride * sizeof(uint32_t);
 }
@@ -107,12 +108,14 @@ Image::Image(Card& card, const Program& program, const Bindings& bindings)
   link_tensors(program, bindings);
   link_dependencies(program);
   link_code(program);
+  if (!program.tasks.empty()) link_pools(program);
   reset();
 }
 
 void Image::reset() const {
   static_assert(kUnwritten == 0xFFFFFFFF);
   counters_.fill(0);
+  if (tickets_) tickets_->fill(0);
   for (const Allocation& handoff : handoffs_) handoff.fill(0xFF);
 }
 
@@ -177,6 +180,31 @@ void Image::link_code(const Program& program) {
   }
   launch_.code = upload(code);
   launch_.cores = upload(cores);
+}
+
+void Image::link_pools(const Program& program) {
+  Pools pools(program);
+  std::vector<uint32_t> first_counters{0};
+  for (const Dependency& dependency : program.dependencies)
+    first_counters.push_back(first_counters.back() + dependency.planes);
+  std::vector<LinkedGroup> groups;
+  for (const Pools::Group& group : pools.groups) {
+    LinkedGroup::Wait* wait =
+        groups.emplace_back(LinkedGroup{.first = group.first, .count = group.count}).waits;
+    for (const auto [dependency, plane] : group.counters)
+      *wait++ = {(first_counters[dependency] + plane) * kCounterStride,
+                 program.dependencies[dependency].signals};
+  }
+  constexpr size_t kDecodedAtOnce = 32;
+  pools.code.resize(pools.code.size() + kDecodedAtOnce);
+  tickets_.emplace(card_, 2 * groups.size() * sizeof(uint32_t), Residence::kDevice);
+  launch_.pools = {.code = upload(pools.code),
+                   .starts = reinterpret_cast<const uint32_t*>(upload(pools.starts)),
+                   .groups = upload(groups),
+                   .bounds = upload(pools.bounds),
+                   .counters = counters_.get<uint32_t>(),
+                   .tickets = tickets_->get<uint32_t>(),
+                   .group_count = static_cast<uint32_t>(groups.size())};
 }
 
 }  // namespace headrace::gpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/cuda/driver.h"
@@ -25,6 +26,7 @@ class Image {
   void link_tensors(const Program& program, const Bindings& bindings);
   void link_dependencies(const Program& program);
   void link_code(const Program& program);
+  void link_pools(const Program& program);
 
   template <class T>
   const T* upload(const std::vector<T>& items) {
@@ -36,6 +38,7 @@ class Image {
   std::vector<std::shared_ptr<Buffer>> bound_;
   std::vector<Allocation> owned_, handoffs_;
   Allocation counters_;
+  std::optional<Allocation> tickets_;
 };
 
 }  // namespace headrace::gpu

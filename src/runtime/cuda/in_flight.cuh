@@ -10,7 +10,10 @@ namespace headrace::gpu {
 
 template <bool kWide>
 struct AwaitCopies {
-  __device__ __forceinline__ void operator()() const { local_memory().queues.await_started_copies<kWide>(); }
+  __device__ __forceinline__ void operator()() const {
+    local_memory().queues.await_started_copies<kWide>();
+    if constexpr (kWide) wide_queues().depart();
+  }
 };
 
 /// One lane calls this before it first touches an entry's barrier, whose phase it must then complete.

@@ -28,15 +28,34 @@ struct MemoryCore {
   }
 };
 
+/// For each of its warps, which have kRegisters on average.
+template <class Build, class Handlers, uint32_t kRegisters>
+__device__ __forceinline__ void run_compute_core(const Core& core, const CoreCode& code, uint32_t warp) {
+  const uint32_t stream = Build::kStreams == 1 ? 0 : warp / (kComputeWarps / Build::kStreams);
+  if constexpr (!Build::kWide || Build::kStreams == 1) {
+    ptx::grow_registers_to<kRegisters>();
+    ComputeStream<Build, Handlers>(core, stream, warp)
+        .run(stream == 0 ? 0 : code.sizes[1], stream == 0 ? code.sizes[1] : code.sizes[2]);
+  } else if (constexpr uint32_t kLent = 24; stream == kVectorStream) {
+    ptx::grow_registers_to<kRegisters - kLent>();
+    ComputeStream<Build, typename Handlers::OnVectorStream>(core, kVectorStream, warp)
+        .run(code.sizes[1], code.sizes[2]);
+  } else {
+    ptx::grow_registers_to<kRegisters + kLent>();
+    ComputeStream<Build, Handlers>(core, 0, warp).run(0, code.sizes[1]);
+  }
+}
+
 template <class Build, class Handlers, class Memory = MemoryCore<Build>>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
   const CoreCode code = launch.cores[blockIdx.x];
-  uint32_t cached = 0;
+  uint32_t cached = Build::kWide ? sizeof(WideQueues) / sizeof(uint4) : 0;
   const Core core{launch,
                   {launch.tensors, launch.tensor_count, 0, cached},
                   {launch.dependencies, launch.dependency_count, 0, cached},
                   {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached},
                   {launch.code + code.first, code.sizes[0], code.hottest, cached}};
+  if constexpr (Build::kWide) wide_queues().init(kComputeWarps / Build::kStreams);
   local_memory().queues.init(kComputeWarps / Build::kStreams);
   const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
 #pragma unroll 1
@@ -54,14 +73,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   if (has_ended) return;
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
-  constexpr uint32_t kComputeRegisters = Build::kWide ? 192 : 144, kMemoryRegisters = 256 - kComputeRegisters;
+  constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 192 : 184;
+  constexpr uint32_t kComputeRegisters = Build::kWide ? kWideRegisters : 144,
+                     kMemoryRegisters = 256 - kComputeRegisters;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
                 (kComputeRegisters + kMemoryRegisters) * kBlockThreads / 2 == 65536);
   if (warp < kComputeWarps) {
-    ptx::grow_registers_to<kComputeRegisters>();
-    const uint32_t stream = Build::kStreams == 1 ? 0 : warp / (kComputeWarps / Build::kStreams);
-    ComputeStream<Build, Handlers>(core, stream, warp)
-        .run(stream == 0 ? 0 : code.sizes[1], stream == 0 ? code.sizes[1] : code.sizes[2]);
+    run_compute_core<Build, Handlers, kComputeRegisters>(core, code, warp);
   } else {
     ptx::shrink_registers_to<kMemoryRegisters>();
     Memory::run(core, code.sizes[0], warp - kComputeWarps);

@@ -4,8 +4,10 @@
 
 namespace headrace::gpu {
 
-const void* wide_kernel() {
-  return reinterpret_cast<const void*>(&interpret<BuildFor<1, false, true>, ops::WideHandlers>);
+const void* wide_kernel(uint32_t streams) {
+  if (streams == 1)
+    return reinterpret_cast<const void*>(&interpret<BuildFor<1, false, true>, ops::WideHandlers>);
+  return reinterpret_cast<const void*>(&interpret<BuildFor<2, false, true>, ops::SplitHandlers>);
 }
 
 }  // namespace headrace::gpu

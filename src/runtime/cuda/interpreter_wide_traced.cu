@@ -4,8 +4,10 @@
 
 namespace headrace::gpu {
 
-const void* traced_wide_kernel() {
-  return reinterpret_cast<const void*>(&interpret<BuildFor<1, true, true>, ops::WideHandlers>);
+const void* traced_wide_kernel(uint32_t streams) {
+  if (streams == 1)
+    return reinterpret_cast<const void*>(&interpret<BuildFor<1, true, true>, ops::WideHandlers>);
+  return reinterpret_cast<const void*>(&interpret<BuildFor<2, true, true>, ops::SplitHandlers>);
 }
 
 }  // namespace headrace::gpu

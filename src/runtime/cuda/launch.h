@@ -29,6 +29,30 @@ struct alignas(16) LinkedDependency {
 /// Each counter has a cache line to itself, so that its pollers delay nobody else.
 constexpr uint32_t kCounterStride = kLineBytes / 4;
 
+/// A Pools::Group. A wait that it does not have is for no signals.
+struct alignas(16) LinkedGroup {
+  struct Wait {
+    uint32_t counter;  // in words, from LinkedPools::counters
+    uint32_t signals;
+  };
+
+  Wait waits[kMaxTaskWaits];
+  uint32_t first, count;
+};
+
+/// As in isa/pool.h.
+struct LinkedPools {
+  const Uop* code;
+  const uint32_t* starts;  // two for each task
+  const LinkedGroup* groups;
+  const uint32_t* bounds;
+  uint32_t* counters;
+  /// How many claims each group has had, in even steps and then in odd ones. The first in a step zeroes the
+  /// other count.
+  uint32_t* tickets;
+  uint32_t group_count;
+};
+
 struct alignas(64) TensorMap {
   std::byte opaque[128];
 };
@@ -81,6 +105,7 @@ struct Launch {
   uint32_t scout_tile_ns;  // its pace, for a tile of kTileBytes
   uint32_t first_step, steps;
   uint32_t cluster;
+  LinkedPools pools;
 };
 
 constexpr uint32_t kBlockThreads = (kComputeWarps + 1 + kLoadUnits + kMaxStreams) * 32;
@@ -89,7 +114,7 @@ constexpr uint32_t kBlockThreads = (kComputeWarps + 1 + kLoadUnits + kMaxStreams
 const void* interpreter_kernel(uint32_t streams, bool traced);
 
 /// Likewise for wide programs.
-const void* wide_kernel();
-const void* traced_wide_kernel();
+const void* wide_kernel(uint32_t streams);
+const void* traced_wide_kernel(uint32_t streams);
 
 }  // namespace headrace::gpu

@@ -71,7 +71,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
 
   __device__ __forceinline__ void await_place() {
     if constexpr (Build::kWide) {
-      await_far_slot(core_.launch, request_.entry, watch_);
+      await_far_slot(core_.launch, request_.entry, watch_, stream());
     } else {
       watch_.until(Obstacle::kSlot, queues().allocated, request_.entry + 1);
     }
@@ -134,9 +134,8 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   __device__ __forceinline__ void for_each_tile(Act act) {
 #pragma unroll 1
     for (uint32_t first = 0; first < request_.entries; first += kWarpSize) {
-      const Box own = find_tiles<Build::kWide>(
-          core_, uop_, tensor_, request_, first,
-          [&](uint32_t index, uint32_t limit) { this->require_below(index, limit); });
+      const Box own = find_tiles(core_, uop_, tensor_, request_, first,
+                                 [&](uint32_t index, uint32_t limit) { this->require_below(index, limit); });
       const uint32_t count = min(request_.entries - first, kWarpSize);
 #pragma unroll 1
       for (uint32_t lane = 0; lane < count; ++lane)
@@ -202,7 +201,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   /// One core of a cluster sends each run, a tile at a time as the other has a slot for it.
   __device__ __forceinline__ void multicast_tile(const Source& source, Box box, uint32_t entry,
                                                  std::byte* slot) {
-    const uint32_t& granted = local_memory().queues.granted(entry);
+    const uint32_t& granted = wide_queues().granted[entry % kQueueEntries];
     tracer_.stall(
         [&] { watch_.until(Obstacle::kPeer, [&] { return ptx::load_from_cluster(granted) == entry + 1; }); });
     ptx::as_one([&] {
@@ -213,7 +212,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   /// A grant publishes no data, and the slot's last readers have finished, so it needs no cluster-wide fence.
   __device__ __forceinline__ void grant_tile(const Source& source, uint32_t entry) {
     ptx::as_one([&] {
-      ptx::store_to_block(ptx::cluster_rank() ^ 1, local_memory().queues.granted(entry), entry + 1);
+      ptx::store_to_block(ptx::cluster_rank() ^ 1, wide_queues().granted[entry % kQueueEntries], entry + 1);
       expect_tile(source, entry);
     });
   }

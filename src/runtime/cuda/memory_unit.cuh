@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "isa/address.h"
 #include "runtime/cuda/build.cuh"
 #include "runtime/cuda/tracer.cuh"
 #include "runtime/cuda/watch.cuh"
@@ -37,22 +38,16 @@ class MemoryUnit {
   /// Sets uop_ and tensor_.
   __device__ __forceinline__ void fetch() {
     tracer_.issue();
-    uop_ = core_.memory[request_.pc];
+    uop_ = core_.template uop_at<Build::kWide>(core_.memory, 0, request_.pc);
     tensor_ = core_.tensors[fields().tensor];
   }
 
   __device__ const MemoryFields& fields() const { return uop_.memory; }
 
-  __device__ static uint32_t closings_before(uint32_t step) { return step * gridDim.x * Build::kStreams; }
-
-  /// Acquires from the release in StoreUnit::close_step.
   __device__ __forceinline__ void await_previous_step() {
     if (open_step_ == request_.step) return;
     open_step_ = request_.step;
-    watch_.until(Obstacle::kPreviousStep, [&] {
-      return reached(DeviceWord(core_.launch.status->closings).load(cuda::memory_order_acquire),
-                     closings_before(open_step_));
-    });
+    await_closing(core_.launch, open_step_, Build::kStreams, watch_);
   }
 
   __device__ DeviceWord counter_of(const LinkedDependency& dependency) const {
@@ -102,8 +97,9 @@ class MemoryUnit {
 
  private:
   __device__ __forceinline__ uint32_t index_of(uint32_t row) const {
-    return element_of(core_.tensors[fields().index], request_.step,
-                      fields().index_row + min(row, fields().rows - 1), 0);
+    const LinkedTensor table = core_.tensors[fields().index];
+    return element_of(table, request_.step, fields().index_row + min(row, fields().rows - 1), 0,
+                      Build::kWide ? index_plane(table.layout, request_.plane) : 0);
   }
 
   UnitQueue& queue_;

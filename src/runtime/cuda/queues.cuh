@@ -104,22 +104,6 @@ struct Queues {
   UnitQueue units[kLoadUnits + kMaxStreams];
   StreamQueues streams[kMaxStreams];
 
-  // A wide program has one stream, and no table of slots. Their room serves for these.
-
-  /// Compute warps -> store unit, by the number of the panel among all results.
-  __device__ BarrierRing<kQueueEntries>& filled() { return streams[1].released; }
-
-  /// How many entries the stream's first warp is done with.
-  __device__ uint32_t& consumed() { return streams[1].slot_offsets[0]; }
-
-  /// How many load units have left.
-  __device__ cuda::atomic_ref<uint32_t, cuda::thread_scope_block> departures() {
-    return cuda::atomic_ref<uint32_t, cuda::thread_scope_block>(streams[1].slot_offsets[1]);
-  }
-
-  /// The other core of the cluster writes one more than an entry's number here, once it has a slot for it.
-  __device__ uint32_t& granted(uint32_t entry) { return streams[0].slot_offsets[entry % kQueueEntries]; }
-
   /// For the whole block, which must then synchronise.
   __device__ __forceinline__ void init(uint32_t warps_per_stream) {
     if (threadIdx.x < (kLoadUnits + kMaxStreams) * kUnitDepth) {
@@ -156,12 +140,49 @@ struct Queues {
         if (ptx::all(stream.landed.test(ptx::load_relaxed_shared(stream.started[ptx::lane_id()])))) break;
       }
     }
-    if constexpr (kWide) ptx::as_one([&] { departures().fetch_add(1, cuda::memory_order_release); });
+  }
+};
+
+/// A task's pc on its way from the control unit to a compute stream, one at a time.
+struct Mailbox {
+  BarrierRing<1> posted, taken;
+  uint32_t pc;
+};
+
+/// What only a wide core has.
+struct alignas(16) WideQueues {
+  BarrierRing<kQueueEntries>
+      filled;  // compute warps -> store unit, by the number of the panel among all results
+  Mailbox tasks[kMaxStreams];
+  uint32_t consumed[kMaxStreams];  // how many entries each stream's first warp is done with
+  /// The other core of the cluster writes one more than an entry's number here, once it has a slot for it.
+  uint32_t granted[kQueueEntries];
+  uint32_t departures;  // of load units
+
+  /// For the whole block, before Queues::init.
+  __device__ __forceinline__ void init(uint32_t warps_per_stream) {
+    if (threadIdx.x < kQueueEntries) {
+      filled[threadIdx.x].init(warps_per_stream);
+      granted[threadIdx.x] = 0;
+    }
+    if (threadIdx.x < kMaxStreams) {
+      tasks[threadIdx.x].posted[0].init(1);
+      tasks[threadIdx.x].taken[0].init(warps_per_stream);
+      consumed[threadIdx.x] = 0;
+    }
+    if (threadIdx.x == 0) departures = 0;
+  }
+
+  __device__ void depart() {
+    ptx::as_one([&] { BlockWord(departures).fetch_add(1, cuda::memory_order_release); });
   }
 
   __device__ bool have_load_units_left() {
-    return departures().load(cuda::memory_order_acquire) == kLoadUnits;
+    return BlockWord(departures).load(cuda::memory_order_acquire) == kLoadUnits;
   }
+
+ private:
+  using BlockWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_block>;
 };
 
 }  // namespace headrace::gpu

@@ -1,6 +1,7 @@
 // A wide core has no allocator. Every entry takes the next slot round a ring, which is free once the entry
 // that many slots before has been released. So whoever fills a slot waits for that directly, and the cores of
-// a cluster, whose queues match, give a tile the same slot.
+// a cluster, whose queues match, give a tile the same slot. The vector stream of a split core has no slots,
+// so only its queue limits it.
 #pragma once
 
 #include <cstdint>
@@ -34,23 +35,26 @@ class RingCursor {
 /// Waits until an entry's slot is free. A barrier tells only two phases apart, so the stream must have got
 /// within kQueueEntries of the entry. It has if the slot of an entry just before this one has been free.
 template <class Watcher>
-__device__ __forceinline__ void await_slot(const Launch& launch, uint32_t entry, Watcher& watch) {
-  watch.until(Obstacle::kSlot, local_memory().queues.streams[0].released, entry - launch.slots);
+__device__ __forceinline__ void await_slot(const Launch& launch, uint32_t entry, Watcher& watch,
+                                           uint32_t stream = 0) {
+  watch.until(Obstacle::kSlot, local_memory().queues.streams[stream].released,
+              entry - (stream == kVectorStream ? kQueueEntries : launch.slots));
 }
 
 /// Likewise for any entry.
 template <class Watcher>
-__device__ __forceinline__ void await_far_slot(const Launch& launch, uint32_t entry, Watcher& watch) {
+__device__ __forceinline__ void await_far_slot(const Launch& launch, uint32_t entry, Watcher& watch,
+                                               uint32_t stream = 0) {
   constexpr uint32_t kNap = 8;  // entries
-  Queues& queues = local_memory().queues;
+  const uint32_t& consumed = wide_queues().consumed[stream];
   watch.until(Obstacle::kSlot, [&] {
-    const uint32_t consumed = ptx::load_relaxed_shared(queues.consumed());
-    const bool is_near = ptx::all(reached(consumed, entry + 1 - kQueueEntries));
+    const uint32_t before = ptx::load_relaxed_shared(consumed);
+    const bool is_near = ptx::all(reached(before, entry + 1 - kQueueEntries));
     // The answer is used, so that the warp parks.
-    return is_near || (ptx::all(queues.streams[0].released.try_wait(consumed + kNap)) &&
-                       reached(ptx::load_relaxed_shared(queues.consumed()), entry + 1 - kQueueEntries));
+    return is_near || (ptx::all(local_memory().queues.streams[stream].released.try_wait(before + kNap)) &&
+                       reached(ptx::load_relaxed_shared(consumed), entry + 1 - kQueueEntries));
   });
-  await_slot(launch, entry, watch);
+  await_slot(launch, entry, watch, stream);
 }
 
 }  // namespace headrace::gpu

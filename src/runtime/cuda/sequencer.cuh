@@ -8,9 +8,18 @@
 
 namespace headrace::gpu {
 
-/// Lane i of a warp holds register i. Each lane may get a different one.
+/// Lane i of a warp holds register i. Each lane may get a different one. The lanes past the program's
+/// registers keep what claims need, which so takes no register of a thread's.
 class WarpRegisters {
  public:
+  static constexpr uint32_t kClaimPc = kRegisters;
+  static constexpr uint32_t kLetters = kClaimPc + 1;  // for each stream: through its mailbox so far
+  static constexpr uint32_t kCursor =
+      kLetters + kMaxStreams;  // likewise: its first group that may have tasks left
+
+  /// Zeroes the program's.
+  __device__ void clear() { own_ = lane_id() < kRegisters ? 0 : own_; }
+
   __device__ int32_t get(uint32_t index) const { return ptx::from_lane(index, own_); }
   __device__ void set(uint32_t index, int32_t value) { own_ = lane_id() == index ? value : own_; }
 
@@ -21,6 +30,8 @@ class WarpRegisters {
 /// Runs the `size` µops from `first` in `code`, for all the steps of a launch. `unit` has
 ///   uint32_t issue(step, pc, uop)   for all but control µops; returns how many it took, from that one on
 ///   void end_step(step)
+/// and in a wide core
+///   uint32_t claim(step, pool, is_first)   returns the pc of its next task, or kNoTask
 template <class Watcher, class Unit>
 __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& code, uint32_t first,
                                          uint32_t size, WarpRegisters& registers, Watcher& watch,
@@ -29,6 +40,7 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
   // for a cancellation, so only a step that is far too long needs to ask the host.
   constexpr uint32_t kBusyCycles = 8 * kCheckCycles, kChecksBeforeHost = 32;
   uint32_t checked = cuda::ptx::get_sreg_clock(), checks = 0;
+  constexpr bool kClaims = requires { unit.claim(0U, 0U, true); };
 
   uint32_t step = core.launch.first_step, pc = 0;
   if (core.launch.steps == 0) return;
@@ -38,10 +50,10 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
     if (pc == size) {
       unit.end_step(step++);
       if (step == core.launch.first_step + core.launch.steps) return;
-      registers = {};
+      kClaims ? registers.clear() : void(registers = {});
       checks = 0;
       distance = -static_cast<int32_t>(size);
-    } else if (const Uop uop = code[first + pc]; uop.kind() != UopKind::kControl) {
+    } else if (const Uop uop = core.uop_at<kClaims>(code, first, pc); uop.kind() != UopKind::kControl) {
       pc += unit.issue(step, pc, uop);
       continue;
     } else if (uop.opcode == Opcode::kRead) {
@@ -50,6 +62,15 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
       const int64_t row = int64_t{read.row} + registers.get(read.src);
       if (row < 0 || row >= table.layout.rows) watch.fault(Obstacle::kBadAddress);
       registers.set(read.dst, element_of(table, step, static_cast<uint32_t>(row), read.col));
+    } else if (kClaims && uop.opcode == Opcode::kClaim) {
+      if constexpr (kClaims) {
+        const bool is_first = pc < kFirstTaskPc;
+        if (is_first) registers.set(WarpRegisters::kClaimPc, static_cast<int32_t>(pc));
+        registers.clear();
+        pc = unit.claim(step, uop.control.immediate, is_first);
+        if (pc == kNoTask) pc = registers.get(WarpRegisters::kClaimPc) + 1;
+      }
+      continue;
     } else {
       distance = run_control(uop.opcode, uop.control, registers);
     }

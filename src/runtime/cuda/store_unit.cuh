@@ -95,7 +95,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
 #pragma unroll 1
     for (uint32_t number = 0; number < request_.entries; ++number, slot.advance(1)) {
       const uint32_t entry = request_.entry + number;
-      watch_.until(Obstacle::kResult, local_memory().queues.filled(), panels_++);
+      watch_.until(Obstacle::kResult, wide_queues().filled, panels_++);
       if (number == 0) {
         tracer_.ready();
         ptx::fence_global_for_copies();  // after ordinary accesses to what the panels replace
@@ -110,7 +110,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
       } else {
         store_part({slot.data()}, number, step);
       }
-      if (lane_id() < kComputeWarps) queues_.released[entry].arrive();  // in their place
+      if (lane_id() < kComputeWarps / Build::kStreams) queues_.released[entry].arrive();  // in their place
       __syncwarp();
     }
     ptx::as_one([] { ptx::await_stored_boxes(); });
@@ -163,7 +163,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     ptx::as_one([&] {
       const uint32_t before =
           DeviceWord(core_.launch.status->closings).fetch_add(1, cuda::memory_order_acq_rel);
-      last = before + 1 == this->closings_before(next_step);
+      last = before + 1 == closings_before(next_step, Build::kStreams);
       if (last) HostWord(core_.launch.host->closed_steps).store(next_step, cuda::memory_order_release);
     });
     if (!ptx::all(!last)) watch_.check(Obstacle::kNothing, true);

@@ -105,6 +105,21 @@ class Watch {
   uint32_t step_ = 0, pc_ = 0;
 };
 
+/// How many store units have passed the end of a step, once the one before `step` has closed.
+__device__ __forceinline__ uint32_t closings_before(uint32_t step, uint32_t streams) {
+  return step * gridDim.x * streams;
+}
+
+/// Acquires from the release in StoreUnit::close_step.
+template <class Watcher>
+__device__ __forceinline__ void await_closing(const Launch& launch, uint32_t step, uint32_t streams,
+                                              Watcher& watch) {
+  watch.until(Obstacle::kPreviousStep, [&] {
+    return reached(DeviceWord(launch.status->closings).load(cuda::memory_order_acquire),
+                   closings_before(step, streams));
+  });
+}
+
 struct NoFarewell {
   __device__ void operator()() const {}
 };

@@ -1,0 +1,128 @@
+// The control unit's search of a pool; isa/pool.h has the rules. Each lane looks at one group of tasks.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cuda/sequencer.cuh"
+
+namespace headrace::gpu {
+
+template <uint32_t kStreams>
+class Claims {
+ public:
+  __device__ Claims(const LinkedPools& pools, WarpRegisters& state, uint32_t step, uint32_t pool)
+      : pools_(pools), state_(state), step_(step), pool_(pool) {}
+
+  __device__ __forceinline__ void open() {
+#pragma unroll
+    for (uint32_t stream = 0; stream < kStreams; ++stream)
+      state_.set(WarpRegisters::kCursor + stream, static_cast<int32_t>(bound(stream)));
+  }
+
+  /// Gives a task to a stream and returns the pc of its memory section, or else tells all that none is left.
+  template <class Watcher>
+  __device__ __forceinline__ uint32_t next(Watcher& watch) {
+    uint32_t pc = kNoTask;
+    watch.until(Obstacle::kTask, [&] {
+      bool is_empty = true;
+#pragma unroll 1
+      for (uint32_t stream = 0; stream < kStreams && pc == kNoTask; ++stream) {
+        if (cursor(stream) == ptx::from_lane(0, bound(stream + 1))) continue;
+        is_empty = false;
+        if (is_hungry(stream)) pc = search(stream);
+      }
+      return is_empty || pc != kNoTask;
+    });
+#pragma unroll 1
+    for (uint32_t stream = 0; stream < kStreams && pc == kNoTask; ++stream) {
+      watch.until(Obstacle::kTask, wide_queues().tasks[stream].taken, letters(stream) - 1);
+      post(stream, kNoTask);
+    }
+    return pc;
+  }
+
+ private:
+  __device__ uint32_t bound(uint32_t stream) const {
+    return __ldg(pools_.bounds + pool_ * kMaxStreams + stream);
+  }
+  __device__ uint32_t cursor(uint32_t stream) const { return state_.get(WarpRegisters::kCursor + stream); }
+  __device__ uint32_t letters(uint32_t stream) const { return state_.get(WarpRegisters::kLetters + stream); }
+
+  __device__ DeviceWord tickets(uint32_t group, uint32_t step) const {
+    return DeviceWord(pools_.tickets[step % 2 * pools_.group_count + group]);
+  }
+
+  /// Parks for a while if not.
+  __device__ bool is_hungry(uint32_t stream) const {
+    return ptx::all(wide_queues().tasks[stream].taken.try_wait(letters(stream) - 1));
+  }
+
+  __device__ __forceinline__ void post(uint32_t stream, uint32_t pc) {
+    Mailbox& mailbox = wide_queues().tasks[stream];
+    ptx::as_one([&] {
+      mailbox.pc = pc;
+      mailbox.posted[0].arrive();
+    });
+    state_.set(WarpRegisters::kLetters + stream, static_cast<int32_t>(letters(stream) + 1));
+  }
+
+  /// The loads are relaxed, since the task's own loads wait for the counters again.
+  __device__ __forceinline__ bool has_fired(const LinkedGroup& group) const {
+    bool fired = true;
+#pragma unroll
+    for (const LinkedGroup::Wait wait : group.waits) {
+      const uint32_t count = DeviceWord(pools_.counters[wait.counter]).load(cuda::memory_order_relaxed);
+      fired &= wait.signals == 0 || reached(count, (step_ + 1) * wait.signals);
+    }
+    return fired;
+  }
+
+  /// A core tries the first group that is ready. If others have emptied that meanwhile, it goes as many ready
+  /// tasks on as its own number, so that cores which come together part.
+  __device__ __forceinline__ uint32_t search(uint32_t stream) {
+    const uint32_t end = ptx::from_lane(0, bound(stream + 1));
+    uint32_t skip = 0;
+#pragma unroll 1
+    for (uint32_t first = cursor(stream); first < end;) {
+      const uint32_t number = min(first + lane_id(), end - 1);
+      const LinkedGroup& group = pools_.groups[number];
+      const uint32_t count = group.count, taken = tickets(number, step_).load(cuda::memory_order_relaxed);
+      const bool fired = has_fired(group), is_open = first + lane_id() < end && taken < count;
+      if (first == cursor(stream))
+        state_.set(WarpRegisters::kCursor + stream, min(first + ptx::lanes_before_first(is_open), end));
+
+      const uint32_t so_far = ptx::running_sum(is_open && fired ? count - taken : 0);
+      const uint32_t ready = ptx::from_lane(kWarpSize - 1, so_far);
+      if (ready == 0) {
+        first = max(first + kWarpSize, cursor(stream));
+        continue;
+      }
+      const uint32_t pc = try_group(stream, first + ptx::lanes_before_first(so_far > skip % ready));
+      if (pc != kNoTask) return pc;
+      skip = blockIdx.x;
+    }
+    return kNoTask;
+  }
+
+  __device__ __forceinline__ uint32_t try_group(uint32_t stream, uint32_t number) {
+    const LinkedGroup& group = pools_.groups[number];
+    uint32_t ticket = 0;
+    if (lane_id() == 0) {
+      ticket = tickets(number, step_).fetch_add(1, cuda::memory_order_relaxed);
+      // The step's closing publishes this, and no core claims in the next before that.
+      if (ticket == 0) tickets(number, step_ + 1).store(0, cuda::memory_order_relaxed);
+    }
+    __syncwarp();
+    ticket = ptx::from_lane(0, ticket);
+    if (ptx::all(ticket >= group.count)) return kNoTask;
+    const uint2 starts = __ldg(reinterpret_cast<const uint2*>(pools_.starts) + group.first + ticket);
+    post(stream, starts.y);
+    return ptx::from_lane(0, starts.x);
+  }
+
+  const LinkedPools& pools_;
+  WarpRegisters& state_;
+  uint32_t step_, pool_;
+};
+
+}  // namespace headrace::gpu
