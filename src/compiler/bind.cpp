@@ -11,22 +11,27 @@
 namespace headrace::compiler {
 namespace {
 
+using Thresholds = std::vector<uint32_t>;
+
 struct Binding {
-  uint16_t tensor = kNone, plane = 0, dependency = kNone;
+  uint16_t tensor = kNone, plane = 0, dependency = kNone;  // the last is that of the first band
 };
 
 class Binder {
  public:
-  Binder(const Graph& graph, const CompileOptions& options, Program& program)
-      : graph_(graph), options_(options), program_(program), bindings_(graph) {
+  Binder(const Graph& graph, const Events& events, const CompileOptions& options, Program& program)
+      : graph_(graph), events_(events), options_(options), program_(program), bindings_(graph) {
     program_.tensors = graph.tensors();
   }
 
   void run(std::vector<Task>& tasks) {
     PerNode<Traffic> traffic(graph_);
     for (const Task& task : tasks) add_traffic(task, traffic);
-    for (uint32_t number = 0; number < graph_.nodes().size(); ++number) {
-      bindings_[Value{number}] = choose(graph_[Value{number}], traffic[Value{number}]);
+    for (const bool is_index : {false, true}) {
+      for (uint32_t number = 0; number < graph_.nodes().size(); ++number) {
+        const Value value{number};
+        if (traffic[value].indexes.has_value() == is_index) bindings_[value] = choose(value, traffic[value]);
+      }
     }
     for (Task& task : tasks) {
       std::erase_if(task.results, [&](const MemoryUop& store) { return is_redundant(store); });
@@ -39,39 +44,42 @@ class Binder {
   }
 
  private:
-  Binding choose(const Node& node, const Traffic& traffic) {
+  Binding choose(Value value, const Traffic& traffic) {
+    const Node& node = graph_[value];
+    const Thresholds stores(events_.thresholds_of(value).begin(), events_.thresholds_of(value).end());
     if (!node.op) return {static_cast<uint16_t>(node.plane.tensor), static_cast<uint16_t>(node.plane.number)};
-    if (traffic.picks) return choose_for_index(node, traffic.stores, graph_[*traffic.picks].plane);
+    if (traffic.indexes) return choose_for_index(node, stores, bindings_[*traffic.indexes].plane);
     if (!traffic.loaded) return {};
     const auto [dtype, rows, cols] = node.shape;
 
     // Readers of an output need no second copy of it.
     if (const auto sink = std::ranges::find(node.sinks, false, &Sink::next); sink != node.sinks.end()) {
       const auto tensor = static_cast<uint16_t>(sink->tensor);
-      return {.tensor = tensor, .dependency = add_dependency(tensor, traffic.stores)};
+      return {.tensor = tensor, .dependency = add_dependencies(tensor, stores)};
     }
 
     const bool handoff = goes_by_handoff(node, traffic, options_);
-    Binding& last = stacks_[{node.name, dtype, rows, cols, handoff ? 0 : traffic.stores}];
+    Binding& last = stacks_[{node.name, dtype, rows, cols, handoff ? Thresholds() : stores}];
     if (last.tensor == kNone || last.plane + 1 == kNone) {
-      last = add_tensor(node, handoff, traffic.stores);
+      last = add_tensor(node, handoff, stores);
     } else {
       last.plane += 1;
       program_.tensors[last.tensor].layout.planes += 1;
-      if (!handoff) program_.dependencies[last.dependency].planes += 1;
+      for (size_t band = 0; band < stores.size() && !handoff; ++band)
+        program_.dependencies[last.dependency + band].planes += 1;
     }
     return last;
   }
 
   /// A load reads its index, and waits for it, at its own plane.
-  Binding choose_for_index(const Node& node, uint32_t stores, const Plane& picked) {
-    Binding& last = stacks_[{node.name, node.shape.dtype, 0, node.shape.cols, stores}];
-    if (last.tensor == kNone || last.plane >= picked.number) last = add_tensor(node, false, stores);
-    last.plane = static_cast<uint16_t>(picked.number);
+  Binding choose_for_index(const Node& node, const Thresholds& stores, uint16_t plane) {
+    Binding& last = stacks_[{node.name, node.shape.dtype, ~node.shape.rows, node.shape.cols, stores}];
+    if (last.tensor == kNone || last.plane >= plane) last = add_tensor(node, false, stores);
+    last.plane = plane;
     return last;
   }
 
-  Binding add_tensor(const Node& node, bool handoff, uint32_t stores) {
+  Binding add_tensor(const Node& node, bool handoff, const Thresholds& stores) {
     require(program_.tensors.size() < kNone, "the program needs over {} tensors", kNone);
     const auto tensor = static_cast<uint16_t>(program_.tensors.size());
     const auto [dtype, rows, cols] = node.shape;
@@ -79,24 +87,32 @@ class Binder {
         {.name = unused_name(node.name),
          .role = handoff ? Role::kHandoff : Role::kScratch,
          .layout = {.dtype = dtype, .copies = handoff ? 2U : 1U, .rows = rows, .cols = cols}});
-    return {.tensor = tensor, .dependency = handoff ? kNone : add_dependency(tensor, stores)};
+    return {.tensor = tensor, .dependency = handoff ? kNone : add_dependencies(tensor, stores)};
   }
 
-  void patch_index(Value index, MemoryFields& load) {
+  void patch_index(Value index, Uop& uop) {
+    MemoryFields& load = uop.memory;
     const Binding& binding = bindings_[index];
     Layout& layout = program_.tensors[binding.tensor].layout;
     require(binding.plane == load.plane || (layout.planes == 1 && !graph_[index].op),
-            "`{}` can only pick from planes of one number, which is its own", graph_[index].name);
+            "`{}` can only index planes of one number, which is its own", graph_[index].name);
     load.index = binding.tensor;
-    load.wait = binding.dependency;
+    if (uop.opcode == Opcode::kLoadPicked) load.wait = binding.dependency;
     if (binding.dependency == kNone) return;
     layout.planes = std::max(layout.planes, program_.tensors[load.tensor].layout.planes);
     program_.dependencies[binding.dependency].planes = layout.planes;
   }
 
-  uint16_t add_dependency(uint16_t tensor, uint32_t signals) {
-    program_.dependencies.push_back({.name = program_.tensors[tensor].name + ".written", .signals = signals});
-    return static_cast<uint16_t>(program_.dependencies.size() - 1);
+  uint16_t add_dependencies(uint16_t tensor, const Thresholds& stores) {
+    const size_t first = program_.dependencies.size();
+    require(first + stores.size() < kNone, "the program needs over {} dependencies", kNone);
+    for (size_t band = 0; band < stores.size(); ++band) {
+      program_.dependencies.push_back(
+          {.name = program_.tensors[tensor].name +
+                   (stores.size() == 1 ? ".written" : fmt::format(".written{}", band)),
+           .signals = stores[band]});
+    }
+    return static_cast<uint16_t>(first);
   }
 
   std::string unused_name(const std::string& wanted) const {
@@ -124,8 +140,10 @@ class Binder {
     const Binding& binding = bindings_[memory.data];
     fields.tensor = binding.tensor;
     fields.plane = binding.plane;
-    (is_store ? fields.signal : fields.wait) = binding.dependency;
-    if (memory.index) patch_index(*memory.index, fields);
+    if (binding.dependency != kNone)
+      (is_store ? fields.signal : fields.wait) =
+          binding.dependency + events_.band_at(memory.data, fields.row);
+    if (memory.index) patch_index(*memory.index, memory.uop);
 
     TensorDecl& tensor = program_.tensors[binding.tensor];
     if (tensor.role == Role::kHandoff)
@@ -139,17 +157,19 @@ class Binder {
   }
 
   const Graph& graph_;
+  const Events& events_;
   const CompileOptions& options_;
   Program& program_;
   PerNode<Binding> bindings_;
-  /// The last plane given out, by name, shape and number of signals.
-  std::map<std::tuple<std::string, DType, uint32_t, uint32_t, uint32_t>, Binding> stacks_;
+  /// The last plane given out, by name, shape and thresholds. An index has the complement of its rows.
+  std::map<std::tuple<std::string, DType, uint32_t, uint32_t, Thresholds>, Binding> stacks_;
 };
 
 }  // namespace
 
-void bind(const Graph& graph, const CompileOptions& options, std::vector<Task>& tasks, Program& program) {
-  Binder(graph, options, program).run(tasks);
+void bind(const Graph& graph, const Events& events, const CompileOptions& options, std::vector<Task>& tasks,
+          Program& program) {
+  Binder(graph, events, options, program).run(tasks);
 }
 
 }  // namespace headrace::compiler

@@ -29,17 +29,20 @@ std::string digest(std::string_view text) {
 
 /// All that the program depends on, besides the compiler.
 std::string key_of(const Graph& graph, const Machine& machine, const CompileOptions& options) {
-  const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams, cluster] = machine;
-  const auto& [costs, positions, check, pinned, slots, refine, overlap, flows, prefetch, handoffs] = options;
+  const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams, cluster, vector_bytes] = machine;
+  const auto& [costs, positions, check, pinned, slots, policy, longest_ns, refine, overlap, flows, prefetch,
+               handoffs] = options;
+  const auto line = [](const auto&... fields) { return (fmt::format("{} ", fields) + ...) + '\n'; };
   const auto number = [](std::optional<bool> given) { return given ? static_cast<int>(*given) : -1; };
-  std::string key = fmt::format("{} {} {} {} {} {}\n{} {} {} {} {} {} {}\n", cores, local_bytes,
-                                in_flight_bytes, prefetch_bytes, streams, cluster, positions, slots, refine,
-                                overlap, flows, number(prefetch), number(handoffs));
+  std::string key =
+      line(cores, local_bytes, in_flight_bytes, prefetch_bytes, streams, cluster, vector_bytes) +
+      line(positions, slots, static_cast<int>(policy), longest_ns, refine, overlap, flows, number(prefetch),
+           number(handoffs));
   for (const auto& [name, choice] : pinned) {
-    const auto& [path, decomposition, insists, wish, column, first_core, own_cores, multicast] = choice;
-    key += fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}\n", name, static_cast<int>(path), insists,
-                       wish.rows, wish.cols, wish.parts, wish.depth, column, first_core, own_cores,
-                       number(multicast), decomposition);
+    const auto& [path, decomposition, insists, wish, column, first_core, own_cores, multicast, claimed] =
+        choice;
+    key += line(name, static_cast<int>(path), insists, wish.rows, wish.cols, wish.parts, wish.depth, column,
+                first_core, own_cores, number(multicast), claimed, decomposition);
   }
   return key + to_text(costs) + compiler::dump(graph);
 }

@@ -7,14 +7,15 @@
 #include <utility>
 
 #include "check/check.h"
+#include "compiler/arrange.h"
 #include "compiler/bind.h"
+#include "compiler/claim.h"
 #include "compiler/dump.h"
 #include "compiler/encode.h"
 #include "compiler/explain.h"
 #include "compiler/hoist.h"
 #include "compiler/multicast.h"
 #include "compiler/overlay.h"
-#include "compiler/place.h"
 #include "compiler/wishes.h"
 #include "graph/declare.h"
 #include "isa/require.h"
@@ -48,37 +49,49 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
 
   // The first three run once for each plan that is tried.
   std::vector<Trial> trials;
-  const Draft draft = refine(graph, machine, options, trials);
+  Arrangement arrangement = arrange(graph, refine(graph, machine, options, trials));
+  const Draft& draft = arrangement.draft;
   after("rewrite", draft.graph);
   after("fuse", draft.graph, draft.homes);
   after("tile", draft.graph, draft.stages);
 
   require_wishes(draft, options);
-  std::vector<Task> tasks = place(draft.graph, draft.homes, machine, draft.stages);
+  std::vector<Task>& tasks = arrangement.tasks;
   after("place", draft.graph, tasks);
-  hoist(draft.graph, draft.homes, machine, tasks);
+  // Nothing can be told of what comes before a claimed task, and only a counter can make it ready.
+  const bool claims = std::ranges::any_of(tasks, &Task::is_claimed);
+  CompileOptions binding = options;
+  if (claims) binding.handoffs = false;
+  if (!claims && !draft.machine.is_split()) hoist(draft.graph, draft.homes, machine, tasks);
   after("hoist", draft.graph, tasks);
-  Program program = header_for(tasks, machine, draft.cost.prefetches, options.slots);
-  bind(draft.graph, options, tasks, program);
+  Program program = header_for(tasks, draft.machine, draft.cost.prefetches, options.slots);
+  bind(draft.graph, arrangement.events, binding, tasks, program);
   after("bind", program);
-  overlay(draft.graph, tasks, program);
+  form_pools(draft, tasks);
+  after("claim", draft.graph, tasks);
+  if (machine.streams == 1) overlay(draft.graph, arrangement.events, tasks, program);
   after("overlay", program);
-  std::vector<TaskCode> codes = assign_flows(tasks, program, options);
+  std::vector<TaskCode> codes = assign_flows(tasks, program, draft.machine, options);
   after("flows", draft.graph, tasks, codes, program);
   const Pruned pruned = prune(tasks, program, codes);
   after("prune", draft.graph, tasks, codes, program);
   multicast(draft.graph, machine, draft.plan, tasks, codes, program);
   after("multicast", draft.graph, tasks, codes, program);
-  const std::vector<Section> memory = order_for_slots(tasks, codes, program, machine.cores);
+  take_pools(tasks, machine.cores, codes, program);
+  const std::vector<Section> memory = order_for_slots(codes, program, draft.machine);
   after("slots", memory, program);
-  encode(tasks, std::move(codes), memory, program);
+  encode(std::move(codes), memory, program);
   declare_meaning(draft.graph, program);
   after("encode", program);
 
   if (const auto finding = options.check ? check_program(program) : std::nullopt) {
     throw DeviceError("the checker refuses the compiled program: " + to_text(program, *finding));
   }
-  if (report != nullptr) report->explanation = explain(draft, trials, tasks, pruned, program);
+  if (report != nullptr) {
+    report->explanation = explain(arrangement, trials, pruned, program);
+    report->sharing = describe(draft);
+    report->timetable_ns = arrangement.step_ns;
+  }
   return program;
 }
 

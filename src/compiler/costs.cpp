@@ -12,12 +12,23 @@ namespace headrace {
 namespace {
 
 constexpr std::string_view kMagic = "headrace-machine";
-constexpr uint32_t kVersion = 3;  // a new compute µop needs a new one, and a cost for older files
+constexpr uint32_t kVersion = 4;  // a new line needs a new one, and a value for older files
 
-/// The µops that version 1 lacks, each with the first that has it.
-constexpr std::array kAddedUops{std::pair{Opcode::kMatmul, 2U}, std::pair{Opcode::kAttentionRows, 2U},
-                                std::pair{Opcode::kShrink, 3U}, std::pair{Opcode::kExpand, 3U},
-                                std::pair{Opcode::kRoute, 3U},  std::pair{Opcode::kWeigh, 3U}};
+/// The lines that version 1 lacks, each with the first that has it.
+constexpr auto kAddedLines = std::to_array<std::pair<std::string_view, uint32_t>>({{"matmul", 2},
+                                                                                   {"attention_rows", 2},
+                                                                                   {"shrink", 3},
+                                                                                   {"expand", 3},
+                                                                                   {"route", 3},
+                                                                                   {"weigh", 3},
+                                                                                   {"cores", 4},
+                                                                                   {"local_bytes", 4},
+                                                                                   {"claim", 4},
+                                                                                   {"split", 4},
+                                                                                   {"softmax", 4},
+                                                                                   {"choose", 4},
+                                                                                   {"deal", 4},
+                                                                                   {"combine", 4}});
 constexpr double kMostValue = 1e9;
 constexpr size_t kEdgeTerms = 3;
 
@@ -30,7 +41,9 @@ struct Entry {
 
 std::vector<Entry> entries_of(Costs& costs) {
   constexpr double kLeastRate = 1e-3;
-  std::vector<Entry> entries{{"memory_rate", {&costs.memory_rate, 1}, kLeastRate},
+  std::vector<Entry> entries{{"cores", {&costs.cores, 1}, 1},
+                             {"local_bytes", {&costs.local_bytes, 1}},
+                             {"memory_rate", {&costs.memory_rate, 1}, kLeastRate},
                              {"cache_rate", {&costs.cache_rate, 1}, kLeastRate},
                              {"shared_rate", {&costs.shared_rate, 1}, kLeastRate},
                              {"core_rate", {&costs.core_rate, 1}, kLeastRate},
@@ -38,6 +51,8 @@ std::vector<Entry> entries_of(Costs& costs) {
                              {"spread", {&costs.spread_ns, 1}},
                              {"queue", {&costs.queue_ns, 1}},
                              {"drag", {&costs.drag, 1}},
+                             {"claim", {&costs.claim_ns, 1}},
+                             {"split", costs.split},
                              {"handoff", std::span(costs.handoff).first(kEdgeTerms)},
                              {"counter", std::span(costs.counter).first(kEdgeTerms)}};
   for (const OpcodeInfo& info : kOpcodes) {
@@ -54,19 +69,21 @@ uint32_t read_version(Scanner& line) {
   return version;
 }
 
-void drop_later_uops(uint32_t version, std::vector<Entry>& entries) {
-  for (const auto& [opcode, since] : kAddedUops) {
-    if (since > version) entries.erase(std::ranges::find(entries, info_of(opcode).mnemonic, &Entry::name));
+void drop_later_lines(uint32_t version, std::vector<Entry>& entries) {
+  for (const auto& [name, since] : kAddedLines) {
+    if (since > version) entries.erase(std::ranges::find(entries, name, &Entry::name));
   }
 }
 
-/// The µops that an older version lacks get the costs of the built-in device that is most like it.
+/// The lines that an older version lacks are those of the built-in device that is most like it.
 void upgrade(uint32_t version, Costs& costs) {
-  const Costs& nearest =
+  Costs nearest =
       *std::ranges::min({&Costs::cpu(), &Costs::h100(), &Costs::h200()}, {},
                         [&](const Costs* other) { return std::abs(other->memory_rate - costs.memory_rate); });
-  for (const auto& [opcode, since] : kAddedUops) {
-    if (since > version) costs.of(opcode) = nearest.of(opcode);
+  const std::vector<Entry> own = entries_of(costs), others = entries_of(nearest);
+  for (const auto& [name, since] : kAddedLines) {
+    const auto line = std::ranges::find(own, name, &Entry::name) - own.begin();
+    if (since > version) std::ranges::copy(others[line].values, own[line].values.begin());
   }
 }
 
@@ -129,7 +146,7 @@ Costs parse_costs(std::string_view text, std::string_view source) {
       Scanner line(text.substr(start, end - start));
       start = end + 1;
       if (++number == 1) version = read_version(line);
-      if (number == 1) drop_later_uops(version, left);
+      if (number == 1) drop_later_lines(version, left);
       if (number > 1 && !line.done()) read_entry(line, left);
       if (!line.done()) line.expected("the end of the line");
     }

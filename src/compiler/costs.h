@@ -28,6 +28,8 @@ Terms uop_terms(const Uop& uop, uint32_t tiles);
 Terms edge_terms(uint64_t bytes, uint32_t rows);
 
 struct Costs {
+  double cores = 1, local_bytes = 0;  // for a simulation; a device has its own
+
   // In bytes a nanosecond, which is GB/s.
   double memory_rate = 1;  // of all cores together
   double cache_rate = 1;   // likewise, for tiles that have been prefetched
@@ -38,6 +40,8 @@ struct Costs {
   double spread_ns = 0;  // by which the last core trails the mean one, in a stage that far outlasts its slots
   double queue_ns = 0;   // that an edge takes longer while memory is busy
   double drag = 0;       // the share by which prefetching slows µops and edges
+  double claim_ns = 0;   // by which a claimed task takes longer
+  std::array<double, 2> split{1, 1};  // the factors by which matrix and vector µops do, in a split core
   Terms handoff{}, counter{};
   std::array<Terms, kOpcodes.size()> uops{};
 
@@ -49,6 +53,8 @@ struct Costs {
   static const Costs& h100();
   static const Costs& h200();
   static const Costs& cpu();
+  /// Of no real device: one whose cores have separate matrix, vector and DMA engines.
+  static const Costs& npu();
 };
 
 std::string to_text(const Costs& costs);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <map>
 
 #include "graph/declare.h"
 #include "isa/text.h"
@@ -16,7 +17,8 @@ std::string node_text(const Graph& graph, Value value) {
 
 std::string task_text(const Graph& graph, const Task& task) {
   const auto [row, rows, col, cols] = task.region;
-  return fmt::format("stage {}, core {}, stream {}: {}[{}:{}, {}:{}]", task.stage, task.core, task.stream,
+  return fmt::format("stage {}, {} {}, stream {}: {}[{}:{}, {}:{}]", task.stage,
+                     task.is_claimed ? "pool" : "core", task.is_claimed ? task.pool : task.core, task.stream,
                      node_text(graph, task.root), row, row + rows, col, col + cols);
 }
 
@@ -58,13 +60,31 @@ std::string dump(const Graph& graph, const std::vector<Stage>& stages) {
 }
 
 std::string dump(const Graph& graph, const std::vector<Task>& tasks) {
+  struct Lifetime {
+    double from = 0, to = 0;
+  };
+  std::map<Value, Lifetime> lifetimes;
   std::string text;
   for (const Task& task : tasks) {
     text += fmt::format("{}, {} bytes of arena, loads", task_text(graph, task), task.arena_bytes);
     for (size_t i = 0; i < task.operands.size(); ++i)
       text += fmt::format(" {}{}", graph[task.operands[i].data].name, task.is_hoisted(i) ? "(early)" : "");
-    text += '\n';
+    const auto& [matrix_ns, vector_ns, streamed_bytes, placed_bytes] = task.needs;
+    text += fmt::format(
+        "; needs {:.0f} ns of matrix, {:.0f} of vector and {} bytes of copy; issue {:.0f}, start {:.0f}, end "
+        "{:.0f}\n",
+        matrix_ns, vector_ns, streamed_bytes + placed_bytes, task.planned.issue, task.planned.start,
+        task.planned.end);
+    Lifetime& own = lifetimes.try_emplace(task.root, Lifetime{task.planned.start}).first->second;
+    own = {std::min(own.from, task.planned.start), std::max(own.to, task.planned.end)};
+    task.for_each_load([&](const MemoryUop& load) {
+      const auto input = lifetimes.find(load.awaited());
+      if (input != lifetimes.end()) input->second.to = std::max(input->second.to, task.planned.end);
+    });
   }
+  for (const auto& [root, lifetime] : lifetimes)
+    text +=
+        fmt::format("{} lives from {:.0f} to {:.0f}\n", node_text(graph, root), lifetime.from, lifetime.to);
   return text;
 }
 

@@ -11,7 +11,7 @@ namespace headrace::compiler {
 Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool prefetches, uint32_t slots) {
   uint64_t arena_bytes = 0;
   for (const Task& task : tasks)
-    arena_bytes = std::max(arena_bytes, uint64_t{task.stream} * arena_budget(machine) + task.arena_bytes);
+    arena_bytes = std::max(arena_bytes, arena_offset(machine, task.stream) + task.arena_bytes);
   const uint32_t room = slots_beside(arena_bytes, machine);
   require(slots <= room,
           "{} slots do not fit: a core has {} bytes, and beside an arena of {} that is room for {}", slots,
@@ -20,14 +20,12 @@ Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool 
           .arena_bytes = static_cast<uint32_t>(arena_bytes),
           .in_flight_bytes = machine.in_flight_bytes,
           .prefetch_bytes = prefetches ? machine.prefetch_bytes : 0,
-          .streams = machine.streams};
+          .streams = streams_of(machine)};
 }
 
-void encode(const std::vector<Task>& tasks, std::vector<TaskCode> codes, const std::vector<Section>& memory,
-            Program& program) {
+void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, Program& program) {
   std::vector<std::vector<Section>> compute(memory.size(), std::vector<Section>(program.streams));
-  for (size_t i = 0; i < tasks.size(); ++i)
-    compute[tasks[i].core][tasks[i].stream].push_back(std::move(codes[i].compute));
+  for (TaskCode& code : codes) compute[code.core][code.stream].push_back(std::move(code.compute));
 
   for (size_t core = 0; core < memory.size(); ++core) {
     CoreProgram& code = program.cores.emplace_back();

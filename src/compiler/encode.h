@@ -11,7 +11,6 @@ namespace headrace::compiler {
 Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool prefetches, uint32_t slots);
 
 /// Writes each core's sections.
-void encode(const std::vector<Task>& tasks, std::vector<TaskCode> codes, const std::vector<Section>& memory,
-            Program& program);
+void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, Program& program);
 
 }  // namespace headrace::compiler

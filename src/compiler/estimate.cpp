@@ -6,8 +6,8 @@
 #include <ranges>
 #include <set>
 
+#include "compiler/needs.h"
 #include "compiler/traffic.h"
-#include "isa/address.h"
 
 namespace headrace::compiler {
 namespace {
@@ -78,7 +78,7 @@ class Estimator {
         }
       }
     }
-    slots_ = slots_beside((machine_.streams - 1) * arena_budget(machine_) + arena_bytes, machine_);
+    slots_ = slots_beside(arena_offset(machine_, machine_.streams - 1) + arena_bytes, machine_);
     for (uint32_t number = 0; number < stages.size(); ++number) run_stage(stages[number], number);
 
     const Finish last = std::ranges::max(workers_, {}, &Finish::time);
@@ -104,12 +104,12 @@ class Estimator {
     std::optional<Value> latest;
     for (const auto* part : {&task.operands, &task.body}) {
       for (const MemoryUop& load : *part) {
-        const Value input = load.index.value_or(load.data);
+        const Value input = load.awaited();
         if (!load.uop.is_memory() || !graph_[input].op) continue;
         if (part == &task.body && load.loads_place()) continue;
         profile.inputs.push_back(input);
         if (!latest || stored_[input].time > stored_[*latest].time) latest = input;
-        if (load.index) profile.demand.earliest = stored_[input].time + costs_.counter.front();
+        if (input != load.data) profile.demand.earliest = stored_[input].time + costs_.counter.front();
       }
     }
     // Such tasks follow each other with no edge between. A piece's load and store take turns with its µops.
@@ -131,10 +131,8 @@ class Estimator {
   uint32_t add_tiles(const Tiling& tiling, const MemoryUop& load, Profile& profile) {
     const MemoryFields& fields = load.uop.memory;
     const bool paged = load.uop.opcode == Opcode::kLoadPages;
-    const uint32_t positions = load.positions != 0 ? load.positions : options_.positions;
-    const uint32_t tiles = paged ? ceil_div(positions, load.tile.rows) : TileWalk(fields, load.tile).count();
-    const double bytes =
-        (paged ? tiles : 1.0) * fields.rows * fields.cols * bytes_of(graph_[load.data].shape.dtype);
+    const auto [tiles, whole_bytes] = run_of(graph_, load, options_.positions);
+    const auto bytes = static_cast<double>(whole_bytes);
     if (tiling.grain.gives_tiles()) {
       // The µop's own cost covers the way from the cache. Memory delivers each element of a source once.
       const Node& source = graph_[load.data];
@@ -162,9 +160,7 @@ class Estimator {
           if (load->loads_place()) profile.late.emplace_back(load->data, costs_.handoff.front());
         }
         const Terms counts = uop_terms(uop, tiles);
-        Terms each = costs_.of(uop.opcode);
-        // For tall results, every handler takes vectors as the norm's does.
-        if (is_tall(task)) each[1] = std::min(each[1], costs_.of(Opcode::kRmsNorm)[1]);
+        const Terms each = costs_in(graph_[task.root], uop.opcode, costs_);
         if (tiles != 0) {
           profile.lead = std::min(profile.lead, profile.waiting + profile.computing);
           profile.tail = 0;

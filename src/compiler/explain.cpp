@@ -83,21 +83,24 @@ std::string path_table(const Draft& draft) {
 
 }  // namespace
 
-std::string explain(const Draft& draft, const std::vector<Trial>& trials, const std::vector<Task>& tasks,
-                    const Pruned& pruned, const Program& program) {
+std::string explain(const Arrangement& arrangement, const std::vector<Trial>& trials, const Pruned& pruned,
+                    const Program& program) {
+  const auto& [draft, tasks, events, step_ns] = arrangement;
+  const bool has_stages = draft.plan.sharing().policy == Policy::kStages;
   return fmt::format(
       "Tiling and fusion, for {} cores with {} slots, {} bytes of arena and {} of prefetch\n{}\n"
       "Changes to the rules that were weighed: µs a step\n{}\n"
       "Pruned\n"
       "  {} of {} waits for a counter: {} by flow order, {} by transitivity\n"
       "  {} of {} waits for a place, by flow order\n\n"
-      "Critical path: µs\n{}\n"
+      "{}\n"
       "Predicted step: {:.3f} ms\n",
       program.cores.size(), program.slots, program.arena_bytes, program.prefetch_bytes,
       tiling_table(draft, tasks), trial_table(trials),
       pruned.counters_by_order + pruned.counters_by_transitivity, pruned.counters, pruned.counters_by_order,
-      pruned.counters_by_transitivity, pruned.places_by_order, pruned.places, path_table(draft),
-      draft.cost.step_ns * 1e-6);
+      pruned.counters_by_transitivity, pruned.places_by_order, pruned.places,
+      has_stages ? "Critical path: µs\n" + path_table(draft) : fmt::format("Policy: {}\n", describe(draft)),
+      (has_stages ? draft.cost.step_ns : step_ns) * 1e-6);
 }
 
 }  // namespace headrace::compiler

@@ -76,8 +76,9 @@ bool has_short_runs(const Task& task) {
 
 class Joiner {
  public:
-  Joiner(const std::vector<Task>& tasks, const Program& program, const CompileOptions& options)
-      : program_(program), options_(options), stored_(program.tensors.size()) {
+  Joiner(const std::vector<Task>& tasks, const Program& program, const Machine& machine,
+         const CompileOptions& options)
+      : program_(program), machine_(machine), options_(options), stored_(program.tensors.size()) {
     for (const Task& task : tasks) {
       for (const MemoryUop& store : task.results) stored_[store.uop.memory.tensor] = true;
     }
@@ -98,9 +99,10 @@ class Joiner {
     }
     const std::vector<Uop> operands = operands_of(task, previous_stores, chains.flows());
 
-    TaskCode code{.compute = task.compute};
+    TaskCode code{.compute = task.compute, .stage = task.stage, .core = task.core, .stream = task.stream};
     for (const Uop& load : operands) add_prefetch(load, code.memory);
     for (const Uop& load : operands) code.memory.emplace_back(load).memory.flow = chains.flow_of(load.memory);
+    follow_indices(code.memory);
     const uint8_t last_flow = operands.empty() ? first_flow : code.memory.back().memory.flow;
     for (const MemoryUop& part : task.body) {
       if (part.loads_place()) {
@@ -131,8 +133,19 @@ class Joiner {
   /// Picked weights wait for their index, but should not queue behind the tiles of x as well. So they keep to
   /// the flow of weights, unless another stream shares that.
   bool may_wait(const Uop& load) const {
-    if (load.opcode == Opcode::kLoadPicked && program_.streams == 1) return stored_[load.memory.tensor];
+    if (load.opcode == Opcode::kLoadPicked && machine_.streams == 1) return stored_[load.memory.tensor];
     return stored_[load.memory.tensor] || (load.memory.index != kNone && stored_[load.memory.index]);
+  }
+
+  /// A load that has a computed index comes after one that waits for that, on the same unit.
+  static void follow_indices(std::vector<Uop>& operands) {
+    for (size_t i = 1; i < operands.size(); ++i) {
+      MemoryFields& load = operands[i].memory;
+      for (const Uop& earlier : std::span(operands).first(i)) {
+        if (earlier.opcode == Opcode::kLoad && earlier.memory.tensor == load.index)
+          load.flow = earlier.memory.flow;
+      }
+    }
   }
 
   static void add_late(const MemoryUop& operand, Chains& chains, TaskCode& code) {
@@ -149,11 +162,11 @@ class Joiner {
 
   /// Each load of a weave needs a unit of its own. Those that wait for nothing keep clear of those that do.
   void spread_weaves(std::vector<Uop>& memory) const {
+    const uint32_t units = 1 + (kLoadUnits - 1) / program_.streams;
     uint32_t waiting = 0, free = 0;
     for (Uop& uop : memory) {
       if (!uop.is_memory() || uop.memory.weave == 0) continue;
-      uop.memory.flow =
-          may_wait(uop) ? kFreeFlow + ++waiting : (kFreeFlow + kLoadUnits - free++) % kLoadUnits;
+      uop.memory.flow = may_wait(uop) ? kFreeFlow + ++waiting : (kFreeFlow + units - free++) % units;
     }
   }
 
@@ -175,7 +188,7 @@ class Joiner {
   /// hoisted has time to spare.
   void add_prefetch(const Uop& load, std::vector<Uop>& memory) const {
     const MemoryFields& from = load.memory;
-    if (may_wait(load) || from.after != 1 || from.index != kNone ||
+    if (machine_.is_split() || may_wait(load) || from.after != 1 || from.index != kNone ||
         program_.tensors[from.tensor].layout.planes == 1)
       return;
     memory.emplace_back(Opcode::kPrefetch, MemoryFields{.row = from.row,
@@ -188,6 +201,7 @@ class Joiner {
   }
 
   const Program& program_;
+  const Machine& machine_;
   const CompileOptions& options_;
   std::vector<bool> stored_;  // by tensor
 };
@@ -195,8 +209,8 @@ class Joiner {
 }  // namespace
 
 std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
-                                   const CompileOptions& options) {
-  const Joiner joiner(tasks, program, options);
+                                   const Machine& machine, const CompileOptions& options) {
+  const Joiner joiner(tasks, program, machine, options);
   std::vector<TaskCode> codes;
   codes.reserve(tasks.size());
   std::map<std::pair<uint32_t, uint32_t>, size_t> latest_stores;  // by core and stream

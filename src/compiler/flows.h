@@ -10,6 +10,7 @@ namespace headrace::compiler {
 /// A task's final µops.
 struct TaskCode {
   std::vector<Uop> memory, compute;
+  uint32_t stage = 0, core = 0, stream = 0;
 };
 
 /// Joins each bound task's memory and compute µops through the queues, and gives its chains their flows. A
@@ -17,6 +18,6 @@ struct TaskCode {
 /// whole step, so weights keep streaming while a task waits. Two streams share no other flow.
 /// An operand loads after the previous task's last store, or if it is hoisted, after that of the task before.
 std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
-                                   const CompileOptions& options);
+                                   const Machine& machine, const CompileOptions& options);
 
 }  // namespace headrace::compiler

@@ -54,7 +54,7 @@ Extent plan(const Graph& graph, Task& task, const Extent& previous, uint32_t lim
 uint32_t free_limit(const Machine& machine, const std::vector<Task>& tasks) {
   uint64_t most = 0;
   for (const Task& task : tasks) most = std::max(most, task.arena_bytes);
-  const uint32_t others = (machine.streams - 1) * arena_budget(machine);
+  const uint32_t others = arena_offset(machine, machine.streams - 1);
   const uint32_t beside = machine.local_bytes - slots_beside(others + most, machine) * kTileBytes - others;
   return std::min(beside, arena_budget(machine));
 }

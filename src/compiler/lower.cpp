@@ -111,7 +111,7 @@ class TaskLowering final : public Lowering {
       return;
     }
     fields.set_span(static_cast<uint16_t>(picking->span));
-    fields.next = picking->across ? 1 : 0;
+    fields.set_across(picking->across);
     add_to_body({Opcode::kLoadPicked, fields}, node.inputs[0], tile).index = node.inputs[1];
   }
 
@@ -133,9 +133,19 @@ class TaskLowering final : public Lowering {
   }
 
   Place load_indexed(size_t input, size_t table, const Region& region) override {
-    const Place place = allocate_operand(input_of(input), region);
-    task_.operands.push_back(
-        {.uop = {Opcode::kLoad, indexed_fields_of(table, region, place)}, .data = input_of(input)});
+    const Value data = input_of(input), index = input_of(table);
+    if (!graph_[index].op) {
+      const Place place = allocate_operand(data, region);
+      task_.operands.push_back(
+          {.uop = {Opcode::kLoad, indexed_fields_of(table, region, place)}, .data = data});
+      return place;
+    }
+    // A load has one wait, which is for its data. So another goes ahead of it, and waits for the index.
+    load(index, {.row = region.row, .rows = 1, .cols = 1});
+    require(region.row < kNone, "index `{}` must have under {} rows", graph_[index].name, kNone);
+    const Place place = load(data, {0, region.rows, region.col, region.cols});
+    task_.operands.back().index = index;
+    task_.operands.back().uop.memory.index_row = static_cast<uint16_t>(region.row);
     return place;
   }
 
@@ -191,7 +201,7 @@ class TaskLowering final : public Lowering {
     // Rows an odd number of granules apart fall in different banks of shared memory.
     const uint32_t granules = ceil_div(region.cols * bytes_of(dtype), kGranuleBytes);
     const uint32_t pitch = (region.rows == 1 ? granules : granules | 1) * kGranuleBytes;
-    const uint64_t offset = uint64_t{task_.stream} * arena_budget(machine_) + top;
+    const uint64_t offset = arena_offset(machine_, task_.stream) + top;
     top += uint64_t{region.rows} * pitch;
     task_.arena_bytes = std::max(task_.arena_bytes, top);
     return {dtype, static_cast<uint32_t>(offset), region.rows == 1 ? 0 : pitch};

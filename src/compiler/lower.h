@@ -10,7 +10,7 @@ void lower(const Graph& graph, const Homes& homes, const Machine& machine, Task&
 
 /// Whether a lowered task's operands fit the arena and the queue.
 inline bool fits(const Task& task, const Machine& machine) {
-  return task.arena_bytes <= arena_budget(machine) && task.operands.size() <= kQueueEntries;
+  return task.arena_bytes <= arena_budget(machine, task.stream) && task.operands.size() <= kQueueEntries;
 }
 
 /// Throws InputError, naming the operator and what it needs.

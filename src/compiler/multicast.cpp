@@ -14,6 +14,7 @@ namespace {
 struct Item {
   Uop* uop = nullptr;
   Value root{};
+  uint32_t stage = 0;
 };
 
 /// Registers say how long some runs are, so control µops count too.
@@ -22,8 +23,8 @@ std::vector<std::vector<Item>> queues_of(const std::vector<Task>& tasks, std::ve
   std::vector<std::vector<Item>> queues(cores);
   for (size_t i = 0; i < tasks.size(); ++i) {
     for (Uop& uop : codes[i].memory) {
-      if (!uop.is_memory() || uop.send != 0 || takes_slots(uop.opcode))
-        queues[tasks[i].core].push_back({&uop, tasks[i].root});
+      if (tasks[i].stream == 0 && (!uop.is_memory() || uop.send != 0 || takes_slots(uop.opcode)))
+        queues[tasks[i].core].push_back({&uop, tasks[i].root, tasks[i].stage});
     }
   }
   return queues;
@@ -54,8 +55,8 @@ bool load_the_same(const Uop& a, const Uop& b) {
 void multicast(const Graph& graph, const Machine& machine, const Plan& plan, const std::vector<Task>& tasks,
                std::vector<TaskCode>& codes, Program& program) {
   const auto wish_of = [&](Value root) { return plan.placing_of(graph[root]).multicast; };
-  const bool has_clusters =
-      machine.cluster == kMaxCluster && machine.cores % kMaxCluster == 0 && machine.streams == 1;
+  const bool has_clusters = machine.cluster == kMaxCluster && machine.cores % kMaxCluster == 0 &&
+                            machine.streams == 1 && std::ranges::none_of(tasks, &Task::is_claimed);
   std::set<Value> shared;
   const auto queues =
       has_clusters ? queues_of(tasks, codes, machine.cores) : std::vector<std::vector<Item>>();
@@ -64,8 +65,8 @@ void multicast(const Graph& graph, const Machine& machine, const Plan& plan, con
     const auto alike = [&](const Item& a, const Item& b) { return takes_alike(program, *a.uop, *b.uop); };
     if (!std::ranges::equal(own, other, alike)) continue;
     for (size_t i = 0; i < own.size(); ++i) {
-      if (!load_the_same(*own[i].uop, *other[i].uop) || wish_of(own[i].root) == false ||
-          wish_of(other[i].root) == false)
+      if (own[i].stage != other[i].stage || !load_the_same(*own[i].uop, *other[i].uop) ||
+          wish_of(own[i].root) == false || wish_of(other[i].root) == false)
         continue;
       own[i].uop->opcode = other[i].uop->opcode = Opcode::kLoadMulticast;
       shared.insert({own[i].root, other[i].root});
@@ -77,7 +78,7 @@ void multicast(const Graph& graph, const Machine& machine, const Plan& plan, con
       continue;
     refuse("`{}` cannot multicast: {}", graph[task.root].name,
            has_clusters ? "no two cores of a cluster have like tasks that load the same tiles"
-                        : "the machine has no clusters");
+                        : "the machine has no clusters, or tasks are claimed");
   }
 }
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "compiler/costs.h"
 #include "graph/op.h"
@@ -18,6 +20,19 @@ enum class Path : uint8_t {
   kTiles,   // stored, and streamed through slots to the operators that can take it so
 };
 
+/// How work shares the machine; docs/overlap.md has each in full. A *job* is a part of the graph that has no
+/// result in common with the rest.
+enum class Policy : uint8_t {
+  kByCost,
+  kStages,  // all jobs go through the stages together
+  kPair,    // two jobs at a time, with equal shares
+  kShares,  // three at a time, with the shares that a search finds
+  kQueues,  // tasks are dealt wave by wave, and wait for bands of rows
+  kReady,   // likewise, but cores claim those whose time depends on data
+};
+
+constexpr std::array<std::string_view, 6> kPolicies{"auto", "stages", "pair", "shares", "queues", "ready"};
+
 /// What can be chosen about a node. Zero or empty leaves a thing to the compiler.
 struct Choice {
   Path path = Path::kByRule;
@@ -27,6 +42,7 @@ struct Choice {
   uint32_t column = 0;        // the tasks that go down the result before any go across
   uint32_t first_core = 0, cores = 0;
   std::optional<bool> multicast;
+  bool claimed = false;  // its tasks go into a pool
 
   bool operator==(const Choice&) const = default;
 };
@@ -40,6 +56,8 @@ struct CompileOptions {
 
   std::map<std::string, Choice> pinned;  // by the name of a node
   uint32_t slots = 0;                    // 0: as many as fit
+  Policy policy = Policy::kByCost;
+  uint32_t longest_ns = 0;  // a strip that would take longer is cut narrower; 0: no limit
 
   // The rest is for experiments.
 

@@ -7,58 +7,70 @@
 namespace headrace::compiler {
 namespace {
 
-struct Root {
-  std::set<Value> readers;
-  std::map<Value, uint32_t> waits;  // how many of its tasks wait for each other root's counter
-  uint32_t tasks = 0;
-  std::vector<bool> follows;  // for each node, whether all its tasks are over before any of these stores
+/// How a root's tasks wait for another root.
+struct Waits {
+  uint32_t tasks = 0;  // that wait for some event of it
+  std::set<uint32_t> events;
 };
 
-void add_task(const Task& task, PerNode<Root>& roots) {
+struct Root {
+  std::set<Value> readers;
+  std::map<Value, Waits> waits;
+  uint32_t tasks = 0;
+  /// For each node, whether all its tasks are over before any of these stores, and once all of these have.
+  std::vector<bool> before, over;
+};
+
+void add_task(const Task& task, const Events& events, PerNode<Root>& roots) {
+  Root& root = roots[task.root];
   std::set<Value> awaited;
-  for (const auto* part : {&task.operands, &task.body}) {
-    for (const MemoryUop& load : *part) {
-      if (!load.uop.is_memory()) continue;
-      roots[load.data].readers.insert(task.root);
-      if (load.uop.memory.wait != kNone) awaited.insert(load.data);
-    }
-  }
-  roots[task.root].tasks += 1;
-  for (const Value input : awaited) roots[task.root].waits[input] += 1;
+  task.for_each_load([&](const MemoryUop& load) {
+    roots[load.data].readers.insert(task.root);
+    if (load.uop.memory.wait == kNone) return;
+    awaited.insert(load.awaited());
+    root.waits[load.awaited()].events.insert(events.band_at(load.awaited(), load.uop.memory.row));
+  });
+  root.tasks += 1;
+  for (const Value input : awaited) root.waits[input].tasks += 1;
 }
 
-void find_order(const Graph& graph, PerNode<Root>& roots) {
-  const size_t nodes = graph.nodes().size();
-  for (uint32_t number = 0; number < nodes; ++number) {
+void add_all(const std::vector<bool>& more, std::vector<bool>& set) {
+  for (size_t node = 0; node < more.size(); ++node) {
+    if (more[node]) set[node] = true;
+  }
+}
+
+void find_order(const Graph& graph, const Events& events, PerNode<Root>& roots) {
+  for (uint32_t number = 0; number < graph.nodes().size(); ++number) {
     Root& root = roots[Value{number}];
-    root.follows.resize(nodes);
-    for (const auto& [input, tasks] : root.waits) {
-      if (tasks != root.tasks) continue;
-      for (uint32_t earlier = 0; earlier < number; ++earlier) {
-        if (roots[input].follows[earlier]) root.follows[earlier] = true;
-      }
-      root.follows[static_cast<size_t>(input)] = true;
+    root.before = root.over = std::vector<bool>(graph.nodes().size());
+    root.over[number] = true;
+    for (const auto& [input, waits] : root.waits) {
+      const size_t bands = events.thresholds_of(input).size();
+      if (waits.tasks == root.tasks)
+        add_all(bands == 1 ? roots[input].over : roots[input].before, root.before);
+      add_all(waits.events.size() == bands ? roots[input].over : roots[input].before, root.over);
     }
   }
 }
 
 }  // namespace
 
-void overlay(const Graph& graph, const std::vector<Task>& tasks, Program& program) {
+void overlay(const Graph& graph, const Events& events, const std::vector<Task>& tasks, Program& program) {
   std::map<uint16_t, std::set<Value>> stacks;  // in the order of their planes
   for (const Task& task : tasks) {
     const uint16_t tensor = task.results.front().uop.memory.tensor;
     if (graph[task.root].shape.is_tall() && program.tensors[tensor].role == Role::kScratch)
       stacks[tensor].insert(task.root);
   }
-  if (stacks.empty() || program.streams != 1) return;
+  if (stacks.empty()) return;
 
   PerNode<Root> roots(graph);
-  for (const Task& task : tasks) add_task(task, roots);
-  find_order(graph, roots);
+  for (const Task& task : tasks) add_task(task, events, roots);
+  find_order(graph, events, roots);
   const auto collide = [&](Value earlier, Value later) {
     return !std::ranges::all_of(roots[earlier].readers, [&](Value reader) {
-      return roots[later].follows[static_cast<size_t>(reader)];
+      return roots[later].before[static_cast<size_t>(reader)];
     });
   };
   for (const auto& [tensor, planes] : stacks)

@@ -3,18 +3,18 @@
 #include <algorithm>
 #include <span>
 
+#include "compiler/needs.h"
 #include "isa/address.h"
 
 namespace headrace::compiler {
 namespace {
 
-std::vector<Region> strips_of(const Tiling& tiling, const Shape& shape) {
+std::vector<Region> strips_of(const Tiling& tiling, const Shape& shape, bool from_below) {
   std::vector<Region> strips;
   for (uint64_t top = 0; top < tiling.bands; top += tiling.column) {
     for (uint32_t col = 0; col < shape.cols; col += tiling.width) {
       for (uint64_t band = top; band < std::min<uint64_t>(top + tiling.column, tiling.bands); ++band)
-        strips.push_back(
-            tiling.strip_at(shape, tiling.grain.gives_tiles() ? tiling.bands - 1 - band : band, col));
+        strips.push_back(tiling.strip_at(shape, from_below ? tiling.bands - 1 - band : band, col));
     }
   }
   return strips;
@@ -69,28 +69,31 @@ void balance(std::span<const Batch> batches, const Machine& machine, std::vector
 
 }  // namespace
 
-std::vector<Task> place(const Graph& graph, const Homes& homes, const Machine& machine,
-                        const std::vector<Stage>& stages) {
+std::vector<Task> place(const Draft& draft) {
+  const auto& [machine, plan, graph, homes, stages, cost] = draft;
   std::vector<Task> tasks;
   for (uint32_t stage = 0; stage < stages.size(); ++stage) {
     std::vector<Batch> batches;
     for (const Tiling& tiling : stages[stage]) {
       const size_t first = tasks.size();
       uint32_t number = 0;
-      for (const Region& region : strips_of(tiling, graph[tiling.root].shape)) {
+      // In a wave, all roots go the same way, so that the first to be stored is the first to be needed.
+      const bool from_below = tiling.grain.gives_tiles() || plan.sharing().goes_by_waves();
+      for (const Region& region : strips_of(tiling, graph[tiling.root].shape, from_below)) {
         const uint32_t worker = tiling.worker_of(number++);
         add_tasks(graph, homes, machine,
                   {.root = tiling.root,
                    .region = region,
                    .stage = stage,
                    .core = worker % machine.cores,
-                   .stream = worker / machine.cores},
+                   .stream = tiling.stream + worker / machine.cores},
                   tasks);
       }
       if (tiling.grain.gives_tiles()) batches.push_back({&tiling, first, tasks.size() - first});
     }
     if (!batches.empty()) balance(batches, machine, tasks);
   }
+  for (Task& task : tasks) task.needs = needs_of(graph, task, plan.options());
   return tasks;
 }
 

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "compiler/options.h"
 #include "graph/graph.h"
+#include "isa/machine.h"
 
 namespace headrace::compiler {
 
@@ -17,15 +20,34 @@ using Family = std::pair<std::string, uint32_t>;
 
 inline Family family_of(const Node& node) { return {node.name, node.shape.cols}; }
 
+struct Lane {
+  uint32_t first_core = 0, cores = 0;
+
+  auto operator<=>(const Lane&) const = default;
+};
+
+/// How the jobs share the machine.
+struct Sharing {
+  Policy policy = Policy::kStages;
+  /// For each stream: job j keeps to lane j modulo their number. With none, all jobs have all the cores.
+  std::array<std::vector<Lane>, kMaxStreams> lanes;
+
+  bool goes_by_waves() const { return policy >= Policy::kQueues; }
+};
+
 /// A choice for every node. With the graph and the machine, it determines all tasks and their places.
 class Plan {
  public:
-  explicit Plan(const CompileOptions& options) : pinned_(&options.pinned) {}
+  explicit Plan(const CompileOptions& options) : options_(&options) {}
+
+  const CompileOptions& options() const { return *options_; }
+  const Sharing& sharing() const { return sharing_; }
+  void share(Sharing sharing) { sharing_ = std::move(sharing); }
 
   /// What a schedule says.
   Choice pinned_for(const std::string& name) const {
-    const auto pinned = pinned_->find(name);
-    return pinned == pinned_->end() ? Choice{} : pinned->second;
+    const auto pinned = options_->pinned.find(name);
+    return pinned == options_->pinned.end() ? Choice{} : pinned->second;
   }
 
   Choice of(const Node& node) const {
@@ -46,6 +68,7 @@ class Plan {
       if (own.column != 0) placing.column = own.column;
       if (own.cores != 0) std::tie(placing.first_core, placing.cores) = std::pair{own.first_core, own.cores};
       if (own.multicast) placing.multicast = own.multicast;
+      placing.claimed |= own.claimed;
     }
     return placing;
   }
@@ -54,7 +77,8 @@ class Plan {
   Choice& edit(const Family& family) { return choices_[family]; }
 
  private:
-  const std::map<std::string, Choice>* pinned_;
+  const CompileOptions* options_;
+  Sharing sharing_;
   std::map<Family, Choice> choices_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 
 namespace headrace::compiler {
 namespace {
@@ -33,8 +34,9 @@ struct Unit {
 };
 
 struct Stream {
-  Known known;                // once it has taken all its loads so far
-  std::vector<Known> stores;  // when each began
+  Known known;               // once it has taken all its loads so far
+  std::deque<Known> latest;  // when each of its last few stores began, the last first
+  int32_t stores = 0;
 };
 
 struct Core {
@@ -52,9 +54,10 @@ class Pruner {
     }
   }
 
-  void visit(uint32_t number, std::vector<Uop>& memory) {
-    cores_.resize(std::max<size_t>(cores_.size(), number + 1));
-    Core& core = cores_[number];
+  void visit(const Task& task, std::vector<Uop>& memory) {
+    cores_.resize(std::max<size_t>(cores_.size(), task.core + 1));
+    Core any;
+    Core& core = task.is_claimed ? any : cores_[task.core];
     uint32_t depth = 0;  // only loads are ever in an operator's loops
     for (Uop& uop : memory) {
       if (uop.opcode == Opcode::kLoop) depth += 1;
@@ -78,7 +81,10 @@ class Pruner {
 
  private:
   void visit_store(const MemoryFields& store, Stream& stream) {
-    stream.stores.push_back(stream.known);
+    constexpr size_t kRemembered = 8;
+    stream.stores += 1;
+    stream.latest.push_front(stream.known);
+    if (stream.latest.size() > kRemembered) stream.latest.pop_back();
     if (store.signal != kNone) implied_[first_counters_[store.signal] + store.plane].learn(stream.known);
   }
 
@@ -86,13 +92,13 @@ class Pruner {
     MemoryFields& load = uop.memory;
     if (load.after != 0) {
       pruned_.places += 1;
-      const int32_t store = static_cast<int32_t>(stream.stores.size()) - load.after;
+      const int32_t store = stream.stores - load.after;
       if (unit.latest_store[uop.stream] >= store) {
         pruned_.places_by_order += 1;
         load.after = 0;
       } else {
         unit.latest_store[uop.stream] = store;
-        if (store >= 0) unit.known.learn(stream.stores[store]);
+        if (load.after <= stream.latest.size()) unit.known.learn(stream.latest[load.after - 1]);
       }
     }
     if (load.wait == kNone) return;
@@ -118,7 +124,7 @@ class Pruner {
 
 Pruned prune(const std::vector<Task>& tasks, const Program& program, std::vector<TaskCode>& codes) {
   Pruner pruner(program);
-  for (size_t i = 0; i < tasks.size(); ++i) pruner.visit(tasks[i].core, codes[i].memory);
+  for (size_t i = 0; i < tasks.size(); ++i) pruner.visit(tasks[i], codes[i].memory);
   return pruner.pruned();
 }
 

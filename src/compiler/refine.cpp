@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -56,6 +57,9 @@ class Changes {
  public:
   Changes(const Graph& original, const Draft& draft) : original_(original), draft_(draft) {
     for (const Node& node : original.nodes()) originals_.try_emplace(family_of(node), &node);
+    for (const Tiling& tiling : std::views::join(draft.stages)) {
+      if (tiling.is_early) early_.insert(tiling.root);
+    }
   }
 
   void add_stage(const Stage& stage) {
@@ -79,7 +83,9 @@ class Changes {
     const Home home = draft_.homes[value];
     if (node.op && (node.op->grain().gives_tiles() || node.op->picking())) return;
     const auto offer = [&](Path path) { add({.families = {family_of(node)}, .path = path}); };
-    if (home.where == Where::kGlobal && !home.is_needed_globally) offer(Path::kArena);
+    // Beside its user an early root costs next to nothing, and fused it is repeated by each of those tasks.
+    if (home.where == Where::kGlobal && !home.is_needed_globally && !early_.contains(value))
+      offer(Path::kArena);
     if (home.where == Where::kArena || home.tiled) offer(Path::kGlobal);
     // An input of one row would only fill slots with overhang.
     if (may_stream && !home.tiled && (node.op || node.shape.rows > 1)) offer(Path::kTiles);
@@ -122,6 +128,7 @@ class Changes {
   const Graph& original_;
   const Draft& draft_;
   std::map<Family, const Node*> originals_;
+  std::set<Value> early_;
   std::map<std::string, std::set<Family>> offers_;  // by label, in the latest stage
   std::vector<Change> changes_;
 };
@@ -150,20 +157,21 @@ std::vector<Change> changes_for(const Graph& original, const Draft& draft) {
 
 }  // namespace
 
-Draft::Draft(const Graph& original, const Machine& machine, Plan chosen, const CompileOptions& options)
-    : plan(std::move(chosen)),
+Draft::Draft(const Graph& original, const Machine& given, Plan chosen)
+    : machine(given),
+      plan(std::move(chosen)),
       graph(rewrite(original, machine, plan)),
       homes(fuse(graph, machine, plan)),
       stages(tile(graph, homes, machine, plan)),
-      cost(estimate(graph, machine, stages, options)) {}
+      cost(estimate(graph, machine, stages, plan.options())) {}
 
 Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
              std::vector<Trial>& trials) {
-  Draft best(graph, machine, Plan(options), options);
+  Draft best(graph, machine, Plan(options));
   const auto weigh = [&](const Change& change, bool may_take) {
     Trial trial{change.text()};
     try {
-      Draft draft(graph, machine, change.applied_to(best.plan), options);
+      Draft draft(graph, machine, change.applied_to(best.plan));
       trial.gain_ns = best.cost.step_ns - draft.cost.step_ns;
       trial.taken = may_take && trial.gain_ns > kMarginal * best.cost.step_ns;
       if (trial.taken) best = std::move(draft);

@@ -11,13 +11,14 @@ namespace headrace::compiler {
 /// What `rewrite`, `fuse` and `tile` make of a plan, and what that would cost.
 struct Draft {
   /// Throws InputError if the plan does not fit the machine.
-  Draft(const Graph& original, const Machine& machine, Plan chosen, const CompileOptions& options);
+  Draft(const Graph& original, const Machine& given, Plan chosen);
 
+  Machine machine;
   Plan plan;
   Graph graph;
   Homes homes;
   std::vector<Stage> stages;
-  Estimate cost;
+  Estimate cost;  // as if the jobs went through the stages together
 };
 
 /// A change to the plan that was weighed.

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <set>
 
 #include "compiler/task.h"
@@ -57,6 +56,8 @@ class Rewriter {
   }
 
  private:
+  bool is_too_large(const Op& op) const { return machine_.is_split() && op.grain().both_units; }
+
   /// By a schedule, but for the path, which has decided whether the node is spent.
   Choice asked_of(const Node& node) const {
     Choice asked = plan_.pinned_for(node.name);
@@ -77,7 +78,7 @@ class Rewriter {
         spent.push_back(spent_.contains(other) && (asked == Choice{} || asked == own));
       }
       const auto result = copy[input].op->absorb(copy, node, spent);
-      if (!result) continue;
+      if (!result || is_too_large(*copy[*result].op)) continue;
       const uint32_t cols = copy[*result].op->grain().cols;
       require(own.wish.cols == 0 || own.wish.cols == cols,
               "`{0}` has tiles of {1} columns while it takes in `{2}`; `store {0}` keeps the two apart",
@@ -89,10 +90,12 @@ class Rewriter {
 
   std::optional<Value> decomposed(Graph& copy, const Node& node, const Choice& choice) const {
     const bool is_open = choice.decomposition.empty(), has_wish = choice.wish != Traits{};
-    if (is_open && !has_wish && !node.op->prefers_decomposition(node.shape)) return std::nullopt;
+    if (is_open && !has_wish && !node.op->prefers_decomposition(node.shape) && !is_too_large(*node.op))
+      return std::nullopt;
     std::vector<Decomposition> offers = node.op->decompositions(node.shape);
-    if (machine_.streams != 1 || !can_give_tiles(node))
-      std::erase_if(offers, std::mem_fn(&Decomposition::is_wide));
+    std::erase_if(offers, [&](const Decomposition& offer) {
+      return !can_run(machine_, offer) || (offer.is_wide && !can_give_tiles(node));
+    });
     const auto offer = std::ranges::find_if(offers, [&](const Decomposition& offered) {
       return meets(offered.traits, choice.wish) &&
              (is_open ? has_wish || offered.is_wide : offered.label == choice.decomposition);

@@ -14,7 +14,7 @@ namespace headrace {
 namespace {
 
 constexpr std::string_view kMagic = "headrace-schedule";
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;  // each only adds rewrites
 
 uint32_t positive(Scanner& line) {
   const uint32_t number = line.number();
@@ -34,6 +34,14 @@ void place(Scanner& line, Choice& choice) {
   const uint32_t end = line.number();
   require(end > choice.first_core, "the range {}:{} is empty", choice.first_core, end);
   choice.cores = end - choice.first_core;
+}
+
+Policy policy_of(Scanner& line) {
+  const std::string_view name = line.name("a policy");
+  const auto* const policy = std::ranges::find(kPolicies, name);
+  require(policy != kPolicies.end(), "there is no policy `{}`; the policies are {}", name,
+          fmt::join(kPolicies, ", "));
+  return static_cast<Policy>(policy - kPolicies.begin());
 }
 
 template <Path kPath>
@@ -56,6 +64,7 @@ constexpr auto kVerbs = std::to_array<Verb>({
     {"place", place},
     {"multicast",
      [](Scanner& line, Choice& choice) { choice.multicast = line.accept("on") || !line.accept("off"); }},
+    {"claim", [](Scanner& /*line*/, Choice& choice) { choice.claimed = true; }},
     {"stage", route<Path::kTiles>, "path"},
     {"store", route<Path::kGlobal>, "path"},
     {"fuse", route<Path::kArena>, "path"},
@@ -66,10 +75,16 @@ Schedule::Rewrite apply_rewrite(const std::string& text, CompileOptions& options
   Schedule::Rewrite rewrite{.text = text};
   if (const std::string_view word = line.name("a rewrite"); word == "slots") {
     options.slots = positive(line);
+  } else if (word == "longest") {
+    options.longest_ns = positive(line);
+    rewrite.kind = "longest";
+  } else if (word == "policy") {
+    options.policy = policy_of(line);
+    rewrite.kind = "policy";
   } else {
     const auto* const verb = std::ranges::find(kVerbs, word, &Verb::name);
-    require(verb != kVerbs.end(), "there is no rewrite `{}`; the rewrites are slots, {}", word,
-            fmt::join(std::views::transform(kVerbs, &Verb::name), ", "));
+    require(verb != kVerbs.end(), "there is no rewrite `{}`; the rewrites are slots, longest, policy, {}",
+            word, fmt::join(std::views::transform(kVerbs, &Verb::name), ", "));
     rewrite.kind = verb->kind;
     rewrite.node = line.name("the name of a node");
     verb->read(line, options.pinned[rewrite.node]);
@@ -90,8 +105,8 @@ void read_version(std::string_view text) {
   Scanner line(text);
   if (!line.accept(kMagic)) line.expected(fmt::format("`{} {}`", kMagic, kVersion));
   const uint32_t version = line.number();
-  require(version == kVersion, "this is a version {} schedule, and only version {} can be read", version,
-          kVersion);
+  require(version >= 1 && version <= kVersion,
+          "this is a version {} schedule, and only versions 1 to {} can be read", version, kVersion);
   if (!line.done()) line.expected("the end of the line");
 }
 

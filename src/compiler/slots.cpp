@@ -57,11 +57,11 @@ class Merger {
  public:
   explicit Merger(const Program& program) : program_(program) {}
 
-  void add(size_t number, const Task& task, std::span<const Uop> uops) {
-    while (!uops.empty()) {
+  void add(size_t number, const TaskCode& task, uint32_t stream) {
+    for (std::span<const Uop> uops = task.memory; !uops.empty();) {
       const auto is_store = [](const Uop& uop) { return uop.kind() == UopKind::kStore; };
       const size_t count = uops[0].is_memory() ? 1 : std::ranges::find_if(uops, is_store) - uops.begin();
-      streams_[task.stream].to_come.push_back(
+      streams_[stream].to_come.push_back(
           {number, task.stage, uops.first(count), claim_of(uops.first(count), program_)});
       uops = uops.subspan(count);
     }
@@ -111,14 +111,14 @@ class Merger {
 
 }  // namespace
 
-std::vector<Section> order_for_slots(const std::vector<Task>& tasks, const std::vector<TaskCode>& codes,
-                                     const Program& program, uint32_t cores) {
-  std::vector<std::vector<size_t>> numbers(cores);
-  for (size_t i = 0; i < tasks.size(); ++i) numbers[tasks[i].core].push_back(i);
+std::vector<Section> order_for_slots(const std::vector<TaskCode>& codes, const Program& program,
+                                     const Machine& machine) {
+  std::vector<std::vector<size_t>> numbers(machine.cores);
+  for (size_t i = 0; i < codes.size(); ++i) numbers[codes[i].core].push_back(i);
   std::vector<Section> sections;
   for (const std::vector<size_t>& own : numbers) {
     Merger merger(program);
-    for (const size_t i : own) merger.add(i, tasks[i], codes[i].memory);
+    for (const size_t i : own) merger.add(i, codes[i], machine.is_split() ? 0 : codes[i].stream);
     sections.push_back(merger.run());
   }
   return sections;

@@ -16,8 +16,8 @@ using Section = std::vector<std::vector<Uop>>;
 /// they may depend on what they have passed, and hold their slots, queue entries and room at the units until
 /// that is done. So the pass elaborates what is parked, and where one more µop would over-allocate, it puts
 /// the earlier stage's loads and stores ahead of it. Whatever is not parked depends only on what is ahead of
-/// it, and finds a slot.
-std::vector<Section> order_for_slots(const std::vector<Task>& tasks, const std::vector<TaskCode>& codes,
-                                     const Program& program, uint32_t cores);
+/// it, and finds a slot. The tasks of a split core keep their order, since only one stream has slots.
+std::vector<Section> order_for_slots(const std::vector<TaskCode>& codes, const Program& program,
+                                     const Machine& machine);
 
 }  // namespace headrace::compiler

@@ -9,6 +9,7 @@
 #include "graph/graph.h"
 #include "graph/op.h"
 #include "isa/address.h"
+#include "isa/footprint.h"
 #include "isa/machine.h"
 
 namespace headrace::compiler {
@@ -42,9 +43,22 @@ struct Home {
 
 using Homes = PerNode<Home>;
 
+inline bool is_vector_stream(const Machine& machine, uint32_t stream) {
+  return machine.is_split() && stream == kVectorStream;
+}
+
+inline uint32_t streams_of(const Machine& machine) { return machine.is_split() ? 2 : machine.streams; }
+
 /// The part of a core's local memory that one stream's tasks may use as their arena.
-inline uint32_t arena_budget(const Machine& machine) {
-  return machine.local_bytes / 2 / machine.streams / kLineBytes * kLineBytes;
+inline uint32_t arena_budget(const Machine& machine, uint32_t stream = 0) {
+  if (is_vector_stream(machine, stream)) return machine.vector_bytes;
+  return (machine.local_bytes - machine.vector_bytes) / 2 / machine.streams / kLineBytes * kLineBytes;
+}
+
+/// The stream that takes tiles comes last in a split core, so that what it does not use can be slots.
+inline uint32_t arena_offset(const Machine& machine, uint32_t stream) {
+  if (machine.is_split()) return stream == kVectorStream ? 0 : machine.vector_bytes;
+  return stream * arena_budget(machine);
 }
 
 inline uint32_t slots_beside(uint64_t arena_bytes, const Machine& machine) {
@@ -52,9 +66,15 @@ inline uint32_t slots_beside(uint64_t arena_bytes, const Machine& machine) {
 }
 
 /// What a piece of a tall result should keep to, since the tensor cores need the slots more.
-inline uint32_t piece_budget(const Machine& machine) {
+inline uint32_t piece_budget(const Machine& machine, uint32_t stream = 0) {
+  if (is_vector_stream(machine, stream)) return machine.vector_bytes;
   const uint32_t slots = ceil_div(slots_beside(0, machine) * 5, 6U);
   return std::clamp(machine.local_bytes - slots * kTileBytes, kTileBytes, arena_budget(machine));
+}
+
+/// One execution unit has registers for a panel of columns.
+inline bool can_run(const Machine& machine, const Decomposition& offer) {
+  return !offer.is_wide || (machine.streams == 1 && (!machine.is_split() || offer.traits.cols <= kPanelRows));
 }
 
 /// Tiles leave through one store.
@@ -66,14 +86,31 @@ inline bool can_give_tiles(const Node& node) {
 struct MemoryUop {
   Uop uop;
   Value data{};
-  std::optional<Value> index;  // of a load.picked, likewise
+  std::optional<Value> index;  // of a load whose index may be computed, likewise
   std::optional<Sink> sink;    // of a store that goes elsewhere than the home of `data`
   TileShape tile{};
   uint32_t taker = 0;      // in a task's body: the first compute µop from this one on takes what it loads
   uint32_t positions = 0;  // as in Lowering::Pages
 
+  /// What the load waits for, if other tasks compute it.
+  Value awaited() const { return uop.opcode == Opcode::kLoadPicked ? *index : data; }
+
   bool loads_tiles() const { return takes_slots(uop.opcode); }
   bool loads_place() const { return uop.is_memory() && !loads_tiles(); }
+};
+
+/// What a task asks of the three domains.
+struct Needs {
+  double matrix_ns = 0;         // in the µops that take tiles
+  double vector_ns = 0;         // in the others
+  uint64_t streamed_bytes = 0;  // copied as tiles, while it computes
+  uint64_t placed_bytes = 0;    // copied into the arena before that, and out of it afterwards
+};
+
+/// In nanoseconds from the start of the step. A task may hold slots from its issue on, and holds its arena
+/// from its start. Its end frees both, and completes its event.
+struct Times {
+  double issue = 0, start = 0, end = 0;
 };
 
 /// One region of a root, computed on one stream of one core from operands in global memory.
@@ -85,6 +122,10 @@ struct Task {
   /// Those lie end to end from `hoisted_offset`.
   std::vector<bool> hoisted;
   uint32_t hoisted_offset = 0;
+  bool is_claimed = false;  // by whichever core is free, in place of `core`
+  uint32_t pool = 0;        // the one that it is in, or else the first that comes after it
+  Needs needs;
+  Times planned;
 
   // The rest is what `lower` makes of the above.
   std::vector<MemoryUop> operands;  // loads into the arena
@@ -94,6 +135,15 @@ struct Task {
   uint64_t arena_bytes = 0;
 
   bool is_hoisted(size_t operand) const { return operand < hoisted.size() && hoisted[operand]; }
+
+  template <class Visit>
+  void for_each_load(const Visit& visit) const {
+    for (const auto* part : {&operands, &body}) {
+      for (const MemoryUop& load : *part) {
+        if (load.uop.is_memory()) visit(load);
+      }
+    }
+  }
 };
 
 }  // namespace headrace::compiler

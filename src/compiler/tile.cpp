@@ -1,11 +1,15 @@
 #include "compiler/tile.h"
 
 #include <algorithm>
+#include <bit>
 #include <ranges>
 #include <span>
 #include <utility>
 
+#include "compiler/jobs.h"
 #include "compiler/lower.h"
+#include "compiler/needs.h"
+#include "isa/operands.h"
 #include "isa/require.h"
 
 namespace headrace::compiler {
@@ -20,9 +24,13 @@ struct Share {
   uint32_t strips = 1;
   bool is_settled = false;
   bool is_early = false;  // another root of its stage takes it late
+  uint32_t stream = 0;
+  Lane lane;  // of workers
 
   uint32_t strip_grains() const { return ceil_div(grains, strips); }
   uint64_t strip_bytes() const { return strip_grains() * grain.bytes; }
+  uint64_t bytes() const { return uint64_t{bands} * grains * grain.bytes; }
+  std::pair<uint32_t, Lane> whereabouts() const { return {stream, lane}; }
 };
 
 /// With two streams, a core's loads are merged by their stages, and so no root may need another of its own.
@@ -49,26 +57,6 @@ std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& hom
                              .grains = ceil_div(node.shape.cols, grain.cols)});
   }
   return stages;
-}
-
-/// A tall result of cheap operators goes in pieces that are as large as the budget allows, as many for each
-/// worker.
-void cut_tall(const Graph& graph, const Homes& homes, const Machine& machine, Share& share) {
-  const Shape& shape = graph[share.root].shape;
-  const auto is_small = [&](uint32_t grains_down) {
-    Task task{.root = share.root,
-              .region = {0, std::min(grains_down * share.grain.rows, shape.rows), 0,
-                         std::min(share.strip_grains() * share.grain.cols, shape.cols)}};
-    lower(graph, homes, machine, task);
-    return fits(task, machine) && task.arena_bytes <= piece_budget(machine);
-  };
-  const uint32_t workers = machine.cores * machine.streams, most = ceil_div(share.bands, workers);
-  share.strips = std::clamp(workers / share.bands, 1U, share.grains);
-  while (share.strips < share.grains && !is_small(1)) share.strips = std::min(2 * share.strips, share.grains);
-  const auto taller = std::views::iota(2U, most + 1);
-  const auto tallest =
-      static_cast<uint32_t>(1 + (std::ranges::partition_point(taller, is_small) - taller.begin()));
-  share.bands = std::min(share.bands, round_up(ceil_div(share.bands, tallest), workers));
 }
 
 /// Gives each spare worker to the share whose strips read most.
@@ -106,36 +94,147 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
   add_strips(stage, workers, true);  // with those that made no strip narrower
 }
 
-void settle(const Graph& graph, const Homes& homes, const Machine& machine, Share& share) {
-  const Node& node = graph[share.root];
-  if (share.grain.gives_tiles()) {
-    require(machine.streams == 1, "`{}` ({}) needs a machine of one stream", node.name, node.op->name());
-    require(can_give_tiles(node), "`{}` ({}) can go to one output at most", node.name, node.op->name());
-    share.strips = share.grains;
-  } else if (node.shape.is_tall() && !share.grain.heavy) {
-    cut_tall(graph, homes, machine, share);
-  } else {
-    return;
-  }
-  share.is_settled = true;
-}
-
 Tiling tiling_of(const Node& node, const Share& share, const Machine& machine, const Choice& choice) {
   const Shape& shape = node.shape;
   require(uint64_t{choice.first_core} + choice.cores <= machine.cores, "`{}` cannot have cores {}:{}, of {}",
           node.name, choice.first_core, uint64_t{choice.first_core} + choice.cores, machine.cores);
   const uint32_t grains_down = ceil_div(ceil_div(shape.rows, share.grain.rows), share.bands);
   const uint32_t width = std::min(share.strip_grains() * share.grain.cols, shape.cols);
+  const Lane lane = choice.cores != 0 ? Lane{choice.first_core, choice.cores} : share.lane;
   return {.root = share.root,
           .grain = share.grain,
           .bands = share.bands,
           .height = std::min(grains_down * share.grain.rows, shape.rows),
           .width = width,
           .strips = share.bands * ceil_div(shape.cols, width),
-          .least_worker = choice.first_core,
-          .workers = choice.cores != 0 ? choice.cores : machine.cores * machine.streams,
-          .column = choice.column != 0 ? choice.column : std::max(share.grain.column, 1U)};
+          .least_worker = lane.first_core,
+          .workers = lane.cores,
+          .column = choice.column != 0 ? choice.column : std::max(share.grain.column, 1U),
+          .stream = share.stream,
+          .is_early = share.is_early};
 }
+
+class Tiler {
+ public:
+  Tiler(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan)
+      : graph_(graph), homes_(homes), machine_(machine), plan_(plan), jobs_(graph, homes) {}
+
+  Stage run(std::vector<Share> shares) const {
+    for (Share& share : shares) assign_lane(share);
+    std::ranges::stable_sort(shares, {}, &Share::whereabouts);
+    Stage stage;
+    for (auto first = shares.begin(); first != shares.end();) {
+      const auto end = std::ranges::upper_bound(shares, first->whereabouts(), {}, &Share::whereabouts);
+      add_lane({std::exchange(first, end), end}, stage);
+    }
+    std::ranges::sort(stage, {}, &Tiling::root);
+    return stage;
+  }
+
+ private:
+  /// The first, which is lowered but may not fit.
+  Task piece_of(const Share& share, uint32_t grains_down, uint32_t grains_across) const {
+    const Shape& shape = graph_[share.root].shape;
+    Task task{.root = share.root,
+              .region = {0, std::min(grains_down * share.grain.rows, shape.rows), 0,
+                         std::min(grains_across * share.grain.cols, shape.cols)},
+              .stream = share.stream};
+    lower(graph_, homes_, machine_, task);
+    return task;
+  }
+
+  void assign_lane(Share& share) const {
+    if (machine_.is_split()) {
+      share.stream = kVectorStream;
+      const Task least = piece_of(share, 1, 1);
+      if (!fits(least, machine_) || std::ranges::any_of(least.compute, is_matrix_work)) share.stream = 0;
+    }
+    const std::vector<Lane>& lanes = plan_.sharing().lanes[share.stream];
+    if (!lanes.empty()) share.lane = lanes[jobs_.numbers[share.root] % lanes.size()];
+    if (share.lane.cores == 0) share.lane = {0, machine_.cores * machine_.streams};
+  }
+
+  bool goes_in_pieces(const Share& share) const {
+    return graph_[share.root].shape.is_tall() && !share.grain.heavy;
+  }
+
+  void add_lane(std::span<Share> shares, Stage& stage) const {
+    const uint32_t workers = shares.front().lane.cores;
+    uint64_t tall_bytes = 0;
+    for (const Share& share : shares) tall_bytes += goes_in_pieces(share) ? share.bytes() : 0;
+    for (Share& share : shares) {
+      if (share.grain.gives_tiles()) cut_to_tiles(share);
+      if (!goes_in_pieces(share)) continue;
+      // The roots of a wave fill the machine together, so none needs small pieces to do that alone.
+      cut_tall(share,
+               plan_.sharing().goes_by_waves() ? ceil_div(workers * share.bytes(), tall_bytes) : workers);
+    }
+    choose_strips(shares, workers);
+
+    uint32_t worker = 0;
+    for (Share& share : shares) {
+      Tiling& tiling = stage.emplace_back(sampled(share));
+      while (share.strips < share.grains && is_too_long(tiling)) {
+        share.strips = std::min(2 * share.strips, share.grains);
+        tiling = sampled(share);
+      }
+      tiling.first_worker = std::exchange(worker, worker + tiling.strips);
+    }
+  }
+
+  void cut_to_tiles(Share& share) const {
+    const Node& node = graph_[share.root];
+    require(machine_.streams == 1, "`{}` ({}) needs a machine of one stream", node.name, node.op->name());
+    require(!machine_.is_split() || !share.grain.both_units, "`{}` ({}) needs both execution units",
+            node.name, node.op->name());
+    require(can_give_tiles(node), "`{}` ({}) can go to one output at most", node.name, node.op->name());
+    share.strips = share.grains;
+    share.is_settled = true;
+  }
+
+  /// A tall result of cheap operators goes in pieces that are as large as the budget allows, as many for each
+  /// worker. In a wave they divide the bands of its events instead.
+  void cut_tall(Share& share, uint32_t workers) const {
+    const auto is_small = [&](uint32_t grains_down) {
+      const Task task = piece_of(share, grains_down, share.strip_grains());
+      return fits(task, machine_) && task.arena_bytes <= piece_budget(machine_, share.stream);
+    };
+    share.strips = std::clamp(workers / share.bands, 1U, share.grains);
+    while (share.strips < share.grains && !is_small(1))
+      share.strips = std::min(2 * share.strips, share.grains);
+    const auto taller = std::views::iota(2U, ceil_div(share.bands, workers) + 1);
+    const auto tallest =
+        static_cast<uint32_t>(1 + (std::ranges::partition_point(taller, is_small) - taller.begin()));
+    share.bands = plan_.sharing().goes_by_waves()
+                      ? ceil_div(share.bands, std::bit_floor(tallest))
+                      : std::min(share.bands, round_up(ceil_div(share.bands, tallest), workers));
+    share.is_settled = true;
+  }
+
+  Tiling sampled(const Share& share) const {
+    const Node& node = graph_[share.root];
+    Tiling tiling = tiling_of(node, share, machine_, plan_.placing_of(node));
+    // Tasks that give tiles may grow with their row, and so a middle one is typical.
+    const uint32_t row =
+        share.grain.gives_tiles() ? (share.bands - 1) / 2 * tiling.height : node.shape.rows - tiling.height;
+    add_tasks(graph_, homes_, machine_,
+              {.root = share.root, .region = {row, tiling.height, 0, tiling.width}, .stream = share.stream},
+              tiling.sample);
+    return tiling;
+  }
+
+  bool is_too_long(const Tiling& tiling) const {
+    const CompileOptions& options = plan_.options();
+    return options.longest_ns != 0 && nanoseconds(needs_of(graph_, tiling.sample.front(), options), machine_,
+                                                  options.costs) > options.longest_ns;
+  }
+
+  const Graph& graph_;
+  const Homes& homes_;
+  const Machine& machine_;
+  const Plan& plan_;
+  Jobs jobs_;
+};
 
 }  // namespace
 
@@ -166,23 +265,10 @@ void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, c
 }
 
 std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan) {
+  const Tiler tiler(graph, homes, machine, plan);
   std::vector<Stage> stages;
-  for (std::vector<Share>& shares : find_stages(graph, homes, machine)) {
-    for (Share& share : shares) settle(graph, homes, machine, share);
-    choose_strips(shares, machine.cores * machine.streams);
-    Stage& stage = stages.emplace_back();
-    uint32_t worker = 0;
-    for (const Share& share : shares) {
-      const Node& node = graph[share.root];
-      Tiling& tiling = stage.emplace_back(tiling_of(node, share, machine, plan.placing_of(node)));
-      tiling.first_worker = std::exchange(worker, worker + tiling.strips);
-      // Tasks that give tiles may grow with their row, and so a middle one is typical.
-      const uint32_t row =
-          share.grain.gives_tiles() ? (share.bands - 1) / 2 * tiling.height : node.shape.rows - tiling.height;
-      add_tasks(graph, homes, machine, {.root = share.root, .region = {row, tiling.height, 0, tiling.width}},
-                tiling.sample);
-    }
-  }
+  for (std::vector<Share>& shares : find_stages(graph, homes, machine))
+    stages.push_back(tiler.run(std::move(shares)));
   return stages;
 }
 

@@ -18,6 +18,8 @@ struct Tiling {
   uint32_t first_worker = 0;               // the strips go to consecutive ones,
   uint32_t least_worker = 0, workers = 0;  // round and round these
   uint32_t column = 1;                     // the bands that are dealt together, from the left
+  uint32_t stream = 0;                     // of a split core, where a worker is a core
+  bool is_early = false;                   // another root of its stage takes it late
   std::vector<Task> sample;                // of one whole strip, which stands for all in estimates
 
   uint32_t worker_of(uint32_t strip) const { return least_worker + (first_worker + strip) % workers; }
@@ -29,7 +31,7 @@ struct Tiling {
 /// The roots that have the same number of dependencies between cores before them.
 using Stage = std::vector<Tiling>;
 
-/// The roots of a stage share the machine: each further worker goes to the one whose strips read most.
+/// The roots of a stage share their lane: each further worker goes to the one whose strips read most.
 /// Throws InputError if a root cannot fit.
 std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan);
 

@@ -91,7 +91,7 @@ class Mutator {
   void flip_multicast() { flip_multicast_of(uop()); }
   /// In both cores of a cluster, whose sections are much alike.
   void flip_both_multicasts() {
-    const size_t other = (core_ - program_.cores.data()) ^ 1;
+    const size_t other = number_ ^ 1;
     if (other >= program_.cores.size() || at_ >= program_.cores[other].memory.size()) return;
     flip_multicast_of(uop());
     flip_multicast_of(program_.cores[other].memory[at_]);
@@ -134,7 +134,9 @@ class Mutator {
   uint32_t nudge(uint32_t step) { return below(2) == 0 ? step : -step; }
 
   std::vector<Uop>& section(bool in_memory) {
-    core_ = &program_.cores[below(program_.cores.size())];
+    const size_t cores = program_.cores.size();
+    number_ = below(program_.codes());
+    core_ = number_ < cores ? &program_.cores[number_] : &program_.tasks[number_ - cores];
     return in_memory ? core_->memory : core_->compute[below(program_.streams)];
   }
 
@@ -165,6 +167,7 @@ class Mutator {
 
   Program& program_;
   std::mt19937_64& random_;
+  uint32_t number_ = 0;
   CoreProgram* core_ = nullptr;
   std::vector<Uop>& code_;
   uint32_t at_;
@@ -198,10 +201,12 @@ constexpr auto kWideChanges = std::to_array<Change>({
 });
 
 bool relinks(Program& program) try {
-  for (CoreProgram& core : program.cores) {
-    link_loops(core.memory);
-    for (std::vector<Uop>& stream : core.compute) link_loops(stream);
-  }
+  const auto relink = [](CoreProgram& code) {
+    link_loops(code.memory);
+    for (std::vector<Uop>& stream : code.compute) link_loops(stream);
+  };
+  std::ranges::for_each(program.cores, relink);
+  std::ranges::for_each(program.tasks, relink);
   return true;
 } catch (const InputError&) {
   return false;

@@ -18,6 +18,7 @@
 #include "isa/text.h"
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
+#include "ops/deal/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/experts/op.h"
 #include "ops/gather/op.h"
@@ -29,6 +30,7 @@
 #include "ops/rope/op.h"
 #include "ops/sample/op.h"
 #include "ops/sample/rule.h"
+#include "ops/softmax/op.h"
 #include "runtime/cpu/device.h"
 
 namespace headrace {
@@ -186,6 +188,36 @@ Case make_wide_model(const Size& size) {
   return c;
 }
 
+/// Layers of a product and a softmax, beside a softmax that takes as long as they do. With experts, each
+/// product is of dealt rows.
+Case make_jobs(const Size& size) {
+  Case c;
+  Graph& g = c.graph;
+  const TensorId weights =
+      c.random_tensor({.planes = size.layers, .rows = 64, .cols = std::max(size.experts, 1U) * 64});
+  Value x = c.random(kBf16, size.span, 64);
+  for (uint32_t layer = 0; layer < size.layers; ++layer) {
+    const Value own = g.plane(weights, layer);
+    if (size.experts == 0) {
+      x = g.named("product", ops::matmul(g, x, own, kBf16));
+    } else {
+      const Value scores = c.random(kF32, size.span, size.experts),
+                  chosen = ops::choose_experts(g, scores, {1});
+      const auto list = [&](DealList which) { return ops::deal(g, chosen, size.experts, which); };
+      const Value dealt = g.named("dealt", ops::gather(g, x, list(DealList::kTokens)));
+      const Value product = g.named(
+          "product",
+          ops::grouped_matmul(g, dealt, ops::pick(g, own, list(DealList::kExperts), {64, true}), {}, kBf16));
+      x = ops::combine(g, ops::gather(g, product, list(DealList::kRows)), ops::choose_weights(g, scores, {1}),
+                       kBf16);
+    }
+    x = g.named("shares", ops::softmax(g, x, kBf16));
+  }
+  g.output("y", x, kCopies);
+  g.output("z", g.named("beside", ops::softmax(g, c.random(kBf16, 64, size.hidden), kBf16)), kCopies);
+  return c;
+}
+
 /// The bits of every tensor, or else the report of a failure.
 struct Outcome {
   std::vector<uint32_t> bits;
@@ -197,7 +229,8 @@ struct Outcome {
 class Subject {
  public:
   Subject(Case model, const Size& size, const CompileOptions& options = {})
-      : case_(std::move(model)), machine_(Machine::hopper(size.cores, 120 * 1024)) {
+      : case_(std::move(model)),
+        machine_(Machine::hopper(size.cores, (options.policy == Policy::kByCost ? 120 : 227) * 1024)) {
     machine_.streams = size.streams;
     descendant_ = original_ = compile(case_.graph, machine_, options);
     expected_ = run(original_, 0);
@@ -325,6 +358,31 @@ TEST(Mutants, OfWideProgramsThatPassGiveTheSameResultInEveryOrder) {
        {" gated ", " adds ", " hold ", " attention_rows ", " window=", " load.multicast ", " overlaid"})
     EXPECT_TRUE(texts.find(word) != std::string::npos) << word;
   expect_sound_verdicts(subjects, 320);
+}
+
+TEST(Mutants, OfSplitAndPooledProgramsThatPassGiveTheSameResultInEveryOrder) {
+  // With these costs, a split core is always the better.
+  Costs costs = Costs::h100();
+  costs.split = {0.1, 0.1};
+  const Choice claimed{.claimed = true};
+  const Size plain{2, 1, 2, 1, 136, 0, 72}, dealt{2, 1, 1, 1, 40, 0, 8, false, false, 2};
+  std::vector<Subject> subjects;
+  std::string texts;
+  for (const auto& [size, options] : std::initializer_list<std::pair<Size, CompileOptions>>{
+           {plain, {.costs = costs, .policy = Policy::kQueues}},
+           {plain,
+            {.costs = costs,
+             .pinned = {{"product", claimed}, {"shares", claimed}, {"beside", claimed}},
+             .policy = Policy::kReady}},
+           {plain, {.costs = costs, .pinned = {{"shares", claimed}}, .policy = Policy::kReady}},
+           {dealt, {.policy = Policy::kReady}}}) {
+    const Subject& subject = subjects.emplace_back(make_jobs(size), size, options);
+    ASSERT_EQ(subject.expected().failure, "");
+    texts += to_text(subject.original());
+  }
+  for (const char* word : {"streams 2", " pool=1", "written1", " load.picked "})
+    EXPECT_TRUE(texts.find(word) != std::string::npos) << word;
+  expect_sound_verdicts(subjects, 240);
 }
 
 }  // namespace

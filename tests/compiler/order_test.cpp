@@ -191,9 +191,9 @@ compute 1
 Program merged(const std::string& text) {
   Program program = parse_program(text, "p");
   std::vector<Uop>& memory = program.cores[0].memory;
-  std::vector<TaskCode> codes(2);
+  std::vector<TaskCode> codes{{}, {.stage = 1, .stream = 1}};
   for (const Uop& uop : memory) codes[uop.stream].memory.push_back(uop);
-  const std::vector<Section> sections = order_for_slots({{}, {.stage = 1, .stream = 1}}, codes, program, 1);
+  const std::vector<Section> sections = order_for_slots(codes, program, {.streams = 2});
   memory.clear();
   for (const std::vector<Uop>& piece : sections[0]) memory.insert(memory.end(), piece.begin(), piece.end());
   return program;

@@ -23,27 +23,43 @@ class GraphMaker {
  public:
   explicit GraphMaker(uint64_t seed) : c_(seed), rows_(pick(std::array{1U, 1U, 2U, 5U, 8U, 16U, 19U})) {}
 
-  /// A chain with branches, whose end is fed back to its start in the next step.
   Case make() {
+    add_chain();
+    return std::move(c_);
+  }
+
+  /// Independent chains, some of them for the tensor cores.
+  Case make_jobs() {
+    for (uint32_t jobs = 1 + c_.below(3); jobs > 0; --jobs) {
+      rows_ = pick(std::array{1U, 7U, 40U, 136U, 256U});
+      add_chain(5);
+    }
+    return std::move(c_);
+  }
+
+ private:
+  /// A chain with branches, whose end is fed back to its start in the next step.
+  void add_chain(uint32_t most_extra_nodes = 14) {
     const uint32_t cols = width();
     const Value start = c_.graph.plane(c_.random_tensor({.copies = 2, .rows = rows_, .cols = cols}), 0);
     values_ = {start};
-    for (uint32_t nodes = 3 + c_.below(14); nodes > 0; --nodes) {
+    for (uint32_t nodes = 3 + c_.below(most_extra_nodes); nodes > 0; --nodes) {
       values_.push_back(grow(c_.below(3) == 0 ? pick(values_) : values_.back()));
       if (c_.below(6) == 0) c_.output(values_.back());
     }
     const Value end = ops::rms_norm(c_.graph, project(values_.back(), cols), c_.random(DType::kF32, 1, cols),
                                     1e-5F, DType::kBf16);
     c_.graph.feed(start, end);
-    return std::move(c_);
   }
 
- private:
   template <class Items>
   typename Items::value_type pick(const Items& items) {
     return items[c_.below(static_cast<uint32_t>(items.size()))];
   }
-  uint32_t width() { return pick(std::array{29U, 64U, 96U, 203U, 512U, 1200U}); }
+  uint32_t width() {
+    const uint32_t cols = pick(std::array{29U, 64U, 96U, 203U, 512U, 1200U});
+    return rows_ > 32 ? std::min(cols, 264U) : cols;
+  }
   DType dtype() { return pick(std::array{DType::kBf16, DType::kF32}); }
 
   Value project(Value x, uint32_t cols) {
@@ -160,6 +176,31 @@ TEST_P(RandomGraphs, MatchTheEvaluatorUnderAnyPlanCostsAndSwitches) {
     }
   }
   EXPECT_LT(unfit, kGraphs / 4);
+}
+
+TEST_P(RandomGraphs, MatchTheEvaluatorUnderEveryPolicy) {
+  uint32_t split = 0, pooled = 0;
+  for (uint64_t seed = 400; seed < 436; ++seed) {
+    SCOPED_TRACE(seed);
+    Case c = GraphMaker(seed).make_jobs();
+    CompileOptions options{.costs = random_costs(c),
+                           .policy = static_cast<Policy>(2 + seed % 4),
+                           .longest_ns = c.below(2) * 20'000};
+    for (uint32_t number = 0; number < c.graph.nodes().size(); ++number) {
+      if (!c.graph[Value{number}].op) continue;
+      const Node& node = c.graph[c.graph.named(fmt::format("n{}", number), Value{number})];
+      const bool has_own_tasks = node.op->name() == "rms_norm" && node.sinks.empty();
+      if (options.policy == Policy::kReady && has_own_tasks)
+        options.pinned[node.name] = {.path = Path::kGlobal, .claimed = true};
+    }
+    const Program program = compile(c.graph, Machine::hopper(std::array{2U, 3U, 8U}[seed % 3]), options);
+    split += program.streams - 1;
+    pooled += program.pools();
+    c.expect_match(device(), program, kTolerance, 2);
+    EXPECT_TRUE(parse_program(to_text(program), "random") == program);
+  }
+  EXPECT_GT(split, 2);
+  EXPECT_GT(pooled, 2);
 }
 
 TEST(RandomPrograms, AreNeverPredictedSlowerForBeingRefined) {

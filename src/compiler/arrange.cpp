@@ -1,0 +1,233 @@
+#include "compiler/arrange.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+#include <ranges>
+
+#include "compiler/claim.h"
+#include "compiler/jobs.h"
+#include "compiler/needs.h"
+#include "compiler/place.h"
+#include "compiler/timetable.h"
+#include "compiler/waves.h"
+#include "isa/require.h"
+
+namespace headrace::compiler {
+namespace {
+
+/// As a share of the step. A smaller gain over the stages is as likely to be the timetable's error.
+constexpr double kMarginal = 0.03;
+
+/// The tasks that a search may place in all its trials together.
+constexpr int64_t kSearchTasks = 1'000'000;
+
+/// For each stream, something of each lane.
+template <class T>
+using PerLane = std::array<std::vector<T>, kMaxStreams>;
+
+bool has_root(const Draft& draft, bool (*test)(const Op& op)) {
+  return std::ranges::any_of(std::views::join(draft.stages),
+                             [&](const Tiling& tiling) { return test(*draft.graph[tiling.root].op); });
+}
+
+bool uses_tensor_cores(const Op& op) { return op.grain().gives_tiles(); }
+
+/// Cores in proportion to `weights`, in whole clusters. A lane that has work gets some, if there are enough.
+std::vector<Lane> lanes_by(const std::vector<double>& weights, const Machine& machine) {
+  const uint32_t unit = machine.cores % machine.cluster == 0 ? machine.cluster : 1;
+  std::vector<Lane> lanes(weights.size());
+  const auto pressure = [&](size_t lane) { return weights[lane] / (lanes[lane].cores + 1e-9); };
+  for (uint32_t given = 0; given < machine.cores; given += unit)
+    lanes[std::ranges::max(std::views::iota(size_t{0}, lanes.size()), {}, pressure)].cores += unit;
+  for (size_t lane = 1; lane < lanes.size(); ++lane)
+    lanes[lane].first_core = lanes[lane - 1].first_core + lanes[lane - 1].cores;
+  return lanes;
+}
+
+class Arranger {
+ public:
+  Arranger(const Graph& original, const Draft& refined)
+      : original_(original), refined_(refined), jobs_(Jobs(refined.graph, refined.homes).count) {}
+
+  Arrangement pair() const {
+    // Cores are split if that gives each of the two a stream to itself.
+    for (const Draft& draft : drafts_for(Policy::kPair, {2})) {
+      PerLane<double> weights = work_of(draft, 2);
+      const auto are_apart = [](const std::vector<double>& lanes) {
+        return std::ranges::count(lanes, 0) == 1;
+      };
+      if (draft.machine.is_split() && !std::ranges::all_of(weights, are_apart)) continue;
+      for (double& weight : std::views::join(weights)) weight = weight > 0 ? 1 : 0;
+      return in_lanes(draft, weights);
+    }
+    ensure(false, "the last draft is not split");
+    return Arrangement(refined_);
+  }
+
+  Arrangement shares() const {
+    return best_of(drafts_for(Policy::kShares, {0, 1, 2, 3}),
+                   [&](const Draft& draft) { return climb(draft); });
+  }
+
+  Arrangement queues(Policy policy) const {
+    return best_of(drafts_for(policy, {2}), [&](const Draft& draft) {
+      return Arrangement(Draft(original_, draft.machine, tiled_by_waves(original_, draft)));
+    });
+  }
+
+  Arrangement by_cost() const {
+    // An expert should not wait for the tokens of the others.
+    if (has_root(refined_, [](const Op& op) { return op.takes_picked() && uses_tensor_cores(op); }))
+      return queues(Policy::kQueues);
+    Arrangement best(refined_);
+    if (jobs_ == 1 || !has_root(refined_, uses_tensor_cores)) return best;
+    Arrangement shared = shares(), queued = queues(Policy::kQueues);
+    Arrangement& other = shared.step_ns < queued.step_ns ? shared : queued;
+    return std::move(other.step_ns < (1 - kMarginal) * best.step_ns ? other : best);
+  }
+
+ private:
+  /// On split cores whose vector stream takes each of these numbers of slots more than a piece does, as far
+  /// as that is possible, and last on whole cores.
+  std::vector<Draft> drafts_for(Policy policy, std::initializer_list<uint32_t> slots_taken) const {
+    constexpr uint32_t kLeastSlots = 6;
+    std::vector<Draft> drafts;
+    const bool may_split = has_root(refined_, uses_tensor_cores) && refined_.plan.options().slots == 0;
+    for (const uint32_t slots : slots_taken) {
+      Machine machine = refined_.machine;
+      machine.vector_bytes = piece_budget(machine) / kLineBytes * kLineBytes + slots * kTileBytes;
+      if (!may_split || machine.vector_bytes + kLeastSlots * kTileBytes > machine.local_bytes) break;
+      Plan plan(refined_.plan.options());
+      plan.share({policy});
+      try {
+        drafts.emplace_back(original_, machine, plan);
+      } catch (const InputError&) {
+        break;  // some operator needs the whole core
+      }
+      if (std::ranges::count(std::views::join(drafts.back().stages), kVectorStream, &Tiling::stream) == 0)
+        drafts.pop_back();
+    }
+    drafts.push_back(refined_);
+    drafts.back().plan.share({policy});
+    return drafts;
+  }
+
+  /// A later draft wins a tie.
+  template <class Arrange>
+  static Arrangement best_of(const std::vector<Draft>& drafts, const Arrange& arrange) {
+    Arrangement best = arrange(drafts.back());
+    for (const Draft& draft : std::span(drafts).first(drafts.size() - 1)) {
+      Arrangement other = arrange(draft);
+      if (other.step_ns < best.step_ns) best = std::move(other);
+    }
+    return best;
+  }
+
+  /// In nanoseconds of one core.
+  PerLane<double> work_of(const Draft& draft, uint32_t most_lanes) const {
+    const Jobs jobs(draft.graph, draft.homes);
+    const CompileOptions& options = draft.plan.options();
+    PerLane<double> work;
+    work.fill(std::vector<double>(std::min(jobs.count, most_lanes)));
+    for (const Tiling& tiling : std::views::join(draft.stages)) {
+      std::vector<double>& lanes = work[tiling.stream];
+      for (const Task& task : tiling.sample) {
+        lanes[jobs.numbers[tiling.root] % lanes.size()] +=
+            tiling.strips * nanoseconds(needs_of(draft.graph, task, options), draft.machine, options.costs);
+      }
+    }
+    return work;
+  }
+
+  Arrangement in_lanes(const Draft& draft, const PerLane<double>& weights) const {
+    Sharing sharing = draft.plan.sharing();
+    for (uint32_t stream = 0; stream < streams_of(draft.machine); ++stream)
+      sharing.lanes[stream] = lanes_by(weights[stream], draft.machine);
+    Plan plan = draft.plan;
+    plan.share(sharing);
+    return Arrangement(Draft(original_, draft.machine, plan));
+  }
+
+  /// Starts from cores in proportion to work, and weighs each lane up or down in ever smaller steps.
+  Arrangement climb(const Draft& draft) const {
+    PerLane<double> weights = work_of(draft, 3);
+    Arrangement best = in_lanes(draft, weights);
+    int64_t trials = kSearchTasks / 5 / std::ssize(best.tasks);
+    const auto gains_by = [&](double& weight, double factor) {
+      if (trials-- <= 0) return false;
+      const double before = std::exchange(weight, weight * factor);
+      Arrangement other = in_lanes(draft, weights);
+      const bool gains = other.step_ns < best.step_ns;
+      if (gains) best = std::move(other);
+      if (!gains) weight = before;
+      return gains;
+    };
+    for (const double factor : {2.0, 0.5, 1.4, 0.7, 1.15, 0.87, 1.05, 0.95}) {
+      for (std::vector<double>& lanes : weights) {
+        if (std::ranges::count(lanes, 0) + 1 >= std::ssize(lanes)) continue;
+        for (double& weight : lanes) {
+          while (weight > 0 && gains_by(weight, factor)) {
+          }
+        }
+      }
+    }
+    return best;
+  }
+
+  const Graph& original_;
+  const Draft& refined_;
+  uint32_t jobs_;
+};
+
+}  // namespace
+
+Arrangement::Arrangement(Draft given)
+    : draft(std::move(given)),
+      tasks(place(draft)),
+      events(draft.graph, tasks, draft.plan.sharing().goes_by_waves()) {
+  mark_claimed(draft, tasks);
+  if (draft.plan.sharing().goes_by_waves())
+    fill_queues(draft.graph, draft.machine, draft.plan, events, tasks);
+  step_ns = plan_times(draft.graph, draft.machine, draft.plan.options(), events, tasks);
+  // One control unit serves both streams, in order.
+  if (draft.machine.is_split())
+    std::ranges::stable_sort(tasks, {}, [](const Task& task) { return task.planned.issue; });
+}
+
+Arrangement arrange(const Graph& original, Draft refined) {
+  const CompileOptions& options = refined.plan.options();
+  Policy policy = options.policy;
+  const bool claims = std::ranges::any_of(std::views::values(options.pinned), &Choice::claimed);
+  if (claims && policy == Policy::kByCost) policy = Policy::kReady;
+  require(!claims || policy == Policy::kReady, "only the policy `ready` has tasks that are claimed");
+  // A schedule's rewrites are made for the stages, unless it says otherwise.
+  const bool is_steered = !options.pinned.empty() || options.slots != 0 || refined.machine.streams != 1;
+  if (policy == Policy::kStages || (policy == Policy::kByCost && is_steered))
+    return Arrangement(std::move(refined));
+  require(refined.machine.streams == 1, "the policy `{}` needs a machine of one stream",
+          kPolicies.at(static_cast<size_t>(policy)));
+
+  const Arranger arranger(original, refined);
+  switch (policy) {
+    case Policy::kByCost: return arranger.by_cost();
+    case Policy::kPair: return arranger.pair();
+    case Policy::kShares: return arranger.shares();
+    default: return arranger.queues(policy);
+  }
+}
+
+std::string describe(const Draft& draft) {
+  const Sharing& sharing = draft.plan.sharing();
+  std::string text(kPolicies.at(static_cast<size_t>(sharing.policy)));
+  if (draft.machine.is_split())
+    text += fmt::format(", split with {} KiB for vector work", draft.machine.vector_bytes / 1024);
+  for (const std::vector<Lane>& lanes : sharing.lanes) {
+    if (std::ranges::count(lanes, 0U, &Lane::cores) + 1 < std::ssize(lanes))
+      text += fmt::format(", cores {}", fmt::join(std::views::transform(lanes, &Lane::cores), "+"));
+  }
+  return text;
+}
+
+}  // namespace headrace::compiler

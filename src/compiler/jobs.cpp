@@ -1,0 +1,34 @@
+#include "compiler/jobs.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+namespace headrace::compiler {
+
+Jobs::Jobs(const Graph& graph, const Homes& homes) : numbers(graph) {
+  std::vector<uint32_t> earlier(
+      graph.nodes().size());  // a node of the same job, or itself if it is the first
+  std::iota(earlier.begin(), earlier.end(), 0);
+  const auto first_of = [&](uint32_t node) {
+    while (earlier[node] != node) node = earlier[node] = earlier[earlier[node]];
+    return node;
+  };
+  const auto is_computed = [&](Value value) {
+    return graph[value].op && homes[value].where != Where::kNowhere;
+  };
+
+  for (uint32_t node = 0; node < earlier.size(); ++node) {
+    for (const Value input : graph[Value{node}].inputs) {
+      if (!is_computed(Value{node}) || !is_computed(input)) continue;
+      const uint32_t own = first_of(node), other = first_of(static_cast<uint32_t>(input));
+      earlier[std::max(own, other)] = std::min(own, other);
+    }
+  }
+  for (uint32_t node = 0; node < earlier.size(); ++node) {
+    if (is_computed(Value{node}))
+      numbers[Value{node}] = first_of(node) == node ? count++ : numbers[Value{first_of(node)}];
+  }
+}
+
+}  // namespace headrace::compiler

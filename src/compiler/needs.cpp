@@ -1,0 +1,57 @@
+#include "compiler/needs.h"
+
+#include <algorithm>
+
+#include "isa/operands.h"
+
+namespace headrace::compiler {
+
+Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
+  const MemoryFields& fields = load.uop.memory;
+  const uint64_t bytes = uint64_t{fields.rows} * fields.cols * bytes_of(graph[load.data].shape.dtype);
+  if (load.uop.opcode != Opcode::kLoadPages)
+    return {load.loads_tiles() ? TileWalk(fields, load.tile).count() : 0, bytes};
+  const uint32_t pages = ceil_div(load.positions != 0 ? load.positions : positions, load.tile.rows);
+  return {pages, pages * bytes};
+}
+
+Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {
+  Terms each = costs.of(opcode);
+  // For tall results, every handler takes vectors as the norm's does.
+  if (root.shape.is_tall()) each[1] = std::min(each[1], costs.of(Opcode::kRmsNorm)[1]);
+  return each;
+}
+
+Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& options) {
+  Needs needs;
+  std::vector<uint32_t> tiles(task.compute.size());  // that the first compute µop from each one on takes
+  const bool has_tensor_cores = graph[task.root].op->grain().gives_tiles();
+  task.for_each_load([&](const MemoryUop& load) {
+    const Run run = run_of(graph, load, options.positions);
+    tiles[load.taker] += run.tiles;
+    (load.loads_tiles() ? needs.streamed_bytes : needs.placed_bytes) += run.bytes;
+  });
+  (has_tensor_cores ? needs.streamed_bytes : needs.placed_bytes) +=
+      uint64_t{task.region.rows} * task.region.cols * bytes_of(graph[task.root].shape.dtype);
+
+  uint32_t taken = 0;
+  for (size_t pc = 0; pc < task.compute.size(); ++pc) {
+    const Uop& uop = task.compute[pc];
+    taken += tiles[pc];
+    if (uop.kind() != UopKind::kCompute) continue;
+    (is_matrix_work(uop) ? needs.matrix_ns : needs.vector_ns) +=
+        dot(costs_in(graph[task.root], uop.opcode, options.costs), uop_terms(uop, std::exchange(taken, 0)));
+  }
+  return needs;
+}
+
+double nanoseconds(const Needs& needs, const Machine& machine, const Costs& costs) {
+  const auto [matrix, vector] = machine.is_split() ? costs.split : std::array{1.0, 1.0};
+  const auto copying = [&](uint64_t bytes) { return static_cast<double>(bytes) / costs.core_rate; };
+  // Only the tensor cores do without the arena, and the costs of their µops cover the way from the cache.
+  if (needs.placed_bytes == 0) return matrix * needs.matrix_ns;
+  return costs.handoff.front() + copying(needs.placed_bytes) +
+         std::max(matrix * needs.matrix_ns, copying(needs.streamed_bytes)) + vector * needs.vector_ns;
+}
+
+}  // namespace headrace::compiler

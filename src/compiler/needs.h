@@ -1,0 +1,25 @@
+// What one task costs.
+#pragma once
+
+#include "compiler/options.h"
+#include "compiler/task.h"
+
+namespace headrace::compiler {
+
+struct Run {
+  uint32_t tiles = 0;
+  uint64_t bytes = 0;
+};
+
+/// Of any load. One of pages is taken to hold `positions`, unless it knows better.
+Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions);
+
+/// What each of uop_terms() costs in a task for `root`.
+Terms costs_in(const Node& root, Opcode opcode, const Costs& costs);
+
+Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& options);
+
+/// If nothing else holds the task up.
+double nanoseconds(const Needs& needs, const Machine& machine, const Costs& costs);
+
+}  // namespace headrace::compiler
