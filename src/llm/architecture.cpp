@@ -8,11 +8,14 @@
 
 #include "isa/footprint.h"
 #include "isa/require.h"
+#include "llm/chunks.h"
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
+#include "ops/deal/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/experts/op.h"
 #include "ops/gather/op.h"
+#include "ops/matmul/op.h"
 #include "ops/matvec/op.h"
 #include "ops/merge/op.h"
 #include "ops/rms_norm/op.h"
@@ -23,6 +26,12 @@ namespace headrace::llm {
 namespace {
 
 using enum DType;
+
+/// Whether a tall chunk's tokens can be dealt to their experts, for the tensor cores.
+bool can_deal(const Config& config) {
+  return config.experts.intermediate % kPanelRows == 0 && config.experts.top <= kChooseMaxTop &&
+         deal_slots(kChunkRows.back(), config.experts.top, config.experts.count) * kPanelRows <= UINT16_MAX;
+}
 
 /// Builds one step. Values are bf16 where they feed a product or join the residual stream, and stay f32
 /// between a product and the next such place.
@@ -102,7 +111,8 @@ class Transformer {
   Value mlp(Value x, uint32_t layer) {
     const std::vector<uint32_t>& sparse = config_.experts.layers;
     const auto before = static_cast<uint32_t>(std::ranges::lower_bound(sparse, layer) - sparse.begin());
-    return std::ranges::binary_search(sparse, layer) ? mixture(x, before) : dense(x, layer - before);
+    if (!std::ranges::binary_search(sparse, layer)) return dense(x, layer - before);
+    return rows_ > kPanelRows && can_deal(config_) ? dealt_mixture(x, before) : mixture(x, before);
   }
 
   Value dense(Value x, uint32_t plane) {
@@ -111,7 +121,8 @@ class Transformer {
     return linear("down", plane, graph_.named("hidden", ops::swiglu(graph_, gate, up, kBf16)), kF32);
   }
 
-  /// A few rows read only the experts that they choose. More choose nearly all, and multiply by every one.
+  /// A few rows read only the experts that they choose. Up to a panel of them choose nearly all, and the
+  /// tensor cores take no longer for all the rows than for an expert's own.
   Value mixture(Value x, uint32_t plane) {
     const Experts& experts = config_.experts;
     const bool picks = rows_ <= kMatvecMaxRows;
@@ -131,6 +142,32 @@ class Transformer {
     const Value gate = product("gate_experts", x, false), up = product("up_experts", x, false);
     const Value hidden = graph_.named("expert_hidden", ops::swiglu(graph_, gate, up, picks ? kF32 : kBf16));
     return product("down_experts", graph_.named("weighed", ops::weigh(graph_, hidden, weights, kBf16)), true);
+  }
+
+  /// Each expert multiplies only its own tokens.
+  Value dealt_mixture(Value x, uint32_t plane) {
+    const Experts& experts = config_.experts;
+    const ops::Routing routing{experts.top, experts.normalises};
+    const Value logits = graph_.named("router_logits", ops::matvec(graph_, x, weight("router", plane), kF32));
+    const Value weights = graph_.named("expert_weights", ops::choose_weights(graph_, logits, routing));
+    const Value chosen = graph_.named("chosen", ops::choose_experts(graph_, logits, routing));
+    const auto list = [&](const std::string& name, DealList which) {
+      return graph_.named(name, ops::deal(graph_, chosen, experts.count, which));
+    };
+    const Value slots = list("slot_experts", DealList::kExperts);
+    const Value dealt =
+        graph_.named("dealt", ops::gather(graph_, x, list("dealt_tokens", DealList::kTokens)));
+    const auto picked = [&](const std::string& name, bool across) {
+      return graph_.named(name + "_picked",
+                          ops::pick(graph_, weight(name, plane), slots, {experts.intermediate, across}));
+    };
+    const Value gate = picked("gate_experts", false), up = picked("up_experts", false);
+    const Value hidden = graph_.named("expert_hidden", ops::grouped_matmul(graph_, dealt, gate, up, kBf16));
+    const Value down = graph_.named(
+        "down_experts_product", ops::grouped_matmul(graph_, hidden, picked("down_experts", true), {}, kBf16));
+    const Value returned =
+        graph_.named("returned", ops::gather(graph_, down, list("dealt_rows", DealList::kRows)));
+    return graph_.named("combined", ops::combine(graph_, returned, weights, kF32));
   }
 
   Value rotated(const std::string& name, uint32_t layer, Value x) {
@@ -175,6 +212,12 @@ class Transformer {
 
 }  // namespace
 
+uint32_t most_chunk_rows(const Config& config) {
+  // If all experts see every row, the arithmetic outlasts the reading past this many.
+  constexpr uint32_t kMostUndealt = 256;
+  return config.experts.layers.empty() || can_deal(config) ? UINT32_MAX : kMostUndealt;
+}
+
 Layout frequencies_layout(const Config& config) { return {.dtype = kF32, .cols = config.head / 2}; }
 
 void require_batch(uint32_t batch) {
@@ -192,8 +235,8 @@ Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batc
 
 Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows,
                     const Adaptation& adaptation) {
-  require(config.experts.layers.empty() || rows <= kMostMixtureRows,
-          "a chunk of a model with experts has at most {} tokens, not {}", kMostMixtureRows, rows);
+  require(rows <= most_chunk_rows(config), "a chunk of this model with experts has at most {} tokens, not {}",
+          most_chunk_rows(config), rows);
   Transformer transformer(config, capacity, 1, rows, adaptation);
   transformer.body();
   return std::move(transformer).finish();

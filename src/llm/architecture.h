@@ -12,9 +12,6 @@ namespace headrace::llm {
 
 constexpr uint32_t kMaxBatch = 64;
 
-/// All experts see every row of a tall chunk, and past this many the arithmetic outlasts the reading.
-constexpr uint32_t kMostMixtureRows = 256;
-
 /// The copies of each tensor that changes from step to step.
 constexpr uint32_t kRingSteps = 64;
 
@@ -47,5 +44,7 @@ Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batc
 /// Consecutive tokens of one sequence. Its only effect is on the cache.
 Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows,
                     const Adaptation& adaptation = {});
+
+uint32_t most_chunk_rows(const Config& config);
 
 }  // namespace headrace::llm

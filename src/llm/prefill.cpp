@@ -23,7 +23,7 @@ Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced
       bank_(bank),
       rule_(rule.value_or(chunk_rule(model.costs(), model.device().machine()))),
       traced_(traced) {
-  if (!model.config().experts.layers.empty()) rule_.most_rows = std::min(rule_.most_rows, kMostMixtureRows);
+  rule_.most_rows = std::min(rule_.most_rows, most_chunk_rows(model.config()));
   if (model.device().machine().streams != 1) rule_.most_rows = 0;
 }
 

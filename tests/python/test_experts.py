@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from checkpoints import VOCAB, numeral_tokenizer
+from command import headrace
 from headrace import LLM
 from server import serving
 
@@ -21,7 +22,7 @@ def save(folder, *, fused=False, favourites=(), **config):
     sizes = {"hidden_size": 128, "intermediate_size": 96, "moe_intermediate_size": 64, "vocab_size": VOCAB}
     counts = {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1}
     config |= {"num_experts": EXPERTS, "num_experts_per_tok": TOP, "initializer_range": 0.08}
-    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **counts, **config))
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**(sizes | counts | config)))
     with torch.no_grad():
         if favourites:
             model.model.embed_tokens.weight[:, 0] = 8
@@ -68,6 +69,20 @@ def test_a_batch_meets_the_gate(tmp_path, device, config):
     for answer in llm.generate(prompts, max_tokens=24, temperature=1, seed=1, ignore_eos=True, logits=True):
         chosen = expect_gate(tmp_path, answer.prompt_ids + answer.output_ids[:-1], answer.logits)
         assert chosen == set(config.get("favourites", chosen))
+
+
+@pytest.mark.parametrize("favourites", [(), (2, 11)], ids=["spread", "always the same"])
+def test_a_long_prompt_is_dealt_to_the_experts(tmp_path, device, favourites):
+    folder = save(tmp_path, moe_intermediate_size=128, favourites=favourites)
+    llm = LLM(folder, device=device, max_context=1024)
+    prompt = [3 + 7 * i % 251 for i in range(513)]
+    answer = llm.generate(prompt, max_tokens=24, temperature=1, seed=1, ignore_eos=True, logits=True)
+    chosen = expect_gate(folder, answer.prompt_ids + answer.output_ids[:-1], answer.logits)
+    assert chosen == set(favourites or chosen)
+
+    trace = tmp_path / "trace.json"
+    headrace("bench", "prefill", folder, "--tokens=513", f"--trace={trace}", f"--device={device}")
+    assert "dealt_tokens" in trace.read_text()
 
 
 def test_the_server_gives_the_same_tokens(tmp_path, device):
