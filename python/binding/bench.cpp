@@ -9,10 +9,12 @@
 #include "bench/blocks.h"
 #include "bench/calibrate.h"
 #include "bench/lora.h"
+#include "bench/overlap.h"
 #include "bench/rate.h"
 #include "bench/tune.h"
 #include "device.h"
 #include "llm/target.h"
+#include "runtime/open.h"
 
 namespace headrace::python {
 namespace {
@@ -55,6 +57,46 @@ std::unique_ptr<Job> tune(const DeviceHandle& handle, const bench::Workload& wor
   });
 }
 
+std::unique_ptr<Job> bench_overlap(const DeviceHandle& handle, bool keeps_trace) {
+  return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
+    const std::string id = stopwatch.device().id();
+    if (id == "cpu") return bench::bench_overlap(stopwatch, nullptr, keeps_trace);
+    const std::unique_ptr<Device> again = open_device(id, 0).device;
+    bench::Stopwatch second(*again);
+    return bench::bench_overlap(stopwatch, &second, keeps_trace);
+  });
+}
+
+std::unique_ptr<Job> simulate_overlap(const std::optional<std::filesystem::path>& description) {
+  return Job::start([=](Job& /*job*/) {
+    return bench::OverlapBench{
+        bench::simulate_overlap(description ? llm::read_costs(*description) : Costs::npu())};
+  });
+}
+
+void bind_overlap(nb::module_& module) {
+  nb::class_<bench::Way>(module, "Way")
+      .def_ro("name", &bench::Way::name)
+      .def_ro("sharing", &bench::Way::sharing)
+      .def_ro("us", &bench::Way::us)
+      .def_ro("predicted_us", &bench::Way::predicted_us);
+  nb::class_<bench::Contest>(module, "Contest")
+      .def_ro("name", &bench::Contest::name)
+      .def_ro("alone_us", &bench::Contest::alone_us)
+      .def_ro("ways", &bench::Contest::ways);
+  nb::class_<bench::Latency>(module, "Latency")
+      .def_ro("name", &bench::Latency::name)
+      .def_ro("short_us", &bench::Latency::short_us)
+      .def_ro("step_us", &bench::Latency::step_us);
+  nb::class_<bench::OverlapBench>(module, "OverlapBench")
+      .def_ro("contests", &bench::OverlapBench::contests)
+      .def_ro("latencies", &bench::OverlapBench::latencies)
+      .def_ro("both_busy", &bench::OverlapBench::both_busy)
+      .def_ro("trace", &bench::OverlapBench::trace);
+  module.def("bench_overlap", &bench_overlap);
+  module.def("simulate_overlap", &simulate_overlap, nb::arg("description").none());
+}
+
 void bind_workloads(nb::module_& module) {
   nb::class_<bench::Workload>(module, "Workload")
       .def_static("gemm",
@@ -89,6 +131,7 @@ void bind_workloads(nb::module_& module) {
 }  // namespace
 
 void bind_bench(nb::module_& module) {
+  bind_overlap(module);
   bind_workloads(module);
   nb::class_<bench::Figure>(module, "Figure")
       .def_ro("experiment", &bench::Figure::experiment)

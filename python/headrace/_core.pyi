@@ -205,6 +205,31 @@ def bench_lora(device: Device, folder: Path, batch: int, rank: int, /) -> Job[Lo
 def calibrate(device: Device, /) -> Job[Calibration]: ...
 def ablation(device: Device, folder: Path, /) -> Job[list[Figure]]: ...
 
+class Way:
+    name: str
+    sharing: str
+    us: float
+    predicted_us: float
+
+class Contest:
+    name: str
+    alone_us: list[float]
+    ways: list[Way]
+
+class Latency:
+    name: str
+    short_us: float
+    step_us: float
+
+class OverlapBench:
+    contests: list[Contest]
+    latencies: list[Latency]
+    both_busy: float
+    trace: str
+
+def bench_overlap(device: Device, keeps_trace: bool, /) -> Job[OverlapBench]: ...
+def simulate_overlap(description: Path | None) -> Job[OverlapBench]: ...
+
 class Workload:
     @staticmethod
     def gemm(m: int, n: int, k: int, is_tf32: bool, /) -> Workload: ...

@@ -9,6 +9,7 @@
 #include <functional>
 
 #include "bench/blocks.h"
+#include "bench/jobs.h"
 #include "bench/lora.h"
 #include "bench/trace_costs.h"
 #include "compiler/compile.h"
@@ -147,10 +148,15 @@ void fit_others(Stopwatch& stopwatch, Costs& costs) {
     const Workload work = decode_step(mixture, std::vector<uint32_t>(batch, 128));
     traced.add(*stopwatch.trace(work, compile(work.graph, machine, {.costs = costs, .prefetch = false})));
   }
+  const JobSets sets(machine.cores);
+  for (const Workload& work :
+       {prefill_step(mixture, 256, 3), Workload{sets.softmax(sets.usual_rows().softmax / 4).graph}})
+    traced.add(*stopwatch.trace(work, compile(work.graph, machine, {.costs = costs, .refine = false})));
   Costs all;
   traced.fit(all);
-  for (const Opcode opcode : {Opcode::kMatmul, Opcode::kAttentionRows, Opcode::kShrink, Opcode::kExpand,
-                              Opcode::kRoute, Opcode::kWeigh})
+  for (const Opcode opcode :
+       {Opcode::kMatmul, Opcode::kAttentionRows, Opcode::kShrink, Opcode::kExpand, Opcode::kRoute,
+        Opcode::kWeigh, Opcode::kSoftmax, Opcode::kChoose, Opcode::kDeal, Opcode::kCombine})
     costs.of(opcode) = all.of(opcode);
 }
 
@@ -206,6 +212,8 @@ Costs fit_to_steps(Costs costs, const std::vector<Probe>& probes) {
 Calibration calibrate(Stopwatch& stopwatch) {
   const Device& device = stopwatch.device();
   Costs costs = llm::built_in_costs(device);
+  costs.cores = device.machine().cores;
+  costs.local_bytes = device.machine().local_bytes;
   std::vector<Probe> probes = probes_for(device.machine(), costs);
 
   TraceCosts traced;

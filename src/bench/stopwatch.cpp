@@ -37,6 +37,10 @@ const Bindings& Stopwatch::bind(const Workload& work) {
 
 void Stopwatch::run(Executable& executable, uint32_t steps) {
   executable.launch(steps);
+  finish(executable);
+}
+
+void Stopwatch::finish(Executable& executable) {
   do {
     if (interrupted_ && interrupted_()) throw Interrupted(executable.cancel());
   } while (!executable.wait(executable.launched(), std::chrono::milliseconds(20)));

@@ -32,6 +32,8 @@ class Stopwatch {
   std::unique_ptr<trace::Timeline> trace(const Workload& work, const Program& program);
 
   void run(Executable& executable, uint32_t steps);
+  /// Waits for what has been launched.
+  void finish(Executable& executable);
 
  private:
   Device& device_;

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from headrace import InputError, _core, _job
-from headrace._cli import ablation, arguments, bench_lora, bench_serve, rate, trace
+from headrace._cli import ablation, arguments, bench_lora, bench_overlap, bench_serve, rate, trace
 from headrace._cli.status import say_device, say_progress
 from headrace._options import llm_options
 from headrace._source import Source
@@ -67,13 +67,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     rate.configure_attention(
         benchmarks.add_parser("attention", help=rate.ATTENTION, description=rate.ATTENTION)
     )
-    bench_serve.configure(
-        benchmarks.add_parser("serve", help=bench_serve.__doc__, description=bench_serve.__doc__)
-    )
-    bench_lora.configure(
-        benchmarks.add_parser("lora", help=bench_lora.__doc__, description=bench_lora.__doc__)
-    )
-    ablation.configure(benchmarks.add_parser("ablation", help=ablation.__doc__, description=ablation.__doc__))
+    for name, module in (
+        ("serve", bench_serve),
+        ("lora", bench_lora),
+        ("overlap", bench_overlap),
+        ("ablation", ablation),
+    ):
+        module.configure(benchmarks.add_parser(name, help=module.__doc__, description=module.__doc__))
 
 
 def _lengths(text: str) -> list[int]:
