@@ -6,6 +6,7 @@
 
 #include "check/handlers.h"
 #include "isa/address.h"
+#include "isa/operator.h"
 
 namespace headrace::check {
 namespace {
@@ -81,12 +82,20 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery
 
 void Effects::store(Event& event, const Clock& before_token, const Clock& clock) {
   const Piece index = event.memory().index != kNone ? planes_.read_index(event, before_token) : Piece{};
-  const Piece piece = event.filler != nullptr ? given_.extract(event.filler).mapped()
-                                              : arena_of(event).read(event, clock, place_of(event));
+  Piece piece = event.filler != nullptr ? given_.extract(event.filler).mapped()
+                                        : arena_of(event).read(event, clock, place_of(event));
+  if (event.uop->has_operator()) piece = stored_via(event, piece);
   event.node = piece.node;
   planes_.write(event, clock, piece);
   values_.store(event, piece, index);
   stop_at_race();
+}
+
+Piece Effects::stored_via(const Event& store, const Piece& piece) {
+  std::vector<Piece> inputs{piece};
+  for (size_t link = 0; link + 1 < operator_of(*store.uop).inputs.size(); ++link)
+    inputs.push_back(values_.source(store.memory().link(link), 0));
+  return values_.compute(store, inputs);
 }
 
 void Effects::bound_index(const Event& load, const Piece& index) {

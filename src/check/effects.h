@@ -39,6 +39,8 @@ class Effects {
   void finish();
 
  private:
+  /// What a store operator makes of a piece.
+  Piece stored_via(const Event& store, const Piece& piece);
   /// The proof runs one pooled task at a time, so they have the last in turn.
   Arena& arena_of(const Event& event) { return arenas_[std::min<size_t>(event.core, arenas_.size() - 1)]; }
   void bound_index(const Event& load, const Piece& index);

@@ -16,7 +16,7 @@ constexpr ComputeFields kNoFields;
 
 }  // namespace
 
-NodeShape shape_of(const Program& program, uint32_t node) {
+Shape shape_of(const Program& program, uint32_t node) {
   const NodeDecl& decl = program.nodes[node];
   if (!decl.op.empty()) return {decl.dtype, decl.rows, decl.cols};
   const Layout& layout = program.tensors[decl.tensor].layout;
@@ -36,8 +36,14 @@ Fit::Fit(Step& step, const Event& own, uint32_t node, std::span<const Piece> inp
       node_(step.program.nodes[node]),
       inputs_(inputs) {}
 
-NodeShape Fit::shape(uint32_t input) const {
-  return input < node_.inputs.size() ? shape_of(step_.program, node_.inputs[input]) : NodeShape{};
+Shape Fit::shape(uint32_t input) const {
+  return input < node_.inputs.size() ? shape_of(step_.program, node_.inputs[input])
+                                     : Shape{.rows = 1, .cols = 1};
+}
+
+const Attributes& Fit::attributes() {
+  for (const auto& [key, value] : node_.attributes) attribute(key);
+  return node_.attributes;
 }
 
 double Fit::attribute(std::string_view key) {

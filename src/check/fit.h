@@ -10,14 +10,7 @@
 
 namespace headrace::check {
 
-struct NodeShape {
-  DType dtype = DType::kBf16;
-  uint32_t rows = 1, cols = 1;
-
-  bool operator==(const NodeShape&) const = default;
-};
-
-NodeShape shape_of(const Program& program, uint32_t node);
+Shape shape_of(const Program& program, uint32_t node);
 
 /// An attempt to see a µop as computing a region of one node. It keeps the first reason why not.
 class Fit {
@@ -33,7 +26,10 @@ class Fit {
 
   // The node.
 
-  NodeShape shape(uint32_t input) const;
+  Shape shape(uint32_t input) const;
+  Shape result() const { return {node_.dtype, node_.rows, node_.cols}; }
+  /// All of them, which the rule then answers for.
+  const Attributes& attributes();
   uint32_t whole(std::string_view attribute);
   float real(std::string_view attribute);
   /// Of an input that is a table, from which the µop's registers should come.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "check/operators.h"
 #include "isa/footprint.h"
 
 namespace headrace::check {
@@ -371,6 +372,7 @@ void sample_tiles(Taker& t) {
 constexpr auto kHandlers = std::to_array<Handler>({
     {Opcode::kLoad, gather},
     {Opcode::kLoadPicked, pick},
+    {Opcode::kStoreVia, stored_via},
     {.opcode = Opcode::kCopy, .computes = unary, .works_in_place = true},
     {.opcode = Opcode::kAdd, .computes = binary, .works_in_place = true},
     {.opcode = Opcode::kMul, .computes = binary, .works_in_place = true},
@@ -390,6 +392,7 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {Opcode::kChoose, choose},
     {Opcode::kDeal, deal, deal_tiles},
     {Opcode::kCombine, combine},
+    {Opcode::kApply, applied, applied_tiles},
     {Opcode::kMatmul, matmul, matmul_tiles},
     {Opcode::kAttentionRows, attention_rows, attention_rows_tiles},
 });
@@ -411,7 +414,7 @@ std::optional<uint64_t> limit_of(const Program& program, uint32_t node) {
     const auto found = decl.attributes.find(key);
     return found == decl.attributes.end() ? 0 : static_cast<uint32_t>(found->second);
   };
-  const NodeShape choices = shape_of(program, decl.inputs[0]);
+  const Shape choices = shape_of(program, decl.inputs[0]);
   switch (static_cast<DealList>(attribute("list"))) {
     case DealList::kTokens: return choices.rows;
     case DealList::kRows:

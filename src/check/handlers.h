@@ -17,7 +17,7 @@ struct Handler {
   bool works_in_place = false;
 };
 
-/// For a compute µop, or for `load`, which with an index is the operator `gather`.
+/// For a compute µop or a store.via, or for `load`, which with an index is the operator `gather`.
 const Handler& handler_of(Opcode opcode);
 
 /// What every element of a computed node is below, and not negative, if its operator promises that.

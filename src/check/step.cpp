@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include "isa/operator.h"
+
 namespace headrace::check {
 
 void Step::note(Fault fault) {
@@ -34,7 +36,7 @@ Finding Step::finding() const {
     if (event->node != kNoNode) facts.push_back("for " + node_text(event->node));
     if (event->uop->kind() == UopKind::kLoad && event->time != 0) {
       const Event& taker = cores[event->core].streams[event->stream].compute[(event->time - 1) / 2];
-      facts.push_back(fmt::format("taken by `{}`", info_of(taker.uop->opcode).mnemonic));
+      facts.push_back(fmt::format("taken by `{}`", mnemonic_of(*taker.uop)));
     }
     if (!role.empty()) facts.push_back(role);
     finding.notes.push_back({site, fmt::format("{}", fmt::join(facts, ", "))});

@@ -6,7 +6,8 @@
 namespace headrace::check {
 
 Taker::Taker(Step& step, const Event& event, uint32_t position)
-    : uop(event.uop->compute),
+    : word(*event.uop),
+      uop(word.compute),
       first(event.first),
       last(event.last),
       step_(step),

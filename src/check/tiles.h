@@ -18,6 +18,7 @@ class Taker {
   /// `position` is that of the next load in the queue.
   Taker(Step& step, const Event& event, uint32_t position);
 
+  const Uop& word;
   const ComputeFields& uop;
   const Term first, last;  // the µop's registers of those names
 

@@ -114,6 +114,7 @@ class Unroller {
 
   void work(const Uop& uop, Term times) {
     Event& event = begin(uop);
+    if (uop.opcode == Opcode::kApply) return;  // it has no registers
     if (!uop.is_memory()) {
       event.first = term(uop.compute.first);
       event.last = term(uop.compute.last);

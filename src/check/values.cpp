@@ -6,6 +6,7 @@
 
 #include "check/handlers.h"
 #include "isa/operands.h"
+#include "isa/operator.h"
 
 namespace headrace::check {
 
@@ -67,7 +68,7 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
   if (!has_graph()) return {};
   const Uop& uop = *event.uop;
   const std::string_view load = uop.opcode == Opcode::kLoadPicked ? "pick" : "gather";
-  const std::string_view op = uop.is_memory() ? load : info_of(uop.opcode).mnemonic;
+  const std::string_view op = uop.kind() == UopKind::kLoad ? load : mnemonic_of(uop);
   const DType dtype = uop.is_memory() ? step_.tensor_of(event).layout.dtype : result_type(uop);
   if (uop.opcode == Opcode::kCopy && dtype == uop.compute.a.dtype()) return inputs[0];
 

@@ -23,7 +23,8 @@ class Values {
   /// What a plane holds when the step begins.
   Piece source(uint16_t tensor, uint32_t plane) const;
 
-  /// The result of a compute µop or an indexed load. `inputs` are in the order of the operator's.
+  /// The result of a compute µop, an indexed load or a store.via. `inputs` are in the order of the
+  /// operator's.
   Piece compute(const Event& event, std::span<const Piece> inputs);
 
   /// Holds a store to what the graph writes in the caller's tensors.

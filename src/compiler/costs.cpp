@@ -28,7 +28,8 @@ constexpr auto kAddedLines = std::to_array<std::pair<std::string_view, uint32_t>
                                                                                    {"softmax", 4},
                                                                                    {"choose", 4},
                                                                                    {"deal", 4},
-                                                                                   {"combine", 4}});
+                                                                                   {"combine", 4},
+                                                                                   {"apply", 4}});
 constexpr double kMostValue = 1e9;
 constexpr size_t kEdgeTerms = 3;
 
@@ -113,6 +114,7 @@ Terms uop_terms(const Uop& uop, uint32_t tiles) {
     bytes += static_cast<double>(operand.rows) * static_cast<double>(operand.row_bytes());
   const ComputeFields& fields = uop.compute;
   const double all = tiles;
+  if (uop.opcode == Opcode::kApply) return {1, bytes / 1024, all};
   double cut_short = fields.depth % kMatvecTileCols == 0 ? 0 : all / ceil_div(fields.depth, kMatvecTileCols);
   if (matvec_width(fields) != kMatvecTileCols) cut_short = all;
   const double awkward = fields.rows > 8 ? all : cut_short;

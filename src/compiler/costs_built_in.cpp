@@ -39,6 +39,7 @@ softmax             900       20        0        0        0
 choose             2300       20        0        0        0
 deal               3000       20      400        0        0
 combine             550       20        0        0        0
+apply               600       40      200        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",
@@ -82,6 +83,7 @@ softmax             900       20        0        0        0
 choose             2300       20        0        0        0
 deal               3000       20      400        0        0
 combine             550       20        0        0        0
+apply               600       40      200        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",
@@ -125,6 +127,7 @@ softmax             200      200        0        0        0
 choose              500     2000        0        0        0
 deal               2000      100     2000        0        0
 combine             200      100        0        0        0
+apply               200      400     8000        0        0
 matmul            30000        0    14000        0     3000
 attention_rows    30000        0    30000        0        0
 )",
@@ -168,6 +171,7 @@ softmax             300        8        0        0        0
 choose              300        8        0        0        0
 deal               1000        8      130        0        0
 combine             300        8        0        0        0
+apply               300        8      100        0        0
 matmul             1000        0       80        0       27
 attention_rows     2000        0      200        0        0
 )",

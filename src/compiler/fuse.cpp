@@ -24,7 +24,7 @@ PerNode<Uses> find_uses(const Graph& graph) {
     Uses& own = uses[Value{number}];
     own.global |= !node.sinks.empty() || (node.op && node.op->updates());
     if (own.count == 0 && !own.global) continue;
-    own.global |= node.op && node.op->grain().gives_tiles();
+    own.global |= node.op && (node.op->grain().gives_tiles() || node.op->stores_itself());
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Node& input = graph[node.inputs[i]];
       const Reach reach = node.op->reach(i);

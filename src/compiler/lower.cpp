@@ -32,7 +32,7 @@ class TaskLowering final : public Lowering {
     if (task_.operands.empty() && !gives_tiles) {
       load(std::ranges::find_if(task_.body, &Uop::is_memory, &MemoryUop::uop)->data, {.rows = 1, .cols = 1});
     }
-    if (root.op->updates()) return;
+    if (root.op->updates() || root.op->stores_itself()) return;
     store(opcode, {.data = task_.root}, fields_of(task_.region, result));
     for (const Sink& sink : root.sinks)
       store(opcode, {.data = task_.root, .sink = sink}, fields_of(task_.region, result));
@@ -64,7 +64,8 @@ class TaskLowering final : public Lowering {
     return current_.free_register++;
   }
 
-  Place result() override { return allocate(graph_[current_.node].shape.dtype, current_.region); }
+  Place result() override { return result(current_.region); }
+  Place result(const Region& region) override { return allocate(graph_[current_.node].shape.dtype, region); }
 
   std::pair<Place, Place> operand_and_result(size_t input) override {
     const Value value = input_of(input);
@@ -153,6 +154,19 @@ class TaskLowering final : public Lowering {
     store(Opcode::kStore, {.data = input_of(input)}, indexed_fields_of(table, region, from));
   }
 
+  /// A table is a tensor of the graph's, and those keep their ids in the program.
+  uint16_t table_id(size_t input) const override {
+    const TensorId id = graph_[input_of(input)].plane.tensor;
+    const Layout& layout = graph_[id].layout;
+    require(layout.planes == 1 && layout.rows < kNone, "table `{}` must have one plane, of under {} rows",
+            graph_[id].name, kNone);
+    return static_cast<uint16_t>(id);
+  }
+
+  void store_result(Opcode opcode, const MemoryFields& fields) override {
+    store(opcode, {.data = task_.root}, fields);
+  }
+
  private:
   struct Frame {
     Value node{};
@@ -170,15 +184,6 @@ class TaskLowering final : public Lowering {
   MemoryUop& add_to_body(const Uop& load, Value data, TileShape tile = {}) {
     return task_.body.emplace_back(MemoryUop{
         .uop = load, .data = data, .tile = tile, .taker = static_cast<uint32_t>(task_.compute.size())});
-  }
-
-  /// A table is a tensor of the graph's, and those keep their ids in the program.
-  uint16_t table_id(size_t input) const {
-    const TensorId id = graph_[input_of(input)].plane.tensor;
-    const Layout& layout = graph_[id].layout;
-    require(layout.planes == 1 && layout.rows < kNone, "table `{}` must have one plane, of under {} rows",
-            graph_[id].name, kNone);
-    return static_cast<uint16_t>(id);
   }
 
   /// The fields of a µop whose rows are those that the table gives for the region's.

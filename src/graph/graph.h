@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "isa/program.h"
+#include "isa/shape.h"
 
 namespace headrace {
 
@@ -18,16 +19,6 @@ enum class Value : uint32_t {};
 
 /// A tensor that the caller supplies: its number in Graph::tensors().
 enum class TensorId : uint16_t {};
-
-struct Shape {
-  DType dtype = DType::kBf16;
-  uint32_t rows = 0, cols = 0;
-
-  /// With more rows than a decode step has, the time to move a result counts for more than its latency.
-  bool is_tall() const { return rows > 32; }
-
-  bool operator==(const Shape&) const = default;
-};
 
 struct Plane {
   TensorId tensor{};

@@ -12,18 +12,12 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "graph/matrix.h"
 #include "isa/layout.h"
+#include "isa/matrix.h"
 #include "isa/meaning.h"
 #include "isa/uop.h"
 
 namespace headrace {
-
-struct Region {
-  uint32_t row = 0, rows = 0, col = 0, cols = 0;
-
-  auto operator<=>(const Region&) const = default;
-};
 
 /// How a region of an operator's result depends on one input.
 enum class Reach : uint8_t {
@@ -111,6 +105,8 @@ class Lowering {
 
   /// Room for the region that is being lowered.
   virtual Place result() = 0;
+  /// Likewise for a region around it, of an operator that cannot compute less.
+  virtual Place result(const Region& region) = 0;
   /// Likewise, with that region of an input. For a µop that can work in place, since they may be one place.
   virtual std::pair<Place, Place> operand_and_result(size_t input) = 0;
   /// Room that lasts for one compute µop.
@@ -129,6 +125,11 @@ class Lowering {
   /// The region's rows number the entries of `table`, and those number the rows of `input`.
   virtual Place load_indexed(size_t input, size_t table, const Region& region) = 0;
   virtual void store_indexed(size_t input, size_t table, const Region& region, Place from) = 0;
+
+  /// The id in the program of an input that is a table.
+  virtual uint16_t table_id(size_t input) const = 0;
+  /// The store of the region that is being lowered, for an operator that stores_itself().
+  virtual void store_result(Opcode opcode, const MemoryFields& fields) = 0;
 
  protected:
   ~Lowering() = default;
@@ -161,6 +162,9 @@ class Op {
 
   /// The input that the operator writes in place. Such an operator's own result is not a value.
   virtual std::optional<size_t> updates() const { return std::nullopt; }
+
+  /// Whether a µop of the operator's own stores its result, which so can have neither a sink nor a handoff.
+  virtual bool stores_itself() const { return false; }
 
   /// If the result is only those slabs of input 0 that input 1 lists. It is then never computed: the
   /// operators that use it load its tiles from where they lie.

@@ -4,8 +4,10 @@
 #include <bit>
 #include <cstddef>
 #include <cstring>
+#include <utility>
 #include <vector>
 
+#include "isa/operator.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -45,6 +47,16 @@ constexpr std::array kMemoryFields{
     FIELD(memory, next, kFlag),        FIELD(memory, weave, kNumber),
     make_field("span", Syntax::kNumber, {Member{offsetof(Uop, memory.first), 2}}),
     make_field("across", Syntax::kFlag, {AT(memory.place)}),
+    make_field("operator", Syntax::kOperator, {AT(memory.after)}),
+};
+
+constexpr std::array<Member, op::kMaxLinks> kLinks{AT(memory.index_row), Member{offsetof(Uop, memory.first), 2}};
+
+constexpr Member kPieceCol{offsetof(Uop, applied.row) + 4, 3}, kOperatorCode{kPieceCol.offset + 3, 1};
+constexpr Field kOut = FIELD(applied, out, kPlace);
+constexpr std::array kPieceFields{
+    FIELD(applied, scratch, kPlace),   FIELD(applied, row, kNumber),   FIELD(applied, rows, kNumber),
+    make_field("col", Syntax::kNumber, {kPieceCol}),                   FIELD(applied, cols, kNumber),
 };
 
 constexpr std::array kComputeFields{
@@ -56,6 +68,7 @@ constexpr std::array kComputeFields{
     FIELD(compute, scalar, kFloat),    FIELD(compute, streamed, kFlag),
     make_field("width", Syntax::kNumber, {AT(compute.c)}),
     make_field("list", Syntax::kNumber, {AT(compute.streamed)}),
+    make_field("operator", Syntax::kOperator, {kOperatorCode}),
     FIELD(product, operands, kType),   FIELD(product, result, kType),     FIELD(product, addend, kType),
     FIELD(product, gated, kFlag),      FIELD(product, adds, kFlag),
     FIELD(product, async, kFlag),      FIELD(product, hold, kFlag),       FIELD(product, transposed, kFlag),
@@ -123,6 +136,31 @@ std::span<const Field> fields_of(Opcode opcode) {
   return table.at(static_cast<size_t>(opcode));
 }
 
+uint32_t parameters_offset(const OperatorInfo& info) {
+  return info.is_store() ? offsetof(Uop, memory.block)
+                         : offsetof(Uop, applied.words) + 4 * info.inputs.size();
+}
+
+std::vector<Field> fields_for(const OperatorInfo& info) {
+  std::vector<Field> own;
+  if (info.is_store()) {
+    for (size_t i = 1; i < info.inputs.size(); ++i)
+      own.push_back(make_field(info.inputs[i], Syntax::kTensor, {kLinks.at(i - 1)}));
+  } else {
+    own.push_back(kOut);
+    for (uint32_t offset = offsetof(Uop, applied.words); const std::string_view input : info.inputs)
+      own.push_back(make_field(input, Syntax::kPlace, {{std::exchange(offset, offset + 4), 4}}));
+    own.insert(own.end(), kPieceFields.begin(), kPieceFields.end());
+  }
+  for (const auto& [name, offset, bytes, is_real] : info.members) {
+    own.push_back(make_field(name, is_real ? Syntax::kFloat : Syntax::kNumber,
+                             {{parameters_offset(info) + offset, bytes}}));
+  }
+  std::vector<Field> fields = resolve(info_of(info.is_store() ? Opcode::kStoreVia : Opcode::kApply));
+  fields.insert(fields.end() - 2, own.begin(), own.end());  // ahead of those that steer the queues
+  return fields;
+}
+
 Uop blank_uop(Opcode opcode) {
   switch (kind_of(opcode)) {
     case UopKind::kCompute: return {opcode, ComputeFields{}};
@@ -133,7 +171,7 @@ Uop blank_uop(Opcode opcode) {
 
 Uop used_part(const Uop& uop) {
   uint64_t used = 0;
-  for (const Field& field : fields_of(uop.opcode)) used |= field.mask;
+  for (const Field& field : fields_of(uop)) used |= field.mask;
 
   Uop part = blank_uop(uop.opcode);
   const auto from = std::as_bytes(std::span(&uop, 1));
@@ -146,7 +184,8 @@ Uop used_part(const Uop& uop) {
 
 bool is_optional(const Field& field, const Uop& uop) {
   if (field.syntax != Syntax::kPlace)
-    return uop.kind() != UopKind::kControl && field.syntax != Syntax::kRegion;
+    return uop.kind() != UopKind::kControl && !is_bare(field) && field.syntax != Syntax::kTensor;
+  if (uop.opcode == Opcode::kApply) return field.offset == offsetof(Uop, applied.scratch);
   return uop.kind() == UopKind::kCompute && uop.compute.streamed != 0 && uop.opcode != Opcode::kChoose &&
          field.offset == offsetof(Uop, compute.a);
 }

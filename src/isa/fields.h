@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "isa/program.h"
 
@@ -25,6 +26,8 @@ enum class Syntax : uint8_t {
   kOperand,     // r2+3
   kCompare,     // <=
   kElement,     // table[r1+3, 0]
+  kOperator,    // layer_norm
+  kTensor,      // inbox=name
 };
 
 struct Field {
@@ -40,6 +43,15 @@ struct Field {
 /// An opcode's fields in the order of the text form, with those that steer the queues last.
 std::span<const Field> fields_of(Opcode opcode);
 
+/// Likewise, with those of the µop's operator if it has one that is registered.
+std::span<const Field> fields_of(const Uop& uop);
+
+struct OperatorInfo;
+
+/// The fields of an operator's µops, and where in their words its struct lies.
+std::vector<Field> fields_for(const OperatorInfo& info);
+uint32_t parameters_offset(const OperatorInfo& info);
+
 /// A µop with every field at its default.
 Uop blank_uop(Opcode opcode);
 
@@ -48,6 +60,11 @@ Uop used_part(const Uop& uop);
 
 /// Whether the text may leave a field of this µop out. A place that is in use has no natural default.
 bool is_optional(const Field& field, const Uop& uop);
+
+/// Whether a memory or compute µop has the field first, and without its key.
+inline bool is_bare(const Field& field) {
+  return field.syntax == Syntax::kOperator || field.syntax == Syntax::kRegion;
+}
 
 /// A number in a program's header.
 struct Setting {

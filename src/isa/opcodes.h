@@ -33,6 +33,8 @@
   X(kStore,        "store",         kStore,   "region from:place index next signal flow")                \
   /* Likewise, never writing kUnwritten, and marks the region unwritten in the next step's copy. */      \
   X(kStoreHandoff, "store.handoff", kStore,   "region from:place flow")                                  \
+  /* place -> region, by the handler of a store operator, whose own fields follow; see operator.h. */    \
+  X(kStoreVia,     "store.via",     kStore,   "operator region from:place signal flow")                  \
                                                                                                          \
   /* Elementwise over [rows, cols], in float32; each operand is bf16 or f32. `copy` also takes i32. */   \
   X(kCopy,         "copy",          kCompute, "out a rows cols")                                         \
@@ -55,6 +57,8 @@
   X(kChoose,       "choose",        kCompute, "out logits:a scratch rows top:cols experts:depth normalises:streamed") \
   X(kDeal,         "deal",          kCompute, "out scratch count:cols first:block tokens:rows top:width experts:depth list") \
   X(kCombine,      "combine",       kCompute, "out a weights:b rows cols top:depth")                     \
+  /* A piece of the result of a registered operator, whose own fields follow. */                         \
+  X(kApply,        "apply",         kCompute, "operator")                                                \
   /* These have the tensor cores, and take and give tiles alone. */                                      \
   X(kMatmul,       "matmul",        kCompute, "rows cols k:depth type:operands out:result gated adds addend async hold transposed") \
   X(kAttentionRows, "attention_rows", kCompute, "rows head:depth row:block window:cols scale:scalar first last")\

@@ -8,6 +8,7 @@
 #include "isa/fields.h"
 #include "isa/footprint.h"
 #include "isa/limits.h"
+#include "isa/operator.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -253,6 +254,33 @@ void attention_rows(const Signature& s, const ComputeFields& f) {
   require(f.cols <= INT32_MAX, "`window` is {}; the limit is {}", f.cols, INT32_MAX);
 }
 
+/// The places that the operator's footprint gives.
+std::vector<Operand> applied_operands(const Uop& uop) {
+  const OperatorFields f = OperatorFields::of(uop.compute);
+  const OperatorInfo& info = operator_of(uop);
+  require(f.rows != 0 && f.cols != 0, "the piece is empty");
+  const op::Footprint footprint = Instance::footprint_of(uop);
+
+  std::vector<Operand> operands{{"out", f.out, f.rows, f.cols, Access::kWrite}};
+  require(f.out.dtype() != DType::kI32, "`out` is i32, but must be bf16 or f32");
+  for (size_t i = 0; i < info.inputs.size(); ++i) {
+    const Place place = f.input(i);
+    const op::Need& need = footprint.inputs[i];
+    require(place.dtype() != DType::kI32, "`{}` is i32, but must be bf16 or f32", info.inputs[i]);
+    require(!need.is_streamed() || place.offset() + place.pitch() == 0,
+            "`{}` is streamed, so it takes no offset or pitch", info.inputs[i]);
+    if (!need.is_streamed()) operands.push_back({info.inputs[i], place, need.region.rows, need.region.cols});
+  }
+  if (footprint.scratch_floats == 0) {
+    require(bits_as<uint32_t>(f.scratch) == 0, "`{}` takes no `scratch`", info.name);
+  } else {
+    require(f.scratch.dtype() == DType::kF32 && f.scratch.pitch() == 0,
+            "`scratch` must be f32, with no pitch");
+    operands.push_back({"scratch", f.scratch, 1, footprint.scratch_floats, Access::kScratch});
+  }
+  return operands;
+}
+
 std::vector<Operand> compute_operands(const Uop& uop) {
   Signature s(uop);
   const ComputeFields& f = uop.compute;
@@ -276,6 +304,7 @@ std::vector<Operand> compute_operands(const Uop& uop) {
     case Opcode::kChoose: choose(s, f); break;
     case Opcode::kDeal: deal(s, f); break;
     case Opcode::kCombine: combine(s, f); break;
+    case Opcode::kApply: return applied_operands(uop);
     case Opcode::kMatmul: matmul(s, uop); break;
     case Opcode::kAttentionRows: attention_rows(s, f); break;
     default: ensure(false, "every compute opcode has a signature");
@@ -300,6 +329,7 @@ bool is_matrix_work(const Uop& uop) {
 }
 
 bool takes_tiles(const Uop& uop) {
+  if (uop.opcode == Opcode::kApply) return operator_of(uop).take != nullptr;
   if (uop.opcode == Opcode::kAttention || uop.opcode == Opcode::kAttentionPart) return uop.compute.last != 0;
   return uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kSample || uop.opcode == Opcode::kShrink ||
          uop.opcode == Opcode::kExpand || uop.opcode == Opcode::kDeal || gives_tiles(uop.opcode);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "headrace/operator.h"
 #include "isa/operands.h"
 #include "isa/require.h"
 
@@ -41,6 +42,7 @@ std::vector<bool> stored_tensors(const Program& program) {
 bool is_wide(const Uop& uop) {
   return gives_tiles(uop.opcode) || uop.opcode == Opcode::kStoreTiles ||
          uop.opcode == Opcode::kLoadMulticast ||
+         (uop.opcode == Opcode::kApply && uop.operator_code() >= op::kFirstOpcode) ||
          (uop.opcode >= Opcode::kChoose && uop.opcode <= Opcode::kCombine) ||
          (uop.is_memory() && uop.memory.weave != 0);
 }

@@ -88,7 +88,7 @@ void link_loops(std::span<Uop> stream);
 /// For each tensor, whether any µop stores to it.
 std::vector<bool> stored_tensors(const Program& program);
 
-/// Whether a µop is one for the tensor cores, or feeds or drains them.
+/// Whether a µop is one for the tensor cores, or feeds or drains them, or applies an operator from outside.
 bool is_wide(const Uop& uop);
 
 /// A *wide* program has such a µop, a cluster, an overlaid tensor or a pool. Every entry of its first

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "isa/fields.h"
+#include "isa/operator.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -38,11 +39,9 @@ class UopParser {
   }
 
   void keyed() {
-    std::span<const Field> keys = fields_;
-    if (keys.front().syntax == Syntax::kRegion) {
-      value(keys.front());
-      keys = keys.subspan(1);
-    }
+    size_t bare = 0;
+    while (is_bare(fields_[bare])) value(fields_[bare++]);
+    const std::span<const Field> keys = fields_of(uop_).subspan(bare);
     uint64_t given = 0;
     while (!line_.done()) {
       const Field& field = find(keys, line_.name("a field"));
@@ -61,7 +60,7 @@ class UopParser {
     }
   }
 
-  std::string_view mnemonic() const { return info_of(uop_.opcode).mnemonic; }
+  std::string_view mnemonic() const { return mnemonic_of(uop_); }
 
   const Field& find(std::span<const Field> fields, std::string_view key) const {
     const auto found = std::ranges::find(fields, key, &Field::key);
@@ -85,7 +84,16 @@ class UopParser {
       case Syntax::kRegion: return region(uop_.memory);
       case Syntax::kOperand: return operand(uop_.control);
       case Syntax::kElement: return element(uop_.control);
+      case Syntax::kOperator: return field.set(uop_, operator_code());
+      case Syntax::kTensor: return field.set(uop_, id(names_.tensors, "tensor"));
     }
+  }
+
+  uint8_t operator_code() {
+    const OperatorInfo& info = operator_named(line_.name("an operator"));
+    require(info.is_store() == uop_.is_memory(), "the µop of `{}` is `{}`", info.name,
+            info_of(info.is_store() ? Opcode::kStoreVia : Opcode::kApply).mnemonic);
+    return info.opcode;
   }
 
   uint16_t id(const Names::Ids& ids, std::string_view what) {

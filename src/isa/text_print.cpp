@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "isa/fields.h"
+#include "isa/operator.h"
 #include "isa/text.h"
 #include "isa/text_meaning.h"
 
@@ -53,6 +54,11 @@ std::string value_text(const Program& program, const Uop& uop, const Field& fiel
     case Syntax::kRegister: return fmt::format("r{}", value);
     case Syntax::kPlace: return place_text(std::bit_cast<Place>(value));
     case Syntax::kDependency: return name_at(program.dependencies, value);
+    case Syntax::kTensor: return name_at(program.tensors, value);
+    case Syntax::kOperator: {
+      const OperatorInfo* const info = find_operator(static_cast<uint8_t>(value));
+      return info != nullptr ? std::string(info->name) : fmt::format("?{}", value);
+    }
     case Syntax::kIndex: return fmt::format("{}[{}]", name_at(program.tensors, value), uop.memory.index_row);
     case Syntax::kRegion: return region_text(program, uop.memory);
     case Syntax::kOperand: return sum_text(uop.control.reg, uop.control.immediate);
@@ -115,10 +121,10 @@ std::string to_text(const Program& program, const Uop& uop) {
 
   const Uop blank = blank_uop(uop.opcode);
   std::string line(info_of(uop.opcode).mnemonic);
-  for (const Field& field : fields_of(uop.opcode)) {
+  for (const Field& field : fields_of(uop)) {
     if (is_optional(field, uop) && field.get(uop) == field.get(blank)) continue;
     line += ' ';
-    if (field.syntax == Syntax::kRegion) {
+    if (is_bare(field)) {
       line += value_text(program, uop, field);
     } else if (field.syntax == Syntax::kFlag && field.get(uop) == 1) {
       line += field.key;

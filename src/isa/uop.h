@@ -9,6 +9,7 @@
 #include "isa/machine.h"
 #include "isa/opcodes.h"
 #include "isa/scalar.h"
+#include "isa/shape.h"
 
 namespace headrace {
 
@@ -72,6 +73,11 @@ struct MemoryFields {
   /// Nor has it a place, and there it says whether its slabs lie side by side.
   HEADRACE_PORTABLE bool across() const { return bits_as<uint32_t>(place) != 0; }
   void set_across(bool across) { place = bits_as<Place>(uint32_t{across}); }
+
+  /// A store.via has its operator's opcode in `after` and fields in `block`, and the tensors of its links
+  /// here.
+  uint16_t link(size_t number) const { return number == 0 ? index_row : static_cast<uint16_t>(span()); }
+  void set_link(size_t number, uint16_t id) { number == 0 ? void(index_row = id) : set_span(id); }
 };
 
 /// The fields of a compute µop. Tiles are no field: handlers take them from the stream's queue.
@@ -96,6 +102,22 @@ struct ProductFields {
   }
 };
 static_assert(offsetof(ProductFields, rows) == offsetof(ComputeFields, rows));
+
+/// And another, for `apply`.
+struct OperatorFields {
+  Place out{}, scratch{};
+  uint32_t row = 0, col : 24 = 0;  // the corner of its piece of the result
+  uint32_t opcode : 8 = 0;         // the operator's own
+  uint16_t rows = 0, cols = 0;
+  uint32_t words[6] = {};  // a place for each input, and then the operator's struct
+
+  HEADRACE_PORTABLE static OperatorFields of(const ComputeFields& fields) {
+    return bits_as<OperatorFields>(fields);
+  }
+
+  HEADRACE_PORTABLE Region piece() const { return {row, rows, col, cols}; }
+  HEADRACE_PORTABLE Place input(size_t number) const { return bits_as<Place>(words[number]); }
+};
 
 enum class Compare : uint8_t { kEq, kNe, kLt, kLe, kGt, kGe };
 
@@ -123,6 +145,7 @@ struct alignas(16) Uop {
     MemoryFields memory;
     ComputeFields compute;
     ProductFields product;
+    OperatorFields applied;
     ControlFields control;
   };
 
@@ -133,6 +156,9 @@ struct alignas(16) Uop {
 
   HEADRACE_PORTABLE UopKind kind() const { return kind_of(opcode); }
   HEADRACE_PORTABLE bool is_memory() const { return kind() == UopKind::kLoad || kind() == UopKind::kStore; }
+
+  bool has_operator() const { return opcode == Opcode::kApply || opcode == Opcode::kStoreVia; }
+  uint8_t operator_code() const { return is_memory() ? memory.after : OperatorFields::of(compute).opcode; }
 
   // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): equal means the same words
   bool operator==(const Uop& other) const { return std::memcmp(this, &other, sizeof(Uop)) == 0; }

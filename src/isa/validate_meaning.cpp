@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "isa/limits.h"
+#include "isa/operator.h"
 #include "isa/require.h"
 #include "isa/validate_uop.h"
 
@@ -31,13 +32,13 @@ void check_attribute(std::string_view key, double value) {
           "`{}` must be a whole number or a finite float32", key);
 }
 
-bool is_operator(std::string_view name) {
+}  // namespace
+
+bool is_native_operator(std::string_view name) {
   const auto* uop = std::ranges::find(kOpcodes, name, &OpcodeInfo::mnemonic);
   return name == "gather" || name == "pick" || name == "append" ||
-         (uop != kOpcodes.end() && uop->kind == UopKind::kCompute);
+         (uop != kOpcodes.end() && uop->kind == UopKind::kCompute && uop->opcode != Opcode::kApply);
 }
-
-}  // namespace
 
 void validate_precondition(const Program& program, const Precondition& precondition) {
   const TensorDecl& table =
@@ -76,7 +77,7 @@ void NodeValidator::validate(uint32_t number) {
 }
 
 void NodeValidator::check_operator(const NodeDecl& node, uint32_t number) {
-  require(is_operator(node.op), "unknown operator `{}`", node.op);
+  require(is_native_operator(node.op) || find_operator(node.op) != nullptr, "unknown operator `{}`", node.op);
   require(!node.inputs.empty(), "`{}` has no inputs", node.op);
   for (const uint32_t input : node.inputs) {
     require(input < number, "node {} does not come before this one", input);

@@ -8,6 +8,9 @@
 
 namespace headrace {
 
+/// Whether a node may have this operator, without the registry.
+bool is_native_operator(std::string_view name);
+
 void validate_precondition(const Program& program, const Precondition& precondition);
 
 /// Takes a program's nodes in order. It leaves each operator's inputs, shapes and attributes to the

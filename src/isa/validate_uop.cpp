@@ -9,6 +9,7 @@
 #include "isa/footprint.h"
 #include "isa/limits.h"
 #include "isa/operands.h"
+#include "isa/operator.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -16,6 +17,11 @@ namespace {
 
 void check_register(uint32_t number) {
   require(number < kRegisters, "there is no register r{}; the last is r{}", number, kRegisters - 1);
+}
+
+void check_link(const TensorDecl& tensor) {
+  require(tensor.role == Role::kInput && tensor.layout.planes == 1,
+          "the link `{}` must be an input of one plane", tensor.name);
 }
 
 /// What holds for a field in whichever opcode has it.
@@ -44,6 +50,8 @@ void check_field(const Program& program, const Uop& uop, const Field& field) {
               value);
       break;
     case Syntax::kCompare: require(value < kCompareNames.size(), "unknown comparison {}", value); break;
+    case Syntax::kOperator: operator_of(uop); break;
+    case Syntax::kTensor: check_link(tensor_at(program, value)); break;
     default: break;
   }
 }
@@ -91,7 +99,7 @@ void check_index(const Program& program, const Uop& uop) {
   const bool pages = uop.opcode == Opcode::kLoadPages;
   if (f.index == kNone) {
     require(!pages, "`index` must name the page table");
-    require(f.index_row == 0, "an index row is set without an index");
+    require(f.index_row == 0 || uop.has_operator(), "an index row is set without an index");
     return;
   }
   require(f.row == 0 && f.row_reg == 0, "with `index`, the region's rows must start at 0, with no register");
@@ -221,7 +229,7 @@ const TensorDecl& table_at(const Program& program, uint32_t id) {
 }
 
 void validate_uop(const Program& program, const Uop& uop) {
-  for (const Field& field : fields_of(uop.opcode)) check_field(program, uop, field);
+  for (const Field& field : fields_of(uop)) check_field(program, uop, field);
   if (uop.is_memory()) check_memory(program, uop);
   if (uop.opcode == Opcode::kRead) check_read(program, uop.control);
   for (const Operand& operand : operands_of(uop)) check_operand(program, uop, operand);

@@ -78,6 +78,20 @@ __device__ __forceinline__ float reciprocal(float x) {
   return inverse;
 }
 
+/// Within two units in the last place over the whole range, and with no slow path.
+__device__ __forceinline__ float quotient(float a, float b) {
+  float result = 0;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+/// Likewise.
+__device__ __forceinline__ float sqrt(float x) {
+  float root = 0;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
+}
+
 __device__ __forceinline__ float2 unpack(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }

@@ -57,6 +57,7 @@ std::string obstacle_text(const Program& program, const Uop* uop, const UnitReco
     case Obstacle::kLoop: return "was still in a loop";
     case Obstacle::kResult: return "waited for a result from the compute stream";
     case Obstacle::kOperand: return "waited for an operand from the memory stream";
+    case Obstacle::kOperator: return "waited for its operator's handler to finish";
     case Obstacle::kHandoff: return fmt::format("waited for the handoff `{}` to be written", tensor);
     case Obstacle::kCounter:
       return fmt::format("waited for the dependency `{}`, which had {} of {} signals",

@@ -32,6 +32,7 @@ enum class Obstacle : uint8_t {
   kResult,        // store unit: the compute stream's token
   kOperand,       // compute stream: the next entry of its queue
   kTask,          // at a claim: a task that is ready, or a stream that is ready for one
+  kOperator,      // store unit: whatever a store operator needs, such as another device
   kHandoff,       // load unit: words that are still unwritten
   kCounter,       // load unit: a dependency; `seen` of `wanted` signals in this step
   kBadAddress,    // a fault: registers put the region outside its tensor, or off its alignment

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "graph/matrix.h"
 #include "isa/footprint.h"
+#include "isa/matrix.h"
 #include "isa/require.h"
 
 namespace headrace::ops {

@@ -1,8 +1,8 @@
 set(ops ${PROJECT_SOURCE_DIR}/src/ops)
 headrace_library(cpu
   SOURCES
-    adversarial_driver.cpp buffer.cpp claim.cpp compute_unit.cpp control_unit.cpp core.cpp device.cpp
-    executable.cpp load_unit.cpp memory.cpp read_ceiling.cpp store_unit.cpp threaded_driver.cpp workers.cpp
+    adversarial_driver.cpp apply.cpp buffer.cpp claim.cpp compute_unit.cpp control_unit.cpp core.cpp
+    device.cpp executable.cpp load_unit.cpp memory.cpp read_ceiling.cpp store_unit.cpp threaded_driver.cpp workers.cpp
     ${ops}/attention/cpu.cpp ${ops}/attention_rows/cpu.cpp ${ops}/elementwise/cpu.cpp ${ops}/experts/cpu.cpp
     ${ops}/deal/cpu.cpp ${ops}/low_rank/cpu.cpp ${ops}/softmax/cpu.cpp
     ${ops}/matmul/cpu.cpp ${ops}/matmul/cpu_blocks.cpp ${ops}/matvec/cpu.cpp ${ops}/matvec/cpu_dots.cpp

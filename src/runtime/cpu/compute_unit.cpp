@@ -15,6 +15,7 @@
 #include "ops/rope/cpu.h"
 #include "ops/sample/cpu.h"
 #include "ops/softmax/cpu.h"
+#include "runtime/cpu/apply.h"
 #include "runtime/cpu/core.h"
 #include "runtime/cpu/memory.h"
 #include "runtime/cpu/sequencer.h"
@@ -80,6 +81,7 @@ class ComputeStream final : public Context {
       case Opcode::kChoose: choose(uop.compute, *this); break;
       case Opcode::kDeal: co_await deal(uop.compute, *this); break;
       case Opcode::kCombine: combine(uop.compute, *this); break;
+      case Opcode::kApply: co_await apply(uop, *this); break;
       case Opcode::kMatmul: co_await matmul(uop.compute, *this); break;
       case Opcode::kAttentionRows: co_await attention_rows(uop.compute, *this); break;
       default: elementwise(uop.opcode, uop.compute, *this);

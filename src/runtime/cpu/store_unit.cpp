@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "runtime/cpu/apply.h"
 #include "runtime/cpu/core.h"
 
 namespace headrace::cpu {
@@ -45,6 +46,26 @@ Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, st
   }
 }
 
+/// Calls a store operator's handler until it is done.
+Task store_via(Core& core, Unit& unit, const Order& order) {
+  const MemoryFields& fields = order.uop->memory;
+  const Instance instance = Instance::of(*order.uop);
+  const auto view_in = [&](uint16_t id, const Origin& origin) {
+    const Tensor& tensor = core.globals.tensors[id];
+    return view_of({tensor.at(order.step, origin.plane, origin.row, origin.col), tensor.layout.pitch(),
+                    tensor.layout.dtype});
+  };
+  op::Store on{.piece = {order.origin.row, fields.rows, order.origin.col, fields.cols},
+               .in = view_of(core.at(fields.place)),
+               .out = view_in(fields.tensor, order.origin)};
+  for (size_t link = 0; link + 1 < instance.info->inputs.size(); ++link)
+    on.links[link] = view_in(fields.link(link), {});
+
+  bool is_done = false;
+  co_await unit.until(Obstacle::kOperator,
+                      [&] { return is_done = is_done || instance.info->store(instance.parameters, on); });
+}
+
 Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vector<std::byte*>& targets) {
   const MemoryFields& fields = order.uop->memory;
   const bool handoff = order.uop->opcode == Opcode::kStoreHandoff;
@@ -67,7 +88,9 @@ Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vect
   stream.tokens -= order.uop->recv;
   if (!tiled) unit.tracer.ready();
 
-  for (uint32_t i = 0; i < fields.rows && !tiled; ++i) {
+  const bool via = order.uop->has_operator();
+  if (via) co_await store_via(core, unit, order);
+  for (uint32_t i = 0; i < fields.rows && !tiled && !via; ++i) {
     const auto* from = core.at(fields.place).row<std::byte>(i);
     if (handoff) {
       write_handoff(from, targets[i], moved_bytes(fields));

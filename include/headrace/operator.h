@@ -1,0 +1,159 @@
+// What the author of an operator writes against. docs/operators.md is the manual.
+//
+// An operator is a struct, whose members are the fields of its instruction:
+//
+//   static constexpr auto kName = "scale";
+//   static constexpr uint8_t kOpcode = 32;              from op::kFirstOpcode on
+//   static constexpr std::array kInputs{"x"};
+//   void fields(auto field) { field("by", by); }        floats, and unsigned integers or enumerations
+//
+//   Shape infer(op::Shapes, DType result);              refuses wrong inputs; sets the fields that they
+//   decide op::Tilings tilings() const;                        optional op::Footprint footprint(Region piece)
+//   const; void reference(op::Matrices, Matrix out) const;
+//
+//   void run(op::Cpu& on) const;                        computes on.piece
+//   HEADRACE_HANDLER void run(op::Gpu auto& on) const;
+//
+// One `run(auto& on)` may serve for both. If the footprint streams an input, `run(on, tile)` is called for
+// each tile in turn, and then `run(on)` if there is one. The footprint must then be HEADRACE_PORTABLE.
+//
+// A *store operator* has `bool store(op::Store&) const` in place of all after `infer`.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "headrace/error.h"
+#include "isa/layout.h"
+#include "isa/matrix.h"
+#include "isa/shape.h"
+
+#ifdef __CUDACC__
+#define HEADRACE_HANDLER __device__ __forceinline__
+#else
+#define HEADRACE_HANDLER inline
+#endif
+
+namespace headrace::op {
+
+/// The opcodes below this are those of the built-in operators.
+constexpr uint8_t kFirstOpcode = 32;
+
+/// An instruction has this many words, of 4 bytes. Each input takes one, and the struct has the rest.
+constexpr uint32_t kWords = 6;
+
+using Shapes = std::span<const Shape>;
+using Matrices = std::span<const Matrix>;
+
+/// `what` completes "expected ...". The error also names the operator, and each input with its shape.
+inline void expect(bool condition, const char* what) {
+  if (!condition) throw InputError(std::string("expected ") + what);
+}
+
+/// For a tiling that does not cut an axis.
+constexpr uint32_t kWhole = UINT32_MAX;
+
+/// A way to cut the result. A piece starts and ends on multiples of these, or at the result's edge.
+struct Tiling {
+  uint32_t rows = 1;
+  uint32_t cols = 8;   // a multiple of 8
+  bool heavy = false;  // a piece is too costly for each of its users to compute it again
+};
+
+/// The compiler starts from the first, and tries the others where they might shorten the step.
+using Tilings = std::vector<Tiling>;
+
+/// The part of an input that a piece of the result depends on. It starts on a multiple of 16 bytes.
+struct Need {
+  Region region;
+  /// If given, the region is *streamed* in tiles of this shape, by rows of tiles, and starts on a multiple of
+  /// 128 bytes. A tile is a multiple of 128 bytes wide, and at most 16 KiB.
+  TileShape tile{};
+
+  HEADRACE_PORTABLE bool is_streamed() const { return tile.rows != 0; }
+};
+
+struct Footprint {
+  Need inputs[kWords];
+  uint32_t scratch_floats = 0;
+};
+
+/// A matrix, as a CPU handler sees it. get() and set() convert, and as<T>() is a row as it is stored.
+struct CpuView {
+  std::byte* data;
+  size_t pitch;
+  bool is_bf16;
+
+  template <class T>
+  T* as(uint32_t row = 0) const {
+    return reinterpret_cast<T*>(data + row * pitch);
+  }
+
+  float get(uint32_t row, uint32_t col) const {
+    return is_bf16 ? from_bf16(as<uint16_t>(row)[col]) : as<float>(row)[col];
+  }
+
+  void set(uint32_t row, uint32_t col, float value) const {
+    if (is_bf16) {
+      as<uint16_t>(row)[col] = to_bf16(value);
+    } else {
+      as<float>(row)[col] = value;
+    }
+  }
+};
+
+/// A tile of a streamed input. `region` is the part of that input which it holds, from its own corner.
+struct CpuTile : CpuView {
+  uint32_t input;
+  Region region;
+};
+
+/// What a CPU handler works on. Each view starts at the corner of its region. It has one warp of one lane, so
+/// that a handler which is written for the GPU's can run here too.
+struct Cpu {
+  static constexpr uint32_t kWarps = 1, kLanes = 1;
+
+  Region piece;
+  CpuView views[kWords];
+  CpuView result;
+  float* floats;
+
+  CpuView in(uint32_t input) const { return views[input]; }
+  CpuView out() const { return result; }
+  float* scratch() const { return floats; }
+
+  static uint32_t warp() { return 0; }
+  static uint32_t lane() { return 0; }
+  static void sync() {}
+  static float across_lanes(float value, auto /*combine*/) { return value; }
+
+  static void for_each_cell(uint32_t rows, uint32_t cols, auto visit) {
+    for (uint32_t row = 0; row < rows; ++row) {
+      for (uint32_t col = 0; col < cols; ++col) visit(row, col);
+    }
+  }
+};
+
+/// What a GPU handler works on. It has the functions of Cpu, and its views and tiles also have get4(), and
+/// the views set4(), for columns that are multiples of 4. isa/operator_gpu.cuh defines it.
+template <class On>
+concept Gpu = On::kLanes == 32;
+
+/// A store operator has up to this many inputs after its first. They are its *links*: tensors of the caller's
+/// that only its handler touches, and that may be another device's memory.
+constexpr uint32_t kMaxLinks = 2;
+
+/// What a store operator's handler works on. It takes a piece of the first input, fills the same piece of the
+/// result, and returns true. It must never wait: if it cannot go on, it returns false and is called again.
+struct Store {
+  Region piece;
+  CpuView in, out;           // from the piece's corner
+  CpuView links[kMaxLinks];  // whole
+  uint64_t progress = 0;     // the handler's own, from one call for this piece to the next
+};
+
+}  // namespace headrace::op

@@ -1,0 +1,129 @@
+// The GPU's side of registered operators: what their handlers work on, and the handler of `apply`.
+#pragma once
+
+#include <type_traits>
+
+#include "headrace/operator.h"
+#include "isa/gpu_handler.cuh"
+#include "isa/tile_order.h"
+
+namespace headrace::op {
+
+/// As CpuTile.
+class GpuTile {
+ public:
+  __device__ GpuTile(Tile tile, uint32_t height, DType dtype, uint32_t number, const Region& part)
+      : input(number), region(part), tile_(tile), height_(height), is_bf16_(dtype == DType::kBf16) {}
+
+  const uint32_t input;
+  const Region region;
+
+  __device__ float get(uint32_t row, uint32_t col) const { return at(row, col).get(0, 0); }
+  __device__ float4 get4(uint32_t row, uint32_t col) const { return at(row, col).get4(0, 0); }
+
+ private:
+  /// See Tile for the layout.
+  __device__ View at(uint32_t row, uint32_t col) const {
+    const uint32_t byte = col * (is_bf16_ ? 2 : 4), line = byte / kLineBytes * height_ + row;
+    return {tile_.data + line * kLineBytes + (byte % kLineBytes ^ line % kLineGranules * kGranuleBytes), 0,
+            is_bf16_};
+  }
+
+  Tile tile_;
+  uint32_t height_;
+  bool is_bf16_;
+};
+
+/// As Cpu, for all the threads of a stream.
+template <class Context>
+class GpuOn {
+ public:
+  static constexpr uint32_t kWarps = Context::kWarps, kLanes = kWarpSize;
+
+  __device__ GpuOn(Context& context, const OperatorFields& word)
+      : piece(word.piece()), context_(context), word_(word) {}
+
+  const Region piece;
+
+  __device__ View in(uint32_t input) const { return context_.view(word_.input(input)); }
+  __device__ View out() const { return context_.view(word_.out); }
+  __device__ float* scratch() const { return context_.view(word_.scratch).template as<float>(); }
+
+  __device__ uint32_t warp() const { return context_.warp(); }
+  __device__ uint32_t lane() const { return context_.lane(); }
+  __device__ void sync() const { context_.sync(); }
+
+  template <uint32_t kFrom = 1, class Combine>
+  __device__ __forceinline__ static float across_lanes(float value, Combine combine) {
+    return headrace::across_lanes<kFrom>(value, combine);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_cell(uint32_t rows, uint32_t cols, Visit visit) const {
+    headrace::for_each_cell(context_, rows, cols, visit);
+    __syncwarp();
+  }
+
+ private:
+  Context& context_;
+  const OperatorFields& word_;
+};
+
+/// Stands for any stream.
+struct SomeStream {
+  static constexpr uint32_t kWarps = kComputeWarps;
+};
+
+template <class Op>
+constexpr bool kTakesOnGpu = requires(Op op, GpuOn<SomeStream> on, GpuTile tile) { op.run(on, tile); };
+template <class Op>
+constexpr bool kRunsOnGpu = requires(Op op, GpuOn<SomeStream> on) { op.run(on); };
+template <class Op>
+constexpr uint32_t kInputCount = Op::kInputs.size();
+
+template <class... Ops>
+struct ApplyHandler {
+  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kApply; }
+
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+    const OperatorFields word = OperatorFields::of(uop);
+    ((word.opcode == Ops::kOpcode && (run_one<Ops>(context, word), true)) || ...);
+  }
+
+  static bool has_handler(uint8_t opcode) {
+    return ((opcode == Ops::kOpcode && (kTakesOnGpu<Ops> || kRunsOnGpu<Ops>)) || ...);
+  }
+
+ private:
+  template <class Op, class Context>
+  __device__ __forceinline__ static void run_one(Context& context, const OperatorFields& word) {
+    if constexpr (kTakesOnGpu<Op> || kRunsOnGpu<Op>) {
+      Op op;
+      if constexpr (!std::is_empty_v<Op>)
+        memcpy(static_cast<void*>(&op), &word.words[kInputCount<Op>], sizeof op);
+      GpuOn<Context> on(context, word);
+      if constexpr (kTakesOnGpu<Op>) stream(context, word, op, on);
+      if constexpr (kRunsOnGpu<Op>) op.run(on);
+    }
+  }
+
+  template <class Op, class Context>
+  __device__ __forceinline__ static void stream(Context& context, const OperatorFields& word, const Op& op,
+                                                GpuOn<Context>& on) {
+    const Footprint footprint = op.footprint(on.piece);
+#pragma unroll
+    for (uint32_t input = 0; input < kInputCount<Op>; ++input) {
+      const Need& need = footprint.inputs[input];
+      if (!need.is_streamed()) continue;
+#pragma unroll 1
+      for (Region part = first_tile(need); part.rows != 0; part = tile_after(need, part)) {
+        const GpuTile tile(context.next_tile(), need.tile.rows, word.input(input).dtype(), input, part);
+        op.run(on, tile);
+        context.release_tile();
+      }
+    }
+  }
+};
+
+}  // namespace headrace::op

@@ -1,0 +1,77 @@
+#include "ops/general.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "isa/require.h"
+#include "ops/apply.h"
+#include "ops/elementwise/op.h"
+#include "ops/general/operators.h"
+
+namespace headrace::ops {
+namespace {
+
+double number_of(std::string_view function, std::span<const char* const> known) {
+  const auto found = std::ranges::find(known, function);
+  require(found != known.end(), "there is no function `{}`; expected one of {}", function,
+          fmt::join(known, ", "));
+  return static_cast<double>(found - known.begin());
+}
+
+}  // namespace
+
+Value binary(Graph& graph, std::string_view function, Value a, Value b, DType result) {
+  const double number = number_of(function, general::Binary::kFunctions);
+  // These two have µops of their own, which a product can take in.
+  const auto covers = [&](Value whole, Value part) {
+    const Shape &first = graph[whole].shape, &second = graph[part].shape;
+    return first.cols == second.cols && (first.rows == second.rows || second.rows == 1);
+  };
+  if ((function == "add" || function == "mul") && (covers(a, b) || covers(b, a))) {
+    if (!covers(a, b)) std::swap(a, b);
+    return function == "add" ? add(graph, a, b, result) : mul(graph, a, b, result);
+  }
+  return graph.named(std::string(function), apply(graph, "binary", {a, b}, {{"function", number}}, result));
+}
+
+Value affine(Graph& graph, Value a, float scale, float shift, DType result) {
+  return apply(graph, "affine", {a}, {{"scale", scale}, {"shift", shift}}, result);
+}
+
+Value unary(Graph& graph, std::string_view function, Value a, DType result) {
+  const double number = number_of(function, general::Unary::kFunctions);
+  return graph.named(std::string(function), apply(graph, "unary", {a}, {{"function", number}}, result));
+}
+
+Value reduce(Graph& graph, std::string_view function, Value a, uint32_t axis, DType result) {
+  constexpr std::array kFunctions{"sum", "mean", "max", "min"};
+  number_of(function, kFunctions);
+  require(axis <= 1, "{}: the axis is {}; expected 0 or 1", function, axis);
+  const auto length_of = [&](Value value) {
+    return axis == 0 ? graph[value].shape.rows : graph[value].shape.cols;
+  };
+  const bool is_mean = function == "mean";
+  const double scale = is_mean ? 1.0 / length_of(a) : 1;
+  Attributes fields{{"function", number_of(is_mean ? "sum" : function, general::Reduce::kFunctions)},
+                    {"axis", axis}};
+
+  // A piece must fit the arena, so a long axis goes in rounds.
+  constexpr uint32_t kSpan = 256, kLongestRow = 8192;
+  while (length_of(a) > (axis == 0 ? kSpan : kLongestRow)) {
+    fields["span"] = kSpan;
+    a = graph.named(fmt::format("{}.parts{}", function, ceil_div(length_of(a), kSpan)),
+                    apply(graph, "reduce", {a}, fields, DType::kF32));
+  }
+  fields["span"] = length_of(a);
+  fields["scale"] = scale;
+  return graph.named(std::string(function), apply(graph, "reduce", {a}, fields, result));
+}
+
+Value layer_norm(Graph& graph, Value x, Value weight, Value bias, float eps, DType result) {
+  return apply(graph, "layer_norm", {x, weight, bias}, {{"eps", eps}}, result);
+}
+
+Value transpose(Graph& graph, Value a) { return apply(graph, "transpose", {a}, {}, graph[a].shape.dtype); }
+
+}  // namespace headrace::ops

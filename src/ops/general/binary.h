@@ -1,0 +1,85 @@
+// Functions of the like elements of two matrices. A side that has one row or one column repeats it.
+#pragma once
+
+#include <algorithm>
+
+#include "headrace/operator.h"
+#include "ops/general/arithmetic.h"
+
+namespace headrace::general {
+
+struct Binary {
+  static constexpr auto kName = "binary";
+  static constexpr uint8_t kOpcode = 2;
+  static constexpr std::array kInputs{"a", "b"};
+
+  enum Function : uint8_t { kAdd, kSub, kMul, kDiv, kMaximum, kMinimum };
+  static constexpr std::array kFunctions{"add", "sub", "mul", "div", "maximum", "minimum"};
+
+  Function function = kAdd;
+  uint8_t a_repeats = 0, b_repeats = 0;  // kRow and kCol
+
+  void fields(auto field) {
+    field("function", function);
+    field("a_repeats", a_repeats);
+    field("b_repeats", b_repeats);
+  }
+
+  Shape infer(op::Shapes in, DType result) {
+    op::expect(function < kFunctions.size(), "`function` to be below 6");
+    const Shape shape{result, std::max(in[0].rows, in[1].rows), std::max(in[0].cols, in[1].cols)};
+    const auto repeats = [&](const Shape& side) {
+      op::expect(side.rows == shape.rows || side.rows == 1,
+                 "as many rows in `a` as in `b`, or one in either");
+      op::expect(side.cols == shape.cols || side.cols == 1,
+                 "as many columns in `a` as in `b`, or one in either");
+      return static_cast<uint8_t>((side.rows < shape.rows ? kRow : 0) | (side.cols < shape.cols ? kCol : 0));
+    };
+    a_repeats = repeats(in[0]);
+    b_repeats = repeats(in[1]);
+    return shape;
+  }
+
+  op::Footprint footprint(Region piece) const {
+    const auto part = [&](uint8_t repeats) {
+      Region region = piece;
+      if ((repeats & kRow) != 0) region = {0, 1, region.col, region.cols};
+      if ((repeats & kCol) != 0) region = {region.row, region.rows, 0, 1};
+      return region;
+    };
+    return {{{part(a_repeats)}, {part(b_repeats)}}};
+  }
+
+  void reference(op::Matrices in, Matrix out) const {
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      for (uint32_t col = 0; col < out.cols; ++col) {
+        const float a = in[0](row % in[0].rows, col % in[0].cols),
+                    b = in[1](row % in[1].rows, col % in[1].cols);
+        out(row, col) = std::array{a + b, a - b, a * b, a / b, maximum(a, b), minimum(a, b)}[function];
+      }
+    }
+  }
+
+  HEADRACE_HANDLER void run(auto& on) const {
+    const auto a = on.in(0), b = on.in(1), out = on.out();
+    on.for_each_cell(on.piece.rows, on.piece.cols, [&](uint32_t row, uint32_t col) {
+      const auto element = [&](const auto& side, uint8_t repeats) {
+        return side.get((repeats & kRow) != 0 ? 0 : row, (repeats & kCol) != 0 ? 0 : col);
+      };
+      out.set(row, col, of(element(a, a_repeats), element(b, b_repeats)));
+    });
+  }
+
+ private:
+  static constexpr uint8_t kRow = 1, kCol = 2;
+
+  /// Selections rather than branches.
+  HEADRACE_HANDLER float of(float a, float b) const {
+    const float sum = function == kAdd ? a + b : a - b, product = function == kMul ? a * b : quotient(a, b);
+    const float arithmetic = function < kMul ? sum : product;
+    const float extreme = function == kMaximum ? maximum(a, b) : minimum(a, b);
+    return function < kMaximum ? arithmetic : extreme;
+  }
+};
+
+}  // namespace headrace::general

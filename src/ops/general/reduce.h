@@ -1,0 +1,102 @@
+// The sum, largest or least of each `span` elements along an axis, times `scale`. The last span may be short.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "headrace/operator.h"
+#include "ops/general/arithmetic.h"
+#include "ops/general/team.h"
+
+namespace headrace::general {
+
+struct Reduce {
+  static constexpr auto kName = "reduce";
+  static constexpr uint8_t kOpcode = 4;
+  static constexpr std::array kInputs{"a"};
+
+  enum Function : uint8_t { kSum, kMax, kMin };
+  static constexpr std::array kFunctions{"sum", "max", "min"};
+
+  Function function = kSum;
+  uint8_t axis = 0;
+  uint16_t span = 0;
+  uint32_t length = 0;  // of the axis
+  float scale = 1;
+
+  void fields(auto field) {
+    field("function", function);
+    field("axis", axis);
+    field("span", span);
+    field("length", length);
+    field("scale", scale);
+  }
+
+  Shape infer(op::Shapes in, DType result) {
+    op::expect(function < kFunctions.size(), "`function` to be below 3");
+    op::expect(axis <= 1, "`axis` to be 0 or 1");
+    op::expect(span != 0, "a `span`");
+    length = axis == 0 ? in[0].rows : in[0].cols;
+    const uint32_t spans = ceil_div<uint32_t>(length, span);
+    return {result, axis == 0 ? spans : in[0].rows, axis == 0 ? in[0].cols : spans};
+  }
+
+  /// Like a norm, a whole row's is cheap for whoever has that row.
+  op::Tilings tilings() const { return {{.heavy = axis == 0 || span < length}}; }
+
+  op::Footprint footprint(Region piece) const {
+    const uint64_t first = uint64_t{axis == 0 ? piece.row : piece.col} * span;
+    const uint64_t most = uint64_t{axis == 0 ? piece.rows : piece.cols} * span;
+    op::expect(span != 0 && first + most - span < length, "the piece to be within `length`");
+    const auto start = static_cast<uint32_t>(first),
+               count = static_cast<uint32_t>(std::min(most, length - first));
+    return {{{axis == 0 ? Region{start, count, piece.col, piece.cols}
+                        : Region{piece.row, piece.rows, start, count}}},
+            kTeamFloats};
+  }
+
+  void reference(op::Matrices in, Matrix out) const {
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      for (uint32_t col = 0; col < out.cols; ++col) {
+        const uint32_t first = (axis == 0 ? row : col) * span;
+        double sum = 0;
+        float extreme = start();
+        for (uint32_t i = first; i < std::min<uint64_t>(uint64_t{first} + span, length); ++i) {
+          const float element = axis == 0 ? in[0](i, col) : in[0](row, i);
+          sum += element;
+          extreme = combined(extreme, element);
+        }
+        out(row, col) = static_cast<float>((function == kSum ? sum : extreme) * scale);
+      }
+    }
+  }
+
+  HEADRACE_HANDLER void run(auto& on) const {
+    const auto a = on.in(0), out = on.out();
+    const Region piece = on.piece;
+    auto team = team_for(on, piece.rows * piece.cols);
+    team.for_each_line([&](uint32_t line) {
+      const uint32_t row = line / piece.cols, col = line % piece.cols;
+      const uint32_t left = length - (axis == 0 ? piece.row + row : piece.col + col) * span;
+      float value = start();
+      team.for_each_element(left < span ? left : span, [&](uint32_t i) {
+        value = combined(value, a.get(axis == 0 ? row * span + i : row, axis == 0 ? col : col * span + i));
+      });
+      value = team.total(0, value, [&](float x, float y) { return combined(x, y); });
+      team.for_each_element(1, [&](uint32_t /*i*/) { out.set(row, col, value * scale); });
+    });
+  }
+
+ private:
+  HEADRACE_PORTABLE float start() const {
+    const float extreme = function == kMax ? -INFINITY : INFINITY;
+    return function == kSum ? 0 : extreme;
+  }
+
+  HEADRACE_PORTABLE float combined(float a, float b) const {
+    const float extreme = function == kMax ? maximum(a, b) : minimum(a, b);
+    return function == kSum ? a + b : extreme;
+  }
+};
+
+}  // namespace headrace::general

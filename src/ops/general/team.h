@@ -1,0 +1,77 @@
+// The warps that work together on one *line*, such as a row that is summed.
+#pragma once
+
+#include "headrace/operator.h"
+
+#ifdef __CUDACC__
+#define HEADRACE_UNROLL(pragma) _Pragma(pragma)
+#else
+#define HEADRACE_UNROLL(pragma)
+#endif
+
+namespace headrace::general {
+
+/// Of scratch, for each turn of Team::total.
+constexpr uint32_t kTeamFloats = kComputeWarps;
+
+/// With fewer lines than warps, several share each, and meet in the scratch.
+template <class On>
+class Team {
+ public:
+  HEADRACE_HANDLER Team(On& on, uint32_t lines) : on_(on), lines_(lines) {
+    for (uint32_t teams = On::kWarps / 2; teams != 0; teams /= 2) shift_ += lines <= teams ? 1 : 0;
+  }
+
+  /// Every warp makes as many calls, so that all meet at each barrier. A line past the last has no elements.
+  HEADRACE_HANDLER void for_each_line(auto visit) {
+    HEADRACE_UNROLL("unroll 1")
+    for (uint32_t done = 0; done < lines_; done += On::kWarps >> shift_) {
+      const uint32_t line = done + (on_.warp() >> shift_);
+      is_idle_ = line >= lines_;
+      visit(line);
+    }
+  }
+
+  HEADRACE_HANDLER void for_each_element(uint32_t count, auto visit) const {
+    HEADRACE_UNROLL("unroll 2")
+    for (uint32_t i = rank(); i < (is_idle_ ? 0 : count); i += On::kLanes << shift_) visit(i);
+    converge();
+  }
+
+  /// The values of all its lanes, combined in a fixed order. Each `turn` on a line needs scratch of its own.
+  HEADRACE_HANDLER float total(uint32_t turn, float value, auto combine) const {
+    value = on_.across_lanes(value, combine);
+    if (shift_ == 0) return value;
+    float* const shared = on_.scratch() + turn * kTeamFloats;
+    if (on_.lane() == 0) shared[on_.warp()] = value;
+    on_.sync();
+    const uint32_t first = on_.warp() >> shift_ << shift_;
+    value = shared[first];
+    HEADRACE_UNROLL("unroll 1")
+    for (uint32_t warp = 1; warp < 1U << shift_; ++warp) value = combine(value, shared[first + warp]);
+    return value;
+  }
+
+ private:
+  HEADRACE_HANDLER uint32_t rank() const {
+    return (on_.warp() & ((1U << shift_) - 1)) * On::kLanes + on_.lane();
+  }
+
+  /// See ptx/warp.cuh.
+  HEADRACE_HANDLER static void converge() {
+#ifdef __CUDACC__
+    __syncwarp();
+#endif
+  }
+
+  On& on_;
+  uint32_t lines_, shift_ = 0;
+  bool is_idle_ = false;
+};
+
+template <class On>
+HEADRACE_HANDLER Team<On> team_for(On& on, uint32_t lines) {
+  return {on, lines};
+}
+
+}  // namespace headrace::general

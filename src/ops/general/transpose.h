@@ -1,0 +1,34 @@
+#pragma once
+
+#include "headrace/operator.h"
+
+namespace headrace::general {
+
+struct Transpose {
+  static constexpr auto kName = "transpose";
+  static constexpr uint8_t kOpcode = 5;
+  static constexpr std::array kInputs{"a"};
+
+  static Shape infer(op::Shapes in, DType result) { return {result, in[0].cols, in[0].rows}; }
+
+  /// The first reads whole lines of memory, and the second has more pieces.
+  static op::Tilings tilings() { return {{.rows = 64, .heavy = true}, {.rows = 8, .heavy = true}}; }
+
+  static op::Footprint footprint(Region piece) {
+    return {{{{piece.col, piece.cols, piece.row, piece.rows}}}};
+  }
+
+  static void reference(op::Matrices in, Matrix out) {
+    for (uint32_t i = 0; i < out.rows; ++i) {
+      for (uint32_t j = 0; j < out.cols; ++j) out(i, j) = in[0](j, i);
+    }
+  }
+
+  HEADRACE_HANDLER static void run(auto& on) {
+    const auto a = on.in(0), out = on.out();
+    on.for_each_cell(on.piece.rows, on.piece.cols,
+                     [&](uint32_t i, uint32_t j) { out.set(i, j, a.get(j, i)); });
+  }
+};
+
+}  // namespace headrace::general
