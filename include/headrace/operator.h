@@ -107,9 +107,23 @@ struct CpuView {
 };
 
 /// A tile of a streamed input. `region` is the part of that input which it holds, from its own corner.
-struct CpuTile : CpuView {
-  uint32_t input;
-  Region region;
+class CpuTile {
+ public:
+  CpuTile(const CpuView& view, uint32_t number, const Region& part)
+      : input(number), region(part), view_(view) {}
+
+  const uint32_t input;
+  const Region region;
+
+  template <class T>
+  const T* as(uint32_t row = 0) const {
+    return view_.as<T>(row);
+  }
+
+  float get(uint32_t row, uint32_t col) const { return view_.get(row, col); }
+
+ private:
+  CpuView view_;
 };
 
 /// What a CPU handler works on. Each view starts at the corner of its region. It has one warp of one lane, so
@@ -153,7 +167,7 @@ struct Store {
   Region piece;
   CpuView in, out;           // from the piece's corner
   CpuView links[kMaxLinks];  // whole
-  uint64_t progress = 0;     // the handler's own, from one call for this piece to the next
+  uint64_t progress = 0;     // the handler's own, for this piece; a launch ends if it stands still too long
 };
 
 }  // namespace headrace::op

@@ -5,6 +5,7 @@
 
 #include "check/balance.h"
 #include "check/cluster.h"
+#include "check/operators.h"
 #include "check/schedule.h"
 #include "check/unroll.h"
 
@@ -26,6 +27,7 @@ std::optional<Finding> check_program(const Program& program) {
     Step step(program, tables, work);
     try {
       unroll(step);
+      expect_private_links(step);
       balance_queues(step);
       match_clusters(step);
       balance_publications(step, publications);

@@ -1,6 +1,7 @@
 #include "check/operators.h"
 
 #include <algorithm>
+#include <map>
 
 #include "isa/operator.h"
 #include "isa/tile_order.h"
@@ -64,6 +65,29 @@ void stored_via(Fit& f) {
   expect_instance(f, {f.row, store.rows, f.col, store.cols});
   f.needs(0, f.row, f.col);
   for (uint32_t i = 1; i < operator_of(*f.event.uop).inputs.size(); ++i) f.needs(i, 0, 0);
+}
+
+void expect_private_links(Step& step) {
+  std::map<uint16_t, const Event*> links;
+  for (const CoreEvents& core : step.cores) {
+    for (const Event& store : core.memory) {
+      for (size_t link = 0; store.uop->has_operator() && link + 1 < operator_of(*store.uop).inputs.size();
+           ++link)
+        links.emplace(store.memory().link(link), &store);
+    }
+  }
+  if (links.empty()) return;
+  for (const CoreEvents& core : step.cores) {
+    for (const Event& event : core.memory) {
+      for (const uint16_t id : {event.memory().tensor, event.memory().index}) {
+        if (!links.contains(id)) continue;
+        step.refuse({Rule::kUnproved,
+                     fmt::format("`{}` is a link, which only store operators may touch",
+                                 step.program.tensors[id].name),
+                     {{&event, "touches it"}, {links[id], "has it as a link"}}});
+      }
+    }
+  }
 }
 
 }  // namespace headrace::check

@@ -11,4 +11,7 @@ void applied(Fit& f);
 void applied_tiles(Taker& t);
 void stored_via(Fit& f);
 
+/// The proof cannot see what a handler does with a link, so no load or store may touch one.
+void expect_private_links(Step& step);
+
 }  // namespace headrace::check

@@ -12,6 +12,7 @@
 #include "compiler/place.h"
 #include "compiler/timetable.h"
 #include "compiler/waves.h"
+#include "graph/outside.h"
 #include "isa/require.h"
 
 namespace headrace::compiler {
@@ -94,7 +95,9 @@ class Arranger {
   std::vector<Draft> drafts_for(Policy policy, std::initializer_list<uint32_t> slots_taken) const {
     constexpr uint32_t kLeastSlots = 6;
     std::vector<Draft> drafts;
-    const bool may_split = has_root(refined_, uses_tensor_cores) && refined_.plan.options().slots == 0;
+    // The kernels of operators from outside are built for one stream.
+    const bool may_split = has_root(refined_, uses_tensor_cores) && refined_.plan.options().slots == 0 &&
+                           !has_outside_operator(original_);
     for (const uint32_t slots : slots_taken) {
       Machine machine = refined_.machine;
       machine.vector_bytes = piece_budget(machine) / kLineBytes * kLineBytes + slots * kTileBytes;

@@ -11,11 +11,10 @@
 
 #include "compiler/dump.h"
 #include "compiler/fingerprint.h"
-#include "graph/op.h"
+#include "graph/outside.h"
 #include "headrace/error.h"
 #include "isa/fields.h"
 #include "isa/limits.h"
-#include "isa/operator.h"
 #include "isa/text.h"
 
 namespace headrace {
@@ -47,14 +46,6 @@ std::string key_of(const Graph& graph, const Machine& machine, const CompileOpti
                 first_core, own_cores, number(multicast), claimed, decomposition);
   }
   return key + to_text(costs) + compiler::dump(graph);
-}
-
-/// Such an operator may have changed since, and no key would show it.
-bool has_outside_operator(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes(), [](const Node& node) {
-    const OperatorInfo* const info = node.op ? find_operator(node.op->name()) : nullptr;
-    return info != nullptr && !info->is_built_in();
-  });
 }
 
 /// An entry is this, the digest of the program's text, and that text.
@@ -110,6 +101,7 @@ ProgramCache ProgramCache::of_user() {
 
 Program ProgramCache::compile(const Graph& graph, const Machine& machine,
                               const CompileOptions& options) const {
+  // An operator from outside may have changed since, and no key would show it.
   if (folder_.empty() || !options.check || has_outside_operator(graph))
     return headrace::compile(graph, machine, options);
   const std::string key = key_of(graph, machine, options), preamble = preamble_for(key);

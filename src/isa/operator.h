@@ -17,6 +17,9 @@
 
 namespace headrace {
 
+/// The rows or the columns of a piece, as a word holds them. No arena has room for more rows.
+constexpr uint32_t kLargestPiece = UINT16_MAX;
+
 /// The bytes of an operator's struct.
 using Parameters = std::array<std::byte, 4 * op::kWords>;
 

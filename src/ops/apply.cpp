@@ -11,9 +11,6 @@
 namespace headrace::ops {
 namespace {
 
-/// A piece's size has 16 bits in the word.
-constexpr uint32_t kWidestPiece = UINT16_MAX;
-
 /// What the Ops of both kinds of registered operator share.
 class Registered : public Op {
  public:
@@ -28,11 +25,7 @@ class Registered : public Op {
 
   Grain grain_of(uint64_t bytes) const {
     const Region least = least_piece(0, 0);
-    return {.rows = least.rows,
-            .cols = round_up(least.cols, 8U),
-            .bytes = bytes,
-            .widest = kWidestPiece,
-            .heavy = tiling_.heavy};
+    return {.rows = least.rows, .cols = round_up(least.cols, 8U), .bytes = bytes, .heavy = tiling_.heavy};
   }
 
   Instance instance_;
@@ -46,6 +39,9 @@ class Applied final : public Registered {
           const op::Tiling& tiling)
       : Registered(instance, shape, tiling), inputs_(inputs) {
     const Region first = least_piece(0, 0), last = least_piece(shape.rows - 1, shape.cols - 1);
+    require(first.rows <= kLargestPiece && first.cols <= kLargestPiece,
+            "{}: its least piece is {}x{}; expected at most {} each way", instance.info->name, first.rows,
+            first.cols, kLargestPiece);
     const op::Footprint of_first = instance.footprint(first, inputs),
                         of_last = instance.footprint(last, inputs);
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -77,7 +73,20 @@ class Applied final : public Registered {
   }
 
   Place lower(Lowering& lowering, const Region& region) const override {
-    const Region piece = widened(region, tiling_, shape_);
+    const Region all = widened(region, tiling_, shape_);
+    const Place out = lowering.result(all);
+    const uint32_t widest =
+        all.cols <= kLargestPiece ? all.cols : kLargestPiece / tiling_.cols * tiling_.cols;
+    for (uint32_t done = 0; done < all.cols; done += widest)
+      compute(lowering, {all.row, all.rows, all.col + done, std::min(widest, all.cols - done)},
+              out.from(0, done));
+
+    const Place part = out.from(region.row - all.row, region.col - all.col);
+    return {part.dtype(), part.offset(), region.rows == 1 ? 0 : part.pitch()};
+  }
+
+ private:
+  void compute(Lowering& lowering, const Region& piece, Place out) const {
     const op::Footprint needs = instance_.footprint(piece, inputs_);
     std::vector<Place> places;
     for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -92,14 +101,9 @@ class Applied final : public Registered {
       if (need.is_streamed()) lowering.load_tiles(i, need.region, need.tile, need.tile.rows);
     }
     const Place scratch = needs.scratch_floats != 0 ? lowering.scratch(4 * needs.scratch_floats) : Place{};
-    const Place out = lowering.result(piece);
     lowering.compute(Opcode::kApply, bits_as<ComputeFields>(instance_.word(piece, out, places, scratch)));
-
-    const Place part = out.from(region.row - piece.row, region.col - piece.col);
-    return {part.dtype(), part.offset(), region.rows == 1 ? 0 : part.pitch()};
   }
 
- private:
   std::vector<Shape> inputs_;
   std::vector<Reach> reaches_;
   uint64_t bytes_ = 0;  // that the least piece reads

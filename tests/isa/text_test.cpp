@@ -18,8 +18,10 @@ TEST(Text, PrintsWhatItRead) {
 
 TEST(Text, TheSamplesHaveEveryOpcode) {
   const std::string both = std::string(kEverything) + std::string(kEverythingWide);
-  for (const OpcodeInfo& info : kOpcodes)
+  for (const OpcodeInfo& info : kOpcodes) {
+    if (info.opcode == Opcode::kStoreVia) continue;  // it has no built-in operator
     EXPECT_THAT(both, testing::HasSubstr("  " + std::string(info.mnemonic)));
+  }
 }
 
 TEST(Text, FieldsLandInTheirMembers) {

@@ -61,9 +61,15 @@ Task store_via(Core& core, Unit& unit, const Order& order) {
   for (size_t link = 0; link + 1 < instance.info->inputs.size(); ++link)
     on.links[link] = view_in(fields.link(link), {});
 
+  // Each wait lasts until the handler has got on, so the deadline is for one that is stuck.
   bool is_done = false;
-  co_await unit.until(Obstacle::kOperator,
-                      [&] { return is_done = is_done || instance.info->store(instance.parameters, on); });
+  while (!is_done) {
+    const uint64_t before = on.progress;
+    co_await unit.until(Obstacle::kOperator, [&] {
+      if (!is_done && on.progress == before) is_done = instance.info->store(instance.parameters, on);
+      return is_done || on.progress != before;
+    });
+  }
 }
 
 Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vector<std::byte*>& targets) {
