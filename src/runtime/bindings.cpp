@@ -16,7 +16,12 @@ std::string layout_text(const Layout& layout) {
 
 }  // namespace
 
-void check_loadable(const Program& program, const Bindings& bindings, const Machine& machine) {
+bool is_borrowed(const TensorDecl& tensor, const Bindings& bindings) {
+  return (tensor.role == Role::kInput || tensor.role == Role::kOutput) && !bindings.contains(tensor.name);
+}
+
+void check_loadable(const Program& program, const Bindings& bindings, const Machine& machine,
+                    const LoadOptions& options) {
   validate(program);
   const uint64_t local_bytes = uint64_t{program.slots} * program.slot_bytes + program.arena_bytes;
   require(
@@ -29,6 +34,8 @@ void check_loadable(const Program& program, const Bindings& bindings, const Mach
   for (size_t id = 0; id < program.tensors.size(); ++id) {
     const TensorDecl& tensor = program.tensors[id];
     if (tensor.role != Role::kInput && tensor.role != Role::kOutput) continue;
+    const bool is_matrix = tensor.layout.total_rows() == tensor.layout.rows;
+    if (options.borrows && is_matrix && is_borrowed(tensor, bindings)) continue;
     const auto bound = bindings.find(tensor.name);
     require(bound != bindings.end() && bound->second != nullptr, "the tensor `{}` has no buffer",
             tensor.name);

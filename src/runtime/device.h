@@ -55,6 +55,15 @@ HEADRACE_PORTABLE float random_value(uint64_t seed, uint64_t element, float mean
 /// The buffers of a program's input and output tensors, by name. Others may be present too.
 using Bindings = std::map<std::string, std::shared_ptr<Buffer>, std::less<>>;
 
+/// The caller's memory for a tensor of one plane and one copy. It has no padding: nothing between its rows or
+/// after the last may be touched.
+struct Borrowed {
+  std::byte* data = nullptr;  // aligned as its elements are
+  uint32_t pitch = 0;         // likewise, and at least a row
+
+  bool operator==(const Borrowed&) const = default;
+};
+
 /// A program on a device. Steps are numbered from zero, across launches, until it is reset by a
 /// failure or by cancel(). A reset leaves the bound buffers as they are, and the device usable.
 class Executable {
@@ -67,6 +76,12 @@ class Executable {
 
   /// Queues a launch and returns. A device runs its launches in order.
   virtual void launch(uint32_t steps) = 0;
+
+  /// In place of launch(), for a program that borrows: queues one step. `arrays` is by the number of a
+  /// tensor, and empty for those that are not borrowed. A card runs it on `stream`, a cudaStream_t. Throws
+  /// InputError for an array that the device cannot address, and may throw as wait() does for an earlier
+  /// step.
+  virtual void launch_on(std::span<const Borrowed> arrays, void* stream) = 0;
 
   /// The number of steps queued so far, which is the number of the next launch's first step.
   virtual uint64_t launched() const = 0;
@@ -96,6 +111,8 @@ struct LoadOptions {
   std::chrono::milliseconds deadline = std::chrono::seconds(20);
   /// If not zero, each unit records up to this many events in every step.
   uint32_t trace_events = 0;
+  /// Inputs and outputs that have no buffer are borrowed at each launch.
+  bool borrows = false;
 };
 
 class Device {

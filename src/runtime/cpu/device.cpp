@@ -41,7 +41,7 @@ class HostDevice final : public Device {
 
   std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
                                    const LoadOptions& options) override {
-    check_loadable(program, bindings, machine_);
+    check_loadable(program, bindings, machine_, options);
     return std::make_unique<HostExecutable>(program, bindings, options, heap_, workers_, *driver_);
   }
 

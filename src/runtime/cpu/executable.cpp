@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "isa/require.h"
+#include "runtime/bindings.h"
 #include "runtime/cpu/buffer.h"
 
 namespace headrace::cpu {
@@ -27,6 +28,7 @@ HostExecutable::HostExecutable(const Program& program, const Bindings& bindings,
 HostExecutable::~HostExecutable() { stop(); }
 
 std::byte* HostExecutable::bind(const TensorDecl& tensor, const Bindings& bindings, Heap& heap) {
+  if (is_borrowed(tensor, bindings)) return nullptr;
   if (tensor.role == Role::kInput || tensor.role == Role::kOutput) {
     const auto* buffer = dynamic_cast<HostBuffer*>(bound_.emplace_back(bindings.at(tensor.name)).get());
     require(buffer != nullptr && buffer->is_ordered_by(workers_), "the buffer of `{}` is from another device",
@@ -46,6 +48,18 @@ void HostExecutable::launch(uint32_t steps) {
   }
   workers_.post([this, range = Steps{launched_, launched_ + steps}] { run_launch(range); });
   launched_ += steps;
+}
+
+void HostExecutable::launch_on(std::span<const Borrowed> arrays, void* /*stream*/) {
+  workers_.drain();
+  for (size_t id = 0; id < arrays.size(); ++id) {
+    if (arrays[id].data == nullptr) continue;
+    Tensor& tensor = globals_.tensors[id];
+    tensor.data = arrays[id].data;
+    tensor.pitch = arrays[id].pitch;
+    tensor.row_bytes = tensor.layout.cols * bytes_of(tensor.layout.dtype);
+  }
+  launch(1);
 }
 
 void HostExecutable::run_launch(Steps steps) {

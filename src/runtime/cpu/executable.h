@@ -21,6 +21,7 @@ class HostExecutable final : public Executable {
   ~HostExecutable() override;
 
   void launch(uint32_t steps) override;
+  void launch_on(std::span<const Borrowed> arrays, void* stream) override;
   uint64_t launched() const override { return launched_; }
   bool wait(uint64_t steps, std::chrono::milliseconds patience) override;
   std::string cancel() override;

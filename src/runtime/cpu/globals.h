@@ -1,6 +1,7 @@
 // What the cores of a loaded program share: tensors, counters and the reason to stop.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -17,10 +18,24 @@ struct Tensor {
   Layout layout{};
   TileShape tile{};
   bool stored = false;  // by some µop of the program
+  uint32_t pitch = layout.pitch();
+  uint32_t row_bytes = pitch;  // that may be touched; a borrowed row has no padding
 
   std::byte* at(uint64_t step, uint32_t plane, uint32_t row, uint32_t col) const {
-    return data + (layout.first_row(step, plane) + row) * layout.pitch() +
-           size_t{col} * bytes_of(layout.dtype);
+    return data + (layout.first_row(step, plane) + row) * pitch + size_t{col} * bytes_of(layout.dtype);
+  }
+
+  /// As many of `bytes` from a column on as the row has.
+  uint32_t clip(uint32_t col, uint32_t bytes) const {
+    return std::min(bytes, row_bytes - col * bytes_of(layout.dtype));
+  }
+
+  /// Whether all of a tile may be read, even where it overhangs. `first` is in column `col`.
+  bool holds_tile(const std::byte* first, uint32_t col) const {
+    const uint32_t width = tile.cols * bytes_of(layout.dtype);
+    const uint64_t end = static_cast<uint64_t>(first - data) + uint64_t{tile.rows - 1} * pitch + width;
+    return (row_bytes == pitch || clip(col, width) == width) &&
+           end <= (layout.total_rows() - 1) * pitch + row_bytes;
   }
 
   /// An element of an i32 table.

@@ -99,8 +99,7 @@ class Load {
 
   /// The plane from an element on.
   Matrix source(uint32_t row, uint32_t col) const {
-    return {tensor_.at(order_.step, order_.origin.plane, row, col), tensor_.layout.pitch(),
-            tensor_.layout.dtype};
+    return {tensor_.at(order_.step, order_.origin.plane, row, col), tensor_.pitch, tensor_.layout.dtype};
   }
 
   void start(const Copy& copy) {
@@ -112,12 +111,13 @@ class Load {
 
   Task load_place() {
     co_await allocation(0);
+    const uint32_t bytes = tensor_.clip(order_.origin.col, moved_bytes(fields_));
     for (uint32_t row = 0; row < fields_.rows; ++row) {
       const std::optional<uint32_t> from = resolve_row(core_, unit_, order_, row);
       if (!from) co_await core_.fault(unit_, Obstacle::kBadIndex);
       const Matrix to = core_.at(fields_.place).from(row, 0);
       if (core_.temper == Temper::kHostile) poison(to.data, moved_bytes(fields_));
-      start({source(*from, order_.origin.col), to, 1, moved_bytes(fields_), &entry(0)});
+      start({source(*from, order_.origin.col), to, 1, bytes, &entry(0)});
     }
     --entry(0).pending;
   }
@@ -184,12 +184,9 @@ class Load {
     const Layout& layout = tensor_.layout;
     const TileShape shape = tensor_.tile;
     const Matrix from = source(row, col);
-    const uint32_t width = shape.cols * bytes_of(layout.dtype);
-    const uint64_t end =
-        static_cast<uint64_t>(from.data - tensor_.data) + (shape.rows - 1) * from.pitch + width;
 
     to.shape = shape;
-    if (core_.temper == Temper::kEager && end <= layout.bytes()) {
+    if (core_.temper == Temper::kEager && tensor_.holds_tile(from.data, col)) {
       to.tile = from;
     } else {
       to.tile = core_.slot_of(to, shape, layout.dtype);

@@ -31,8 +31,9 @@ void mark_unwritten(std::byte* to, uint32_t bytes) {
 /// Stores each panel as soon as the handler has filled it.
 Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, std::span<std::byte*> targets) {
   const MemoryFields& fields = order.uop->memory;
+  const Tensor& tensor = core.globals.tensors[fields.tensor];
   const uint32_t row_bytes =
-      round_up(fields.cols * bytes_of(core.globals.tensors[fields.tensor].layout.dtype), kGranuleBytes);
+      tensor.clip(order.origin.col, round_up(fields.cols * bytes_of(tensor.layout.dtype), kGranuleBytes));
   for (uint32_t number = 0; number < order.entries; ++number) {
     co_await unit.until(Obstacle::kResult, [&] { return stream.consumed > order.first_entry + number; });
     if (number == 0) unit.tracer.ready();
@@ -48,8 +49,9 @@ Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, st
 Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vector<std::byte*>& targets) {
   const MemoryFields& fields = order.uop->memory;
   const bool handoff = order.uop->opcode == Opcode::kStoreHandoff;
+  const Tensor& tensor = core.globals.tensors[fields.tensor];
   const auto row_in = [&](uint64_t step, uint32_t row) {
-    return core.globals.tensors[fields.tensor].at(step, order.origin.plane, row, order.origin.col);
+    return tensor.at(step, order.origin.plane, row, order.origin.col);
   };
 
   // As on the GPU, all that does not need the result is done before the wait for it.
@@ -72,7 +74,7 @@ Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vect
     if (handoff) {
       write_handoff(from, targets[i], moved_bytes(fields));
     } else {
-      std::memcpy(targets[i], from, moved_bytes(fields));
+      std::memcpy(targets[i], from, tensor.clip(order.origin.col, moved_bytes(fields)));
     }
   }
   ++stream.stores_done;

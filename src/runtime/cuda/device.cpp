@@ -29,7 +29,7 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
                                    const LoadOptions& options) override {
-    check_loadable(program, bindings, machine());
+    check_loadable(program, bindings, machine(), options);
     require(program.cores.size() <= machine().cores, "the program has {} cores, but {} ({}) has {} SMs",
             program.cores.size(), id(), name(), machine().cores);
     const bool traced = options.trace_events != 0;

@@ -25,13 +25,13 @@ Card::Card(int ordinal) : ordinal_(ordinal) {
 }
 
 cudaStream_t Card::stream() const {
-  check(cudaSetDevice(ordinal_), "to select the card");
+  select();
   return stream_.get();
 }
 
 uint64_t Card::free_bytes() const {
   size_t free = 0, total = 0;
-  stream();
+  select();
   check(cudaMemGetInfo(&free, &total), "to measure free memory");
   return free;
 }
@@ -41,7 +41,7 @@ Allocation::Allocation(Card& card, uint64_t bytes, Residence residence)
   const uint64_t size = data_.get_deleter().bytes;
   const bool on_device = residence == Residence::kDevice;
   void* data = nullptr;
-  card.stream();
+  card.select();
   const cudaError_t status =
       on_device ? cudaMalloc(&data, size) : cudaHostAlloc(&data, size, cudaHostAllocMapped);
   if (status == cudaErrorMemoryAllocation) {

@@ -35,7 +35,9 @@ class Card {
  public:
   explicit Card(int ordinal);
 
-  /// Makes this the calling thread's card, which every call on its stream needs.
+  /// Makes this the calling thread's card, which every call on one of its streams needs.
+  void select() const { check(cudaSetDevice(ordinal_), "to select the card"); }
+  /// Selects the card too.
   cudaStream_t stream() const;
   void synchronize() const { check(cudaStreamSynchronize(stream()), "while running"); }
 

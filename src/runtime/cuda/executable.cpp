@@ -35,6 +35,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
+  if (options.borrows) loans_.emplace(card, program_, bindings, image_.tables());
   // This also loads the kernel, which could otherwise wait for the device at the first launch.
   check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(card.properties().sharedMemPerBlockOptin)),
@@ -47,7 +48,41 @@ CudaExecutable::~CudaExecutable() {
 }
 
 void CudaExecutable::launch(uint32_t steps) {
+  enqueue(image_.launch(), steps, card_.stream());
+  check(cudaEventRecord(last_launch_.get(), card_.stream()), "to record a launch");
+}
+
+void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
+  ensure(loans_.has_value(), "the program was loaded to borrow");
+  card_.select();
+  auto* const callers = static_cast<cudaStream_t>(stream);
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(callers, &capture), "to examine the stream");
+  require(capture == cudaStreamCaptureStatusNone,
+          "the stream is being captured; a CUDA graph cannot replay a program, whose steps are numbered");
+  if (std::atomic_ref(host().ended_early).load() != 0) throw DeviceError(wind_down());
+
+  move_to(callers);
   Launch launch = image_.launch();
+  loans_->borrow(arrays, callers, launch);
+  enqueue(launch, 1, callers);
+  loans_->give_back(arrays, callers);
+  check(cudaEventRecord(last_launch_.get(), callers), "to record a launch");
+}
+
+void CudaExecutable::move_to(cudaStream_t stream) {
+  // A handle may be used again for another stream, but not an id.
+  unsigned long long id = 0;
+  check(cudaStreamGetId(stream, &id), "to examine the stream");
+  if (launched_ == 0) {
+    card_.synchronize();  // our own stream, which has only the uploads and fills before a first step
+  } else if (id != stream_id_) {
+    check(cudaStreamWaitEvent(stream, last_launch_.get()), "to order two streams");
+  }
+  stream_id_ = id;
+}
+
+void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream) {
   launch.status = status_.get<DeviceStatus>();
   launch.host = &host();
   launch.records = records_.get<UnitRecord>();
@@ -63,12 +98,11 @@ void CudaExecutable::launch(uint32_t steps) {
   const cudaLaunchConfig_t config{.gridDim = static_cast<uint32_t>(program_.cores.size()),
                                   .blockDim = kBlockThreads,
                                   .dynamicSmemBytes = shared_bytes_,
-                                  .stream = card_.stream(),
+                                  .stream = stream,
                                   .attrs = attributes.data(),
                                   .numAttrs = launch.cluster == 1 ? 1U : 2U};
   void* argument = &launch;
   check(cudaLaunchKernelExC(&config, kernel_, &argument), "to launch the interpreter");
-  check(cudaEventRecord(last_launch_.get(), card_.stream()), "to record a launch");
   launched_ += steps;
 }
 
@@ -107,6 +141,7 @@ std::string CudaExecutable::cancel() {
 }
 
 StepTrace CudaExecutable::trace() {
+  check(cudaEventSynchronize(last_launch_.get()), "while running");
   card_.synchronize();
   if (trace_ring_ && closed() > 0) latest_trace_ = trace_ring_->read(closed() - 1);
   return latest_trace_;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "runtime/cuda/image.h"
+#include "runtime/cuda/loans.h"
 #include "runtime/cuda/trace_ring.h"
 
 namespace headrace::gpu {
@@ -16,6 +17,7 @@ class CudaExecutable final : public Executable {
   ~CudaExecutable() override;
 
   void launch(uint32_t steps) override;
+  void launch_on(std::span<const Borrowed> arrays, void* stream) override;
   uint64_t launched() const override { return launched_; }
   bool wait(uint64_t steps, std::chrono::milliseconds patience) override;
   std::string cancel() override;
@@ -23,6 +25,9 @@ class CudaExecutable final : public Executable {
 
  private:
   HostStatus& host() const { return *host_.get<HostStatus>(); }
+  void enqueue(Launch launch, uint32_t steps, cudaStream_t stream);
+  /// Puts `stream` after all that has been queued for this program elsewhere.
+  void move_to(cudaStream_t stream);
   uint64_t closed() const;
   bool is_idle() const;
   /// Waits for the launches to leave, resets, and returns their report if they ended early.
@@ -37,6 +42,8 @@ class CudaExecutable final : public Executable {
   uint32_t shared_bytes_;
   uint32_t deadline_periods_;
   uint64_t launched_ = 0;
+  std::optional<Loans> loans_;
+  unsigned long long stream_id_ = 0;  // of the latest launch_on()
   std::optional<TraceRing> trace_ring_;
   StepTrace latest_trace_;
 };

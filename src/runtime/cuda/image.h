@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/cuda/driver.h"
-#include "runtime/cuda/launch.h"
+#include "runtime/cuda/tensor_tables.h"
 
 namespace headrace::gpu {
 
@@ -17,6 +17,9 @@ class Image {
 
   /// A launch with its tables and sizes filled in.
   const Launch& launch() const { return launch_; }
+
+  /// Borrowed tensors point nowhere in these.
+  const TensorTables& tables() const { return tables_; }
 
   /// Returns counters and handoff buffers to their state before the first step, in the stream's order.
   void reset() const;
@@ -35,6 +38,7 @@ class Image {
 
   Card& card_;
   Launch launch_{};
+  TensorTables tables_;
   std::vector<std::shared_ptr<Buffer>> bound_;
   std::vector<Allocation> owned_, handoffs_;
   Allocation counters_;

@@ -1,0 +1,115 @@
+#include "runtime/cuda/loans.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "isa/require.h"
+#include "runtime/bindings.h"
+
+namespace headrace::gpu {
+namespace {
+
+/// Enough for a program that serves each layer of a model in turn.
+constexpr size_t kVersions = 128;
+constexpr uint64_t kMostStagedBytes = 1 << 20;
+
+uint32_t row_bytes(const Layout& layout) { return layout.cols * bytes_of(layout.dtype); }
+
+/// For each tensor, whether a memory µop moves it. The others are read an element at a time, if at all.
+std::vector<bool> moved_tensors(const Program& program) {
+  std::vector<bool> moved(program.tensors.size());
+  for (uint32_t number = 0; number < program.codes(); ++number) {
+    for (const Uop& uop : program.code(number).memory) {
+      if (uop.is_memory()) moved[uop.memory.tensor] = true;
+    }
+  }
+  return moved;
+}
+
+void upload(std::byte* to, std::span<const std::byte> from, cudaStream_t stream) {
+  // The driver takes a copy of this size from pageable memory into the stream without waiting.
+  constexpr size_t kPieceBytes = size_t{64} * 1024;
+  for (size_t done = 0; done < from.size(); done += kPieceBytes) {
+    check(cudaMemcpyAsync(to + done, &from[done], std::min(kPieceBytes, from.size() - done),
+                          cudaMemcpyHostToDevice, stream),
+          "to upload the addresses of arrays");
+  }
+}
+
+void copy(Borrowed to, Borrowed from, const Layout& layout, cudaStream_t stream) {
+  check(cudaMemcpy2DAsync(to.data, to.pitch, from.data, from.pitch, row_bytes(layout), layout.rows,
+                          cudaMemcpyDefault, stream),
+        "to copy an array");
+}
+
+}  // namespace
+
+Loans::Loans(Card& card, const Program& program, const Bindings& bindings, TensorTables tables)
+    : program_(program),
+      tables_(std::move(tables)),
+      maps_bytes_(std::span(tables_.maps()).size_bytes()),
+      version_bytes_(round_up(maps_bytes_ + std::span(tables_.tensors()).size_bytes(), sizeof(TensorMap))),
+      versions_(kVersions),
+      memory_(card, kVersions * version_bytes_, Residence::kDevice) {
+  const std::vector<bool> moved = moved_tensors(program);
+  for (size_t id = 0; id < program.tensors.size(); ++id) {
+    if (!is_borrowed(program.tensors[id], bindings)) continue;
+    const std::string& name = program.tensors[id].name;
+    const Layout& layout = program.tensors[id].layout;
+    const uint32_t element = bytes_of(layout.dtype), alignment = moved[id] ? kGranuleBytes : element;
+    const uint32_t unit = tables_.is_mapped(id) ? kLineBytes : alignment;
+    if (row_bytes(layout) % unit == 0) {
+      direct_.push_back({id, alignment});
+      continue;
+    }
+    require(
+        uint64_t{layout.rows} * row_bytes(layout) <= kMostStagedBytes,
+        "`{}` has {} columns; expected a multiple of {}, which a GPU needs of such an array of over {} KiB",
+        name, layout.cols, unit / element, kMostStagedBytes >> 10);
+    staged_.push_back({id, Allocation(card, layout.bytes(), Residence::kDevice)});
+    tables_.point(id, name, {staged_.back().padded.get(), layout.pitch()});
+  }
+}
+
+void Loans::borrow(std::span<const Borrowed> arrays, cudaStream_t stream, Launch& launch) {
+  const size_t version = version_for(arrays, stream);
+  launch.maps = reinterpret_cast<const TensorMap*>(maps_of(version));
+  launch.tensors = reinterpret_cast<const LinkedTensor*>(tensors_of(version));
+  for (const auto& [id, padded] : staged_) {
+    const TensorDecl& tensor = program_.tensors[id];
+    if (tensor.role == Role::kInput)
+      copy({padded.get(), tensor.layout.pitch()}, arrays[id], tensor.layout, stream);
+  }
+}
+
+void Loans::give_back(std::span<const Borrowed> arrays, cudaStream_t stream) const {
+  for (const auto& [id, padded] : staged_) {
+    const LinkedTensor& tensor = tables_.tensors()[id];
+    if (tensor.stored) copy(arrays[id], {padded.get(), tensor.pitch}, tensor.layout, stream);
+  }
+}
+
+size_t Loans::version_for(std::span<const Borrowed> arrays, cudaStream_t stream) {
+  const auto known = std::ranges::find_if(
+      versions_, [&](const std::vector<Borrowed>& own) { return std::ranges::equal(own, arrays); });
+  if (known != versions_.end()) return known - versions_.begin();
+
+  for (const auto [id, alignment] : direct_) {
+    const std::string& name = program_.tensors[id].name;
+    const auto [data, pitch] = arrays[id];
+    require(reinterpret_cast<uintptr_t>(data) % alignment == 0,
+            "`{}` starts at {}; expected a multiple of {} bytes on a GPU", name, fmt::ptr(data), alignment);
+    require(pitch % alignment == 0, "`{}` has rows {} bytes apart; expected a multiple of {} on a GPU", name,
+            pitch, alignment);
+    tables_.point(id, name, arrays[id]);
+  }
+  // The launches that used this version are ahead of its replacement in the stream.
+  const size_t version = std::exchange(oldest_, (oldest_ + 1) % kVersions);
+  versions_[version].clear();
+  upload(maps_of(version), std::as_bytes(std::span(tables_.maps())), stream);
+  upload(tensors_of(version), std::as_bytes(std::span(tables_.tensors())), stream);
+  versions_[version].assign(arrays.begin(), arrays.end());
+  return version;
+}
+
+}  // namespace headrace::gpu

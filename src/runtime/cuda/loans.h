@@ -1,0 +1,52 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/tensor_tables.h"
+
+namespace headrace::gpu {
+
+/// The tensors that a program borrows. The kernel finds them through its tables, of which the card keeps one
+/// *version* for each recent set of arrays, so that a launch with any of those uploads nothing.
+///
+/// The kernel moves whole granules or lines, and so would run past a row that ends within one. Such a
+/// *ragged* tensor is staged: it has a padded buffer, and is copied to or from that in the launch's stream.
+class Loans {
+ public:
+  /// `program` outlives this. Throws InputError if a ragged tensor is too large to be copied unnoticed.
+  Loans(Card& card, const Program& program, const Bindings& bindings, TensorTables tables);
+
+  /// Before a launch on `stream`, which must come after all earlier launches. Sets its tables.
+  void borrow(std::span<const Borrowed> arrays, cudaStream_t stream, Launch& launch);
+  /// After that launch.
+  void give_back(std::span<const Borrowed> arrays, cudaStream_t stream) const;
+
+ private:
+  struct Direct {
+    size_t id;
+    uint32_t alignment;
+  };
+
+  struct Staged {
+    size_t id;
+    Allocation padded;
+  };
+
+  /// The number of the version for these arrays, which is uploaded if there is none.
+  size_t version_for(std::span<const Borrowed> arrays, cudaStream_t stream);
+  std::byte* maps_of(size_t version) const { return memory_.get() + version * version_bytes_; }
+  std::byte* tensors_of(size_t version) const { return maps_of(version) + maps_bytes_; }
+
+  const Program& program_;
+  TensorTables tables_;
+  std::vector<Direct> direct_;
+  std::vector<Staged> staged_;
+  size_t maps_bytes_, version_bytes_;
+  std::vector<std::vector<Borrowed>> versions_;  // the arrays of each; empty while it is unused
+  size_t oldest_ = 0;
+  Allocation memory_;
+};
+
+}  // namespace headrace::gpu

@@ -1,0 +1,97 @@
+#include "runtime/cuda/tensor_tables.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+#include <tuple>
+
+#include "isa/footprint.h"
+#include "runtime/cuda/driver.h"
+
+namespace headrace::gpu {
+namespace {
+
+/// Describes a tensor as (byte of a line, row, line), so that one copy brings many lines of a few rows.
+TensorMap encode_map(std::string_view name, const LinkedTensor& tensor, TileShape tile) {
+  // Fetched from the driver at run time, so that the library loads where there is none.
+  static const auto encode = [] {
+    void* entry = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
+          "to find tensor maps");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
+  }();
+
+  const Layout& layout = tensor.layout;
+  const std::array<cuuint64_t, 3> sizes{kLineBytes, layout.total_rows(), layout.pitch() / kLineBytes};
+  const std::array<cuuint64_t, 2> strides{tensor.pitch, kLineBytes};
+  const std::array<cuuint32_t, 3> box{kLineBytes, tile.rows, tile.cols * bytes_of(layout.dtype) / kLineBytes};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  CUtensorMap map;
+  // Promoting requests to whole L2 lines slows a stream of such tiles by several percent.
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, tensor.data, sizes.data(), strides.data(), box.data(),
+             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw DeviceError(
+        fmt::format("CUDA refused a tensor map for `{}` (error {})", name, static_cast<int>(result)));
+  }
+  return std::bit_cast<TensorMap>(map);
+}
+
+uint8_t tiles_in_flight(const Program& program, const TensorDecl& tensor) {
+  const uint32_t tile_bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
+  return tile_bytes == 0 ? 0 : std::clamp(program.in_flight_bytes / tile_bytes, 1U, kMaxSlots);
+}
+
+/// For each tensor, whether weaves load more of it than a plane has, so that its tiles are worth keeping in
+/// L2.
+std::vector<bool> reread_tensors(const Program& program) {
+  std::vector<bool> reread(program.tensors.size());
+  std::map<std::tuple<uint16_t, uint16_t, uint8_t>, uint64_t> halves;  // of elements, by tensor and plane
+  for (uint32_t number = 0; number < program.codes(); ++number) {
+    for (const Uop& uop : program.code(number).memory) {
+      const MemoryFields& load = uop.memory;
+      if (!uop.is_memory() || load.weave == 0) continue;
+      const Layout& layout = program.tensors[load.tensor].layout;
+      uint64_t& loaded = halves[{load.tensor, load.plane, load.plane_reg}];
+      loaded += uint64_t{load.rows} * load.cols * (uop.opcode == Opcode::kLoadMulticast ? 1 : 2);
+      if (loaded > uint64_t{2} * layout.rows * layout.cols) reread[load.tensor] = true;
+    }
+  }
+  return reread;
+}
+
+}  // namespace
+
+TensorTables::TensorTables(const Program& program)
+    : maps_(program.tensors.size() * (is_wide(program) ? 2 : 1)), takes_panels_(program.tensors.size()) {
+  const std::vector<bool> stored = stored_tensors(program), reread = reread_tensors(program);
+  for (const TensorDecl& tensor : program.tensors) {
+    tensors_.push_back({.layout = tensor.layout,
+                        .tile = tensor.tile,
+                        .tiles_in_flight = tiles_in_flight(program, tensor),
+                        .stored = stored[tensors_.size()],
+                        .read_once = tensor.role == Role::kInput && !reread[tensors_.size()]});
+  }
+  for (uint32_t number = 0; number < program.codes(); ++number) {
+    for (const Uop& uop : program.code(number).memory) {
+      if (uop.opcode == Opcode::kStoreTiles) takes_panels_[uop.memory.tensor] = true;
+    }
+  }
+}
+
+void TensorTables::point(size_t id, std::string_view name, Borrowed memory) {
+  LinkedTensor tensor = tensors_[id];
+  if (memory == Borrowed{tensor.data, tensor.pitch}) return;
+  tensor.data = memory.data;
+  tensor.pitch = memory.pitch;
+  if (tensor.tile != TileShape{}) maps_[id] = encode_map(name, tensor, tensor.tile);
+  if (takes_panels_[id]) maps_[tensors_.size() + id] = encode_map(name, tensor, panel(tensor.layout.dtype));
+  tensors_[id] = tensor;
+}
+
+}  // namespace headrace::gpu
