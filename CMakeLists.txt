@@ -18,22 +18,35 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/portable.cmake)
 include(cmake/targets.cmake)
 
 # Each folder may include only the ones before it.
-foreach(folder isa check graph ops compiler runtime trace llm bench)
+foreach(folder isa check graph ops compiler runtime trace llm api bench)
   add_subdirectory(src/${folder})
 endforeach()
 
 # What a program outside this tree links: the public headers, and none of our own flags.
 add_library(headrace INTERFACE)
 add_library(headrace::headrace ALIAS headrace)
-target_include_directories(headrace INTERFACE include)
+target_include_directories(headrace INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(headrace INTERFACE cxx_std_20)
-target_link_libraries(headrace INTERFACE $<LINK_ONLY:headrace_llm>)
+target_link_libraries(headrace INTERFACE $<LINK_ONLY:headrace_api>)
+
+# For code that is built into a runtime, such as an operator. These headers may change in any release.
+add_library(headrace_internal INTERFACE)
+add_library(headrace::internal ALIAS headrace_internal)
+target_include_directories(headrace_internal INTERFACE
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/headrace/internal>)
+target_link_libraries(headrace_internal INTERFACE headrace headrace_api)
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
 
 if(HEADRACE_PYTHON)
   add_subdirectory(python)

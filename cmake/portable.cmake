@@ -4,7 +4,7 @@
 # headrace_make_portable(TARGET DESTINATION FOLDER COMPONENT NAME) sees to that, built and installed.
 function(headrace_make_portable target)
   cmake_parse_arguments(ARG "" "DESTINATION;COMPONENT" "" ${ARGN})
-  set(where DESTINATION ${ARG_DESTINATION} COMPONENT ${ARG_COMPONENT})
+  set(where DESTINATION ${ARG_DESTINATION} COMPONENT ${ARG_COMPONENT} EXCLUDE_FROM_ALL)
   install(TARGETS ${target} ${where})
   set_target_properties(${target} PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
   foreach(name fmt hwy)

@@ -1,11 +1,13 @@
 # What every target of ours shares.
 add_library(headrace_options INTERFACE)
-target_include_directories(headrace_options INTERFACE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(headrace_options INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_link_libraries(headrace_options INTERFACE fmt::fmt)
-target_compile_options(headrace_options INTERFACE
+set(warnings
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>
   $<$<AND:$<BOOL:${HEADRACE_WERROR}>,$<COMPILE_LANGUAGE:CXX>>:-Werror>
   $<$<AND:$<BOOL:${HEADRACE_WERROR}>,$<COMPILE_LANGUAGE:CUDA>>:--Werror=all-warnings>)
+target_compile_options(headrace_options INTERFACE "$<BUILD_INTERFACE:${warnings}>")
 
 # headrace_precompile(TARGET) makes an empty library, whose precompiled header others with like flags reuse.
 function(headrace_precompile target)
@@ -22,4 +24,5 @@ function(headrace_library name)
   add_library(headrace_${name} STATIC ${ARG_SOURCES})
   target_link_libraries(headrace_${name} PUBLIC headrace_options ${ARG_LINKS})
   target_precompile_headers(headrace_${name} REUSE_FROM headrace_precompiled)
+  set_property(GLOBAL APPEND PROPERTY HEADRACE_LIBRARIES headrace_${name})
 endfunction()

@@ -24,11 +24,11 @@ function(headrace_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(folder isa check compiler runtime cpu cuda trace llm bench)
+foreach(folder isa check compiler runtime cpu cuda trace llm api bench)
   add_subdirectory(${folder})
 endforeach()
 
 # With the programs, these make a folder that runs by itself on another host.
-install(DIRECTORY data/models DESTINATION data COMPONENT tests)
-install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/run-gpu-tests RENAME run DESTINATION . COMPONENT tests)
-install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/sanitize-gpu RENAME sanitize DESTINATION . COMPONENT tests)
+install(DIRECTORY data/models DESTINATION data COMPONENT tests EXCLUDE_FROM_ALL)
+install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/run-gpu-tests RENAME run DESTINATION . COMPONENT tests EXCLUDE_FROM_ALL)
+install(PROGRAMS ${PROJECT_SOURCE_DIR}/scripts/sanitize-gpu RENAME sanitize DESTINATION . COMPONENT tests EXCLUDE_FROM_ALL)

@@ -1,0 +1,93 @@
+#include "api/lower.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "api/builder.h"
+#include "compiler/schedule.h"
+#include "graph/op.h"
+#include "isa/require.h"
+#include "ops/elementwise/op.h"
+
+namespace headrace::graph {
+namespace {
+
+void require_complete(const headrace::Graph& graph) {
+  std::set<TensorId> written;
+  for (const Node& node : graph.nodes()) {
+    for (const Sink& sink : node.sinks) written.insert(sink.tensor);
+  }
+  for (const Node& node : graph.nodes()) {
+    require(node.op || !is_state(graph[node.plane.tensor]) || written.contains(node.plane.tensor),
+            "the state `{}` is never fed; expected a value for the next run", node.name);
+  }
+  require(!written.empty(), "the graph has no output");
+}
+
+enum class Tiles : uint8_t { kMatvec, kPanels, kTransposed };
+
+std::optional<Tiles> tiles_of(const Node& node, size_t input) {
+  if (node.op->name() == "matvec")
+    return node.op->prefers_decomposition(node.shape) ? Tiles::kPanels : Tiles::kMatvec;
+  if (node.op->name() != "matmul") return std::nullopt;
+  return input == 1 && node.op->attributes().contains("transposed") ? Tiles::kTransposed : Tiles::kPanels;
+}
+
+/// A tensor has tiles of one shape. Where products want several, each further one gets a *twin*: an alias of
+/// an input, or else a copy.
+class Twins {
+ public:
+  explicit Twins(std::map<std::string, std::string>& aliases) : aliases_(aliases) {}
+
+  NodeId replace(headrace::Graph& copy, const Node& node) {
+    std::vector<NodeId> inputs = node.inputs;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (const auto tiles = tiles_of(node, i)) inputs[i] = read_as(copy, inputs[i], *tiles);
+    }
+    return copy.add(node.op, std::move(inputs), node.shape);
+  }
+
+ private:
+  NodeId read_as(headrace::Graph& graph, NodeId value, Tiles tiles) {
+    // Graphs that were put together have a source each for an input that they share.
+    const NodeId first =
+        graph[value].op ? value : sources_.try_emplace(graph[value].plane.tensor, value).first->second;
+    std::map<Tiles, NodeId>& twins = twins_[first];
+    if (!twins.contains(tiles)) twins.emplace(tiles, twins.empty() ? first : twin_of(graph, first));
+    return twins.at(tiles) == first ? value : twins.at(tiles);
+  }
+
+  NodeId twin_of(headrace::Graph& graph, NodeId value) {
+    const Node node = graph[value];
+    std::string name = node.name + ".twin";
+    if (node.op || is_state(graph[node.plane.tensor]))
+      return graph.named(name, ops::cast(graph, value, node.shape.dtype));
+    while (std::ranges::count(graph.tensors(), name, &TensorDecl::name) != 0) name += '_';
+    aliases_[name] = node.name;
+    return graph.input(name, Layout(graph[node.plane.tensor].layout));
+  }
+
+  std::map<std::string, std::string>& aliases_;
+  std::map<TensorId, NodeId> sources_;
+  std::map<NodeId, std::map<Tiles, NodeId>> twins_;
+};
+
+}  // namespace
+
+Lowered lower(const headrace::Graph& graph, const Machine& machine, const Costs& costs,
+              std::string_view schedule) {
+  require_complete(graph);
+  Lowered lowered;
+  Twins twins(lowered.aliases);
+  const headrace::Graph twinned =
+      graph.rebuilt([&](headrace::Graph& copy, const Node& node) { return twins.replace(copy, node); });
+  CompileReport report;
+  lowered.program = (schedule.empty() ? Schedule() : Schedule(schedule, "schedule"))
+                        .compile(twinned, machine, {.costs = costs}, &report);
+  lowered.explanation = std::move(report.explanation);
+  return lowered;
+}
+
+}  // namespace headrace::graph

@@ -1,0 +1,23 @@
+// From a public graph to a checked program.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "compiler/costs.h"
+#include "graph/graph.h"
+
+namespace headrace::graph {
+
+struct Lowered {
+  headrace::Program program;
+  std::string explanation;
+  /// Inputs of the program that the graph lacks, each with the input whose array it also reads.
+  std::map<std::string, std::string> aliases;
+};
+
+Lowered lower(const headrace::Graph& graph, const Machine& machine, const Costs& costs,
+              std::string_view schedule);
+
+}  // namespace headrace::graph

@@ -1,0 +1,173 @@
+// The public operators, each as the fastest of ops/ that can do its work.
+#include "api/builder.h"
+#include "graph/expect.h"
+#include "isa/footprint.h"
+#include "ops/apply.h"
+#include "ops/elementwise/op.h"
+#include "ops/gather/op.h"
+#include "ops/general.h"
+#include "ops/matmul/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "ops/softmax/op.h"
+
+namespace headrace::graph {
+namespace {
+
+using Nodes = const std::vector<NodeId>&;
+using Type = headrace::DType;
+
+/// Whether the `add` and `mul` µops can take `b` as their second operand.
+bool repeats_over(const headrace::Shape& b, const headrace::Shape& a) {
+  return b.cols == a.cols && (b.rows == a.rows || b.rows == 1);
+}
+
+Value combine(Builder& builder, std::string_view function, const Value& a, const Value& b,
+              Graph::Result dtype = {}) {
+  return builder.build(function, {a, b}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    if (function == "add" || function == "mul") {
+      const auto built_in = function == "add" ? ops::add : ops::mul;
+      if (repeats_over(graph[in[1]].shape, graph[in[0]].shape)) return built_in(graph, in[0], in[1], result);
+      if (repeats_over(graph[in[0]].shape, graph[in[1]].shape)) return built_in(graph, in[1], in[0], result);
+    }
+    return ops::binary(graph, function, in[0], in[1], result);
+  });
+}
+
+Value combine(std::string_view function, const Value& a, const Value& b) {
+  return combine(Builder::of(function, a), function, a, b);
+}
+
+Value affine(const Value& a, float scale, float shift) {
+  return Builder::of("affine", a)
+      .build("affine", {a}, {}, [&](headrace::Graph& graph, Nodes in, Type result) {
+        return ops::affine(graph, in[0], scale, shift, result);
+      });
+}
+
+/// The first operand of a product, in the type of the second, whose extent along the sum is `k`.
+NodeId factor(headrace::Graph& graph, std::string_view op, Nodes in, uint32_t k, Type result) {
+  const Node &x = graph[in[0]], &weights = graph[in[1]];
+  expect_floats(op, x, result);
+  expect_floats(op, weights, result);
+  require(x.shape.cols == k, "{}: `{}` has {} columns; expected {}, since `{}` is [{}, {}]", op, x.name,
+          x.shape.cols, k, weights.name, weights.shape.rows, weights.shape.cols);
+  return x.shape.dtype == weights.shape.dtype ? in[0] : ops::cast(graph, in[0], weights.shape.dtype);
+}
+
+}  // namespace
+
+Value Graph::cast(const Value& a, DType dtype) {
+  return builder().build("cast", {a}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::cast(graph, in[0], result);
+  });
+}
+
+Value Graph::unary(std::string_view function, const Value& a, Result dtype) {
+  return builder().build(function, {a}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::unary(graph, function, in[0], result);
+  });
+}
+
+Value Graph::binary(std::string_view function, const Value& a, const Value& b, Result dtype) {
+  return combine(builder(), function, a, b, dtype);
+}
+
+Value Graph::reduce(std::string_view function, const Value& a, int axis, Result dtype) {
+  require(axis >= -2 && axis <= 1, "{}: the axis is {}; expected 0 or 1", function, axis);
+  return builder().build(function, {a}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::reduce(graph, function, in[0], (axis + 2) % 2, result);
+  });
+}
+
+Value Graph::swiglu(const Value& gate, const Value& up, Result dtype) {
+  return builder().build("swiglu", {gate, up}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::swiglu(graph, in[0], in[1], result);
+  });
+}
+
+Value Graph::linear(const Value& x, const Value& weights, Result dtype) {
+  return builder().build("linear", {x, weights}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::matmul(graph, factor(graph, "linear", in, graph[in[1]].shape.cols, result), in[1], result);
+  });
+}
+
+Value Graph::matmul(const Value& x, const Value& weights, Result dtype) {
+  return builder().build("matmul", {x, weights}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
+    const headrace::Shape shape = graph[in[1]].shape;
+    const NodeId first = factor(graph, "matmul", in, shape.rows, result);
+    if (shape.dtype == Type::kBf16 && shape.rows % transposed_panel().rows == 0)
+      return ops::transposed_matmul(graph, first, in[1], result);
+    return ops::matmul(graph, first, ops::transpose(graph, in[1]), result);
+  });
+}
+
+Value Graph::transpose(const Value& a) {
+  return builder().build("transpose", {a}, {}, [](headrace::Graph& graph, Nodes in, Type /*result*/) {
+    return ops::transpose(graph, in[0]);
+  });
+}
+
+Value Graph::gather(const Value& table, const Value& indices) {
+  return builder().build("gather", {table, indices}, {}, [&](headrace::Graph& graph, Nodes in, Type result) {
+    const Shape shape = indices.shape();
+    expect_floats("gather", graph[in[0]], result);
+    expect_shape("gather", graph[in[1]], {Type::kI32, shape.rows == 1 ? shape.cols : shape.rows, 1});
+    return ops::gather(graph, in[0], in[1]);
+  });
+}
+
+Value Graph::softmax(const Value& a, Result dtype) {
+  return builder().build("softmax", {a}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::softmax(graph, in[0], result);
+  });
+}
+
+Value Graph::layer_norm(const Value& x, const Value& weight, const Value& bias, float eps, Result dtype) {
+  return builder().build("layer_norm", {x, weight, bias}, dtype,
+                         [&](headrace::Graph& graph, Nodes in, Type result) {
+                           return ops::layer_norm(graph, in[0], in[1], in[2], eps, result);
+                         });
+}
+
+Value Graph::rms_norm(const Value& x, const Value& weight, float eps, Result dtype) {
+  return builder().build("rms_norm", {x, weight}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::rms_norm(graph, in[0], in[1], eps, result);
+  });
+}
+
+Value Graph::rope(const Value& x, const Value& positions, const Value& frequencies, Result dtype) {
+  const DType own = builder().shape_of(builder().node_of("rope", x)).dtype;
+  return builder().build("rope", {x, positions, frequencies}, dtype.value_or(own),
+                         [](headrace::Graph& graph, Nodes in, Type result) {
+                           return ops::rope(graph, in[0], in[1], in[2], result);
+                         });
+}
+
+Value Graph::apply(std::string_view name, const std::vector<Value>& inputs,
+                   const std::map<std::string, double>& attributes, Result dtype) {
+  return builder().build(name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::apply(graph, name, in, Attributes(attributes.begin(), attributes.end()), result);
+  });
+}
+
+Value operator+(const Value& a, const Value& b) { return combine("add", a, b); }
+Value operator-(const Value& a, const Value& b) { return combine("sub", a, b); }
+Value operator*(const Value& a, const Value& b) { return combine("mul", a, b); }
+Value operator/(const Value& a, const Value& b) { return combine("div", a, b); }
+Value operator+(const Value& a, float b) { return affine(a, 1, b); }
+Value operator-(const Value& a, float b) { return affine(a, 1, -b); }
+Value operator*(const Value& a, float b) { return affine(a, b, 0); }
+Value operator/(const Value& a, float b) { return affine(a, 1 / b, 0); }
+Value operator+(float a, const Value& b) { return affine(b, 1, a); }
+Value operator-(float a, const Value& b) { return affine(b, -1, a); }
+Value operator*(float a, const Value& b) { return affine(b, a, 0); }
+Value operator-(const Value& a) { return affine(a, -1, 0); }
+
+Value operator/(float a, const Value& b) {
+  return Builder::of("div", b).build("div", {b}, {}, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::affine(graph, ops::unary(graph, "reciprocal", in[0], Type::kF32), a, 0, result);
+  });
+}
+
+}  // namespace headrace::graph

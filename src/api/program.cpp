@@ -1,0 +1,145 @@
+// Compiling and running.
+#include <mutex>
+#include <utility>
+
+#include "api/arrays.h"
+#include "api/builder.h"
+#include "api/lower.h"
+#include "isa/require.h"
+#include "isa/text.h"
+#include "llm/target.h"
+#include "runtime/open.h"
+#include "trace/file.h"
+#include "trace/recording.h"
+
+namespace headrace::graph {
+namespace {
+
+std::optional<int> card_of(const std::string& device_id) {
+  const size_t colon = device_id.find(':');
+  return colon == std::string::npos ? std::nullopt : std::optional(std::stoi(device_id.substr(colon + 1)));
+}
+
+Report report_of(const Lowered& lowered) { return {to_text(lowered.program), lowered.explanation}; }
+
+}  // namespace
+
+class Program::Impl {
+ public:
+  Impl(const headrace::Graph& graph, const CompileOptions& options)
+      : device(open_device(options.device, options.threads).device),
+        device_id(device->id()),
+        lowered(lower(graph, device->machine(), llm::costs_of(*device), options.schedule)),
+        signature(lowered, card_of(device_id)),
+        is_traced(options.trace) {
+    for (const TensorDecl& tensor : graph.tensors()) {
+      if (is_state(tensor)) states[tensor.name] = device->allocate(tensor.layout, Residence::kDevice);
+    }
+    executable = device->load(
+        lowered.program, states,
+        {.trace_events = is_traced ? trace::events_per_unit(lowered.program) : 0, .borrows = true});
+  }
+
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+
+  /// The executable would cancel runs whose outputs the caller still expects.
+  ~Impl() {
+    try {
+      wait();
+    } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell
+    }
+  }
+
+  void run(const Arrays& arrays, void* stream) {
+    guarded([&] { executable->launch_on(signature.complete(arrays), stream); });
+    if (device_id == "cpu") wait();
+  }
+
+  void wait() {
+    guarded([&] {
+      while (!executable->wait(executable->launched(), std::chrono::seconds(1))) {
+      }
+    });
+  }
+
+  void zero_states() {
+    for (const auto& [name, buffer] : states) {
+      const Layout& layout = buffer->layout();
+      buffer->write(0, std::vector<std::byte>(layout.total_rows() * layout.cols * bytes_of(layout.dtype)));
+    }
+    executable->cancel();  // the next step is then a first one, which waits for those writes
+  }
+
+  std::mutex mutex;  // for all but the constants
+  const std::unique_ptr<Device> device;
+  const std::string device_id;
+  const Lowered lowered;
+  Signature signature;
+  const bool is_traced;
+  Bindings states;
+  std::unique_ptr<Executable> executable;
+
+ private:
+  /// A step that fails may have fed some of the state.
+  void guarded(const auto& work) {
+    try {
+      work();
+    } catch (const DeviceError&) {
+      if (executable->launched() == 0) zero_states();
+      throw;
+    }
+  }
+};
+
+Program Graph::compile(const CompileOptions& options) const {
+  return Program(std::make_unique<Program::Impl>(builder().graph, options));
+}
+
+Report Graph::check(std::string_view target, std::string_view schedule) const {
+  require(target == "h100" || target == "h200", "unknown target `{}`; expected h100 or h200", target);
+  const Costs& costs = target == "h100" ? Costs::h100() : Costs::h200();
+  return report_of(lower(builder().graph, Machine::hopper(), costs, schedule));
+}
+
+Program::Program(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Program::Program(Program&&) noexcept = default;
+Program& Program::operator=(Program&&) noexcept = default;
+Program::~Program() = default;
+
+const std::string& Program::device() const { return impl_->device_id; }
+const Shapes& Program::inputs() const { return impl_->signature.inputs(); }
+const Shapes& Program::outputs() const { return impl_->signature.outputs(); }
+Report Program::report() const { return report_of(impl_->lowered); }
+
+void Program::bind(const Arrays& arrays) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->signature.bind(arrays);
+}
+
+void Program::run(const Arrays& arrays, void* stream) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->run(arrays, stream);
+}
+
+void Program::wait() {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->wait();
+}
+
+void Program::reset() {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->wait();
+  impl_->zero_states();
+}
+
+std::string Program::trace() {
+  const std::scoped_lock lock(impl_->mutex);
+  require(impl_->is_traced, "the program records nothing; expected it to be compiled with `trace`");
+  impl_->wait();
+  std::string file = trace::capture(*impl_->device, impl_->lowered.program, *impl_->executable);
+  require(!file.empty(), "the program has not run, so there is nothing to trace");
+  return file;
+}
+
+}  // namespace headrace::graph

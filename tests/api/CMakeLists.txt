@@ -1,0 +1,1 @@
+headrace_test(api SOURCES graph_test.cpp LINKS headrace_api)
