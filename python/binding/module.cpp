@@ -43,6 +43,7 @@ void bind(nb::module_& module) {
   bind_llm(module);
   bind_service(module);
   bind_program(module);
+  bind_graph(module);
   bind_bench(module);
   bind_trace(module);
 }

@@ -1,0 +1,126 @@
+// Graphs and their programs. _graph.py and _program.py are their public face.
+#include "headrace/graph.h"
+
+#include <nanobind/operators.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.h"
+
+namespace headrace::python {
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+struct BoundProgram {
+  decltype(Imported::owners) bound;  // first, so that it outlasts the runs
+  graph::Program program;
+
+  void bind(const nb::dict& arrays) {
+    Imported imported = import_arrays(program, arrays);
+    program.bind(imported.views);
+    for (auto& [name, owner] : imported.owners) bound[name] = std::move(owner);
+  }
+
+  void run(const nb::dict& arrays, uintptr_t stream) {
+    const Imported imported = import_arrays(program, arrays);
+    const nb::gil_scoped_release unlocked;
+    program.run(imported.views, reinterpret_cast<void*>(stream));  // NOLINT(performance-no-int-to-ptr)
+  }
+};
+
+graph::Graph together(const std::map<std::string, const graph::Graph*>& parts) {
+  std::map<std::string, std::reference_wrapper<const graph::Graph>> graphs;
+  for (const auto& [name, part] : parts) graphs.emplace(name, *part);
+  return graph::Graph::together(graphs);
+}
+
+void bind_values(nb::module_& module) {
+  using graph::DType, graph::Report, graph::Shape, graph::Value;
+  nb::enum_<DType>(module, "DType")
+      .value("bf16", DType::kBf16)
+      .value("f32", DType::kF32)
+      .value("i32", DType::kI32);
+  nb::class_<Shape>(module, "Shape")
+      .def(nb::init<DType, uint32_t, uint32_t>())
+      .def_ro("dtype", &Shape::dtype)
+      .def_ro("rows", &Shape::rows)
+      .def_ro("cols", &Shape::cols);
+  nb::class_<Report>(module, "Report")
+      .def_ro("program", &Report::program)
+      .def_ro("explanation", &Report::explanation);
+  // NOLINTBEGIN(misc-redundant-expression): `self` stands for either operand
+  nb::class_<Value>(module, "Value", "A matrix in a graph. Takes + - * / with another, or with a number.")
+      .def_prop_ro("shape",
+                   [](const Value& self) { return nb::make_tuple(self.shape().rows, self.shape().cols); })
+      .def_prop_ro("dtype",
+                   [](const Value& self) { return nb::object(nb::cast(self.shape().dtype).attr("name")); })
+      .def(nb::self + nb::self)
+      .def(nb::self - nb::self)
+      .def(nb::self * nb::self)
+      .def(nb::self / nb::self)
+      .def(nb::self + float())
+      .def(nb::self - float())
+      .def(nb::self * float())
+      .def(nb::self / float())
+      .def(float() + nb::self)
+      .def(float() - nb::self)
+      .def(float() * nb::self)
+      .def(float() / nb::self)
+      .def(-nb::self);
+  // NOLINTEND(misc-redundant-expression)
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  using graph::Graph;
+  bind_values(module);
+  nb::class_<BoundProgram>(module, "GraphProgram")
+      .def_prop_ro("device", [](const BoundProgram& self) { return self.program.device(); })
+      .def_prop_ro(
+          "inputs", [](const BoundProgram& self) { return self.program.inputs(); }, nb::rv_policy::move)
+      .def_prop_ro(
+          "outputs", [](const BoundProgram& self) { return self.program.outputs(); }, nb::rv_policy::move)
+      .def("report", [](const BoundProgram& self) { return self.program.report(); })
+      .def("bind", &BoundProgram::bind)
+      .def("run", &BoundProgram::run)
+      .def(
+          "wait", [](BoundProgram& self) { self.program.wait(); }, Unlocked())
+      .def(
+          "reset", [](BoundProgram& self) { self.program.reset(); }, Unlocked())
+      .def("trace", [](BoundProgram& self) { return self.program.trace(); }, Unlocked());
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def_static("together", &together)
+      .def("input", &Graph::input)
+      .def("output", &Graph::output)
+      .def("state", &Graph::state)
+      .def("feed", &Graph::feed)
+      .def("named", &Graph::named)
+      .def("cast", &Graph::cast)
+      .def("unary", &Graph::unary)
+      .def("binary", &Graph::binary)
+      .def("reduce", &Graph::reduce)
+      .def("swiglu", &Graph::swiglu)
+      .def("linear", &Graph::linear)
+      .def("matmul", &Graph::matmul)
+      .def("transpose", &Graph::transpose)
+      .def("gather", &Graph::gather)
+      .def("softmax", &Graph::softmax)
+      .def("layer_norm", &Graph::layer_norm)
+      .def("rms_norm", &Graph::rms_norm)
+      .def("rope", &Graph::rope)
+      .def("apply", &Graph::apply)
+      .def("check", &Graph::check, Unlocked())
+      .def("compile", [](const Graph& self, const std::string& device, uint32_t threads,
+                         const std::string& schedule, bool trace) {
+        const nb::gil_scoped_release unlocked;
+        return BoundProgram{.program = self.compile({device, threads, schedule, trace})};
+      });
+}
+
+}  // namespace headrace::python

@@ -1,0 +1,67 @@
+"""Mistakes in building a graph."""
+
+import re
+
+import pytest
+
+from headrace import Graph, InputError
+
+
+def copying(source, target):
+    graph = Graph()
+    graph.output(target, graph.input(source, (2, 8)))
+    return graph
+
+
+def foreign():
+    return Graph().input("stranger", (2, 8))
+
+
+def fed_twice(graph, x):
+    state = graph.state("s", (2, 8))
+    graph.feed(state, x)
+    graph.feed(state, x)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda g, x: g.input("x", (1, 8)), "already has a tensor `x`"),
+        (lambda g, x: g.input("a b", (1, 8)), "the name `a b` does not match"),
+        (lambda g, x: g.input("w", (2, 2, 8)), "`w` has the shape (2, 2, 8); expected (rows, columns)"),
+        (lambda g, x: g.input("w", (0, 8)), "each size of `w` must be an integer from 1"),
+        (lambda g, x: g.input("w", (1, 2**30)), "`w` is f32 [1, 1073741824]; expected 1 to"),
+        (lambda g, x: g.input("w", (1, 8), "f16"), "the type is 'f16'; expected 'bf16', 'f32' or 'i32'"),
+        (lambda g, x: g.linear(x, g.input("w", (4, 9))), "linear: `x` has 8 columns; expected 9, since `w`"),
+        (lambda g, x: g.matmul(x, g.input("w", (4, 8))), "matmul: `x` has 8 columns; expected 4, since `w`"),
+        (lambda g, x: g.linear(x, g.input("w", (4, 8), "i32")), "linear: `w` is i32; expected bf16 or f32"),
+        (lambda g, x: x + g.input("w", (3, 8)), "`w` is"),
+        (lambda g, x: g.gather(x, g.input("i", (3,), "i32")), "`i` is i32 [1, 3]; expected i32 [3, 1]"),
+        (lambda g, x: g.reduce("sum", x, 2), "sum: the axis is 2; expected 0 or 1"),
+        (lambda g, x: g.unary("cosh", x), "cosh"),
+        (lambda g, x: g.apply("missing", [x]), "missing"),
+        (lambda g, x: g.named("y", x), "named: `x` has its name; expected a computed value"),
+        (lambda g, x: x * foreign(), "mul: `stranger` is a value of another graph"),
+        (lambda g, x: g.output("y", foreign()), "output: `stranger` is a value of another graph"),
+        (lambda g, x: g.output("x", x + x), "the graph reads `x`, so to write it would make a cycle"),
+        (lambda g, x: g.feed(y := x + x, y * x), "`add` already has its value in a run, so to feed it would"),
+        (lambda g, x: g.feed(x, x + x), "to feed it would make a cycle; expected a state"),
+        (
+            lambda g, x: g.feed(g.state("s", (1, 8)), x),
+            "feed: `x` is f32 [2, 8]; expected f32 [1, 8], as `s`",
+        ),
+        (fed_twice, "feed: `s` is already fed"),
+        (lambda g, x: g.compile("cpu"), "the graph has no output"),
+        (lambda g, x: (g.output("y", g.state("s", (8,))), g.compile("cpu")), "the state `s` is never fed"),
+        (lambda g, x: g.compile("tpu"), "unknown device `tpu`"),
+        (lambda g, x: g.check("a100"), "unknown target `a100`; expected h100 or h200"),
+        (
+            lambda g, x: Graph.together({"there": copying("a", "b"), "back": copying("b", "a")}),
+            "`back` and `there` are not independent: both use `a`, and `back` writes it",
+        ),
+    ],
+)
+def test_a_mistake_is_refused_by_name(mistake, message):
+    graph = Graph()
+    with pytest.raises(InputError, match=re.escape(message)):
+        mistake(graph, graph.input("x", (2, 8)))
