@@ -27,6 +27,7 @@ build: toolchain venv
 test: test-programs $(VENV)/test.stamp
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $$(nproc)
 	$(VENV)/bin/python -m pytest --numprocesses=$$(nproc) --maxprocesses=8 --dist=loadfile
+	scripts/test-examples $(BUILD)
 
 test-programs: toolchain venv
 	@scripts/apt-install libgtest-dev libgmock-dev librapidcheck-dev
