@@ -66,6 +66,7 @@ void bind_llm(nb::module_& module);
 void bind_service(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_operators(nb::module_& module);
 void bind_bench(nb::module_& module);
 void bind_trace(nb::module_& module);
 

@@ -44,6 +44,7 @@ void bind(nb::module_& module) {
   bind_service(module);
   bind_program(module);
   bind_graph(module);
+  bind_operators(module);
   bind_bench(module);
   bind_trace(module);
 }

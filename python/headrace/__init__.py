@@ -4,6 +4,7 @@ from headrace._core import DeviceError, InputError, Value
 from headrace._core import version as __version__
 from headrace._graph import Graph
 from headrace._llm import LLM
+from headrace._operators import check_operator, load_operators
 from headrace._program import Operand, Program, Report
 from headrace._stream import Generation, Stream
 
@@ -19,4 +20,6 @@ __all__ = [
     "Stream",
     "Value",
     "__version__",
+    "check_operator",
+    "load_operators",
 ]

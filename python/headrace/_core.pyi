@@ -335,3 +335,17 @@ class Graph:
     ) -> Value: ...
     def check(self, target: str, schedule: str, /) -> Report: ...
     def compile(self, device: str, threads: int, schedule: str, trace: bool, /) -> GraphProgram: ...
+
+def load_operators(path: str, /) -> None: ...
+def check_operator(
+    name: str,
+    inputs: Sequence[Shape],
+    attributes: Mapping[str, float],
+    dtype: DType,
+    device: str,
+    least: float,
+    most: float,
+    tolerance: float | None,
+    seed: int,
+    /,
+) -> None: ...

@@ -1,6 +1,9 @@
 set(folders isa check graph ops compiler)
 list(TRANSFORM folders REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/\\1/*.cpp;${PROJECT_SOURCE_DIR}/src/\\1/*.h")
-file(GLOB_RECURSE deciders CONFIGURE_DEPENDS ${folders})
+# A module of operators must also agree with us on the kernel, and on what its handlers are given.
+set(agreed include/headrace/operator.h src/ptx/*.cuh src/isa/*.cuh src/ops/*.cuh src/runtime/*.h src/runtime/*.cuh)
+list(TRANSFORM agreed PREPEND ${PROJECT_SOURCE_DIR}/)
+file(GLOB_RECURSE deciders CONFIGURE_DEPENDS ${folders} ${agreed})
 add_custom_command(OUTPUT fingerprint.cpp DEPENDS ${deciders} VERBATIM
   COMMAND ${CMAKE_COMMAND} "-DSOURCES=${deciders}" -P ${PROJECT_SOURCE_DIR}/cmake/fingerprint.cmake)
 

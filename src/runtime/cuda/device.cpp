@@ -7,6 +7,7 @@
 #include "runtime/bindings.h"
 #include "runtime/cuda/buffer.h"
 #include "runtime/cuda/executable.h"
+#include "runtime/cuda/kernels.h"
 #include "runtime/cuda/service_kernels.h"
 
 namespace headrace {
@@ -32,10 +33,7 @@ class CudaDevice final : public Device {
     check_loadable(program, bindings, machine(), options);
     require(program.cores.size() <= machine().cores, "the program has {} cores, but {} ({}) has {} SMs",
             program.cores.size(), id(), name(), machine().cores);
-    const bool traced = options.trace_events != 0;
-    const void* kernel = interpreter_kernel(program.streams, traced);
-    if (is_wide(program))
-      kernel = traced ? traced_wide_kernel(program.streams) : wide_kernel(program.streams);
+    const void* const kernel = kernel_for(program, options.trace_events != 0);
     return std::make_unique<CudaExecutable>(card_, program, bindings, options, kernel);
   }
 
