@@ -1,0 +1,33 @@
+"""attend.py MODULE: decodes with linear attention, and compares that with attention over all earlier tokens."""
+
+import sys
+
+import numpy as np
+
+import headrace
+
+HEADS, KEYS, VALUES, STEPS, DECAY = 4, 32, 64, 6, 0.9
+SHAPES = {"state": (HEADS, (KEYS + 1) * VALUES), "q": (HEADS, KEYS), "k": (HEADS, KEYS), "v": (HEADS, VALUES)}
+
+headrace.load_operators(sys.argv[1])
+headrace.check_operator("linear_attention", [(shape, "f32") for shape in SHAPES.values()], {"decay": DECAY})
+
+graph = headrace.Graph()
+state, q, k, v = (graph.input(name, shape) for name, shape in SHAPES.items())
+graph.output("next", graph.apply("linear_attention", [state, q, graph.unary("relu", k), v], {"decay": DECAY}))
+program = graph.compile("cpu", trace=True)
+
+random = np.random.default_rng(1)
+qs, ks, vs = (random.standard_normal((STEPS, *SHAPES[name]), np.float32) for name in "qkv")
+states = np.zeros((2, *SHAPES["state"]), np.float32)
+for step in range(STEPS):
+    before, after = states[step % 2], states[1 - step % 2]
+    program.run({"state": before, "q": qs[step], "k": ks[step], "v": vs[step], "next": after})
+
+    decays = DECAY ** np.arange(step, -1, -1)
+    expected = np.einsum("t,hk,thk,thv->hv", decays, qs[step], ks[: step + 1].clip(0), vs[: step + 1])
+    np.testing.assert_allclose(after[:, -VALUES:], expected, atol=1e-4)
+
+assert "apply linear_attention" in program.report().program
+assert "linear_attention" in program.trace()
+print(f"{STEPS} steps agree with attention over all earlier tokens")

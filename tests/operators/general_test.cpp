@@ -1,0 +1,296 @@
+// The built-in registered operators, against formulas that share nothing with their own references.
+#include "ops/general.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <functional>
+#include <numbers>
+#include <numeric>
+
+#include "check/edited.h"
+#include "compiler/case.h"
+#include "compiler/compile.h"
+#include "ops/apply.h"
+#include "ops/elementwise/op.h"
+#include "ops/matvec/op.h"
+#include "ops/softmax/op.h"
+#include "runtime/conformance.h"
+#include "support/devices.h"
+
+namespace headrace {
+namespace {
+
+using enum DType;
+using testing::HasSubstr;
+
+class General : public DeviceTest {
+ protected:
+  /// Runs the graph with `value` as its last output, and compares that with `expected(row, col)`.
+  void expect_values(Case& c, Value value, const std::function<double(uint32_t, uint32_t)>& expected) {
+    c.output(value);
+    const auto [dtype, rows, cols] = c.graph[value].shape;
+    const std::vector<float> actual = c.run(device(), device().machine()).at(c.graph.tensors().back().name);
+    const double tolerance = dtype == kBf16 ? kBf16Tolerance : kFloatTolerance;
+    for (uint32_t i = 0; i < rows * cols; ++i) {
+      const double wanted = expected(i / cols, i % cols);
+      if (std::isnan(wanted) ? std::isnan(actual[i]) : wanted == actual[i]) continue;
+      ASSERT_NEAR(actual[i], wanted, tolerance * std::max(std::abs(wanted), 1.0))
+          << c.graph[value].name << " at [" << i / cols << ", " << i % cols << "] of [" << rows << ", "
+          << cols << "]";
+    }
+  }
+};
+HEADRACE_ON_EVERY_DEVICE(General);
+
+DType any_type(Case& c) { return c.below(2) == 0 ? kBf16 : kF32; }
+
+/// With a single row or column repeated.
+double element(Case& c, Value input, uint32_t row, uint32_t col) {
+  const Shape& shape = c.graph[input].shape;
+  return c.data(input)[row % shape.rows * shape.cols + col % shape.cols];
+}
+
+TEST_P(General, FunctionsOfOneElement) {
+  const std::map<std::string, double (*)(double)> functions{
+      {"relu", [](double x) { return (x + std::abs(x)) / 2; }},
+      {"gelu", [](double x) { return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2; }},
+      {"gelu_tanh",
+       [](double x) {
+         return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+       }},
+      {"silu", [](double x) { return x * (1 + std::tanh(x / 2)) / 2; }},
+      {"sigmoid", [](double x) { return (1 + std::tanh(x / 2)) / 2; }},
+      {"tanh", [](double x) { return 1 - 2 / (std::exp(2 * x) + 1); }},
+      {"exp", [](double x) { return std::min(std::exp(x), x > 100 ? INFINITY : 1e38); }},
+      {"log", [](double x) { return std::log(x); }},
+      {"sqrt", [](double x) { return std::pow(x, 0.5); }},
+      {"rsqrt", [](double x) { return std::pow(x, -0.5); }},
+      {"abs", [](double x) { return x < 0 ? -x : x; }},
+      {"reciprocal", [](double x) { return 1 / x; }}};
+  for (uint64_t seed = 0; const auto& function : functions) {
+    Case c(++seed);
+    const Value a = c.random(any_type(c), 1 + c.below(40), 4 + c.below(70), 3);
+    std::ranges::copy(std::array{0.0F, NAN, 1024.0F, -1024.0F}, c.data(a).begin());
+    expect_values(c, ops::unary(c.graph, function.first, a, any_type(c)),
+                  [&](uint32_t i, uint32_t j) { return function.second(element(c, a, i, j)); });
+  }
+}
+
+TEST_P(General, FunctionsOfTwoRepeatARowOrAColumnOfEither) {
+  const std::vector<std::pair<std::string, double (*)(double, double)>> functions{
+      {"add", [](double a, double b) { return a + b; }},
+      {"sub", [](double a, double b) { return a - b; }},
+      {"mul", [](double a, double b) { return a * b; }},
+      {"div", [](double a, double b) { return a / b; }},
+      {"maximum", [](double a, double b) { return (a + b + std::abs(a - b)) / 2; }},
+      {"minimum", [](double a, double b) { return (a + b - std::abs(a - b)) / 2; }}};
+  for (uint32_t trial = 0; trial < 32; ++trial) {
+    Case c(trial);
+    const uint32_t rows = 2 + c.below(40), cols = 2 + c.below(50);
+    const auto side = [&](uint32_t repeats) {
+      return c.random(any_type(c), (repeats & 1) != 0 ? 1 : rows, (repeats & 2) != 0 ? 1 : cols);
+    };
+    const Value a = side(trial), b = side(trial / 4);
+    if (trial % 5 == 0) c.data(trial % 2 == 0 ? a : b).back() = NAN;
+    const auto& function = functions[trial % functions.size()];
+    expect_values(c, ops::binary(c.graph, function.first, a, b, any_type(c)), [&](uint32_t i, uint32_t j) {
+      return function.second(element(c, a, i, j), element(c, b, i, j));
+    });
+  }
+}
+
+TEST_P(General, Affine) {
+  for (const auto& pair : {std::pair{0.25F, -3.0F}, {0.0F, 1.5F}, {-1.0F, -0.0F}}) {
+    Case c;
+    const Value a = c.random(kBf16, 5, 37);
+    expect_values(c, ops::affine(c.graph, a, pair.first, pair.second, kF32),
+                  [&](uint32_t i, uint32_t j) { return element(c, a, i, j) * pair.first + pair.second; });
+  }
+}
+
+TEST_P(General, ReductionsOfShortAndLongAxes) {
+  const std::vector<std::array<uint32_t, 3>> shapes{{1, 1, 0},   {3, 77, 1},   {41, 19, 0},
+                                                    {41, 19, 1}, {700, 11, 0}, {2, 9001, 1}};
+  for (uint64_t seed = 0; const auto& shape : shapes) {
+    for (const std::string function : {"sum", "mean", "max", "min"}) {
+      Case c(++seed);
+      const uint32_t axis = shape[2];
+      const Value a = c.random(any_type(c), shape[0], shape[1], 0.25F);
+      if (seed % 3 == 0) c.data(a).back() = NAN;
+      const Value result = ops::reduce(c.graph, function, a, axis, kF32);
+      ASSERT_EQ(c.graph[result].shape, (Shape{kF32, axis == 0 ? 1 : shape[0], axis == 0 ? shape[1] : 1}));
+      expect_values(c, result, [&](uint32_t row, uint32_t col) {
+        std::vector<double> line(shape[axis]);
+        for (uint32_t i = 0; i < line.size(); ++i)
+          line[i] = axis == 0 ? element(c, a, i, col) : element(c, a, row, i);
+        const double sum = std::accumulate(line.begin(), line.end(), 0.0);
+        if (function == "sum" || std::isnan(sum)) return sum;
+        if (function == "mean") return sum / shape[axis];
+        return function == "max" ? std::ranges::max(line) : std::ranges::min(line);
+      });
+    }
+  }
+}
+
+TEST_P(General, LayerNormOfRowsFarFromZero) {
+  for (const auto& shape : {std::pair{1U, 1U}, {1U, 768U}, {3U, 50U}, {37U, 129U}, {2U, 8200U}}) {
+    Case c(shape.second);
+    const uint32_t cols = shape.second;
+    const Value x = c.random(kF32, shape.first, cols), weight = c.random(any_type(c), 1, cols),
+                bias = c.random(any_type(c), 1, cols);
+    for (float& value : c.data(x)) value += cols < 200 ? 8 : 0;
+    double mean = 0, square = 0;
+    expect_values(c, ops::layer_norm(c.graph, x, weight, bias, 0.01F, any_type(c)),
+                  [&](uint32_t row, uint32_t col) {
+                    if (col == 0) mean = square = 0;
+                    for (uint32_t i = 0; i < cols && col == 0; ++i) {
+                      mean += element(c, x, row, i) / cols;
+                      square += std::pow(element(c, x, row, i), 2) / cols;
+                    }
+                    return (element(c, x, row, col) - mean) / std::sqrt(square - mean * mean + 0.01) *
+                               element(c, weight, 0, col) +
+                           element(c, bias, 0, col);
+                  });
+  }
+}
+
+TEST_P(General, Transpose) {
+  for (uint64_t seed = 0; seed < 6; ++seed) {
+    Case c(seed);
+    const Value a = c.random(any_type(c), 1 + c.below(seed == 0 ? 1 : 150), 1 + c.below(seed == 1 ? 1 : 150));
+    expect_values(c, ops::transpose(c.graph, a), [&](uint32_t i, uint32_t j) { return element(c, a, j, i); });
+  }
+}
+
+TEST_P(General, APieceMayBeWiderThanOneWordCanSay) {
+  if (GetParam() != "cpu") GTEST_SKIP() << "only a CPU's arena has room";
+  Case c;
+  c.output(ops::softmax(c.graph, ops::unary(c.graph, "abs", c.random(kBf16, 1, 66000), kBf16), kBf16));
+  const Program program = compile(c.graph, device().machine(), {.pinned = {{"abs", {.path = Path::kArena}}}});
+  EXPECT_THAT(to_text(program), HasSubstr("col=65528 cols=472"));
+  c.expect_match(device(), program, kBf16Tolerance);
+}
+
+TEST_P(General, RandomChainsMatchTheEvaluator) {
+  for (uint64_t seed = 0; seed < 24; ++seed) {
+    Case c(seed);
+    Graph& g = c.graph;
+    Value x = c.random(kF32, 1 + c.below(seed % 2 == 0 ? 6 : 70), 2 + c.below(70));
+    for (int link = 0; link < 6; ++link) {
+      const auto [dtype, rows, cols] = g[x].shape;
+      switch (c.below(6)) {
+        case 0: x = ops::unary(g, "tanh", x, kF32); break;
+        case 1: x = ops::binary(g, "maximum", x, ops::reduce(g, "mean", x, c.below(2), kF32), kF32); break;
+        case 2: x = ops::transpose(g, x); break;
+        case 3:
+          x = ops::layer_norm(g, x, c.random(kF32, 1, cols), c.random(kBf16, 1, cols), 0.1F, kF32);
+          break;
+        case 4: x = ops::add(g, x, ops::transpose(g, c.random(kF32, cols, 1)), kF32); break;
+        default: x = ops::binary(g, "sub", c.random(kBf16, rows, 1), ops::affine(g, x, 0.5F, 1, kF32), kF32);
+      }
+    }
+    c.output(x);
+    SCOPED_TRACE(seed);
+    c.expect_match(device(), device().machine(), 50 * kFloatTolerance, 2);
+  }
+}
+
+TEST_P(General, ANormAndAnActivationFuseWithAProduct) {
+  Case c;
+  Graph& g = c.graph;
+  const Value normed = ops::layer_norm(g, c.random(kF32, 1, 256), c.random(kF32, 1, 256),
+                                       c.random(kF32, 1, 256), 1e-5F, kBf16);
+  c.output(ops::unary(g, "gelu", ops::matvec(g, normed, c.random(kBf16, 96, 256), kF32), kF32));
+  const Program program = compile(g, device().machine());
+  EXPECT_EQ(program.tensors.size(), g.tensors().size()) << "nothing in between should be stored";
+  c.expect_match(device(), program, kBf16Tolerance);
+}
+
+TEST_P(General, HandlersKeepToTheirFootprints) {
+  const Shape odd{kBf16, 11, 37}, row{kF32, 1, 37};
+  const std::vector<OperatorTrial> trials{{"unary", {odd}, {{"function", 1}}},
+                                          {"affine", {odd}, {{"shift", 2}}, kBf16},
+                                          {"binary", {{kF32, 11, 1}, row}, {{"function", 4}}},
+                                          {"layer_norm", {odd, row, row}},
+                                          {"layer_norm", {row, row, row}},
+                                          {"reduce", {odd}, {{"axis", 0}, {"span", 4}, {"function", 1}}},
+                                          {"reduce", {odd}, {{"axis", 1}, {"span", 37}}},
+                                          {"transpose", {odd}, {}, kBf16}};
+  for (const OperatorTrial& trial : trials) EXPECT_EQ(find_nonconformance(device(), trial), std::nullopt);
+}
+
+TEST(GeneralRefusals, NameTheOperandAndWhatWasExpected) {
+  Case c;
+  Graph& g = c.graph;
+  const Value a = c.random(kF32, 4, 8), b = c.random(kF32, 3, 8), row = c.random(kF32, 1, 8),
+              index = c.integers(1, {1});
+  const auto expect = [](const char* message, const std::function<void()>& build) {
+    EXPECT_THAT(build, testing::ThrowsMessage<InputError>(HasSubstr(message)));
+  };
+  expect("binary(a f32[4, 8], b f32[3, 8]): expected as many rows",
+         [&] { ops::binary(g, "div", a, b, kF32); });
+  expect("no function `cos`; expected one of relu", [&] { ops::unary(g, "cos", a, kF32); });
+  expect("expected `a` to be bf16 or f32", [&] { ops::transpose(g, index); });
+  expect("the axis is 2", [&] { ops::reduce(g, "sum", a, 2, kF32); });
+  expect("expected `bias` to be one row", [&] { ops::layer_norm(g, a, row, b, 0, kF32); });
+  expect("`scale` is inf; expected a finite", [&] { ops::affine(g, a, INFINITY, 0, kF32); });
+  expect("no operator `fft`; those that are loaded are unary", [&] { ops::apply(g, "fft", {a}, {}, kF32); });
+  expect("got 1 inputs; expected a, b", [&] { ops::apply(g, "binary", {a}, {}, kF32); });
+  expect("no field `slope`; it has scale, shift",
+         [&] { ops::apply(g, "affine", {a}, {{"slope", 1}}, kF32); });
+  expect("expected a whole number from 0 to 255",
+         [&] { ops::apply(g, "unary", {a}, {{"function", 256}}, kF32); });
+  expect("`width` is 9; expected 8",
+         [&] { ops::apply(g, "layer_norm", {a, row, row}, {{"width", 9}}, kF32); });
+}
+
+constexpr std::string_view kTransposes = R"(headrace-program 5
+arena_bytes 2048
+input x f32[8, 16]
+output y f32[16, 8]
+node 0 = x[0]
+node 1 = affine(0) f32[8, 16] scale=2 shift=-0.5
+node 2 = transpose(1) f32[16, 8] to=y
+core 0
+memory
+  load x[:, :] to=f32@0/64 after=1 send
+  store y[:, :] from=f32@1024/32 recv
+compute 0
+  apply affine out=f32@512/64 a=f32@0/64 rows=8 cols=16 scale=2 shift=-0.5 recv
+  apply transpose out=f32@1024/32 a=f32@512/64 rows=8 cols=8
+  apply transpose out=f32@1280/32 a=f32@544/64 row=8 rows=8 cols=8 send
+)";
+
+TEST(GeneralChecks, HoldAnApplyToItsNodeAndFootprint) {
+  const auto wrong = [](const char* words) { return breaks("wrong result", words); };
+  EXPECT_EQ(verdict(kTransposes), "passes");
+  EXPECT_THAT(verdict(kTransposes, {{"cols=16 scale=2", "cols=16 scale=3"}}),
+              wrong("`scale` is 3, but should be 2"));
+  EXPECT_THAT(verdict(kTransposes, {{"a=f32@544", "a=f32@512"}}), wrong("for the result at [8, 0] it needs"));
+  EXPECT_THAT(verdict(kTransposes, {{"row=8 ", ""}, {"a=f32@544", "a=f32@512"}}), wrong("is to get"));
+  EXPECT_THAT(verdict(kTransposes, {{"rows=8 cols=8\n", "rows=4 cols=8\n"}, {"y[:, :]", "y[0:4, :]"}}),
+              wrong("no tiling"));
+  EXPECT_THAT(verdict(kTransposes, {{"f32[8, 16] scale", "f32[8, 24] scale"}}), wrong("the node's shape"));
+  EXPECT_THAT(verdict(kTransposes, {{"shift=-0.5\n", "shift=-0.5 tilt=1\n"}}), wrong("no field `tilt`"));
+  EXPECT_THAT(verdict(kTransposes, {{"affine(0)", "affine(0, 0)"}}), wrong("too many inputs"));
+  EXPECT_THAT(verdict(kTransposes, {{"out=f32@512/64", "out=f32@0/64"}}), breaks("race"));
+  EXPECT_THAT(verdict(kTransposes, {{"load x[:, :]", "load x[0:7, :]"}}), breaks("undefined data"));
+}
+
+TEST(GeneralChecks, TheTextFormRefusesABadApply) {
+  const auto expect = [](Edits edits, const char* message) {
+    EXPECT_THAT([&] { verdict(kTransposes, edits); }, testing::ThrowsMessage<InputError>(HasSubstr(message)));
+  };
+  expect({{"apply affine", "apply afine"}}, "p:13: there is no operator `afine`");
+  expect({{"a=f32@0/64 ", ""}}, "`affine` needs `a`");
+  expect({{"shift=-0.5 recv", "eps=1 recv"}}, "`affine` has no field `eps`");
+  expect({{"rows=8 cols=16", "cols=16"}}, "the piece is empty");
+  expect({{"rows=8 cols=16", "rows=65536 cols=16"}}, "65535");
+  expect({{"row=8 ", "row=9 "}}, "the footprint of `a` does not start on 16 bytes");
+  expect({{"a=f32@544/64", "a=f32@1984/64"}}, "`a` ends at byte");
+  expect({{"store y", "store.via affine y"}}, "the µop of `affine` is `apply`");
+}
+
+}  // namespace
+}  // namespace headrace
