@@ -64,7 +64,7 @@ std::span<const Borrowed> Signature::complete(const Arrays& arrays) {
     if (tensors_[output].role != Role::kOutput) continue;
     for (const size_t other : std::views::values(ids_)) require_apart(output, other);
   }
-  for (const auto [alias, id] : aliases_) latest_[alias] = latest_[id];
+  for (const auto& [alias, id] : aliases_) latest_[alias] = latest_[id];
   return latest_;
 }
 

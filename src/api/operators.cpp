@@ -17,19 +17,9 @@ namespace {
 using Nodes = const std::vector<NodeId>&;
 using Type = headrace::DType;
 
-/// Whether the `add` and `mul` µops can take `b` as their second operand.
-bool repeats_over(const headrace::Shape& b, const headrace::Shape& a) {
-  return b.cols == a.cols && (b.rows == a.rows || b.rows == 1);
-}
-
 Value combine(Builder& builder, std::string_view function, const Value& a, const Value& b,
               Graph::Result dtype = {}) {
   return builder.build(function, {a, b}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
-    if (function == "add" || function == "mul") {
-      const auto built_in = function == "add" ? ops::add : ops::mul;
-      if (repeats_over(graph[in[1]].shape, graph[in[0]].shape)) return built_in(graph, in[0], in[1], result);
-      if (repeats_over(graph[in[0]].shape, graph[in[1]].shape)) return built_in(graph, in[1], in[0], result);
-    }
     return ops::binary(graph, function, in[0], in[1], result);
   });
 }

@@ -53,8 +53,8 @@ Task store_via(Core& core, Unit& unit, const Order& order) {
   const Instance instance = Instance::of(*order.uop);
   const auto view_in = [&](uint16_t id, const Origin& origin) {
     const Tensor& tensor = core.globals.tensors[id];
-    return view_of({tensor.at(order.step, origin.plane, origin.row, origin.col), tensor.layout.pitch(),
-                    tensor.layout.dtype});
+    return view_of(
+        {tensor.at(order.step, origin.plane, origin.row, origin.col), tensor.pitch, tensor.layout.dtype});
   };
   op::Store on{.piece = {order.origin.row, fields.rows, order.origin.col, fields.cols},
                .in = view_of(core.at(fields.place)),
