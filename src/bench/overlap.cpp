@@ -25,7 +25,7 @@ constexpr std::array kContenders{kStages, kPair, kShares, kQueues, kReady, kByCo
 CompileOptions options_for(Policy policy, const Graph& graph, const Costs& costs) {
   CompileOptions options{.costs = costs, .policy = policy};
   for (const Node& node : graph.nodes()) {
-    if (policy == kReady && node.op) options.pinned[node.name].claimed = true;
+    if (policy == kReady && node.op) options.pinned[node.name] = {.path = Path::kGlobal, .claimed = true};
   }
   return options;
 }

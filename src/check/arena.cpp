@@ -120,8 +120,17 @@ void Arena::forget() {
   }
 }
 
-void Arena::expect_own() {
+void Arena::expect_own(Territories& taken) {
   for (const auto& [event, clock, begin, end] : first_writes_) {
+    Territory &own = taken[event->stream], &other = taken[1 - event->stream];
+    own = {std::min(own.begin, begin), std::max(own.end, end), event};
+    if (own.begin < other.end && other.begin < own.end) {
+      step_.note({Rule::kRace,
+                  "a core may run tasks of both streams at once, so all the bytes that one stream's use in a "
+                  "pool must lie below the other's",
+                  {{other.writer, fmt::format("its stream has bytes {}:{}", other.begin, other.end)},
+                   {event, fmt::format("writes bytes {}:{}", begin, end)}}});
+    }
     if (clock.follows_earlier_stores(event->stream)) continue;
     step_.note(
         fault_at(*event, Rule::kRace,

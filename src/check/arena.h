@@ -11,6 +11,13 @@
 
 namespace headrace::check {
 
+/// The span of the arena that a pool's tasks use on one stream.
+struct Territory {
+  uint32_t begin = UINT32_MAX, end = 0;
+  const Event* writer = nullptr;  // the latest
+};
+using Territories = std::array<Territory, kMaxStreams>;
+
 /// Notes a fault for each access that is not ordered after those that it conflicts with.
 class Arena {
  public:
@@ -27,7 +34,7 @@ class Arena {
   void forget();
 
   /// Once a pooled task is over: its first writes must follow whatever its stream did before.
-  void expect_own();
+  void expect_own(Territories& taken);
 
  private:
   struct Span {

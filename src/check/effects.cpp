@@ -99,10 +99,11 @@ void Effects::bound_index(const Event& load, const Piece& index) {
 
 void Effects::open_pool() {
   for (Arena& arena : arenas_) arena.forget();
+  territories_ = {};
 }
 
 void Effects::end_task() {
-  arenas_.back().expect_own();
+  arenas_.back().expect_own(territories_);
   arenas_.pop_back();
   arenas_.emplace_back(step_);
   stop_at_race();

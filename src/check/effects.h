@@ -48,6 +48,7 @@ class Effects {
   Values values_;
   Planes planes_;
   std::vector<Arena> arenas_;
+  Territories territories_;
   std::map<const Event*, Piece> given_;  // as tiles that are not yet stored, by the compute µop
 };
 

@@ -25,14 +25,16 @@ void Overlay::access(Step& step, uint16_t tensor, uint32_t plane, const Event& e
     previous_ = std::exchange(current_, {});
     first_ = &event;
   }
+  bool follows_a_store = false;  // of its own unit, which has been through the test below
   if (step.is_pooled(event)) {
     current_.pooled.push_back(&event);
     current_.tasks.add(event.core);
   } else {
     const Event*& latest = current_.latest[{event.core, event.stream, event.is_store()}];
+    follows_a_store = latest != nullptr;
     if (latest == nullptr || latest->time < event.time) latest = &event;
   }
-  if (!event.is_store()) return;
+  if (!event.is_store() || follows_a_store) return;
 
   const auto expect_after = [&](const Event* earlier) {
     if (!(earlier->is_store() ? clock.sees(*earlier) : clock.follows(*earlier)))

@@ -65,7 +65,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   if (!claims && !draft.machine.is_split()) hoist(draft.graph, draft.homes, machine, tasks);
   after("hoist", draft.graph, tasks);
   Program program = header_for(tasks, draft.machine, draft.cost.prefetches, options.slots);
-  bind(draft.graph, arrangement.events, binding, tasks, program);
+  compiler::bind(draft.graph, arrangement.events, binding, tasks, program);
   after("bind", program);
   form_pools(draft, tasks);
   after("claim", draft.graph, tasks);

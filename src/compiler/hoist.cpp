@@ -34,7 +34,7 @@ Extent plan(const Graph& graph, Task& task, const Extent& previous, uint32_t lim
     std::vector<bool> hoisted;
     uint32_t bytes = 0;
     for (const MemoryUop& load : task.operands) {
-      hoisted.push_back(&load != &largest &&
+      hoisted.push_back(&load != &largest && !load.index &&
                         (size_of(load) <= kSmallBytes || (large_inputs && !graph[load.data].op)));
       if (hoisted.back()) bytes += size_of(load);
     }

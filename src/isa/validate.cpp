@@ -212,7 +212,7 @@ class Validator {
     std::vector<uint32_t> open;
     for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
       const Uop& uop = stream[site_.index];
-      if (uop.kind() != UopKind::kControl) continue;
+      if (uop.kind() != UopKind::kControl || uop.opcode == Opcode::kClaim) continue;
       if (uop.opcode == Opcode::kEnd || uop.opcode == Opcode::kContinueIf) {
         require(!open.empty(), "`{}` outside a loop", info_of(uop.opcode).mnemonic);
         if (uop.opcode == Opcode::kEnd) open.pop_back();

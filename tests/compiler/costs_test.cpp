@@ -51,7 +51,7 @@ std::string with(const std::string& entry) {
 }
 
 TEST(Description, ReadsBackTheSame) {
-  for (const Costs& costs : {Costs::h100(), Costs::h200(), Costs::cpu()})
+  for (const Costs& costs : {Costs::h100(), Costs::h200(), Costs::cpu(), Costs::npu()})
     EXPECT_TRUE(parse(to_text(costs)) == costs);
 }
 
@@ -59,9 +59,9 @@ TEST(Description, KeepsEachEntryApart) {
   const Lines lines = lines_of(Costs::h100());
   for (size_t i = 1; i < lines.size(); ++i) {
     Lines changed = lines;
-    changed[i] = lines[i].substr(0, lines[i].rfind(' ')) + " 0.8125";
+    changed[i] = lines[i].substr(0, lines[i].rfind(' ')) + " 1.8125";
     const Lines read = lines_of(parse(joined(changed)));
-    EXPECT_THAT(read[i], testing::EndsWith(" 0.8125"));
+    EXPECT_THAT(read[i], testing::EndsWith(" 1.8125"));
     changed[i] = read[i];
     EXPECT_EQ(read, changed);
   }
@@ -93,12 +93,16 @@ TEST(Description, MayLackNoLine) {
   }
 }
 
-TEST(Description, OfVersion2GetsTheBuiltInCostsOfLaterUops) {
+TEST(Description, OfAnOlderVersionGetsTheBuiltInValuesOfLaterLines) {
   Lines lines = lines_of(Costs::h200());
-  lines.front() = "headrace-machine 2";
-  for (const std::string name : {"shrink", "expand", "route", "weigh"})
-    std::erase_if(lines, [&](const std::string& line) { return name_of(line) == name; });
-  EXPECT_TRUE(parse(joined(lines)) == Costs::h200());
+  const auto expect_same_without = [&](int version, const Lines& names) {
+    lines.front() = fmt::format("headrace-machine {}", version);
+    std::erase_if(lines,
+                  [&](const std::string& line) { return std::ranges::count(names, name_of(line)) != 0; });
+    EXPECT_TRUE(parse(joined(lines)) == Costs::h200()) << version;
+  };
+  expect_same_without(3, {"cores", "local_bytes", "claim", "split", "softmax", "choose", "deal", "combine"});
+  expect_same_without(2, {"shrink", "expand", "route", "weigh"});
 }
 
 TEST(Description, IsRefusedWithItsLineAndTheCause) {

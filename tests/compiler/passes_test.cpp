@@ -187,7 +187,7 @@ TEST(Graphs, RefuseWhatHasNoMeaning) {
   EXPECT_THAT([&] { ops::matvec(g, x, g.input("w", {.rows = 8, .cols = 65}), kF32); },
               refusal("`w` is bf16 [8, 65]; expected bf16 [8, 64]"));
   EXPECT_THAT([&] { ops::add(g, rows, rows, kF32); }, refusal("`rows` is i32"));
-  EXPECT_THAT([&] { ops::gather(g, sum, rows); }, refusal("`sum` must be an input"));
+  EXPECT_THAT([&] { ops::gather(g, x, sum); }, refusal("expected i32"));
   EXPECT_THAT([&] { g.output("y", x); }, refusal("needs a computed value"));
   EXPECT_THAT([&] { g.feed(x, sum); }, refusal("two copies"));
 }

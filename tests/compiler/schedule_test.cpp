@@ -121,8 +121,8 @@ TEST(ScheduleText, AllowsCommentsAndRefusesNonsense) {
             4);
   EXPECT_EQ(Schedule("headrace-schedule 1\r# few\rslots 4\r", "s").applied_to({}).slots, 4);
   const std::vector<std::pair<std::string, std::string>> wrong{
-      {"", "s:1: expected `headrace-schedule 1`"},
-      {"headrace-schedule 2", "s:1: this is a version 2 schedule"},
+      {"", "s:1: expected `headrace-schedule 2`"},
+      {"headrace-schedule 3", "s:1: this is a version 3 schedule"},
       {Schedule::text_of({"unroll c"}), "s:2: there is no rewrite `unroll`"},
       {Schedule::text_of({"", "slots 0"}), "s:3: expected a number from 1 on"},
       {Schedule::text_of({"place c 3:3"}), "s:2: the range 3:3 is empty"},

@@ -21,6 +21,7 @@
 #include "ops/rope/cpu.h"
 #include "ops/sample/cpu.h"
 #include "ops/sample/rule.h"
+#include "ops/softmax/cpu.h"
 #include "runtime/cuda/driver.h"
 #include "support/devices.h"
 
@@ -248,6 +249,18 @@ TEST_P(LoneHandlers, RouteToWeightsAndToExperts) {
                                .depth = experts,
                                .block = 5};
     expect_agreement({Opcode::kRoute, fields}, context, 0, [&] { cpu::route(fields, context); });
+  }
+}
+
+TEST_P(LoneHandlers, SoftmaxByTeamsAndByWarps) {
+  for (const auto& [rows, cols] : {std::pair{1U, 4099U}, {3, 130}, {11, 7}}) {
+    LoneContext context;
+    const ComputeFields fields{.out = context.place(kF32, rows, cols),
+                               .a = context.put(kBf16, random(rows, cols)),
+                               .scratch = context.scratch(kSoftmaxScratchBytes),
+                               .rows = rows,
+                               .cols = cols};
+    expect_agreement({Opcode::kSoftmax, fields}, context, 0, [&] { cpu::softmax(fields, context); });
   }
 }
 

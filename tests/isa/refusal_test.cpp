@@ -306,16 +306,8 @@ TEST(Refusal, OfWeaves) {
 }
 
 TEST(Refusal, OfSettingsThatAWideProgramCannotHave) {
-  const std::string weave =
-      "input w bf16[8, 64] tile=8x64\ncore 0\nmemory\nload.tiles w[:, :] block=8 weave=1 send";
-  for (const std::string& wide :
-       std::vector<std::string>{"cluster 2\ncore 0\ncore 1", "scratch t f32[2, 1, 1] overlaid\ncore 0", weave,
-                                "output y f32[1, 8]\ncore 0\nmemory\nstore.tiles y[:, :] recv",
-                                "core 0\ncompute 1\nmatmul rows=1 cols=1 k=1",
-                                "core 0\ncompute 0\nattention_rows rows=1 head=64"}) {
-    SCOPED_TRACE(wide);
-    expect_refusals("slots 1\nin_flight_bytes 16384\n", {{"streams 2", "`streams` is 2, but"}}, "\n" + wide);
-  }
+  expect_refusals("slots 1\nin_flight_bytes 16384\nstreams 2\ncore 0\ncompute 0\n",
+                  {{"attention_rows rows=1 head=64", "needs both execution units"}});
   expect_refusals("", {{"slots 0", "`slots` is 0, but"}}, "\ncluster 2\ncore 0\ncore 1");
 }
 

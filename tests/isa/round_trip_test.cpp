@@ -56,7 +56,8 @@ void expect_round_trips_near(const Program& start) {
 TEST(RoundTrip, SurvivesAnyValidChangeToTheWords) { expect_round_trips_near(sample()); }
 
 TEST(RoundTrip, SurvivesAnyValidChangeToWideWords) {
-  expect_round_trips_near(parse_program(kEverythingWide, "sample"));
+  for (const std::string_view text : {kEverythingWide, kEverythingSplit})
+    expect_round_trips_near(parse_program(text, "sample"));
 }
 
 TEST(RoundTrip, KeepsEveryBitOfAFloat) {

@@ -5,7 +5,7 @@
 namespace headrace {
 
 /// A program as the printer writes it, with every opcode and every field that is not wide.
-constexpr std::string_view kEverything = R"(headrace-program 4
+constexpr std::string_view kEverything = R"(headrace-program 5
 slots 4
 slot_bytes 17408
 arena_bytes 65536
@@ -72,8 +72,8 @@ compute 0
 core 2
 )";
 
-/// The rest, which cannot share a program with two streams.
-constexpr std::string_view kEverythingWide = R"(headrace-program 4
+/// What needs one stream, or a cluster.
+constexpr std::string_view kEverythingWide = R"(headrace-program 5
 slots 6
 in_flight_bytes 16384
 cluster 2
@@ -100,6 +100,36 @@ compute 0
 core 1
 compute 0
   matmul rows=100 cols=64 k=128 transposed
+)";
+
+/// What needs a pool, or a second stream in a wide program.
+constexpr std::string_view kEverythingSplit = R"(headrace-program 5
+slots 2
+arena_bytes 65536
+in_flight_bytes 16384
+streams 2
+
+input w bf16[256, 64] tile=128x64
+input slabs i32[1, 4]
+output y f32[1, 8]
+
+core 0
+memory
+  load.picked w[0:128, 0:256] index=slabs[0] span=64 across block=128 weave=1 send
+  claim 0
+compute 0
+  deal out=i32@0/16 scratch=f32@1024 count=9 first=3 tokens=200 top=2 experts=4 list=2
+  claim 0
+compute 1
+  choose out=i32@0/16 logits=f32@256/64 scratch=f32@1024 rows=3 top=2 experts=16 normalises
+  combine out=f32@0/32 a=bf16@256/16 weights=f32@512/16 rows=3 cols=8 top=2
+  claim 0
+
+task 0 pool=0
+memory
+  store y[0:1, 0:8] from=f32@0 stream=1 recv
+compute 1
+  softmax out=f32@0 a=f32@0 scratch=f32@64 rows=1 cols=8 send
 )";
 
 }  // namespace headrace

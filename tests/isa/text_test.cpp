@@ -13,13 +13,14 @@ using testing::ThrowsMessage;
 Program parse(std::string_view text) { return parse_program(text, "p.uops"); }
 
 TEST(Text, PrintsWhatItRead) {
-  for (const std::string_view text : {kEverything, kEverythingWide}) EXPECT_EQ(to_text(parse(text)), text);
+  for (const std::string_view text : {kEverything, kEverythingWide, kEverythingSplit})
+    EXPECT_EQ(to_text(parse(text)), text);
 }
 
 TEST(Text, TheSamplesHaveEveryOpcode) {
-  const std::string both = std::string(kEverything) + std::string(kEverythingWide);
+  const std::string all = std::string(kEverything).append(kEverythingWide).append(kEverythingSplit);
   for (const OpcodeInfo& info : kOpcodes)
-    EXPECT_THAT(both, testing::HasSubstr("  " + std::string(info.mnemonic)));
+    EXPECT_THAT(all, testing::HasSubstr("  " + std::string(info.mnemonic)));
 }
 
 TEST(Text, FieldsLandInTheirMembers) {

@@ -91,7 +91,7 @@ def test_no_rewrite_is_lost_where_products_are_fused(model, tmp_path):
 
 def test_an_older_version_has_no_wide_programs(model, tmp_path):
     headrace("compile", model, "--target=h100", "--tokens=128", "-o", path := tmp_path / "chunk.uops")
-    path.write_text(path.read_text().replace("headrace-program 4", "headrace-program 2"))
+    path.write_text(path.read_text().replace("headrace-program 5", "headrace-program 2"))
     assert ":1: a wide program needs version 3" in refusal("check", path)
 
 
@@ -109,7 +109,7 @@ def test_a_tuned_schedule_is_kept_for_its_shape_and_used(device, tmp_path):
     printed = headrace("tune", *flags, env=env).stdout
     [kept] = (tmp_path / "cache" / "tuned").glob("*/gemm-256x256x512-bf16.schedule")
     assert kept.read_text() == printed
-    assert printed.startswith("headrace-schedule 1\n")
+    assert printed.startswith("headrace-schedule 2\n")
     assert bench("gemm", *flags, env=env)["tuned"]
     assert not bench("gemm", *flags, "--dtype", "tf32", env=env)["tuned"]
 

@@ -26,6 +26,9 @@ class HostExecutable final : public Executable {
   std::string cancel() override;
   StepTrace trace() override;
 
+  /// For threads that wait for the program, or signal it, from outside.
+  Counter& counter(uint32_t dependency, uint32_t plane) { return globals_.counters[dependency][plane]; }
+
  private:
   std::byte* bind(const TensorDecl& tensor, const Bindings& bindings, Heap& heap);
   void run_launch(Steps steps);

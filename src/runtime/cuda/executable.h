@@ -21,6 +21,10 @@ class CudaExecutable final : public Executable {
   std::string cancel() override;
   StepTrace trace() override;
 
+  /// For a kernel with warps of its own: the program's tables, and more shared memory after its slots.
+  const Launch& linked() const { return image_.launch(); }
+  void reserve_shared(uint32_t bytes) { shared_bytes_ += bytes; }
+
  private:
   HostStatus& host() const { return *host_.get<HostStatus>(); }
   uint64_t closed() const;
