@@ -42,24 +42,32 @@ def precompiled(build: Path, is_test: bool) -> Path:
     return output
 
 
+def sources_in(name: str) -> list[str]:
+    """A unity build compiles files that only include the sources."""
+    if not Path(name).name.startswith("unity_"):
+        return [name]
+    return [os.path.relpath(path) for path in re.findall(r'#include "(.*)"', Path(name).read_text())]
+
+
 def tidy_commands(build: Path, paths: list[str]) -> list[list[str]]:
     entries = json.loads((build / "compile_commands.json").read_text())
     built = {os.path.relpath(entry["file"]): entry["command"] for entry in entries}
+    units = {source: unit for unit in built for source in sources_in(unit)}
+    sources = [name for name in tracked(*paths) if name.endswith((".cu", ".cpp"))]
     commands = []
-    for name in tracked(*paths):
-        if not name.endswith((".cu", ".cpp")):
-            continue
+    for name in dict.fromkeys(units.get(source, source) for source in sources):
         if name not in built and "cuda" in name:
             print(f"skipped {name}: needs the CUDA toolkit")
             continue
         # A file that is not in this build, such as a fuzzer, gets the flags of any library.
-        command = built.get(name, built["src/llm/llm.cpp"])
+        command = built.get(name, built[units["src/llm/llm.cpp"]])
         if name.endswith(".cu"):
             flags = cuda_flags(command)
         else:
             header = precompiled(build, "-DHEADRACE_TEST" in command.split())
             flags = [*common_flags(command), "-include-pch", str(header)]
-        commands.append(["clang-tidy-22", "--quiet", name, "--", *flags])
+        exceptions = ["--checks=-bugprone-suspicious-include"] * (name not in sources)
+        commands.append(["clang-tidy-22", "--quiet", *exceptions, name, "--", *flags])
     return commands
 
 

@@ -14,7 +14,7 @@
 namespace headrace::bench {
 namespace {
 
-constexpr uint32_t kContext = 128;
+constexpr uint32_t kAdaptedContext = 128;
 
 /// Each projection, and the one from whose result its input comes.
 constexpr std::pair<std::string_view, std::string_view> kInputs[] = {
@@ -97,7 +97,7 @@ std::vector<std::vector<uint32_t>> shares_of(uint32_t batch) {
 
 Workload adapted_step(const llm::Config& config, const Mix& mix) {
   const llm::Adaptation adaptation = adaptation_of(config, mix);
-  Workload work = decode_step(config, std::vector<uint32_t>(batch_of(mix), kContext), {}, adaptation);
+  Workload work = decode_step(config, std::vector<uint32_t>(batch_of(mix), kAdaptedContext), {}, adaptation);
   add_tables(mix, adaptation.listed, work.tables);
   return work;
 }
@@ -116,7 +116,8 @@ LoraBench bench_lora(Stopwatch& stopwatch, const llm::Config& config, uint32_t b
   const auto ms = [&](const Workload& work, const CompileOptions& own) {
     return 1e-6 * stopwatch.time(work, ProgramCache::of_user().compile(work.graph, device.machine(), own));
   };
-  LoraBench bench{.base_step = ms(decode_step(config, std::vector<uint32_t>(batch, kContext)), options)};
+  LoraBench bench{.base_step =
+                      ms(decode_step(config, std::vector<uint32_t>(batch, kAdaptedContext)), options)};
   for (const std::vector<uint32_t>& rows : shares_of(batch)) {
     const Mix composed{rows, rank, false}, fixed{rows, rank, true};
     bench.mixes.push_back(

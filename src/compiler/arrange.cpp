@@ -18,7 +18,7 @@ namespace headrace::compiler {
 namespace {
 
 /// As a share of the step. A smaller gain over the stages is as likely to be the timetable's error.
-constexpr double kMarginal = 0.03;
+constexpr double kLeastGain = 0.03;
 
 /// The tasks that a search may place in all its trials together.
 constexpr int64_t kSearchTasks = 1'000'000;
@@ -85,7 +85,7 @@ class Arranger {
     if (jobs_ == 1 || !has_root(refined_, uses_tensor_cores)) return best;
     Arrangement shared = shares(), queued = queues(Policy::kQueues);
     Arrangement& other = shared.step_ns < queued.step_ns ? shared : queued;
-    return std::move(other.step_ns < (1 - kMarginal) * best.step_ns ? other : best);
+    return std::move(other.step_ns < (1 - kLeastGain) * best.step_ns ? other : best);
   }
 
  private:

@@ -13,8 +13,8 @@
 namespace headrace {
 namespace {
 
-constexpr std::string_view kMagic = "headrace-schedule";
-constexpr uint32_t kVersion = 2;  // each only adds rewrites
+constexpr std::string_view kScheduleMagic = "headrace-schedule";
+constexpr uint32_t kScheduleVersion = 2;  // each only adds rewrites
 
 uint32_t positive(Scanner& line) {
   const uint32_t number = line.number();
@@ -103,10 +103,10 @@ std::string trimmed(std::string_view line) {
 
 void read_version(std::string_view text) {
   Scanner line(text);
-  if (!line.accept(kMagic)) line.expected(fmt::format("`{} {}`", kMagic, kVersion));
+  if (!line.accept(kScheduleMagic)) line.expected(fmt::format("`{} {}`", kScheduleMagic, kScheduleVersion));
   const uint32_t version = line.number();
-  require(version >= 1 && version <= kVersion,
-          "this is a version {} schedule, and only versions 1 to {} can be read", version, kVersion);
+  require(version >= 1 && version <= kScheduleVersion,
+          "this is a version {} schedule, and only versions 1 to {} can be read", version, kScheduleVersion);
   if (!line.done()) line.expected("the end of the line");
 }
 
@@ -135,7 +135,7 @@ Schedule::Schedule(std::string_view text, std::string source) : source_(std::mov
 }
 
 std::string Schedule::text_of(const std::vector<std::string>& rewrites) {
-  return fmt::format("{} {}\n{}\n", kMagic, kVersion, fmt::join(rewrites, "\n"));
+  return fmt::format("{} {}\n{}\n", kScheduleMagic, kScheduleVersion, fmt::join(rewrites, "\n"));
 }
 
 CompileOptions Schedule::applied_to(CompileOptions options, size_t count) const {

@@ -11,7 +11,7 @@
 namespace headrace::llm {
 namespace {
 
-constexpr double kLargest = std::numeric_limits<float>::max();
+constexpr double kLargestSetting = std::numeric_limits<float>::max();
 
 void add_end_tokens(const Json& ids, std::vector<int32_t>& tokens) {
   if (!ids.is_given()) return;
@@ -27,7 +27,7 @@ std::vector<std::string> unapplied_settings(const Json& generation) {
   };
   for (const char* key :
        {"repetition_penalty", "encoder_repetition_penalty", "typical_p", "num_beams", "guidance_scale"}) {
-    if (generation[key].number_or(1, -kLargest, kLargest) != 1) notice(key);
+    if (generation[key].number_or(1, -kLargestSetting, kLargestSetting) != 1) notice(key);
   }
   for (const char* key : {"min_p",
                           "top_h",
@@ -72,7 +72,7 @@ GenerationConfig parse_generation_config(const Json& config, const Json& generat
   GenerationConfig result;
   result.do_sample = generation["do_sample"].boolean_or(result.do_sample);
   result.temperature =
-      static_cast<float>(generation["temperature"].number_or(result.temperature, 0, kLargest));
+      static_cast<float>(generation["temperature"].number_or(result.temperature, 0, kLargestSetting));
   result.top_p = static_cast<float>(generation["top_p"].number_or(result.top_p, 0, 1));
   if (const Json top_k = generation["top_k"]; top_k.is_given()) {
     result.top_k =

@@ -139,7 +139,7 @@ TEST(Products, ThatArePartialSumOverTheColumnsOfTheirNode) {
 
 /// Two heads, each with keys of its own. A µop has 128 or 32 queries, and the window spares the later ones a
 /// block of keys. The loops are over the heads.
-constexpr std::string_view kAttention = R"(headrace-program 3
+constexpr std::string_view kWideAttention = R"(headrace-program 3
 slots 4
 in_flight_bytes 16384
 input q bf16[160, 128] tile=128x64
@@ -188,43 +188,43 @@ compute 0
 )";
 
 TEST(AttentionOfRows, NeedsTheKeysAndValuesOfItsHead) {
-  EXPECT_EQ(verdict(kAttention), "passes");
+  EXPECT_EQ(verdict(kWideAttention), "passes");
   const auto lacks_a_part = breaks("wrong result", "for the result at");
-  EXPECT_THAT(verdict(kAttention, {{"k[0:128, r5+0:64]", "k[0:128, 0:64]"}}), lacks_a_part);
-  EXPECT_THAT(verdict(kAttention, {{"v[64:160,", "v[0:96,"}}), lacks_a_part);
-  EXPECT_THAT(verdict(kAttention, {{"r6+0:128", "0:128"}}), lacks_a_part);
-  EXPECT_THAT(verdict(kAttention, {{"index=pages[0]", "index=pages[1]"}}), lacks_a_part);
-  EXPECT_THAT(verdict(kAttention, {{"v[0:128,", "k[0:128,"}, {"k[0:128,", "v[0:128,"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"k[0:128, r5+0:64]", "k[0:128, 0:64]"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kWideAttention, {{"v[64:160,", "v[0:96,"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kWideAttention, {{"r6+0:128", "0:128"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kWideAttention, {{"index=pages[0]", "index=pages[1]"}}), lacks_a_part);
+  EXPECT_THAT(verdict(kWideAttention, {{"v[0:128,", "k[0:128,"}, {"k[0:128,", "v[0:128,"}}),
               breaks("wrong result", "the graph has no"));
-  EXPECT_THAT(verdict(kAttention, {{"k[64:160,", "k[64:159,"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"k[64:160,", "k[64:159,"}}),
               breaks("unbalanced", "outside the load's region"));
-  EXPECT_THAT(verdict(kAttention, {{" weave=2 more", ""}, {" weave=2", ""}}),
+  EXPECT_THAT(verdict(kWideAttention, {{" weave=2 more", ""}, {" weave=2", ""}}),
               breaks("unbalanced", "`weave=2`, but this has 0"));
 }
 
 TEST(AttentionOfRows, HasTheFieldsOfItsNode) {
-  EXPECT_THAT(verdict(kAttention, {{"window=50 scale", "window=51 scale"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"window=50 scale", "window=51 scale"}}),
               breaks("wrong result", "`window` is 51, but should be 50"));
-  EXPECT_THAT(verdict(kAttention, {{"scale=0.125", "scale=0.25"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"scale=0.125", "scale=0.25"}}),
               breaks("wrong result", "`scale` is 0.25, but should be 0.125"));
-  EXPECT_THAT(verdict(kAttention, {{"row=128", "row=127"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"row=128", "row=127"}}),
               breaks("wrong result", "`row` is 127, but should be 128"));
 }
 
 TEST(AttentionOfRows, SeesThePositionsOfItsWindow) {
-  EXPECT_THAT(verdict(kAttention, {{"r1, -49", "r1, -48"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"r1, -49", "r1, -48"}}),
               breaks("unbalanced", "takes the pages of positions"));
-  EXPECT_THAT(verdict(kAttention, {{"r1, -49", "r1, -48"}, {"r1, -49", "r1, -48"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"r1, -49", "r1, -48"}, {"r1, -49", "r1, -48"}}),
               breaks("wrong result", "`first` is"));
-  EXPECT_THAT(verdict(kAttention,
+  EXPECT_THAT(verdict(kWideAttention,
                       {{"r1, positions[0,", "r1, positions[1,"}, {"r1, positions[0,", "r1, positions[1,"}}),
               breaks("wrong result", "positions[1, 0]"));
-  EXPECT_THAT(verdict(kAttention, {{"from 0 to 256", "from -1 to 256"}}),
+  EXPECT_THAT(verdict(kWideAttention, {{"from 0 to 256", "from -1 to 256"}}),
               breaks("wrong result", "negative or wrapping"));
 }
 
 TEST(AttentionOfRows, HoldsTwoBlocksOfKeysAndValues) {
-  EXPECT_THAT(verdict(kAttention, {{"slots 4", "slots 3"}}), breaks("deadlock", "holds 4 tiles at once"));
+  EXPECT_THAT(verdict(kWideAttention, {{"slots 4", "slots 3"}}), breaks("deadlock", "holds 4 tiles at once"));
 }
 
 }  // namespace

@@ -16,10 +16,10 @@ namespace {
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::StartsWith;
-using Lines = std::vector<std::string>;
+using Entries = std::vector<std::string>;
 
-Lines lines_of(const Costs& costs) {
-  Lines lines;
+Entries lines_of(const Costs& costs) {
+  Entries lines;
   std::istringstream text(to_text(costs));
   for (std::string line; std::getline(text, line);) lines.push_back(line);
   return lines;
@@ -27,7 +27,7 @@ Lines lines_of(const Costs& costs) {
 
 std::string name_of(const std::string& line) { return line.substr(0, line.find(' ')); }
 
-std::string joined(const Lines& lines, std::string_view end = "\n") {
+std::string joined(const Entries& lines, std::string_view end = "\n") {
   return fmt::format("{}{}", fmt::join(lines, end), end);
 }
 
@@ -44,7 +44,7 @@ std::string refusal(std::string_view text) {
 
 /// The H100's description, with this in the place of the entry that has its name, and as its second line.
 std::string with(const std::string& entry) {
-  Lines lines = lines_of(Costs::h100());
+  Entries lines = lines_of(Costs::h100());
   std::erase_if(lines, [&](const std::string& line) { return name_of(line) == name_of(entry); });
   lines.insert(lines.begin() + 1, entry);
   return joined(lines);
@@ -56,11 +56,11 @@ TEST(Description, ReadsBackTheSame) {
 }
 
 TEST(Description, KeepsEachEntryApart) {
-  const Lines lines = lines_of(Costs::h100());
+  const Entries lines = lines_of(Costs::h100());
   for (size_t i = 1; i < lines.size(); ++i) {
-    Lines changed = lines;
+    Entries changed = lines;
     changed[i] = lines[i].substr(0, lines[i].rfind(' ')) + " 1.8125";
-    const Lines read = lines_of(parse(joined(changed)));
+    const Entries read = lines_of(parse(joined(changed)));
     EXPECT_THAT(read[i], testing::EndsWith(" 1.8125"));
     changed[i] = read[i];
     EXPECT_EQ(read, changed);
@@ -74,7 +74,7 @@ TEST(Description, EntriesLandInTheirMembers) {
 }
 
 TEST(Description, ByteOrderMarksLineEndsCommentsAndOrderChangeNothing) {
-  Lines lines = lines_of(Costs::h100());
+  Entries lines = lines_of(Costs::h100());
   const std::string text = joined(lines);
   EXPECT_TRUE(parse("\xEF\xBB\xBF" + joined(lines, "\r\n")) == Costs::h100());
   EXPECT_TRUE(parse(joined(lines, "\t# µs, 1 2\n\n  ")) == Costs::h100());
@@ -84,18 +84,18 @@ TEST(Description, ByteOrderMarksLineEndsCommentsAndOrderChangeNothing) {
 }
 
 TEST(Description, MayLackNoLine) {
-  const Lines lines = lines_of(Costs::h100());
+  const Entries lines = lines_of(Costs::h100());
   for (auto line = lines.begin() + 1; line != lines.end(); ++line) {
     const std::string name = name_of(*line);
-    Lines others = lines;
+    Entries others = lines;
     std::erase(others, *line);
     EXPECT_THAT(refusal(joined(others)), AllOf(StartsWith("m:"), HasSubstr("`" + name + "` is missing")));
   }
 }
 
 TEST(Description, OfAnOlderVersionGetsTheBuiltInValuesOfLaterLines) {
-  Lines lines = lines_of(Costs::h200());
-  const auto expect_same_without = [&](int version, const Lines& names) {
+  Entries lines = lines_of(Costs::h200());
+  const auto expect_same_without = [&](int version, const Entries& names) {
     lines.front() = fmt::format("headrace-machine {}", version);
     std::erase_if(lines,
                   [&](const std::string& line) { return std::ranges::count(names, name_of(line)) != 0; });

@@ -25,7 +25,7 @@
 namespace headrace {
 namespace {
 
-constexpr DType kBf16 = DType::kBf16, kF32 = DType::kF32;
+using enum DType;
 
 class Operators : public DeviceTest {
  protected:

@@ -18,7 +18,7 @@
 namespace headrace {
 namespace {
 
-constexpr DType kBf16 = DType::kBf16, kF32 = DType::kF32;
+using enum DType;
 
 Graph mlp_stack(uint32_t layers, uint32_t rows) {
   Graph g;

@@ -13,14 +13,14 @@ namespace {
 using testing::HasSubstr;
 using testing::SizeIs;
 
-constexpr uint32_t kVocab = 67;
-const std::string kModel = "llama_long";  // with pages of 64
+constexpr uint32_t kServedVocab = 67;
+const std::string kServedModel = "llama_long";  // with pages of 64
 
 /// Its first `shared` tokens are those of every other.
 std::vector<int32_t> prompt_of(uint64_t seed, size_t length, size_t shared = 0) {
   std::vector<int32_t> tokens(length);
   for (size_t i = 0; i < length; ++i)
-    tokens[i] = static_cast<int32_t>(mix(i < shared ? i : mix(seed + 1) + i) % kVocab);
+    tokens[i] = static_cast<int32_t>(mix(i < shared ? i : mix(seed + 1) + i) % kServedVocab);
   return tokens;
 }
 
@@ -34,7 +34,7 @@ class Batching : public DeviceTest {
   };
 
   void start(uint32_t contexts, uint32_t rows = kMaxBatch, const TestTensors& tensors = {},
-             const std::string& name = kModel) {
+             const std::string& name = kServedModel) {
     name_ = name;
     const TestCheckpoint folder(config_of(name), tensors.empty() ? hashed_weights(config_of(name)) : tensors);
     model_.emplace(device(), folder.path(), LLMOptions{.max_context = kContext},
@@ -74,9 +74,9 @@ class Batching : public DeviceTest {
     fed.insert(fed.end(), record.tokens.begin(), record.tokens.end() - 1);
     const std::vector<float> expected = alone.session.forced_logits(fed, record.request.prompt.size() - 1);
     double worst = 0;
-    for (size_t i = 0; i < expected.size(); i += kVocab)
-      worst = std::max(worst, relative_error(std::span(record.logits).subspan(i, kVocab),
-                                             std::span(expected).subspan(i, kVocab)));
+    for (size_t i = 0; i < expected.size(); i += kServedVocab)
+      worst = std::max(worst, relative_error(std::span(record.logits).subspan(i, kServedVocab),
+                                             std::span(expected).subspan(i, kServedVocab)));
     return worst / reference_of(name_).bf16_error;
   }
 
@@ -183,7 +183,7 @@ TEST_P(Batching, ALongPromptLetsOthersDecodeAndCanBeCancelledHalfway) {
 }
 
 TEST_P(Batching, ANanFailsItsOwnRowAlone) {
-  start(2, kMaxBatch, poisoned_weights(config_of(kModel)));
+  start(2, kMaxBatch, poisoned_weights(config_of(kServedModel)));
   submit({1, 2}, 6, {}, {.bias = {{kPoisoned, -100}}});
   const RequestId lost = submit({3, 4}, 6, {}, {.bias = {{kPoisoned, 100}}});
   submit({5, 6}, 6, {}, {.bias = {{kPoisoned, -100}}});
@@ -195,7 +195,7 @@ TEST_P(Batching, ANanFailsItsOwnRowAlone) {
 }
 
 TEST_P(Batching, ANanInAPromptFailsNoOneWhoSharesItsStart) {
-  start(2, kMaxBatch, poisoned_weights(config_of(kModel)));
+  start(2, kMaxBatch, poisoned_weights(config_of(kServedModel)));
   std::vector<int32_t> poisoned(120, 1);
   poisoned[70] = kPoisoned;
   submit(poisoned, 1);
@@ -258,7 +258,7 @@ TEST_P(Batching, MixesAdaptersAndRanks) {
 TEST_P(Batching, AnAdapterWaitsForRoomAndHasACacheOfItsOwn) {
   start(2);
   is_hurried_ = true;
-  const TestAdapter folder(kModel, 300, {"v_proj"});
+  const TestAdapter folder(kServedModel, 300, {"v_proj"});
   const auto first = load_adapter(folder.path(), model_->config());
   submit(prompt_of(0, 10), 3, first);
   submit(prompt_of(0, 10), 3, load_adapter(folder.path(), model_->config()));
@@ -268,14 +268,15 @@ TEST_P(Batching, AnAdapterWaitsForRoomAndHasACacheOfItsOwn) {
   finish();
   EXPECT_EQ(records_[1].last.cached_tokens, 0);
   EXPECT_EQ(records_[2].last.cached_tokens, 9);
-  Loaded merged(device(), TestCheckpoint(config_of(kModel), folder.merged));
+  Loaded merged(device(), TestCheckpoint(config_of(kServedModel), folder.merged));
   for (const Record& record : records_) EXPECT_LE(error_of(record, merged), 2);
 }
 
 // The bank has 128 ranks, so the third takes the pages of the first, which later gets others.
 TEST_P(Batching, AdaptersTakeOverThePagesOfIdleOnes) {
   start(4);
-  const TestAdapter folders[] = {{kModel, 40}, {kModel, 20, {"up_proj"}}, {kModel, 90, {"k_proj"}}};
+  const TestAdapter folders[] = {
+      {kServedModel, 40}, {kServedModel, 20, {"up_proj"}}, {kServedModel, 90, {"k_proj"}}};
   std::vector<std::shared_ptr<const Adapter>> adapters;
   for (const TestAdapter& folder : folders) adapters.push_back(load_adapter(folder.path(), model_->config()));
   const std::vector<std::vector<size_t>> batches{{0, 1}, {1, 2, 2}, {0}, {1, 0}};
@@ -285,20 +286,20 @@ TEST_P(Batching, AdaptersTakeOverThePagesOfIdleOnes) {
   }
   for (const Record& record : records_) {
     const size_t i = std::ranges::find(adapters, record.request.adapter) - adapters.begin();
-    Loaded merged(device(), TestCheckpoint(config_of(kModel), folders[i].merged));
+    Loaded merged(device(), TestCheckpoint(config_of(kServedModel), folders[i].merged));
     EXPECT_LE(error_of(record, merged), 2) << i;
   }
 }
 
 TEST_P(Batching, ATallBatchMixesAdaptersToo) {
   start(20);
-  const TestAdapter folders[] = {{kModel, 16}, {kModel, 24, {"o_proj"}}};
+  const TestAdapter folders[] = {{kServedModel, 16}, {kServedModel, 24, {"o_proj"}}};
   const std::array adapters{load_adapter(folders[0].path(), model_->config()),
                             load_adapter(folders[1].path(), model_->config())};
   for (uint32_t i = 0; i < 20; ++i) submit(prompt_of(i, 1), 3, adapters[i % 2]);
   finish();
   for (size_t kind = 0; kind < 2; ++kind) {
-    Loaded merged(device(), TestCheckpoint(config_of(kModel), folders[kind].merged));
+    Loaded merged(device(), TestCheckpoint(config_of(kServedModel), folders[kind].merged));
     for (size_t i = kind; i < records_.size(); i += 2) EXPECT_LE(error_of(records_[i], merged), 2) << i;
   }
 }
@@ -332,9 +333,9 @@ class Cramped final : public Device {
 TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   const auto cpu = open_cpu_device(1);
   Cramped device(*cpu);
-  Model model(device, TestCheckpoint(config_of(kModel)).path(), {});
-  const auto small = load_adapter(TestAdapter(kModel, 4, {"v_proj"}).path(), model.config());
-  const auto large = load_adapter(TestAdapter(kModel, 490, {"v_proj"}).path(), model.config());
+  Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
+  const auto small = load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), model.config());
+  const auto large = load_adapter(TestAdapter(kServedModel, 490, {"v_proj"}).path(), model.config());
   // The large one's bank, and the masks of its programs for a prompt and for three rows.
   for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 1U}, {DType::kF32, 4U}}) {
     device.refuses = [&](const Layout& layout) {

@@ -10,7 +10,7 @@
 namespace headrace::llm {
 namespace {
 
-const std::string kModel = "qwen3_moe";
+const std::string kMixture = "qwen3_moe";
 
 /// As a share of what the gate allows.
 double gate_share(std::vector<double> errors, const Reference& reference) {
@@ -19,7 +19,7 @@ double gate_share(std::vector<double> errors, const Reference& reference) {
 }
 
 double gate_share(Session& session, uint32_t prefilled) {
-  const Reference reference = reference_of(kModel);
+  const Reference reference = reference_of(kMixture);
   const std::vector<float> logits = session.forced_logits(reference.tokens, prefilled);
   const size_t vocab = reference.logits.back().size();
   std::vector<double> errors;
@@ -53,22 +53,22 @@ class Mixture : public DeviceTest {};
 HEADRACE_ON_EVERY_DEVICE(Mixture);
 
 TEST_P(Mixture, MeetsTheGateTokenByTokenAndAfterChunksOfEachKind) {
-  Loaded loaded(device(), kModel);
+  Loaded loaded(device(), kMixture);
   for (const uint32_t prefilled : {0, 15, 17, 60})
     EXPECT_LE(gate_share(loaded.session, prefilled), 1) << prefilled;
 }
 
 TEST_P(Mixture, TheGateCatchesAWrongRouter) {
   for (const auto& [from, to] : {std::pair{"true", "false"}, {R"(per_tok": 3)", R"(per_tok": 4)"}}) {
-    Loaded loaded(device(), TestCheckpoint(replaced(config_of(kModel), from, to)));
+    Loaded loaded(device(), TestCheckpoint(replaced(config_of(kMixture), from, to)));
     EXPECT_GT(gate_share(loaded.session, 50), 2) << to;
   }
 }
 
 // With fewer slots than experts, with as many, and on the tensor cores.
 TEST_P(Mixture, BatchesMeetTheGateAndRepeat) {
-  const Reference reference = reference_of(kModel);
-  Model model(device(), TestCheckpoint(config_of(kModel)).path(), {.max_context = 72}, {.sequences = 20});
+  const Reference reference = reference_of(kMixture);
+  Model model(device(), TestCheckpoint(config_of(kMixture)).path(), {.max_context = 72}, {.sequences = 20});
   Prefill prefill(model);
   for (const uint32_t batch : {3, 6, 16, 20}) {
     Decode decode(model, batch > 16 ? 32 : batch);
@@ -92,26 +92,26 @@ TEST_P(Mixture, BatchesMeetTheGateAndRepeat) {
 }
 
 TEST_P(Mixture, FusedExpertsAndTheOtherKeyGiveTheSameBits) {
-  const std::string config = config_of(kModel);
-  Loaded apart(device(), kModel);
+  const std::string config = config_of(kMixture);
+  Loaded apart(device(), kMixture);
   Loaded fused(device(), TestCheckpoint(replaced(config, R"("num_experts")", R"("num_local_experts")"),
                                         with_fused_experts(hashed_weights(config), apart.model.config())));
-  const std::vector<int32_t> tokens = reference_of(kModel).tokens;
+  const std::vector<int32_t> tokens = reference_of(kMixture).tokens;
   EXPECT_EQ(fused.session.forced_logits(tokens, 66), apart.session.forced_logits(tokens, 66));
 }
 
 TEST(MixtureFiles, AnExpertThatIsMissingOrLeftOverIsRefused) {
-  const std::string config = config_of(kModel), name = "model.layers.2.mlp.experts.19.up_proj.weight";
+  const std::string config = config_of(kMixture), name = "model.layers.2.mlp.experts.19.up_proj.weight";
   const auto cpu = open_cpu_device(1);
   TestTensors tensors = hashed_weights(config),
-              both = with_fused_experts(tensors, parse_config(config, kModel));
+              both = with_fused_experts(tensors, parse_config(config, kMixture));
   both.insert(tensors.extract(name));
   EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, tensors)); }, is_refused(name + " is missing"));
   EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, both)); }, is_refused(name + " has no place"));
 }
 
 TEST(MixtureChunks, AreShortAndTunedApartFromDenseOnes) {
-  const Config config = parse_config(config_of(kModel), kModel);
+  const Config config = parse_config(config_of(kMixture), kMixture);
   Config dense = config;
   dense.experts = {};
   EXPECT_NE(prefill_shape(config, 128), prefill_shape(dense, 128));

@@ -16,3 +16,6 @@ target_compile_definitions(headrace_cpu PUBLIC
 
 # A product and a sum are fused only where the code says so, which keeps bits the same across compilers.
 target_compile_options(headrace_cpu PRIVATE -ffp-contract=off)
+
+# Highway includes a handler's file once for each instruction set.
+set_target_properties(headrace_cpu PROPERTIES UNITY_BUILD OFF)
