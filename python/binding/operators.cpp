@@ -10,8 +10,7 @@
 namespace headrace::python {
 
 void bind_operators(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-  module.def("load_operators", &graph::load_operators, Unlocked());
+  module.def("load_operators", &graph::load_operators, nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "check_operator",
       [](const std::string& name, const std::vector<graph::Shape>& inputs,
@@ -19,7 +18,7 @@ void bind_operators(nb::module_& module) {
          float least, float most, std::optional<float> tolerance, uint64_t seed) {
         graph::check_operator(name, {inputs, attributes, dtype, device, least, most, tolerance, seed});
       },
-      Unlocked());
+      nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace headrace::python

@@ -13,9 +13,7 @@
 namespace headrace {
 namespace {
 
-using Member = OperatorInfo::Member;
-
-uint32_t bits_for(const OperatorInfo& info, const Member& member, double value) {
+uint32_t bits_for(const OperatorInfo& info, const OperatorInfo::Member& member, double value) {
   if (member.is_real) {
     require(std::abs(value) <= FLT_MAX, "{}: `{}` is {}; expected a finite float32", info.name, member.name,
             value);
@@ -27,11 +25,11 @@ uint32_t bits_for(const OperatorInfo& info, const Member& member, double value) 
   return static_cast<uint32_t>(value);
 }
 
-const Member& member_named(const OperatorInfo& info, std::string_view name) {
-  const auto found = std::ranges::find(info.members, name, &Member::name);
+const OperatorInfo::Member& member_named(const OperatorInfo& info, std::string_view name) {
+  const auto found = std::ranges::find(info.members, name, &OperatorInfo::Member::name);
   if (found != info.members.end()) return *found;
   std::vector<std::string_view> names;
-  for (const Member& member : info.members) names.push_back(member.name);
+  for (const OperatorInfo::Member& member : info.members) names.push_back(member.name);
   refuse("{}: there is no field `{}`; it has {}", info.name, name,
          names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
 }
@@ -69,7 +67,7 @@ void check_need(const OperatorInfo& info, size_t input, const op::Need& need, co
 Instance Instance::of(const Uop& uop) {
   Instance instance{&operator_of(uop)};
   const auto* const from = reinterpret_cast<const std::byte*>(&uop) + parameters_offset(*instance.info);
-  for (const Member& member : instance.info->members)
+  for (const OperatorInfo::Member& member : instance.info->members)
     std::memcpy(instance.parameters.data() + member.offset, from + member.offset, member.bytes);
   return instance;
 }
@@ -77,26 +75,26 @@ Instance Instance::of(const Uop& uop) {
 Instance Instance::of(const OperatorInfo& info, const Attributes& attributes) {
   Instance instance{&info};
   for (const auto& [name, value] : attributes) {
-    const Member& member = member_named(info, name);
+    const OperatorInfo::Member& member = member_named(info, name);
     const uint32_t bits = bits_for(info, member, value);
     std::memcpy(instance.parameters.data() + member.offset, &bits, member.bytes);
   }
   return instance;
 }
 
-uint32_t Instance::bits(const Member& member) const {
+uint32_t Instance::bits(const OperatorInfo::Member& member) const {
   uint32_t bits = 0;
   std::memcpy(&bits, parameters.data() + member.offset, member.bytes);
   return bits;
 }
 
-double Instance::value(const Member& member) const {
+double Instance::value(const OperatorInfo::Member& member) const {
   return member.is_real ? double{bits_as<float>(bits(member))} : bits(member);
 }
 
 Attributes Instance::attributes() const {
   Attributes attributes;
-  for (const Member& member : info->members) {
+  for (const OperatorInfo::Member& member : info->members) {
     if (value(member) != 0) attributes.emplace(member.name, value(member));
   }
   return attributes;
@@ -172,7 +170,7 @@ std::pair<Instance, Shape> instantiate(std::string_view name, op::Shapes inputs,
   Instance instance = asked;
   const Shape shape = instance.infer(inputs, result);
   for (const auto& [key, value] : given) {
-    const Member& member = member_named(info, key);
+    const OperatorInfo::Member& member = member_named(info, key);
     require(asked.bits(member) == instance.bits(member), "{}: `{}` is {}; expected {}, for these inputs",
             call_text(info, inputs), key, value, instance.value(member));
   }

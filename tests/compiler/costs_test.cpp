@@ -101,7 +101,8 @@ TEST(Description, OfAnOlderVersionGetsTheBuiltInValuesOfLaterLines) {
                   [&](const std::string& line) { return std::ranges::count(names, name_of(line)) != 0; });
     EXPECT_TRUE(parse(joined(lines)) == Costs::h200()) << version;
   };
-  expect_same_without(3, {"cores", "local_bytes", "claim", "split", "softmax", "choose", "deal", "combine"});
+  expect_same_without(
+      3, {"cores", "local_bytes", "claim", "split", "softmax", "choose", "deal", "combine", "apply"});
   expect_same_without(2, {"shrink", "expand", "route", "weigh"});
 }
 
