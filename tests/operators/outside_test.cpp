@@ -1,11 +1,14 @@
 // Operators that come in a module: loading them, compiling and checking them, and their conformance.
 #include <gmock/gmock.h>
 
+#include <fstream>
 #include <functional>
+#include <sstream>
 
 #include "check/edited.h"
 #include "compiler/cache.h"
 #include "compiler/case.h"
+#include "compiler/fingerprint.h"
 #include "isa/describe.h"
 #include "operators/loaded.h"
 #include "operators/samples.h"
@@ -192,6 +195,19 @@ TEST_F(Module, AClashNamesBothAndAddsNothing) {
 TEST_F(Module, LoadingSaysWhatIsWrong) {
   expect_refusal("cannot load the operators in `missing.so`", [] { graph::load_operators("missing.so"); });
   EXPECT_NO_THROW(graph::load_operators(samples_path()));
+
+  std::ostringstream module;
+  module << std::ifstream(samples_path(), std::ios::binary).rdbuf();
+  const TempFolder folder;
+  const auto load_with_other = [&](std::string_view text) {
+    std::string bytes = module.str();
+    for (size_t at = bytes.find(text); at != std::string::npos; at = bytes.find(text)) bytes[at] = 'X';
+    const std::filesystem::path path = folder.path() / fmt::format("{}.so", text);
+    std::ofstream(path, std::ios::binary) << bytes;
+    return [path] { graph::load_operators(path); };
+  };
+  expect_refusal("built against another version", load_with_other(kSourceFingerprint));
+  expect_refusal("has no operators", load_with_other("headrace_fingerprint"));
 }
 
 TEST_F(Module, AFootprintMustBeWithinItsInput) {
