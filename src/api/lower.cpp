@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "api/builder.h"
@@ -28,11 +29,18 @@ void require_complete(const headrace::Graph& graph) {
 
 enum class Tiles : uint8_t { kMatvec, kPanels, kTransposed };
 
-std::optional<Tiles> tiles_of(const Node& node, size_t input) {
-  if (node.op->name() == "matvec")
-    return node.op->prefers_decomposition(node.shape) ? Tiles::kPanels : Tiles::kMatvec;
-  if (node.op->name() != "matmul") return std::nullopt;
-  return input == 1 && node.op->attributes().contains("transposed") ? Tiles::kTransposed : Tiles::kPanels;
+bool is_on_tensor_cores(const Node& node) {
+  return node.op && (node.op->name() == "matmul" ||
+                     (node.op->name() == "matvec" && node.op->prefers_decomposition(node.shape)));
+}
+
+/// Those in which a node may read an input.
+std::optional<Tiles> tiles_of(const headrace::Graph& graph, const Node& node, size_t input) {
+  if (is_on_tensor_cores(node))
+    return input == 1 && node.op->attributes().contains("transposed") ? Tiles::kTransposed : Tiles::kPanels;
+  if (node.op->name() == "matvec") return Tiles::kMatvec;
+  const bool is_addend = node.op->name() == "add" && is_on_tensor_cores(graph[node.inputs[1 - input]]);
+  return is_addend ? std::optional(Tiles::kPanels) : std::nullopt;
 }
 
 /// A tensor has tiles of one shape. Where products want several, each further one gets a *twin*: an alias of
@@ -44,7 +52,10 @@ class Twins {
   NodeId replace(headrace::Graph& copy, const Node& node) {
     std::vector<NodeId> inputs = node.inputs;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (const auto tiles = tiles_of(node, i)) inputs[i] = read_as(copy, inputs[i], *tiles);
+      if (const auto tiles = tiles_of(copy, node, i)) {
+        inputs[i] = read_as(copy, inputs[i], *tiles);
+        if (copy[inputs[i]].op) name_apart(copy, inputs[i], *tiles);
+      }
     }
     return copy.add(node.op, std::move(inputs), node.shape);
   }
@@ -57,6 +68,13 @@ class Twins {
     std::map<Tiles, NodeId>& twins = twins_[first];
     if (!twins.contains(tiles)) twins.emplace(tiles, twins.empty() ? first : twin_of(graph, first));
     return twins.at(tiles) == first ? value : twins.at(tiles);
+  }
+
+  /// Results of one name and shape are planes of one tensor.
+  void name_apart(headrace::Graph& graph, NodeId value, Tiles tiles) {
+    const auto [dtype, rows, cols] = graph[value].shape;
+    while (stacks_.try_emplace({graph[value].name, dtype, rows, cols}, tiles).first->second != tiles)
+      graph.named(graph[value].name + '_', value);
   }
 
   NodeId twin_of(headrace::Graph& graph, NodeId value) {
@@ -72,6 +90,7 @@ class Twins {
   std::map<std::string, std::string>& aliases_;
   std::map<TensorId, NodeId> sources_;
   std::map<NodeId, std::map<Tiles, NodeId>> twins_;
+  std::map<std::tuple<std::string, headrace::DType, uint32_t, uint32_t>, Tiles> stacks_;
 };
 
 }  // namespace

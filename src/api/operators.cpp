@@ -17,11 +17,28 @@ namespace {
 using Nodes = const std::vector<NodeId>&;
 using Type = headrace::DType;
 
+/// Builder::build for a registered operator, whose errors know the operands only by its own names for them.
+template <class Add>
+Value build_registered(Builder& builder, std::string_view op, const std::vector<Value>& operands,
+                       Graph::Result dtype, Add add) {
+  return builder.build(op, operands, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    try {
+      return add(graph, in, result);
+    } catch (const InputError& error) {
+      std::string names;
+      for (const NodeId node : in)
+        names += fmt::format("{} `{}`", names.empty() ? "; it was given" : ",", graph[node].name);
+      refuse("{}{}", error.what(), names);
+    }
+  });
+}
+
 Value combine(Builder& builder, std::string_view function, const Value& a, const Value& b,
               Graph::Result dtype = {}) {
-  return builder.build(function, {a, b}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
-    return ops::binary(graph, function, in[0], in[1], result);
-  });
+  return build_registered(builder, function, {a, b}, dtype,
+                          [&](headrace::Graph& graph, Nodes in, Type result) {
+                            return ops::binary(graph, function, in[0], in[1], result);
+                          });
 }
 
 Value combine(std::string_view function, const Value& a, const Value& b) {
@@ -29,10 +46,10 @@ Value combine(std::string_view function, const Value& a, const Value& b) {
 }
 
 Value affine(const Value& a, float scale, float shift) {
-  return Builder::of("affine", a)
-      .build("affine", {a}, {}, [&](headrace::Graph& graph, Nodes in, Type result) {
-        return ops::affine(graph, in[0], scale, shift, result);
-      });
+  return build_registered(Builder::of("affine", a), "affine", {a}, {},
+                          [&](headrace::Graph& graph, Nodes in, Type result) {
+                            return ops::affine(graph, in[0], scale, shift, result);
+                          });
 }
 
 /// The first operand of a product, in the type of the second, whose extent along the sum is `k`.
@@ -54,9 +71,10 @@ Value Graph::cast(const Value& a, DType dtype) {
 }
 
 Value Graph::unary(std::string_view function, const Value& a, Result dtype) {
-  return builder().build(function, {a}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
-    return ops::unary(graph, function, in[0], result);
-  });
+  return build_registered(builder(), function, {a}, dtype,
+                          [&](headrace::Graph& graph, Nodes in, Type result) {
+                            return ops::unary(graph, function, in[0], result);
+                          });
 }
 
 Value Graph::binary(std::string_view function, const Value& a, const Value& b, Result dtype) {
@@ -65,9 +83,10 @@ Value Graph::binary(std::string_view function, const Value& a, const Value& b, R
 
 Value Graph::reduce(std::string_view function, const Value& a, int axis, Result dtype) {
   require(axis >= -2 && axis <= 1, "{}: the axis is {}; expected 0 or 1", function, axis);
-  return builder().build(function, {a}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
-    return ops::reduce(graph, function, in[0], (axis + 2) % 2, result);
-  });
+  return build_registered(builder(), function, {a}, dtype,
+                          [&](headrace::Graph& graph, Nodes in, Type result) {
+                            return ops::reduce(graph, function, in[0], (axis + 2) % 2, result);
+                          });
 }
 
 Value Graph::swiglu(const Value& gate, const Value& up, Result dtype) {
@@ -93,9 +112,9 @@ Value Graph::matmul(const Value& x, const Value& weights, Result dtype) {
 }
 
 Value Graph::transpose(const Value& a) {
-  return builder().build("transpose", {a}, {}, [](headrace::Graph& graph, Nodes in, Type /*result*/) {
-    return ops::transpose(graph, in[0]);
-  });
+  return build_registered(
+      builder(), "transpose", {a}, {},
+      [](headrace::Graph& graph, Nodes in, Type /*result*/) { return ops::transpose(graph, in[0]); });
 }
 
 Value Graph::gather(const Value& table, const Value& indices) {
@@ -114,10 +133,10 @@ Value Graph::softmax(const Value& a, Result dtype) {
 }
 
 Value Graph::layer_norm(const Value& x, const Value& weight, const Value& bias, float eps, Result dtype) {
-  return builder().build("layer_norm", {x, weight, bias}, dtype,
-                         [&](headrace::Graph& graph, Nodes in, Type result) {
-                           return ops::layer_norm(graph, in[0], in[1], in[2], eps, result);
-                         });
+  return build_registered(builder(), "layer_norm", {x, weight, bias}, dtype,
+                          [&](headrace::Graph& graph, Nodes in, Type result) {
+                            return ops::layer_norm(graph, in[0], in[1], in[2], eps, result);
+                          });
 }
 
 Value Graph::rms_norm(const Value& x, const Value& weight, float eps, Result dtype) {
@@ -136,7 +155,7 @@ Value Graph::rope(const Value& x, const Value& positions, const Value& frequenci
 
 Value Graph::apply(std::string_view name, const std::vector<Value>& inputs,
                    const std::map<std::string, double>& attributes, Result dtype) {
-  return builder().build(name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+  return build_registered(builder(), name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
     return ops::apply(graph, name, in, Attributes(attributes.begin(), attributes.end()), result);
   });
 }
@@ -155,9 +174,10 @@ Value operator*(float a, const Value& b) { return affine(b, a, 0); }
 Value operator-(const Value& a) { return affine(a, -1, 0); }
 
 Value operator/(float a, const Value& b) {
-  return Builder::of("div", b).build("div", {b}, {}, [&](headrace::Graph& graph, Nodes in, Type result) {
-    return ops::affine(graph, ops::unary(graph, "reciprocal", in[0], Type::kF32), a, 0, result);
-  });
+  return build_registered(
+      Builder::of("div", b), "div", {b}, {}, [&](headrace::Graph& graph, Nodes in, Type result) {
+        return ops::affine(graph, ops::unary(graph, "reciprocal", in[0], Type::kF32), a, 0, result);
+      });
 }
 
 }  // namespace headrace::graph

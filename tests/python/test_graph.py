@@ -128,6 +128,12 @@ def test_operators_along_rows(device, dtype):
     assert_close(actual["transpose"], x.T, 0)
 
 
+def test_a_registered_operator_is_applied_by_name(device):
+    x = random(3, 20)
+    actual = compute(device, lambda graph, x: graph.apply("affine", [x], {"scale": 3, "shift": -1}), x=x)
+    assert_close(actual, 3 * x - 1)
+
+
 def test_gather_and_rope(device):
     table, frequencies = random(11, 32, "bf16"), torch.rand(1, 8)
     ids = torch.tensor([[10], [0], [3]], dtype=torch.int32)

@@ -9,19 +9,14 @@ import pytest
 
 from headrace import Graph, InputError
 
+only_on_a_card = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+
 
 @pytest.fixture
 def torch():
     module = pytest.importorskip("torch")
     module.manual_seed(0)
     return module
-
-
-@pytest.fixture
-def card(device):
-    if device == "cpu":
-        pytest.skip("only a card has streams, or needs alignment")
-    return device
 
 
 def product(device, rows=4, k=64, cols=16, dtype="f32"):
@@ -151,36 +146,41 @@ def test_a_wrong_array_is_refused_by_name(change, message):
         product("cpu").run(change(operands()))
 
 
-def on_card(torch, card):
-    return {name: torch.from_numpy(array).to(card) for name, array in operands().items()}
+def placed(torch, device):
+    return {name: torch.from_numpy(array).to(device) for name, array in operands().items()}
 
 
-def test_what_a_card_cannot_address_is_refused_by_name(torch, card):
-    program, arrays = product(card), on_card(torch, card)
-    with pytest.raises(InputError, match=f"`x` is on {card}; expected cpu"):
+@only_on_a_card
+def test_what_a_card_cannot_address_is_refused_by_name(torch, device):
+    program, arrays = product(device), placed(torch, device)
+    with pytest.raises(InputError, match=f"`x` is on {device}; expected cpu"):
         product("cpu").run(operands() | {"x": arrays["x"]})
     for x, message in (
-        (integers(4, 64), f"`x` is on cpu; expected {card}"),
-        (torch.zeros(4, 68, device=card)[:, 1:65], "`x` starts at .*; expected a multiple of 16 bytes"),
-        (torch.zeros(4, 65, device=card)[:, :64], "`x` has rows 260 bytes apart; expected a multiple of 16"),
+        (integers(4, 64), f"`x` is on cpu; expected {device}"),
+        (torch.zeros(4, 68, device=device)[:, 1:65], "`x` starts at .*; expected a multiple of 16 bytes"),
+        (
+            torch.zeros(4, 65, device=device)[:, :64],
+            "`x` has rows 260 bytes apart; expected a multiple of 16",
+        ),
     ):
         with pytest.raises(InputError, match=message):
             program.run(arrays | {"x": x})
     with pytest.raises(InputError, match="`w` has 1000 columns; expected a multiple of 64"):
-        product(card, 1, 1000, 1024, "bf16")
+        product(device, 1, 1000, 1024, "bf16")
     program.run(arrays)
     assert torch.equal(arrays["y"], arrays["x"] @ arrays["w"].T)
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_a_run_takes_its_turn_in_the_callers_stream(torch, card, explicit):
+@only_on_a_card
+def test_a_run_takes_its_turn_in_the_callers_stream(torch, device, explicit):
     """The stream is held up, so a run in any other would see x too soon, and a wait would end the hold."""
-    program, arrays = product(card), on_card(torch, card)
+    program, arrays = product(device), placed(torch, device)
     expected = 4 * arrays["x"] @ arrays["w"].T
     program.run(arrays)
     arrays["x"] *= 2  # the first use of a kernel waits for the device
     fresh = arrays | {"y": torch.zeros_like(arrays["y"])}
-    stream = torch.cuda.Stream(card)
+    stream = torch.cuda.Stream(device)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         torch.cuda._sleep(2_000_000_000)
@@ -196,8 +196,9 @@ def test_a_run_takes_its_turn_in_the_callers_stream(torch, card, explicit):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_stream_under_capture_is_refused(torch, card):
-    program, arrays = product(card), on_card(torch, card)
+@only_on_a_card
+def test_a_stream_under_capture_is_refused(torch, device):
+    program, arrays = product(device), placed(torch, device)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(InputError, match="is being captured"):
         program.run(arrays)
 
@@ -213,16 +214,17 @@ def test_any_producer_of_dlpack_will_do(torch, device):
         def __dlpack__(self, **options):
             return self.tensor.__dlpack__(**options)
 
-    arrays = on_card(torch, device)
+    arrays = placed(torch, device)
     product(device).run({name: Foreign(array) for name, array in arrays.items()})
     assert torch.equal(arrays["y"], arrays["x"] @ arrays["w"].T)
 
 
-def test_cupy_arrays_run_in_its_current_stream(card):
+@only_on_a_card
+def test_cupy_arrays_run_in_its_current_stream(device):
     cupy = pytest.importorskip("cupy")
     x, w, _ = operands().values()
     with cupy.cuda.Stream(non_blocking=True):
         arrays = {name: cupy.asarray(array) for name, array in operands().items()}
-        program = product(card)
+        program = product(device)
         program.run(arrays)
         np.testing.assert_array_equal(arrays["y"].get(), x @ w.T)

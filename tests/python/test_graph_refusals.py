@@ -35,7 +35,7 @@ def fed_twice(graph, x):
         (lambda g, x: g.linear(x, g.input("w", (4, 9))), "linear: `x` has 8 columns; expected 9, since `w`"),
         (lambda g, x: g.matmul(x, g.input("w", (4, 8))), "matmul: `x` has 8 columns; expected 4, since `w`"),
         (lambda g, x: g.linear(x, g.input("w", (4, 8), "i32")), "linear: `w` is i32; expected bf16 or f32"),
-        (lambda g, x: x + g.input("w", (3, 8)), "`w` is"),
+        (lambda g, x: x + g.input("w", (3, 8)), "; it was given `x`, `w`"),
         (lambda g, x: g.gather(x, g.input("i", (3,), "i32")), "`i` is i32 [1, 3]; expected i32 [3, 1]"),
         (lambda g, x: g.reduce("sum", x, 2), "sum: the axis is 2; expected 0 or 1"),
         (lambda g, x: g.unary("cosh", x), "cosh"),
