@@ -1,0 +1,105 @@
+// An executor as a warp of a Hopper SM.
+#pragma once
+
+#ifndef __clang__
+#error "nvcc has no coroutines in device code. Build this file with headrace_add_async_executable."
+#endif
+
+// This has no effect if <coroutine> has been included already.
+#pragma clang force_cuda_host_device begin
+#include <coroutine>
+#pragma clang force_cuda_host_device end
+
+#include <cstdint>
+#include <cuda/atomic>
+#include <cuda/ptx>
+
+#include "headrace/async/detail/backend.h"
+#include "ptx/copy.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/warp.cuh"
+
+/// Marks a task, and any function that one calls.
+#define HEADRACE_ASYNC __device__
+
+namespace headrace::async::detail {
+
+template <class T>
+using Atomic = cuda::atomic_ref<T, cuda::thread_scope_device>;
+constexpr auto kRelaxed = cuda::memory_order_relaxed;
+constexpr auto kAcquire = cuda::memory_order_acquire;
+constexpr auto kRelease = cuda::memory_order_release;
+
+using Count = uint32_t;  // as the back end's dependencies have it
+
+constexpr uint32_t kLanes = ptx::kWarpSize;
+__device__ inline uint32_t lane() { return ptx::lane_id(); }
+__device__ inline void sync_lanes() { __syncwarp(); }
+using ptx::from_lane;
+using ptx::lanes_before_first;
+
+__device__ inline uint64_t now_ns() { return cuda::ptx::get_sreg_globaltimer(); }
+__device__ inline void nap() { __nanosleep(64); }
+
+// NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
+extern __shared__ __align__(1024) std::byte block_memory[];
+
+/// Executors are the last warps of their block, and lie at the end of its shared memory in the same order.
+/// So a warp finds its own from any function, whatever else the kernel does.
+__device__ inline void* executor_storage() {
+  // Volatile, or the optimiser would keep the spawner's answer in the frame of a task that is then stolen.
+  uint32_t thread = 0, bytes = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return block_memory + (bytes - (blockDim.x / kLanes - thread / kLanes) * kExecutorBytes);
+}
+
+/// One bulk copy at a time, from global to shared memory.
+class Transfer {
+ public:
+  __device__ void init() {
+    landed_.init(1);
+    phase_ = 0;
+  }
+
+  __device__ void start(void* to, const void* from, uint32_t bytes) {
+    ptx::fence_shared_for_copies();  // after init(), and the lanes' use of `to`
+    landed_.arrive_and_expect(bytes);
+    ptx::copy_bytes(to, from, bytes, landed_, ptx::cache_policy(false));
+  }
+
+  /// True once for each start().
+  __device__ bool try_finish() {
+    if (!landed_.test(phase_)) return false;
+    phase_ += 1;
+    return true;
+  }
+
+ private:
+  ptx::Mbarrier landed_;
+  uint32_t phase_;
+};
+
+/// Orders later copies after the stores to global memory that this task has made or acquired.
+__device__ inline void fence_for_copies() { ptx::fence_global_for_copies(); }
+
+/// Ordinary stores, as a store unit's are. The end of a bulk store can be waited for, but not polled.
+__device__ inline void store_by_lanes(void* to, const void* from, uint32_t bytes) {
+  constexpr uint32_t kBatch = 4;  // a lone warp needs several granules on their way to keep up
+  auto* const target = static_cast<uint4*>(to);
+  const auto* const source = static_cast<const uint4*>(from);
+  const uint32_t granules = bytes / sizeof(uint4);
+  uint32_t i = lane();
+#pragma unroll 1
+  for (; i + (kBatch - 1) * kLanes < granules; i += kBatch * kLanes) {
+    uint4 batch[kBatch];
+    for (uint32_t j = 0; j < kBatch; ++j) batch[j] = source[size_t{i} + j * kLanes];
+    for (uint32_t j = 0; j < kBatch; ++j) ptx::store_relaxed(target + i + j * kLanes, batch[j]);
+  }
+#pragma unroll 1
+  for (; i < granules; i += kLanes) ptx::store_relaxed(target + i, source[i]);
+}
+
+inline std::unique_ptr<Backend> open_backend() { return open_warps(); }
+
+}  // namespace headrace::async::detail
