@@ -1,4 +1,4 @@
-"""attend.py MODULE: decodes with linear attention, and compares that with attention over all earlier tokens."""
+"""attend.py MODULE: decodes with linear attention, and checks that against a sum over all tokens."""
 
 import sys
 

@@ -34,4 +34,6 @@ def check_operator(
     """
     shapes = [_shape(f"input {number}", shape, own) for number, (shape, own) in enumerate(inputs)]
     fields = dict(attributes or {})
-    _core.check_operator(name, shapes, fields, _dtype(dtype), device, *values, tolerance, integer("seed", seed, 0))
+    _core.check_operator(
+        name, shapes, fields, _dtype(dtype), device, *values, tolerance, integer("seed", seed, 0)
+    )

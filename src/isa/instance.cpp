@@ -29,6 +29,7 @@ const OperatorInfo::Member& member_named(const OperatorInfo& info, std::string_v
   const auto found = std::ranges::find(info.members, name, &OperatorInfo::Member::name);
   if (found != info.members.end()) return *found;
   std::vector<std::string_view> names;
+  names.reserve(info.members.size());
   for (const OperatorInfo::Member& member : info.members) names.push_back(member.name);
   refuse("{}: there is no field `{}`; it has {}", info.name, name,
          names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
@@ -36,6 +37,7 @@ const OperatorInfo::Member& member_named(const OperatorInfo& info, std::string_v
 
 std::string call_text(const OperatorInfo& info, op::Shapes inputs) {
   std::vector<std::string> parts;
+  parts.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     parts.push_back(fmt::format("{} {}[{}, {}]", info.inputs[i], name_of(inputs[i].dtype), inputs[i].rows,
                                 inputs[i].cols));

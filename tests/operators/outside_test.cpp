@@ -120,6 +120,7 @@ TEST_P(Outside, AStoreOperatorFillsItsResultAndItsLink) {
 }
 
 class Module : public testing::Test {
+ protected:
   void SetUp() override { graph::load_operators(samples_path()); }
 };
 

@@ -37,7 +37,7 @@ struct Reduce {
     op::expect(axis <= 1, "`axis` to be 0 or 1");
     op::expect(span != 0, "a `span`");
     length = axis == 0 ? in[0].rows : in[0].cols;
-    const uint32_t spans = ceil_div<uint32_t>(length, span);
+    const auto spans = ceil_div<uint32_t>(length, span);
     return {result, axis == 0 ? spans : in[0].rows, axis == 0 ? in[0].cols : spans};
   }
 
