@@ -1,5 +1,4 @@
-// all_reduce MODULE: two CPU devices each multiply half of x by half of the weights, and both get the whole
-// product.
+// all_reduce MODULE: two CPU devices each do half of a product's sum, and both get the whole.
 #include <headrace/operator_library.h>
 
 #include <algorithm>

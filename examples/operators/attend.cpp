@@ -1,5 +1,4 @@
-// attend MODULE DEVICE: tests the handlers of linear attention on the device, and then decodes with it on the
-// CPU.
+// attend MODULE DEVICE: tests linear attention's handlers on the device, and decodes with it on the CPU.
 #include <headrace/operator_library.h>
 
 #include <algorithm>

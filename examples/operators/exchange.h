@@ -1,8 +1,7 @@
 // A store to another device's memory. Two devices each give an x, and each gets the other's.
 //
 // A device's `outbox` is the other's `inbox`. Both are i32, of the shape of x, and zero at first. A word
-// holds the complement of a float from when it is sent until it is taken, so it is its own flag and needs no
-// fence.
+// holds the complement of a float from when it is sent until it is taken, so it is its own flag.
 #pragma once
 
 #include <headrace/operator.h>

@@ -2,8 +2,7 @@
 //
 //   S' = decay * S + kᵀ v        o = q S'
 //
-// A row of `state` and of the result is one head: S by rows, and then o. So the result is the next step's
-// state.
+// A row of `state` and of the result is one head: S by rows, and then o. So the result is the next state.
 #pragma once
 
 #include <headrace/operator.h>
@@ -40,8 +39,7 @@ struct LinearAttention {
 
   static op::Tilings tilings() { return {{.rows = 1, .cols = op::kWhole, .heavy = true}}; }
 
-  // S is streamed, in tiles of whole eights of its rows. So it arrives while earlier heads are computed and
-  // stored.
+  // S is streamed, in tiles of whole eights of its rows. So it arrives while earlier heads are stored.
   HEADRACE_PORTABLE op::Footprint footprint(Region piece) const {
     const Region state{piece.row, piece.rows, 0, size()};
     const Region q{piece.row, piece.rows, 0, keys}, v{piece.row, piece.rows, 0, values};

@@ -7,9 +7,10 @@
 //   static constexpr std::array kInputs{"x"};
 //   void fields(auto field) { field("by", by); }        floats, and unsigned integers or enumerations
 //
-//   Shape infer(op::Shapes, DType result);              refuses wrong inputs; sets the fields that they
-//   decide op::Tilings tilings() const;                        optional op::Footprint footprint(Region piece)
-//   const; void reference(op::Matrices, Matrix out) const;
+//   Shape infer(op::Shapes, DType result);              it may set the fields that the inputs decide
+//   op::Tilings tilings() const;                        optional
+//   op::Footprint footprint(Region piece) const;
+//   void reference(op::Matrices, Matrix out) const;
 //
 //   void run(op::Cpu& on) const;                        computes on.piece
 //   HEADRACE_HANDLER void run(op::Gpu auto& on) const;

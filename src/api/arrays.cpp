@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "api/builder.h"
+#include "isa/operator.h"
 #include "isa/require.h"
 
 namespace headrace::graph {
@@ -37,7 +38,10 @@ bool overlap(const Extent& a, const Extent& b) {
 }  // namespace
 
 Signature::Signature(const Lowered& lowered, std::optional<int> cuda)
-    : tensors_(lowered.program.tensors), cuda_(cuda), bound_(tensors_.size()) {
+    : tensors_(lowered.program.tensors),
+      cuda_(cuda),
+      linked_(linked_tensors(lowered.program)),
+      bound_(tensors_.size()) {
   for (size_t id = 0; id < tensors_.size(); ++id) {
     const TensorDecl& tensor = tensors_[id];
     if (const auto alias = lowered.aliases.find(tensor.name); alias != lowered.aliases.end()) {
@@ -89,8 +93,10 @@ Borrowed Signature::borrow(const TensorDecl& tensor, const Array& array) const {
     refuse("`{}` is on {}; expected {}", name, device_name(array.cuda), device_name(cuda_));
   require(tensor.role != Role::kOutput || std::holds_alternative<void*>(array.data),
           "the output `{}` is read-only; expected an array that can be written", name);
+  require(!linked_[&tensor - tensors_.data()] || std::holds_alternative<void*>(array.data),
+          "the link `{}` is read-only; expected an array that can be written", name);
 
-  // No µop stores to an input.
+  // Nothing stores to any other input.
   void* const data = std::visit([](const void* first) { return const_cast<void*>(first); }, array.data);
   const uint32_t element = bytes_of(layout.dtype), width = row_bytes(layout);
   const size_t pitch = array.pitch == 0 || layout.rows == 1 ? width : array.pitch;

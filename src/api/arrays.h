@@ -35,6 +35,7 @@ class Signature {
 
   const std::vector<TensorDecl>& tensors_;
   std::optional<int> cuda_;
+  std::vector<bool> linked_;  // by tensor
   Shapes inputs_, outputs_;
   std::map<std::string, size_t, std::less<>> ids_;  // of those
   std::map<size_t, size_t> aliases_;

@@ -1,7 +1,6 @@
 #include "check/operators.h"
 
 #include <algorithm>
-#include <map>
 
 #include "isa/operator.h"
 #include "isa/tile_order.h"
@@ -68,23 +67,13 @@ void stored_via(Fit& f) {
 }
 
 void expect_private_links(Step& step) {
-  std::map<uint16_t, const Event*> links;
-  for (const CoreEvents& core : step.cores) {
-    for (const Event& store : core.memory) {
-      for (size_t link = 0; store.uop->has_operator() && link + 1 < operator_of(*store.uop).inputs.size();
-           ++link)
-        links.emplace(store.memory().link(link), &store);
-    }
-  }
-  if (links.empty()) return;
+  const std::vector<bool> linked = linked_tensors(step.program);
   for (const CoreEvents& core : step.cores) {
     for (const Event& event : core.memory) {
       for (const uint16_t id : {event.memory().tensor, event.memory().index}) {
-        if (!links.contains(id)) continue;
-        step.refuse({Rule::kUnproved,
-                     fmt::format("`{}` is a link, which only store operators may touch",
-                                 step.program.tensors[id].name),
-                     {{&event, "touches it"}, {links[id], "has it as a link"}}});
+        if (id == kNone || !linked[id]) continue;
+        step.refuse(fault_at(event, Rule::kUnproved, "`{}` is a link, which only store operators may touch",
+                             step.program.tensors[id].name));
       }
     }
   }

@@ -12,8 +12,7 @@
 #include <vector>
 
 #include "headrace/operator.h"
-#include "isa/meaning.h"
-#include "isa/uop.h"
+#include "isa/program.h"
 
 namespace headrace {
 
@@ -74,6 +73,9 @@ const OperatorInfo& operator_of(const Uop& uop);
 
 const OperatorLibrary& library_of(const OperatorInfo& info);
 
+/// For each tensor of a valid program, whether it is a link of some store operator.
+std::vector<bool> linked_tensors(const Program& program);
+
 /// The name of a µop's operator, or else its mnemonic.
 std::string_view mnemonic_of(const Uop& uop);
 
@@ -84,8 +86,7 @@ struct Instance {
 
   /// From a word.
   static Instance of(const Uop& uop);
-  /// With these fields, and the others zero. Throws InputError for one that it lacks or that cannot hold its
-  /// value.
+  /// With these fields, and the others zero. Throws InputError for a wrong name or value.
   static Instance of(const OperatorInfo& info, const Attributes& attributes);
 
   uint32_t bits(const OperatorInfo::Member& member) const;

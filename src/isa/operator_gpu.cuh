@@ -79,7 +79,7 @@ constexpr bool kTakesOnGpu = requires(Op op, GpuOn<SomeStream> on, GpuTile tile)
 template <class Op>
 constexpr bool kRunsOnGpu = requires(Op op, GpuOn<SomeStream> on) { op.run(on); };
 template <class Op>
-constexpr uint32_t kInputCount = Op::kInputs.size();
+constexpr uint32_t kInputCount = std::tuple_size_v<decltype(Op::kInputs)>;
 
 template <class... Ops>
 struct ApplyHandler {

@@ -130,6 +130,17 @@ const OperatorLibrary& library_of(const OperatorInfo& info) {
   return *Registry::get().find(info.opcode)->library;
 }
 
+std::vector<bool> linked_tensors(const Program& program) {
+  std::vector<bool> linked(program.tensors.size());
+  for (uint32_t number = 0; number < program.codes(); ++number) {
+    for (const Uop& uop : program.code(number).memory) {
+      for (size_t link = 0; uop.has_operator() && link + 1 < operator_of(uop).inputs.size(); ++link)
+        linked[uop.memory.link(link)] = true;
+    }
+  }
+  return linked;
+}
+
 std::string_view mnemonic_of(const Uop& uop) {
   const Registry::Row* const row = row_of(uop);
   return row != nullptr ? row->info->name : info_of(uop.opcode).mnemonic;

@@ -5,8 +5,7 @@
 
 namespace headrace {
 
-/// The part of the input that a tile holds. It has no rows if the tile is past the last, or nothing is
-/// streamed.
+/// The part of the input that a tile holds. It has no rows past the last, or if nothing is streamed.
 HEADRACE_PORTABLE Region tile_at(const op::Need& need, uint32_t row, uint32_t col) {
   const auto cut = [](uint32_t size, uint32_t left) { return size < left ? size : left; };
   const Region& all = need.region;

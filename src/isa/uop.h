@@ -74,8 +74,7 @@ struct MemoryFields {
   HEADRACE_PORTABLE bool across() const { return bits_as<uint32_t>(place) != 0; }
   void set_across(bool across) { place = bits_as<Place>(uint32_t{across}); }
 
-  /// A store.via has its operator's opcode in `after` and fields in `block`, and the tensors of its links
-  /// here.
+  /// A store.via has its operator's opcode in `after`, its fields in `block`, and its links here.
   uint16_t link(size_t number) const { return number == 0 ? index_row : static_cast<uint16_t>(span()); }
   void set_link(size_t number, uint16_t id) { number == 0 ? void(index_row = id) : set_span(id); }
 };

@@ -8,8 +8,7 @@
 
 namespace headrace::ops {
 
-/// Adds a registered operator. A field that `attributes` leaves out has its default, unless the inputs decide
-/// it.
+/// Adds a registered operator. A field that neither `attributes` nor the inputs decide has its default.
 Value apply(Graph& graph, std::string_view name, std::vector<Value> inputs, const Attributes& attributes,
             DType result);
 

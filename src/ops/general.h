@@ -20,8 +20,7 @@ Value unary(Graph& graph, std::string_view function, Value a, DType result);
 /// sum, mean, max or min along axis 0 or 1, which the result keeps with size 1.
 Value reduce(Graph& graph, std::string_view function, Value a, uint32_t axis, DType result);
 
-/// Each row less its mean, over the root of its variance plus `eps`, times `weight` plus `bias`, both [1,
-/// cols].
+/// (x - mean) / sqrt(variance + eps) * weight + bias along each row. `weight` and `bias` are one row.
 Value layer_norm(Graph& graph, Value x, Value weight, Value bias, float eps, DType result);
 
 Value transpose(Graph& graph, Value a);

@@ -76,8 +76,7 @@ struct Sample {
   double typical = 0, tolerance = 0;
 };
 
-/// The handlers, on one piece. Each input has a *zone* of memory around it, and `out` and the scratch have
-/// the last.
+/// The handlers, on one piece. Each input lies in a *zone* of memory, and `out` and the scratch in the last.
 class Bench {
  public:
   Bench(Device& device, const Sample& sample, const Region& piece)

@@ -228,6 +228,15 @@ TEST_F(Module, ItsProgramsAreNotCached) {
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
 }
 
+TEST_F(Module, ALinkMustBeWritable) {
+  const graph::Shape shape{graph::DType::kF32, 1, 8};
+  graph::Graph mirrored;
+  mirrored.output("y", mirrored.apply("mirror", {mirrored.input("x", shape), mirrored.input("link", shape)}));
+  graph::Program program = mirrored.compile({.device = "cpu", .threads = 1});
+  const std::array<float, 8> link{};
+  expect_refusal("the link `link` is read-only", [&] { program.bind({{"link", {link.data(), shape}}}); });
+}
+
 TEST_F(Module, ThePublicHelperThrowsTheFault) {
   graph::Trial trial{.inputs = {{graph::DType::kF32, 2, 8}},
                      .attributes = {{"mistake", Faulty::kWrongValue}}};
