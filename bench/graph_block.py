@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.nn import functional
@@ -176,9 +177,9 @@ def compare(name: str, schedule: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["Llama-3.1-8B", "Llama-3.2-1B"])
-    parser.add_argument("--schedule", type=argparse.FileType(), help="a schedule for the graph")
+    parser.add_argument("--schedule", type=Path, help="a schedule for the graph")
     arguments = parser.parse_args()
-    schedule = arguments.schedule.read() if arguments.schedule else ""
+    schedule = arguments.schedule.read_text() if arguments.schedule else ""
     torch.set_grad_enabled(False)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     wins = [compare(name, schedule) for name in arguments.shapes]

@@ -38,7 +38,7 @@ graph::Graph together(const std::map<std::string, const graph::Graph*>& parts) {
   return graph::Graph::together(graphs);
 }
 
-void bind_values(nb::module_& module) {
+void bind_graph_types(nb::module_& module) {
   using graph::DType, graph::Report, graph::Shape, graph::Value;
   nb::enum_<DType>(module, "DType")
       .value("bf16", DType::kBf16)
@@ -78,7 +78,7 @@ void bind_values(nb::module_& module) {
 
 void bind_graph(nb::module_& module) {
   using graph::Graph;
-  bind_values(module);
+  bind_graph_types(module);
   nb::class_<BoundProgram>(module, "GraphProgram")
       .def_prop_ro("device", [](const BoundProgram& self) { return self.program.device(); })
       .def_prop_ro(
