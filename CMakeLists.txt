@@ -6,6 +6,7 @@ project(headrace VERSION ${version} LANGUAGES CXX)
 set(HEADRACE_CUDA AUTO CACHE STRING "Build the Hopper back end: ON, OFF, or AUTO if there is a toolkit")
 option(HEADRACE_PYTHON "Build the Python package" OFF)
 option(HEADRACE_TESTS "Build the tests" OFF)
+option(HEADRACE_ASYNC_GPU "With the tests, build the async ones and their benchmark for Hopper; needs clang" OFF)
 option(HEADRACE_FUZZ "Build the libFuzzer programs; see the fuzz preset" OFF)
 option(HEADRACE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -23,9 +24,10 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/portable.cmake)
 include(cmake/targets.cmake)
+include(cmake/async.cmake)
 
 # Each folder may include only the ones before it.
-foreach(folder isa check graph ops compiler runtime trace llm api bench)
+foreach(folder isa check graph ops compiler runtime async trace llm api bench)
   add_subdirectory(src/${folder})
 endforeach()
 
@@ -42,7 +44,7 @@ add_library(headrace_internal INTERFACE)
 add_library(headrace::internal ALIAS headrace_internal)
 target_include_directories(headrace_internal INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/headrace/internal>)
-target_link_libraries(headrace_internal INTERFACE headrace headrace_api)
+target_link_libraries(headrace_internal INTERFACE headrace headrace_api headrace_async)
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/install.cmake)
@@ -56,6 +58,9 @@ if(HEADRACE_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)
+  if(HEADRACE_ASYNC_GPU)
+    add_subdirectory(bench/async)
+  endif()
 endif()
 
 if(HEADRACE_FUZZ)

@@ -24,7 +24,7 @@ function(headrace_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(folder isa check compiler runtime cpu cuda trace llm api operators bench)
+foreach(folder isa check compiler runtime cpu cuda async trace llm api operators bench)
   add_subdirectory(${folder})
 endforeach()
 
