@@ -1,4 +1,4 @@
-// The ready set, as in "Mirage Persistent Kernel: A Compiler and Runtime for Mega-Kernelizing Tensor
+// The ready set, as in "MPK: A Compiler and Runtime for Mega-Kernelizing Tensor
 // Programs": tasks whose time depends on data are claimed on the device, and the rest stay where they were
 // placed.
 #pragma once

@@ -17,7 +17,7 @@ spread             1820
 queue              2370
 drag             0.0462
 claim               500
-split               1.1      1.6
+split               1.4      1.8
 handoff            1260       37     51.8
 counter            1860      101        0
 copy                538     67.2        0        0        0
@@ -35,7 +35,7 @@ shrink              906     8.53      184        0      218
 expand              738     5.96     88.4     2.31        0
 route              2300       20        0        0        0
 weigh               550       20        0        0        0
-softmax             900       20        0        0        0
+softmax             900       40        0        0        0
 choose             2300       20        0        0        0
 deal               3000       20      400        0        0
 combine             550       20        0        0        0
@@ -60,7 +60,7 @@ spread             2570
 queue              1460
 drag              0.068
 claim               500
-split               1.1      1.6
+split               1.4      1.8
 handoff            1220     55.2     54.7
 counter            1830      109        0
 copy                545     69.9        0        0        0
@@ -78,7 +78,7 @@ shrink              949     8.34      188        0      190
 expand              738     5.96     88.4     2.31        0
 route              2300       20        0        0        0
 weigh               550       20        0        0        0
-softmax             900       20        0        0        0
+softmax             900       40        0        0        0
 choose             2300       20        0        0        0
 deal               3000       20      400        0        0
 combine             550       20        0        0        0

@@ -17,8 +17,9 @@ Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
 
 Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {
   Terms each = costs.of(opcode);
-  // For tall results, every handler takes vectors as the norm's does.
-  if (root.shape.is_tall()) each[1] = std::min(each[1], costs.of(Opcode::kRmsNorm)[1]);
+  // For tall results, every handler takes vectors as the norm's does. A softmax always does.
+  if (root.shape.is_tall() && opcode != Opcode::kSoftmax)
+    each[1] = std::min(each[1], costs.of(Opcode::kRmsNorm)[1]);
   return each;
 }
 

@@ -45,17 +45,18 @@ class Timetable {
 
   void restart() {
     queues_.assign(size_t{machine_.cores} * kMaxStreams, {});
+    earlier_starts_.assign(queues_.size(), 0);
     fired_.assign(events_.count(), {});
   }
 
   double free_at(uint32_t core, uint32_t stream) const { return queues_[core * kMaxStreams + stream].end; }
 
-  /// Tasks that are issued together. Each is issued a task ahead of its start, so that its tiles arrive in
+  /// Tasks that are issued together. Each is issued two tasks ahead of its start, so that its tiles arrive in
   /// time, but never ahead of one that it waits for.
   void add(std::span<Task> team) {
     double issue = 0, start = 0;
     for (const Task& task : team) {
-      issue = std::max(issue, queue_of(task).start);
+      issue = std::max({issue, queue_of(task).issue, earlier_starts_[task.core * kMaxStreams + task.stream]});
       start = std::max(start, queue_of(task).end);
       events_.for_each_awaited(task, [&](Value /*root*/, uint32_t event) {
         issue = std::max(issue, fired_[event]);
@@ -64,6 +65,7 @@ class Timetable {
     }
     for (Task& task : team) {
       const double own = nanoseconds(task.needs, machine_, costs_) + (task.is_claimed ? costs_.claim_ns : 0);
+      earlier_starts_[task.core * kMaxStreams + task.stream] = queue_of(task).start;
       task.planned = queue_of(task) = {issue, start, start + std::max(own, least_ns_[task.root])};
       double& fired = fired_[events_.signalled_by(task)];
       fired = std::max(fired, task.planned.end);
@@ -82,7 +84,8 @@ class Timetable {
   const Events& events_;
   PerNode<double> least_ns_;  // of each task
   double memory_ns_ = 0;
-  std::vector<Times> queues_;  // of the latest task in each
+  std::vector<Times> queues_;           // of the latest task in each
+  std::vector<double> earlier_starts_;  // of the task before that
   std::vector<double> fired_;
 };
 
