@@ -27,6 +27,19 @@ class WarpRegisters {
   int32_t own_ = 0;
 };
 
+/// Where a unit goes on from the `claim` at `pc`, which is in its own section or ends a task.
+template <class Unit>
+__device__ __forceinline__ uint32_t next_claimed(Unit& unit, WarpRegisters& registers, uint32_t step,
+                                                 uint32_t pc, uint32_t pool) {
+  if constexpr (requires { unit.claim(step, pool, true); }) {
+    const bool is_first = pc < kFirstTaskPc;
+    if (is_first) registers.set(WarpRegisters::kClaimPc, static_cast<int32_t>(pc));
+    registers.clear();
+    pc = unit.claim(step, pool, is_first);
+  }
+  return pc != kNoTask ? pc : registers.get(WarpRegisters::kClaimPc) + 1;
+}
+
 /// Runs the `size` µops from `first` in `code`, for all the steps of a launch. `unit` has
 ///   uint32_t issue(step, pc, uop)   for all but control µops; returns how many it took, from that one on
 ///   void end_step(step)
@@ -63,13 +76,7 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
       if (row < 0 || row >= table.layout.rows) watch.fault(Obstacle::kBadAddress);
       registers.set(read.dst, element_of(table, step, static_cast<uint32_t>(row), read.col));
     } else if (kClaims && uop.opcode == Opcode::kClaim) {
-      if constexpr (kClaims) {
-        const bool is_first = pc < kFirstTaskPc;
-        if (is_first) registers.set(WarpRegisters::kClaimPc, static_cast<int32_t>(pc));
-        registers.clear();
-        pc = unit.claim(step, uop.control.immediate, is_first);
-        if (pc == kNoTask) pc = registers.get(WarpRegisters::kClaimPc) + 1;
-      }
+      pc = next_claimed(unit, registers, step, pc, uop.control.immediate);
       continue;
     } else {
       distance = run_control(uop.opcode, uop.control, registers);
