@@ -53,16 +53,26 @@ __device__ __forceinline__ void multicast_box(void* to, const void* map, uint32_
       : "memory");
 }
 
-/// The reverse of copy_box. It returns once `from` has been read.
-__device__ __forceinline__ void store_box(const void* map, uint32_t row, uint32_t line, const void* from) {
-  const int32_t corner[3] = {0, static_cast<int32_t>(row), static_cast<int32_t>(line)};
-  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, map, corner, from);
+/// Waits until this thread's stores have read what they store.
+__device__ __forceinline__ void await_sources() {
   cuda::ptx::cp_async_bulk_commit_group();
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
 }
 
-/// Waits until this thread's boxes are stored, and orders its ordinary accesses after that.
-__device__ __forceinline__ void await_stored_boxes() {
+/// The reverse of copy_box. It returns once `from` has been read.
+__device__ __forceinline__ void store_box(const void* map, uint32_t row, uint32_t line, const void* from) {
+  const int32_t corner[3] = {0, static_cast<int32_t>(row), static_cast<int32_t>(line)};
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, map, corner, from);
+  await_sources();
+}
+
+/// The reverse of copy_bytes.
+__device__ __forceinline__ void store_bytes(void* to, const void* from, uint32_t bytes) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, to, from, bytes);
+}
+
+/// Waits until this thread's boxes and bytes are stored, and orders its ordinary accesses after that.
+__device__ __forceinline__ void await_stored() {
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
   cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
 }

@@ -1,5 +1,6 @@
 // A store unit writes one stream's results. They are small and others are waiting for them, so it uses
-// ordinary stores, which arrive sooner than a bulk copy and its fence. Only panels are large enough for that.
+// ordinary stores, which arrive sooner than a bulk copy and its fence. Only a wide program has results
+// that are large enough for that.
 #pragma once
 
 #include <cstdint>
@@ -31,18 +32,43 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
       close_step();
     } else {
       this->fetch();
+      const bool is_bulky = Build::kWide && uop_.opcode == Opcode::kStore &&
+                            this->row_granules() >= kBulkyRow &&
+                            fields().rows * this->row_granules() >= kBulkyPlace;
       if (Build::kWide && uop_.opcode == Opcode::kStoreTiles) {
         store_panels();
+      } else if (is_bulky) {
+        start_bulk_stores();
       } else {
         store_rows(uop_.opcode == Opcode::kStoreHandoff);
       }
-      announce();
+      announce(is_bulky);
       tracer_.finish(request_);
     }
   }
 
  private:
   static constexpr uint32_t kBatch = 4;
+  static constexpr uint32_t kBulkyRow = 32, kBulkyPlace = 1024;  // in granules
+
+  /// Returns once the place has been read. A lane takes each row.
+  __device__ __forceinline__ void start_bulk_stores() {
+    this->check_index();
+    watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
+    tracer_.ready();
+    ptx::fence_shared_for_copies();
+    ptx::fence_global_for_copies();
+#pragma unroll 1
+    for (uint32_t done = 0; done < fields().rows; done += kWarpSize) {
+      const uint32_t row = done + lane_id();
+      std::byte* const to = this->row_start(row, request_.step + fields().next);
+      if (row < fields().rows)
+        ptx::store_bytes(to, this->place_row(row), this->row_granules() * kGranuleBytes);
+      __syncwarp();
+    }
+    ptx::await_sources();
+    __syncwarp();
+  }
 
   __device__ __forceinline__ void store_rows(bool handoff) {
     const Teams teams(kWarpSize, fields().rows);
@@ -113,7 +139,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
       if (lane_id() < kComputeWarps / Build::kStreams) queues_.released[entry].arrive();  // in their place
       __syncwarp();
     }
-    ptx::as_one([] { ptx::await_stored_boxes(); });
+    ptx::as_one([] { ptx::await_stored(); });
     watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
   }
 
@@ -148,9 +174,13 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     for (uint32_t j = 0; j < kBatch; ++j) write(j, batch[j]);
   }
 
-  __device__ __forceinline__ void announce() {
+  __device__ __forceinline__ void announce(bool is_on_its_way) {
     stores_ = stores_.plus(1);
     queues_.stores.publish(stores_);
+    if (is_on_its_way) {
+      ptx::await_stored();
+      __syncwarp();
+    }
     if (fields().signal == kNone) return;
     const DeviceWord counter = this->counter_of(core_.dependencies[fields().signal]);
     ptx::as_one([&] { counter.fetch_add(1, cuda::memory_order_release); });
