@@ -11,6 +11,7 @@
 
 #include "compiler/dump.h"
 #include "compiler/fingerprint.h"
+#include "graph/outside.h"
 #include "headrace/error.h"
 #include "isa/fields.h"
 #include "isa/limits.h"
@@ -100,7 +101,9 @@ ProgramCache ProgramCache::of_user() {
 
 Program ProgramCache::compile(const Graph& graph, const Machine& machine,
                               const CompileOptions& options) const {
-  if (folder_.empty() || !options.check) return headrace::compile(graph, machine, options);
+  // An operator from outside may have changed since, and no key would show it.
+  if (folder_.empty() || !options.check || has_outside_operator(graph))
+    return headrace::compile(graph, machine, options);
   const std::string key = key_of(graph, machine, options), preamble = preamble_for(key);
   const fs::path path = folder_ / (digest(key) + std::string(kExtension));
   if (std::optional<Program> program = read_entry(path, preamble)) return std::move(*program);

@@ -19,8 +19,10 @@ TEST(Text, PrintsWhatItRead) {
 
 TEST(Text, TheSamplesHaveEveryOpcode) {
   const std::string all = std::string(kEverything).append(kEverythingWide).append(kEverythingSplit);
-  for (const OpcodeInfo& info : kOpcodes)
+  for (const OpcodeInfo& info : kOpcodes) {
+    if (info.opcode == Opcode::kStoreVia) continue;  // it has no built-in operator
     EXPECT_THAT(all, testing::HasSubstr("  " + std::string(info.mnemonic)));
+  }
 }
 
 TEST(Text, FieldsLandInTheirMembers) {

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "runtime/cpu/apply.h"
 #include "runtime/cpu/core.h"
 
 namespace headrace::cpu {
@@ -31,8 +32,9 @@ void mark_unwritten(std::byte* to, uint32_t bytes) {
 /// Stores each panel as soon as the handler has filled it.
 Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, std::span<std::byte*> targets) {
   const MemoryFields& fields = order.uop->memory;
+  const Tensor& tensor = core.globals.tensors[fields.tensor];
   const uint32_t row_bytes =
-      round_up(fields.cols * bytes_of(core.globals.tensors[fields.tensor].layout.dtype), kGranuleBytes);
+      tensor.clip(order.origin.col, round_up(fields.cols * bytes_of(tensor.layout.dtype), kGranuleBytes));
   for (uint32_t number = 0; number < order.entries; ++number) {
     co_await unit.until(Obstacle::kResult, [&] { return stream.consumed > order.first_entry + number; });
     if (number == 0) unit.tracer.ready();
@@ -45,11 +47,38 @@ Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, st
   }
 }
 
+/// Calls a store operator's handler until it is done.
+Task store_via(Core& core, Unit& unit, const Order& order) {
+  const MemoryFields& fields = order.uop->memory;
+  const Instance instance = Instance::of(*order.uop);
+  const auto view_in = [&](uint16_t id, const Origin& origin) {
+    const Tensor& tensor = core.globals.tensors[id];
+    return view_of(
+        {tensor.at(order.step, origin.plane, origin.row, origin.col), tensor.pitch, tensor.layout.dtype});
+  };
+  op::Store on{.piece = {order.origin.row, fields.rows, order.origin.col, fields.cols},
+               .in = view_of(core.at(fields.place)),
+               .out = view_in(fields.tensor, order.origin)};
+  for (size_t link = 0; link + 1 < instance.info->inputs.size(); ++link)
+    on.links[link] = view_in(fields.link(link), {});
+
+  // Each wait lasts until the handler has got on, so the deadline is for one that is stuck.
+  bool is_done = false;
+  while (!is_done) {
+    const uint64_t before = on.progress;
+    co_await unit.until(Obstacle::kOperator, [&] {
+      if (!is_done && on.progress == before) is_done = instance.info->store(instance.parameters, on);
+      return is_done || on.progress != before;
+    });
+  }
+}
+
 Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vector<std::byte*>& targets) {
   const MemoryFields& fields = order.uop->memory;
   const bool handoff = order.uop->opcode == Opcode::kStoreHandoff;
+  const Tensor& tensor = core.globals.tensors[fields.tensor];
   const auto row_in = [&](uint64_t step, uint32_t row) {
-    return core.globals.tensors[fields.tensor].at(step, order.origin.plane, row, order.origin.col);
+    return tensor.at(step, order.origin.plane, row, order.origin.col);
   };
 
   // As on the GPU, all that does not need the result is done before the wait for it.
@@ -67,12 +96,14 @@ Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vect
   stream.tokens -= order.uop->recv;
   if (!tiled) unit.tracer.ready();
 
-  for (uint32_t i = 0; i < fields.rows && !tiled; ++i) {
+  const bool via = order.uop->has_operator();
+  if (via) co_await store_via(core, unit, order);
+  for (uint32_t i = 0; i < fields.rows && !tiled && !via; ++i) {
     const auto* from = core.at(fields.place).row<std::byte>(i);
     if (handoff) {
       write_handoff(from, targets[i], moved_bytes(fields));
     } else {
-      std::memcpy(targets[i], from, moved_bytes(fields));
+      std::memcpy(targets[i], from, tensor.clip(order.origin.col, moved_bytes(fields)));
     }
   }
   ++stream.stores_done;
