@@ -9,30 +9,28 @@ struct Stream {
   const float4* x;
   float4* y;
   uint32_t tiles, tile_size;  // in float4
-  bool is_constant = true;    // otherwise, tasks load x as if it might have been written
 };
 
 __device__ inline void transform(float4& v) { v = {2 * v.x + 1, 2 * v.y + 1, 2 * v.z + 1, 2 * v.w + 1}; }
 
-HEADRACE_ASYNC inline Task<> carry(Stream stream, uint32_t first, uint32_t step) {
+/// `Coroutine` says where the frame is.
+template <class Coroutine>
+HEADRACE_ASYNC Coroutine carry(Stream stream, uint32_t first, uint32_t step) {
   Slot slot = co_await Slot::acquire();
   for (size_t tile = first; tile < stream.tiles; tile += step) {
-    const std::span from(stream.x + tile * stream.tile_size, stream.tile_size);
-    if (stream.is_constant) {
-      co_await slot.load_constant(from);
-    } else {
-      co_await slot.load(from);
-    }
+    co_await slot.load_constant(std::span(stream.x + tile * stream.tile_size, stream.tile_size));
     co_await for_each(stream.tile_size, [data = slot.data<float4>()](uint32_t i) { transform(data[i]); });
     co_await slot.store(std::span(stream.y + tile * stream.tile_size, stream.tile_size));
   }
 }
 
 /// A task for each slot from `slot` on.
-HEADRACE_ASYNC inline Task<> pipeline(Stream stream, uint32_t slot, uint32_t slots) {
+template <class Coroutine>
+HEADRACE_ASYNC Task<> pipeline(Stream stream, uint32_t slot, uint32_t slots) {
   if (slot == slots) co_return;
-  co_await when_all(carry(stream, slot * executor_count() + executor_index(), slots * executor_count()),
-                    pipeline(stream, slot + 1, slots));
+  const uint32_t first = slot * executor_count() + executor_index();
+  co_await when_all(carry<Coroutine>(stream, first, slots * executor_count()),
+                    pipeline<Coroutine>(stream, slot + 1, slots));
 }
 
 static __global__ void __launch_bounds__(512, 1) explicit_pipeline(Stream stream, uint32_t slots) {
@@ -99,24 +97,23 @@ inline bool compare_pipelines(gpu::Card& card) {
 
   fmt::print(
       "pipeline, in GB/s read and written; {} registers as tasks, {} with barriers\n"
-      "warps slots KiB  tasks barriers ratio  fenced\n",
-      registers_of<pipeline>(), attributes_of(reinterpret_cast<const void*>(explicit_pipeline)).numRegs);
+      "warps slots KiB  tasks barriers ratio  global frames\n",
+      registers_of<pipeline<LocalTask<>>>(), attributes_of(reinterpret_cast<const void*>(explicit_pipeline)).numRegs);
   constexpr std::array<std::array<uint32_t, 3>, 8> kShapes{
-      {{4, 3, 16}, {8, 1, 16}, {8, 2, 4}, {8, 2, 8}, {8, 3, 8}, {12, 2, 8}, {16, 1, 8}, {16, 2, 4}}};
+      {{8, 2, 4}, {8, 2, 8}, {16, 1, 8}, {6, 2, 16}, {8, 1, 16}, {12, 1, 16}, {4, 1, 32}, {6, 1, 32}}};
   for (const auto [warps, slots, kib] : kShapes) {
     const uint32_t bytes = kib * 1024, shared_bytes = warps * slots * bytes;
-    Stream stream{x.get<float4>(), y.get<float4>(), static_cast<uint32_t>(kBytes / bytes), bytes / 16};
+    const Stream stream{x.get<float4>(), y.get<float4>(), static_cast<uint32_t>(kBytes / bytes), bytes / 16};
     Runtime runtime({.executors = warps * sms, .slots = slots, .slot_bytes = bytes, .deadline = kDeadline});
-    const double tasks = rate([&] { runtime.block_on_each<pipeline>(stream, 0U, slots); });
+    const double tasks = rate([&] { runtime.block_on_each<pipeline<LocalTask<>>>(stream, 0U, slots); });
     gpu::check(cudaFuncSetAttribute(explicit_pipeline, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     static_cast<int>(shared_bytes)),
                "to load a kernel");
     const double barriers =
         rate([&] { explicit_pipeline<<<sms, warps * 32, shared_bytes, card.stream()>>>(stream, slots); });
-    stream.is_constant = false;
-    const double fenced = rate([&] { runtime.block_on_each<pipeline>(stream, 0U, slots); });
+    const double global = rate([&] { runtime.block_on_each<pipeline<Task<>>>(stream, 0U, slots); });
     fmt::print("{:5} {:5} {:3} {:6.0f} {:8.0f} {:5.2f} {:7.0f}\n", warps, slots, kib, tasks, barriers,
-               tasks / barriers, fenced);
+               tasks / barriers, global);
   }
   return *errors.get<uint32_t>() == 0;
 }

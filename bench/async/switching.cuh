@@ -8,10 +8,11 @@ namespace headrace::bench {
 constexpr uint32_t kRepeats = 2000;
 
 struct Cycles {
-  int64_t yield, yield_among_four, call, lanes, spawn, item;
+  int64_t local_yield, yield, yield_among_four, call, lanes, spawn, item;
 };
 
-HEADRACE_ASYNC inline Task<> keep_yielding() {
+template <class Coroutine = Task<>>
+HEADRACE_ASYNC Coroutine keep_yielding() {
   for (uint32_t i = 0; i < kRepeats; ++i) co_await yield();
 }
 
@@ -24,6 +25,8 @@ HEADRACE_ASYNC inline Task<Cycles> time_switches() {
     return (now - std::exchange(began, now)) / kRepeats;
   };
   Cycles cycles{};
+  co_await keep_yielding<LocalTask<>>();
+  cycles.local_yield = lap();
   co_await keep_yielding();
   cycles.yield = lap();
   co_await when_all(keep_yielding(), keep_yielding(), keep_yielding(), keep_yielding());
@@ -51,9 +54,9 @@ inline void compare_switches() {
   Cycles cycles{};
   median_ms([&] { cycles = runtime.block_on<time_switches>(); });
   fmt::print(
-      "cycles: suspend and resume {} ({} among four tasks), await a task {}, for_each {}, spawn and run {}, "
+      "cycles: suspend and resume {} ({} among four tasks, {} with a local frame), await a task {}, for_each {}, spawn and run {}, "
       "send and receive {}\n",
-      cycles.yield, cycles.yield_among_four, cycles.call, cycles.lanes, cycles.spawn, cycles.item);
+      cycles.yield, cycles.yield_among_four, cycles.local_yield, cycles.call, cycles.lanes, cycles.spawn, cycles.item);
   Runtime whole;
   fmt::print("an empty block_on takes {:.0f} us\n", 1e3 * median_ms([&] { whole.block_on<do_nothing>(); }));
 }

@@ -24,6 +24,47 @@ TEST(Tasks, ReportAnExhaustedArenaAndRunAgain) {
   EXPECT_EQ(runtime.block_on<sum_up_to>(10U), 55U);
 }
 
+/// Two branches, so that frames come and go out of order, and most find the pocket full.
+HEADRACE_ASYNC LocalTask<uint32_t> count_leaves(uint32_t depth) {
+  if (depth == 0) co_return 1;
+  co_await yield();
+  const auto [left, right] = co_await when_all(count_leaves(depth - 1), count_leaves(depth / 2));
+  co_return left + right;
+}
+
+HEADRACE_ASYNC LocalTask<> sign(Counter& signatures) {
+  signatures.signal();
+  co_return;
+}
+
+HEADRACE_ASYNC Task<uint32_t> use_local_frames(uint32_t depth, uint32_t spawns) {
+  Counter signatures;
+  for (uint32_t i = 0; i < spawns; ++i) spawn(sign(signatures));
+  const uint32_t leaves = co_await count_leaves(depth);
+  co_await signatures.reaches(spawns);
+  co_return leaves;
+}
+
+TEST(LocalTasks, OverflowIntoTheArenaAndCanBeSpawned) {
+  Runtime runtime({.executors = kManyExecutors});
+  std::vector<uint32_t> leaves{1};
+  for (uint32_t depth = 1; depth < 20; ++depth) {
+    leaves.push_back(leaves[depth - 1] + leaves[depth / 2]);
+    EXPECT_EQ(runtime.block_on<use_local_frames>(depth, 20 - depth), leaves[depth]);
+  }
+}
+
+HEADRACE_ASYNC Task<uint32_t> call_many_local(uint32_t calls) {
+  uint32_t sum = 0;
+  for (uint32_t i = 0; i < calls; ++i) sum += co_await count_leaves(0);
+  co_return sum;
+}
+
+TEST(LocalTasks, TakeNothingFromTheArena) {
+  // It has room for the root and the task that keeps its result, and no more.
+  EXPECT_EQ(Runtime({.executors = 1, .arena_bytes = 512}).block_on<call_many_local>(1000U), 1000U);
+}
+
 /// Counts the living.
 class Guard {
  public:

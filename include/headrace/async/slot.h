@@ -14,7 +14,7 @@ namespace headrace::async {
 ///
 /// What it loads or stores starts on 16 bytes, is a multiple of 16 bytes long, and fits. Any other copy, or
 /// one while a load is under way, ends the run with a report.
-class Slot {
+class HEADRACE_RELOCATABLE Slot {
  public:
   /// Awaiting it gives a Slot, as soon as one is free.
   HEADRACE_ASYNC static auto acquire(detail::Site site = detail::Site::current()) { return Acquiring(site); }

@@ -1,6 +1,7 @@
 // Tasks, and the ways to start them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 
@@ -8,9 +9,12 @@
 
 namespace headrace::async {
 
+template <class T = void>
+class LocalTask;
+
 /// A coroutine, which starts when it is awaited or spawned. It is one thread of control, on one lane.
 template <class T = void>
-class [[nodiscard]] Task {
+class [[nodiscard]] HEADRACE_RELOCATABLE Task {
  public:
   struct promise_type : detail::Promise<T> {  // NOLINT(readability-identifier-naming): the language's name
     HEADRACE_ASYNC Task get_return_object() {
@@ -32,10 +36,33 @@ class [[nodiscard]] Task {
 
  private:
   friend detail::Access;
+  friend class LocalTask<T>;
 
   HEADRACE_ASYNC explicit Task(detail::Promise<T>* promise) : promise_(promise) {}
 
   detail::Promise<T>* promise_;
+};
+
+/// A task whose frame is in its executor's shared memory, while the kilobyte there has room. It is quicker to
+/// resume. But it cannot be stolen, and no reference to its locals may reach a task that is spawned.
+template <class T>
+class [[nodiscard]] HEADRACE_RELOCATABLE LocalTask : public Task<T> {
+ public:
+  struct promise_type : detail::Promise<T> {  // NOLINT(readability-identifier-naming): the language's name
+    HEADRACE_ASYNC static void* operator new(size_t bytes) noexcept {
+      return detail::executor().allocate_local(bytes);
+    }
+    HEADRACE_ASYNC static void operator delete(void* frame, size_t bytes) { detail::executor().free_local(frame, bytes); }
+
+    HEADRACE_ASYNC LocalTask get_return_object() {
+      this->handle = std::coroutine_handle<promise_type>::from_promise(*this);
+      return LocalTask(this);
+    }
+    HEADRACE_ASYNC static LocalTask get_return_object_on_allocation_failure() { return LocalTask(nullptr); }
+  };
+
+ private:
+  HEADRACE_ASYNC explicit LocalTask(detail::Promise<T>* promise) : Task<T>(promise) {}
 };
 
 /// Lets a task run by itself. Until it starts, any idle executor may steal it, on this SM or another. It sees

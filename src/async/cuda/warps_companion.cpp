@@ -31,14 +31,15 @@ class WarpsCompanion final : public ParsedCompanion {
       if (tensor.role == Role::kInput || tensor.role == Role::kOutput)
         tensors_[tensor.name] = {bind(tensor, bindings), tensor.layout.bytes()};
     }
-    check_loadable(program_, bindings, machine);
+    const LoadOptions load_options{.deadline = options.deadline};
+    check_loadable(program_, bindings, machine, load_options);
     program_.prefetch_bytes = 0;  // there is no scout
     // No declaration can have this name.
     program_.tensors.push_back(
         {.name = "(plan)", .layout = {.dtype = DType::kI32, .cols = sizeof(Plan) / 4}});
     plan_ = bind(program_.tensors.back(), bindings);
 
-    executable_.emplace(warps.card(), program_, bindings, LoadOptions{.deadline = options.deadline}, kernel);
+    executable_.emplace(warps.card(), program_, bindings, load_options, kernel);
     executable_->reserve_shared(own_bytes);
   }
 

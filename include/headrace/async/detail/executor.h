@@ -12,6 +12,7 @@
 #include "headrace/async/detail/arena.h"
 #include "headrace/async/detail/deque.h"
 #include "headrace/async/detail/frame.h"
+#include "headrace/async/detail/pocket.h"
 #include "headrace/async/detail/slots.h"
 #include "headrace/async/detail/watch.h"
 
@@ -61,10 +62,21 @@ class Executor {
 
   HEADRACE_ASYNC void free(void* frame) { arena_.free(plan_, index_, frame); }
 
-  /// A task that the deque has no room for stays here.
+  /// Likewise, but in the pocket while that has room.
+  HEADRACE_ASYNC void* allocate_local(uint32_t bytes) {
+    void* const frame = pocket_.allocate(bytes);
+    return frame != nullptr ? frame : allocate(bytes);
+  }
+
+  HEADRACE_ASYNC void free_local(void* frame, uint32_t bytes) {
+    if (pocket_.holds(frame)) return pocket_.free(frame, bytes);
+    free(frame);
+  }
+
+  /// A task stays here if no thief could reach its frame, or the deque has no room.
   HEADRACE_ASYNC void spawn(Frame& frame) {
     watch_.count_spawned();
-    if (!deque_.push(plan_, index_, frame)) queue_.push(frame);
+    if (pocket_.holds(&frame) || !deque_.push(plan_, index_, frame)) queue_.push(frame);
   }
 
   // The running task calls one of these three as it suspends.
@@ -98,7 +110,8 @@ class Executor {
   /// So is a theft, and the tasks that wait here should not wait for many.
   static constexpr uint32_t kIdleRoundsPerTheft = 8;
 
-  /// A *round* gives each task in the queue one turn, and then starts the newest in the deque.
+  /// A *round* gives each task in the queue one turn, and then starts the newest in the deque. An executor
+  /// that waits for a load is not idle: the load will land sooner than a trip to L2 would return.
   template <class Abandoned>
   HEADRACE_ASYNC Need run_tasks(Abandoned is_abandoned) {
     const auto has_ended = [&] {
@@ -111,7 +124,7 @@ class Executor {
         has_moved_ = true;
         frame->handle.resume();
         if (lane_work_ != nullptr) return Need::kAllLanes;
-      } else if (!begin_round()) {
+      } else if (!begin_round() && !slots_.any_loading()) {
         watch_.settle_up();
         if (++idle_rounds_ % kIdleRoundsPerCheck == 0 && has_ended()) break;
         nap();
@@ -158,6 +171,7 @@ class Executor {
   Watch watch_;
   Arena arena_;
   Slots slots_;
+  Pocket pocket_;
 };
 
 HEADRACE_ASYNC inline Executor& executor() { return *static_cast<Executor*>(executor_storage()); }

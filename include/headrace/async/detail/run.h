@@ -11,7 +11,7 @@ struct Frame;
 
 constexpr uint32_t kMaxSlots = 16;
 constexpr uint32_t kMaxWarps = 16;         // executors on one SM
-constexpr uint32_t kExecutorBytes = 1024;  // of shared memory, for each
+constexpr uint32_t kExecutorBytes = 2048;  // of shared memory, for each
 constexpr uint32_t kDequeCells = 128;
 
 enum class Ending : uint32_t { kRunning, kDone, kDeadline, kExhausted, kBadCopy, kBusySlot, kAbandoned };

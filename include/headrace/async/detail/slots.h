@@ -27,6 +27,7 @@ class Slots {
   }
   HEADRACE_ASYNC void give_back(uint32_t slot) { free_ |= 1U << slot; }
 
+  HEADRACE_ASYNC bool any_loading() const { return loading_ != 0; }
   HEADRACE_ASYNC bool is_loading(uint32_t slot) const { return (loading_ >> slot & 1) != 0; }
 
   HEADRACE_ASYNC void start_load(uint32_t slot, const void* from, uint32_t bytes) {

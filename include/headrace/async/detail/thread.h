@@ -12,6 +12,7 @@
 
 /// Marks a task, and any function that one calls.
 #define HEADRACE_ASYNC
+#define HEADRACE_RELOCATABLE
 
 namespace headrace::async::detail {
 

@@ -22,6 +22,10 @@
 /// Marks a task, and any function that one calls.
 #define HEADRACE_ASYNC __device__
 
+/// Marks a class with a destructor that device code passes by value. clang 22 passes any argument as a copy of
+/// its bytes, and without this mark the caller then destroys the original, even if the callee moved from it.
+#define HEADRACE_RELOCATABLE [[clang::trivial_abi]]
+
 namespace headrace::async::detail {
 
 template <class T>
