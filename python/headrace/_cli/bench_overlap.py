@@ -74,8 +74,6 @@ def _lines(bench: _core.OverlapBench) -> list[str]:
     if bench.latencies:
         lines += ["", "A short job beside a long one: µs until it ends, and until both have"]
         lines += [f"  {each.name:14}{each.short_us:9.1f}{each.step_us:9.1f}" for each in bench.latencies]
-        lines += [
-            "",
-            f"As a pair, the GEMM and the softmax are both at work on a core {bench.both_busy:.0%} of the time.",
-        ]
+        share = f"{bench.both_busy:.0%} of the time"
+        lines += ["", f"As a pair, the GEMM and the softmax are both at work on a core {share}."]
     return lines
