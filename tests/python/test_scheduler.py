@@ -23,6 +23,7 @@ DUMPS = {
     "place": r"^stage \d+, core 3, stream 0: node .* bytes of arena, loads \w+",
     "hoist": r"\w\(early\)",
     "bind": r"^(handoff|scratch) \w+ ",
+    "claim": r"^stage \d+, core 3, stream 0: node ",
     "overlay": r"^(handoff|scratch) \w+ ",
     "flows": r"^  load.* flow=\d",
     "prune": r"^  load.* after=\d",
