@@ -60,7 +60,11 @@ static __global__ void __launch_bounds__(512, 1) explicit_pipeline(Stream stream
     while (!ptx::all(barriers[warp][slot].try_wait(phase))) {
     }
     for (uint32_t i = ptx::lane_id(); i < size; i += ptx::kWarpSize) transform(data[i]);
-    async::detail::store_by_lanes(stream.y + tile * size, data, bytes);
+    ptx::as_one([&] {
+      ptx::fence_shared_for_copies();
+      ptx::store_bytes(stream.y + tile * size, data, bytes);
+      ptx::await_sources();
+    });
     request(slot, tile + slots * step);
   }
 }
@@ -98,7 +102,8 @@ inline bool compare_pipelines(gpu::Card& card) {
   fmt::print(
       "pipeline, in GB/s read and written; {} registers as tasks, {} with barriers\n"
       "warps slots KiB  tasks barriers ratio  global frames\n",
-      registers_of<pipeline<LocalTask<>>>(), attributes_of(reinterpret_cast<const void*>(explicit_pipeline)).numRegs);
+      registers_of<pipeline<LocalTask<>>>(),
+      attributes_of(reinterpret_cast<const void*>(explicit_pipeline)).numRegs);
   constexpr std::array<std::array<uint32_t, 3>, 8> kShapes{
       {{8, 2, 4}, {8, 2, 8}, {16, 1, 8}, {6, 2, 16}, {8, 1, 16}, {12, 1, 16}, {4, 1, 32}, {6, 1, 32}}};
   for (const auto [warps, slots, kib] : kShapes) {

@@ -26,7 +26,8 @@ std::string headline(const Plan& plan, const Status& status) {
           "multiple of 16 long, and fit a slot of {}",
           place_of(fault), fault.seen, fault.wanted, plan.slot_bytes);
     case Ending::kBusySlot:
-      return fmt::format("{}: a copy was refused, since another task is loading its slot", place_of(fault));
+      return fmt::format("{}: a copy was refused, since another task is copying to or from its slot",
+                         place_of(fault));
     case Ending::kDeadline:
       return fmt::format("the tasks stalled: they had not finished after {} ms",
                          plan.deadline_ns / 1'000'000);
@@ -41,7 +42,7 @@ std::string activity(const Plan& plan, const Record& record) {
     case Obstacle::kCounter:
       return fmt::format("waited for a counter, which had {} of {} signals", record.seen, record.wanted);
     case Obstacle::kSlot: return fmt::format("waited for a slot, of which an executor has {}", plan.slots);
-    case Obstacle::kLoad: return "waited for a load";
+    case Obstacle::kCopy: return "waited for a copy";
     default: return "yielded";
   }
 }

@@ -154,7 +154,7 @@ TEST(Slots, TakeOnlySoundCopies) {
   EXPECT_THAT(refusal(twos, true), HasSubstr("a copy of 256 bytes"));
   EXPECT_THAT(refusal(twos.first(3), true), HasSubstr("a copy of 12 bytes"));
   EXPECT_THAT(refusal(twos.subspan(1, 4), true), HasSubstr("from 4 past a multiple of 16"));
-  EXPECT_THAT(refusal(twos.first(4), false), HasSubstr("another task is loading its slot"));
+  EXPECT_THAT(refusal(twos.first(4), false), HasSubstr("another task is copying to or from its slot"));
   EXPECT_EQ(runtime.block_on<reload>(ones, twos.first(4), true), 2U);
 }
 

@@ -10,7 +10,7 @@ struct Options {
   uint32_t executors = 0;
   /// For the frames of all tasks.
   uint64_t arena_bytes = uint64_t{64} << 20;
-  /// Each executor's buffers for bulk loads: up to 16, of a multiple of 128 bytes.
+  /// Each executor's buffers for bulk copies: up to 16, of a multiple of 128 bytes.
   uint32_t slots = 0;
   uint32_t slot_bytes = 4096;
   /// A run that takes longer ends, with a report of what its tasks waited for.

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <utility>
 
 #include "headrace/async/detail/copies.h"
@@ -13,7 +14,7 @@ namespace headrace::async {
 /// One of this executor's slots, until it is destroyed. It must not reach a task that is spawned.
 ///
 /// What it loads or stores starts on 16 bytes, is a multiple of 16 bytes long, and fits. Any other copy, or
-/// one while a load is under way, ends the run with a report.
+/// one while another is under way, ends the run with a report.
 class HEADRACE_RELOCATABLE Slot {
  public:
   /// Awaiting it gives a Slot, as soon as one is free.
@@ -32,21 +33,23 @@ class HEADRACE_RELOCATABLE Slot {
 
   /// Awaiting it has the copy engine fill the slot from its start, while other tasks run.
   template <class T>
-  HEADRACE_ASYNC detail::Load load(std::span<T> from, detail::Site site = detail::Site::current()) {
-    return {number_, {reinterpret_cast<const std::byte*>(from.data()), from.size_bytes()}, false, site};
+  HEADRACE_ASYNC detail::Copy load(std::span<T> from, detail::Site site = detail::Site::current()) {
+    return {detail::Copy::Kind::kLoad, number_, from, site};
   }
 
   /// Likewise for data that nothing writes during the run. It needs no fence, which would make the warp wait
   /// for all its stores.
   template <class T>
-  HEADRACE_ASYNC detail::Load load_constant(std::span<T> from, detail::Site site = detail::Site::current()) {
-    return {number_, {reinterpret_cast<const std::byte*>(from.data()), from.size_bytes()}, true, site};
+  HEADRACE_ASYNC detail::Copy load_constant(std::span<T> from, detail::Site site = detail::Site::current()) {
+    return {detail::Copy::Kind::kLoadConstant, number_, from, site};
   }
 
-  /// Awaiting it has the warp copy the start of the slot out. A later signal or send publishes the bytes.
+  /// Awaiting it has the copy engine store the start of the slot, while other tasks have one turn each. A
+  /// later signal or send publishes the bytes.
   template <class T>
-  HEADRACE_ASYNC detail::Store store(std::span<T> to, detail::Site site = detail::Site::current()) const {
-    return {number_, {reinterpret_cast<std::byte*>(to.data()), to.size_bytes()}, site};
+    requires(!std::is_const_v<T>)
+  HEADRACE_ASYNC detail::Copy store(std::span<T> to, detail::Site site = detail::Site::current()) const {
+    return {detail::Copy::Kind::kStore, number_, to, site};
   }
 
  private:

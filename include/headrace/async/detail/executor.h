@@ -111,7 +111,7 @@ class Executor {
   static constexpr uint32_t kIdleRoundsPerTheft = 8;
 
   /// A *round* gives each task in the queue one turn, and then starts the newest in the deque. An executor
-  /// that waits for a load is not idle: the load will land sooner than a trip to L2 would return.
+  /// that waits for a copy is not idle: the copy will land sooner than a trip to L2 would return.
   template <class Abandoned>
   HEADRACE_ASYNC Need run_tasks(Abandoned is_abandoned) {
     const auto has_ended = [&] {
@@ -124,7 +124,7 @@ class Executor {
         has_moved_ = true;
         frame->handle.resume();
         if (lane_work_ != nullptr) return Need::kAllLanes;
-      } else if (!begin_round() && !slots_.any_loading()) {
+      } else if (!begin_round() && !slots_.any_busy()) {
         watch_.settle_up();
         if (++idle_rounds_ % kIdleRoundsPerCheck == 0 && has_ended()) break;
         nap();

@@ -1,4 +1,4 @@
-// An executor's buffers for bulk loads, and the state of their copies.
+// An executor's buffers for bulk copies, and the state of those.
 #pragma once
 
 #include <bit>
@@ -27,17 +27,18 @@ class Slots {
   }
   HEADRACE_ASYNC void give_back(uint32_t slot) { free_ |= 1U << slot; }
 
-  HEADRACE_ASYNC bool any_loading() const { return loading_ != 0; }
-  HEADRACE_ASYNC bool is_loading(uint32_t slot) const { return (loading_ >> slot & 1) != 0; }
+  HEADRACE_ASYNC bool any_busy() const { return busy_ != 0; }
+  HEADRACE_ASYNC bool is_busy(uint32_t slot) const { return (busy_ >> slot & 1) != 0; }
 
-  HEADRACE_ASYNC void start_load(uint32_t slot, const void* from, uint32_t bytes) {
-    transfers_[slot].start(data(slot), from, bytes);
-    loading_ |= 1U << slot;
+  /// The caller starts one copy with the result.
+  HEADRACE_ASYNC Transfer& begin_copy(uint32_t slot) {
+    busy_ |= 1U << slot;
+    return transfers_[slot];
   }
 
   HEADRACE_ASYNC bool has_landed(uint32_t slot) {
-    if (is_loading(slot) && transfers_[slot].try_finish()) loading_ &= ~(1U << slot);
-    return !is_loading(slot);
+    if (is_busy(slot) && transfers_[slot].try_finish()) busy_ &= ~(1U << slot);
+    return !is_busy(slot);
   }
 
   /// A copy cannot be called back, so its slot is not free until it lands. That depends on no other task.
@@ -46,13 +47,13 @@ class Slots {
   }
 
   HEADRACE_ASYNC void settle_all() {
-    while (loading_ != 0) settle(std::countr_zero(loading_));
+    while (busy_ != 0) settle(std::countr_zero(busy_));
   }
 
  private:
   std::byte* data_;
   uint32_t bytes_;
-  uint32_t free_, loading_ = 0;  // a bit for each slot
+  uint32_t free_, busy_ = 0;  // a bit for each slot
   Transfer transfers_[kMaxSlots];
 };
 

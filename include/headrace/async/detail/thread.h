@@ -45,11 +45,13 @@ class Transfer {
  public:
   void init() {}
 
-  void start(void* to, const void* from, uint32_t bytes) {
+  void load(void* to, const void* from, uint32_t bytes) {
     to_ = to;
     from_ = from;
     bytes_ = bytes;
   }
+
+  void store(void* to, const void* from, uint32_t bytes) { load(to, from, bytes); }
 
   bool try_finish() {
     std::memcpy(to_, from_, bytes_);
@@ -63,8 +65,6 @@ class Transfer {
 };
 
 inline void fence_for_copies() {}
-
-inline void store_by_lanes(void* to, const void* from, uint32_t bytes) { std::memcpy(to, from, bytes); }
 
 inline std::unique_ptr<Backend> open_backend() { return open_threads(); }
 

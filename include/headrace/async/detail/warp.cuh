@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <cuda/atomic>
 #include <cuda/ptx>
+#include <utility>
 
 #include "headrace/async/detail/backend.h"
 #include "ptx/copy.cuh"
@@ -22,8 +23,9 @@
 /// Marks a task, and any function that one calls.
 #define HEADRACE_ASYNC __device__
 
-/// Marks a class with a destructor that device code passes by value. clang 22 passes any argument as a copy of
-/// its bytes, and without this mark the caller then destroys the original, even if the callee moved from it.
+/// Marks a class with a destructor that device code passes by value. clang 22 passes any argument as a copy
+/// of its bytes, and without this mark the caller then destroys the original, even if the callee moved from
+/// it.
 #define HEADRACE_RELOCATABLE [[clang::trivial_abi]]
 
 namespace headrace::async::detail {
@@ -55,25 +57,38 @@ __device__ inline void* executor_storage() {
   uint32_t thread = 0, bytes = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-  return block_memory + (bytes - (blockDim.x / kLanes - thread / kLanes) * kExecutorBytes);
+  const uint32_t offset = bytes - (blockDim.x / kLanes - thread / kLanes) * kExecutorBytes;
+  return __builtin_assume_aligned(block_memory + offset, 16);
 }
 
-/// One bulk copy at a time, from global to shared memory.
+/// One bulk copy at a time, between global and shared memory.
 class Transfer {
  public:
   __device__ void init() {
     landed_.init(1);
     phase_ = 0;
+    is_store_ = false;
   }
 
-  __device__ void start(void* to, const void* from, uint32_t bytes) {
+  __device__ void load(void* to, const void* from, uint32_t bytes) {
     ptx::fence_shared_for_copies();  // after init(), and the lanes' use of `to`
     landed_.arrive_and_expect(bytes);
     ptx::copy_bytes(to, from, bytes, landed_, ptx::cache_policy(false));
   }
 
-  /// True once for each start().
+  __device__ void store(void* to, const void* from, uint32_t bytes) {
+    ptx::fence_shared_for_copies();
+    ptx::store_bytes(to, from, bytes);
+    is_store_ = true;
+  }
+
+  /// True once for each copy. The end of a store cannot be polled, so this waits for it.
   __device__ bool try_finish() {
+    if (std::exchange(is_store_, false)) {
+      ptx::await_sources();
+      ptx::await_stored();
+      return true;
+    }
     if (!landed_.test(phase_)) return false;
     phase_ += 1;
     return true;
@@ -82,27 +97,11 @@ class Transfer {
  private:
   ptx::Mbarrier landed_;
   uint32_t phase_;
+  bool is_store_;
 };
 
-/// Orders later copies after the stores to global memory that this task has made or acquired.
+/// Orders later copies after the accesses to global memory that this task has made or acquired.
 __device__ inline void fence_for_copies() { ptx::fence_global_for_copies(); }
-
-/// Ordinary stores, as a store unit's are. The end of a bulk store can be waited for, but not polled.
-__device__ inline void store_by_lanes(void* to, const void* from, uint32_t bytes) {
-  constexpr uint32_t kBatch = 4;  // a lone warp needs several granules on their way to keep up
-  auto* const target = static_cast<uint4*>(to);
-  const auto* const source = static_cast<const uint4*>(from);
-  const uint32_t granules = bytes / sizeof(uint4);
-  uint32_t i = lane();
-#pragma unroll 1
-  for (; i + (kBatch - 1) * kLanes < granules; i += kBatch * kLanes) {
-    uint4 batch[kBatch];
-    for (uint32_t j = 0; j < kBatch; ++j) batch[j] = source[size_t{i} + j * kLanes];
-    for (uint32_t j = 0; j < kBatch; ++j) ptx::store_relaxed(target + i + j * kLanes, batch[j]);
-  }
-#pragma unroll 1
-  for (; i < granules; i += kLanes) ptx::store_relaxed(target + i, source[i]);
-}
 
 inline std::unique_ptr<Backend> open_backend() { return open_warps(); }
 
