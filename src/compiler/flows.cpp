@@ -16,6 +16,10 @@ constexpr uint8_t kFreeFlow = 0;
 /// A unit's round of polling grows longer with its bytes, so a handoff above this is shared among several.
 constexpr uint32_t kPollBytes = 2 * 1024;
 
+/// An input that is cut into no more bands of rows than this has other readers of each, who bring it to the
+/// cache.
+constexpr uint32_t kSharedBands = 64;
+
 /// Deals a task's chains to its stream's flows in turn.
 class Chains {
  public:
@@ -184,13 +188,13 @@ class Joiner {
     return operands;
   }
 
-  /// Since the last step, the weights have pushed a layer's own operands out of the cache. One that is
-  /// hoisted has time to spare.
+  /// Since the last step, tiles have pushed a layer's own operands out of the cache, and likewise a task's
+  /// own rows of an input. One that is hoisted has time to spare.
   void add_prefetch(const Uop& load, std::vector<Uop>& memory) const {
     const MemoryFields& from = load.memory;
-    if (machine_.is_split() || may_wait(load) || from.after != 1 || from.index != kNone ||
-        program_.tensors[from.tensor].layout.planes == 1)
-      return;
+    const Layout& layout = program_.tensors[from.tensor].layout;
+    const bool is_shared = layout.planes == 1 && layout.rows <= kSharedBands * from.rows;
+    if (machine_.is_split() || may_wait(load) || from.after != 1 || from.index != kNone || is_shared) return;
     memory.emplace_back(Opcode::kPrefetch, MemoryFields{.row = from.row,
                                                         .col = from.col,
                                                         .rows = from.rows,
