@@ -195,6 +195,48 @@ def test_a_run_takes_its_turn_in_the_callers_stream(torch, device, explicit):
     assert torch.equal(fresh["y"], expected)
 
 
+def two_products(device):
+    graph = Graph()
+    x, w = graph.input("x", (1, 1024), "bf16"), graph.input("w", (1024, 1024), "bf16")
+    graph.output("y", graph.linear(graph.linear(x, w), w))
+    return graph.compile(device)
+
+
+def rotation(torch, device):
+    """A row, and weights that move it on by one column."""
+    row = torch.arange(1024, device=device).remainder(251).bfloat16()
+    return row, torch.eye(1024, dtype=torch.bfloat16, device=device).roll(1, 0)
+
+
+@only_on_a_card
+def test_a_run_sees_what_the_kernel_just_ahead_wrote(torch, device):
+    """All is queued behind a hold, so that each kernel starts as early as it can."""
+    programs, (first, w) = [two_products(device) for _ in range(2)], rotation(torch, device)
+    rows = [first.clone(), torch.empty_like(first)]
+    for hold in (0, 100_000_000):
+        torch.cuda._sleep(hold)
+        for turn in range(200):
+            programs[turn % 2].run({"x": rows[turn % 2], "w": w, "y": rows[1 - turn % 2]})
+            if turn % 4 == 0:
+                w.copy_(w.roll(1, 0))
+    moved = 2 * sum(1 + (turn + 3) // 4 for turn in range(400))
+    assert torch.equal(rows[0], first.roll(moved))
+
+
+@only_on_a_card
+def test_programs_in_streams_of_different_priority_do_not_starve_each_other(torch, device):
+    row, w = rotation(torch, device)
+    streams = [torch.cuda.Stream(device, priority) for priority in (0, -1)]
+    programs, results = [two_products(device) for _ in streams], [torch.zeros_like(row) for _ in streams]
+    torch.cuda.synchronize()
+    for _ in range(300):
+        for program, stream, y in zip(programs, streams, results, strict=True):
+            program.run({"x": row, "w": w, "y": y}, stream=stream)
+    for program, y in zip(programs, results, strict=True):
+        program.wait()
+        assert torch.equal(y, row.roll(2))
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @only_on_a_card
 def test_a_stream_under_capture_is_refused(torch, device):

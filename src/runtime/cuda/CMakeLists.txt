@@ -1,6 +1,7 @@
 headrace_library(cuda
   SOURCES buffer.cpp device.cpp driver.cpp executable.cpp image.cpp interpreter.cu interpreter_wide.cu
           interpreter_wide_traced.cu kernels.cpp loans.cpp service_kernels.cu tensor_tables.cpp trace_ring.cpp
+          turn.cpp
   LINKS headrace_runtime_common CUDA::cudart_static)
 # A spill is a trip to L2 behind the weights.
 set_property(TARGET headrace_cuda PROPERTY CUDA_COMPILER_LAUNCHER

@@ -43,14 +43,17 @@ __device__ __forceinline__ std::byte* arena_at(uint32_t offset) {
 template <class T>
 class Table {
  public:
-  /// For the whole block, which must then synchronise. `used` counts the cache's granules.
-  __device__ __forceinline__ Table(const T* items, uint32_t count, uint32_t first_cached, uint32_t& used)
+  /// For the whole block, which must then synchronise. `used` counts the cache's granules. Tables that start
+  /// with different threads load together, and each is a trip to memory before the first µop.
+  __device__ __forceinline__ Table(const T* items, uint32_t count, uint32_t first_cached, uint32_t& used,
+                                   uint32_t first_thread)
       : items_(reinterpret_cast<const uint4*>(items)),
         cached_at_(ptx::from_lane(0, ptx::shared_address(local_memory().cache + used))),
         first_cached_(first_cached),
         cached_(min(count - first_cached, (kCacheGranules - used) / kGranules)) {
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < cached_ * kGranules; i += kBlockThreads)
+    for (uint32_t i = (threadIdx.x - first_thread) % kBlockThreads; i < cached_ * kGranules;
+         i += kBlockThreads)
       local_memory().cache[used + i] = items_[first_cached * kGranules + i];
     used += cached_ * kGranules;
   }

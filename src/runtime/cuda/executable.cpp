@@ -7,9 +7,16 @@
 #include <vector>
 
 #include "isa/require.h"
+#include "runtime/cuda/turn.h"
 
 namespace headrace::gpu {
 namespace {
+
+/// Promises that all cores are resident together, and so starts only once the kernel ahead has left every SM.
+constexpr cudaLaunchAttribute kCooperative{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
+/// Each core starts as soon as it has an SM. This needs a Turn.
+constexpr cudaLaunchAttribute kEarly{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
 
 /// At the card's highest clock, so that a deadline never comes early.
 uint32_t periods_in(std::chrono::milliseconds time, const Card& card) {
@@ -30,7 +37,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       status_(card, sizeof(DeviceStatus), Residence::kDevice),
       host_(card, sizeof(HostStatus), Residence::kHost),
       records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
-      last_launch_(make_event(cudaEventDisableTiming)),
+      last_launch_(std::make_shared<Event>(make_event(cudaEventDisableTiming))),
       kernel_(kernel),
       shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
@@ -44,12 +51,12 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
 
 CudaExecutable::~CudaExecutable() {
   std::atomic_ref(host().cancel).store(static_cast<uint32_t>(Ending::kCancelled));
-  cudaEventSynchronize(last_launch_.get());
+  cudaEventSynchronize(last_launch_->get());
 }
 
 void CudaExecutable::launch(uint32_t steps) {
-  enqueue(image_.launch(), steps, card_.stream());
-  check(cudaEventRecord(last_launch_.get(), card_.stream()), "to record a launch");
+  enqueue(image_.launch(), steps, card_.stream(), kCooperative);
+  check(cudaEventRecord(last_launch_->get(), card_.stream()), "to record a launch");
 }
 
 void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
@@ -62,27 +69,20 @@ void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
           "the stream is being captured; a CUDA graph cannot replay a program, whose steps are numbered");
   if (std::atomic_ref(host().ended_early).load() != 0) throw DeviceError(wind_down());
 
-  move_to(callers);
+  // Our own stream has only the uploads and fills before a first step.
+  if (launched_ == 0) card_.synchronize();
+  Turn turn(card_, callers);
   Launch launch = image_.launch();
+  launch.is_silent = !trace_ring_;
   loans_->borrow(arrays, callers, launch);
-  enqueue(launch, 1, callers);
+  // The first launch proves that the cores fit.
+  enqueue(launch, 1, callers, launched_ == 0 ? kCooperative : kEarly);
   loans_->give_back(arrays, callers);
-  check(cudaEventRecord(last_launch_.get(), callers), "to record a launch");
+  turn.end(last_launch_);
 }
 
-void CudaExecutable::move_to(cudaStream_t stream) {
-  // A handle may be used again for another stream, but not an id.
-  unsigned long long id = 0;
-  check(cudaStreamGetId(stream, &id), "to examine the stream");
-  if (launched_ == 0) {
-    card_.synchronize();  // our own stream, which has only the uploads and fills before a first step
-  } else if (id != stream_id_) {
-    check(cudaStreamWaitEvent(stream, last_launch_.get()), "to order two streams");
-  }
-  stream_id_ = id;
-}
-
-void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream) {
+void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream,
+                             const cudaLaunchAttribute& start) {
   launch.status = status_.get<DeviceStatus>();
   launch.host = &host();
   launch.records = records_.get<UnitRecord>();
@@ -91,10 +91,8 @@ void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream)
   launch.steps = steps;
   if (trace_ring_) trace_ring_->attach(launch);
 
-  // Only a cooperative launch promises that all cores are resident together.
   std::array<cudaLaunchAttribute, 2> attributes{
-      {{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}},
-       {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {launch.cluster, 1, 1}}}}};
+      {start, {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {launch.cluster, 1, 1}}}}};
   const cudaLaunchConfig_t config{.gridDim = static_cast<uint32_t>(program_.cores.size()),
                                   .blockDim = kBlockThreads,
                                   .dynamicSmemBytes = shared_bytes_,
@@ -113,7 +111,7 @@ uint64_t CudaExecutable::closed() const {
 }
 
 bool CudaExecutable::is_idle() const {
-  const cudaError_t status = cudaEventQuery(last_launch_.get());
+  const cudaError_t status = cudaEventQuery(last_launch_->get());
   if (status == cudaErrorNotReady) return false;
   check(status, "while running");
   return true;
@@ -141,14 +139,14 @@ std::string CudaExecutable::cancel() {
 }
 
 StepTrace CudaExecutable::trace() {
-  check(cudaEventSynchronize(last_launch_.get()), "while running");
+  check(cudaEventSynchronize(last_launch_->get()), "while running");
   card_.synchronize();
   if (trace_ring_ && closed() > 0) latest_trace_ = trace_ring_->read(closed() - 1);
   return latest_trace_;
 }
 
 std::string CudaExecutable::wind_down() {
-  check(cudaEventSynchronize(last_launch_.get()), "while running");
+  check(cudaEventSynchronize(last_launch_->get()), "while running");
   std::string report;
   if (host().ended_early != 0) {
     DeviceStatus status{};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "runtime/cuda/image.h"
@@ -29,9 +30,7 @@ class CudaExecutable final : public Executable {
 
  private:
   HostStatus& host() const { return *host_.get<HostStatus>(); }
-  void enqueue(Launch launch, uint32_t steps, cudaStream_t stream);
-  /// Puts `stream` after all that has been queued for this program elsewhere.
-  void move_to(cudaStream_t stream);
+  void enqueue(Launch launch, uint32_t steps, cudaStream_t stream, const cudaLaunchAttribute& start);
   uint64_t closed() const;
   bool is_idle() const;
   /// Waits for the launches to leave, resets, and returns their report if they ended early.
@@ -41,13 +40,12 @@ class CudaExecutable final : public Executable {
   Program program_;
   Image image_;
   Allocation status_, host_, records_;
-  Event last_launch_;
+  std::shared_ptr<Event> last_launch_;
   const void* kernel_;
   uint32_t shared_bytes_;
   uint32_t deadline_periods_;
   uint64_t launched_ = 0;
   std::optional<Loans> loans_;
-  unsigned long long stream_id_ = 0;  // of the latest launch_on()
   std::optional<TraceRing> trace_ring_;
   StepTrace latest_trace_;
 };

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "ptx/grid.cuh"
 #include "ptx/registers.cuh"
 #include "runtime/cuda/compute_stream.cuh"
 #include "runtime/cuda/control_unit.cuh"
@@ -14,6 +16,8 @@ namespace headrace::gpu {
 
 template <class Build>
 struct MemoryCore {
+  static constexpr bool kHasScout = Build::kStreams == 1 && !Build::kWide;  // as its last warp
+
   /// For each of its warps. `size` is the memory section's.
   __device__ __forceinline__ static void run(const Core& core, uint32_t size, uint32_t unit) {
     if (unit == kControlUnit) {
@@ -22,7 +26,7 @@ struct MemoryCore {
       LoadUnit<Build>(core, unit - kFirstLoadUnit).run();
     } else if (unit < kFirstStoreUnit + Build::kStreams) {
       StoreUnit<Build>(core, unit - kFirstStoreUnit).run();
-    } else if (Build::kStreams == 1 && !Build::kWide && core.launch.scout_tiles != 0) {
+    } else if (kHasScout && core.launch.scout_tiles != 0) {
       Scout(core, size).run();
     }
   }
@@ -46,15 +50,30 @@ __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCod
   }
 }
 
+/// For the first kThreads of the block. Waits for the kernel ahead, and says whether this one is to run: a
+/// launch that was queued behind one that ended early does nothing.
+template <class Build, uint32_t kThreads>
+__device__ __forceinline__ bool await_turn(const Launch& launch) {
+  ptx::await_previous_kernel();
+  ptx::admit_next_kernel();
+  const bool has_ended = ptx::named_sync_any<kThreads>(
+      0, threadIdx.x == 0 && DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0);
+  if constexpr (Build::kWide) {
+    AwaitCluster()();  // whose queues are then ready
+    if (has_ended) AwaitCluster()();
+  }
+  return !has_ended;
+}
+
 template <class Build, class Handlers, class Memory = MemoryCore<Build>>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
   const CoreCode code = launch.cores[blockIdx.x];
   uint32_t cached = Build::kWide ? sizeof(WideQueues) / sizeof(uint4) : 0;
   const Core core{launch,
-                  {launch.tensors, launch.tensor_count, 0, cached},
-                  {launch.dependencies, launch.dependency_count, 0, cached},
-                  {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached},
-                  {launch.code + code.first, code.sizes[0], code.hottest, cached}};
+                  {launch.tensors, launch.tensor_count, 0, cached, 0},
+                  {launch.dependencies, launch.dependency_count, 0, cached, 128},
+                  {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached, 256},
+                  {launch.code + code.first, code.sizes[0], code.hottest, cached, 384}};
   if constexpr (Build::kWide) wide_queues().init(kComputeWarps / Build::kStreams);
   local_memory().queues.init(kComputeWarps / Build::kStreams);
   const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
@@ -62,15 +81,17 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   for (uint32_t tensor = warp; tensor < launch.tensor_count * (Build::kWide ? 2 : 1);
        tensor += kBlockThreads / kWarpSize)
     ptx::as_one([&] { ptx::acquire_map(&launch.maps[tensor]); });
-  // Launches that were queued behind one that ended early do nothing.
-  const bool has_ended =
-      __syncthreads_or(threadIdx.x == 0 &&
-                       DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0) != 0;
-  if constexpr (Build::kWide) {
-    AwaitCluster()();  // whose queues are then ready
-    if (has_ended) AwaitCluster()();
+  constexpr bool kScoutLeads = std::is_same_v<Memory, MemoryCore<Build>> && MemoryCore<Build>::kHasScout;
+  if constexpr (kScoutLeads) {
+    __syncthreads();
+  } else if (!await_turn<Build, kBlockThreads>(launch)) {
+    return;
   }
-  if (has_ended) return;
+  // The scout's whole warpgroup must give up its registers before the others may wait.
+  const auto may_begin = [&] {
+    constexpr uint32_t kScout = kBlockThreads / kWarpSize - 1;
+    return !kScoutLeads || warp == kScout || await_turn<Build, kScout * kWarpSize>(launch);
+  };
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
   constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 192 : 184;
@@ -79,10 +100,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
                 (kComputeRegisters + kMemoryRegisters) * kBlockThreads / 2 == 65536);
   if (warp < kComputeWarps) {
-    run_compute_core<Build, Handlers, kComputeRegisters>(core, code, warp);
+    if (may_begin()) run_compute_core<Build, Handlers, kComputeRegisters>(core, code, warp);
   } else {
     ptx::shrink_registers_to<kMemoryRegisters>();
-    Memory::run(core, code.sizes[0], warp - kComputeWarps);
+    if (may_begin()) Memory::run(core, code.sizes[0], warp - kComputeWarps);
   }
 }
 

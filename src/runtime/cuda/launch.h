@@ -105,6 +105,7 @@ struct Launch {
   uint32_t scout_tile_ns;  // its pace, for a tile of kTileBytes
   uint32_t first_step, steps;
   uint32_t cluster;
+  bool is_silent;  // it has one step, and neither tells the host of its closing nor asks about cancelling
   LinkedPools pools;
 };
 

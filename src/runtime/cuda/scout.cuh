@@ -1,11 +1,13 @@
 // The scout runs the memory section ahead of the control unit, and fetches tiles into L2 whenever the load
 // units fall behind the pace of memory. So memory stays busy through a stall that outlasts the slots, and
-// while the load units catch up afterwards. Nothing waits for the scout, and no result depends on it.
+// while the load units catch up afterwards. Nothing waits for the scout, and no result depends on it. So it
+// also begins before the kernel ahead has ended.
 #pragma once
 
 #include <cstdint>
 
 #include "ptx/copy.cuh"
+#include "ptx/grid.cuh"
 #include "runtime/cuda/decode.cuh"
 
 namespace headrace::gpu {
@@ -44,6 +46,9 @@ class Scout {
 
   __device__ static void end_step(uint32_t /*step*/) {}
 
+  /// An earlier read could leave a stale line in L1, for the other units to find.
+  __device__ static void before_read() { ptx::await_previous_kernel(); }
+
  private:
   static constexpr uint32_t kTriesBeforeCheck = 64;
 
@@ -71,6 +76,7 @@ class Scout {
     const LinkedTensor tensor = core_.tensors[uop.memory.tensor];
     // What this step computes is in L2 already, and which slabs it picks is not known yet.
     if ((uop.opcode == Opcode::kLoadTiles && tensor.stored) || uop.opcode == Opcode::kLoadPicked) return;
+    if (uop.opcode == Opcode::kLoadPages) before_read();
     const uint32_t bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
     const uint32_t period = bytes * core_.launch.scout_tile_ns / kTileBytes;
 

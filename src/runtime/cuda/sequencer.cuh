@@ -45,6 +45,8 @@ __device__ __forceinline__ uint32_t next_claimed(Unit& unit, WarpRegisters& regi
 ///   void end_step(step)
 /// and in a wide core
 ///   uint32_t claim(step, pool, is_first)   returns the pc of its next task, or kNoTask
+/// It may also have
+///   void before_read()              which comes before it reads a tensor
 template <class Watcher, class Unit>
 __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& code, uint32_t first,
                                          uint32_t size, WarpRegisters& registers, Watcher& watch,
@@ -74,6 +76,7 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
       const LinkedTensor table = core.tensors[read.table];
       const int64_t row = int64_t{read.row} + registers.get(read.src);
       if (row < 0 || row >= table.layout.rows) watch.fault(Obstacle::kBadAddress);
+      if constexpr (requires { unit.before_read(); }) unit.before_read();
       registers.set(read.dst, element_of(table, step, static_cast<uint32_t>(row), read.col));
     } else if (kClaims && uop.opcode == Opcode::kClaim) {
       pc = next_claimed(unit, registers, step, pc, uop.control.immediate);

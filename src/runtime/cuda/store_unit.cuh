@@ -188,11 +188,15 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
 
   /// The last unit of all to get here tells the host, and looks whether the host has cancelled.
   __device__ __forceinline__ void close_step() {
+    const DeviceWord closings(core_.launch.status->closings);
+    if (core_.launch.is_silent) {  // the kernel's end then orders its stores
+      ptx::as_one([&] { closings.fetch_add(1, cuda::memory_order_relaxed); });
+      return;
+    }
     const uint32_t next_step = request_.step + 1;
     bool last = false;
     ptx::as_one([&] {
-      const uint32_t before =
-          DeviceWord(core_.launch.status->closings).fetch_add(1, cuda::memory_order_acq_rel);
+      const uint32_t before = closings.fetch_add(1, cuda::memory_order_acq_rel);
       last = before + 1 == closings_before(next_step, Build::kStreams);
       if (last) HostWord(core_.launch.host->closed_steps).store(next_step, cuda::memory_order_release);
     });

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "runtime/cuda/driver.h"
+
+namespace headrace::gpu {
+
+/// The right to launch on a card without the promise that all cores are resident together. Two such launches
+/// could each take a part of the SMs and wait for the rest, so a process has one at a time, whatever their
+/// streams.
+class Turn {
+ public:
+  /// Puts `stream` after the launch of the previous turn.
+  Turn(const Card& card, cudaStream_t stream);
+
+  /// Records `event` after this turn's launch. Its owner must wait for it before destroying it.
+  void end(const std::shared_ptr<Event>& event);
+
+ private:
+  struct Latest;
+  static Latest& latest_on(const Card& card);
+
+  Latest& latest_;
+  std::scoped_lock<std::mutex> lock_;
+  cudaStream_t stream_;
+  unsigned long long stream_id_ = 0;  // a handle may be used again for another stream, but not an id
+};
+
+}  // namespace headrace::gpu
