@@ -1,6 +1,9 @@
 """attend.py MODULE: decodes with linear attention, and checks that against a sum over all tokens."""
 
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -28,6 +31,14 @@ for step in range(STEPS):
     expected = np.einsum("t,hk,thk,thv->hv", decays, qs[step], ks[: step + 1].clip(0), vs[: step + 1])
     np.testing.assert_allclose(after[:, -VALUES:], expected, atol=1e-4)
 
-assert "apply linear_attention" in program.report().program
-assert "linear_attention" in program.trace()
 print(f"{STEPS} steps agree with attention over all earlier tokens")
+
+# The command line knows the operator too, given its module.
+with tempfile.TemporaryDirectory() as folder:
+    for command, content in (("check", program.report().program), ("trace", program.trace())):
+        assert "linear_attention" in content
+        file = Path(folder, command)
+        file.write_text(content)
+        subprocess.run(
+            [sys.executable, "-m", "headrace", command, file, "--operators", sys.argv[1]], check=True
+        )

@@ -76,6 +76,11 @@ def add_schedule(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--schedule", type=Path, metavar="FILE", help="rewrites that steer the compiler")
 
 
+def add_operators(parser: argparse.ArgumentParser) -> None:
+    purpose = "a module of operators that the program uses; may be repeated"
+    parser.add_argument("--operators", type=Path, action="append", default=[], metavar="MODULE", help=purpose)
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

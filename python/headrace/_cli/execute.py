@@ -37,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the longest that a unit may wait for one thing (default: 20)",
     )
     add("--no-check", action="store_true", help="run what the checker or the preconditions would refuse")
+    arguments.add_operators(parser)
     trace.add_flag(parser, "the last step")
     arguments.add_device(parser)
 
@@ -57,7 +58,7 @@ def _paths(flag: str, assignments: list[tuple[str, Path]], known: list[str]) -> 
 def _execute(options: argparse.Namespace) -> None:
     from headrace._cli import arrays  # NumPy is slow to import
 
-    program = read_program(options.file)
+    program = read_program(options.file, options.operators)
     tensors = {tensor.name: tensor for tensor in program.bound_tensors()}
     input_names = [name for name, tensor in tensors.items() if tensor.is_input]
     input_paths = _paths("--input", options.input, input_names)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 
-from headrace import InputError, _core
+from headrace import InputError, _core, load_operators
 from headrace._cli import arguments
 from headrace._files import output_file, read_bytes
 
@@ -51,6 +51,7 @@ def _span(end: Callable[[str], float]) -> Callable[[str], tuple[float, float]]:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_trace)
     parser.add_argument("file", type=Path, metavar="FILE", help="from --trace")
+    arguments.add_operators(parser)
     parser.add_argument("--svg", type=Path, metavar="OUT", help="also draw the timeline")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--window", type=_span(arguments.number(0, 1e12)), metavar="FROM:TO", help="draw only these µs")
@@ -80,6 +81,8 @@ def _window(options: argparse.Namespace, timeline: _core.Timeline) -> tuple[int,
 def _trace(options: argparse.Namespace) -> None:
     if (options.window or options.layers) and not options.svg:
         raise InputError("--window and --layers choose what to draw, so they need --svg OUT")
+    for module in options.operators:
+        load_operators(module)
     timeline = _read(options.file)
     if options.svg:
         if options.svg.exists() and options.svg.samefile(options.file):
