@@ -4,20 +4,12 @@
 
 #include <cstdint>
 
-#include "ptx/cluster.cuh"
 #include "runtime/cuda/allocator.cuh"
 #include "runtime/cuda/claim.cuh"
 #include "runtime/cuda/decode.cuh"
 #include "runtime/cuda/tracer.cuh"
 
 namespace headrace::gpu {
-
-/// Keeps the block until the other cores of its cluster can no longer write to it.
-struct AwaitCluster {
-  __device__ __forceinline__ void operator()() const {
-    if (cuda::ptx::get_sreg_cluster_nctarank() != 1) ptx::cluster_sync();
-  }
-};
 
 template <class Build>
 class ControlUnit {

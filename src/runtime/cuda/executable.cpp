@@ -39,6 +39,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
       last_launch_(std::make_shared<Event>(make_event(cudaEventDisableTiming))),
       kernel_(kernel),
+      is_wide_(is_wide(program)),
       shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
@@ -55,7 +56,7 @@ CudaExecutable::~CudaExecutable() {
 }
 
 void CudaExecutable::launch(uint32_t steps) {
-  enqueue(image_.launch(), steps, card_.stream(), kCooperative);
+  enqueue(image_.launch(), steps, card_.stream());
   check(cudaEventRecord(last_launch_->get(), card_.stream()), "to record a launch");
 }
 
@@ -74,15 +75,15 @@ void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
   Turn turn(card_, callers);
   Launch launch = image_.launch();
   launch.is_silent = !trace_ring_;
+  // The first launch proves that the cores fit. With the wait for the others, a wide kernel would spill.
+  launch.is_early = launched_ != 0 && !is_wide_;
   loans_->borrow(arrays, callers, launch);
-  // The first launch proves that the cores fit.
-  enqueue(launch, 1, callers, launched_ == 0 ? kCooperative : kEarly);
+  enqueue(launch, 1, callers);
   loans_->give_back(arrays, callers);
   turn.end(last_launch_);
 }
 
-void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream,
-                             const cudaLaunchAttribute& start) {
+void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream) {
   launch.status = status_.get<DeviceStatus>();
   launch.host = &host();
   launch.records = records_.get<UnitRecord>();
@@ -92,7 +93,8 @@ void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream,
   if (trace_ring_) trace_ring_->attach(launch);
 
   std::array<cudaLaunchAttribute, 2> attributes{
-      {start, {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {launch.cluster, 1, 1}}}}};
+      {launch.is_early ? kEarly : kCooperative,
+       {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {launch.cluster, 1, 1}}}}};
   const cudaLaunchConfig_t config{.gridDim = static_cast<uint32_t>(program_.cores.size()),
                                   .blockDim = kBlockThreads,
                                   .dynamicSmemBytes = shared_bytes_,

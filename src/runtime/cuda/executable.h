@@ -30,7 +30,7 @@ class CudaExecutable final : public Executable {
 
  private:
   HostStatus& host() const { return *host_.get<HostStatus>(); }
-  void enqueue(Launch launch, uint32_t steps, cudaStream_t stream, const cudaLaunchAttribute& start);
+  void enqueue(Launch launch, uint32_t steps, cudaStream_t stream);
   uint64_t closed() const;
   bool is_idle() const;
   /// Waits for the launches to leave, resets, and returns their report if they ended early.
@@ -42,6 +42,7 @@ class CudaExecutable final : public Executable {
   Allocation status_, host_, records_;
   std::shared_ptr<Event> last_launch_;
   const void* kernel_;
+  bool is_wide_;
   uint32_t shared_bytes_;
   uint32_t deadline_periods_;
   uint64_t launched_ = 0;

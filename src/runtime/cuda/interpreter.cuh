@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ptx/grid.cuh"
 #include "ptx/registers.cuh"
+#include "runtime/cuda/arrival.cuh"
 #include "runtime/cuda/compute_stream.cuh"
 #include "runtime/cuda/control_unit.cuh"
 #include "runtime/cuda/load_unit.cuh"
@@ -50,21 +50,6 @@ __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCod
   }
 }
 
-/// For the first kThreads of the block. Waits for the kernel ahead, and says whether this one is to run: a
-/// launch that was queued behind one that ended early does nothing.
-template <class Build, uint32_t kThreads>
-__device__ __forceinline__ bool await_turn(const Launch& launch) {
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
-  const bool has_ended = ptx::named_sync_any<kThreads>(
-      0, threadIdx.x == 0 && DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0);
-  if constexpr (Build::kWide) {
-    AwaitCluster()();  // whose queues are then ready
-    if (has_ended) AwaitCluster()();
-  }
-  return !has_ended;
-}
-
 template <class Build, class Handlers, class Memory = MemoryCore<Build>>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
   const CoreCode code = launch.cores[blockIdx.x];
@@ -84,13 +69,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   constexpr bool kScoutLeads = std::is_same_v<Memory, MemoryCore<Build>> && MemoryCore<Build>::kHasScout;
   if constexpr (kScoutLeads) {
     __syncthreads();
-  } else if (!await_turn<Build, kBlockThreads>(launch)) {
+  } else if (!await_turn<Build, kBlockThreads>(launch, warp)) {
     return;
   }
   // The scout's whole warpgroup must give up its registers before the others may wait.
   const auto may_begin = [&] {
     constexpr uint32_t kScout = kBlockThreads / kWarpSize - 1;
-    return !kScoutLeads || warp == kScout || await_turn<Build, kScout * kWarpSize>(launch);
+    return !kScoutLeads || warp == kScout || await_turn<Build, kScout * kWarpSize>(launch, warp);
   };
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.

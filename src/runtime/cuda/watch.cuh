@@ -5,6 +5,7 @@
 #include <cuda/atomic>
 #include <cuda/ptx>
 
+#include "ptx/cluster.cuh"
 #include "runtime/cuda/core.cuh"
 
 namespace headrace::gpu {
@@ -119,6 +120,13 @@ __device__ __forceinline__ void await_closing(const Launch& launch, uint32_t ste
                    closings_before(step, streams));
   });
 }
+
+/// Keeps the block until the other cores of its cluster can no longer write to it.
+struct AwaitCluster {
+  __device__ __forceinline__ void operator()() const {
+    if (cuda::ptx::get_sreg_cluster_nctarank() != 1) ptx::cluster_sync();
+  }
+};
 
 struct NoFarewell {
   __device__ void operator()() const {}
