@@ -173,11 +173,7 @@ class Tiler {
 
     uint32_t worker = 0;
     for (Share& share : shares) {
-      Tiling& tiling = stage.emplace_back(sampled(share));
-      while (share.strips < share.grains && is_too_long(tiling)) {
-        share.strips = std::min(2 * share.strips, share.grains);
-        tiling = sampled(share);
-      }
+      Tiling& tiling = stage.emplace_back(cut_short(share));
       tiling.first_worker = std::exchange(worker, worker + tiling.strips);
     }
   }
@@ -223,10 +219,21 @@ class Tiler {
     return tiling;
   }
 
-  bool is_too_long(const Tiling& tiling) const {
+  /// Halves the strips until they are short enough, or most of their time is a task's fixed cost.
+  Tiling cut_short(Share& share) const {
+    constexpr double kLeastSaving = 0.25;
     const CompileOptions& options = plan_.options();
-    return options.longest_ns != 0 && nanoseconds(needs_of(graph_, tiling.sample.front(), options), machine_,
-                                                  options.costs) > options.longest_ns;
+    const auto time_of = [&](const Tiling& tiling) {
+      return nanoseconds(needs_of(graph_, tiling.sample.front(), options), machine_, options.costs);
+    };
+    Tiling tiling = sampled(share);
+    while (options.longest_ns != 0 && share.strips < share.grains && time_of(tiling) > options.longest_ns) {
+      share.strips = std::min(2 * share.strips, share.grains);
+      Tiling halved = sampled(share);
+      if (time_of(halved) > (1 - kLeastSaving) * time_of(tiling)) break;
+      tiling = std::move(halved);
+    }
+    return tiling;
   }
 
   const Graph& graph_;

@@ -142,6 +142,13 @@ TEST(Ready, LeavesPredictableTasksPlacedAndPutsShortJobsFirst) {
   EXPECT_GT(cut.tasks.size(), 4 * whole.tasks.size());
 }
 
+TEST(Longest, StopsCuttingWhereATasksFixedCostTakesOver) {
+  const Jobs jobs = Jobs().gemm("long", 1, 4096, 64);
+  const size_t tasks = jobs.compiled(4, "claim long\nlongest 1").tasks.size();
+  EXPECT_GT(tasks, 4);
+  EXPECT_LT(tasks, 4096 / 32);
+}
+
 TEST(Tasks, StateTheirNeedsAndTheirResultsLifetimes) {
   CompileReport report{.dump_after = "place"};
   Jobs().chain(128).compiled(1, "policy stages", &report);
