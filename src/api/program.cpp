@@ -8,6 +8,7 @@
 #include "isa/require.h"
 #include "isa/text.h"
 #include "llm/target.h"
+#include "runtime/loan_plan.h"
 #include "runtime/open.h"
 #include "trace/file.h"
 #include "trace/recording.h"
@@ -99,7 +100,13 @@ Program Graph::compile(const CompileOptions& options) const {
 Report Graph::check(std::string_view target, std::string_view schedule) const {
   require(target == "h100" || target == "h200", "unknown target `{}`; expected h100 or h200", target);
   const Costs& costs = target == "h100" ? Costs::h100() : Costs::h200();
-  return report_of(lower(builder().graph, Machine::hopper(), costs, schedule));
+  const Lowered lowered = lower(builder().graph, Machine::hopper(), costs, schedule);
+  Bindings states;
+  for (const TensorDecl& tensor : builder().graph.tensors()) {
+    if (is_state(tensor)) states[tensor.name] = nullptr;
+  }
+  plan_loans(lowered.program, states);
+  return report_of(lowered);
 }
 
 Program::Program(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

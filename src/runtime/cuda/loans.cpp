@@ -4,27 +4,12 @@
 #include <utility>
 
 #include "isa/require.h"
-#include "runtime/bindings.h"
 
 namespace headrace::gpu {
 namespace {
 
 /// Enough for a program that serves each layer of a model in turn.
 constexpr size_t kVersions = 128;
-constexpr uint64_t kMostStagedBytes = 1 << 20;
-
-uint32_t row_bytes(const Layout& layout) { return layout.cols * bytes_of(layout.dtype); }
-
-/// For each tensor, whether a memory µop moves it. The others are read an element at a time, if at all.
-std::vector<bool> moved_tensors(const Program& program) {
-  std::vector<bool> moved(program.tensors.size());
-  for (uint32_t number = 0; number < program.codes(); ++number) {
-    for (const Uop& uop : program.code(number).memory) {
-      if (uop.is_memory()) moved[uop.memory.tensor] = true;
-    }
-  }
-  return moved;
-}
 
 void upload(std::byte* to, std::span<const std::byte> from, cudaStream_t stream) {
   // The driver takes a copy of this size from pageable memory into the stream without waiting.
@@ -37,9 +22,10 @@ void upload(std::byte* to, std::span<const std::byte> from, cudaStream_t stream)
 }
 
 void copy(Borrowed to, Borrowed from, const Layout& layout, cudaStream_t stream) {
-  check(cudaMemcpy2DAsync(to.data, to.pitch, from.data, from.pitch, row_bytes(layout), layout.rows,
-                          cudaMemcpyDefault, stream),
-        "to copy an array");
+  check(
+      cudaMemcpy2DAsync(to.data, to.pitch, from.data, from.pitch,
+                        size_t{layout.cols} * bytes_of(layout.dtype), layout.rows, cudaMemcpyDefault, stream),
+      "to copy an array");
 }
 
 }  // namespace
@@ -51,23 +37,14 @@ Loans::Loans(Card& card, const Program& program, const Bindings& bindings, Tenso
       version_bytes_(round_up(maps_bytes_ + std::span(tables_.tensors()).size_bytes(), sizeof(TensorMap))),
       versions_(kVersions),
       memory_(card, kVersions * version_bytes_, Residence::kDevice) {
-  const std::vector<bool> moved = moved_tensors(program);
-  for (size_t id = 0; id < program.tensors.size(); ++id) {
-    if (!is_borrowed(program.tensors[id], bindings)) continue;
-    const std::string& name = program.tensors[id].name;
-    const Layout& layout = program.tensors[id].layout;
-    const uint32_t element = bytes_of(layout.dtype), alignment = moved[id] ? kGranuleBytes : element;
-    const uint32_t unit = tables_.is_mapped(id) ? kLineBytes : alignment;
-    if (row_bytes(layout) % unit == 0) {
-      direct_.push_back({id, alignment});
-      continue;
+  for (const Loan& loan : plan_loans(program, bindings)) {
+    const TensorDecl& tensor = program.tensors[loan.tensor];
+    if (loan.is_staged) {
+      staged_.push_back({loan.tensor, Allocation(card, tensor.layout.bytes(), Residence::kDevice)});
+      tables_.point(loan.tensor, tensor.name, {staged_.back().padded.get(), tensor.layout.pitch()});
+    } else {
+      direct_.push_back(loan);
     }
-    require(
-        uint64_t{layout.rows} * row_bytes(layout) <= kMostStagedBytes,
-        "`{}` has {} columns; expected a multiple of {}, which a GPU needs of such an array of over {} KiB",
-        name, layout.cols, unit / element, kMostStagedBytes >> 10);
-    staged_.push_back({id, Allocation(card, layout.bytes(), Residence::kDevice)});
-    tables_.point(id, name, {staged_.back().padded.get(), layout.pitch()});
   }
 }
 
@@ -94,7 +71,7 @@ size_t Loans::version_for(std::span<const Borrowed> arrays, cudaStream_t stream)
       versions_, [&](const std::vector<Borrowed>& own) { return std::ranges::equal(own, arrays); });
   if (known != versions_.end()) return known - versions_.begin();
 
-  for (const auto [id, alignment] : direct_) {
+  for (const auto [id, alignment, is_staged] : direct_) {
     const std::string& name = program_.tensors[id].name;
     const auto [data, pitch] = arrays[id];
     require(reinterpret_cast<uintptr_t>(data) % alignment == 0,

@@ -5,17 +5,15 @@
 
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/tensor_tables.h"
+#include "runtime/loan_plan.h"
 
 namespace headrace::gpu {
 
 /// The tensors that a program borrows. The kernel finds them through its tables, of which the card keeps one
 /// *version* for each recent set of arrays, so that a launch with any of those uploads nothing.
-///
-/// The kernel moves whole granules or lines, and so would run past a row that ends within one. Such a
-/// *ragged* tensor is staged: it has a padded buffer, and is copied to or from that in the launch's stream.
 class Loans {
  public:
-  /// `program` outlives this. Throws InputError if a ragged tensor is too large to be copied unnoticed.
+  /// `program` outlives this. Throws as plan_loans() does.
   Loans(Card& card, const Program& program, const Bindings& bindings, TensorTables tables);
 
   /// Before a launch on `stream`, which must come after all earlier launches. Sets its tables.
@@ -24,11 +22,6 @@ class Loans {
   void give_back(std::span<const Borrowed> arrays, cudaStream_t stream) const;
 
  private:
-  struct Direct {
-    size_t id;
-    uint32_t alignment;
-  };
-
   struct Staged {
     size_t id;
     Allocation padded;
@@ -41,7 +34,7 @@ class Loans {
 
   const Program& program_;
   TensorTables tables_;
-  std::vector<Direct> direct_;
+  std::vector<Loan> direct_;
   std::vector<Staged> staged_;
   size_t maps_bytes_, version_bytes_;
   std::vector<std::vector<Borrowed>> versions_;  // the arrays of each; empty while it is unused

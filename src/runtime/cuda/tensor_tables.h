@@ -16,9 +16,6 @@ class TensorTables {
 
   void point(size_t id, std::string_view name, Borrowed memory);
 
-  /// Whether the copy engine reads or writes the tensor by a map, and so in whole lines.
-  bool is_mapped(size_t id) const { return tensors_[id].tile != TileShape{} || takes_panels_[id]; }
-
   const std::vector<LinkedTensor>& tensors() const { return tensors_; }
   const std::vector<TensorMap>& maps() const { return maps_; }
 
