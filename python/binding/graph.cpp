@@ -70,7 +70,8 @@ void bind_graph_types(nb::module_& module) {
       .def(float() - nb::self)
       .def(float() * nb::self)
       .def(float() / nb::self)
-      .def(-nb::self);
+      .def(-nb::self)
+      .attr("__array_ufunc__") = nb::none();  // or NumPy would add a node for each element of an array
   // NOLINTEND(misc-redundant-expression)
 }
 

@@ -36,6 +36,11 @@ def current_stream(card: int, *arrays: Iterable[object]) -> int:
     return 0
 
 
+def pinned(arrays: Mapping[str, Any]) -> dict[str, object]:
+    """Arrays that keep their present memory. A module's `to` would free that of its parameters."""
+    return {name: each.detach() if _is_a(each, "torch", "Tensor") else each for name, each in arrays.items()}
+
+
 def _export(array: Any, stream: int | None) -> object:
     if _is_a(array, "torch", "Tensor"):
         # Its __dlpack__ takes several times as long, and refuses a model's parameters.

@@ -52,6 +52,8 @@ class Graph:
 
         Inputs of one name are one array. A schedule calls the value `v` of the part `p` `p.v`.
         """
+        if not isinstance(parts, Mapping) or not all(isinstance(part, Graph) for part in parts.values()):
+            raise InputError(f"together: the parts are {parts!r}; expected a Graph for each name")
         whole = Graph()
         whole._graph = _core.Graph.together({name: part._graph for name, part in parts.items()})
         return whole

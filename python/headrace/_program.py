@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from headrace import _core
-from headrace._dlpack import current_stream, export, handle_of
+from headrace._dlpack import current_stream, export, handle_of, pinned
 
 DType = Literal["bf16", "f32", "i32"]
 
@@ -58,6 +58,7 @@ class Program:
 
     def bind(self, arrays: Mapping[str, object]) -> None:
         """Sets the arrays, such as weights, for each run that does not name others. They are not copied."""
+        arrays = pinned(arrays)
         self._program.bind(export(arrays, self._stream_for(arrays, None)))
         self._bound.update(arrays)
 

@@ -37,7 +37,11 @@ void load_operators(const std::string& path) {
           "`{}` was built against another version of Headrace; build it again", path);
   OperatorLibrary library;
   describe(&library);
-  register_operators(std::move(library));
+  try {
+    register_operators(std::move(library));
+  } catch (const InputError& error) {
+    refuse("cannot load the operators in `{}`: {}", path, error.what());
+  }
   loaded.insert(module.release());
 }
 

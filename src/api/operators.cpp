@@ -1,4 +1,6 @@
 // The public operators, each as the fastest of ops/ that can do its work.
+#include <cmath>
+
 #include "api/builder.h"
 #include "graph/expect.h"
 #include "isa/footprint.h"
@@ -60,6 +62,25 @@ NodeId factor(headrace::Graph& graph, std::string_view op, Nodes in, uint32_t k,
   require(x.shape.cols == k, "{}: `{}` has {} columns; expected {}, since `{}` is [{}, {}]", op, x.name,
           x.shape.cols, k, weights.name, weights.shape.rows, weights.shape.cols);
   return x.shape.dtype == weights.shape.dtype ? in[0] : ops::cast(graph, in[0], weights.shape.dtype);
+}
+
+/// The operators for a row hold it whole in the arena. A longer one goes through reductions.
+constexpr uint32_t kLongestSoftmax = 16384, kLongestNorm = 8192;
+
+NodeId long_softmax(headrace::Graph& graph, NodeId a, Type result) {
+  expect_floats("softmax", graph[a], result);
+  const NodeId shifted =
+      ops::binary(graph, "sub", a, ops::reduce(graph, "max", a, 1, Type::kF32), Type::kF32);
+  const NodeId weights = ops::unary(graph, "exp", shifted, Type::kF32);
+  return ops::binary(graph, "div", weights, ops::reduce(graph, "sum", weights, 1, Type::kF32), result);
+}
+
+NodeId long_rms_norm(headrace::Graph& graph, NodeId x, NodeId weight, float eps, Type result) {
+  expect_floats("rms_norm", graph[x], result);
+  expect_floats("rms_norm", graph[weight], result);
+  const NodeId mean = ops::reduce(graph, "mean", ops::binary(graph, "mul", x, x, Type::kF32), 1, Type::kF32);
+  const NodeId scale = ops::unary(graph, "rsqrt", ops::affine(graph, mean, 1, eps, Type::kF32), Type::kF32);
+  return ops::binary(graph, "mul", ops::binary(graph, "mul", x, scale, Type::kF32), weight, result);
 }
 
 }  // namespace
@@ -128,6 +149,7 @@ Value Graph::gather(const Value& table, const Value& indices) {
 
 Value Graph::softmax(const Value& a, Result dtype) {
   return builder().build("softmax", {a}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
+    if (graph[in[0]].shape.cols > kLongestSoftmax) return long_softmax(graph, in[0], result);
     return ops::softmax(graph, in[0], result);
   });
 }
@@ -140,7 +162,12 @@ Value Graph::layer_norm(const Value& x, const Value& weight, const Value& bias, 
 }
 
 Value Graph::rms_norm(const Value& x, const Value& weight, float eps, Result dtype) {
+  require(eps >= 0 && std::isfinite(eps), "rms_norm: `eps` is {}; expected a number that is not negative",
+          eps);
   return builder().build("rms_norm", {x, weight}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    const headrace::Shape row = graph[in[1]].shape;
+    if (row.cols > kLongestNorm && row.rows == 1 && row.cols == graph[in[0]].shape.cols)
+      return long_rms_norm(graph, in[0], in[1], eps, result);
     return ops::rms_norm(graph, in[0], in[1], eps, result);
   });
 }
@@ -167,11 +194,15 @@ Value operator/(const Value& a, const Value& b) { return combine("div", a, b); }
 Value operator+(const Value& a, float b) { return affine(a, 1, b); }
 Value operator-(const Value& a, float b) { return affine(a, 1, -b); }
 Value operator*(const Value& a, float b) { return affine(a, b, 0); }
-Value operator/(const Value& a, float b) { return affine(a, 1 / b, 0); }
 Value operator+(float a, const Value& b) { return affine(b, 1, a); }
 Value operator-(float a, const Value& b) { return affine(b, -1, a); }
 Value operator*(float a, const Value& b) { return affine(b, a, 0); }
 Value operator-(const Value& a) { return affine(a, -1, 0); }
+
+Value operator/(const Value& a, float b) {
+  require(std::isfinite(1 / b), "div: the divisor is {}; expected a number with a finite reciprocal", b);
+  return affine(a, 1 / b, 0);
+}
 
 Value operator/(float a, const Value& b) {
   return build_registered(

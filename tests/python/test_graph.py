@@ -128,6 +128,21 @@ def test_operators_along_rows(device, dtype):
     assert_close(actual["transpose"], x.T, 0)
 
 
+@pytest.mark.parametrize(("cols", "dtype"), [(8192, "f32"), (11008, "bf16"), (16384, "f32"), (151936, "f32")])
+def test_operators_along_long_rows(device, cols, dtype):
+    arrays = {"x": random(2, cols, dtype, 3), "weight": random(1, cols)}
+    graph = Graph()
+    x, weight = declare(graph, arrays)
+    graph.output("softmax", graph.softmax(x, dtype="f32"))
+    graph.output("rms_norm", graph.rms_norm(x, weight, 1e-3))
+    graph.check("h100")
+    actual = run(graph.compile(device, threads=2), arrays)
+
+    x, [weight] = (array.float() for array in arrays.values())
+    torch.testing.assert_close(actual["softmax"], x.softmax(1), atol=0, rtol=1e-4)
+    assert_close(actual["rms_norm"], functional.rms_norm(x, (cols,), weight, 1e-3))
+
+
 def test_a_registered_operator_is_applied_by_name(device):
     x = random(3, 20)
     actual = compute(device, lambda graph, x: graph.apply("affine", [x], {"scale": 3, "shift": -1}), x=x)

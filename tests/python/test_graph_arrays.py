@@ -237,6 +237,40 @@ def test_programs_in_streams_of_different_priority_do_not_starve_each_other(torc
         assert torch.equal(y, row.roll(2))
 
 
+@only_on_a_card
+def test_a_run_outwaits_another_streams_kernel(torch, device):
+    """That one holds an SM for longer than a stall may last."""
+    program, (row, w) = two_products(device), rotation(torch, device)
+    arrays = {"x": row, "w": w, "y": torch.zeros_like(row)}
+    program.run(arrays)
+    arrays["y"].zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        torch.cuda._sleep(42_000_000_000)
+    program.run(arrays)
+    program.wait()
+    assert torch.equal(arrays["y"], row.roll(2))
+
+
+def test_a_bound_parameter_outlasts_a_conversion_of_its_module(torch, device):
+    program, arrays = product(device), placed(torch, device)
+    module = torch.nn.ParameterDict({"w": arrays.pop("w").clone()})
+    expected = arrays["x"] @ module["w"].T
+    program.bind({"w": module["w"]})
+    module.double()
+    _reused = [torch.full((16, 64), torch.nan, device=device) for _ in range(8)]
+    program.run(arrays)
+    assert torch.equal(arrays["y"], expected)
+
+
+def test_a_value_combines_with_a_numpy_number_but_not_an_array():
+    x = Graph().input("x", (2, 8))
+    assert (np.float32(2) * x * np.float32(2)).shape == (2, 8)
+    for product_of in (lambda array: x * array, lambda array: array * x):
+        with pytest.raises(TypeError):
+            product_of(np.ones((2, 8), np.float32))
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @only_on_a_card
 def test_a_stream_under_capture_is_refused(torch, device):

@@ -38,6 +38,13 @@ def fed_twice(graph, x):
         (lambda g, x: x + g.input("w", (3, 8)), "; it was given `x`, `w`"),
         (lambda g, x: g.gather(x, g.input("i", (3,), "i32")), "`i` is i32 [1, 3]; expected i32 [3, 1]"),
         (lambda g, x: g.reduce("sum", x, 2), "sum: the axis is 2; expected 0 or 1"),
+        (lambda g, x: Graph.together([g]), "expected a Graph for each name"),
+        (lambda g, x: x / 0, "div: the divisor is 0"),
+        (lambda g, x: g.rms_norm(x, g.input("w", (8,)), -1), "rms_norm: `eps` is -1; expected a number that"),
+        (
+            lambda g, x: (g.output("y", g.linear(x, g.input("w", (65536, 8)))), g.check("h100")),
+            "`w` has 8 columns; expected a multiple of 32",
+        ),
         (lambda g, x: g.unary("cosh", x), "cosh"),
         (lambda g, x: g.apply("missing", [x]), "missing"),
         (lambda g, x: g.named("y", x), "named: `x` has its name; expected a computed value"),

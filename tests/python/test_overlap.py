@@ -16,6 +16,7 @@ def test_every_way_is_timed_and_the_trace_has_both_streams(tmp_path, device):
     for contest in figures["contests"].values():
         assert list(contest["ways"]) == ["back to back", *["two streams"] * (device != "cpu"), *POLICIES]
     assert all(0 < each["short_us"] <= each["step_us"] for each in figures["latencies"].values())
+    assert figures["both_busy"] > 0 or device == "cpu"
     assert "streams 2" in trace.read_text()
     assert "softmax.y" in headrace("trace", trace).stdout
 
@@ -24,6 +25,15 @@ def test_the_npu_is_simulated_and_says_so():
     text = headrace("bench", "overlap", "--simulate").stdout
     assert text.startswith("Simulated for the description npu; nothing was measured.")
     assert "pair, split with" in text
+
+
+def test_the_default_policy_gains_on_the_simulated_npu():
+    contests = json.loads(headrace("bench", "overlap", "--simulate", "--json").stdout)["contests"]
+    for contest in contests.values():
+        assert 1.15 * contest["ways"]["auto"]["us"] < contest["ways"]["back to back"]["us"]
+    three = contests["all three"]["ways"]
+    assert three["shares"]["us"] < three["pair"]["us"]
+    assert "KiB for vector work, cores " in three["shares"]["sharing"]
 
 
 def test_a_bad_description_is_refused(tmp_path):
