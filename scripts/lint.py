@@ -56,11 +56,12 @@ def tidy_commands(build: Path, paths: list[str]) -> list[list[str]]:
     sources = [name for name in tracked(*paths) if name.endswith((".cu", ".cpp"))]
     commands = []
     for name in dict.fromkeys(units.get(source, source) for source in sources):
-        if name not in built and "cuda" in name:
+        # A file that is not in this build, such as a fuzzer, gets the flags of any library.
+        alike = "src/runtime/cuda/interpreter.cu" if "cuda" in name else "src/llm/llm.cpp"
+        command = built.get(name, built.get(units.get(alike, alike)))
+        if command is None:
             print(f"skipped {name}: needs the CUDA toolkit")
             continue
-        # A file that is not in this build, such as a fuzzer, gets the flags of any library.
-        command = built.get(name, built[units["src/llm/llm.cpp"]])
         if name.endswith(".cu"):
             flags = cuda_flags(command)
         else:

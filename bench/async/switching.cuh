@@ -54,9 +54,11 @@ inline void compare_switches() {
   Cycles cycles{};
   median_ms([&] { cycles = runtime.block_on<time_switches>(); });
   fmt::print(
-      "cycles: suspend and resume {} ({} among four tasks, {} with a local frame), await a task {}, for_each {}, spawn and run {}, "
+      "cycles: suspend and resume {} ({} among four tasks, {} with a local frame), await a task {}, for_each "
+      "{}, spawn and run {}, "
       "send and receive {}\n",
-      cycles.yield, cycles.yield_among_four, cycles.local_yield, cycles.call, cycles.lanes, cycles.spawn, cycles.item);
+      cycles.yield, cycles.yield_among_four, cycles.local_yield, cycles.call, cycles.lanes, cycles.spawn,
+      cycles.item);
   Runtime whole;
   fmt::print("an empty block_on takes {:.0f} us\n", 1e3 * median_ms([&] { whole.block_on<do_nothing>(); }));
 }

@@ -77,6 +77,7 @@ struct SomeStream {
 template <class Op>
 constexpr bool kTakesOnGpu = requires(Op op, GpuOn<SomeStream> on, GpuTile tile) { op.run(on, tile); };
 template <class Op>
+// NOLINTNEXTLINE(readability-static-accessed-through-instance): a handler need not be static
 constexpr bool kRunsOnGpu = requires(Op op, GpuOn<SomeStream> on) { op.run(on); };
 template <class Op>
 constexpr uint32_t kInputCount = std::tuple_size_v<decltype(Op::kInputs)>;

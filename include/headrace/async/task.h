@@ -52,7 +52,9 @@ class [[nodiscard]] HEADRACE_RELOCATABLE LocalTask : public Task<T> {
     HEADRACE_ASYNC static void* operator new(size_t bytes) noexcept {
       return detail::executor().allocate_local(bytes);
     }
-    HEADRACE_ASYNC static void operator delete(void* frame, size_t bytes) { detail::executor().free_local(frame, bytes); }
+    HEADRACE_ASYNC static void operator delete(void* frame, size_t bytes) {
+      detail::executor().free_local(frame, bytes);
+    }
 
     HEADRACE_ASYNC LocalTask get_return_object() {
       this->handle = std::coroutine_handle<promise_type>::from_promise(*this);
