@@ -1,3 +1,2 @@
 headrace_add_async_executable(async_bench GPU SOURCES cuda_bench.cu)
-target_include_directories(async_bench PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 set_target_properties(async_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -3,7 +3,7 @@
 
 #include "measure.cuh"
 
-#include "async/tree.h"
+#include "../../examples/async/tree.h"
 
 namespace headrace::bench {
 
