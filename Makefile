@@ -4,6 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a water turbine do?
 HEADRACE_CUDA ?= AUTO
 FUZZ_SECONDS ?= 60
+FUZZ_OPTIMIZE ?= -O1
 PRESET ?= dev
 VENV ?= .venv
 
@@ -41,7 +42,7 @@ lint: toolchain venv $(VENV)/lint.stamp
 
 fuzz: toolchain
 	@scripts/apt-install clang-22 libclang-rt-22-dev
-	cmake --preset fuzz --log-level=NOTICE
+	cmake --preset fuzz --log-level=NOTICE -DCMAKE_CXX_FLAGS_RELEASE='$(FUZZ_OPTIMIZE) -g1'
 	cmake --build build/fuzz --target $(patsubst tests/fuzz/%.cpp,%,$(wildcard tests/fuzz/*_fuzz.cpp))
 	scripts/fuzz build/fuzz $(FUZZ_SECONDS)
 

@@ -8,7 +8,7 @@ target_link_libraries(headrace_test_environment PRIVATE headrace_options)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
 headrace_precompile(headrace_test_precompiled)
 target_compile_definitions(headrace_test_precompiled PUBLIC HEADRACE_TEST)
-target_compile_options(headrace_test_precompiled PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-O1>)  # it compiles sooner
+target_compile_options(headrace_test_precompiled PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Og>)  # it compiles sooner
 target_link_libraries(headrace_test_precompiled PUBLIC GTest::gmock rapidcheck)
 
 # headrace_test(NAME SOURCES ... LINKS ...) makes the program NAME_test and registers its cases.
