@@ -31,12 +31,14 @@ for step in range(STEPS):
     expected = np.einsum("t,hk,thk,thv->hv", decays, qs[step], ks[: step + 1].clip(0), vs[: step + 1])
     np.testing.assert_allclose(after[:, -VALUES:], expected, atol=1e-4)
 
+text, trace = program.report().program, program.trace()
+assert "apply linear_attention" in text
+assert "linear_attention" in trace
 print(f"{STEPS} steps agree with attention over all earlier tokens")
 
 # The command line knows the operator too, given its module.
 with tempfile.TemporaryDirectory() as folder:
-    for command, content in (("check", program.report().program), ("trace", program.trace())):
-        assert "linear_attention" in content
+    for command, content in (("check", text), ("trace", trace)):
         file = Path(folder, command)
         file.write_text(content)
         subprocess.run(

@@ -146,7 +146,7 @@ TEST(Longest, StopsCuttingWhereATasksFixedCostTakesOver) {
   const Jobs jobs = Jobs().gemm("long", 1, 4096, 64);
   const size_t tasks = jobs.compiled(4, "claim long\nlongest 1").tasks.size();
   EXPECT_GT(tasks, 4);
-  EXPECT_LT(tasks, 4096 / 16);  // the least strips have 8 columns
+  EXPECT_LE(tasks, 4096 / 32);  // the least strips have 8 columns
 }
 
 TEST(Tasks, StateTheirNeedsAndTheirResultsLifetimes) {
