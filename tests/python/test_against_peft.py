@@ -62,7 +62,7 @@ def test_each_kind_of_adapter_meets_the_gate(tmp_path, device, name):
 
 
 def test_an_adapter_of_a_real_model_meets_the_gate(smollm, tmp_path, device, capsys):
-    save_adapter(smollm, tmp_path, deviation=0.01, **ADAPTERS["rslora"])
+    save_adapter(smollm, tmp_path, deviation=0.02, **ADAPTERS["rslora"])
     ours, theirs, without = errors(smollm, tmp_path, device, "Explain how a water turbine works.", 32)
     with capsys.disabled():
         print(f"\nlargest error on {device}: headrace {ours:.5f}, peft in bf16 {theirs:.5f}")
