@@ -76,7 +76,8 @@ struct Sample {
   double typical = 0, tolerance = 0;
 };
 
-/// The handlers, on one piece. Each input lies in a *zone* of memory, and `out` and the scratch in the last.
+/// The handlers, on one piece. Each input lies in a *zone* of memory, and `out` and the scratch in the last,
+/// which has all the room that is left.
 class Bench {
  public:
   Bench(Device& device, const Sample& sample, const Region& piece)
@@ -95,12 +96,11 @@ class Bench {
     out_ = allocate(sample.shape.dtype, piece.rows, piece.cols);
     if (footprint_.scratch_floats != 0)
       scratch_ = {DType::kF32, allocate(DType::kF32, 1, footprint_.scratch_floats).offset(), 0};
+    top_ = std::max(top_, room());
     zones_.push_back(top_);
   }
 
-  bool fits() const {
-    return top_ + kSlots * kTileBytes <= device_.machine().local_bytes && piece_.cols <= kLargestPiece;
-  }
+  bool fits() const { return top_ <= room() && piece_.cols <= kLargestPiece; }
 
   std::optional<std::string> find_fault() {
     load();
@@ -132,6 +132,10 @@ class Bench {
     std::vector<float> result;
     std::optional<std::string> stray_write;
   };
+
+  uint64_t room() const {
+    return (device_.machine().local_bytes - kSlots * kTileBytes) / kLineBytes * kLineBytes;
+  }
 
   bool is_streamed(size_t input) const { return footprint_.inputs[input].is_streamed(); }
   std::string_view name_of(size_t input) const { return sample_.instance.info->inputs[input]; }

@@ -92,6 +92,7 @@ TEST_P(Outside, EachMistakeOfAHandlerIsCaught) {
               HasSubstr(GetParam() == "adversarial" ? "is nan" : "the scratch held before"));
   EXPECT_THAT(fault(Faulty::kWritesBelow), HasSubstr("writes outside `out` and the scratch"));
   EXPECT_THAT(fault(Faulty::kWritesPastScratch), HasSubstr("writes outside `out` and the scratch"));
+  EXPECT_THAT(fault(Faulty::kWritesFarOff), HasSubstr("writes outside `out` and the scratch"));
   EXPECT_THAT(fault(Faulty::kWritesInput), HasSubstr("writes in or around its input `a`"));
   EXPECT_THAT(find_nonconformance(device(), {"overhang", {{kF32, 3, 64}}, {{"short", 1}}}).value_or("none"),
               HasSubstr("outside the footprint of `a`"));

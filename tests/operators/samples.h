@@ -60,6 +60,7 @@ struct Faulty {
     kReadsScratch,
     kWritesBelow,
     kWritesPastScratch,
+    kWritesFarOff,
     kWritesInput
   };
 
@@ -87,6 +88,7 @@ struct Faulty {
         if (mistake == kReadsScratch) value += 0 * on.scratch()[0];
         if (mistake == kWritesBelow) out.set(on.piece.rows, 0, 1);
         if (mistake == kWritesPastScratch) on.scratch()[4] = 1;
+        if (mistake == kWritesFarOff) on.scratch()[30'000] = 1;
         if (mistake == kWritesInput) a.set(0, 0, 7);
       }
       out.set(i, j, value);
