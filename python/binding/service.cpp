@@ -21,12 +21,12 @@ using std::filesystem::path;
 using Status = llm::Service::Status;
 
 struct Served {
-  Served(const path& folder, LLMOptions options, uint32_t rows, const Job& job)
+  Served(const path& folder, LLMOptions options, uint32_t rows, const llm::Adapters& adapters, const Job& job)
       : loader(&job), opened(open_device(options.device, options.threads)) {
     options.interrupted = [this] { return loader != nullptr ? loader->cancelled() : closes.load(); };
     model.emplace(*opened.device, folder, options, llm::Demand{.roomy_contexts = rows});
     loader = nullptr;
-    service.emplace(*model, rows);
+    service.emplace(*model, rows, adapters);
   }
   Served(const Served&) = delete;
   Served& operator=(const Served&) = delete;
@@ -56,9 +56,13 @@ struct AdapterHandle {
   std::shared_ptr<const llm::Adapter> adapter;
 };
 
-std::unique_ptr<Job> serve(const path& folder, const LLMOptions& options, uint32_t rows) {
-  return Job::start(
-      [=](Job& job) { return ServiceHandle{std::make_shared<Served>(folder, options, rows, job)}; });
+std::unique_ptr<Job> serve(const path& folder, const LLMOptions& options, uint32_t rows,
+                           const std::vector<AdapterHandle>& expected) {
+  llm::Adapters adapters;
+  for (const AdapterHandle& handle : expected) adapters.emplace(handle.adapter->id, handle.adapter);
+  return Job::start([=](Job& job) {
+    return ServiceHandle{std::make_shared<Served>(folder, options, rows, adapters, job)};
+  });
 }
 
 llm::RequestId submit(const ServiceHandle& self, std::vector<int32_t> prompt, const GenerateOptions& options,

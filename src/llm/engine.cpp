@@ -12,6 +12,24 @@ Engine::Engine(Model& model, Client client, uint32_t most_rows)
   require_batch(most_rows);
 }
 
+/// The bank has room for any one adapter. A larger one would slow the tall steps of those who never fill it.
+void Engine::load_all(const Adapters& expected) {
+  plain_.load_all(most_rows_);
+  if (expected.empty()) return;
+  BankShape shape;
+  uint32_t most_rank = 0;
+  for (const auto& adapter : expected) {
+    shape = Bank::shape_for({adapter}, shape);
+    most_rank = std::max(most_rank, total_rank({adapter}));
+  }
+  try {
+    shape_bank(shape);
+    adapted_->load_all(most_rows_, most_rank);
+  } catch (const InputError&) {
+    drop_bank();  // there may yet be room for what a request needs
+  }
+}
+
 void Engine::submit(Answer answer) {
   if (answer.tokens_left() == 0) return client_.hear({.id = answer.id(), .finish = FinishReason::kLength});
   waiting_.emplace_back(std::move(answer), model_.pages());
@@ -106,13 +124,15 @@ void Engine::drop_bank() {
   bank_.reset();
 }
 
+void Engine::shape_bank(const BankShape& shape) {
+  if (bank_ && shape == bank_->shape()) return;
+  drop_bank();
+  bank_.emplace(model_, shape);
+  adapted_.emplace(model_, &*bank_);
+}
+
 void Engine::seat(const Adapters& needed) {
-  const BankShape present = bank_ ? bank_->shape() : BankShape{}, shape = Bank::shape_for(needed, present);
-  if (shape != present) {
-    drop_bank();
-    bank_.emplace(model_, shape);
-    adapted_.emplace(model_, &*bank_);
-  }
+  shape_bank(Bank::shape_for(needed, bank_ ? bank_->shape() : BankShape{}));
   bank_->seat(needed);
 }
 

@@ -33,6 +33,10 @@ class Engine {
 
   Engine(Model& model, Client client, uint32_t most_rows = kMaxBatch);
 
+  /// Compiles the steps of requests with no adapter or one of these, which otherwise happens on demand. Call
+  /// it before any request.
+  void load_all(const Adapters& expected = {});
+
   void submit(Answer answer);
   /// These two ignore a request that has ended. A cancelled one leaves its tokens in the cache.
   void cancel(RequestId id);
@@ -73,6 +77,7 @@ class Engine {
   bool admit();
   Adapters running_adapters() const;
   void drop_bank();
+  void shape_bank(const BankShape& shape);
   void seat(const Adapters& needed);
   bool try_for(Entry& entry, const std::function<void()>& work);
   bool read_prompts();

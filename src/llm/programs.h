@@ -26,8 +26,11 @@ class Programs {
     return decodes_.try_emplace({batch, listed}, model_, batch, std::nullopt, bank_, listed).first->second;
   }
 
-  void load_all(uint32_t most_rows) {
-    for (uint32_t rows = 1; rows <= batch_for(most_rows); rows *= 2) decode(rows);
+  /// For batches of up to `most_rows`, each with an adapter of up to `most_rank`.
+  void load_all(uint32_t most_rows, uint32_t most_rank = 0) {
+    for (uint32_t rows = 1; rows <= batch_for(most_rows); rows *= 2) {
+      for (uint32_t ranks = 0; ranks <= rows * most_rank; ranks += kPageRanks) decode(rows, ranks);
+    }
     prefill_.load_all();
   }
 

@@ -15,12 +15,12 @@ Service::Signal::Signal() : descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
 
 Service::Signal::~Signal() { close(descriptor); }
 
-Service::Service(Model& model, uint32_t most_rows)
+Service::Service(Model& model, uint32_t most_rows, const Adapters& expected)
     : model_(model),
       engine_(model, {std::bind_front(&Service::hear, this), std::bind_front(&Service::has_news, this)},
               most_rows),
       status_{.pages = model.pages().free_pages(), .free_pages = model.pages().free_pages()} {
-  engine_.programs().load_all(most_rows);
+  engine_.load_all(expected);
   thread_ = std::thread(&Service::work, this);
 }
 

@@ -25,8 +25,8 @@ class Service {
     std::string failure;       // if not empty, the device has failed, and so does every request
   };
 
-  /// Compiles the steps of requests without adapters, and then has the model to itself.
-  Service(Model& model, uint32_t most_rows);
+  /// Compiles the steps of requests with no adapter or one of these, and then has the model to itself.
+  Service(Model& model, uint32_t most_rows, const Adapters& expected = {});
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
   /// Waits for the step that runs. Requests get no more events.

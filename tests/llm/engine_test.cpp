@@ -361,6 +361,24 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   }
 }
 
+TEST(Engine, LoadsNothingMoreForAdaptersThatItExpected) {
+  const auto cpu = open_cpu_device(1);
+  Cramped device(*cpu);
+  Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
+  const std::array adapters{load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), model.config()),
+                            load_adapter(TestAdapter(kServedModel, 20, {"up_proj"}).path(), model.config())};
+  std::map<RequestId, Event> last;
+  Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }}, 2);
+  engine.load_all({{adapters[0]->id, adapters[0]}, {adapters[1]->id, adapters[1]}});
+
+  device.refuses = [](const Layout&) { return true; };
+  for (RequestId id = 0; id < 3; ++id)
+    engine.submit(Answer(model, id, {prompt_of(id, 5), {.max_tokens = 4}, adapters[id % 2]}));
+  while (engine.advance()) {
+  }
+  for (RequestId id = 0; id < 3; ++id) EXPECT_EQ(last[id].finish, FinishReason::kLength) << last[id].error;
+}
+
 TEST(Shaping, FollowsTheDefinitionsOfOpenAiAndOfTransformers) {
   const auto shaped = [](const Shaping& shaping) {
     std::vector<float> logits{4, -4, 4, 4};

@@ -70,7 +70,8 @@ class Api:
         self._text = Text(source)
         self._tokenizer = self._text.tokenizer if self._text.has_tokenizer else None
 
-        service = _job.finish(_core.serve(source.folder, settings.engine, settings.max_batch))
+        adapters = list(self.models.adapters.values())
+        service = _job.finish(_core.serve(source.folder, settings.engine, settings.max_batch, adapters))
         self.engine = Engine(service, settings.max_batch + settings.max_queue)
         vocab = self.engine.info.vocab_size
         ends = self.engine.end_tokens + (self._tokenizer.end_ids if self._tokenizer else [])
