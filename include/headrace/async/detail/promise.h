@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <exception>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -34,8 +35,14 @@ struct PromiseBase : Frame {
 
   HEADRACE_ASYNC std::suspend_always initial_suspend() const { return {}; }
   HEADRACE_ASYNC Finish final_suspend() const noexcept { return {parent}; }
-  /// A GPU has no exceptions, so a task may let none out.
-  HEADRACE_ASYNC void unhandled_exception() const { __builtin_trap(); }
+  /// A GPU has no exceptions, so a task may let none out. The CPU's handler prints the one that it did.
+  HEADRACE_ASYNC void unhandled_exception() const {
+#ifdef __CUDA_ARCH__
+    __builtin_trap();
+#else
+    std::terminate();
+#endif
+  }
 };
 
 template <class T>
