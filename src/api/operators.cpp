@@ -143,6 +143,8 @@ Value Graph::gather(const Value& table, const Value& indices) {
     const Shape shape = indices.shape();
     expect_floats("gather", graph[in[0]], result);
     expect_shape("gather", graph[in[1]], {Type::kI32, shape.rows == 1 ? shape.cols : shape.rows, 1});
+    require(shape.rows < kNone, "gather: `{}` has {} indices; expected at most {}", graph[in[1]].name,
+            shape.rows, kNone - 1);
     return ops::gather(graph, in[0], in[1]);
   });
 }

@@ -37,6 +37,7 @@ def fed_twice(graph, x):
         (lambda g, x: g.linear(x, g.input("w", (4, 8), "i32")), "linear: `w` is i32; expected bf16 or f32"),
         (lambda g, x: x + g.input("w", (3, 8)), "; it was given `x`, `w`"),
         (lambda g, x: g.gather(x, g.input("i", (3,), "i32")), "`i` is i32 [1, 3]; expected i32 [3, 1]"),
+        (lambda g, x: g.gather(x, g.input("i", (65535, 1), "i32")), "65535 indices; expected at most 65534"),
         (lambda g, x: g.reduce("sum", x, 2), "sum: the axis is 2; expected 0 or 1"),
         (lambda g, x: Graph.together([g]), "expected a Graph for each name"),
         (lambda g, x: x / 0, "div: the divisor is 0"),
