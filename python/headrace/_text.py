@@ -23,7 +23,7 @@ def is_several(prompt: object) -> TypeGuard[Sequence[Prompt]]:
     """The items of one prompt are messages or ids."""
     if not isinstance(prompt, list | tuple) or not prompt:
         return False
-    return all(isinstance(item, str | list | tuple) for item in prompt)
+    return all(isinstance(item, str | list | tuple) or getattr(item, "ndim", 0) == 1 for item in prompt)
 
 
 class Text:
