@@ -103,6 +103,34 @@ def test_a_process_can_exit_with_a_stream_running(endless, device):
     assert (result.returncode, result.stdout, result.stderr) == (0, b"a\n", b"")
 
 
+def test_a_forked_process_is_refused_what_it_inherited_and_may_make_its_own(parrot):
+    script = f"""
+import os, sys
+import numpy as np
+from headrace import LLM, Graph, InputError
+
+graph = Graph()
+graph.output("y", -graph.input("x", (8,)))
+program, llm = graph.compile("cpu"), LLM({str(parrot)!r}, device="cpu")
+arrays = dict(x=np.ones(8, "f"), y=np.ones(8, "f"))
+calls = [lambda: program.run(arrays), lambda: llm.generate("")]
+for call in calls:
+    call()
+if os.fork() == 0:
+    for call in calls * 2:
+        try:
+            call()
+        except InputError as error:
+            print("forked" in str(error))
+    program = llm = None
+    print(LLM({str(parrot)!r}, device="cpu").generate("").text[:2])
+    sys.exit()
+print(os.wait()[1], llm.generate("").text[:2])
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=PATIENCE, check=True)
+    assert result.stdout.split() == [*[b"True"] * 4, b"Hi", b"0", b"Hi"]
+
+
 def test_decoding_goes_on_while_python_holds_the_interpreter_lock(endless, device):
     job = LLM(endless, device=device).stream("", max_tokens=200)
     ctypes.PyDLL(None).sleep(2)  # PyDLL keeps the lock. A loop that needed it would have one token by now.
@@ -173,5 +201,6 @@ def test_a_list_of_prompts_gives_a_list_of_answers(parrot, device):
     assert [answer.text for answer in answers] == ["Hi 🦙!", "Hi 🦙!", "i 🦙!"] * 30
     assert answers[:3] == [llm.generate(prompt) for prompt in prompts[:3]]
     assert len(answers[0].logits) == len(answers[0].output_ids)
+    assert llm.generate([np.array(ids_of(">H"))] * 2) == [answers[2]] * 2
     with pytest.raises(InputError, match="prompt 1: token id 999"):
         llm.generate([[1], [999]])

@@ -2,6 +2,7 @@
 
 #include <fstream>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "runtime/bindings.h"
@@ -25,7 +26,12 @@ std::string processor_name() {
 class HostDevice final : public Device {
  public:
   HostDevice(const Machine& machine, uint32_t threads, std::unique_ptr<Driver> driver)
-      : machine_(machine), driver_(std::move(driver)), workers_(threads) {}
+      : machine_(machine), driver_(std::move(driver)), workers_(std::make_unique<Workers>(threads)) {}
+  HostDevice(const HostDevice&) = delete;
+  HostDevice& operator=(const HostDevice&) = delete;
+  ~HostDevice() override {
+    if (workers_->is_inherited()) std::ignore = workers_.release();
+  }
 
   std::string id() const override { return "cpu"; }
   std::string name() const override { return processor_name(); }
@@ -34,7 +40,7 @@ class HostDevice final : public Device {
   uint64_t allocated_bytes() const override { return heap_.allocated_bytes(); }
 
   std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) override {
-    auto buffer = std::make_shared<HostBuffer>(layout, residence, heap_, workers_);
+    auto buffer = std::make_shared<HostBuffer>(layout, residence, heap_, *workers_);
     if (driver_->temper() == Temper::kHostile) buffer->poison_padding();
     return buffer;
   }
@@ -42,16 +48,16 @@ class HostDevice final : public Device {
   std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
                                    const LoadOptions& options) override {
     check_loadable(program, bindings, machine_, options);
-    return std::make_unique<HostExecutable>(program, bindings, options, heap_, workers_, *driver_);
+    return std::make_unique<HostExecutable>(program, bindings, options, heap_, *workers_, *driver_);
   }
 
-  double measure_read_ceiling() override { return measure_read_rate(heap_, workers_); }
+  double measure_read_ceiling() override { return measure_read_rate(heap_, *workers_); }
 
  private:
   Machine machine_;
   Heap heap_;
   std::unique_ptr<Driver> driver_;
-  Workers workers_;  // last, since a queued job may still use the others
+  std::unique_ptr<Workers> workers_;  // last, since a queued job may still use the others
 };
 
 }  // namespace

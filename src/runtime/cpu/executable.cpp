@@ -42,6 +42,7 @@ std::byte* HostExecutable::bind(const TensorDecl& tensor, const Bindings& bindin
 
 void HostExecutable::launch(uint32_t steps) {
   if (steps == 0) return;
+  workers_.require_threads();  // before the launch counts
   {
     const std::scoped_lock lock(mutex_);
     ++queued_;

@@ -34,7 +34,14 @@ void Workers::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
+void Workers::require_threads() const {
+  require(!is_inherited(),
+          "the device was opened before this process was forked, and its threads stayed behind; expected the "
+          "model or program to be made after the fork, or processes to be started with `spawn`");
+}
+
 void Workers::post(std::function<void()> job) {
+  require_threads();
   {
     const std::scoped_lock lock(mutex_);
     jobs_.push_back(std::move(job));
@@ -43,11 +50,13 @@ void Workers::post(std::function<void()> job) {
 }
 
 bool Workers::is_idle() const {
+  require_threads();
   const std::scoped_lock lock(mutex_);
   return jobs_.empty();
 }
 
 void Workers::drain() const {
+  require_threads();
   std::unique_lock lock(mutex_);
   drained_.wait(lock, [this] { return jobs_.empty(); });
 }

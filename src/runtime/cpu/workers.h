@@ -1,6 +1,8 @@
 // A device's threads.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -24,6 +26,11 @@ class Workers {
 
   uint32_t size() const { return size_; }
 
+  /// Whether this is a copy in a forked process, which has none of the threads. Then any call for work throws
+  /// InputError, and the destructor would never return.
+  bool is_inherited() const { return getpid() != process_; }
+  void require_threads() const;
+
   void post(std::function<void()> job);
   bool is_idle() const;
   /// Waits for the posted jobs to end.
@@ -39,6 +46,7 @@ class Workers {
   void stop();
 
   uint32_t size_;
+  pid_t process_ = getpid();
   mutable std::mutex mutex_;
   mutable std::condition_variable posted_, drained_, offered_;
   std::deque<std::function<void()>> jobs_;  // the front one stays until it has ended
