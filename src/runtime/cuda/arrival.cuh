@@ -13,11 +13,17 @@ namespace headrace::gpu {
 /// ours. After this the core goes on regardless, so that its deadline ends in a report.
 constexpr uint32_t kArrivalSeconds = 600;
 
+/// For the whole block, first of all, so that the others have heard by the time that they ask.
+__device__ __forceinline__ void announce_arrival(const Launch& launch) {
+  if (launch.is_early && threadIdx.x == 0)
+    DeviceWord(launch.status->arrivals).fetch_add(1, cuda::memory_order_relaxed);
+  __syncwarp();
+}
+
 /// For one warp of each block.
 __device__ __forceinline__ void meet_other_cores(const Launch& launch) {
   const auto seconds = [] { return static_cast<uint32_t>(cuda::ptx::get_sreg_globaltimer() >> 30); };
   const DeviceWord arrivals(launch.status->arrivals);
-  ptx::as_one([&] { arrivals.fetch_add(1, cuda::memory_order_relaxed); });
   const uint32_t end = seconds() + kArrivalSeconds;
 #pragma unroll 1
   while (!ptx::all(reached(arrivals.load(cuda::memory_order_relaxed), launch.first_step * gridDim.x) ||

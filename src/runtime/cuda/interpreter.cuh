@@ -52,6 +52,7 @@ __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCod
 
 template <class Build, class Handlers, class Memory = MemoryCore<Build>>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
+  if constexpr (!Build::kWide) announce_arrival(launch);
   const CoreCode code = launch.cores[blockIdx.x];
   uint32_t cached = Build::kWide ? sizeof(WideQueues) / sizeof(uint4) : 0;
   const Core core{launch,
@@ -59,8 +60,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
                   {launch.dependencies, launch.dependency_count, 0, cached, 128},
                   {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached, 256},
                   {launch.code + code.first, code.sizes[0], code.hottest, cached, 384}};
+  // A warp initialises its lanes' barriers one at a time, which a short run notices.
+  const uint32_t across_warps = ptx::lane_id() * (kBlockThreads / kWarpSize) + threadIdx.x / kWarpSize;
   if constexpr (Build::kWide) wide_queues().init(kComputeWarps / Build::kStreams);
-  local_memory().queues.init(kComputeWarps / Build::kStreams);
+  local_memory().queues.init(Build::kWide ? threadIdx.x : across_warps, kComputeWarps / Build::kStreams);
   const uint32_t warp = ptx::from_lane(0, threadIdx.x / kWarpSize);  // the compiler now knows it is uniform
 #pragma unroll 1
   for (uint32_t tensor = warp; tensor < launch.tensor_count * (Build::kWide ? 2 : 1);

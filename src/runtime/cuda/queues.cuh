@@ -104,16 +104,16 @@ struct Queues {
   UnitQueue units[kLoadUnits + kMaxStreams];
   StreamQueues streams[kMaxStreams];
 
-  /// For the whole block, which must then synchronise.
-  __device__ __forceinline__ void init(uint32_t warps_per_stream) {
-    if (threadIdx.x < (kLoadUnits + kMaxStreams) * kUnitDepth) {
-      UnitQueue& unit = units[threadIdx.x / kUnitDepth];
-      unit.sent[threadIdx.x].init(1);
-      unit.taken[threadIdx.x].init(1);
+  /// For the whole block, which must then synchronise. `rank` numbers its threads, in any order.
+  __device__ __forceinline__ void init(uint32_t rank, uint32_t warps_per_stream) {
+    if (rank < (kLoadUnits + kMaxStreams) * kUnitDepth) {
+      UnitQueue& unit = units[rank / kUnitDepth];
+      unit.sent[rank].init(1);
+      unit.taken[rank].init(1);
     }
-    if (threadIdx.x < kMaxStreams * kQueueEntries) {
-      StreamQueues& stream = streams[threadIdx.x / kQueueEntries];
-      const uint32_t at = threadIdx.x % kQueueEntries;
+    if (rank < kMaxStreams * kQueueEntries) {
+      StreamQueues& stream = streams[rank / kQueueEntries];
+      const uint32_t at = rank % kQueueEntries;
       stream.landed[at].init(1);
       stream.released[at].init(warps_per_stream);
       stream.slot_offsets[at] = 0;
