@@ -9,8 +9,8 @@ namespace headrace::ops {
 /// An mma takes a quad of x as it is loaded, as 16 rows by 16 columns: fragments 0 and 2 are its top rows,
 /// 1 and 3 its bottom rows. So one mma with the weights' fragments 0 and 2 is right in its top half, and
 /// one with 1 and 3 in its bottom half. The weights are loaded in that order, and no register is moved.
-/// With kWhole, the tile is known to have all its columns.
-template <uint32_t kWarps, bool kWhole>
+/// With kWholeLines, the columns are known to end where a line does.
+template <uint32_t kWarps, bool kWholeLines>
 class MatvecShare {
  public:
   static constexpr bool kAsX = false, kAsWeights = true;
@@ -30,32 +30,34 @@ class MatvecShare {
     clear_tail<kWeights>();
   }
 
-  /// x, from a place that ends with the columns.
-  __device__ __forceinline__ void load_within(const Row& row) {
+  /// x, from a place. The slots follow the arena, so what it reads past the columns is still the core's.
+  __device__ __forceinline__ void load_within(const uint16_t* row) {
 #pragma unroll
-    for (uint32_t i = 0; i < kQuads; ++i) {
-      const uint32_t granule = first_col_ / 8 + lane_ / 8 + offset_of(i) / 8;
-      quads_[i] =
-          ptx::load_fragments(row.start + (kWhole ? granule : min(granule, (cols_ - 1) / 8)) * kGranuleBytes);
-    }
+    for (uint32_t i = 0; i < kQuads; ++i)
+      quads_[i] = ptx::load_fragments(row + first_col_ + lane_ / 8 * 8 + offset_of(i));
     clear_tail<kAsX>();
   }
 
-  /// `sum` plus these rows times the weights' transpose, laid out as a fragment.
+  /// `sum` plus these rows times the weights' transpose, laid out as a fragment. Each line has sums of its
+  /// own, so one that is past the weights' columns is simply left out.
   __device__ __forceinline__ float2 times(const MatvecShare& weights, float2 sum) const {
-    float4 tops[2] = {{sum.x, sum.y}}, bottoms[2] = {};  // four short chains end sooner than two long ones
+    float4 tops[kLines] = {}, bottoms[kLines] = {};
 #pragma unroll
     for (uint32_t i = 0; i < kQuads; ++i) {
-      ptx::mma(tops[i % 2], quads_[i], weights.quads_[i].at[0], weights.quads_[i].at[1]);
-      ptx::mma(bottoms[i % 2], quads_[i], weights.quads_[i].at[2], weights.quads_[i].at[3]);
+      ptx::mma(tops[i / 2], quads_[i], weights.quads_[i].at[0], weights.quads_[i].at[1]);
+      ptx::mma(bottoms[i / 2], quads_[i], weights.quads_[i].at[2], weights.quads_[i].at[3]);
     }
-    return {(tops[0].x + bottoms[0].z) + (tops[1].x + bottoms[1].z),
-            (tops[0].y + bottoms[0].w) + (tops[1].y + bottoms[1].w)};
+#pragma unroll
+    for (uint32_t line = 0; line < kLines; ++line) {
+      if (first_col_ + offset_of(2 * line) < weights.cols_)
+        sum = {sum.x + (tops[line].x + bottoms[line].z), sum.y + (tops[line].y + bottoms[line].w)};
+    }
+    return sum;
   }
 
  private:
-  static constexpr uint32_t kLineCols = kLineBytes / 2, kQuadCols = 32;
-  static constexpr uint32_t kQuads = kMatvecTileCols / kQuadCols / kWarps;
+  static constexpr uint32_t kLineCols = kLineBytes / 2, kQuadCols = kLineCols / 2;
+  static constexpr uint32_t kLines = kMatvecTileCols / kLineCols / kWarps, kQuads = 2 * kLines;
 
   template <bool kWeights>
   __device__ static constexpr uint32_t fragment_at(uint32_t position) {
@@ -70,13 +72,7 @@ class MatvecShare {
   /// Both factors are cleared, since either may hold NaN there.
   template <bool kWeights>
   __device__ __forceinline__ void clear_tail() {
-    if (kWhole || cols_ >= kMatvecTileCols) return;
-    if (cols_ % kLineCols == 0) {
-#pragma unroll
-      for (uint32_t i = 0; i < kQuads; ++i)
-        quads_[i] = first_col_ + offset_of(i) < cols_ ? quads_[i] : ptx::Fragments{};
-      return;
-    }
+    if (kWholeLines || cols_ % kLineCols == 0) return;
     // Lifted out of the loop over tiles, the masks would be worked out for whole tiles too.
     const uint32_t own_cols = ptx::opaque(cols_) - first_col_ - 2 * (lane_ % 4);
 #pragma unroll
@@ -117,16 +113,12 @@ struct MatvecHandler {
   __device__ __forceinline__ static void sum_block(Context& context, const ComputeFields& uop,
                                                    uint32_t outputs, float* sums) {
     float* const own_sums = sums + context.warp() * uop.block * uop.rows;
-    const uint32_t width = matvec_width(uop);
-    const uint32_t plain_cols =
-        uop.rows <= 8 && width == kMatvecTileCols ? uop.depth / kMatvecTileCols * kMatvecTileCols : 0;
     const uint32_t tiles = ceil_div(outputs, kMatvecTileRows);
-    uint32_t col = 0;
-#pragma unroll 1
-    for (; col < plain_cols; col += kMatvecTileCols)
-      multiply_column<true>(context, uop, col, tiles, own_sums);
-#pragma unroll 1
-    for (; col < uop.depth; col += width) multiply_column<false>(context, uop, col, tiles, own_sums);
+    if (uop.rows <= 8 && uop.depth % (kLineBytes / 2) == 0) {
+      multiply<true>(context, uop, tiles, own_sums);
+    } else {
+      multiply<false>(context, uop, tiles, own_sums);
+    }
   }
 
   template <class Context>
@@ -140,42 +132,47 @@ struct MatvecHandler {
   }
 
  private:
-  /// A plain column has whole tiles and at most 8 rows of x, and its loop has no branch for anything else.
+  /// A plain product has whole lines and at most 8 rows of x, and its loops have no branch for anything else.
   template <bool kPlain, class Context>
-  __device__ __forceinline__ static void multiply_column(Context& context, const ComputeFields& uop,
-                                                         uint32_t col, uint32_t tiles, float* own_sums) {
+  __device__ __forceinline__ static void multiply(Context& context, const ComputeFields& uop, uint32_t tiles,
+                                                  float* own_sums) {
     using Share = MatvecShare<Context::kWarps, kPlain>;
+    const uint32_t lane = context.lane(), width = matvec_width(uop);
     const bool tall = !kPlain && uop.rows > 8;
-    const uint32_t lane = context.lane(), cols = min(uop.depth - col, matvec_width(uop));
-
-    // Rows of x past the last need no mask: they only reach sums that are never stored.
-    const auto load_x = [&](uint32_t first_row) {
-      Share x(context.warp(), lane, cols);
-      if (uop.streamed != 0) {
-        x.template load<Share::kAsX>(context.next_tile().row(lane % 8, kMatvecTileRows));
-        context.release_tile();
-      } else {
-        x.load_within(context.view(uop.a.from(0, col)).row(min(first_row + lane % 8, uop.rows - 1)));
-      }
-      return x;
-    };
-    const Share top = load_x(0);
-    const Share bottom = tall ? load_x(8) : Share(0, 0, 0);
-
     const bool has_top = lane / 4 < uop.rows, has_bottom = lane / 4 + 8 < uop.rows;
-    float2* sum = reinterpret_cast<float2*>(own_sums) + lane;
-#pragma unroll 1
-    for (; tiles > 0; --tiles, sum += uop.rows * kMatvecTileRows / 2) {
-      const float2 earlier = col > 0 && has_top ? sum[0] : float2{};
-      Share weights(context.warp(), lane, cols);
-      weights.template load<Share::kAsWeights>(context.next_tile().row(lane % 8, kMatvecTileRows));
-      context.release_tile();
+    const View place = context.view(uop.a);
 
-      const float2 top_sum = top.times(weights, earlier);
-      if (has_top) sum[0] = top_sum;
-      if (!tall) continue;
-      const float2 bottom_sum = bottom.times(weights, col > 0 && has_bottom ? sum[kWarpSize] : float2{});
-      if (has_bottom) sum[kWarpSize] = bottom_sum;
+#pragma unroll 1
+    for (uint32_t col = 0; col < uop.depth; col += width) {
+      const uint32_t cols = min(uop.depth - col, width);
+      // Rows of x past the last need no mask: they only reach sums that are never stored.
+      const auto load_x = [&](uint32_t first_row) {
+        Share x(context.warp(), lane, cols);
+        if (uop.streamed != 0) {
+          x.template load<Share::kAsX>(context.next_tile().row(lane % 8, kMatvecTileRows));
+          context.release_tile();
+        } else {
+          x.load_within(place.as<uint16_t>(min(first_row + lane % 8, uop.rows - 1)) + col);
+        }
+        return x;
+      };
+      const Share top = load_x(0);
+      const Share bottom = tall ? load_x(8) : Share(0, 0, 0);
+
+      float2* sum = reinterpret_cast<float2*>(own_sums) + lane;
+#pragma unroll 1
+      for (uint32_t left = tiles; left > 0; --left, sum += uop.rows * kMatvecTileRows / 2) {
+        const float2 earlier = col > 0 && has_top ? sum[0] : float2{};
+        Share weights(context.warp(), lane, cols);
+        weights.template load<Share::kAsWeights>(context.next_tile().row(lane % 8, kMatvecTileRows));
+        context.release_tile();
+
+        const float2 top_sum = top.times(weights, earlier);
+        if (has_top) sum[0] = top_sum;
+        if (!tall) continue;
+        const float2 bottom_sum = bottom.times(weights, col > 0 && has_bottom ? sum[kWarpSize] : float2{});
+        if (has_bottom) sum[kWarpSize] = bottom_sum;
+      }
     }
   }
 
