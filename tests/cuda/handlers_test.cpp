@@ -191,6 +191,7 @@ TEST_P(LoneHandlers, MatvecOverBlocksColumnsAndTails) {
   };
   for (const auto& [rows, outputs, k, block, streamed] : {Case{1, 37, 2048, 16, false},
                                                           {3, 21, 2101, 8, false},
+                                                          {8, 24, 1600, 16, false},
                                                           {13, 30, 1100, 16, false},
                                                           {16, 16, 2000, 16, true}}) {
     LoneContext context;

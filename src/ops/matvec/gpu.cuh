@@ -30,11 +30,14 @@ class MatvecShare {
     clear_tail<kWeights>();
   }
 
-  /// x, from a place. The slots follow the arena, so what it reads past the columns is still the core's.
+  /// x, from a place that ends with the columns.
   __device__ __forceinline__ void load_within(const uint16_t* row) {
+    const uint16_t* const last = row + (cols_ - 1) / 8 * 8;
 #pragma unroll
-    for (uint32_t i = 0; i < kQuads; ++i)
-      quads_[i] = ptx::load_fragments(row + first_col_ + lane_ / 8 * 8 + offset_of(i));
+    for (uint32_t i = 0; i < kQuads; ++i) {
+      const uint16_t* const at = row + first_col_ + lane_ / 8 * 8 + offset_of(i);
+      quads_[i] = ptx::load_fragments(at < last ? at : last);
+    }
     clear_tail<kAsX>();
   }
 
