@@ -9,7 +9,7 @@ import numpy as np
 
 import headrace
 
-HEADS, KEYS, VALUES, STEPS, DECAY = 4, 32, 64, 6, 0.9
+HEADS, KEYS, VALUES, STEPS, DECAY = 4, 72, 64, 6, 0.9
 SHAPES = {"state": (HEADS, (KEYS + 1) * VALUES), "q": (HEADS, KEYS), "k": (HEADS, KEYS), "v": (HEADS, VALUES)}
 
 headrace.load_operators(sys.argv[1])

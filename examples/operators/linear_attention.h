@@ -44,7 +44,7 @@ struct LinearAttention {
     const Region state{piece.row, piece.rows, 0, size()};
     const Region q{piece.row, piece.rows, 0, keys}, v{piece.row, piece.rows, 0, values};
     const uint32_t most = 512U / values * 8 * values;
-    return {{{state, {1, size() < most ? size() : most}}, {q}, {q}, {v}}};
+    return {{{state, {1, size() < most ? size() : most}}, {q}, {q}, {v}}, 8U * values};
   }
 
   void reference(op::Matrices in, Matrix out) const {
@@ -73,13 +73,15 @@ struct LinearAttention {
   }
 
 #ifdef __CUDACC__
-  // A warp has 16 columns to itself, so it waits for no other. Its lanes take 8 rows of those at a time.
+  // A warp has 16 columns to itself, so it waits for no other. Its lanes take 8 rows of those at a time,
+  // and keep their parts of o in the scratch until the head's last tile.
   HEADRACE_HANDLER void run(op::Gpu auto& on, const auto& tile) const {
     const uint32_t head = tile.region.row - on.piece.row, first = tile.region.col / values;
     for (uint32_t left = 16 * on.warp(); left < values; left += 16 * on.kWarps) {
       const uint32_t j = left + on.lane() % 4 * 4;
       const float4 v = on.in(3).get4(head, j);
-      float4 o = first == 0 || on.lane() >= 4 ? float4{} : on.out().get4(head, size() + j);
+      float4& kept = reinterpret_cast<float4*>(on.scratch())[2 * left + on.lane()];
+      float4 o = first == 0 ? float4{} : kept;
       for (uint32_t top = 0; top * values < tile.region.cols; top += 8) {
         const uint32_t i = top + on.lane() / 4;
         const float q = on.in(1).get(head, first + i), k = on.in(2).get(head, first + i);
@@ -88,6 +90,8 @@ struct LinearAttention {
         o = {o.x + q * s.x, o.y + q * s.y, o.z + q * s.z, o.w + q * s.w};
         on.out().set4(head, (first + i) * values + j, s);
       }
+      kept = o;
+      if (tile.region.col + tile.region.cols < size()) continue;
       const auto sum = [&](float own) {
         return on.template across_lanes<4>(own, [](float a, float b) { return a + b; });
       };
