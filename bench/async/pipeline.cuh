@@ -105,7 +105,7 @@ inline bool compare_pipelines(gpu::Card& card) {
       registers_of<pipeline<LocalTask<>>>(),
       attributes_of(reinterpret_cast<const void*>(explicit_pipeline)).numRegs);
   constexpr std::array<std::array<uint32_t, 3>, 8> kShapes{
-      {{8, 2, 4}, {8, 2, 8}, {16, 1, 8}, {6, 2, 16}, {8, 1, 16}, {12, 1, 16}, {4, 1, 32}, {6, 1, 32}}};
+      {{8, 2, 4}, {8, 2, 8}, {16, 1, 8}, {6, 2, 16}, {8, 1, 16}, {4, 1, 32}, {6, 1, 32}, {4, 1, 48}}};
   for (const auto [warps, slots, kib] : kShapes) {
     const uint32_t bytes = kib * 1024, shared_bytes = warps * slots * bytes;
     const Stream stream{x.get<float4>(), y.get<float4>(), static_cast<uint32_t>(kBytes / bytes), bytes / 16};
