@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -16,6 +17,12 @@ def own_environment(tmp_path_factory):
         patch.setenv("HEADRACE_CACHE", str(tmp_path_factory.mktemp("programs")))
         patch.delenv("HEADRACE_MACHINE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def audible_ctrl_c():
+    """A shell's background jobs ignore SIGINT, and so would the commands that they start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
