@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <exception>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -35,14 +34,8 @@ struct PromiseBase : Frame {
 
   HEADRACE_ASYNC std::suspend_always initial_suspend() const { return {}; }
   HEADRACE_ASYNC Finish final_suspend() const noexcept { return {parent}; }
-  /// A GPU has no exceptions, so a task may let none out. The CPU's handler prints the one that it did.
-  HEADRACE_ASYNC void unhandled_exception() const {
-#ifdef __CUDA_ARCH__
-    __builtin_trap();
-#else
-    std::terminate();
-#endif
-  }
+  /// A GPU has no exceptions, so a task may let none out.
+  HEADRACE_ASYNC void unhandled_exception() const { terminate(); }
 };
 
 template <class T>

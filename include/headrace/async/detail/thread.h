@@ -6,6 +6,7 @@
 #include <coroutine>
 #include <cstdint>
 #include <cstring>
+#include <exception>
 #include <thread>
 
 #include "headrace/async/detail/backend.h"
@@ -34,6 +35,7 @@ inline uint64_t now_ns() {
   return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
 }
 inline void nap() { std::this_thread::yield(); }
+using std::terminate;  // which prints the current exception
 
 inline void* executor_storage() {
   alignas(16) thread_local std::byte storage[kExecutorBytes];

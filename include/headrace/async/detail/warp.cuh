@@ -46,6 +46,7 @@ using ptx::lanes_before_first;
 
 __device__ inline uint64_t now_ns() { return cuda::ptx::get_sreg_globaltimer(); }
 __device__ inline void nap() { __nanosleep(64); }
+__device__ inline void terminate() { __builtin_trap(); }
 
 // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory has no initialiser
 extern __shared__ __align__(1024) std::byte block_memory[];
