@@ -115,11 +115,8 @@ Terms uop_terms(const Uop& uop, uint32_t tiles) {
   const ComputeFields& fields = uop.compute;
   const double all = tiles;
   if (uop.opcode == Opcode::kApply) return {1, bytes / 1024, all};
-  double cut_short = fields.depth % kMatvecTileCols == 0 ? 0 : all / ceil_div(fields.depth, kMatvecTileCols);
-  if (matvec_width(fields) != kMatvecTileCols) cut_short = all;
-  const double awkward = fields.rows > 8 ? all : cut_short;
-  return {1, bytes / 1024, all, all * fields.rows,
-          uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink ? awkward : 0};
+  const bool is_product = uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink;
+  return {1, bytes / 1024, all, all * fields.rows, is_product && !matvec_is_plain(fields) ? all : 0};
 }
 
 Terms edge_terms(uint64_t bytes, uint32_t rows) {

@@ -19,8 +19,8 @@ inline double dot(const Terms& a, const Terms& b) {
 }
 
 /// A compute µop whose tiles are all there counts as: itself, the KiB of its places, its tiles, its tiles
-/// times its rows, and its *awkward* tiles. Those are a product's that are cut short or have over 8 rows of
-/// x, and a matmul's that has two panels of weights. The tensor cores take as long for any number of rows.
+/// times its rows, and its *awkward* tiles. Those are a matvec's that is not plain, and a matmul's that has
+/// two panels of weights. The tensor cores take as long for any number of rows.
 Terms uop_terms(const Uop& uop, uint32_t tiles);
 
 /// An edge lasts from the end of one task's last compute µop to the start of the next task's first. It counts

@@ -23,6 +23,11 @@ HEADRACE_PORTABLE uint32_t matvec_width(const ComputeFields& fields) {
   return width == 0 ? kMatvecTileCols : width;
 }
 
+/// A *plain* product has whole lines and at most 8 rows of x, and a GPU has faster loops for it.
+HEADRACE_PORTABLE bool matvec_is_plain(const ComputeFields& fields) {
+  return fields.rows <= 8 && fields.depth % (kLineBytes / 2) == 0;
+}
+
 /// A partial sum from each warp for each output of a block.
 HEADRACE_PORTABLE uint32_t matvec_scratch_bytes(uint32_t rows, uint32_t block) {
   return kComputeWarps * rows * block * 4;

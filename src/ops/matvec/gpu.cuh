@@ -117,7 +117,7 @@ struct MatvecHandler {
                                                    uint32_t outputs, float* sums) {
     float* const own_sums = sums + context.warp() * uop.block * uop.rows;
     const uint32_t tiles = ceil_div(outputs, kMatvecTileRows);
-    if (uop.rows <= 8 && uop.depth % (kLineBytes / 2) == 0) {
+    if (matvec_is_plain(uop)) {
       multiply<true>(context, uop, tiles, own_sums);
     } else {
       multiply<false>(context, uop, tiles, own_sums);
@@ -135,7 +135,7 @@ struct MatvecHandler {
   }
 
  private:
-  /// A plain product has whole lines and at most 8 rows of x, and its loops have no branch for anything else.
+  /// A plain product's loops have no branch for anything else.
   template <bool kPlain, class Context>
   __device__ __forceinline__ static void multiply(Context& context, const ComputeFields& uop, uint32_t tiles,
                                                   float* own_sums) {

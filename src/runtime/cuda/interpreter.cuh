@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
                   {launch.dependencies, launch.dependency_count, 0, cached, 128},
                   {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached, 256},
                   {launch.code + code.first, code.sizes[0], code.hottest, cached, 384}};
-  // A warp initialises its lanes' barriers one at a time, which a short run notices.
+  // A warp initialises its lanes' barriers one at a time, which a short run notices. A wide kernel runs long,
+  // and spills if it does this.
   const uint32_t across_warps = ptx::lane_id() * (kBlockThreads / kWarpSize) + threadIdx.x / kWarpSize;
   if constexpr (Build::kWide) wide_queues().init(kComputeWarps / Build::kStreams);
   local_memory().queues.init(Build::kWide ? threadIdx.x : across_warps, kComputeWarps / Build::kStreams);
