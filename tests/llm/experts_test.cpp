@@ -2,6 +2,7 @@
 // experts.
 #include <algorithm>
 #include <deque>
+#include <numeric>
 
 #include "llm/architecture.h"
 #include "llm/loaded.h"
@@ -108,6 +109,45 @@ TEST(MixtureFiles, AnExpertThatIsMissingOrLeftOverIsRefused) {
   both.insert(tensors.extract(name));
   EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, tensors)); }, is_refused(name + " is missing"));
   EXPECT_THAT([&] { Loaded(*cpu, TestCheckpoint(config, both)); }, is_refused(name + " has no place"));
+}
+
+// Rows that agreed on their experts would read fewer weights, and flatter the benchmarks. A row has chosen an
+// expert of the last layer if wiping that expert changes its logits.
+TEST(MixtureRandomWeights, SpreadTheRowsOfABatchOverTheExperts) {
+  constexpr uint32_t kRows = 16, kPrompt = 9;
+  const auto cpu = open_cpu_device(1);
+  Model model(*cpu, TestCheckpoint(config_of(kMixture)).path(), {.max_context = 16, .random_weights = true},
+              {.sequences = kRows});
+  Prefill prefill(model);
+  Decode decode(model, kRows);
+  std::deque<Sequence> sequences;
+  std::vector<Decode::Row> rows;
+  std::vector<int32_t> prompt(kPrompt);
+  for (uint32_t row = 0; row < kRows; ++row) {
+    std::iota(prompt.begin(), prompt.end(), row * kPrompt);
+    prefill.run(sequences.emplace_back(model.pages()), prompt);
+    rows.push_back({&sequences.back(), prompt.front()});
+  }
+
+  const Experts& experts = model.config().experts;
+  Buffer& up = *model.buffers().at("up_experts");
+  const std::vector<std::byte> zeros(size_t{experts.intermediate} * model.config().hidden * 2);
+  std::vector<float> before = decode.logits(rows);
+  std::vector<uint32_t> takers(experts.count);
+  for (uint32_t expert = 0; expert < experts.count; ++expert) {
+    up.write(up.layout().first_row(0, up.layout().planes - 1) + size_t{expert} * experts.intermediate, zeros);
+    for (Sequence& sequence : sequences) sequence.truncate(kPrompt);
+    const std::vector<float> after = decode.logits(rows);
+    const size_t vocab = model.config().vocab;
+    for (size_t at = 0; at < after.size(); at += vocab) {
+      takers[expert] +=
+          !std::ranges::equal(std::span(before).subspan(at, vocab), std::span(after).subspan(at, vocab));
+    }
+    before = after;
+  }
+  EXPECT_EQ(std::reduce(takers.begin(), takers.end()), kRows * experts.top);
+  // By chance, 16 rows that take 3 of 20 leave 1.5 unused, with a deviation of 1.0.
+  EXPECT_LE(std::ranges::count(takers, 0), 4) << testing::PrintToString(takers);
 }
 
 TEST(MixtureChunks, AreShortAndTunedApartFromDenseOnes) {
