@@ -33,6 +33,12 @@ function(headrace_add_operators name)
   target_compile_definitions(${name} PRIVATE HEADRACE_HAS_KERNELS)
   target_link_libraries(${name} PRIVATE CUDA::cudart_static)
 
+  # nvcc looks for its tools beside the path that it is called by, and in conda's toolkit CMake finds a link.
+  file(REAL_PATH ${CUDAToolkit_NVCC_EXECUTABLE} nvcc)
+  if(NOT nvcc MATCHES "/nvcc$")  # a wrapper such as ccache needs the link's name
+    set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+
   # nvcc is called directly, so that the project need not enable the language. A traced kernel may spill.
   file(CONFIGURE OUTPUT ${stem}/kernel.cu CONTENT "${prelude}#include \"api/operator_kernel.cuh\"\n" @ONLY)
   set(includes "$<TARGET_PROPERTY:${name},INCLUDE_DIRECTORIES>")
@@ -41,7 +47,7 @@ function(headrace_add_operators name)
     set(object ${stem}/kernel_${traced}.o)
     add_custom_command(OUTPUT ${object} DEPENDS ${stem}/kernel.cu DEPFILE ${object}.d VERBATIM COMMAND_EXPAND_LISTS
       COMMENT "Building the interpreter with ${name} (traced: ${traced})"
-      COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -c ${stem}/kernel.cu -o ${object} -MD -MF ${object}.d
+      COMMAND ${nvcc} -c ${stem}/kernel.cu -o ${object} -MD -MF ${object}.d
         -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3 -gencode arch=compute_90a,code=sm_90a
         -Xcompiler=-fPIC,-fvisibility=hidden $<$<NOT:$<BOOL:${traced}>>:-Xptxas=--warn-on-spills>
         -DHEADRACE_TRACED=${traced} "-D$<JOIN:${definitions},;-D>" "-I$<JOIN:${includes},;-I>")
