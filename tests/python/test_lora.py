@@ -134,15 +134,24 @@ def test_2000_mixed_requests_from_64_clients(tmp_path, device, capsys):
         assert len(output) == body["max_tokens"]
         return name, prompt, output
 
-    answers, resident = [], []
+    def crowd(name):
+        """These arrive in one request and outgrow the cache together, so a pause needs no lucky timing."""
+        prompts = [[first, *PROMPT[:9]] for first in range(24)]
+        answer = server.complete(prompts, model=name, max_tokens=380, extra_body={"ignore_eos": True})
+        assert answer.usage.completion_tokens == 24 * 380
+        return [(name, prompts[each.index], list(map(int, each.text.split()))) for each in answer.choices]
+
+    answers, crowded, resident = [], [], []
     with serving(model, *flags) as server, ThreadPoolExecutor(64) as clients:
-        for numbers in (range(1000), range(1000, 2000)):
+        for numbers, name in ((range(1000), "a"), (range(1000, 2000), "c")):
+            together = clients.submit(crowd, name)
             answers += filter(None, clients.map(ask, numbers))
+            crowded += together.result()
             server.wait_until_idle()
             resident.append(server.metrics()["process_resident_memory_bytes"] / 2**20)
         pauses = server.metrics()["pauses_total"]
 
-    regrets = [regret(weights[name], prompt, output) for name, prompt, output in answers]
+    regrets = [regret(weights[name], prompt, output) for name, prompt, output in answers + crowded]
     with capsys.disabled():
         print(f"\n{pauses:.0f} pauses, largest regret {max(regrets):.3f}, MiB {np.round(resident, 1)}")
     assert (len(answers), pauses > 0) == (1600, True)
