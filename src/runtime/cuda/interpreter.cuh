@@ -40,7 +40,7 @@ __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCod
     ptx::grow_registers_to<kRegisters>();
     ComputeStream<Build, Handlers>(core, stream, warp)
         .run(stream == 0 ? 0 : code.sizes[1], stream == 0 ? code.sizes[1] : code.sizes[2]);
-  } else if (constexpr uint32_t kLent = 24; stream == kVectorStream) {
+  } else if (constexpr uint32_t kLent = 32; stream == kVectorStream) {
     ptx::grow_registers_to<kRegisters - kLent>();
     ComputeStream<Build, typename Handlers::OnVectorStream>(core, kVectorStream, warp)
         .run(code.sizes[1], code.sizes[2]);
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   };
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
-  constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 192 : 184;
+  constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 192 : 176;
   constexpr uint32_t kComputeRegisters = Build::kWide ? kWideRegisters : 144,
                      kMemoryRegisters = 256 - kComputeRegisters;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
