@@ -78,15 +78,21 @@ class Arranger {
     });
   }
 
-  Arrangement by_cost() const {
+  Arrangement by_cost(std::vector<Trial>& trials) const {
     // An expert should not wait for the tokens of the others.
     if (has_root(refined_, [](const Op& op) { return op.takes_picked() && uses_tensor_cores(op); }))
       return queues(Policy::kQueues);
-    Arrangement best(refined_);
-    if (jobs_ == 1 || !has_root(refined_, uses_tensor_cores)) return best;
+    Arrangement staged(refined_);
+    if (jobs_ == 1 || !has_root(refined_, uses_tensor_cores)) return staged;
     Arrangement shared = shares(), queued = queues(Policy::kQueues);
-    Arrangement& other = shared.step_ns < queued.step_ns ? shared : queued;
-    return std::move(other.step_ns < (1 - kLeastGain) * best.step_ns ? other : best);
+    Arrangement& better = shared.step_ns < queued.step_ns ? shared : queued;
+    Arrangement& chosen = better.step_ns < (1 - kLeastGain) * staged.step_ns ? better : staged;
+    for (const Arrangement* other : {&shared, &queued}) {
+      const std::string_view name = kPolicies.at(static_cast<size_t>(other->draft.plan.sharing().policy));
+      trials.push_back({fmt::format("policy {}, by the timetable", name), staged.step_ns - other->step_ns,
+                        other == &chosen});
+    }
+    return std::move(chosen);
   }
 
  private:
@@ -199,7 +205,7 @@ Arrangement::Arrangement(Draft given)
     std::ranges::stable_sort(tasks, {}, [](const Task& task) { return task.planned.issue; });
 }
 
-Arrangement arrange(const Graph& original, Draft refined) {
+Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& trials) {
   const CompileOptions& options = refined.plan.options();
   Policy policy = options.policy;
   const bool claims = std::ranges::any_of(std::views::values(options.pinned), &Choice::claimed);
@@ -214,7 +220,7 @@ Arrangement arrange(const Graph& original, Draft refined) {
 
   const Arranger arranger(original, refined);
   switch (policy) {
-    case Policy::kByCost: return arranger.by_cost();
+    case Policy::kByCost: return arranger.by_cost(trials);
     case Policy::kPair: return arranger.pair();
     case Policy::kShares: return arranger.shares();
     default: return arranger.queues(policy);

@@ -19,9 +19,9 @@ struct Arrangement {
   double step_ns = 0;  // by the timetable
 };
 
-/// By the options' policy. `refined` is the best that the stages allow. Throws InputError if the policy is
-/// not possible on its machine.
-Arrangement arrange(const Graph& original, Draft refined);
+/// By the options' policy. `refined` is the best that the stages allow. Policies that are weighed against it
+/// join `trials`. Throws InputError if the policy is not possible on its machine.
+Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& trials);
 
 /// The policy and the shares, in words.
 std::string describe(const Draft& draft);

@@ -49,7 +49,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
 
   // The first three run once for each plan that is tried.
   std::vector<Trial> trials;
-  Arrangement arrangement = arrange(graph, refine(graph, machine, options, trials));
+  Arrangement arrangement = arrange(graph, refine(graph, machine, options, trials), trials);
   const Draft& draft = arrangement.draft;
   after("rewrite", draft.graph);
   after("fuse", draft.graph, draft.homes);

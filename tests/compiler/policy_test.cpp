@@ -120,6 +120,22 @@ TEST(Shares, GiveTheLargerJobMoreCores) {
   EXPECT_THAT(searched.explanation, HasSubstr("Policy: shares, cores 1"));
 }
 
+TEST(Auto, ExplainsWhichPoliciesItWeighed) {
+  CompileReport unlike, lone;
+  Jobs().gemm("a", 1536, 1024, 512).softmax(2000, 1024).compiled(16, "policy auto", &unlike);
+  const std::string policy =
+      unlike.explanation.find("Policy: shares") != std::string::npos ? "shares" : "queues";
+  EXPECT_THAT(unlike.explanation, HasSubstr("Policy: " + policy));
+  for (const std::string name : {"shares", "queues"}) {
+    const std::string verdict = name == policy ? " +taken" : "\n";
+    EXPECT_THAT(unlike.explanation,
+                ContainsRegex("policy " + name + ", by the timetable +[-0-9.]+" + verdict));
+  }
+
+  Jobs().gemm("a", 1536, 1024, 512).compiled(16, "policy auto", &lone);
+  EXPECT_THAT(lone.explanation, Not(HasSubstr("timetable")));
+}
+
 TEST(Queues, HaveACounterForEachBand) {
   const Jobs jobs = Jobs().chain(384);
   EXPECT_THAT(to_text(jobs.compiled(2, "policy queues")),
