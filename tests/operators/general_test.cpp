@@ -246,35 +246,36 @@ TEST(GeneralRefusals, NameTheOperandAndWhatWasExpected) {
 }
 
 constexpr std::string_view kTransposes = R"(headrace-program 5
-arena_bytes 2048
-input x f32[8, 16]
-output y f32[16, 8]
+arena_bytes 12288
+input x f32[8, 128]
+output y f32[128, 8]
 node 0 = x[0]
-node 1 = affine(0) f32[8, 16] scale=2 shift=-0.5
-node 2 = transpose(1) f32[16, 8] to=y
+node 1 = affine(0) f32[8, 128] scale=2 shift=-0.5
+node 2 = transpose(1) f32[128, 8] to=y
 core 0
 memory
-  load x[:, :] to=f32@0/64 after=1 send
-  store y[:, :] from=f32@1024/32 recv
+  load x[:, :] to=f32@0/512 after=1 send
+  store y[:, :] from=f32@8192/32 recv
 compute 0
-  apply affine out=f32@512/64 a=f32@0/64 rows=8 cols=16 scale=2 shift=-0.5 recv
-  apply transpose out=f32@1024/32 a=f32@512/64 rows=8 cols=8
-  apply transpose out=f32@1280/32 a=f32@544/64 row=8 rows=8 cols=8 send
+  apply affine out=f32@4096/512 a=f32@0/512 rows=8 cols=128 scale=2 shift=-0.5 recv
+  apply transpose out=f32@8192/32 a=f32@4096/512 rows=64 cols=8
+  apply transpose out=f32@10240/32 a=f32@4352/512 row=64 rows=64 cols=8 send
 )";
 
 TEST(GeneralChecks, HoldAnApplyToItsNodeAndFootprint) {
   const auto wrong = [](const char* words) { return breaks("wrong result", words); };
   EXPECT_EQ(verdict(kTransposes), "passes");
-  EXPECT_THAT(verdict(kTransposes, {{"cols=16 scale=2", "cols=16 scale=3"}}),
+  EXPECT_THAT(verdict(kTransposes, {{"cols=128 scale=2", "cols=128 scale=3"}}),
               wrong("`scale` is 3, but should be 2"));
-  EXPECT_THAT(verdict(kTransposes, {{"a=f32@544", "a=f32@512"}}), wrong("for the result at [8, 0] it needs"));
-  EXPECT_THAT(verdict(kTransposes, {{"row=8 ", ""}, {"a=f32@544", "a=f32@512"}}), wrong("is to get"));
-  EXPECT_THAT(verdict(kTransposes, {{"rows=8 cols=8\n", "rows=4 cols=8\n"}, {"y[:, :]", "y[0:4, :]"}}),
+  EXPECT_THAT(verdict(kTransposes, {{"a=f32@4352", "a=f32@4096"}}),
+              wrong("for the result at [64, 0] it needs"));
+  EXPECT_THAT(verdict(kTransposes, {{"row=64 ", ""}, {"a=f32@4352", "a=f32@4096"}}), wrong("is to get"));
+  EXPECT_THAT(verdict(kTransposes, {{"rows=64 cols=8\n", "rows=4 cols=8\n"}, {"y[:, :]", "y[0:4, :]"}}),
               wrong("no tiling"));
-  EXPECT_THAT(verdict(kTransposes, {{"f32[8, 16] scale", "f32[8, 24] scale"}}), wrong("the node's shape"));
+  EXPECT_THAT(verdict(kTransposes, {{"f32[8, 128] scale", "f32[8, 136] scale"}}), wrong("the node's shape"));
   EXPECT_THAT(verdict(kTransposes, {{"shift=-0.5\n", "shift=-0.5 tilt=1\n"}}), wrong("no field `tilt`"));
   EXPECT_THAT(verdict(kTransposes, {{"affine(0)", "affine(0, 0)"}}), wrong("too many inputs"));
-  EXPECT_THAT(verdict(kTransposes, {{"out=f32@512/64", "out=f32@0/64"}}), breaks("race"));
+  EXPECT_THAT(verdict(kTransposes, {{"out=f32@4096/512", "out=f32@0/512"}}), breaks("race"));
   EXPECT_THAT(verdict(kTransposes, {{"load x[:, :]", "load x[0:7, :]"}}), breaks("undefined data"));
 }
 
@@ -283,12 +284,12 @@ TEST(GeneralChecks, TheTextFormRefusesABadApply) {
     EXPECT_THAT([&] { verdict(kTransposes, edits); }, testing::ThrowsMessage<InputError>(HasSubstr(message)));
   };
   expect({{"apply affine", "apply afine"}}, "p:13: there is no operator `afine`");
-  expect({{"a=f32@0/64 ", ""}}, "`affine` needs `a`");
+  expect({{"a=f32@0/512 ", ""}}, "`affine` needs `a`");
   expect({{"shift=-0.5 recv", "eps=1 recv"}}, "`affine` has no field `eps`");
-  expect({{"rows=8 cols=16", "cols=16"}}, "the piece is empty");
-  expect({{"rows=8 cols=16", "rows=65536 cols=16"}}, "65535");
-  expect({{"row=8 ", "row=9 "}}, "the footprint of `a` does not start on 16 bytes");
-  expect({{"a=f32@544/64", "a=f32@1984/64"}}, "`a` ends at byte");
+  expect({{"rows=8 cols=128", "cols=128"}}, "the piece is empty");
+  expect({{"rows=8 cols=128", "rows=65536 cols=128"}}, "65535");
+  expect({{"row=64 ", "row=65 "}}, "the footprint of `a` does not start on 16 bytes");
+  expect({{"a=f32@4352/512", "a=f32@12032/512"}}, "`a` ends at byte");
   expect({{"store y", "store.via affine y"}}, "the µop of `affine` is `apply`");
 }
 

@@ -11,8 +11,8 @@ struct Transpose {
 
   static Shape infer(op::Shapes in, DType result) { return {result, in[0].cols, in[0].rows}; }
 
-  /// The first reads whole lines of memory, and the second has more pieces.
-  static op::Tilings tilings() { return {{.rows = 64, .heavy = true}, {.rows = 8, .heavy = true}}; }
+  /// Each row of the input is a copy of its own, so a piece reads whole lines of memory.
+  static op::Tilings tilings() { return {{.rows = 64, .heavy = true}}; }
 
   static op::Footprint footprint(Region piece) {
     return {{{{piece.col, piece.cols, piece.row, piece.rows}}}};
