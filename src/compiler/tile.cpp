@@ -79,6 +79,17 @@ void add_strips(std::span<Share> stage, uint32_t workers, bool only_early) {
   }
 }
 
+/// Enough for every worker, or one fewer to a band if that saves a round in which most would be idle.
+uint32_t strips_for_all(const Share& share, uint32_t workers) {
+  constexpr double kLeastSaving = 0.2;  // rounds overlap, so a smaller one may be a loss
+  const auto length = [&](uint32_t strips) {
+    const uint32_t width = ceil_div(share.grains, strips);
+    return static_cast<double>(width) * ceil_div(share.bands * ceil_div(share.grains, width), workers);
+  };
+  const uint32_t enough = std::min(share.grains, ceil_div(workers, share.bands));
+  return enough > 1 && length(enough - 1) < (1 - kLeastSaving) * length(enough) ? enough - 1 : enough;
+}
+
 void choose_strips(std::span<Share> stage, uint32_t workers) {
   uint32_t busy = 0;
   for (const Share& share : stage) busy += share.bands;
@@ -86,7 +97,7 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
   // With few workers to a band the shares would be too coarse, so each root takes all of them in turn.
   if (4 * busy > workers) {
     for (Share& share : stage) {
-      if (!share.is_settled) share.strips = std::min(share.grains, ceil_div(workers, share.bands));
+      if (!share.is_settled) share.strips = strips_for_all(share, workers);
     }
     return;
   }

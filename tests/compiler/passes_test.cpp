@@ -12,6 +12,7 @@
 #include "isa/validate.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
+#include "ops/general.h"
 #include "ops/matvec/op.h"
 #include "ops/rms_norm/op.h"
 
@@ -89,6 +90,15 @@ TEST(Tile, SpreadsRowsEvenlyOverAnyNumberOfCores) {
     }
     EXPECT_EQ(total, 8192);
   }
+}
+
+TEST(Tile, StartsNoSecondRoundForAFewStrips) {
+  Graph g;
+  g.output("y", ops::transpose(g, g.input("x", {.rows = 384, .cols = 40 * 64})));  // in 40 bands
+  std::map<int64_t, uint32_t> cores;  // by their number of pieces
+  for (const CoreProgram& core : compile(g, Machine::hopper()).cores)
+    cores[std::ranges::count(core.compute[0], Opcode::kApply, &Uop::opcode)] += 1;
+  EXPECT_EQ(cores, (std::map<int64_t, uint32_t>{{0, 12}, {1, 120}}));
 }
 
 TEST(Hoist, LetsInputsAndSmallResultsLoadWhileTheTaskBeforeRuns) {
