@@ -158,8 +158,9 @@ void fit_others(Stopwatch& stopwatch, Costs& costs) {
        {Opcode::kMatmul, Opcode::kAttentionRows, Opcode::kShrink, Opcode::kExpand, Opcode::kRoute,
         Opcode::kWeigh, Opcode::kSoftmax, Opcode::kChoose, Opcode::kDeal, Opcode::kCombine})
     costs.of(opcode) = all.of(opcode);
-  // Registered operators differ, so this is a guess: an `add` that takes tiles as a product does.
-  costs.of(Opcode::kApply) = {costs.of(Opcode::kAdd)[0], costs.of(Opcode::kAdd)[1],
+  // Registered operators differ, so this is a guess: half as fast as `add`, and tiles as a product takes
+  // them.
+  costs.of(Opcode::kApply) = {costs.of(Opcode::kAdd)[0], 2 * costs.of(Opcode::kAdd)[1],
                               costs.of(Opcode::kMatvec)[2]};
 }
 

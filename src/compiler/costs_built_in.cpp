@@ -39,7 +39,7 @@ softmax             900       40        0        0        0
 choose             2300       20        0        0        0
 deal               3000       20      400        0        0
 combine             550       20        0        0        0
-apply               600       40      200        0        0
+apply               600      130      200        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",
@@ -83,7 +83,7 @@ softmax             900       40        0        0        0
 choose             2300       20        0        0        0
 deal               3000       20      400        0        0
 combine             550       20        0        0        0
-apply               600       40      200        0        0
+apply               600      130      200        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
 )",

@@ -69,7 +69,7 @@ std::string dump(const Graph& graph, const std::vector<Task>& tasks) {
     text += fmt::format("{}, {} bytes of arena, loads", task_text(graph, task), task.arena_bytes);
     for (size_t i = 0; i < task.operands.size(); ++i)
       text += fmt::format(" {}{}", graph[task.operands[i].data].name, task.is_hoisted(i) ? "(early)" : "");
-    const auto& [matrix_ns, vector_ns, streamed_bytes, placed_bytes] = task.needs;
+    const auto& [matrix_ns, vector_ns, streamed_bytes, placed_bytes, placed_rows] = task.needs;
     text += fmt::format(
         "; needs {:.0f} ns of matrix, {:.0f} of vector and {} bytes of copy; issue {:.0f}, start {:.0f}, end "
         "{:.0f}\n",

@@ -17,8 +17,8 @@ Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
 
 Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {
   Terms each = costs.of(opcode);
-  // For tall results, every handler takes vectors as the norm's does. A softmax always does.
-  if (root.shape.is_tall() && opcode != Opcode::kSoftmax)
+  // For tall results, handlers take vectors as the norm's does. These two have one way for all results.
+  if (root.shape.is_tall() && opcode != Opcode::kSoftmax && opcode != Opcode::kApply)
     each[1] = std::min(each[1], costs.of(Opcode::kRmsNorm)[1]);
   return each;
 }
@@ -31,9 +31,11 @@ Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& optio
     const Run run = run_of(graph, load, options.positions);
     tiles[load.taker] += run.tiles;
     (load.loads_tiles() ? needs.streamed_bytes : needs.placed_bytes) += run.bytes;
+    if (load.loads_place()) needs.placed_rows += load.uop.memory.rows;
   });
   (has_tensor_cores ? needs.streamed_bytes : needs.placed_bytes) +=
       uint64_t{task.region.rows} * task.region.cols * bytes_of(graph[task.root].shape.dtype);
+  if (!has_tensor_cores) needs.placed_rows += task.region.rows;
 
   uint32_t taken = 0;
   for (size_t pc = 0; pc < task.compute.size(); ++pc) {
@@ -51,7 +53,7 @@ double nanoseconds(const Needs& needs, const Machine& machine, const Costs& cost
   const auto copying = [&](uint64_t bytes) { return static_cast<double>(bytes) / costs.core_rate; };
   // Only the tensor cores do without the arena, and the costs of their µops cover the way from the cache.
   if (needs.placed_bytes == 0) return matrix * needs.matrix_ns;
-  return costs.handoff.front() + copying(needs.placed_bytes) +
+  return dot(costs.handoff, edge_terms(0, needs.placed_rows)) + copying(needs.placed_bytes) +
          std::max(matrix * needs.matrix_ns, copying(needs.streamed_bytes)) + vector * needs.vector_ns;
 }
 

@@ -105,6 +105,7 @@ struct Needs {
   double vector_ns = 0;         // in the others
   uint64_t streamed_bytes = 0;  // copied as tiles, while it computes
   uint64_t placed_bytes = 0;    // copied into the arena before that, and out of it afterwards
+  uint32_t placed_rows = 0;     // of those, each of which is a copy of its own
 };
 
 /// In nanoseconds from the start of the step. A task may hold slots from its issue on, and holds its arena

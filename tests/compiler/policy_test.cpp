@@ -9,6 +9,7 @@
 #include "compiler/schedule.h"
 #include "isa/text.h"
 #include "ops/elementwise/op.h"
+#include "ops/general.h"
 #include "ops/matmul/op.h"
 #include "ops/softmax/op.h"
 #include "support/devices.h"
@@ -172,6 +173,21 @@ TEST(Tasks, StateTheirNeedsAndTheirResultsLifetimes) {
               ContainsRegex("scores[^\n]*needs [1-9][0-9]* ns of matrix, 0 of vector and [1-9]"));
   EXPECT_THAT(report.dump, ContainsRegex("shares[^\n]*needs 0 ns of matrix, [1-9]"));
   EXPECT_THAT(report.dump, ContainsRegex("scores lives from 0 to [1-9]"));
+}
+
+TEST(Tasks, PayForEachRowThatIsCopiedAndForAllOfAnOperatorsBytes) {
+  Graph g;
+  g.output("y", ops::transpose(g, g.input("x", {.rows = 192, .cols = 64})));  // one task, of 24 KiB each way
+  const auto timetable_ns = [&](double per_row, double per_kib) {
+    CompileOptions options;
+    options.costs.handoff[2] = per_row;
+    options.costs.of(Opcode::kApply)[1] = per_kib;
+    CompileReport report;
+    compile(g, Machine::hopper(1), options, &report);
+    return report.timetable_ns;
+  };
+  EXPECT_NEAR(timetable_ns(50, 100) - timetable_ns(0, 100), (192 + 64) * 50, 1);
+  EXPECT_NEAR(timetable_ns(0, 200) - timetable_ns(0, 100), 48 * 100, 1);
 }
 
 TEST(PolicyRewrites, AreRefusedWithTheirReason) {
