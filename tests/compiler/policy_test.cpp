@@ -1,4 +1,5 @@
 // How each policy shares the machine.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -130,7 +131,7 @@ TEST(Auto, ExplainsWhichPoliciesItWeighed) {
   for (const std::string name : {"shares", "queues"}) {
     const std::string verdict = name == policy ? " +taken" : "\n";
     EXPECT_THAT(unlike.explanation,
-                ContainsRegex("policy " + name + ", by the timetable +[-0-9.]+" + verdict));
+                ContainsRegex(fmt::format("policy {}, by the timetable +[-0-9.]+{}", name, verdict)));
   }
 
   Jobs().gemm("a", 1536, 1024, 512).compiled(16, "policy auto", &lone);
