@@ -39,8 +39,7 @@ Compiled compiled(const Graph& graph, const Machine& machine, const CompileOptio
   CompileReport report;
   Program program = compile(graph, machine, options, &report);
   const double us = report.timetable_ns * 1e-3;
-  return {std::move(program),
-          {std::string(kPolicies.at(static_cast<size_t>(options.policy))), report.sharing, us, us}};
+  return {std::move(program), {std::string(name_of(options.policy)), report.sharing, us, us}};
 }
 
 /// The rows with which the two other jobs take as long as the GEMM.

@@ -88,7 +88,7 @@ class Arranger {
     Arrangement& better = shared.step_ns < queued.step_ns ? shared : queued;
     Arrangement& chosen = better.step_ns < (1 - kLeastGain) * staged.step_ns ? better : staged;
     for (const Arrangement* other : {&shared, &queued}) {
-      const std::string_view name = kPolicies.at(static_cast<size_t>(other->draft.plan.sharing().policy));
+      const std::string_view name = name_of(other->draft.plan.sharing().policy);
       trials.push_back({fmt::format("policy {}, by the timetable", name), staged.step_ns - other->step_ns,
                         other == &chosen});
     }
@@ -215,8 +215,7 @@ Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& tr
   const bool is_steered = !options.pinned.empty() || options.slots != 0 || refined.machine.streams != 1;
   if (policy == Policy::kStages || (policy == Policy::kByCost && is_steered))
     return Arrangement(std::move(refined));
-  require(refined.machine.streams == 1, "the policy `{}` needs a machine of one stream",
-          kPolicies.at(static_cast<size_t>(policy)));
+  require(refined.machine.streams == 1, "the policy `{}` needs a machine of one stream", name_of(policy));
 
   const Arranger arranger(original, refined);
   switch (policy) {
@@ -229,7 +228,7 @@ Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& tr
 
 std::string describe(const Draft& draft) {
   const Sharing& sharing = draft.plan.sharing();
-  std::string text(kPolicies.at(static_cast<size_t>(sharing.policy)));
+  std::string text(name_of(sharing.policy));
   if (draft.machine.is_split())
     text += fmt::format(", split with {} KiB for vector work", draft.machine.vector_bytes / 1024);
   for (const std::vector<Lane>& lanes : sharing.lanes) {

@@ -33,6 +33,8 @@ enum class Policy : uint8_t {
 
 constexpr std::array<std::string_view, 6> kPolicies{"auto", "stages", "pair", "shares", "queues", "ready"};
 
+constexpr std::string_view name_of(Policy policy) { return kPolicies.at(static_cast<size_t>(policy)); }
+
 /// What can be chosen about a node. Zero or empty leaves a thing to the compiler.
 struct Choice {
   Path path = Path::kByRule;
