@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from checkpoints import LAYERS
+from checkpoints import CONFIG, LAYERS
 from command import headrace, refusal
 from headrace import _core
 
@@ -156,6 +156,16 @@ def test_ablation_has_figures_for_each_mechanism(model, device):
     for name in expected + ([] if device == "cpu" else ["memory core"]):
         assert any(name in experiment for experiment in settings), name
     assert all(len(compared) >= 2 for compared in settings.values())
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_ablation_fuses_by_hand_where_a_product_is_several_tiles_deep(tmp_path, device):
+    deep = {"hidden_size": 2048, "intermediate_size": 2048, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | deep))
+    result = json.loads(headrace("bench", "ablation", tmp_path, "--device", device, "--json").stdout)
+    # The command itself fails unless they give the compiler's bits.
+    by_hand = {each["experiment"] for each in result["figures"] if "hand-fused" in each["setting"]}
+    assert by_hand == {"fusion, QKV + RoPE", "fusion, MLP block"}
 
 
 def test_calibrate_tries_its_output_before_it_measures(tmp_path):

@@ -27,7 +27,8 @@ struct HandFusedHandler : ops::MatvecHandler {
     if (uop.select == kAddTo) value = b.get(0, col) + value;
     if (uop.select == kGate) value = ops::swiglu(value, total_of<Context>(uop, b.as<float>(), 0, col));
     if (uop.select == kRotate) {
-      const float frequency = context.view(uop.c).get(0, (8 * uop.first + col) % (8 * uop.last) / 2);
+      const View frequencies = context.view(bits_as<Place>(uop.scalar));
+      const float frequency = frequencies.get(0, (8 * uop.first + col) % (8 * uop.last) / 2);
       const float2 pair = col % 2 == 0 ? float2{value, neighbour} : float2{neighbour, value};
       const float2 turned = ops::Turn(*b.as<int32_t>(), frequency).of(pair);
       value = col % 2 == 0 ? turned.x : turned.y;

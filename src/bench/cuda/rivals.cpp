@@ -37,7 +37,7 @@ size_t fuse_first(std::span<const Uop> uops, Place spare, ComputeFields& fused) 
     const ComputeFields& rope = uops[1].compute;
     fused.select = kRotate;
     fused.b = rope.b;
-    fused.c = rope.c;
+    fused.scalar = bits_as<float>(rope.c);
     fused.first = rope.block / 8;
     fused.last = rope.depth / 8;
     return 2;
