@@ -91,12 +91,14 @@ inline bool compare_pipelines(gpu::Card& card) {
   const uint32_t sms = card.machine().cores;
   fill<<<8 * sms, 256, 0, card.stream()>>>(x.get<float>(), kCount);
   card.synchronize();
-  const auto rate = [&](auto run) {
+  // A stream stops at its last whole tile.
+  const auto rate = [&](const Stream& stream, auto run) {
+    const size_t count = size_t{stream.tiles} * stream.tile_size * (sizeof(float4) / sizeof(float));
     const double ms = median_ms(run);
-    check_result<<<8 * sms, 256, 0, card.stream()>>>(x.get<float>(), y.get<float>(), kCount,
+    check_result<<<8 * sms, 256, 0, card.stream()>>>(x.get<float>(), y.get<float>(), count,
                                                      errors.get<uint32_t>());
     card.synchronize();
-    return 2e-6 * kBytes / ms;
+    return 2e-6 * static_cast<double>(count * sizeof(float)) / ms;
   };
 
   fmt::print(
@@ -110,13 +112,14 @@ inline bool compare_pipelines(gpu::Card& card) {
     const uint32_t bytes = kib * 1024, shared_bytes = warps * slots * bytes;
     const Stream stream{x.get<float4>(), y.get<float4>(), static_cast<uint32_t>(kBytes / bytes), bytes / 16};
     Runtime runtime({.executors = warps * sms, .slots = slots, .slot_bytes = bytes, .deadline = kDeadline});
-    const double tasks = rate([&] { runtime.block_on_each<pipeline<LocalTask<>>>(stream, 0U, slots); });
+    const double tasks =
+        rate(stream, [&] { runtime.block_on_each<pipeline<LocalTask<>>>(stream, 0U, slots); });
     gpu::check(cudaFuncSetAttribute(explicit_pipeline, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     static_cast<int>(shared_bytes)),
                "to load a kernel");
-    const double barriers =
-        rate([&] { explicit_pipeline<<<sms, warps * 32, shared_bytes, card.stream()>>>(stream, slots); });
-    const double global = rate([&] { runtime.block_on_each<pipeline<Task<>>>(stream, 0U, slots); });
+    const double barriers = rate(
+        stream, [&] { explicit_pipeline<<<sms, warps * 32, shared_bytes, card.stream()>>>(stream, slots); });
+    const double global = rate(stream, [&] { runtime.block_on_each<pipeline<Task<>>>(stream, 0U, slots); });
     fmt::print("{:5} {:5} {:3} {:6.0f} {:8.0f} {:5.2f} {:7.0f}\n", warps, slots, kib, tasks, barriers,
                tasks / barriers, global);
   }
