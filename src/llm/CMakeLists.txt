@@ -1,6 +1,6 @@
 # The readers need no device, so the fuzzers link them alone.
 headrace_library(checkpoint
-  SOURCES adapter.cpp adapter_config.cpp checkpoint.cpp config.cpp generation_config.cpp json.cpp mapped_file.cpp
+  SOURCES adapter.cpp adapter_config.cpp checkpoint.cpp config.cpp generation_config.cpp input_file.cpp json.cpp
           rope_config.cpp safetensors.cpp weights.cpp
   LINKS nlohmann_json::nlohmann_json)
 

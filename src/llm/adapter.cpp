@@ -8,7 +8,7 @@
 
 #include "isa/require.h"
 #include "llm/adapter_config.h"
-#include "llm/mapped_file.h"
+#include "llm/input_file.h"
 #include "llm/safetensors.h"
 #include "llm/weights.h"
 
@@ -28,9 +28,8 @@ std::vector<uint16_t> transposed(const std::vector<uint16_t>& matrix, size_t col
 /// Hands out each tensor of the file once.
 class Reader {
  public:
-  explicit Reader(const std::filesystem::path& path)
-      : source_(path.string()), file_(path), tensors_(parse_safetensors(file_.bytes(), source_)) {
-    require(!tensors_.empty(), "{}: has no tensors, so the adapter would change nothing", source_);
+  explicit Reader(const std::filesystem::path& path) : file_(path), tensors_(read_safetensors(file_)) {
+    require(!tensors_.empty(), "{}: has no tensors, so the adapter would change nothing", file_.name());
   }
 
   Adapter::Factors take(const Weight& weight, const std::string& module, const AdapterConfig& config) {
@@ -43,7 +42,7 @@ class Reader {
 
   void require_all_taken() const {
     if (tensors_.empty()) return;
-    refuse("{}: tensor {} is not lora_A or lora_B of a projection in one of the model's layers", source_,
+    refuse("{}: tensor {} is not lora_A or lora_B of a projection in one of the model's layers", file_.name(),
            tensors_.begin()->first);
   }
 
@@ -56,18 +55,19 @@ class Reader {
   std::vector<uint16_t> take(const std::string& name, const std::vector<uint64_t>& shape, double scale,
                              const Weight& like) {
     const auto entry = tensors_.extract(name);
-    require(!entry.empty(), "{}: tensor {} is missing", source_, name);
+    require(!entry.empty(), "{}: tensor {} is missing", file_.name(), name);
     const StoredTensor& tensor = entry.mapped();
     require(tensor.shape == shape,
-            "{}: tensor {} has shape {}, but the model and adapter_config.json imply {}", source_, name,
+            "{}: tensor {} has shape {}, but the model and adapter_config.json imply {}", file_.name(), name,
             tensor.shape, shape);
+    const std::vector<float> stored = read_floats(file_, tensor);
     std::vector<uint16_t> values;
     values.reserve(shape[0] * shape[1]);
     for (size_t row = 0; row < shape[0]; ++row) {
       for (size_t col = 0, first = like.stored_output(row) * shape[1]; col < shape[1]; ++col) {
-        const double value = scale * value_at(tensor, first + col);
+        const double value = scale * stored[first + col];
         require(std::abs(value) <= kLargestWeight,
-                "{}: tensor {} holds {} after scaling, but the limit is {}", source_, name, value,
+                "{}: tensor {} holds {} after scaling, but the limit is {}", file_.name(), name, value,
                 kLargestWeight);
         values.push_back(to_bf16(static_cast<float>(value)));
       }
@@ -75,8 +75,7 @@ class Reader {
     return values;
   }
 
-  std::string source_;
-  MappedFile file_;
+  InputFile file_;
   std::map<std::string, StoredTensor> tensors_;
 };
 
@@ -85,7 +84,7 @@ class Reader {
 std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, const Config& config) {
   static std::atomic<uint64_t> loads = 0;
   const std::filesystem::path json = folder / "adapter_config.json";
-  const AdapterConfig settings = parse_adapter_config(MappedFile(json).text(), json.string());
+  const AdapterConfig settings = parse_adapter_config(read_text(json), json.string());
   Reader reader(folder / "adapter_model.safetensors");
 
   const auto adapter = std::make_shared<Adapter>();

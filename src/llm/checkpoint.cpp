@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
 #include <iterator>
 #include <set>
 #include <utility>
@@ -27,12 +26,17 @@ std::vector<StoredPart> all_parts(const Weight& weight, bool fused) {
 }
 
 /// Interleaves the two halves of each head.
-void pair_up(const Weight& weight, std::span<const std::byte> stored, std::vector<uint16_t>& paired) {
+void pair_up(const Weight& weight, std::span<const uint16_t> stored, std::span<uint16_t> paired) {
   const size_t width = weight.kind == WeightKind::kMatrix ? weight.layout.cols : 1;
-  const size_t output_bytes = width * sizeof(uint16_t);
-  paired.resize(stored.size() / sizeof(uint16_t));
   for (size_t output = 0; output < paired.size() / width; ++output)
-    std::memcpy(&paired[output * width], &stored[weight.stored_output(output) * output_bytes], output_bytes);
+    std::copy_n(&stored[weight.stored_output(output) * width], width, &paired[output * width]);
+}
+
+/// The first `count` elements of a buffer that only grows.
+template <class T>
+std::span<T> first_of(std::vector<T>& buffer, size_t count) {
+  if (buffer.size() < count) buffer = std::vector<T>(count);
+  return std::span(buffer).first(count);
 }
 
 }  // namespace
@@ -58,15 +62,15 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, Config config, std::
 
 void Checkpoint::add_file(const std::filesystem::path& path) {
   poll_();
-  const auto file = std::make_shared<const MappedFile>(path);
-  for (const auto& [name, tensor] : parse_safetensors(file->bytes(), path.string())) {
-    const auto [entry, is_new] = entries_.try_emplace(name, Entry{tensor, path.string(), file});
-    require(is_new, "{}: tensor {} is also in {}", path.string(), name, entry->second.source);
+  const auto file = std::make_shared<const InputFile>(path);
+  for (const auto& [name, tensor] : read_safetensors(*file)) {
+    const auto [entry, is_new] = entries_.try_emplace(name, Entry{tensor, file});
+    require(is_new, "{}: tensor {} is also in {}", path.string(), name, entry->second.file->name());
   }
 }
 
 void Checkpoint::add_shards(const std::filesystem::path& index) {
-  const Json shards = Json::parse(MappedFile(index).text(), source_)["weight_map"];
+  const Json shards = Json::parse(read_text(index), source_)["weight_map"];
   std::set<std::filesystem::path> added;
   for (const std::string& name : shards.keys()) {
     const std::string shard = shards[name].string();
@@ -82,15 +86,16 @@ void Checkpoint::add_shards(const std::filesystem::path& index) {
 
 bool Checkpoint::equal(const Entry& a, const Entry& b) const {
   if (a.tensor.type != b.tensor.type || a.tensor.shape != b.tensor.shape) return false;
-  bool same = true;
-  for (size_t start = 0; same && start < a.tensor.data.size(); start += kPieceBytes) {
+  std::string of_a, of_b;
+  for (uint64_t start = 0; start < a.tensor.bytes; start += kPieceBytes) {
     poll_();
-    const size_t size = std::min(kPieceBytes, a.tensor.data.size() - start);
-    same = std::memcmp(&a.tensor.data[start], &b.tensor.data[start], size) == 0;
-    a.file->release();
-    b.file->release();
+    of_a.resize(std::min<uint64_t>(kPieceBytes, a.tensor.bytes - start));
+    of_b.resize(of_a.size());
+    a.file->read(a.tensor.offset + start, std::as_writable_bytes(std::span(of_a)));
+    b.file->read(b.tensor.offset + start, std::as_writable_bytes(std::span(of_b)));
+    if (of_a != of_b) return false;
   }
-  return same;
+  return true;
 }
 
 /// A tied table may be stored under either name or both. If the two differ, transformers keeps both.
@@ -118,14 +123,14 @@ void Checkpoint::match_weights() {
               name == kStoredHead ? ", and tie_word_embeddings is not set" : "");
       const StoredTensor& tensor = found->second.tensor;
       require(tensor.shape == shape, "{}: tensor {} has shape {}, but config.json implies {}",
-              found->second.source, name, tensor.shape, shape);
+              found->second.file->name(), name, tensor.shape, shape);
       if (tensor.type != StoredType::kBf16) narrowed.insert(tensor.type == StoredType::kF16 ? "F16" : "F32");
       used.insert(name);
     }
   }
   for (const auto& [name, entry] : entries_) {
     require(used.contains(name) || may_go_unused(name),
-            "{}: tensor {} has no place in the {} model that config.json describes", entry.source, name,
+            "{}: tensor {} has no place in the {} model that config.json describes", entry.file->name(), name,
             config_.model_type);
   }
   if (!narrowed.empty()) {
@@ -134,44 +139,39 @@ void Checkpoint::match_weights() {
   }
 }
 
-std::span<const std::byte> Checkpoint::rows_of(const StoredPart& part, size_t row, size_t rows,
-                                               std::vector<uint16_t>& narrowed) const {
-  const StoredTensor& tensor = entries_.at(part.name).tensor;
-  const size_t cols = part.shape.back(), row_bytes = cols * bytes_of(tensor.type);
-  const std::span<const std::byte> stored =
-      tensor.data.subspan((part.first_row + row) * row_bytes, rows * row_bytes);
-  if (tensor.type == StoredType::kBf16) return stored;
-  narrowed.resize(rows * cols);
-  narrow_to_bf16(tensor.type, stored, narrowed);
-  return std::as_bytes(std::span(narrowed));
+void Checkpoint::read_rows(const StoredPart& part, size_t row, std::span<uint16_t> out) {
+  const Entry& entry = entries_.at(part.name);
+  const StoredType type = entry.tensor.type;
+  const uint64_t offset = entry.tensor.offset + (part.first_row + row) * part.shape.back() * bytes_of(type);
+  if (type == StoredType::kBf16) return entry.file->read(offset, std::as_writable_bytes(out));
+  const std::span<std::byte> stored = first_of(stored_, out.size() * bytes_of(type));
+  entry.file->read(offset, stored);
+  narrow_to_bf16(type, stored, out);
 }
 
 void Checkpoint::upload_band(const Weight& weight, std::span<const StoredPart> parts, uint64_t first_row,
-                             Buffer& buffer) const {
-  const size_t cols = weight.layout.cols, part_bytes = weight.part_cols() * sizeof(uint16_t);
+                             Buffer& buffer) {
+  const size_t cols = weight.layout.cols, part_cols = weight.part_cols();
   const auto piece_rows =
       round_up<size_t>(ceil_div(kPieceBytes, cols * sizeof(uint16_t)), std::max(weight.paired_head, 1U));
-  std::set<const MappedFile*> files;
-  for (const StoredPart& part : parts) files.insert(entries_.at(part.name).file.get());
-  std::vector<uint16_t> narrowed, arranged;
+  const bool is_rearranged = weight.side_by_side || weight.paired_head != 0;
   for (size_t row = 0; row < weight.part_rows(); row += piece_rows) {
     poll_();
     const size_t rows = std::min<size_t>(piece_rows, weight.part_rows() - row);
-    std::span<const std::byte> piece;
+    const std::span<uint16_t> narrowed = first_of(narrowed_, rows * part_cols),
+                              piece = is_rearranged ? first_of(arranged_, rows * cols) : narrowed;
     for (size_t i = 0; i < parts.size(); ++i) {
-      piece = rows_of(parts[i], row, rows, narrowed);
+      read_rows(parts[i], row, narrowed);
       if (!weight.side_by_side) continue;
-      arranged.resize(rows * cols);
       for (size_t own = 0; own < rows; ++own)
-        std::memcpy(&arranged[own * cols + i * weight.part_cols()], &piece[own * part_bytes], part_bytes);
+        std::copy_n(&narrowed[own * part_cols], part_cols, &piece[own * cols + i * part_cols]);
     }
-    if (weight.paired_head != 0) pair_up(weight, piece, arranged);
-    buffer.write(first_row + row, arranged.empty() ? piece : std::as_bytes(std::span(arranged)));
-    for (const MappedFile* file : files) file->release();
+    if (weight.paired_head != 0) pair_up(weight, narrowed, piece);
+    buffer.write(first_row + row, std::as_bytes(piece));
   }
 }
 
-void Checkpoint::upload(const Weight& weight, Buffer& buffer) const {
+void Checkpoint::upload(const Weight& weight, Buffer& buffer) {
   const std::vector<StoredPart> parts = all_parts(weight, has_fused_experts_);
   const size_t across = weight.side_by_side ? weight.experts : 1;
   for (size_t band = 0; band < parts.size() / across; ++band)

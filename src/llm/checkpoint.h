@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "llm/config.h"
-#include "llm/mapped_file.h"
+#include "llm/input_file.h"
 #include "llm/safetensors.h"
 #include "llm/weights.h"
 #include "runtime/device.h"
@@ -19,7 +19,7 @@ namespace headrace::llm {
 
 class Checkpoint {
  public:
-  /// Maps the shards that model.safetensors.index.json lists, or without it model.safetensors. Throws
+  /// Opens the shards that model.safetensors.index.json lists, or without it model.safetensors. Throws
   /// InputError unless they hold exactly the weights of `config`. `poll` is called between small pieces
   /// of work, here and in upload(), and may throw.
   Checkpoint(const std::filesystem::path& folder, Config config, std::function<void()> poll);
@@ -29,13 +29,13 @@ class Checkpoint {
   const std::vector<std::string>& notices() const { return notices_; }
 
   /// Copies a weight to the device a piece at a time, so that the host never holds more than a piece.
-  void upload(const Weight& weight, Buffer& buffer) const;
+  /// Throws InputError if its file has changed since it was opened.
+  void upload(const Weight& weight, Buffer& buffer);
 
  private:
   struct Entry {
     StoredTensor tensor;
-    std::string source;
-    std::shared_ptr<const MappedFile> file;
+    std::shared_ptr<const InputFile> file;
   };
 
   void add_file(const std::filesystem::path& path);
@@ -43,12 +43,11 @@ class Checkpoint {
   bool equal(const Entry& a, const Entry& b) const;
   void resolve_tie();
   void match_weights();
-  /// In bf16, from the file or else in `narrowed`.
-  std::span<const std::byte> rows_of(const StoredPart& part, size_t row, size_t rows,
-                                     std::vector<uint16_t>& narrowed) const;
+  /// Reads whole rows of a part, from `row` on, as bf16.
+  void read_rows(const StoredPart& part, size_t row, std::span<uint16_t> out);
   /// For the parts that lie side by side.
   void upload_band(const Weight& weight, std::span<const StoredPart> parts, uint64_t first_row,
-                   Buffer& buffer) const;
+                   Buffer& buffer);
 
   Config config_;
   std::function<void()> poll_;
@@ -56,6 +55,9 @@ class Checkpoint {
   std::map<std::string, Entry, std::less<>> entries_;
   bool has_fused_experts_ = false;
   std::vector<std::string> notices_;
+  // A piece as the file has it, in bf16, and in the device's order. They are kept to spare page faults.
+  std::vector<std::byte> stored_;
+  std::vector<uint16_t> narrowed_, arranged_;
 };
 
 }  // namespace headrace::llm

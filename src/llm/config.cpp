@@ -5,8 +5,8 @@
 
 #include "isa/footprint.h"
 #include "isa/require.h"
+#include "llm/input_file.h"
 #include "llm/json.h"
-#include "llm/mapped_file.h"
 #include "llm/rope_config.h"
 
 namespace headrace::llm {
@@ -215,7 +215,7 @@ Config parse_config(std::string_view text, std::string_view source) {
 
 Config read_config(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "config.json";
-  return parse_config(MappedFile(path).text(), path.string());
+  return parse_config(read_text(path), path.string());
 }
 
 }  // namespace headrace::llm

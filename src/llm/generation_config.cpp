@@ -6,7 +6,7 @@
 #include <random>
 
 #include "isa/require.h"
-#include "llm/mapped_file.h"
+#include "llm/input_file.h"
 
 namespace headrace::llm {
 namespace {
@@ -57,9 +57,7 @@ std::vector<std::string> unapplied_settings(const Json& generation) {
   return notices;
 }
 
-Json read_json(const std::filesystem::path& path) {
-  return Json::parse(MappedFile(path).text(), path.string());
-}
+Json read_json(const std::filesystem::path& path) { return Json::parse(read_text(path), path.string()); }
 
 uint64_t fresh_seed() {
   std::random_device entropy;

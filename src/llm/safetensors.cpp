@@ -39,7 +39,7 @@ StoredType type_of(const Json& dtype) {
   dtype.refuse("the supported types are BF16, F16 and F32");
 }
 
-StoredTensor parse_tensor(const Json& entry, std::span<const std::byte> data) {
+StoredTensor parse_tensor(const Json& entry, uint64_t data_start, uint64_t data_bytes) {
   StoredTensor tensor{.type = type_of(entry["dtype"])};
   const Json shape = entry["shape"];
   uint64_t bytes = bytes_of(tensor.type);
@@ -55,22 +55,23 @@ StoredTensor parse_tensor(const Json& entry, std::span<const std::byte> data) {
   const auto start = static_cast<uint64_t>(ends[0].integer(0, INT64_MAX));
   const auto end = static_cast<uint64_t>(ends[1].integer(0, INT64_MAX));
   if (end < start || end - start != bytes) offsets.refuse(fmt::format("the shape takes {} bytes", bytes));
-  if (end > data.size()) {
-    offsets.refuse(fmt::format("the file is cut short after {} bytes of data", data.size()));
+  if (end > data_bytes) {
+    offsets.refuse(fmt::format("the file is cut short after {} bytes of data", data_bytes));
   }
-  tensor.data = data.subspan(start, bytes);
+  tensor.offset = data_start + start;
+  tensor.bytes = bytes;
   return tensor;
 }
 
-void require_end_to_end(const std::map<std::string, StoredTensor>& tensors, std::span<const std::byte> data,
-                        std::string_view source) {
-  std::vector<std::tuple<const std::byte*, size_t, std::string_view>> extents;
+void require_end_to_end(const std::map<std::string, StoredTensor>& tensors, uint64_t data_start,
+                        const InputFile& file) {
+  const std::string& source = file.name();
+  std::vector<std::tuple<uint64_t, uint64_t, std::string_view>> extents;
   extents.reserve(tensors.size());
-  for (const auto& [name, tensor] : tensors)
-    extents.emplace_back(tensor.data.data(), tensor.data.size(), name);
+  for (const auto& [name, tensor] : tensors) extents.emplace_back(tensor.offset, tensor.bytes, name);
   std::ranges::sort(extents);
 
-  const std::byte* end = data.data();
+  uint64_t end = data_start;
   std::string_view previous;
   for (const auto& [start, size, name] : extents) {
     require(start >= end, "{}: tensors {} and {} overlap", source, previous, name);
@@ -78,37 +79,44 @@ void require_end_to_end(const std::map<std::string, StoredTensor>& tensors, std:
     end = start + size;
     previous = name;
   }
-  const ptrdiff_t rest = data.data() + data.size() - end;
-  require(rest == 0, "{}: the last {} bytes belong to no tensor", source, rest);
+  require(end == file.size(), "{}: the last {} bytes belong to no tensor", source, file.size() - end);
 }
 
 }  // namespace
 
-std::map<std::string, StoredTensor> parse_safetensors(std::span<const std::byte> file,
-                                                      std::string_view source) {
-  require(file.size() >= sizeof(uint64_t), "{}: is cut short after {} bytes", source, file.size());
-  const auto header_bytes = element<uint64_t>(file, 0);
-  const std::span<const std::byte> rest = file.subspan(sizeof(uint64_t));
+std::map<std::string, StoredTensor> read_safetensors(const InputFile& file) {
+  const std::string& source = file.name();
+  uint64_t header_bytes = 0;
+  require(file.size() >= sizeof header_bytes, "{}: is cut short after {} bytes", source, file.size());
+  file.read(0, std::as_writable_bytes(std::span(&header_bytes, 1)));
   require(header_bytes <= kMaxJsonBytes,
           "{}: is not a safetensors file, or its header of {} bytes exceeds the limit of {}", source,
           header_bytes, kMaxJsonBytes);
-  require(header_bytes <= rest.size(), "{}: is cut short inside its header of {} bytes", source,
-          header_bytes);
+  const uint64_t data_start = sizeof header_bytes + header_bytes;
+  require(data_start <= file.size(), "{}: is cut short inside its header of {} bytes", source, header_bytes);
 
-  const Json header = Json::parse({reinterpret_cast<const char*>(rest.data()), header_bytes}, source);
-  const std::span<const std::byte> data = rest.subspan(header_bytes);
+  std::string text(header_bytes, '\0');
+  file.read(sizeof header_bytes, std::as_writable_bytes(std::span(text)));
+  const Json header = Json::parse(text, source);
   std::map<std::string, StoredTensor> tensors;
   for (const std::string& name : header.keys()) {
-    if (name != "__metadata__") tensors[name] = parse_tensor(header[name], data);
+    if (name != "__metadata__")
+      tensors[name] = parse_tensor(header[name], data_start, file.size() - data_start);
   }
-  require_end_to_end(tensors, data, source);
+  require_end_to_end(tensors, data_start, file);
   return tensors;
 }
 
-float value_at(const StoredTensor& tensor, size_t index) {
-  if (tensor.type == StoredType::kF32) return element<float>(tensor.data, index);
-  const auto bits = element<uint16_t>(tensor.data, index);
-  return tensor.type == StoredType::kF16 ? from_f16(bits) : from_bf16(bits);
+std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor) {
+  std::vector<float> values(tensor.bytes / bytes_of(tensor.type));
+  if (tensor.type == StoredType::kF32) {
+    file.read(tensor.offset, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+  std::vector<uint16_t> bits(values.size());
+  file.read(tensor.offset, std::as_writable_bytes(std::span(bits)));
+  std::ranges::transform(bits, values.begin(), tensor.type == StoredType::kF16 ? from_f16 : from_bf16);
+  return values;
 }
 
 void narrow_to_bf16(StoredType type, std::span<const std::byte> data, std::span<uint16_t> out) {

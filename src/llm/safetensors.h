@@ -6,8 +6,9 @@
 #include <map>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
+
+#include "llm/input_file.h"
 
 namespace headrace::llm {
 
@@ -20,15 +21,14 @@ constexpr size_t bytes_of(StoredType type) { return type == StoredType::kF32 ? 4
 struct StoredTensor {
   StoredType type = StoredType::kBf16;
   std::vector<uint64_t> shape;
-  std::span<const std::byte> data;  // within the file, at any alignment
+  uint64_t offset = 0, bytes = 0;  // within the file, at any alignment
 };
 
-/// Throws InputError, naming `source`, unless the tensors have their shapes' sizes and fill the file.
-std::map<std::string, StoredTensor> parse_safetensors(std::span<const std::byte> file,
-                                                      std::string_view source);
+/// Reads the header. Throws InputError unless the tensors have their shapes' sizes and fill the file.
+std::map<std::string, StoredTensor> read_safetensors(const InputFile& file);
 
-/// Element `index` of a tensor, exactly.
-float value_at(const StoredTensor& tensor, size_t index);
+/// All elements of a tensor, exactly.
+std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor);
 
 /// Rounds stored elements to nearest even. `data` holds out.size() of them.
 void narrow_to_bf16(StoredType type, std::span<const std::byte> data, std::span<uint16_t> out);

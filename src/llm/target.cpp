@@ -4,7 +4,7 @@
 
 #include "compiler/cache.h"
 #include "isa/require.h"
-#include "llm/mapped_file.h"
+#include "llm/input_file.h"
 
 namespace headrace::llm {
 
@@ -14,9 +14,7 @@ const Costs& built_in_costs(const Device& device) {
   return device.name().find("H20") != std::string::npos ? Costs::h200() : Costs::h100();
 }
 
-Costs read_costs(const std::filesystem::path& path) {
-  return parse_costs(MappedFile(path).text(), path.string());
-}
+Costs read_costs(const std::filesystem::path& path) { return parse_costs(read_text(path), path.string()); }
 
 Costs costs_of(const Device& device) {
   const char* path = std::getenv("HEADRACE_MACHINE");  // NOLINT(concurrency-mt-unsafe): we set no variable
@@ -28,7 +26,7 @@ Costs costs_of(const Device& device) {
   }
 }
 
-Schedule read_schedule(const std::filesystem::path& path) { return {MappedFile(path).text(), path.string()}; }
+Schedule read_schedule(const std::filesystem::path& path) { return {read_text(path), path.string()}; }
 
 std::filesystem::path tuned_path(const Device& device, std::string_view shape) {
   return ProgramCache::of_user().tuned_path(device.name(), device.machine(), shape);

@@ -1,5 +1,6 @@
 #include "llm/checkpoint.h"
 
+#include <chrono>
 #include <cmath>
 
 #include "llm/checkpoints.h"
@@ -42,7 +43,7 @@ std::vector<float> reordered(const std::string& name, const TestTensors& tensors
 }
 
 /// Expects that what reaches a device is `tensors`.
-void expect_weights(const Checkpoint& checkpoint, const TestTensors& tensors) {
+void expect_weights(Checkpoint checkpoint, const TestTensors& tensors) {
   const auto device = open_cpu_device(1);
   for (const Weight& weight : weights_of(checkpoint.config())) {
     const auto buffer = device->allocate(weight.layout, Residence::kDevice);
@@ -199,12 +200,42 @@ TEST_F(Files, WhatIsNotAWholeFileIsNamed) {
   EXPECT_THAT(opening(folder), is_refused("not a regular file"));
 }
 
+TEST_F(Files, AFileThatChangesWhileItLoadsIsNamed) {
+  TestTensors others = tensors;
+  others[kUp].values[0] += 1;
+  const std::string same_size = safetensors(others);
+  const std::filesystem::path path = folder.path() / "model.safetensors";
+  for (const std::string& bytes : {same_size, same_size.substr(0, same_size.size() / 2), std::string()}) {
+    rewritten();
+    last_write_time(path, last_write_time(path) - std::chrono::hours(1));  // the clock may not tick in a test
+    const Checkpoint checkpoint = open(folder);
+    folder.write("model.safetensors", bytes);
+    EXPECT_THAT([&] { expect_weights(checkpoint, tensors); }, is_refused(path.string(), "changed while"));
+  }
+}
+
+TEST_F(Files, AFileThatIsReplacedOrDeletedWhileItLoadsGivesItsOwnWeights) {
+  const Checkpoint checkpoint = open(folder);
+  folder.write("next", "other weights");
+  rename(folder.path() / "next", folder.path() / "model.safetensors");
+  expect_weights(checkpoint, tensors);
+}
+
+TEST(InputFile, RefusesTextPastTheLimitUnread) {
+  const TempFolder folder;
+  folder.write("config.json", "{}");
+  resize_file(folder.path() / "config.json", uint64_t{1} << 36);
+  EXPECT_THAT([&] { read_config(folder.path()); }, is_refused("config.json", "limit"));
+}
+
 TEST(Safetensors, RefusesAHeaderThatDoesNotDescribeTheData) {
   const std::string header = R"({"a": {"dtype": "BF16", "shape": [3], "data_offsets": [0, 6]},)"
                              R"( "b": {"dtype": "F32", "shape": [1, 1], "data_offsets": [6, 10]}})";
   const auto parsing = [&](std::string_view from, std::string_view to, size_t data_bytes = 10) {
     return [file = raw_safetensors(replaced(header, from, to), std::string(data_bytes, 'x'))] {
-      return parse_safetensors(std::as_bytes(std::span(file)), "file").size();
+      const TempFolder folder;
+      folder.write("file", file);
+      return read_safetensors(InputFile(folder.path() / "file")).size();
     };
   };
   EXPECT_EQ(parsing("a", "a")(), 2);

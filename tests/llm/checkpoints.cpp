@@ -5,12 +5,11 @@
 #include <bit>
 #include <cmath>
 #include <cstdlib>
-#include <cstring>
 #include <numeric>
 
 #include "isa/require.h"
+#include "llm/input_file.h"
 #include "llm/json.h"
-#include "llm/mapped_file.h"
 #include "llm/safetensors.h"
 #include "llm/weights.h"
 
@@ -55,12 +54,6 @@ TestTensor hashed_tensor(const StoredPart& part, const Weight& weight, bool larg
   return tensor;
 }
 
-std::vector<float> floats_of(const StoredTensor& tensor) {
-  std::vector<float> values(tensor.data.size() / sizeof(float));
-  std::memcpy(values.data(), tensor.data.data(), tensor.data.size());
-  return values;
-}
-
 }  // namespace
 
 std::string raw_safetensors(std::string_view header, std::string_view data) {
@@ -85,9 +78,7 @@ std::string safetensors(const TestTensors& tensors) {
   return raw_safetensors(header, data);
 }
 
-std::string config_of(const std::string& model) {
-  return std::string(MappedFile(folder_of(model) / "config.json").text());
-}
+std::string config_of(const std::string& model) { return read_text(folder_of(model) / "config.json"); }
 
 TestTensors hashed_weights(std::string_view config) {
   const bool large_biases = Json::parse(config, "config.json")["test_large_biases"].is_truthy();
@@ -114,19 +105,19 @@ TestCheckpoint::TestCheckpoint(std::string_view config, const TestTensors& tenso
 }
 
 Reference reference_of(const std::string& model) {
-  const MappedFile file(folder_of(model) / "reference.safetensors");
-  const auto tensors = parse_safetensors(file.bytes(), model);
-  Reference reference{.bf16_error = floats_of(tensors.at("bf16_error")).at(0)};
-  for (const float token : floats_of(tensors.at("tokens")))
+  const InputFile file(folder_of(model) / "reference.safetensors");
+  const auto tensors = read_safetensors(file);
+  Reference reference{.bf16_error = read_floats(file, tensors.at("bf16_error")).at(0)};
+  for (const float token : read_floats(file, tensors.at("tokens")))
     reference.tokens.push_back(static_cast<int32_t>(token));
 
   const StoredTensor& kept = tensors.at("logits");
-  const std::vector<float> logits = floats_of(kept);
+  const std::vector<float> logits = read_floats(file, kept);
   const auto vocab = static_cast<ptrdiff_t>(kept.shape.at(1));
   std::vector<float> positions(kept.shape.at(0));
   std::iota(positions.begin(), positions.end(),
             static_cast<float>(reference.tokens.size() - positions.size()));
-  if (tensors.contains("positions")) positions = floats_of(tensors.at("positions"));
+  if (tensors.contains("positions")) positions = read_floats(file, tensors.at("positions"));
   reference.logits.resize(reference.tokens.size());
   for (auto row = logits.begin(); const float position : positions) {
     reference.logits.at(static_cast<size_t>(position)).assign(row, row + vocab);
