@@ -1,6 +1,6 @@
 """Stores what transformers makes of each small model in models/, for the accuracy gate.
 
-Weights and tokens come from an integer hash that tests/llm/checkpoints.cpp repeats, so only the
+Weights come from an integer hash that tests/llm/checkpoints.cpp repeats, so only the tokens and the
 outputs are kept. Keys of config.json that start with `test_` are read here and there alone.
 Run it, with torch and transformers installed, after adding or changing a model.
 """
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 LENGTH = 72  # past the end of the tallest KV page
 
@@ -60,18 +60,41 @@ def parameter(name: str, shape: torch.Size, large_biases: bool) -> torch.Tensor:
     return torch.cat([weight(name, each, False) for name in names]).reshape(shape)
 
 
-def logits(folder: Path, tokens: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def build(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
     config = AutoConfig.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
-    model.eval()
+    model: torch.nn.Module = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
     large_biases = getattr(config, "test_large_biases", False)
-    with torch.no_grad():
-        for name, tensor in model.named_parameters():
-            tensor.copy_(parameter(name, tensor.shape, large_biases))
-        result: torch.Tensor = model(tokens[None]).logits[0].float()
-    return result
+    for name, tensor in model.named_parameters():
+        tensor.copy_(parameter(name, tensor.shape, large_biases))
+    return model.eval()
 
 
+def router_logits(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    """[layers with experts, positions, experts]"""
+    return torch.stack(model(tokens[None], output_router_logits=True).router_logits).float()
+
+
+def margins(scores: torch.Tensor, top: int) -> torch.Tensor:
+    """The lead of the last chosen expert over the next, for each layer and token."""
+    ranked = scores.topk(top + 1).values
+    return ranked[..., -2] - ranked[..., -1]
+
+
+def clearly_routed(model: torch.nn.Module, config: dict[str, int], length: int) -> torch.Tensor:
+    """Tokens whose experts no rounding can change: each is the unused one with the widest margin."""
+    tokens: list[int] = []
+    cache = DynamicCache()
+    for _ in range(length):
+        unused = [token for token in range(config["vocab_size"]) if token not in tokens]
+        cache.batch_repeat_interleave(len(unused))
+        step = model(torch.tensor(unused)[:, None], cache=cache, output_router_logits=True)
+        best = margins(torch.stack(step.router_logits), config["num_experts_per_tok"]).amin(0).argmax()
+        cache.batch_select_indices(best[None])
+        tokens.append(unused[best])
+    return torch.tensor(tokens)
+
+
+@torch.no_grad()
 def make_reference(folder: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     length = config.get("test_length", LENGTH)
@@ -79,13 +102,17 @@ def make_reference(folder: Path) -> None:
     period = config.get("test_period")
     if period:  # only at its multiples, and on either side of those
         kept = kept[(kept + 1) % period < 3]
-    ids = hashes("tokens", length) % np.uint64(config["vocab_size"])
-    tokens = torch.tensor(ids.astype(np.int64))
-    exact = logits(folder, tokens, torch.float32)[kept]
-    rounded = logits(folder, tokens, torch.bfloat16)[kept]
-    errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
-    # Rounding can change which experts a token chooses.
-    error = errors.median() if config["model_type"].endswith("_moe") else errors.max()
+    models = build(folder, torch.float32), build(folder, torch.bfloat16)
+    if "num_experts" in config:
+        tokens = clearly_routed(models[0], config, length)
+        wide, moved = (margins(router_logits(model, tokens), config["num_experts_per_tok"]) for model in models)
+        margin, noise = wide.min(), (moved - wide).abs().max()
+        print(f"{folder.name}: the routers' least margin is {margin:.3f}, and bf16 moves one by {noise:.3f}")
+        assert margin > 2 * noise, "the gate allows twice the error of bf16, which must not change a choice"
+    else:
+        tokens = torch.tensor((hashes("tokens", length) % np.uint64(config["vocab_size"])).astype(np.int64))
+    exact, rounded = (model(tokens[None]).logits[0, kept].float() for model in models)
+    error = ((rounded - exact).norm(dim=1) / exact.norm(dim=1)).max()
     tensors = {"tokens": tokens.float(), "logits": exact.clone(), "bf16_error": error[None]}
     if period:
         tensors["positions"] = kept.float()

@@ -10,18 +10,6 @@
 namespace headrace::llm {
 namespace {
 
-/// The largest error at positions [prefilled, end), as a share of what the gate allows.
-double gate_share(Session& session, const Reference& reference, uint32_t prefilled, size_t end) {
-  const std::vector<float> logits = session.forced_logits(std::span(reference.tokens).first(end), prefilled);
-  const size_t vocab = reference.logits.back().size();
-  double largest = 0;
-  for (size_t position = prefilled; position < end; ++position) {
-    const auto row = std::span(logits).subspan((position - prefilled) * vocab, vocab);
-    largest = std::max(largest, relative_error(row, reference.logits.at(position)));
-  }
-  return largest / (2 * reference.bf16_error);
-}
-
 class Accuracy : public DeviceTest {
  protected:
   void expect_gate(const std::string& name) {

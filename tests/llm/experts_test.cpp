@@ -1,5 +1,5 @@
-// A small Qwen3-MoE against transformers. Its gate compares medians, since rounding can change a token's
-// experts.
+// A small Qwen3-MoE against transformers. The reference's tokens have wide margins at every router, so rounding
+// changes no choice of experts and every position is judged.
 #include <algorithm>
 #include <deque>
 #include <numeric>
@@ -12,23 +12,6 @@ namespace headrace::llm {
 namespace {
 
 const std::string kMixture = "qwen3_moe";
-
-/// As a share of what the gate allows.
-double gate_share(std::vector<double> errors, const Reference& reference) {
-  std::ranges::sort(errors);
-  return errors[errors.size() / 2] / (2 * reference.bf16_error);
-}
-
-double gate_share(Session& session, uint32_t prefilled) {
-  const Reference reference = reference_of(kMixture);
-  const std::vector<float> logits = session.forced_logits(reference.tokens, prefilled);
-  const size_t vocab = reference.logits.back().size();
-  std::vector<double> errors;
-  for (size_t position = prefilled; position < reference.tokens.size(); ++position)
-    errors.push_back(relative_error(std::span(logits).subspan((position - prefilled) * vocab, vocab),
-                                    reference.logits[position]));
-  return gate_share(errors, reference);
-}
 
 /// As transformers has them in memory.
 TestTensors with_fused_experts(const TestTensors& apart, const Config& config) {
@@ -55,14 +38,34 @@ HEADRACE_ON_EVERY_DEVICE(Mixture);
 
 TEST_P(Mixture, MeetsTheGateTokenByTokenAndAfterChunksOfEachKind) {
   Loaded loaded(device(), kMixture);
+  const Reference reference = reference_of(kMixture);
   for (const uint32_t prefilled : {0, 15, 17, 60})
-    EXPECT_LE(gate_share(loaded.session, prefilled), 1) << prefilled;
+    EXPECT_LE(gate_share(loaded.session, reference, prefilled, reference.tokens.size()), 1) << prefilled;
+}
+
+TEST_P(Mixture, TheGateCatchesGarbageInAnyOneRow) {
+  const Reference reference = reference_of(kMixture);
+  const std::vector<float> logits = Loaded(device(), kMixture).session.forced_logits(reference.tokens, 0);
+  const size_t vocab = reference.logits.back().size();
+  for (size_t row = 0; row < reference.tokens.size(); ++row) {
+    std::vector<float> damaged = logits;
+    std::ranges::reverse(std::span(damaged).subspan(row * vocab, vocab));
+    EXPECT_GT(gate_share(damaged, reference, 0), 2) << row;
+  }
+}
+
+TEST_P(Mixture, TheGateCatchesOneLostExpert) {
+  TestTensors tensors = hashed_weights(config_of(kMixture));
+  std::ranges::fill(tensors.at("model.layers.3.mlp.experts.7.down_proj.weight").values, 0);
+  Loaded loaded(device(), TestCheckpoint(config_of(kMixture), tensors));
+  const Reference reference = reference_of(kMixture);
+  EXPECT_GT(gate_share(loaded.session, reference, 0, reference.tokens.size()), 2);
 }
 
 TEST_P(Mixture, TheGateCatchesAWrongRouter) {
   for (const auto& [from, to] : {std::pair{"true", "false"}, {R"(per_tok": 3)", R"(per_tok": 4)"}}) {
     Loaded loaded(device(), TestCheckpoint(replaced(config_of(kMixture), from, to)));
-    EXPECT_GT(gate_share(loaded.session, 50), 2) << to;
+    EXPECT_GT(gate_share(loaded.session, reference_of(kMixture), 50, 72), 2) << to;
   }
 }
 
@@ -80,14 +83,12 @@ TEST_P(Mixture, BatchesMeetTheGateAndRepeat) {
       rows.push_back({&sequences.back(), reference.tokens[sequences.back().length()]});
     }
     const std::vector<float> logits = decode.logits(rows);
-    std::vector<double> errors;
+    const size_t vocab = model.config().vocab;
     for (uint32_t i = 0; i < batch; ++i) {
       sequences[i].truncate(sequences[i].length() - 1);
-      errors.push_back(
-          relative_error(std::span(logits).subspan(size_t{i} * model.config().vocab, model.config().vocab),
-                         reference.logits[sequences[i].length()]));
+      EXPECT_LE(gate_share(std::span(logits).subspan(i * vocab, vocab), reference, sequences[i].length()), 1)
+          << "row " << i << " of " << batch;
     }
-    EXPECT_LE(gate_share(errors, reference), 1) << batch;
     EXPECT_EQ(decode.logits(rows), logits) << batch;
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <span>
 #include <string>
@@ -34,6 +35,21 @@ inline double relative_error(std::span<const float> logits, std::span<const floa
     norm += std::pow(exact[i], 2);
   }
   return std::isfinite(error) ? std::sqrt(error / norm) : INFINITY;
+}
+
+/// The largest error of the rows of `logits`, whose positions start at `first`, as a share of what the gate
+/// allows.
+inline double gate_share(std::span<const float> logits, const Reference& reference, size_t first) {
+  const size_t vocab = reference.logits.back().size();
+  double largest = logits.empty() ? INFINITY : 0;
+  for (size_t row = 0; row * vocab < logits.size(); ++row)
+    largest = std::max(largest, relative_error(logits.subspan(row * vocab, vocab), reference.logits.at(first + row)));
+  return largest / (2 * reference.bf16_error);
+}
+
+/// At positions [prefilled, end).
+inline double gate_share(Session& session, const Reference& reference, uint32_t prefilled, size_t end) {
+  return gate_share(session.forced_logits(std::span(reference.tokens).first(end), prefilled), reference, prefilled);
 }
 
 }  // namespace headrace::llm
