@@ -47,10 +47,17 @@ Value combine(std::string_view function, const Value& a, const Value& b) {
   return combine(Builder::of(function, a), function, a, b);
 }
 
-Value affine(const Value& a, float scale, float shift) {
-  return build_registered(Builder::of("affine", a), "affine", {a}, {},
+Value combine(std::string_view function, const Value& a, float b) {
+  return build_registered(Builder::of(function, a), "scalar", {a}, {},
                           [&](headrace::Graph& graph, Nodes in, Type result) {
-                            return ops::affine(graph, in[0], scale, shift, result);
+                            return ops::binary(graph, function, in[0], b, result);
+                          });
+}
+
+Value combine(std::string_view function, float a, const Value& b) {
+  return build_registered(Builder::of(function, b), "scalar", {b}, {},
+                          [&](headrace::Graph& graph, Nodes in, Type result) {
+                            return ops::binary(graph, function, a, in[0], result);
                           });
 }
 
@@ -193,24 +200,14 @@ Value operator+(const Value& a, const Value& b) { return combine("add", a, b); }
 Value operator-(const Value& a, const Value& b) { return combine("sub", a, b); }
 Value operator*(const Value& a, const Value& b) { return combine("mul", a, b); }
 Value operator/(const Value& a, const Value& b) { return combine("div", a, b); }
-Value operator+(const Value& a, float b) { return affine(a, 1, b); }
-Value operator-(const Value& a, float b) { return affine(a, 1, -b); }
-Value operator*(const Value& a, float b) { return affine(a, b, 0); }
-Value operator+(float a, const Value& b) { return affine(b, 1, a); }
-Value operator-(float a, const Value& b) { return affine(b, -1, a); }
-Value operator*(float a, const Value& b) { return affine(b, a, 0); }
-Value operator-(const Value& a) { return affine(a, -1, 0); }
-
-Value operator/(const Value& a, float b) {
-  require(std::isfinite(1 / b), "div: the divisor is {}; expected a number with a finite reciprocal", b);
-  return affine(a, 1 / b, 0);
-}
-
-Value operator/(float a, const Value& b) {
-  return build_registered(
-      Builder::of("div", b), "div", {b}, {}, [&](headrace::Graph& graph, Nodes in, Type result) {
-        return ops::affine(graph, ops::unary(graph, "reciprocal", in[0], Type::kF32), a, 0, result);
-      });
-}
+Value operator+(const Value& a, float b) { return combine("add", a, b); }
+Value operator-(const Value& a, float b) { return combine("sub", a, b); }
+Value operator*(const Value& a, float b) { return combine("mul", a, b); }
+Value operator/(const Value& a, float b) { return combine("div", a, b); }
+Value operator+(float a, const Value& b) { return combine("add", a, b); }
+Value operator-(float a, const Value& b) { return combine("sub", a, b); }
+Value operator*(float a, const Value& b) { return combine("mul", a, b); }
+Value operator/(float a, const Value& b) { return combine("div", a, b); }
+Value operator-(const Value& a) { return combine("mul", a, -1.0F); }
 
 }  // namespace headrace::graph

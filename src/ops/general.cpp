@@ -19,6 +19,14 @@ double number_of(std::string_view function, std::span<const char* const> known) 
   return static_cast<double>(found - known.begin());
 }
 
+Value scalar(Graph& graph, std::string_view function, Value a, float number, bool reversed, DType result) {
+  return apply(graph, "scalar", {a},
+               {{"function", number_of(function, general::Binary::kFunctions)},
+                {"reversed", reversed},
+                {"bits", bits_as<uint32_t>(number)}},
+               result);
+}
+
 }  // namespace
 
 Value binary(Graph& graph, std::string_view function, Value a, Value b, DType result) {
@@ -33,6 +41,14 @@ Value binary(Graph& graph, std::string_view function, Value a, Value b, DType re
     return function == "add" ? add(graph, a, b, result) : mul(graph, a, b, result);
   }
   return graph.named(std::string(function), apply(graph, "binary", {a, b}, {{"function", number}}, result));
+}
+
+Value binary(Graph& graph, std::string_view function, Value a, float b, DType result) {
+  return scalar(graph, function, a, b, false, result);
+}
+
+Value binary(Graph& graph, std::string_view function, float a, Value b, DType result) {
+  return scalar(graph, function, b, a, true, result);
 }
 
 Value affine(Graph& graph, Value a, float scale, float shift, DType result) {
@@ -51,10 +67,11 @@ Value reduce(Graph& graph, std::string_view function, Value a, uint32_t axis, DT
   const auto length_of = [&](Value value) {
     return axis == 0 ? graph[value].shape.rows : graph[value].shape.cols;
   };
-  const bool is_mean = function == "mean";
-  const double scale = is_mean ? 1.0 / length_of(a) : 1;
-  Attributes fields{{"function", number_of(is_mean ? "sum" : function, general::Reduce::kFunctions)},
-                    {"axis", axis}};
+  if (function == "mean") {
+    const Value sum = graph.named("mean.sum", reduce(graph, "sum", a, axis, DType::kF32));
+    return graph.named("mean", binary(graph, "div", sum, static_cast<float>(length_of(a)), result));
+  }
+  Attributes fields{{"function", number_of(function, general::Reduce::kFunctions)}, {"axis", axis}};
 
   // A piece must fit the arena, so a long axis goes in rounds.
   constexpr uint32_t kSpan = 256, kLongestRow = 8192;
@@ -64,7 +81,6 @@ Value reduce(Graph& graph, std::string_view function, Value a, uint32_t axis, DT
                     apply(graph, "reduce", {a}, fields, DType::kF32));
   }
   fields["span"] = length_of(a);
-  fields["scale"] = scale;
   return graph.named(std::string(function), apply(graph, "reduce", {a}, fields, result));
 }
 

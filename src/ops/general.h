@@ -11,6 +11,10 @@ namespace headrace::ops {
 /// add, sub, mul, div, maximum or minimum. Either side may have one row or one column, which is repeated.
 Value binary(Graph& graph, std::string_view function, Value a, Value b, DType result);
 
+/// The same functions with a number, which may be any float32, on either side.
+Value binary(Graph& graph, std::string_view function, Value a, float b, DType result);
+Value binary(Graph& graph, std::string_view function, float a, Value b, DType result);
+
 /// a * scale + shift.
 Value affine(Graph& graph, Value a, float scale, float shift, DType result);
 

@@ -78,14 +78,14 @@ __device__ __forceinline__ float reciprocal(float x) {
   return inverse;
 }
 
-/// Within two units in the last place over the whole range, and with no slow path.
-__device__ __forceinline__ float quotient(float a, float b) {
-  float result = 0;
-  asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
+/// Right to 19 bits.
+__device__ __forceinline__ double reciprocal(double x) {
+  double inverse = 0;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(x));
+  return inverse;
 }
 
-/// Likewise.
+/// Within two units in the last place over the whole range, and with no slow path.
 __device__ __forceinline__ float sqrt(float x) {
   float root = 0;
   asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(x));

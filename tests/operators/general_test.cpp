@@ -7,12 +7,14 @@
 #include <functional>
 #include <numbers>
 #include <numeric>
+#include <random>
 
 #include "check/edited.h"
 #include "compiler/case.h"
 #include "compiler/compile.h"
 #include "ops/apply.h"
 #include "ops/elementwise/op.h"
+#include "ops/general/arithmetic.h"
 #include "ops/matvec/op.h"
 #include "ops/softmax/op.h"
 #include "runtime/conformance.h"
@@ -211,6 +213,7 @@ TEST_P(General, HandlersKeepToTheirFootprints) {
   const Shape odd{kBf16, 11, 37}, row{kF32, 1, 37};
   const std::vector<OperatorTrial> trials{{"unary", {odd}, {{"function", 1}}},
                                           {"affine", {odd}, {{"shift", 2}}, kBf16},
+                                          {"scalar", {odd}, {{"function", 3}, {"bits", 0x42240000}}},
                                           {"binary", {{kF32, 11, 1}, row}, {{"function", 4}}},
                                           {"layer_norm", {odd, row, row}},
                                           {"layer_norm", {row, row, row}},
@@ -218,6 +221,23 @@ TEST_P(General, HandlersKeepToTheirFootprints) {
                                           {"reduce", {odd}, {{"axis", 1}, {"span", 37}}},
                                           {"transpose", {odd}, {}, kBf16}};
   for (const OperatorTrial& trial : trials) EXPECT_EQ(find_nonconformance(device(), trial), std::nullopt);
+}
+
+/// The GPU's arithmetic, from estimates that are as bad as it allows.
+TEST(Refinement, GivesCorrectlyRoundedQuotientsAndRoots) {
+  std::mt19937 random(1);  // NOLINT(*-msc32-c, *-msc51-cpp, *-random-generator-seed): it should repeat
+  const auto any_float = [&] {
+    constexpr std::array kEdges{0.0F, -0.0F, 1.0F, -2.0F, 41.0F, 0x1p-149F, 0x3p-149F, 3e38F, INFINITY, NAN};
+    return random() % 4 == 0 ? kEdges[random() % kEdges.size()] : bits_as<float>(uint32_t(random()));
+  };
+  const auto off = [&](double x, double error) { return x * (random() % 2 == 0 ? 1 + error : 1 - error); };
+  const auto bits = [](float x) { return bits_as<uint32_t>(std::isnan(x) ? NAN : x); };
+  for (int trial = 0; trial < 1'000'000; ++trial) {
+    const float a = any_float(), b = any_float();
+    ASSERT_EQ(bits(general::refine_quotient(a, b, off(1.0 / b, 0x1p-16))), bits(a / b)) << a << " / " << b;
+    const double root = off(std::sqrt(double{a}), 0x1p-21);
+    ASSERT_EQ(bits(general::refine_root(a, root, off(1 / root, 0x1p-18))), bits(std::sqrt(a))) << a;
+  }
 }
 
 TEST(GeneralRefusals, NameTheOperandAndWhatWasExpected) {

@@ -40,7 +40,6 @@ def fed_twice(graph, x):
         (lambda g, x: g.gather(x, g.input("i", (65535, 1), "i32")), "65535 indices; expected at most 65534"),
         (lambda g, x: g.reduce("sum", x, 2), "sum: the axis is 2; expected 0 or 1"),
         (lambda g, x: Graph.together([g]), "expected a Graph for each name"),
-        (lambda g, x: x / 0, "div: the divisor is 0"),
         (lambda g, x: g.rms_norm(x, g.input("w", (8,)), -1), "rms_norm: `eps` is -1; expected a number that"),
         (
             lambda g, x: (g.output("y", g.linear(x, g.input("w", (65536, 8)))), g.check("h100")),

@@ -55,7 +55,7 @@ struct Binary {
       for (uint32_t col = 0; col < out.cols; ++col) {
         const float a = in[0](row % in[0].rows, col % in[0].cols),
                     b = in[1](row % in[1].rows, col % in[1].cols);
-        out(row, col) = std::array{a + b, a - b, a * b, a / b, maximum(a, b), minimum(a, b)}[function];
+        out(row, col) = exactly(function, a, b);
       }
     }
   }
@@ -66,19 +66,68 @@ struct Binary {
       const auto element = [&](const auto& side, uint8_t repeats) {
         return side.get((repeats & kRow) != 0 ? 0 : row, (repeats & kCol) != 0 ? 0 : col);
       };
-      out.set(row, col, of(element(a, a_repeats), element(b, b_repeats)));
+      out.set(row, col, of(function, element(a, a_repeats), element(b, b_repeats)));
     });
+  }
+
+  static float exactly(Function function, float a, float b) {
+    return std::array{a + b, a - b, a * b, a / b, maximum(a, b), minimum(a, b)}[function];
+  }
+
+  /// Selections rather than branches, but for the one that is slow.
+  HEADRACE_HANDLER static float of(Function function, float a, float b) {
+    if (function == kDiv) return quotient(a, b);
+    const float sum = function == kAdd ? a + b : a - b, arithmetic = function == kMul ? a * b : sum;
+    const float extreme = function == kMaximum ? maximum(a, b) : minimum(a, b);
+    return function < kMaximum ? arithmetic : extreme;
   }
 
  private:
   static constexpr uint8_t kRow = 1, kCol = 2;
+};
 
-  /// Selections rather than branches.
-  HEADRACE_HANDLER float of(float a, float b) const {
-    const float sum = function == kAdd ? a + b : a - b, product = function == kMul ? a * b : quotient(a, b);
-    const float arithmetic = function < kMul ? sum : product;
-    const float extreme = function == kMaximum ? maximum(a, b) : minimum(a, b);
-    return function < kMaximum ? arithmetic : extreme;
+/// The same functions of each element and one number.
+struct Scalar {
+  static constexpr auto kName = "scalar";
+  static constexpr uint8_t kOpcode = 6;
+  static constexpr std::array kInputs{"a"};
+
+  Binary::Function function = Binary::kAdd;
+  uint8_t reversed = 0;  // the number is the left operand
+  uint32_t bits = 0;     // of the number, since a float field cannot hold -0, an infinity or NaN
+
+  void fields(auto field) {
+    field("function", function);
+    field("reversed", reversed);
+    field("bits", bits);
+  }
+
+  Shape infer(op::Shapes in, DType result) const {
+    op::expect(function < Binary::kFunctions.size(), "`function` to be below 6");
+    op::expect(reversed <= 1, "`reversed` to be 0 or 1");
+    return {result, in[0].rows, in[0].cols};
+  }
+
+  static op::Footprint footprint(Region piece) { return {{{piece}}}; }
+
+  void reference(op::Matrices in, Matrix out) const {
+    const auto number = bits_as<float>(bits);
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      for (uint32_t col = 0; col < out.cols; ++col) {
+        const float x = in[0](row, col);
+        out(row, col) =
+            reversed != 0 ? Binary::exactly(function, number, x) : Binary::exactly(function, x, number);
+      }
+    }
+  }
+
+  HEADRACE_HANDLER void run(auto& on) const {
+    const auto a = on.in(0), out = on.out();
+    const auto number = bits_as<float>(bits);
+    on.for_each_cell(on.piece.rows, on.piece.cols, [&](uint32_t row, uint32_t col) {
+      const float x = a.get(row, col);
+      out.set(row, col, Binary::of(function, reversed != 0 ? number : x, reversed != 0 ? x : number));
+    });
   }
 };
 

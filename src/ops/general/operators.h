@@ -7,6 +7,7 @@
 #include "ops/general/transpose.h"
 #include "ops/general/unary.h"
 
-#define HEADRACE_GENERAL_OPERATORS                                                \
-  headrace::general::Unary, headrace::general::Binary, headrace::general::Affine, \
-      headrace::general::LayerNorm, headrace::general::Reduce, headrace::general::Transpose
+#define HEADRACE_GENERAL_OPERATORS                                                           \
+  headrace::general::Unary, headrace::general::Binary, headrace::general::Affine,            \
+      headrace::general::LayerNorm, headrace::general::Reduce, headrace::general::Transpose, \
+      headrace::general::Scalar
