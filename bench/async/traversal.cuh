@@ -52,7 +52,7 @@ inline bool compare_traversals(gpu::Card& card, uint32_t levels, uint32_t width)
   Branch* const lists = memory.copy_in(std::vector<Branch>(2 * width)).data();
   uint32_t* const sizes = memory.copy_in(std::vector<uint32_t>(levels + 1, 1)).data();
   const gpu::Allocation host_size(card, sizeof(uint32_t), Residence::kHost);
-  auto* const stream = card.stream();
+  const gpu::GuardedStream stream = card.stream();
   const auto launch = [&](uint32_t level, uint32_t branches) {
     if (level == 0)
       gpu::check(cudaMemsetAsync(sizes + 1, 0, levels * sizeof *sizes, stream), "to clear the sizes");

@@ -28,7 +28,7 @@ void Warps::run(const Plan& plan, Entry entry) {
           "an SM's {} executors and their slots need {} bytes of shared memory, and it has {}", warps, bytes,
           limit);
 
-  auto* const stream = card_.stream();
+  const gpu::GuardedStream stream = card_.stream();
   check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(limit)),
         "to load the executors");
   // Tasks wait for each other, and only a cooperative launch promises that all blocks are resident together.

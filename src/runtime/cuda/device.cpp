@@ -33,6 +33,7 @@ class CudaDevice final : public Device {
     check_loadable(program, bindings, machine(), options);
     require(program.cores.size() <= machine().cores, "the program has {} cores, but {} ({}) has {} SMs",
             program.cores.size(), id(), name(), machine().cores);
+    const ContextGuard guard = card_.select();
     const void* const kernel = kernel_for(program, options.trace_events != 0);
     return std::make_unique<CudaExecutable>(card_, program, bindings, options, kernel);
   }
@@ -45,7 +46,8 @@ class CudaDevice final : public Device {
     CudaBuffer data(card_, {.rows = tiles * cores, .cols = kTileBytes / 2}, Residence::kDevice);
     data.fill_random(1, 0, 1);
 
-    const Event begin = make_event(cudaEventDefault), end = make_event(cudaEventDefault);
+    const ContextGuard guard = card_.select();
+    const Event begin = card_.make_event(cudaEventDefault), end = card_.make_event(cudaEventDefault);
     std::array<float, 7> times_ms{};
     for (float& ms : times_ms) {
       check(cudaEventRecord(begin.get(), card_.stream()), "to time a read");

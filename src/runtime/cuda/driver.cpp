@@ -6,32 +6,28 @@
 
 namespace headrace::gpu {
 
-Event make_event(unsigned flags) {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, flags), "to create an event");
-  return Event(event);
-}
-
 Card::Card(int ordinal) : ordinal_(ordinal) {
   check(cudaGetDeviceProperties(&properties_, ordinal), "to describe the card");
   require(properties_.major == 9 && properties_.minor == 0,
           "cuda:{} is {}, of compute capability {}.{}; a Hopper card (9.0) is needed", ordinal,
           static_cast<const char*>(properties_.name), properties_.major, properties_.minor);
-  const cudaError_t status = cudaSetDevice(ordinal);
-  require(status == cudaSuccess, "cuda:{} cannot be used: {}", ordinal, cudaGetErrorString(status));
+  context_ = primary_context(ordinal);
+  const ContextGuard guard = select();
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "to create a stream");
-  stream_.reset(stream);
+  stream_ = Stream(stream, {context_});
 }
 
-cudaStream_t Card::stream() const {
-  select();
-  return stream_.get();
+Event Card::make_event(unsigned flags) const {
+  const ContextGuard guard = select();
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "to create an event");
+  return {event, {context_}};
 }
 
 uint64_t Card::free_bytes() const {
   size_t free = 0, total = 0;
-  select();
+  const ContextGuard guard = select();
   check(cudaMemGetInfo(&free, &total), "to measure free memory");
   return free;
 }
@@ -41,7 +37,7 @@ Allocation::Allocation(Card& card, uint64_t bytes, Residence residence)
   const uint64_t size = data_.get_deleter().bytes;
   const bool on_device = residence == Residence::kDevice;
   void* data = nullptr;
-  card.select();
+  const ContextGuard guard = card.select();
   const cudaError_t status =
       on_device ? cudaMalloc(&data, size) : cudaHostAlloc(&data, size, cudaHostAllocMapped);
   if (status == cudaErrorMemoryAllocation) {
@@ -66,7 +62,7 @@ void Allocation::fill(uint8_t byte) const {
 
 void Allocation::Release::operator()(void* data) const {
   // Both calls wait for the work that may still use the memory.
-  cudaSetDevice(card->ordinal());
+  const ContextGuard guard = card->select();
   if (residence == Residence::kDevice) {
     card->allocated_bytes_ -= bytes;
     cudaFree(data);

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "headrace/error.h"
+#include "runtime/cuda/context.h"
 #include "runtime/device.h"
 
 namespace headrace::gpu {
@@ -23,22 +24,38 @@ inline void check(cudaError_t status, std::string_view doing) {
 
 template <auto kDestroy>
 struct Destroyer {
-  void operator()(auto* handle) const { kDestroy(handle); }
+  CUcontext context;
+
+  void operator()(auto* handle) const {
+    const ContextGuard guard(context);
+    kDestroy(handle);
+  }
 };
 using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Destroyer<cudaStreamDestroy>>;
 using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroyer<cudaEventDestroy>>;
 
-Event make_event(unsigned flags);
+/// A stream, whose card is current for as long as this lives: as an argument, until the call has returned.
+class GuardedStream {
+ public:
+  GuardedStream(CUcontext context, cudaStream_t stream) : guard_(context), stream_(stream) {}
+
+  operator cudaStream_t() const { return stream_; }  // NOLINT(*-explicit-constructor, *-explicit-conversions)
+
+ private:
+  ContextGuard guard_;
+  cudaStream_t stream_;
+};
 
 /// One card, and the one stream on which all our work for it is ordered.
 class Card {
  public:
   explicit Card(int ordinal);
 
-  /// Makes this the calling thread's card, which every call on one of its streams needs.
-  void select() const { check(cudaSetDevice(ordinal_), "to select the card"); }
-  /// Selects the card too.
-  cudaStream_t stream() const;
+  /// Every CUDA call for the card needs one of these two.
+  ContextGuard select() const { return ContextGuard(context_); }
+  GuardedStream stream() const { return {context_, stream_.get()}; }
+
+  Event make_event(unsigned flags) const;
   void synchronize() const { check(cudaStreamSynchronize(stream()), "while running"); }
 
   int ordinal() const { return ordinal_; }
@@ -54,6 +71,7 @@ class Card {
 
   int ordinal_;
   cudaDeviceProp properties_{};
+  CUcontext context_ = nullptr;
   Stream stream_;
   uint64_t allocated_bytes_ = 0;
 };

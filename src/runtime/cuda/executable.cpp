@@ -12,11 +12,11 @@
 namespace headrace::gpu {
 namespace {
 
-/// Promises that all cores are resident together, and so starts only once the kernel ahead has left every SM.
+/// Cores wait for each other, and only this promises that all are resident together, under MPS too.
 constexpr cudaLaunchAttribute kCooperative{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
-/// Each core starts as soon as it has an SM. This needs a Turn.
-constexpr cudaLaunchAttribute kEarly{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                     .val = {.programmaticStreamSerializationAllowed = 1}};
+/// The launch need not wait for the kernel ahead to end: each core does that itself, in await_turn().
+constexpr cudaLaunchAttribute kProgrammatic{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                            .val = {.programmaticStreamSerializationAllowed = 1}};
 
 /// At the card's highest clock, so that a deadline never comes early.
 uint32_t periods_in(std::chrono::milliseconds time, const Card& card) {
@@ -37,13 +37,14 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       status_(card, sizeof(DeviceStatus), Residence::kDevice),
       host_(card, sizeof(HostStatus), Residence::kHost),
       records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
-      last_launch_(std::make_shared<Event>(make_event(cudaEventDisableTiming))),
+      last_launch_(std::make_shared<Event>(card.make_event(cudaEventDisableTiming))),
       kernel_(kernel),
       is_wide_(is_wide(program)),
       shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
   if (options.borrows) loans_.emplace(card, program_, bindings, image_.tables());
+  const ContextGuard guard = card.select();
   // This also loads the kernel, which could otherwise wait for the device at the first launch.
   check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(card.properties().sharedMemPerBlockOptin)),
@@ -51,6 +52,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
 }
 
 CudaExecutable::~CudaExecutable() {
+  const ContextGuard guard = card_.select();
   std::atomic_ref(host().cancel).store(static_cast<uint32_t>(Ending::kCancelled));
   cudaEventSynchronize(last_launch_->get());
 }
@@ -62,7 +64,7 @@ void CudaExecutable::launch(uint32_t steps) {
 
 void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
   ensure(loans_.has_value(), "the program was loaded to borrow");
-  card_.select();
+  const ContextGuard guard = card_.select();
   auto* const callers = static_cast<cudaStream_t>(stream);
   cudaStreamCaptureStatus capture{};
   check(cudaStreamIsCapturing(callers, &capture), "to examine the stream");
@@ -75,8 +77,6 @@ void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
   Turn turn(card_, callers);
   Launch launch = image_.launch();
   launch.is_silent = !trace_ring_;
-  // The first launch proves that the cores fit. With the wait for the others, a wide kernel would spill.
-  launch.is_early = launched_ != 0 && !is_wide_;
   loans_->borrow(arrays, callers, launch);
   enqueue(launch, 1, callers);
   loans_->give_back(arrays, callers);
@@ -92,15 +92,20 @@ void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream)
   launch.steps = steps;
   if (trace_ring_) trace_ring_->attach(launch);
 
-  std::array<cudaLaunchAttribute, 2> attributes{
-      {launch.is_early ? kEarly : kCooperative,
-       {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {launch.cluster, 1, 1}}}}};
+  std::array<cudaLaunchAttribute, 3> attributes{kCooperative};
+  uint32_t count = 1;
+  if (launch.cluster != 1) {
+    attributes[count++] = {.id = cudaLaunchAttributeClusterDimension,
+                           .val = {.clusterDim = {launch.cluster, 1, 1}}};
+  }
+  // Only a short run of a graph notices the gap between two kernels.
+  if (loans_ && !is_wide_) attributes[count++] = kProgrammatic;
   const cudaLaunchConfig_t config{.gridDim = static_cast<uint32_t>(program_.cores.size()),
                                   .blockDim = kBlockThreads,
                                   .dynamicSmemBytes = shared_bytes_,
                                   .stream = stream,
                                   .attrs = attributes.data(),
-                                  .numAttrs = launch.cluster == 1 ? 1U : 2U};
+                                  .numAttrs = count};
   void* argument = &launch;
   check(cudaLaunchKernelExC(&config, kernel_, &argument), "to launch the interpreter");
   launched_ += steps;
@@ -121,6 +126,7 @@ bool CudaExecutable::is_idle() const {
 
 bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
   ensure(steps <= launched_, "only launched steps are waited for");
+  const ContextGuard guard = card_.select();
   const auto end = std::chrono::steady_clock::now() + patience;
   while (true) {
     // The last step counts only once the kernel has left, since a unit that stores nothing may yet fail.
@@ -141,6 +147,7 @@ std::string CudaExecutable::cancel() {
 }
 
 StepTrace CudaExecutable::trace() {
+  const ContextGuard guard = card_.select();
   check(cudaEventSynchronize(last_launch_->get()), "while running");
   card_.synchronize();
   if (trace_ring_ && closed() > 0) latest_trace_ = trace_ring_->read(closed() - 1);
@@ -148,6 +155,7 @@ StepTrace CudaExecutable::trace() {
 }
 
 std::string CudaExecutable::wind_down() {
+  const ContextGuard guard = card_.select();
   check(cudaEventSynchronize(last_launch_->get()), "while running");
   std::string report;
   if (host().ended_early != 0) {

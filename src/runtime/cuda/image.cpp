@@ -41,6 +41,7 @@ uint64_t counter_bytes(const Program& program) {
 
 Image::Image(Card& card, const Program& program, const Bindings& bindings)
     : card_(card), tables_(program), counters_(card, counter_bytes(program), Residence::kDevice) {
+  const ContextGuard guard = card.select();  // for the tensor maps
   launch_.slots = program.slots;
   launch_.cluster = program.cluster;
   launch_.slot_bytes = program.slot_bytes;

@@ -52,7 +52,6 @@ __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCod
 
 template <class Build, class Handlers, class Memory = MemoryCore<Build>>
 __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_constant__ Launch launch) {
-  if constexpr (!Build::kWide) announce_arrival(launch);
   const CoreCode code = launch.cores[blockIdx.x];
   uint32_t cached = Build::kWide ? sizeof(WideQueues) / sizeof(uint4) : 0;
   const Core core{launch,
@@ -73,13 +72,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   constexpr bool kScoutLeads = std::is_same_v<Memory, MemoryCore<Build>> && MemoryCore<Build>::kHasScout;
   if constexpr (kScoutLeads) {
     __syncthreads();
-  } else if (!await_turn<Build, kBlockThreads>(launch, warp)) {
+  } else if (!await_turn<Build, kBlockThreads>(launch)) {
     return;
   }
   // The scout's whole warpgroup must give up its registers before the others may wait.
   const auto may_begin = [&] {
     constexpr uint32_t kScout = kBlockThreads / kWarpSize - 1;
-    return !kScoutLeads || warp == kScout || await_turn<Build, kScout * kWarpSize>(launch, warp);
+    return !kScoutLeads || warp == kScout || await_turn<Build, kScout * kWarpSize>(launch);
   };
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.

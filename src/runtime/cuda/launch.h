@@ -68,7 +68,6 @@ struct CoreCode {
 struct DeviceStatus {
   alignas(kLineBytes) uint32_t closings;  // by every store unit in every step so far
   alignas(kLineBytes) uint32_t ending;    // an Ending
-  alignas(kLineBytes) uint32_t arrivals;  // by every core of every early launch so far
 };
 
 /// In mapped host memory.
@@ -106,8 +105,7 @@ struct Launch {
   uint32_t scout_tile_ns;  // its pace, for a tile of kTileBytes
   uint32_t first_step, steps;
   uint32_t cluster;
-  bool is_silent;  // it has one step, and neither tells the host of its closing nor asks about cancelling
-  bool is_early;   // it is not cooperative, and nor was any step before it but the first
+  bool is_silent;  // it has one step, and does not exchange words with the host when that closes
   LinkedPools pools;
 };
 

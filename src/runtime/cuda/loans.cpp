@@ -37,6 +37,7 @@ Loans::Loans(Card& card, const Program& program, const Bindings& bindings, Tenso
       version_bytes_(round_up(maps_bytes_ + std::span(tables_.tensors()).size_bytes(), sizeof(TensorMap))),
       versions_(kVersions),
       memory_(card, kVersions * version_bytes_, Residence::kDevice) {
+  const ContextGuard guard = card.select();  // for the tensor maps
   for (const Loan& loan : plan_loans(program, bindings)) {
     const TensorDecl& tensor = program.tensors[loan.tensor];
     if (loan.is_staged) {

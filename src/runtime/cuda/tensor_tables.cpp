@@ -16,13 +16,8 @@ namespace {
 
 /// Describes a tensor as (byte of a line, row, line), so that one copy brings many lines of a few rows.
 TensorMap encode_map(std::string_view name, const LinkedTensor& tensor, TileShape tile) {
-  // Fetched from the driver at run time, so that the library loads where there is none.
-  static const auto encode = [] {
-    void* entry = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
-          "to find tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
-  }();
+  static const auto encode =
+      reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
 
   const Layout& layout = tensor.layout;
   const std::array<cuuint64_t, 3> sizes{kLineBytes, layout.total_rows(), layout.pitch() / kLineBytes};

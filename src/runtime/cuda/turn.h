@@ -7,9 +7,7 @@
 
 namespace headrace::gpu {
 
-/// The right to launch on a card without the promise that all cores are resident together. Two such launches
-/// could each take a part of the SMs and wait for the rest, so a process has one at a time, whatever their
-/// streams.
+/// Keeps the runs on a card in the order of their calls, whatever their streams.
 class Turn {
  public:
   /// Puts `stream` after the launch of the previous turn.
