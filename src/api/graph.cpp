@@ -74,11 +74,13 @@ headrace::DType Builder::promoted(const std::vector<NodeId>& nodes) const {
 }
 
 std::string Builder::default_name(std::string_view op, const std::vector<NodeId>& nodes) {
-  std::vector<Shape> signature(nodes.size());
-  std::ranges::transform(nodes, signature.begin(), [&](NodeId node) { return shape_of(node); });
-  std::vector<std::vector<Shape>>& known = signatures_[std::string(op)];
-  const size_t number = std::ranges::find(known, signature) - known.begin();
-  if (number == known.size()) known.push_back(std::move(signature));
+  Signature signature;
+  for (const NodeId node : nodes) {
+    const auto [dtype, rows, cols] = shape_of(node);
+    signature.emplace_back(dtype, rows, cols);
+  }
+  std::map<Signature, size_t>& known = signatures_[std::string(op)];
+  const size_t number = known.try_emplace(std::move(signature), known.size()).first->second;
   return number == 0 ? std::string(op) : fmt::format("{}_{}", op, number + 1);
 }
 
@@ -115,8 +117,8 @@ void Graph::output(const std::string& name, const Value& value) {
   headrace::Graph& graph = builder().graph;
   const NodeId node = builder().node_of("output", value);
   validate_name(name);
-  const auto taken = std::ranges::find(graph.tensors(), name, &TensorDecl::name);
-  require(taken == graph.tensors().end() || taken->role == Role::kOutput,
+  const TensorDecl* const taken = graph.find_tensor(name);
+  require(taken == nullptr || taken->role == Role::kOutput,
           "output: the graph reads `{}`, so to write it would make a cycle; expected a new name. To pass a "
           "value to the next run, feed a state",
           name);

@@ -7,11 +7,37 @@
 #include "check/handlers.h"
 #include "isa/operands.h"
 #include "isa/operator.h"
+#include "isa/validate_meaning.h"
 
 namespace headrace::check {
+namespace {
 
-Values::Values(Step& step)
-    : step_(step), users_(step.program.nodes.size()), sources_(step.program.tensors.size()) {
+/// Of fields as a µop would hold them. One that is zero may be left out.
+uint64_t hash_of(const Attributes& fields) {
+  uint64_t hash = 0;
+  for (const auto& [key, value] : fields) {
+    const auto rounded = static_cast<float>(value);
+    if (rounded != 0) hash += mix(std::hash<std::string>()(key) + bits_as<uint32_t>(rounded));
+  }
+  return hash;
+}
+
+// Of the attributes that a µop repeats in its fields: a registered operator's, and a norm's `eps`.
+
+uint64_t hash_of(const NodeDecl& node) {
+  return node.op == "rms_norm" || !is_native_operator(node.op) ? hash_of(node.attributes) : 0;
+}
+
+uint64_t hash_of(const Uop& uop) {
+  if (uop.opcode == Opcode::kRmsNorm) return hash_of(Attributes{{"eps", uop.compute.scalar}});
+  return uop.has_operator() ? hash_of(Instance::of(uop).attributes()) : 0;
+}
+
+uint64_t with_input(uint64_t hash, uint32_t node) { return mix(mix(hash) + node); }
+
+}  // namespace
+
+Values::Values(Step& step) : step_(step), sources_(step.program.tensors.size()) {
   step.spend(Step::kEventWork * step.program.nodes.size());
   for (uint32_t number = 0; number < step.program.nodes.size(); ++number) {
     add_node(number);
@@ -53,11 +79,17 @@ void Values::add_node(uint32_t number) {
            shape_of(program, earlier) == shape_of(program, number) &&
            std::ranges::equal(other.inputs, node.inputs, {}, alike, alike);
   };
-  std::vector<uint32_t>& users = users_[first_input];
-  step_.spend(users.size());
-  const auto found = std::ranges::find_if(users, is_alike);
-  first_alike_.push_back(found == users.end() ? number : *found);
-  if (found == users.end()) users.push_back(number);
+  std::vector<uint64_t> hashes;
+  uint64_t hash = hash_of(node);
+  for (const uint32_t input : node.inputs) hashes.push_back(hash = with_input(hash, first_alike_[input]));
+  const std::vector<uint32_t>& similar = candidates_[hash];
+  step_.spend(similar.size() + Step::kEventWork * hashes.size());
+  if (const auto found = std::ranges::find_if(similar, is_alike); found != similar.end()) {
+    first_alike_.push_back(*found);
+    return;
+  }
+  first_alike_.push_back(number);
+  for (const uint64_t prefix : hashes) candidates_[prefix].push_back(number);
 }
 
 Piece Values::source(uint16_t tensor, uint32_t plane) const {
@@ -73,15 +105,15 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
   if (uop.opcode == Opcode::kCopy && dtype == uop.compute.a.dtype()) return inputs[0];
 
   std::optional<Fault> near_miss;
-  const bool may_fit = !inputs.empty() && inputs[0].node != kNoNode;
-  for (const uint32_t number : may_fit ? std::span(users_[inputs[0].node]) : std::span<uint32_t>()) {
+  const auto try_node = [&](uint32_t number) -> Piece {
     step_.spend(1);
     const NodeDecl& node = step_.program.nodes[number];
-    if (node.op != op || node.dtype != dtype || node.inputs.size() < inputs.size()) continue;
+    if (node.op != op || node.dtype != dtype || inputs.empty() || node.inputs.size() < inputs.size())
+      return {};
     // A µop has no operand for the tables that its registers are read from, which are the last inputs.
     const auto alike = [&](uint32_t input) { return first_alike_[input]; };
     if (!std::ranges::equal(std::span(node.inputs).first(inputs.size()), inputs, {}, alike, &Piece::node))
-      continue;
+      return {};
 
     Fit fit(step_, event, number, inputs);
     handler_of(uop.opcode).computes(fit);
@@ -89,9 +121,22 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
     if (mismatch.empty()) return {number, fit.row, fit.col};
     near_miss = fault_at(event, Rule::kMeaning, "the µop computes no part of {}: {}", step_.node_text(number),
                          mismatch);
+    return {};
+  };
+
+  uint64_t hash = hash_of(uop);
+  for (const Piece& input : inputs) hash = with_input(hash, input.node);
+  if (const auto found = candidates_.find(hash); found != candidates_.end()) {
+    for (const uint32_t number : found->second) {
+      if (const Piece piece = try_node(number); piece.node != kNoNode) return piece;
+    }
   }
   if (step_.has_fault()) return {};
 
+  // For the message: a node whose fields differ is under another hash.
+  for (uint32_t number = 0; number < first_alike_.size(); ++number) {
+    if (first_alike_[number] == number) try_node(number);
+  }
   std::vector<std::string> names;
   for (const Piece& input : inputs) names.push_back(step_.node_text(input.node));
   step_.note(near_miss.value_or(fault_at(event, Rule::kMeaning, "the graph has no {} `{}` of {}",

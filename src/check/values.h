@@ -6,6 +6,7 @@
 #include <map>
 #include <span>
 #include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include "check/step.h"
@@ -45,8 +46,10 @@ class Values {
 
   Step& step_;
   std::vector<uint32_t> first_alike_;
-  std::vector<std::vector<uint32_t>> users_;    // for each node, those whose first input it is
-  std::vector<std::vector<uint32_t>> sources_;  // by tensor and plane
+  /// Nodes by a hash of their first input, of their first two, and so on, and of their attributes.
+  /// So a µop is tried on few nodes, however many share an input.
+  std::unordered_map<uint64_t, std::vector<uint32_t>> candidates_;
+  std::vector<std::vector<uint32_t>> sources_;                      // by tensor and plane
   std::map<std::tuple<uint16_t, uint32_t, bool>, Result> results_;  // by tensor, plane and `next`
 };
 

@@ -10,15 +10,19 @@
 namespace headrace {
 
 TensorId Graph::declare(const std::string& name, Role role, const Layout& layout) {
-  require(std::ranges::count(tensors_, name, &TensorDecl::name) == 0, "the graph already has a tensor `{}`",
-          name);
+  require(!ids_.contains(name), "the graph already has a tensor `{}`", name);
   require(tensors_.size() < kNone, "a graph has at most {} tensors", kNone);
   require(layout.planes > 0 && layout.rows > 0 && layout.cols > 0, "tensor `{}` is empty", name);
   require(layout.planes <= kNone, "tensor `{}` has {} planes; the limit is {}", name, layout.planes, kNone);
   require(std::has_single_bit(layout.copies), "tensor `{}` has {} copies; expected a power of two", name,
           layout.copies);
   tensors_.push_back({.name = name, .role = role, .layout = layout});
-  return static_cast<TensorId>(tensors_.size() - 1);
+  return ids_[name] = static_cast<TensorId>(tensors_.size() - 1);
+}
+
+const TensorDecl* Graph::find_tensor(const std::string& name) const {
+  const auto found = ids_.find(name);
+  return found != ids_.end() ? &(*this)[found->second] : nullptr;
 }
 
 TensorId Graph::tensor(const std::string& name, const Layout& layout) {
@@ -47,11 +51,11 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
       require(op->reach(i) != Reach::kTable, "{}: `{}` must be an input of the graph", op->name(),
               input.name);
     } else {
-      require(std::ranges::count(updated_, input.plane) == 0,
-              "{}: `{}` is used after its update in the same step", op->name(), input.name);
+      require(!updated_.contains(input.plane), "{}: `{}` is used after its update in the same step",
+              op->name(), input.name);
     }
   }
-  if (const auto updated = op->updates()) updated_.push_back((*this)[inputs.at(*updated)].plane);
+  if (const auto updated = op->updates()) updated_.insert((*this)[inputs.at(*updated)].plane);
   nodes_.push_back({.name = std::string(op->name()),
                     .shape = shape,
                     .op = std::move(op),
@@ -82,11 +86,8 @@ void Graph::feed(Value input, Value value) {
   require(layout.planes == 1 && layout.copies >= 2, "feed: `{}` needs one plane and two copies or more",
           target.name);
   require(target.shape == node.shape, "feed: `{}` and `{}` differ in shape or type", target.name, node.name);
-  const Sink sink{.tensor = target.plane.tensor, .next = true};
-  for (const Node& other : nodes_) {
-    require(std::ranges::count(other.sinks, sink) == 0, "feed: `{}` is already fed", target.name);
-  }
-  node.sinks.push_back(sink);
+  require(fed_.insert(target.plane.tensor).second, "feed: `{}` is already fed", target.name);
+  node.sinks.push_back({.tensor = target.plane.tensor, .next = true});
 }
 
 void Graph::assume(const Precondition& precondition) {
@@ -103,6 +104,8 @@ uint16_t Graph::table(Value input) const {
 Graph Graph::rebuilt(const std::function<Value(Graph&, const Node&)>& replace) const {
   Graph copy;
   copy.tensors_ = tensors_;
+  copy.ids_ = ids_;
+  copy.fed_ = fed_;
   copy.preconditions_ = preconditions_;
   copy.nodes_.reserve(nodes_.size());
   std::vector<Value> copies;

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,7 +26,7 @@ struct Plane {
   TensorId tensor{};
   uint32_t number = 0;
 
-  bool operator==(const Plane&) const = default;
+  auto operator<=>(const Plane&) const = default;
 };
 
 /// Where a result is written: into this step's copy of a tensor, or the next step's.
@@ -75,6 +77,8 @@ class Graph {
 
   const Node& operator[](Value value) const { return nodes_.at(static_cast<size_t>(value)); }
   const TensorDecl& operator[](TensorId id) const { return tensors_.at(static_cast<size_t>(id)); }
+  /// Null if there is none.
+  const TensorDecl* find_tensor(const std::string& name) const;
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<TensorDecl>& tensors() const { return tensors_; }
   const std::vector<Precondition>& preconditions() const { return preconditions_; }
@@ -85,7 +89,9 @@ class Graph {
 
   std::vector<Node> nodes_;
   std::vector<TensorDecl> tensors_;
-  std::vector<Plane> updated_;
+  std::map<std::string, TensorId> ids_;  // by name
+  std::set<TensorId> fed_;
+  std::set<Plane> updated_;
   std::vector<Precondition> preconditions_;
 };
 
