@@ -22,8 +22,9 @@ function(headrace_add_operators name)
   add_library(${name} MODULE ${stem}/module.cpp)
   target_link_libraries(${name} PRIVATE headrace::internal)
   target_compile_options(${name} PRIVATE -ffp-contract=off)
-  # It shares no symbol with the process that loads it, and has its own copy of the CUDA runtime.
-  target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
+  # It shares no symbol with the process that loads it, and has its own copy of the CUDA runtime. With a RUNPATH
+  # in place of an RPATH, it would pass over the libstdc++ of a conda environment that loads it.
+  target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL LINKER:--disable-new-dtags)
   set_target_properties(${name} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden HEADRACE_DEVICES cpu)
 
   if(ARG_CPU_ONLY OR NOT HEADRACE_HAS_CUDA OR (DEFINED HEADRACE_CUDA AND NOT HEADRACE_CUDA))

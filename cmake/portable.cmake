@@ -7,6 +7,9 @@ function(headrace_make_portable target)
   set(where DESTINATION ${ARG_DESTINATION} COMPONENT ${ARG_COMPONENT} EXCLUDE_FROM_ALL)
   install(TARGETS ${target} ${where})
   set_target_properties(${target} PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+  # An RPATH, since a RUNPATH would hide the one of the program that loads a module. That is how conda's Python
+  # names its own libstdc++. A process has one libstdc++, and conda's packages fail on the system's older one.
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
   foreach(name fmt hwy)
     get_target_property(type ${name}::${name} TYPE)
     if(NOT type STREQUAL SHARED_LIBRARY)

@@ -20,6 +20,12 @@ target_link_libraries(_core PRIVATE headrace_options headrace_api headrace_bench
 target_compile_definitions(_core PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 # Our copy of the CUDA runtime must not meet that of another extension, such as PyTorch's.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+# An environment's libstdc++ may also be older than the compiler's.
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.a
+  OUTPUT_VARIABLE static_libstdcxx OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(IS_ABSOLUTE "${static_libstdcxx}")
+  target_link_options(_core PRIVATE -static-libstdc++)
+endif()
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 headrace_make_portable(_core DESTINATION headrace COMPONENT python)
 
