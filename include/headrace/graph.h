@@ -46,6 +46,10 @@ struct CompileOptions {
   uint32_t threads = 0;         // on the CPU; 0: one for each core
   std::string schedule;         // the text of one, as in docs/schedules.md; empty: none
   bool trace = false;           // record each run, for Program::trace()
+  /// Called often by a thread that compiles, or that waits for the program. It may throw an exception of its
+  /// own, which ends that call. A run on the CPU is then cancelled, and the state is zero again; runs on a
+  /// GPU go on.
+  std::function<void()> check_interrupt = {};
 };
 
 /// What the compiler made of a graph.
@@ -116,7 +120,8 @@ class Graph {
   /// Compiles the graph as it now is, and proves the program right. Throws DeviceError if the proof fails.
   Program compile(const CompileOptions& options = {}) const;
   /// Likewise for a `target`, "h100" or "h200", that need not be here.
-  Report check(std::string_view target, std::string_view schedule = {}) const;
+  Report check(std::string_view target, std::string_view schedule = {},
+               const std::function<void()>& check_interrupt = {}) const;
 
  private:
   Builder& builder() const;
@@ -124,7 +129,7 @@ class Graph {
   std::shared_ptr<Builder> builder_;
 };
 
-// Graph::binary(), and the same with a number.
+// Graph::binary(), and the same with a number. Each is one operation of IEEE 754 in float32.
 Value operator+(const Value& a, const Value& b);
 Value operator-(const Value& a, const Value& b);
 Value operator*(const Value& a, const Value& b);

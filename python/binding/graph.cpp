@@ -8,7 +8,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
+#include <mutex>
+
 #include "arrays.h"
+#include "signals.h"
 
 namespace headrace::python {
 namespace {
@@ -18,10 +22,16 @@ using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 struct BoundProgram {
   decltype(Imported::owners) bound;  // first, so that it outlasts the runs
   graph::Program program;
+  std::unique_ptr<std::mutex> binding = std::make_unique<std::mutex>();  // keeps those two in step
 
   void bind(const nb::dict& arrays) {
     Imported imported = import_arrays(program, arrays);
-    program.bind(imported.views);
+    std::unique_lock lock(*binding, std::defer_lock);
+    {
+      const nb::gil_scoped_release unlocked;  // a thread that waits for a run takes the GIL now and then
+      lock.lock();
+      program.bind(imported.views);
+    }
     for (auto& [name, owner] : imported.owners) bound[name] = std::move(owner);
   }
 
@@ -116,11 +126,16 @@ void bind_graph(nb::module_& module) {
       .def("rms_norm", &Graph::rms_norm)
       .def("rope", &Graph::rope)
       .def("apply", &Graph::apply)
-      .def("check", &Graph::check, Unlocked())
+      .def(
+          "check",
+          [](const Graph& self, std::string_view target, std::string_view schedule) {
+            return self.check(target, schedule, check_signals);
+          },
+          Unlocked())
       .def("compile", [](const Graph& self, const std::string& device, uint32_t threads,
                          const std::string& schedule, bool trace) {
         const nb::gil_scoped_release unlocked;
-        return BoundProgram{.program = self.compile({device, threads, schedule, trace})};
+        return BoundProgram{.program = self.compile({device, threads, schedule, trace, check_signals})};
       });
 }
 

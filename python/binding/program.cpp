@@ -19,6 +19,7 @@
 #include "isa/require.h"
 #include "isa/text.h"
 #include "runtime/open.h"
+#include "signals.h"
 #include "trace/file.h"
 
 namespace headrace::python {
@@ -44,7 +45,7 @@ ProgramFile parse_file(std::string_view text, const std::string& source) {
 }
 
 std::optional<std::string> counterexample(const ProgramFile& file) {
-  const std::optional<Finding> finding = check_program(file);
+  const std::optional<Finding> finding = check_program(file, check_signals);
   if (!finding) return std::nullopt;
   return fmt::format("{}: {}", file.source, to_text(file, *finding, file.source, file.lines));
 }

@@ -82,7 +82,7 @@ class Twins {
     std::string name = node.name + ".twin";
     if (node.op || is_state(graph[node.plane.tensor]))
       return graph.named(name, ops::cast(graph, value, node.shape.dtype));
-    while (std::ranges::count(graph.tensors(), name, &TensorDecl::name) != 0) name += '_';
+    while (graph.find_tensor(name) != nullptr) name += '_';
     aliases_[name] = node.name;
     return graph.input(name, Layout(graph[node.plane.tensor].layout));
   }
@@ -96,15 +96,16 @@ class Twins {
 }  // namespace
 
 Lowered lower(const headrace::Graph& graph, const Machine& machine, const Costs& costs,
-              std::string_view schedule) {
+              std::string_view schedule, const std::function<void()>& check_interrupt) {
   require_complete(graph);
   Lowered lowered;
   Twins twins(lowered.aliases);
   const headrace::Graph twinned =
       graph.rebuilt([&](headrace::Graph& copy, const Node& node) { return twins.replace(copy, node); });
+  const headrace::CompileOptions options{.costs = costs, .check_interrupt = check_interrupt};
   CompileReport report;
   lowered.program = (schedule.empty() ? Schedule() : Schedule(schedule, "schedule"))
-                        .compile(twinned, machine, {.costs = costs}, &report);
+                        .compile(twinned, machine, options, &report);
   lowered.explanation = std::move(report.explanation);
   return lowered;
 }

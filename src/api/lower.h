@@ -1,6 +1,7 @@
 // From a public graph to a checked program.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -18,6 +19,6 @@ struct Lowered {
 };
 
 Lowered lower(const headrace::Graph& graph, const Machine& machine, const Costs& costs,
-              std::string_view schedule);
+              std::string_view schedule, const std::function<void()>& check_interrupt);
 
 }  // namespace headrace::graph

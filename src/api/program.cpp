@@ -30,9 +30,11 @@ class Program::Impl {
   Impl(const headrace::Graph& graph, const CompileOptions& options)
       : device(open_device(options.device, options.threads).device),
         device_id(device->id()),
-        lowered(lower(graph, device->machine(), llm::costs_of(*device), options.schedule)),
+        lowered(lower(graph, device->machine(), llm::costs_of(*device), options.schedule,
+                      options.check_interrupt)),
         signature(lowered, card_of(device_id)),
-        is_traced(options.trace) {
+        is_traced(options.trace),
+        check_interrupt(options.check_interrupt) {
     for (const TensorDecl& tensor : graph.tensors()) {
       if (is_state(tensor)) states[tensor.name] = device->allocate(tensor.layout, Residence::kDevice);
     }
@@ -46,6 +48,7 @@ class Program::Impl {
 
   /// The executable would cancel runs whose outputs the caller still expects.
   ~Impl() {
+    check_interrupt = {};
     try {
       wait();
     } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell
@@ -59,8 +62,7 @@ class Program::Impl {
 
   void wait() {
     guarded([&] {
-      while (!executable->wait(executable->launched(), std::chrono::seconds(1))) {
-      }
+      while (!executable->wait(executable->launched(), std::chrono::milliseconds(50))) poll();
     });
   }
 
@@ -78,10 +80,24 @@ class Program::Impl {
   const Lowered lowered;
   Signature signature;
   const bool is_traced;
+  std::function<void()> check_interrupt;
   Bindings states;
   std::unique_ptr<Executable> executable;
 
  private:
+  /// A run on the CPU must not outlast its call, after which the caller may free its arrays.
+  void poll() {
+    try {
+      if (check_interrupt) check_interrupt();
+    } catch (...) {
+      if (device_id == "cpu") {
+        executable->cancel();
+        zero_states();
+      }
+      throw;
+    }
+  }
+
   /// A step that fails may have fed some of the state.
   void guarded(const auto& work) {
     try {
@@ -97,10 +113,11 @@ Program Graph::compile(const CompileOptions& options) const {
   return Program(std::make_unique<Program::Impl>(builder().graph, options));
 }
 
-Report Graph::check(std::string_view target, std::string_view schedule) const {
+Report Graph::check(std::string_view target, std::string_view schedule,
+                    const std::function<void()>& check_interrupt) const {
   require(target == "h100" || target == "h200", "unknown target `{}`; expected h100 or h200", target);
   const Costs& costs = target == "h100" ? Costs::h100() : Costs::h200();
-  const Lowered lowered = lower(builder().graph, Machine::hopper(), costs, schedule);
+  const Lowered lowered = lower(builder().graph, Machine::hopper(), costs, schedule, check_interrupt);
   Bindings states;
   for (const TensorDecl& tensor : builder().graph.tensors()) {
     if (is_state(tensor)) states[tensor.name] = nullptr;

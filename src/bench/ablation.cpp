@@ -31,7 +31,7 @@ class Ablation {
       : stopwatch_(stopwatch),
         config_(config),
         machine_(stopwatch.device().machine()),
-        options_{.costs = llm::costs_of(stopwatch.device())} {}
+        options_(stopwatch.compile_options(llm::costs_of(stopwatch.device()))) {}
 
   std::vector<Figure> run() {
     for (const uint32_t batch : {1, 8}) overlap(batch);

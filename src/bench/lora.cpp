@@ -108,7 +108,7 @@ LoraBench bench_lora(Stopwatch& stopwatch, const llm::Config& config, uint32_t b
           rank, batch, llm::kMaxRanks / batch);
   require(config.experts.layers.empty(), "the model has experts, and so not every projection in every layer");
   const Device& device = stopwatch.device();
-  const CompileOptions options{.costs = llm::costs_of(device)};
+  const CompileOptions options = stopwatch.compile_options(llm::costs_of(device));
   // Or else the compiler may give the base products tasks of their own, beside the shrinks.
   CompileOptions in_turn = options;
   for (const auto& [projection, input] : kInputs)

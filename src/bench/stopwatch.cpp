@@ -9,6 +9,13 @@
 
 namespace headrace::bench {
 
+CompileOptions Stopwatch::compile_options(const Costs& costs) const {
+  const auto check_interrupt = [this] {
+    if (interrupted_ && interrupted_()) throw Interrupted("");
+  };
+  return {.costs = costs, .check_interrupt = check_interrupt};
+}
+
 const Bindings& Stopwatch::bind(const Workload& work) {
   for (const TensorDecl& tensor : work.graph.tensors()) {
     const Layout& layout = tensor.layout;

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "bench/workload.h"
+#include "compiler/options.h"
 #include "runtime/device.h"
 #include "trace/timeline.h"
 
@@ -18,6 +19,9 @@ class Stopwatch {
       : device_(device), interrupted_(std::move(interrupted)) {}
 
   Device& device() const { return device_; }
+
+  /// For a compile that is interrupted as the methods are.
+  CompileOptions compile_options(const Costs& costs) const;
 
   /// The workload's inputs and outputs, as they are before a first step.
   const Bindings& bind(const Workload& work);

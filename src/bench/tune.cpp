@@ -91,7 +91,8 @@ class Tuner {
   }
 
   CompileOptions options_with(const Recipe& recipe, const Group& group) const {
-    return Schedule(Schedule::text_of(rewrites_with(recipe, group)), "tuning").applied_to({.costs = costs_});
+    return Schedule(Schedule::text_of(rewrites_with(recipe, group)), "tuning")
+        .applied_to(stopwatch_.compile_options(costs_));
   }
 
   std::vector<Recipe> best_cuts(const Group& group) {

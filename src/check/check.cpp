@@ -17,14 +17,14 @@ constexpr std::array<std::string_view, 7> kRuleNames{"out of bounds",  "unbalanc
 
 }  // namespace
 
-std::optional<Finding> check_program(const Program& program) {
+std::optional<Finding> check_program(const Program& program, const std::function<void()>& check_interrupt) {
   using namespace check;
   validate(program);
   Tables tables(program);
   std::optional<Publications> publications;
   uint64_t work = 0;
   do {
-    Step step(program, tables, work);
+    Step step(program, tables, work, check_interrupt);
     try {
       unroll(step);
       expect_private_links(step);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -35,8 +36,10 @@ struct Finding {
   std::vector<Note> notes;
 };
 
-/// Nothing, if the program is right. Throws InputError if it is not valid.
-std::optional<Finding> check_program(const Program& program);
+/// Nothing, if the program is right. Throws InputError if it is not valid. `check_interrupt` is called
+/// every few milliseconds, and may throw to end the check.
+std::optional<Finding> check_program(const Program& program,
+                                     const std::function<void()>& check_interrupt = {});
 
 /// A report for people. It gives `source:line` for each µop that `lines` has.
 std::string to_text(const Program& program, const Finding& finding, std::string_view source = {},

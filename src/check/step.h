@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -116,8 +117,12 @@ class Step {
   /// bounds the checker's time, and its memory to a few GB.
   static constexpr uint64_t kEventWork = 256, kRangeWork = 8, kMaxWork = kEventWork << 25;
 
-  Step(const Program& checked, Tables& known, uint64_t& work)
-      : program(checked), tables(known), cores(checked.codes()), work_(work) {}
+  Step(const Program& checked, Tables& known, uint64_t& work, const std::function<void()>& check_interrupt)
+      : program(checked),
+        tables(known),
+        cores(checked.codes()),
+        work_(work),
+        check_interrupt_(check_interrupt) {}
 
   const Program& program;
   Tables& tables;
@@ -127,6 +132,8 @@ class Step {
   bool is_pooled(const Event& event) const { return event.core >= program.cores.size(); }
   StreamEvents& stream_of(const Event& event) { return cores[event.core].streams[event.stream]; }
   void spend(uint64_t work) {
+    constexpr uint64_t kPeriod = kEventWork << 10;
+    if (work_ % kPeriod + work >= kPeriod && check_interrupt_) check_interrupt_();
     work_ += work;
     if (work_ > kMaxWork) refuse({Rule::kUnproved, "with its loops unrolled, the program is too large"});
   }
@@ -146,6 +153,7 @@ class Step {
 
  private:
   uint64_t& work_;
+  const std::function<void()>& check_interrupt_;
   std::optional<Fault> fault_;
 };
 

@@ -196,6 +196,7 @@ Arrangement::Arrangement(Draft given)
     : draft(std::move(given)),
       tasks(place(draft)),
       events(draft.graph, tasks, draft.plan.sharing().goes_by_waves()) {
+  draft.plan.options().poll_interrupt();
   mark_claimed(draft, tasks);
   if (draft.plan.sharing().goes_by_waves())
     fill_queues(draft.graph, draft.machine, draft.plan, events, tasks);

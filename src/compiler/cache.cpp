@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
 #include <optional>
 #include <random>
 #include <vector>
 
 #include "compiler/dump.h"
 #include "compiler/fingerprint.h"
+#include "compiler/private_file.h"
 #include "graph/outside.h"
 #include "headrace/error.h"
 #include "isa/fields.h"
@@ -31,8 +31,8 @@ std::string digest(std::string_view text) {
 /// All that the program depends on, besides the compiler.
 std::string key_of(const Graph& graph, const Machine& machine, const CompileOptions& options) {
   const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams, cluster, vector_bytes] = machine;
-  const auto& [costs, positions, check, pinned, slots, policy, longest_ns, refine, overlap, flows, prefetch,
-               handoffs] = options;
+  const auto& [costs, positions, check, check_interrupt, pinned, slots, policy, longest_ns, refine, overlap,
+               flows, prefetch, handoffs] = options;
   const auto line = [](const auto&... fields) { return (fmt::format("{} ", fields) + ...) + '\n'; };
   const auto number = [](std::optional<bool> given) { return given ? static_cast<int>(*given) : -1; };
   std::string key =
@@ -54,18 +54,15 @@ std::string preamble_for(std::string_view key) {
 }
 
 std::optional<Program> read_entry(const fs::path& path, std::string_view preamble) {
-  std::error_code error;
-  const uintmax_t size = fs::file_size(path, error);
-  if (error || size > kMaxTextBytes) return std::nullopt;
-  std::string entry(size, '\0');
-  std::ifstream(path, std::ios::binary).read(entry.data(), static_cast<std::streamsize>(size));
-
+  const std::string entry =
+      read_private_file(path.parent_path(), path.filename(), kMaxTextBytes).value_or(std::string());
   const size_t end = entry.find('\n', preamble.size());
   if (!entry.starts_with(preamble) || end == std::string::npos) return std::nullopt;
   const std::string_view text = std::string_view(entry).substr(end + 1);
   if (entry.substr(preamble.size(), end - preamble.size()) != digest(text)) return std::nullopt;
   try {
     Program program = parse_program(text, path.string());
+    std::error_code error;
     fs::last_write_time(path, fs::file_time_type::clock::now(), error);
     return program;
   } catch (const InputError&) {
@@ -79,13 +76,15 @@ void write_entry(const fs::path& path, std::string_view preamble, const Program&
   const fs::path draft =
       path.parent_path() / (digest(std::to_string(std::random_device()())) + std::string(kExtension));
   std::error_code error;
-  if (fs::create_directories(path.parent_path(), error))
-    fs::permissions(path.parent_path(), fs::perms::owner_all, error);
-  std::ofstream file(draft, std::ios::binary);
-  file << preamble << digest(text) << '\n' << text;
-  file.close();
-  if (file) fs::rename(draft, path, error);
+  if (create_private_file(draft, fmt::format("{}{}\n{}", preamble, digest(text), text)))
+    fs::rename(draft, path, error);
   fs::remove(draft, error);
+}
+
+fs::path tuned_name(std::string_view device_name, const Machine& machine, std::string_view shape) {
+  std::string device = fmt::format("{} {}", device_name, machine.cores);
+  std::ranges::replace_if(device, [](char c) { return !continues_name(c); }, '-');
+  return fs::path("tuned") / device / fmt::format("{}.schedule", shape);
 }
 
 }  // namespace
@@ -101,30 +100,38 @@ ProgramCache ProgramCache::of_user() {
 
 Program ProgramCache::compile(const Graph& graph, const Machine& machine,
                               const CompileOptions& options) const {
+  const fs::path folder = private_folder(folder_);
   // An operator from outside may have changed since, and no key would show it.
-  if (folder_.empty() || !options.check || has_outside_operator(graph))
+  if (folder.empty() || !options.check || has_outside_operator(graph))
     return headrace::compile(graph, machine, options);
   const std::string key = key_of(graph, machine, options), preamble = preamble_for(key);
-  const fs::path path = folder_ / (digest(key) + std::string(kExtension));
+  const fs::path path = folder / (digest(key) + std::string(kExtension));
   if (std::optional<Program> program = read_entry(path, preamble)) return std::move(*program);
 
   Program program = headrace::compile(graph, machine, options);
   write_entry(path, preamble, program);
-  trim();
+  trim(folder);
   return program;
 }
 
 fs::path ProgramCache::tuned_path(std::string_view device_name, const Machine& machine,
                                   std::string_view shape) const {
-  std::string device = fmt::format("{} {}", device_name, machine.cores);
-  std::ranges::replace_if(device, [](char c) { return !continues_name(c); }, '-');
-  return folder_.empty() ? fs::path() : folder_ / "tuned" / device / fmt::format("{}.schedule", shape);
+  const fs::path folder = private_folder(folder_);
+  return folder.empty() ? folder : folder / tuned_name(device_name, machine, shape);
 }
 
-void ProgramCache::trim() const {
+std::optional<Schedule> ProgramCache::tuned_schedule(std::string_view device_name, const Machine& machine,
+                                                     std::string_view shape) const {
+  const fs::path folder = private_folder(folder_), name = tuned_name(device_name, machine, shape);
+  const std::optional<std::string> text = read_private_file(folder, name, kMaxTextBytes);
+  if (!text) return std::nullopt;
+  return Schedule(*text, (folder / name).string());
+}
+
+void ProgramCache::trim(const fs::path& folder) const {
   std::error_code error;
   std::vector<std::pair<fs::file_time_type, fs::path>> entries;
-  for (fs::directory_iterator it(folder_, error), end; it != end; it.increment(error)) {
+  for (fs::directory_iterator it(folder, error), end; it != end; it.increment(error)) {
     // The folder may be one that holds the user's own files too.
     const std::string stem = it->path().stem();
     const bool is_ours = it->path().extension() == kExtension && stem.size() == 16 &&

@@ -44,6 +44,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   require(wanted.empty() || std::ranges::count(kPasses, wanted) != 0,
           "there is no pass `{}`; the passes are {}", wanted, fmt::join(kPasses, ", "));
   const auto after = [&](std::string_view pass, const auto&... result) {
+    options.poll_interrupt();
     if (pass == wanted) report->dump = dump(result...);
   };
 
@@ -84,7 +85,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   declare_meaning(draft.graph, program);
   after("encode", program);
 
-  if (const auto finding = options.check ? check_program(program) : std::nullopt) {
+  if (const auto finding = options.check ? check_program(program, options.check_interrupt) : std::nullopt) {
     throw DeviceError("the checker refuses the compiled program: " + to_text(program, *finding));
   }
   if (report != nullptr) {

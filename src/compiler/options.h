@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -53,6 +54,9 @@ struct CompileOptions {
   Costs costs = Costs::h100();
   uint32_t positions = 128;  // that a run of pages is expected to hold
   bool check = true;         // prove the program right before it is returned
+  /// Called often, on the compiling thread. What it throws ends the compile and reaches the caller, provided
+  /// that it is neither an InputError nor a DeviceError.
+  std::function<void()> check_interrupt;
 
   // What a schedule sets.
 
@@ -68,6 +72,10 @@ struct CompileOptions {
   bool flows = true;             // false: a stream's loads that wait all share one flow
   std::optional<bool> prefetch;  // if the machine can, or not; empty: by cost
   std::optional<bool> handoffs;  // wherever one is possible, or nowhere; empty: by cost
+
+  void poll_interrupt() const {
+    if (check_interrupt) check_interrupt();
+  }
 };
 
 }  // namespace headrace

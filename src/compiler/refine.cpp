@@ -163,7 +163,9 @@ Draft::Draft(const Graph& original, const Machine& given, Plan chosen)
       graph(rewrite(original, machine, plan)),
       homes(fuse(graph, machine, plan)),
       stages(tile(graph, homes, machine, plan)),
-      cost(estimate(graph, machine, stages, plan.options())) {}
+      cost(estimate(graph, machine, stages, plan.options())) {
+  plan.options().poll_interrupt();
+}
 
 Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
              std::vector<Trial>& trials) {

@@ -166,7 +166,11 @@ Program Schedule::compile(const Graph& graph, const Machine& machine, const Comp
     try {
       Program program = headrace::compile(graph, machine, applied_to(options, count), report);
       if (count == rewrites_.size()) return program;
-    } catch (const std::runtime_error& error) {  // the checker's refusal too
+    } catch (const InputError& error) {
+      if (count == 0) throw;
+      reason = error.what();
+      continue;
+    } catch (const DeviceError& error) {  // the checker's refusal
       if (count == 0) throw;
       reason = error.what();
       continue;

@@ -7,6 +7,7 @@
 
 #include <span>
 
+#include "check/check.h"
 #include "isa/scalar.h"
 #include "isa/text.h"
 #include "runtime/cpu/device.h"
@@ -141,6 +142,57 @@ TEST(PublicGraph, RefusesAValueThatIsYetToBeComputed) {
   Value y;
   EXPECT_THAT([&] { y = x + y; }, refused("add: an operand is an empty Value"));
   EXPECT_THAT([&] { y = y * x; }, refused("a graph has no cycles"));
+}
+
+TEST(Numbers, DivideExactly) {
+  constexpr Shape kPair{DType::kF32, 1, 2};
+  Graph graph;
+  const Value x = graph.input("x", kPair);
+  graph.output("over", x / 41);
+  graph.output("under", 0x1p-140F / x);
+  std::array<float, 2> in{41, 0x1p-142F}, over{}, under{};
+  graph.compile({.device = "cpu", .threads = 1})
+      .run({{"x", {in.data(), kPair}}, {"over", {over.data(), kPair}}, {"under", {under.data(), kPair}}});
+  EXPECT_EQ(over[0], 1);
+  EXPECT_EQ(under[1], 4);
+}
+
+Graph branches(uint32_t count) {
+  Graph graph;
+  const Value x = graph.input("x", {DType::kF32, 4, 64});
+  for (uint32_t i = 0; i < count; ++i) graph.output("y" + std::to_string(i), x * static_cast<float>(i));
+  return graph;
+}
+
+/// The checker polls once for each fixed amount of its work.
+TEST(Compiling, TakesWorkInProportionToTheBranchesOfAnInput) {
+  const auto polls = [](uint32_t count) {
+    uint32_t calls = 0;
+    check_program(parse_program(branches(count).check("h100").program, "program"), [&] { ++calls; });
+    return calls;
+  };
+  const uint32_t few = polls(500);
+  ASSERT_GE(few, 8);
+  EXPECT_LE(polls(2000), 4 * (few + 1));
+}
+
+TEST(Compiling, EndsWithWhatTheCallerThrowsAtAnyPoll) {
+  struct Stop : std::runtime_error {
+    using std::runtime_error::runtime_error;
+  };
+  const Graph graph = branches(100);
+  constexpr auto kSchedule = "headrace-schedule 2\nslots 4";
+  uint32_t polls = 0;
+  graph.check("h100", kSchedule, [&] { ++polls; });
+  ASSERT_GT(polls, 13) << "one for each pass, and more";
+  for (uint32_t last = 1; last <= polls; ++last) {
+    uint32_t calls = 0;
+    const auto stop = [&] {
+      if (++calls == last) throw Stop("stop");
+    };
+    EXPECT_THROW(graph.check("h100", kSchedule, stop), Stop) << last;
+    EXPECT_EQ(calls, last);
+  }
 }
 
 }  // namespace

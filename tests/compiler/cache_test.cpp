@@ -1,7 +1,10 @@
 #include "compiler/cache.h"
 
 #include <gmock/gmock.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
+#include <array>
 #include <chrono>
 #include <fstream>
 #include <functional>
@@ -156,6 +159,75 @@ TEST_F(Cache, RebuildsAnEntryThatIsStaleDamagedOrForeign) {
     EXPECT_EQ(read(path), whole) << what;
   }
   EXPECT_FALSE(compiles(cache_));
+}
+
+constexpr uid_t kOtherUser = 54321;
+
+void allow(const fs::path& path, fs::perms more) { fs::permissions(path, more, fs::perm_options::add); }
+
+TEST_F(Cache, ReadsNoEntryThatOthersCanWrite) {
+  const fs::path path = add({});
+  allow(folder_.path(), fs::perms::group_exec);
+  for (const fs::perms write : {fs::perms::group_write, fs::perms::others_write}) {
+    allow(path, write);
+    EXPECT_TRUE(compiles(cache_));
+    EXPECT_FALSE(compiles(cache_));
+  }
+}
+
+TEST_F(Cache, ReadsOnlyRegularFiles) {
+  const fs::path path = add({}), moved = folder_.path() / "moved";
+  fs::rename(path, moved);
+  fs::create_symlink(moved, path);
+  EXPECT_TRUE(compiles(cache_));
+  fs::remove(path);
+  ASSERT_EQ(mkfifo(path.c_str(), S_IRWXU), 0);
+  EXPECT_TRUE(compiles(cache_));
+}
+
+TEST_F(Cache, ReadsNothingThatAnotherUserOwns) {
+  const fs::path path = add({});
+  if (chown(path.c_str(), kOtherUser, kOtherUser) != 0) GTEST_SKIP() << "only root can give a file away";
+  EXPECT_TRUE(compiles(cache_));
+  EXPECT_FALSE(compiles(cache_));
+  ASSERT_EQ(chown(folder_.path().c_str(), kOtherUser, kOtherUser), 0);
+  EXPECT_TRUE(compiles(cache_));
+}
+
+TEST_F(Cache, KeepsAPrivateFolderInsideOneThatOthersCanWrite) {
+  add({});
+  allow(folder_.path(), fs::perms::all);
+  const mode_t mask = umask(0);
+  EXPECT_TRUE(compiles(cache_));
+  umask(mask);
+  EXPECT_FALSE(compiles(cache_));
+
+  allow(folder_.path() / ("user-" + std::to_string(geteuid())), fs::perms::all);
+  EXPECT_TRUE(compiles(cache_));
+  EXPECT_TRUE(compiles(cache_));
+}
+
+TEST_F(Cache, ReadsNoTunedScheduleThatOthersCanWrite) {
+  const Machine machine = Machine::hopper();
+  const fs::path path = cache_.tuned_path("card", machine, "shape");
+  const auto is_read = [&] { return cache_.tuned_schedule("card", machine, "shape").has_value(); };
+  EXPECT_FALSE(is_read());
+
+  // As under a umask of 002, in a folder that the group cannot enter.
+  fs::permissions(folder_.path(), fs::perms::owner_all);
+  fs::create_directories(path.parent_path());
+  std::ofstream(path) << Schedule::text_of({"slots 7"});
+  const std::array parts{path, path.parent_path(), path.parent_path().parent_path()};
+  for (const fs::path& part : parts) fs::permissions(part, fs::perms::owner_all | fs::perms::group_all);
+  EXPECT_EQ(cache_.tuned_schedule("card", machine, "shape").value_or(Schedule()).applied_to({}).slots, 7);
+
+  for (const fs::path& part : parts) {
+    allow(part, fs::perms::others_write);
+    EXPECT_FALSE(is_read()) << part;
+    fs::permissions(part, fs::perms::others_write, fs::perm_options::remove);
+  }
+  allow(folder_.path(), fs::perms::group_exec);
+  EXPECT_FALSE(is_read());
 }
 
 TEST_F(Cache, HoldsOnlyWhatTheCheckerHasPassed) {
