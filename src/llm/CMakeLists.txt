@@ -1,7 +1,7 @@
 # The readers need no device, so the fuzzers link them alone.
 headrace_library(checkpoint
-  SOURCES adapter.cpp adapter_config.cpp checkpoint.cpp config.cpp generation_config.cpp input_file.cpp json.cpp
-          rope_config.cpp safetensors.cpp weights.cpp
+  SOURCES adapter.cpp adapter_config.cpp checkpoint.cpp config.cpp folder.cpp generation_config.cpp input_file.cpp
+          json.cpp rope_config.cpp safetensors.cpp weights.cpp
   LINKS nlohmann_json::nlohmann_json)
 
 headrace_library(llm

@@ -8,6 +8,7 @@
 
 #include "isa/require.h"
 #include "llm/adapter_config.h"
+#include "llm/folder.h"
 #include "llm/input_file.h"
 #include "llm/safetensors.h"
 #include "llm/weights.h"
@@ -25,10 +26,21 @@ std::vector<uint16_t> transposed(const std::vector<uint16_t>& matrix, size_t col
   return result;
 }
 
+/// VeLoRA and MonteCLoRA save state that inference does not read.
+bool is_for_training(std::string_view name) {
+  return name.find(".lora_velora_") != std::string_view::npos ||
+         name.find(".lora_monteclora_sampler") != std::string_view::npos;
+}
+
 /// Hands out each tensor of the file once.
 class Reader {
  public:
-  explicit Reader(const std::filesystem::path& path) : file_(path), tensors_(read_safetensors(file_)) {
+  explicit Reader(const std::filesystem::path& path) : file_(path) {
+    for (const auto& [name, tensor] : read_safetensors(file_)) {
+      if (is_for_training(name)) continue;
+      const auto [entry, is_new] = tensors_.try_emplace(canonical_name(name), Entry{name, tensor});
+      require(is_new, "{}: tensor {} is also there as {}", file_.name(), name, entry->second.name);
+    }
     require(!tensors_.empty(), "{}: has no tensors, so the adapter would change nothing", file_.name());
   }
 
@@ -42,21 +54,29 @@ class Reader {
 
   void require_all_taken() const {
     if (tensors_.empty()) return;
-    refuse("{}: tensor {} is not lora_A or lora_B of a projection in one of the model's layers", file_.name(),
-           tensors_.begin()->first);
+    refuse(
+        "{}: tensor {} is not lora_A or lora_B of a projection in one of the model's layers; if the adapter "
+        "is for "
+        "this model, merge it with PEFT's merge_and_unload",
+        file_.name(), tensors_.begin()->second.name);
   }
 
  private:
+  struct Entry {
+    std::string name;  // as stored
+    StoredTensor tensor;
+  };
+
   static std::string name_of(const std::string& module, char factor) {
-    return fmt::format("base_model.model.{}.lora_{}.weight", module, factor);
+    return fmt::format("{}.lora_{}.weight", module, factor);
   }
 
   /// With its rows in the order of the outputs of `like`.
-  std::vector<uint16_t> take(const std::string& name, const std::vector<uint64_t>& shape, double scale,
+  std::vector<uint16_t> take(const std::string& canonical, const std::vector<uint64_t>& shape, double scale,
                              const Weight& like) {
-    const auto entry = tensors_.extract(name);
-    require(!entry.empty(), "{}: tensor {} is missing", file_.name(), name);
-    const StoredTensor& tensor = entry.mapped();
+    const auto entry = tensors_.extract(canonical);
+    require(!entry.empty(), "{}: tensor {} is missing", file_.name(), canonical);
+    const auto& [name, tensor] = entry.mapped();
     require(tensor.shape == shape,
             "{}: tensor {} has shape {}, but the model and adapter_config.json imply {}", file_.name(), name,
             tensor.shape, shape);
@@ -76,16 +96,16 @@ class Reader {
   }
 
   InputFile file_;
-  std::map<std::string, StoredTensor> tensors_;
+  std::map<std::string, Entry> tensors_;  // by canonical_name()
 };
 
 }  // namespace
 
 std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, const Config& config) {
   static std::atomic<uint64_t> loads = 0;
-  const std::filesystem::path json = folder / "adapter_config.json";
+  const std::filesystem::path json = adapter_file(folder, kAdapterConfigFile);
   const AdapterConfig settings = parse_adapter_config(read_text(json), json.string());
-  Reader reader(folder / "adapter_model.safetensors");
+  Reader reader(adapter_file(folder, kAdapterWeightsFile));
 
   const auto adapter = std::make_shared<Adapter>();
   adapter->id = ++loads;

@@ -27,8 +27,8 @@ struct Adapter {
   std::map<std::string, std::vector<Factors>> factors;  // by Weight::name, for each of its planes
 };
 
-/// Reads adapter_config.json and adapter_model.safetensors. Throws InputError unless every tensor in it can
-/// be applied to the model as PEFT would.
+/// Reads adapter_config.json and adapter_model.safetensors. Throws InputError unless every tensor that
+/// inference reads can be applied to the model as PEFT would.
 std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, const Config& config);
 
 }  // namespace headrace::llm

@@ -1,5 +1,7 @@
 #include "llm/adapter_config.h"
 
+#include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <regex>
 #include <set>
@@ -16,25 +18,28 @@ namespace {
 constexpr size_t kMaxBytes = 1 << 20, kMaxPatternLength = 256;
 constexpr double kMaxAlpha = 1e6;
 
+/// `bias` is not read. It changes the model only by the tensors that it adds to the file, which are none if
+/// the model has no biases, and load_adapter() refuses those.
 void require_plain_lora(const Json& config) {
   if (config["peft_type"].string() != "LORA") config["peft_type"].refuse("only LORA is supported");
-  for (const char* key : {"lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication",
-                          "target_parameters", "alora_invocation_tokens"}) {
-    if (config[key].is_truthy()) config[key].refuse("that is not supported");
-  }
-  // PEFT names its variants so, and adds more with each release. These few leave the product as it is.
-  const std::set<std::string> harmless{"use_rslora", "eva_config", "corda_config", "lora_ga_config",
-                                       "megatron_config"};
+  const std::set<std::string> variants{"lora_bias",         "modules_to_save",   "trainable_token_indices",
+                                       "layer_replication", "target_parameters", "alora_invocation_tokens"};
+  // PEFT names its other variants use_* or *_config, and adds more with each release. These leave inference
+  // as it is, or count only with an init_lora_weights that is refused below. QA-LoRA changes only GPTQ
+  // layers.
+  const std::set<std::string> harmless{"use_rslora",     "use_qalora",      "astra_config",
+                                       "corda_config",   "eva_config",      "loftq_config",
+                                       "lora_ga_config", "megatron_config", "monteclora_config",
+                                       "runtime_config", "velora_config"};
   for (const std::string& key : config.keys()) {
-    if ((key.starts_with("use_") || key.ends_with("_config")) && !harmless.contains(key) &&
-        config[key].is_truthy())
-      config[key].refuse("that is not supported");
+    const bool is_variant = variants.contains(key) || key.starts_with("use_") || key.ends_with("_config");
+    if (is_variant && !harmless.contains(key) && config[key].is_truthy())
+      config[key].refuse("only plain LoRA is supported");
   }
-  if (const Json bias = config["bias"]; bias.is_given() && bias.string() != "none")
-    bias.refuse("trained biases are not supported");
   if (const Json start = config["init_lora_weights"]; start.is_string()) {
-    const std::string name = start.string();
-    if (name != "gaussian" && name != "eva" && name != "orthogonal" && name != "nora")
+    std::string name = start.string();
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+    if (!std::set<std::string>{"eva", "gaussian", "mica", "nora", "orthogonal"}.contains(name))
       start.refuse("that may change the model's own weights; have PEFT convert it to plain LoRA as it saves");
   }
 }

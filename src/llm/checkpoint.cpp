@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <iterator>
-#include <set>
+#include <optional>
 #include <utility>
 
 #include "isa/require.h"
-#include "llm/json.h"
+#include "llm/folder.h"
 
 namespace headrace::llm {
 namespace {
@@ -23,6 +23,33 @@ std::vector<StoredPart> all_parts(const Weight& weight, bool fused) {
   for (uint32_t plane = 0; plane < weight.layout.planes; ++plane)
     std::ranges::move(weight.stored_parts(plane, fused), std::back_inserter(parts));
   return parts;
+}
+
+std::set<std::string> shards_of(const Json& weight_map) {
+  std::set<std::string> shards;
+  for (const std::string& name : weight_map.keys()) {
+    const std::string shard = weight_map[name].string();
+    if (shard.find_first_of(std::string_view("/\0", 2)) != std::string::npos)
+      weight_map[name].refuse("a shard must be a file in the same folder");
+    shards.insert(shard);
+  }
+  return shards;
+}
+
+/// Whether the weights are an index's `shards`, and not model.safetensors. A save into a used folder can
+/// leave the earlier index or file behind, and nothing says which is newer. So the file wins only if no shard
+/// is there: a few may be the start of a download that is meant to replace it.
+bool is_sharded(const std::filesystem::path& folder, const std::set<std::string>& shards) {
+  if (!is_present(folder / kWeightsFile)) return true;
+  if (shards.contains(std::string(kWeightsFile))) return shards.size() > 1;
+  const auto present =
+      std::ranges::count_if(shards, [&](const std::string& shard) { return is_present(folder / shard); });
+  require(present == 0,
+          "{}: has both {} and {} with {} of its {} shards, which may hold different weights; delete the one "
+          "that "
+          "is out of date",
+          folder.string(), kWeightsFile, kIndexFile, present, shards.size());
+  return false;
 }
 
 /// Interleaves the two halves of each head.
@@ -43,16 +70,16 @@ std::span<T> first_of(std::vector<T>& buffer, size_t count) {
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, Config config, std::function<void()> poll)
     : config_(std::move(config)), poll_(std::move(poll)) {
-  const std::filesystem::path index = folder / "model.safetensors.index.json";
-  const std::filesystem::path single = folder / "model.safetensors";
-  if (is_present(index)) {
+  const std::filesystem::path index = folder / kIndexFile;
+  const std::optional<Json> weight_map =
+      is_present(index) ? std::optional(Json::parse(read_text(index), index.string())["weight_map"])
+                        : std::nullopt;
+  if (weight_map && is_sharded(folder, shards_of(*weight_map))) {
     source_ = index.string();
-    add_shards(index);
+    add_shards(folder, *weight_map);
   } else {
-    require(is_present(single), "{}: has neither model.safetensors nor model.safetensors.index.json",
-            folder.string());
-    source_ = single.string();
-    add_file(single);
+    source_ = model_file(folder, kWeightsFile).string();
+    add_file(source_);
   }
   if (config_.tied) resolve_tie();
   has_fused_experts_ = std::ranges::any_of(
@@ -64,32 +91,27 @@ void Checkpoint::add_file(const std::filesystem::path& path) {
   poll_();
   const auto file = std::make_shared<const InputFile>(path);
   for (const auto& [name, tensor] : read_safetensors(*file)) {
-    const auto [entry, is_new] = entries_.try_emplace(name, Entry{tensor, file});
-    require(is_new, "{}: tensor {} is also in {}", path.string(), name, entry->second.file->name());
+    const auto [entry, is_new] = entries_.try_emplace(canonical_name(name), Entry{name, tensor, file});
+    require(is_new, "{}: tensor {} is also in {}, as {}", path.string(), name, entry->second.file->name(),
+            entry->second.name);
   }
 }
 
-void Checkpoint::add_shards(const std::filesystem::path& index) {
-  const Json shards = Json::parse(read_text(index), source_)["weight_map"];
-  std::set<std::filesystem::path> added;
-  for (const std::string& name : shards.keys()) {
-    const std::string shard = shards[name].string();
-    if (shard.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
-      shards[name].refuse("a shard must be a file in the same folder");
-    }
-    const std::filesystem::path path = index.parent_path() / shard;
-    if (added.insert(path).second) add_file(path);
-    require(entries_.contains(name), "{}: lacks tensor {}, which the index places there", path.string(),
-            name);
+void Checkpoint::add_shards(const std::filesystem::path& folder, const Json& weight_map) {
+  for (const std::string& shard : shards_of(weight_map)) add_file(folder / shard);
+  for (const std::string& name : weight_map.keys()) {
+    require(entries_.contains(canonical_name(name)), "{}: lacks tensor {}, which the index places there",
+            (folder / weight_map[name].string()).string(), name);
   }
 }
 
 bool Checkpoint::equal(const Entry& a, const Entry& b) const {
   if (a.tensor.type != b.tensor.type || a.tensor.shape != b.tensor.shape) return false;
+  constexpr size_t kComparedBytes = 256 << 10;  // both stay in the cache
   std::string of_a, of_b;
-  for (uint64_t start = 0; start < a.tensor.bytes; start += kPieceBytes) {
+  for (uint64_t start = 0; start < a.tensor.bytes; start += kComparedBytes) {
     poll_();
-    of_a.resize(std::min<uint64_t>(kPieceBytes, a.tensor.bytes - start));
+    of_a.resize(std::min<uint64_t>(kComparedBytes, a.tensor.bytes - start));
     of_b.resize(of_a.size());
     a.file->read(a.tensor.offset + start, std::as_writable_bytes(std::span(of_a)));
     b.file->read(b.tensor.offset + start, std::as_writable_bytes(std::span(of_b)));
@@ -113,25 +135,39 @@ void Checkpoint::resolve_tie() {
                   kStoredHead, kStoredEmbedding));
 }
 
+/// Shows a tensor that may be the missing one under another name.
+void Checkpoint::refuse_missing(const std::string& name, const std::set<std::string>& expected) const {
+  const std::string ending = name.starts_with("model.") ? name.substr(name.find('.') + 1) : name;
+  std::string stray;
+  for (const auto& [canonical, entry] : entries_) {
+    if (expected.contains(canonical) || may_go_unused(canonical)) continue;
+    if (stray.empty() || (canonical.ends_with(ending) && !stray.ends_with(ending))) stray = entry.name;
+  }
+  refuse("{}: tensor {} is missing{}{}", source_, name,
+         name == kStoredHead ? ", and tie_word_embeddings is not set" : "",
+         stray.empty() ? "" : fmt::format("; there is a tensor {}, which has no place", stray));
+}
+
 void Checkpoint::match_weights() {
-  std::set<std::string> used;
+  std::vector<StoredPart> parts;
+  for (const Weight& weight : weights_of(config_))
+    std::ranges::move(all_parts(weight, has_fused_experts_), std::back_inserter(parts));
+  std::set<std::string> expected;
+  for (const StoredPart& part : parts) expected.insert(part.name);
+
   std::set<std::string_view> narrowed;
-  for (const Weight& weight : weights_of(config_)) {
-    for (const auto& [name, shape, first_row] : all_parts(weight, has_fused_experts_)) {
-      const auto found = entries_.find(name);
-      require(found != entries_.end(), "{}: tensor {} is missing{}", source_, name,
-              name == kStoredHead ? ", and tie_word_embeddings is not set" : "");
-      const StoredTensor& tensor = found->second.tensor;
-      require(tensor.shape == shape, "{}: tensor {} has shape {}, but config.json implies {}",
-              found->second.file->name(), name, tensor.shape, shape);
-      if (tensor.type != StoredType::kBf16) narrowed.insert(tensor.type == StoredType::kF16 ? "F16" : "F32");
-      used.insert(name);
-    }
+  for (const StoredPart& part : parts) {
+    const auto found = entries_.find(part.name);
+    if (found == entries_.end()) refuse_missing(part.name, expected);
+    const auto& [name, tensor, file] = found->second;
+    require(tensor.shape == part.shape, "{}: tensor {} has shape {}, but config.json implies {}",
+            file->name(), name, tensor.shape, part.shape);
+    if (tensor.type != StoredType::kBf16) narrowed.insert(tensor.type == StoredType::kF16 ? "F16" : "F32");
   }
   for (const auto& [name, entry] : entries_) {
-    require(used.contains(name) || may_go_unused(name),
-            "{}: tensor {} has no place in the {} model that config.json describes", entry.file->name(), name,
-            config_.model_type);
+    require(expected.contains(name) || may_go_unused(name),
+            "{}: tensor {} has no place in the {} model that config.json describes", entry.file->name(),
+            entry.name, config_.model_type);
   }
   if (!narrowed.empty()) {
     notices_.push_back(

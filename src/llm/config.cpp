@@ -5,6 +5,7 @@
 
 #include "isa/footprint.h"
 #include "isa/require.h"
+#include "llm/folder.h"
 #include "llm/input_file.h"
 #include "llm/json.h"
 #include "llm/rope_config.h"
@@ -120,7 +121,7 @@ void read_qwen3_moe(const Json& json, Config& config) {
 
 /// A model_type, and the defaults of transformers where they differ between types.
 struct Family {
-  std::string_view model_type, class_name;
+  std::string_view model_type, class_stem;
   uint32_t vocab, intermediate, max_positions;
   uint32_t kv_heads, head;  // 0: derived from the other sizes
   void (*read_features)(const Json&, Config&);
@@ -128,12 +129,20 @@ struct Family {
 };
 
 constexpr std::array kFamilies{
-    Family{"llama", "LlamaForCausalLM", 32000, 11008, 2048, 0, 0, read_llama},
-    Family{"mistral", "MistralForCausalLM", 32000, 14336, 131072, 8, 0, read_mistral},
-    Family{"qwen2", "Qwen2ForCausalLM", 151936, 22016, 32768, 32, 0, read_qwen2},
-    Family{"qwen3", "Qwen3ForCausalLM", 151936, 22016, 32768, 32, 128, read_qwen3},
-    Family{"qwen3_moe", "Qwen3MoeForCausalLM", 151936, 6144, 32768, 4, 0, read_qwen3_moe, 2048, 24},
+    Family{"llama", "Llama", 32000, 11008, 2048, 0, 0, read_llama},
+    Family{"mistral", "Mistral", 32000, 14336, 131072, 8, 0, read_mistral},
+    Family{"qwen2", "Qwen2", 151936, 22016, 32768, 32, 0, read_qwen2},
+    Family{"qwen3", "Qwen3", 151936, 22016, 32768, 32, 128, read_qwen3},
+    Family{"qwen3_moe", "Qwen3Moe", 151936, 6144, 32768, 4, 0, read_qwen3_moe, 2048, 24},
 };
+
+/// A base model will do if its embedding is tied, which its tensors decide. FSDP renames the class that it
+/// wraps.
+bool is_language_model(std::string_view class_name, const Family& family) {
+  if (class_name.starts_with("FSDP")) class_name.remove_prefix(4);
+  const std::string stem(family.class_stem);
+  return class_name == stem + "ForCausalLM" || class_name == stem + "Model";
+}
 
 const Family& family_of(const Json& json) {
   const std::string type = json["model_type"].string();
@@ -143,17 +152,45 @@ const Family& family_of(const Json& json) {
   }
   if (json["architectures"].is_given()) {
     for (const Json& name : json["architectures"].items()) {
-      if (name.string() != family->class_name) {
-        name.refuse(fmt::format("of the {} models only {} is supported", type, family->class_name));
-      }
+      if (!is_language_model(name.string(), *family))
+        name.refuse(
+            fmt::format("of the {} models only {}ForCausalLM is supported", type, family->class_stem));
     }
   }
   return *family;
 }
 
+constexpr std::string_view kNotQuantised =
+    "quantised weights are not supported; use the model in bf16, f16 or f32";
+
+/// ModelOpt also writes its settings for a model that it has left as it was, with no algorithm.
+bool states_quantisation(const Json& settings) {
+  if (!settings.is_truthy()) return false;
+  if (!settings.is_object() || settings["quant_algo"].is_absent()) return true;
+  return settings["quant_algo"].is_truthy() || settings["kv_cache_quant_algo"].is_truthy();
+}
+
 void refuse_quantisation(const Json& json) {
   for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-    if (json[key].is_truthy()) json[key].refuse("quantised weights are not supported; use bf16, f16 or f32");
+    if (states_quantisation(json[key])) json[key].refuse(kNotQuantised);
+  }
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    const std::string type = json[key].is_string() ? json[key].string() : "";
+    for (const char* narrow : {"float8", "float4", "int"}) {
+      if (type.find(narrow) != std::string::npos) json[key].refuse(kNotQuantised);
+    }
+  }
+}
+
+/// ModelOpt, AutoGPTQ, AutoAWQ and others may leave config.json as it was, and write a file of their own.
+void refuse_quantisation_files(const std::filesystem::path& folder) {
+  for (const char* name :
+       {"hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"}) {
+    const std::filesystem::path path = folder / name;
+    if (!is_present(path)) continue;
+    const Json json = Json::parse(read_text(path), path.string());
+    require(!states_quantisation(json["quantization"].is_given() ? json["quantization"] : json),
+            "{}: says that the model is quantised, but {}", path.string(), kNotQuantised);
   }
 }
 
@@ -190,7 +227,6 @@ void read_heads(const Json& json, const Family& family, Config& config) {
 
 Config parse_config(std::string_view text, std::string_view source) {
   const Json json = Json::parse(text, source);
-  refuse_quantisation(json);
   const Family& family = family_of(json);
   refuse_variants(json);
 
@@ -210,12 +246,15 @@ Config parse_config(std::string_view text, std::string_view source) {
     if (json[key].is_truthy() && config.experts.count == 0) json[key].refuse("that feature is not supported");
   }
   config.rope_frequencies = rope_frequencies(json, config.head, config.max_positions);
+  refuse_quantisation(json);  // last, since its advice helps only if nothing else stands in the way
   return config;
 }
 
 Config read_config(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "config.json";
-  return parse_config(read_text(path), path.string());
+  const std::filesystem::path path = model_file(folder, kConfigFile);
+  Config config = parse_config(read_text(path), path.string());
+  refuse_quantisation_files(folder);
+  return config;
 }
 
 }  // namespace headrace::llm

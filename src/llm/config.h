@@ -34,7 +34,7 @@ struct Config {
 /// message that starts `source:` and names the key, for any model that we would not compute rightly.
 Config parse_config(std::string_view text, std::string_view source);
 
-/// Reads `folder`/config.json, and no other file.
+/// Reads `folder`/config.json, and the files in which quantisers state their work. It needs no weights.
 Config read_config(const std::filesystem::path& folder);
 
 }  // namespace headrace::llm

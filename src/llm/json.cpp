@@ -1,7 +1,9 @@
 #include "llm/json.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <utility>
 
 #include "isa/require.h"
@@ -39,6 +41,19 @@ std::string printable(std::string text, size_t most) {
   return text;
 }
 
+/// JSON has one kind of number, so 20, 20.0 and 2e1 are the same. From 2^53 on, a double may have been
+/// rounded.
+std::optional<int64_t> whole_number(const nlohmann::json& value) {
+  if (value.is_number_float()) {
+    const auto real = value.get<double>();
+    if (std::trunc(real) != real || std::abs(real) >= 0x1p53) return std::nullopt;
+    return static_cast<int64_t>(real);
+  }
+  if (!value.is_number() || (value.is_number_unsigned() && !std::in_range<int64_t>(value.get<uint64_t>())))
+    return std::nullopt;
+  return value.get<int64_t>();
+}
+
 }  // namespace
 
 struct Json::Document {
@@ -68,7 +83,7 @@ Json Json::parse(std::string_view text, std::string_view source) {
 }
 
 const nlohmann::json& Json::object() const {
-  if (is_absent() || !value_->is_object()) refuse("it must be an object");
+  if (!is_object()) refuse("it must be an object");
   return *value_;
 }
 
@@ -112,6 +127,8 @@ bool Json::is_given() const { return !is_absent() && !value_->is_null(); }
 
 bool Json::is_array() const { return !is_absent() && value_->is_array(); }
 
+bool Json::is_object() const { return !is_absent() && value_->is_object(); }
+
 bool Json::is_string() const { return !is_absent() && value_->is_string(); }
 
 bool Json::is_truthy() const {
@@ -127,12 +144,10 @@ bool Json::boolean() const {
 }
 
 int64_t Json::integer(int64_t least, int64_t most) const {
-  const bool fits = !is_absent() && value_->is_number_integer() &&
-                    (!value_->is_number_unsigned() || std::in_range<int64_t>(value_->get<uint64_t>()));
-  if (!fits || value_->get<int64_t>() < least || value_->get<int64_t>() > most) {
+  const std::optional<int64_t> whole = is_absent() ? std::nullopt : whole_number(*value_);
+  if (!whole || *whole < least || *whole > most)
     refuse(fmt::format("it must be an integer from {} to {}", least, most));
-  }
-  return value_->get<int64_t>();
+  return *whole;
 }
 
 double Json::number(double least, double most) const {

@@ -31,11 +31,13 @@ class Json {
   /// Neither absent nor null.
   bool is_given() const;
   bool is_array() const;
+  bool is_object() const;
   bool is_string() const;
   /// Given, and none of false, zero, "", [] and {}.
   bool is_truthy() const;
 
   bool boolean() const;
+  /// Any whole number, also one that is written as 20.0 or 1e4.
   int64_t integer(int64_t least, int64_t most) const;
   double number(double least, double most) const;
   std::string string() const;

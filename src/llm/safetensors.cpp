@@ -36,7 +36,7 @@ StoredType type_of(const Json& dtype) {
   if (name == "BF16") return StoredType::kBf16;
   if (name == "F16") return StoredType::kF16;
   if (name == "F32") return StoredType::kF32;
-  dtype.refuse("the supported types are BF16, F16 and F32");
+  dtype.refuse("the supported types are BF16, F16 and F32; quantised weights are not supported");
 }
 
 StoredTensor parse_tensor(const Json& entry, uint64_t data_start, uint64_t data_bytes) {

@@ -3,9 +3,27 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
+#include <ranges>
 
 namespace headrace::llm {
+
+std::string canonical_name(std::string_view stored) {
+  // A wrapper may hold any module, so these may stand anywhere in a name. `default` is PEFT's name for an
+  // adapter.
+  constexpr auto kWrappers =
+      std::to_array<std::string_view>({"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module",
+                                       "_checkpoint_wrapped_module", "default"});
+  std::string name;
+  for (const auto range : std::views::split(stored, '.')) {
+    const std::string_view part(range.begin(), range.end());
+    if (std::ranges::count(kWrappers, part) != 0) continue;
+    if (name.empty() && (part == "model" || part == "base_model")) continue;
+    name.append(".").append(part);
+  }
+  return name.starts_with(".lm_head.") ? name.substr(1) : "model" + name;
+}
 
 std::vector<StoredPart> Weight::stored_parts(uint32_t plane, bool fused) const {
   const std::string& stored = stored_names[plane];

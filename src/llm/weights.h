@@ -17,6 +17,10 @@ constexpr std::string_view kHead = "head";
 constexpr std::string_view kStoredEmbedding = "model.embed_tokens.weight";
 constexpr std::string_view kStoredHead = "lm_head.weight";
 
+/// The name that a stored tensor has in the bare causal model. Drops what wrappers such as DDP, FSDP,
+/// torch.compile and PEFT add, and restores the `model.` that a base model lacks.
+std::string canonical_name(std::string_view stored);
+
 enum class WeightKind : uint8_t { kMatrix, kBias, kNorm };
 
 /// Where a checkpoint has a plane of a weight, or an expert's part of one.

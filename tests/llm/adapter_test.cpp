@@ -37,13 +37,50 @@ TEST(AdapterConfig, TakesTheFirstPatternThatMatchesFromADotToTheEnd) {
 
 TEST(AdapterConfig, RefusesAllButPlainLoraByName) {
   for (const std::string keys :
-       {R"("use_dora": true)", R"("modules_to_save": ["lm_head"])", R"("bias": "all")",
-        R"("lora_bias": true)", R"("init_lora_weights": "pissa")", R"("r": 0)", R"("r": 513)",
-        R"("peft_type": "IA3")", R"("rank_pattern": {"(": 4})", R"("alpha_pattern": [1])",
-        R"("alpha_pattern": {"proj\\Z": 1})", R"("kasa_config": {"beta": 1})",
+       {R"("use_dora": true)", R"("modules_to_save": ["lm_head"])", R"("use_a_later_variant": true)",
+        R"("init_lora_weights": "lora_ga")", R"("lora_bias": true)", R"("init_lora_weights": "pissa")",
+        R"("r": 0)", R"("r": 513)", R"("peft_type": "IA3")", R"("rank_pattern": {"(": 4})",
+        R"("alpha_pattern": [1])", R"("alpha_pattern": {"proj\\Z": 1})", R"("kasa_config": {"beta": 1})",
         R"("alora_invocation_tokens": [1])"}) {
     EXPECT_THAT([&] { settings_of(keys); }, is_refused("a.json: " + keys.substr(1, keys.find('"', 1) - 1)));
   }
+}
+
+TEST(AdapterConfig, TakesWhatIsPlainLoraAtInference) {
+  for (const std::string keys :
+       {R"("init_lora_weights": "mica")", R"("init_lora_weights": "Gaussian")",
+        R"("velora_config": {"num_groups": 4})", R"("monteclora_config": {"num_samples": 2})",
+        R"("loftq_config": {"loftq_bits": 4})", R"("bias": "all")"}) {
+    EXPECT_EQ(settings_of(R"("r": 8.0, "lora_alpha": 24, )" + keys).scale, 3) << keys;
+  }
+}
+
+TEST(AdapterFile, MayHaveTheNamesOfAWrappedOrBaseModel) {
+  const Config config = parse_config(config_of("llama2"), "llama2");
+  TestAdapter adapter("llama2", 4, {"q_proj"});
+  const Adapter::Factors expected = load_adapter(adapter.path(), config)->factors.at("q_weight").at(0);
+  const TestTensors bare = adapter.tensors;
+  for (const auto& [from, to] : {std::pair{"", "module."},
+                                 {"model.model.", "model._orig_mod.model."},
+                                 {"model.model.", "model."},
+                                 {"base_model.model.", ""},
+                                 {".weight", ".default.weight"}}) {
+    adapter.tensors.clear();
+    for (const auto& [name, tensor] : bare) adapter.tensors[replaced(name, from, to)] = tensor;
+    adapter.save();
+    const Adapter::Factors found = load_adapter(adapter.path(), config)->factors.at("q_weight").at(0);
+    EXPECT_TRUE(found.shrink == expected.shrink && found.expand == expected.expand) << to;
+  }
+}
+
+TEST(AdapterFile, WhatAFolderHoldsInItsPlaceIsNamed) {
+  const Config config = parse_config(config_of("llama2"), "llama2");
+  EXPECT_THAT([&] { load_adapter(TestCheckpoint(config_of("llama2")).path(), config); },
+              is_refused("whole model"));
+  const TestAdapter adapter("llama2", 4, {"q_proj"});
+  rename(adapter.path() / "adapter_model.safetensors", adapter.path() / "adapter_model.bin");
+  EXPECT_THAT([&] { load_adapter(adapter.path(), config); },
+              is_refused("adapter_model.bin", "save_pretrained"));
 }
 
 TEST(AdapterFile, HasEveryTensorAppliedOrIsRefused) {
@@ -56,7 +93,9 @@ TEST(AdapterFile, HasEveryTensorAppliedOrIsRefused) {
       load_adapter(adapter.path(), config);
     };
   };
-  for (const std::string name : {"base_model.model.lm_head.lora_A.weight",
+  for (const std::string name : {"base_model.model.lm_head.lora_A.weight", "base_model.model.lm_head.weight",
+                                 "base_model.model.model.layers.0.self_attn.q_proj.base_layer.bias",
+                                 "student.layers.0.self_attn.q_proj.lora_A.weight",
                                  "base_model.model.model.layers.9.self_attn.q_proj.lora_A.weight",
                                  "base_model.model.model.layers.0.self_attn.q_proj.lora_magnitude_vector"}) {
     EXPECT_THAT(loading([&](TestAdapter& a) { a.tensors[name] = {{1}, {0}}; }), is_refused(name));

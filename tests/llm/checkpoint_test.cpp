@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <utility>
 
 #include "llm/checkpoints.h"
 #include "llm/json.h"
@@ -74,7 +75,7 @@ struct Files : testing::Test {
     folder.write("part-0.safetensors", safetensors(shards[0]));
     folder.write("part-1.safetensors", safetensors(shards[1]));
     folder.write("consolidated.safetensors", safetensors({{"tok_embeddings.weight", {{1}, {1}}}}));
-    folder.write("model.safetensors", "stale");
+    remove(folder.path() / "model.safetensors");
   }
 
   const TempFolder& rewritten() {
@@ -111,6 +112,76 @@ TEST_F(Files, ATensorMayTakeSeveralPieces) {
 TEST_F(Files, TheIndexAloneSaysWhichToRead) {
   shard();
   expect_weights(open(folder), tensors);
+}
+
+TEST_F(Files, TheOneFileBesideAnIndexLoadsOnlyOnceAllShardsAreGone) {
+  shard();
+  tensors[kUp].values[0] += 1;
+  rewritten();
+  EXPECT_THAT(opening(folder),
+              is_refused("both model.safetensors and model.safetensors.index.json", "2 of its 2"));
+  remove(folder.path() / "part-0.safetensors");
+  EXPECT_THAT(opening(folder),
+              is_refused("both model.safetensors and model.safetensors.index.json", "1 of its 2"));
+  remove(folder.path() / "part-1.safetensors");
+  expect_weights(open(folder), tensors);
+}
+
+TEST_F(Files, AnIndexMayListTheOneFile) {
+  folder.write("model.safetensors.index.json", R"({"weight_map": {"lm_head.weight": "model.safetensors"}})");
+  expect_weights(open(folder), tensors);
+
+  shard();
+  rename(folder.path() / "part-0.safetensors", folder.path() / "model.safetensors");
+  while (index.find("part-0") != std::string::npos) index = replaced(index, "part-0", "model");
+  folder.write("model.safetensors.index.json", index);
+  expect_weights(open(folder), tensors);
+}
+
+TEST_F(Files, WhatWrappersAddToNamesIsDropped) {
+  const TestTensors bare = tensors;
+  for (const auto& [from, to] : {std::pair{"", "module."},
+                                 {"", "_orig_mod.module."},
+                                 {"", "model."},
+                                 {"model.", ""},
+                                 {".mlp.", "._checkpoint_wrapped_module._fsdp_wrapped_module.mlp."}}) {
+    SCOPED_TRACE(to);
+    tensors.clear();
+    for (const auto& [name, tensor] : bare)
+      tensors[name.find(from) == std::string::npos ? name : replaced(name, from, to)] = tensor;
+    expect_weights(open(rewritten()), bare);
+  }
+  shard();
+  expect_weights(open(folder), bare);
+}
+
+TEST_F(Files, AnUnknownPrefixIsShown) {
+  for (const auto& [name, tensor] : std::exchange(tensors, {})) tensors["student." + name] = tensor;
+  EXPECT_THAT(opening(rewritten()), is_refused(kEmbeddingName + " is missing", "student." + kEmbeddingName));
+}
+
+TEST_F(Files, ATensorUnderTwoNamesIsRefused) {
+  tensors["module." + kUp] = tensors[kUp];
+  EXPECT_THAT(opening(rewritten()), is_refused("module." + kUp, "as " + kUp));
+}
+
+TEST_F(Files, WhatAFolderHoldsInPlaceOfAModelIsNamed) {
+  const auto holding = [&](const std::string& name, bool has_config) {
+    return [=, this] {
+      const TempFolder other;
+      if (has_config) other.write("config.json", config);
+      other.write(name, "{}");
+      open(other);
+    };
+  };
+  for (const bool has_config : {false, true}) {
+    EXPECT_THAT(holding("m.Q4_K_M.gguf", has_config), is_refused("m.Q4_K_M.gguf", "Hugging Face release"));
+    EXPECT_THAT(holding("adapter_config.json", has_config), is_refused("LoRA adapter", "--lora"));
+  }
+  EXPECT_THAT(holding("pytorch_model.bin", true), is_refused("pytorch_model.bin", "save_pretrained"));
+  EXPECT_THAT(holding("model-00001-of-00002.safetensors", true), is_refused("is a shard", "index.json"));
+  folder.write("m.gguf", "GGUF");
+  EXPECT_THAT([&] { read_config(folder.path() / "m.gguf"); }, is_refused("m.gguf: is in a format"));
 }
 
 TEST_F(Files, LinksAreFollowed) {

@@ -105,6 +105,52 @@ TEST(Config, RefusesByKey) {
   EXPECT_THAT(reading("qwen2_moe", ""), is_refused(R"(model_type is "qwen2_moe")"));
 }
 
+TEST(Config, WholeNumbersMayBeWrittenAsFloats) {
+  const Config config = config_with("llama", R"("num_hidden_layers": 20.0, "vocab_size": 1e4)");
+  EXPECT_EQ(config.layers, 20);
+  EXPECT_EQ(config.vocab, 10000);
+  const Json json =
+      Json::parse(R"({"negative": -3.0, "rounded": 9007199254740993.0, "huge": 1e30})", "a.json");
+  EXPECT_EQ(json["negative"].integer(-3, 0), -3);
+  for (const char* key : {"rounded", "huge"})
+    EXPECT_THAT([&] { json[key].integer(INT64_MIN, INT64_MAX); }, is_refused(key, "integer"));
+}
+
+TEST(Config, TakesABaseModelAndAWrappedOne) {
+  for (const std::string name : {"Qwen3Model", "FSDPQwen3ForCausalLM"})
+    EXPECT_TRUE(config_with("qwen3", R"("architectures": [")" + name + "\"]").qk_norm);
+}
+
+TEST(Config, KnowsQuantisationWhereverItIsStated) {
+  for (const std::string members : {R"("compression_config": {"format": "int-quantized"})",
+                                    R"("quantization": {"bits": 4})", R"("torch_dtype": "float8_e4m3fn")"}) {
+    EXPECT_THAT(reading("llama", members),
+                is_refused(members.substr(1, members.find('"', 1) - 1), "quantised"));
+  }
+  const auto beside = [](const std::string& name, const std::string& text) {
+    return [=] {
+      const TempFolder folder;
+      folder.write("config.json", R"({"model_type": "llama", "torch_dtype": "bfloat16"})");
+      folder.write(name, text);
+      return read_config(folder.path()).layers;
+    };
+  };
+  for (const auto& [name, text] :
+       {std::pair{"hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})"},
+        {"hf_quant_config.json", R"({"quant_algo": null, "kv_cache_quant_algo": "FP8"})"},
+        {"quantize_config.json", R"({"bits": 4})"},
+        {"quant_config.json", R"({"w_bit": 4})"}}) {
+    EXPECT_THAT(beside(name, text), is_refused(name, "quantised"));
+  }
+  EXPECT_EQ(beside("hf_quant_config.json", R"({"quantization": {"quant_algo": null}})")(), 32);
+}
+
+TEST(Config, NamesWhatUnquantisedWeightsWouldNotMend) {
+  const std::string quantised = R"("quantization_config": {"quant_method": "mxfp4"})";
+  EXPECT_THAT(reading("gpt_oss", quantised), is_refused(R"(model_type is "gpt_oss")"));
+  EXPECT_THAT(reading("llama", quantised + R"(, "head_dim": 96)"), is_refused("head_dim"));
+}
+
 TEST(Config, RefusesWhatIsNotAConfig) {
   const auto parsing = [](const std::string& text) { return [=] { parse_config(text, "config.json"); }; };
   EXPECT_THAT(parsing("{}"), is_refused("model_type is absent"));

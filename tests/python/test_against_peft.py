@@ -23,6 +23,13 @@ ADAPTERS = {
     "down": {"r": 1, "target_modules": ["down_proj"]},
     "one layer": {"lora_alpha": 32, "target_modules": ["k_proj", "o_proj"], "layers_to_transform": [1]},
     "a string": {"lora_alpha": 32, "target_modules": r".*\.(gate|up)_proj"},
+    "mica": {"lora_alpha": 32, "init_lora_weights": "mica"},
+    "nora": {"lora_alpha": 32, "init_lora_weights": "nora"},
+    "orthogonal": {"lora_alpha": 64, "init_lora_weights": "orthogonal"},
+    "velora": {"lora_alpha": 32, "velora_config": {"num_groups": 4}},
+    "monteclora": {"lora_alpha": 32, "monteclora_config": {"num_samples": 2}},
+    "qalora": {"lora_alpha": 32, "use_qalora": True},
+    "no bias to train": {"lora_alpha": 32, "bias": "all"},
 }
 
 
@@ -34,7 +41,7 @@ def save_adapter(model, folder, deviation=0.05, **config):
     torch.manual_seed(0)
     adapted = peft.get_peft_model(load(model), peft.LoraConfig(**config))
     for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or ("lora_A" in name and not parameter.any()):  # MiCA starts with A at zero
             torch.nn.init.normal_(parameter, std=deviation)
     adapted.save_pretrained(folder)
 
