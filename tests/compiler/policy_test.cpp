@@ -79,6 +79,7 @@ TEST_P(Policies, SoftmaxTakesAnyShape) {
   }
 }
 
+// A chain rounds to bf16 three times, and independent errors add in quadrature to less than twice one.
 TEST_P(Policies, AllGiveTheEvaluatorsResult) {
   for (const Jobs& jobs : {Jobs().gemm("gemm", 250, 380, 200).softmax(700, 520),
                            Jobs().chain(300).gemm("stream", 2, 900, 1100).softmax(70, 64)}) {
@@ -122,17 +123,17 @@ TEST(Shares, GiveTheLargerJobMoreCores) {
   EXPECT_THAT(searched.explanation, HasSubstr("Policy: shares, cores 1"));
 }
 
-TEST(Auto, ExplainsWhichPoliciesItWeighed) {
-  CompileReport unlike, lone;
-  Jobs().gemm("a", 1536, 1024, 512).softmax(2000, 1024).compiled(16, "policy auto", &unlike);
-  const std::string policy =
-      unlike.explanation.find("Policy: shares") != std::string::npos ? "shares" : "queues";
-  EXPECT_THAT(unlike.explanation, HasSubstr("Policy: " + policy));
-  for (const std::string name : {"shares", "queues"}) {
-    const std::string verdict = name == policy ? " +taken" : "\n";
-    EXPECT_THAT(unlike.explanation,
-                ContainsRegex(fmt::format("policy {}, by the timetable +[-0-9.]+{}", name, verdict)));
-  }
+TEST(Auto, TakesThePolicyWithTheShortestTimetableAndExplainsIt) {
+  const Jobs jobs = Jobs().gemm("a", 1536, 1024, 512).softmax(2000, 1024);
+  CompileReport unlike, shares, queues, lone;
+  jobs.compiled(16, "policy shares", &shares);
+  jobs.compiled(16, "policy queues", &queues);
+  jobs.compiled(16, "policy auto", &unlike);
+  ASSERT_LT(shares.timetable_ns, queues.timetable_ns);
+  EXPECT_EQ(unlike.timetable_ns, shares.timetable_ns);
+  EXPECT_THAT(unlike.explanation, HasSubstr("Policy: shares"));
+  EXPECT_THAT(unlike.explanation, ContainsRegex("policy shares, by the timetable +[0-9.]+ +taken"));
+  EXPECT_THAT(unlike.explanation, ContainsRegex("policy queues, by the timetable +[0-9.]+\n"));
 
   Jobs().gemm("a", 1536, 1024, 512).compiled(16, "policy auto", &lone);
   EXPECT_THAT(lone.explanation, Not(HasSubstr("timetable")));

@@ -140,7 +140,9 @@ CompileOptions random_options(Case& c) {
   return options;
 }
 
-/// Roundings to bf16 that fall the other way add up along a chain; a misplaced tile is off by about 1.
+/// A chain has up to 16 links, whose roundings to bf16 may each fall the other way. Independent errors add in
+/// quadrature, so they come to sqrt(16) times one. The worst of these seeds has 3.5 on the CPU, and a
+/// misplaced tile would have about 128.
 constexpr float kTolerance = 4 * kBf16Tolerance;
 
 class RandomGraphs : public DeviceTest {};

@@ -105,7 +105,9 @@ def make_reference(folder: Path) -> None:
     models = build(folder, torch.float32), build(folder, torch.bfloat16)
     if "num_experts" in config:
         tokens = clearly_routed(models[0], config, length)
-        wide, moved = (margins(router_logits(model, tokens), config["num_experts_per_tok"]) for model in models)
+        wide, moved = (
+            margins(router_logits(model, tokens), config["num_experts_per_tok"]) for model in models
+        )
         margin, noise = wide.min(), (moved - wide).abs().max()
         print(f"{folder.name}: the routers' least margin is {margin:.3f}, and bf16 moves one by {noise:.3f}")
         assert margin > 2 * noise, "the gate allows twice the error of bf16, which must not change a choice"

@@ -174,12 +174,14 @@ TEST_P(General, APieceMayBeWiderThanOneWordCanSay) {
   c.expect_match(device(), program, kBf16Tolerance);
 }
 
+// All is in float32, and each link may add the error of one operator.
 TEST_P(General, RandomChainsMatchTheEvaluator) {
+  constexpr int kLinks = 6;
   for (uint64_t seed = 0; seed < 24; ++seed) {
     Case c(seed);
     Graph& g = c.graph;
     Value x = c.random(kF32, 1 + c.below(seed % 2 == 0 ? 6 : 70), 2 + c.below(70));
-    for (int link = 0; link < 6; ++link) {
+    for (int link = 0; link < kLinks; ++link) {
       const auto [dtype, rows, cols] = g[x].shape;
       switch (c.below(6)) {
         case 0: x = ops::unary(g, "tanh", x, kF32); break;
@@ -194,7 +196,7 @@ TEST_P(General, RandomChainsMatchTheEvaluator) {
     }
     c.output(x);
     SCOPED_TRACE(seed);
-    c.expect_match(device(), device().machine(), 50 * kFloatTolerance, 2);
+    c.expect_match(device(), device().machine(), kLinks * kFloatTolerance, 2);
   }
 }
 
