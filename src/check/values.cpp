@@ -83,7 +83,7 @@ void Values::add_node(uint32_t number) {
   uint64_t hash = hash_of(node);
   for (const uint32_t input : node.inputs) hashes.push_back(hash = with_input(hash, first_alike_[input]));
   const std::vector<uint32_t>& similar = candidates_[hash];
-  step_.spend(similar.size() + Step::kEventWork * hashes.size());
+  step_.spend(similar.size() + Step::kRangeWork * hashes.size());
   if (const auto found = std::ranges::find_if(similar, is_alike); found != similar.end()) {
     first_alike_.push_back(*found);
     return;

@@ -81,7 +81,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   take_pools(tasks, machine.cores, codes, program);
   const std::vector<Section> memory = order_for_slots(codes, program, draft.machine);
   after("slots", memory, program);
-  encode(std::move(codes), memory, program);
+  encode(std::move(codes), memory, options, program);
   declare_meaning(draft.graph, program);
   after("encode", program);
 

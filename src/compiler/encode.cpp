@@ -23,11 +23,13 @@ Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool 
           .streams = streams_of(machine)};
 }
 
-void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, Program& program) {
+void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, const CompileOptions& options,
+            Program& program) {
   std::vector<std::vector<Section>> compute(memory.size(), std::vector<Section>(program.streams));
   for (TaskCode& code : codes) compute[code.core][code.stream].push_back(std::move(code.compute));
 
   for (size_t core = 0; core < memory.size(); ++core) {
+    options.poll_interrupt();
     CoreProgram& code = program.cores.emplace_back();
     code.memory = roll(memory[core]);
     for (const Section& stream : compute[core]) code.compute.push_back(roll(stream));

@@ -11,6 +11,7 @@ namespace headrace::compiler {
 Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool prefetches, uint32_t slots);
 
 /// Writes each core's sections.
-void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, Program& program);
+void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, const CompileOptions& options,
+            Program& program);
 
 }  // namespace headrace::compiler
