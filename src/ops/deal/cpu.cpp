@@ -1,6 +1,7 @@
 #include "ops/deal/cpu.h"
 
 #include <algorithm>
+#include <span>
 
 #include "ops/deal/table.h"
 
