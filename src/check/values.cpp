@@ -80,6 +80,7 @@ void Values::add_node(uint32_t number) {
            std::ranges::equal(other.inputs, node.inputs, {}, alike, alike);
   };
   std::vector<uint64_t> hashes;
+  hashes.reserve(node.inputs.size());
   uint64_t hash = hash_of(node);
   for (const uint32_t input : node.inputs) hashes.push_back(hash = with_input(hash, first_alike_[input]));
   const std::vector<uint32_t>& similar = candidates_[hash];

@@ -230,7 +230,8 @@ TEST(Refinement, GivesCorrectlyRoundedQuotientsAndRoots) {
   std::mt19937 random(1);  // NOLINT(*-msc32-c, *-msc51-cpp, *-random-generator-seed): it should repeat
   const auto any_float = [&] {
     constexpr std::array kEdges{0.0F, -0.0F, 1.0F, -2.0F, 41.0F, 0x1p-149F, 0x3p-149F, 3e38F, INFINITY, NAN};
-    return random() % 4 == 0 ? kEdges[random() % kEdges.size()] : bits_as<float>(uint32_t(random()));
+    return random() % 4 == 0 ? kEdges[random() % kEdges.size()]
+                             : bits_as<float>(static_cast<uint32_t>(random()));
   };
   const auto off = [&](double x, double error) { return x * (random() % 2 == 0 ? 1 + error : 1 - error); };
   const auto bits = [](float x) { return bits_as<uint32_t>(std::isnan(x) ? NAN : x); };
