@@ -1,0 +1,149 @@
+"""Fits a conversation in OpenAI's shapes to what a chat template can take."""
+
+import collections
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from headrace._output.formats import Format
+
+Json: TypeAlias = dict[str, Any]
+
+_INSTRUCTIONS = """\
+You can call functions to help you answer. Their signatures are between <tools> and </tools>:
+<tools>
+{tools}
+</tools>
+
+To call a function, write a JSON object with its name and arguments between <tool_call> and </tool_call>:
+<tool_call>
+{{"name": <function-name>, "arguments": <args-json-object>}}
+</tool_call>
+Its result comes back between <tool_response> and </tool_response>."""
+
+
+def adapt_chat(
+    format: Format,  # noqa: A002
+    messages: list[Json],
+    tools: list[Json] | None,
+) -> tuple[list[Json], list[Json] | None]:
+    """The messages and tools to render. The arguments are left as they are."""
+    messages = [_without_nulls(message) for message in messages]
+    tools = [_definition(format, tool) for tool in tools] if tools else None
+    if not format.takes_tools:
+        messages, tools = _with_instructions(list(_as_text(messages)), tools), None
+    if not format.takes_system:
+        messages = [m | {"role": "user"} if m.get("role") == "system" else m for m in messages]
+    if format.needs_alternating_roles or not format.takes_system:
+        messages = list(_alternating(list(_merged(messages))))
+    if not format.takes_parallel_calls:
+        messages = list(_one_call_a_turn(messages))
+    if format.call_id_length:
+        messages = [_with_short_ids(message, format.call_id_length) for message in messages]
+    if format.takes_thought_as_part:
+        messages = [_with_thought_part(message) for message in messages]
+    return messages, tools
+
+
+def _without_nulls(message: Json) -> Json:
+    """Templates join content to other strings, and some test only whether `tool_calls` is there."""
+    kept = {key: value for key, value in message.items() if value is not None and value != []}
+    return kept if "content" in kept else kept | {"content": ""}
+
+
+def _definition(format: Format, tool: Json) -> Json:  # noqa: A002
+    function = {key: value for key, value in tool.get("function", tool).items() if value is not None}
+    if format.needs_descriptions:
+        function.setdefault("description", "")
+        function.setdefault("parameters", {"type": "object", "properties": {}})
+    return {"type": "function", "function": function}
+
+
+def _as_text(messages: list[Json]) -> Iterator[Json]:
+    """Writes calls into the assistant's turn, and their results into one turn of the user."""
+    for is_result, group in itertools.groupby(messages, lambda message: message.get("role") == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            yield {"role": "user", "content": "\n".join(results)}
+        else:
+            yield from map(_with_calls_as_text, group)
+
+
+def _with_calls_as_text(message: Json) -> Json:
+    if "tool_calls" not in message:
+        return message
+    message = dict(message)
+    lines = [message["content"]] if message["content"] else []
+    for call in message.pop("tool_calls"):
+        body = {key: call["function"][key] for key in ("name", "arguments")}
+        lines += ["<tool_call>", json.dumps(body, ensure_ascii=False), "</tool_call>"]
+    return message | {"content": "\n".join(lines)}
+
+
+def _with_instructions(messages: list[Json], tools: list[Json] | None) -> list[Json]:
+    if not tools:
+        return messages
+    definitions = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    # One system message, because some templates keep only the first, and others only the last.
+    leading = list(itertools.takewhile(lambda message: message.get("role") == "system", messages))
+    parts = [*(message["content"] for message in leading), _INSTRUCTIONS.format(tools=definitions)]
+    return [{"role": "system", "content": "\n\n".join(filter(None, parts))}, *messages[len(leading) :]]
+
+
+def _alternating(messages: list[Json]) -> Iterator[Json]:
+    """Templates that count turns count neither calls nor results, so the assistant must answer between
+    a result and the user's next turn."""
+    for before, message in itertools.pairwise([{}, *messages]):
+        if (before.get("role"), message.get("role")) == ("tool", "user"):
+            yield {"role": "assistant", "content": "OK."}
+        yield message
+
+
+def _merged(messages: list[Json]) -> Iterator[Json]:
+    """Joins consecutive messages of the user, and those of the system."""
+    for role, group in itertools.groupby(messages, lambda message: message.get("role")):
+        if role in ("user", "system"):
+            yield {"role": role, "content": "\n\n".join(message["content"] for message in group)}
+        else:
+            yield from group
+
+
+def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
+    """Turns a message with several calls into a message for each, which its own result follows."""
+    pending = collections.deque(messages)
+    while pending:
+        message = pending.popleft()
+        results: dict[object, list[Json]] = collections.defaultdict(list)
+        while "tool_calls" in message and pending and pending[0].get("role") == "tool":
+            results[pending[0].get("tool_call_id")].append(pending.popleft())
+        if "tool_calls" not in message:
+            yield message
+        for call in message.get("tool_calls", ()):
+            yield message | {"tool_calls": [call]}
+            if own := results[call.get("id")]:
+                yield own.pop(0)
+            message = {"role": "assistant", "content": ""}
+        yield from itertools.chain(*results.values())
+
+
+def _with_short_ids(message: Json, length: int) -> Json:
+    def short(call_id: object) -> str:
+        """Depends on the id alone, so that a conversation's prefix stays the same from turn to turn."""
+        text = str(call_id)
+        is_acceptable = len(text) == length and text.isascii() and text.isalnum()
+        return text if is_acceptable else hashlib.sha256(ascii(text).encode()).hexdigest()[:length]
+
+    if message.get("role") == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id"))}
+    if "tool_calls" in message:
+        return message | {"tool_calls": [c | {"id": short(c.get("id"))} for c in message["tool_calls"]]}
+    return message
+
+
+def _with_thought_part(message: Json) -> Json:
+    if not message.get("reasoning_content"):
+        return message
+    thought = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thought, {"type": "text", "text": message["content"]}]}

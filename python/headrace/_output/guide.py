@@ -1,0 +1,125 @@
+"""Token masks that hold an answer to its grammar, through llguidance."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from headrace._core import InputError
+from headrace._output.expectation import Expectation
+from headrace._output.grammar import grammar_of
+
+if TYPE_CHECKING:
+    import llguidance
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_STACK_BYTES = 128 << 20  # address space; only the pages that a deep grammar touches are memory
+
+
+class _DeepStackExecutor(ThreadPoolExecutor):
+    """llguidance recurses as deep as a grammar goes. The executor starts its threads inside `submit`."""
+
+    _starting = threading.Lock()
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        with self._starting:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                return super().submit(fn, *args, **kwargs)
+            finally:
+                threading.stack_size(usual)
+
+
+# Threads of their own, so that no prompt holds up a mask. llguidance releases the interpreter lock.
+GUIDE_THREADS = _DeepStackExecutor(4, "guide")
+
+
+class Guide:
+    """The state of one answer in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> Guide:
+        return Guide(self._matcher.deep_copy())
+
+    def mask_after(self, token: int | None) -> bytes:
+        """Takes `token`, or None at the start. Bit i % 8 of the mask's byte i // 8 allows token i next."""
+        if token is not None:
+            self._matcher.consume_token(token)
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        return mask
+
+
+class Guides:
+    """Starts guides for one model. Building it takes about a second, and holds the interpreter lock."""
+
+    def __init__(
+        self, tokenizer_json: str, vocab_size: int, end_tokens: list[int], special_tokens: Mapping[str, int]
+    ) -> None:
+        # A model that cannot be guided still serves the requests that need no guide.
+        self._tokenizer: llguidance.LLTokenizer | None = None
+        self._obstacle = "it has no end token"
+        self._special_tokens: dict[str, int] = {}
+        if not end_tokens:
+            return
+        try:
+            tokenizer = self._tokenizer = _tokenizer_of(tokenizer_json, vocab_size, end_tokens)
+        except ValueError as error:
+            self._obstacle = f"llguidance cannot use its tokenizer: {error}"
+        else:
+            self._special_tokens = {
+                text: token
+                for text, token in special_tokens.items()
+                if token < vocab_size and tokenizer.is_special_token(token)
+            }
+
+    def start(self, expectation: Expectation) -> Guide | None:
+        """Compiles the grammar. Call it, and the guide's `mask_after`, on GUIDE_THREADS."""
+        if not expectation.is_constrained:
+            return None
+        if self._tokenizer is None:
+            raise InputError(f"this model's output cannot be constrained, because {self._obstacle}")
+        import llguidance
+
+        grammar = grammar_of(expectation, self._special_tokens)
+        bounds = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=bounds)
+        _check(matcher)
+        return Guide(matcher)
+
+
+def _check(matcher: llguidance.LLMatcher) -> None:
+    if matcher.is_error():
+        raise InputError(f"the constraint cannot be followed: {matcher.get_error().splitlines()[0][:300]}")
+
+
+class _Vocabulary:
+    """What llguidance's TokenizerWrapper reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], special_token_ids: list[int], eos_token_id: int) -> None:
+        self.tokens, self.special_token_ids, self.eos_token_id = tokens, special_token_ids, eos_token_id
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # only forcing tokenises text, and the grammars turn that off
+
+
+def _tokenizer_of(tokenizer_json: str, vocab_size: int, end_tokens: list[int]) -> llguidance.LLTokenizer:
+    """Left to itself, llguidance takes any added token in angle brackets for a special one, and would then
+    keep a model from writing `<table>` or `<think>` in the way that it has learnt."""
+    import llguidance
+
+    special = {token["id"] for token in json.loads(tokenizer_json)["added_tokens"] if token["special"]}
+    special.update(end_tokens)
+    reader = llguidance.LLTokenizer(tokenizer_json, slices=[])
+    tokens = [reader.decode_bytes([i]) if i < reader.vocab_size else b"" for i in range(vocab_size)]
+    vocabulary = _Vocabulary(tokens, [token for token in special if token < vocab_size], end_tokens[0])
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), vocab_size, end_tokens)

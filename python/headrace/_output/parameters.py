@@ -1,0 +1,104 @@
+"""A tool's schema as a list of named values, for formats that write each argument apart."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from headrace._output.schema import KEYWORDS, Schema, resolve
+
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_ANY_TYPE = frozenset(_TYPES.values())
+_FLAT_KEYWORDS = {"properties", "required", "additionalProperties"}
+_MAX_VISITS = 256  # to subschemas, for one value; the rest could be anything
+
+
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "object")
+
+
+@dataclass(frozen=True)
+class Value:
+    schema: Any
+    types: frozenset[str]
+    # The schemas of its strings, if a grammar can enforce them on unquoted text. If not, it enforces JSON.
+    texts: tuple[Schema, ...] | None
+
+
+class Parameters:
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        self.schema, *others = _branches(root, root) or [root]
+        self.is_flat = not others and _limits_of(self.schema) <= _FLAT_KEYWORDS
+        self._properties = _member(self.schema, "properties", dict)
+        self.required = {name: None for name in _member(self.schema, "required", list) if type(name) is str}
+        self.names = list(self._properties | self.required)
+        self.others = self.schema.get("additionalProperties", True)
+
+    def value(self, name: str | None) -> Value:
+        schema = self._properties.get(name, self.others)
+        branches = _branches(self.root, schema)
+        types = frozenset().union(*map(_types_of, branches))
+        texts = tuple(branch for branch in branches if "string" in _types_of(branch))
+        is_unquoted = texts and all(_fits_unquoted(branch, texts) for branch in branches)
+        return Value(schema, types or _ANY_TYPE, texts if is_unquoted else None)
+
+
+def _limits_of(schema: Schema) -> set[str]:
+    """The keywords that say more than a value's type."""
+    return {keyword for keyword in KEYWORDS if keyword in schema} - {"type"}
+
+
+def _member(schema: Schema, key: str, kind: type) -> Any:
+    return schema[key] if isinstance(schema.get(key), kind) else kind()
+
+
+def constants_of(branch: Schema) -> list[Any]:
+    return [branch["const"]] if "const" in branch else list(_member(branch, "enum", list))
+
+
+def _types_of(branch: Schema) -> frozenset[str]:
+    if constants := constants_of(branch):
+        return frozenset(map(type_of, constants))
+    stated = branch.get("type")
+    types = frozenset(name for name in _ANY_TYPE if name == stated or name in _member(branch, "type", list))
+    return (types | {"integer"} if "number" in types else types) or _ANY_TYPE
+
+
+def _fits_unquoted(branch: Schema, texts: tuple[Schema, ...]) -> bool:
+    """Unquoted text may read as another type, so every value of the other types has to be allowed."""
+    keywords, types = _limits_of(branch), _types_of(branch)
+    if not keywords:
+        return types == {"null"} or not all(map(_limits_of, texts))
+    if keywords in ({"enum"}, {"const"}):
+        return types <= {"string", "null"} and not any("<" in (c or "") for c in constants_of(branch))
+    return keywords <= {"minLength", "maxLength"} and types <= {"string", "null"}
+
+
+def _branches(root: Schema, schema: Any) -> list[Schema]:
+    """Flattens references and unions into the alternatives that they stand for."""
+    branches: list[Schema] = []
+    pending = [schema]
+    for _ in range(_MAX_VISITS):
+        if not pending:
+            return branches
+        schema = pending.pop()
+        if not isinstance(schema, dict):
+            branches += [] if schema is False else [{}]
+            continue
+        keywords = _limits_of(schema)
+        if keywords == {"$ref"} and (target := resolve(root, schema["$ref"])) is not None:
+            pending.append(target)
+        elif keywords == {"anyOf"} and "type" not in schema:
+            pending += _member(schema, "anyOf", list)
+        elif keywords == {"allOf"} and len(_member(schema, "allOf", list)) == 1:
+            pending += schema["allOf"]
+        else:
+            branches.append(schema)
+    return [*branches, {"anyOf": pending}]
