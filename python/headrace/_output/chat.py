@@ -1,6 +1,5 @@
 """Fits a conversation in OpenAI's shapes to what a chat template can take."""
 
-import collections
 import hashlib
 import itertools
 import json
@@ -29,8 +28,10 @@ def adapt_chat(
     messages: list[Json],
     tools: list[Json] | None,
 ) -> tuple[list[Json], list[Json] | None]:
-    """The messages and tools to render. The arguments are left as they are."""
+    """The messages and tools to render. The caller's own are not changed."""
     messages = [_without_nulls(message) for message in messages]
+    # Most templates show no ids, so only their order ties results to calls.
+    messages = [each for message, results in _turns(messages) for each in (message, *results)]
     tools = [_definition(format, tool) for tool in tools] if tools else None
     if not format.takes_tools:
         messages, tools = _with_instructions(list(_as_text(messages)), tools), None
@@ -61,14 +62,29 @@ def _definition(format: Format, tool: Json) -> Json:  # noqa: A002
     return {"type": "function", "function": function}
 
 
+def _turns(messages: list[Json]) -> list[tuple[Json, list[Json]]]:
+    """Each message with the tools' results that follow it, in the order of its calls."""
+    turns: list[tuple[Json, list[Json]]] = []
+    for message in messages:
+        if message.get("role") == "tool" and turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    return [(message, _in_order(message.get("tool_calls", []), results)) for message, results in turns]
+
+
+def _in_order(calls: list[Json], results: list[Json]) -> list[Json]:
+    ranks = {str(call.get("id")): i for i, call in enumerate(calls)}
+    return sorted(results, key=lambda result: ranks.get(str(result.get("tool_call_id")), len(calls)))
+
+
 def _as_text(messages: list[Json]) -> Iterator[Json]:
     """Writes calls into the assistant's turn, and their results into one turn of the user."""
-    for is_result, group in itertools.groupby(messages, lambda message: message.get("role") == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
-            yield {"role": "user", "content": "\n".join(results)}
-        else:
-            yield from map(_with_calls_as_text, group)
+    for message, results in _turns(messages):
+        yield _with_calls_as_text(message)
+        if results:
+            texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+            yield {"role": "user", "content": "\n".join(texts)}
 
 
 def _with_calls_as_text(message: Json) -> Json:
@@ -112,20 +128,13 @@ def _merged(messages: list[Json]) -> Iterator[Json]:
 
 def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
     """Turns a message with several calls into a message for each, which its own result follows."""
-    pending = collections.deque(messages)
-    while pending:
-        message = pending.popleft()
-        results: dict[object, list[Json]] = collections.defaultdict(list)
-        while "tool_calls" in message and pending and pending[0].get("role") == "tool":
-            results[pending[0].get("tool_call_id")].append(pending.popleft())
+    for message, results in _turns(messages):
         if "tool_calls" not in message:
             yield message
-        for call in message.get("tool_calls", ()):
-            yield message | {"tool_calls": [call]}
-            if own := results[call.get("id")]:
-                yield own.pop(0)
-            message = {"role": "assistant", "content": ""}
-        yield from itertools.chain(*results.values())
+        for i, call in enumerate(message.get("tool_calls", ())):
+            yield ({"role": "assistant", "content": ""} if i else message) | {"tool_calls": [call]}
+            yield from results[i : i + 1]
+        yield from results[len(message.get("tool_calls", ())) :]
 
 
 def _with_short_ids(message: Json, length: int) -> Json:

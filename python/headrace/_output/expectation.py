@@ -18,6 +18,11 @@ class Tool:
     parameters: dict[str, Any]
     strict: bool = False
 
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        """That of the arguments. As in OpenAI's API, a tool without parameters takes none."""
+        return (self.parameters or {"additionalProperties": False}) | {"type": "object"}
+
 
 @dataclass(frozen=True)
 class Constraint:

@@ -16,7 +16,7 @@ from headrace._output.expectation import Expectation, Tool
 from headrace._output.formats import Spelling, Thought
 from headrace._output.json_reader import quoted
 from headrace._output.parameters import Parameters, Value, constants_of
-from headrace._output.schema import COLON, COMMA, Schema, json_rule
+from headrace._output.schema import COLON, COMMA, Schema, is_count, json_rule
 from headrace._output.xml_reader import CLOSING, OPENING, VALUE_ENDS
 
 # Forcing would tokenise the text that must come next, and so turn the spelling of a special token into one.
@@ -82,7 +82,9 @@ class _Builder:
 
     def _answer(self) -> str:
         expectation = self._expectation
-        limits.check_tools(expectation.callable_tools)
+        limits.check(len(self._tools), limits.MAX_TOOLS, "the number of tools in a constrained answer")
+        for tool in self._tools:
+            limits.check(len(tool.name), limits.MAX_NAME_CHARACTERS, "the length of a tool's name")
         if expectation.allows_free_text:
             return _either(["TEXT?", *map(self._calls_after_text, expectation.spellings)])
         options = [
@@ -129,7 +131,7 @@ class _Builder:
         start += _loosely('"name" :') + _ANY_BLANKS
         first = _either(
             self._lazy(f"/{start}{regex_literal(quoted(tool.name))}{key}/")
-            + f' BLANKS? {self._arguments_of(tool, spelling)} BLANKS? "}}"'
+            + f" BLANKS? {self._arguments_of(tool, spelling)} BLANKS? {self._end_of_object()}"
             for tool in self._tools
         )
         return self._calls(spelling, first)
@@ -150,7 +152,12 @@ class _Builder:
         if spelling.after_name is not None:
             return f"{quoted(tool.name)} {self._phrase(spelling.after_name)} {arguments}"
         name, value, key = (quoted(quoted(text)) for text in ("name", tool.name, spelling.key))
-        return f'"{{" {name} COLON {value} COMMA {key} COLON {arguments} "}}"'
+        return f'"{{" {name} COLON {value} COMMA {key} COLON {arguments} {self._end_of_object()}'
+
+    def _end_of_object(self) -> str:
+        length = self._expectation.format and self._expectation.format.call_id_length
+        call_id = rf'(COMMA "\"id\"" COLON /"[a-zA-Z0-9]{{{length}}}"/)?' if length else ""
+        return f'{call_id} "}}"'
 
     def _arguments_of(self, tool: Tool, spelling: Spelling) -> str:
         key = tool.name, spelling.arguments
@@ -163,11 +170,12 @@ class _Builder:
         return self._arguments[key]
 
     def _json(self, tool: Tool) -> str:
-        schema = _schema_of(tool) if self._expectation.enforces(tool) else {"type": "object"}
+        schema = tool.schema if self._expectation.enforces(tool) else {"type": "object"}
         return json_rule(schema, schema, self._budget, strict=tool.strict)
 
     def _xml(self, tool: Tool) -> str:
-        parameters = Parameters(_schema_of(tool))
+        parameters = Parameters(tool.schema)
+        limits.check(len(parameters.names), limits.MAX_XML_PARAMETERS, "the number of parameters")
         if tool.strict and not parameters.is_flat:
             raise InputError(
                 "in this model's format, a strict schema can have only properties, required and "
@@ -185,12 +193,13 @@ class _Builder:
     def _element(self, tool: Tool, parameters: Parameters, name: str | None) -> str:
         """One argument. With no name, it is one that the schema does not list."""
         value = parameters.value(name)
-        self._budget.spend_subschemas(1)
+        self._budget.add_text(name or "")
         if name is not None and re.search("[>\n]", name):
             raise InputError(f"this model's format cannot spell the parameter {name[:40]!r}")
         if self._expectation.enforces(tool):
             schema, texts = value.schema, value.texts
         else:
+            self._budget.add_nodes(value.size)
             schema, texts = True, ({},) if "string" in value.types else None
         checked = json_rule(schema, parameters.root, self._budget, strict=tool.strict)
         closing = quoted(f"\n{CLOSING}")
@@ -203,11 +212,6 @@ class _Builder:
         return self._rule(rf'BLANKS? {quoted(OPENING)} {label} ">\n" {body}')
 
 
-def _schema_of(tool: Tool) -> Schema:
-    """To OpenAI's API, a tool without parameters takes none."""
-    return (tool.parameters or {"additionalProperties": False}) | {"type": "object"}
-
-
 def _unquoted(value: Value, texts: tuple[Schema, ...]) -> str:
     """The lexeme of a value that may be a string, in Qwen's XML."""
     ends = "|".join(map(regex_literal, VALUE_ENDS))
@@ -216,6 +220,9 @@ def _unquoted(value: Value, texts: tuple[Schema, ...]) -> str:
         if constants := constants_of(text):
             options += [quoted(constant) for constant in constants if constant is not None]
         else:
-            lengths = f"{int(text.get('minLength', 0))},{text.get('maxLength', '')}"
+            lengths = ",".join(
+                str(int(count)) if is_count(count := text.get(key)) else unstated
+                for key, unstated in (("minLength", "0"), ("maxLength", ""))
+            )
             options.append(f"(/(?s:.{{{lengths}}})/ & ~/(?s:.*)({ends})(?s:.*)/)")
     return _either(options)

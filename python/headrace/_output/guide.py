@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,15 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _STACK_BYTES = 128 << 20  # address space; only the pages that a deep grammar touches are memory
+
+# In the place of llguidance's messages that name its own options and states.
+_REASONS = {
+    "NoExtensionBias": "no token can come next",
+    "coerce_one_of": "the schema is strict, but the branches of its oneOf may overlap; use anyOf",
+    "Current row has": "it has too many alternatives at one point",
+    "initial lexer configuration": "it is too large",
+    "initial_lexer_fuel": "it is too large",
+}
 
 
 class _DeepStackExecutor(ThreadPoolExecutor):
@@ -96,8 +106,14 @@ class Guides:
 
 
 def _check(matcher: llguidance.LLMatcher) -> None:
-    if matcher.is_error():
-        raise InputError(f"the constraint cannot be followed: {matcher.get_error().splitlines()[0][:300]}")
+    if not matcher.is_error():
+        return
+    # Its first line has positions in a grammar that the user never saw, and its last a regex's fault.
+    first, *rest = matcher.get_error().splitlines()
+    reason = re.sub(r"^at \d+\(\d+\): ", "", first)
+    reason = next((plain for sign, plain in _REASONS.items() if sign in reason), reason)
+    details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    raise InputError(" ".join([f"the constraint cannot be followed: {reason:.200}", *details[:1]]))
 
 
 class _Vocabulary:

@@ -1,7 +1,7 @@
 """A tool's schema as a list of named values, for formats that write each argument apart."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from headrace._output.schema import KEYWORDS, Schema, resolve
 
@@ -29,12 +29,13 @@ class Value:
     types: frozenset[str]
     # The schemas of its strings, if a grammar can enforce them on unquoted text. If not, it enforces JSON.
     texts: tuple[Schema, ...] | None
+    size: int  # how many subschemas and constants it took to find that out
 
 
 class Parameters:
     def __init__(self, root: Schema) -> None:
         self.root = root
-        self.schema, *others = _branches(root, root) or [root]
+        self.schema, *others = _branches(root, root)[0] or [root]
         self.is_flat = not others and _limits_of(self.schema) <= _FLAT_KEYWORDS
         self._properties = _member(self.schema, "properties", dict)
         self.required = {name: None for name in _member(self.schema, "required", list) if type(name) is str}
@@ -43,11 +44,13 @@ class Parameters:
 
     def value(self, name: str | None) -> Value:
         schema = self._properties.get(name, self.others)
-        branches = _branches(self.root, schema)
+        branches, visits = _branches(self.root, schema)
         types = frozenset().union(*map(_types_of, branches))
         texts = tuple(branch for branch in branches if "string" in _types_of(branch))
-        is_unquoted = texts and all(_fits_unquoted(branch, texts) for branch in branches)
-        return Value(schema, types or _ANY_TYPE, texts if is_unquoted else None)
+        takes_any_text = not all(map(_limits_of, texts))
+        is_unquoted = texts and all(_fits_unquoted(branch, takes_any_text) for branch in branches)
+        size = visits + sum(len(constants_of(branch)) for branch in branches)
+        return Value(schema, types or _ANY_TYPE, texts if is_unquoted else None, size)
 
 
 def _limits_of(schema: Schema) -> set[str]:
@@ -60,35 +63,39 @@ def _member(schema: Schema, key: str, kind: type) -> Any:
 
 
 def constants_of(branch: Schema) -> list[Any]:
-    return [branch["const"]] if "const" in branch else list(_member(branch, "enum", list))
+    return [branch["const"]] if "const" in branch else cast("list[Any]", _member(branch, "enum", list))
 
 
 def _types_of(branch: Schema) -> frozenset[str]:
     if constants := constants_of(branch):
         return frozenset(map(type_of, constants))
     stated = branch.get("type")
-    types = frozenset(name for name in _ANY_TYPE if name == stated or name in _member(branch, "type", list))
+    names = stated[: len(_ANY_TYPE)] if isinstance(stated, list) else [stated]
+    types = frozenset(name for name in _ANY_TYPE if name in names)
     return (types | {"integer"} if "number" in types else types) or _ANY_TYPE
 
 
-def _fits_unquoted(branch: Schema, texts: tuple[Schema, ...]) -> bool:
+def _fits_unquoted(branch: Schema, takes_any_text: bool) -> bool:
     """Unquoted text may read as another type, so every value of the other types has to be allowed."""
     keywords, types = _limits_of(branch), _types_of(branch)
     if not keywords:
-        return types == {"null"} or not all(map(_limits_of, texts))
+        return types == {"null"} or takes_any_text
     if keywords in ({"enum"}, {"const"}):
         return types <= {"string", "null"} and not any("<" in (c or "") for c in constants_of(branch))
     return keywords <= {"minLength", "maxLength"} and types <= {"string", "null"}
 
 
-def _branches(root: Schema, schema: Any) -> list[Schema]:
-    """Flattens references and unions into the alternatives that they stand for."""
+def _branches(root: Schema, schema: Any) -> tuple[list[Schema], int]:
+    """Flattens references and unions into the alternatives that they stand for, and counts the visits."""
     branches: list[Schema] = []
-    pending = [schema]
-    for _ in range(_MAX_VISITS):
+    pending, seen = [schema], set[int]()
+    for visits in range(_MAX_VISITS):
         if not pending:
-            return branches
+            return branches, visits
         schema = pending.pop()
+        if id(schema) in seen:
+            continue
+        seen.add(id(schema))
         if not isinstance(schema, dict):
             branches += [] if schema is False else [{}]
             continue
@@ -101,4 +108,4 @@ def _branches(root: Schema, schema: Any) -> list[Schema]:
             pending += schema["allOf"]
         else:
             branches.append(schema)
-    return [*branches, {"anyOf": pending}]
+    return [*branches, {"anyOf": pending}], _MAX_VISITS

@@ -74,7 +74,8 @@ class Parser:
         expectation, source = self._expectation, self._source
         thought = expectation.thought
         has_thought = expectation.starts_after_thought
-        if thought and (expectation.starts_thinking or (yield from source.phrase(thought.opening))):
+        # A model may repeat the opening that its template wrote.
+        if thought and ((yield from source.phrase(thought.opening)) or expectation.starts_thinking):
             yield from self._thought(thought)
             has_thought = True
         if has_thought and not expectation.keeps_whitespace:
@@ -127,7 +128,7 @@ class Parser:
             self._write(head.arguments)
             is_complete = True
         elif spelling.arguments == "xml":
-            parameters, is_enforced = Parameters(head.tool.parameters), expectation.enforces(head.tool)
+            parameters, is_enforced = Parameters(head.tool.schema), expectation.enforces(head.tool)
             is_complete = yield from read_xml(source, self._write, parameters, is_enforced=is_enforced)
         else:
             is_complete = yield from read_json(source, self._write)
