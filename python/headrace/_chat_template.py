@@ -80,11 +80,11 @@ def _flatten(message: object, where: str) -> dict[str, Any]:
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, config: TokenizerConfig) -> None:
-        self._path, source = _find_template(folder, config)
+    def __init__(self, folder: Path, config: TokenizerConfig, override: Path | None = None) -> None:
+        self._path, source = (override, read_text(override)) if override else _find_template(folder, config)
         if not source.strip():
             raise InputError(f"{self._path}: the chat template is empty")
-        self.source = source
+        self._source = source
         self._special_tokens = config.special_tokens()
         try:
             self._template = _environment().from_string(source)
@@ -95,21 +95,19 @@ class ChatTemplate:
         except (RecursionError, SyntaxError):
             raise InputError(f"{self._path}: the chat template is nested too deeply") from None
 
-    def render(
-        self, messages: Sequence[object], *, think: bool = True, tools: Sequence[object] | None = None
-    ) -> str:
+    def source_for(self, has_tools: bool) -> str:
+        return self._source
+
+    def render(self, messages: Sequence[object], **given: Any) -> str:
         """The conversation, up to the start of the assistant's next turn."""
         if not messages:
             raise InputError("the list of messages is empty")
         variables = {
             **self._special_tokens,
             "messages": [_flatten(message, f"message {i}") for i, message in enumerate(messages)],
-            "tools": tools,
             "documents": None,
-            "add_generation_prompt": True,
+            **given,
         }
-        if not think:
-            variables["enable_thinking"] = False
         try:
             return self._template.render(variables)
         except InputError:

@@ -15,12 +15,12 @@ _TOKEN_HINT = "set HF_TOKEN to a token from https://huggingface.co/settings/toke
 
 
 class Snapshot:
-    def __init__(self, repo: str) -> None:
+    def __init__(self, repo: str, revision: str | None = None, first: str = "config.json") -> None:
         self._repo = repo
         self._reachable = not constants.HF_HUB_OFFLINE
         try:
-            with self._explaining("config.json"):
-                self.folder = Path(hf_hub_download(repo, "config.json")).parent
+            with self._explaining(first):
+                self.folder = Path(hf_hub_download(repo, first, revision=revision)).parent
         except InputError as error:
             # A name such as models/llama is likelier a slip of the finger if `models` is here.
             if os.path.isdir(os.path.dirname(repo)) and not isinstance(

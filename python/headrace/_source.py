@@ -21,7 +21,7 @@ _TOKENIZER_FILES = (
 class Source:
     """Makes sure that `folder` has a config.json which we can run, so that no weights are fetched in vain."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         name = os.fspath(model)
         if not name:
             raise InputError("the model's name is empty")
@@ -35,8 +35,17 @@ class Source:
                 raise InputError(f"{name}: no such folder{hint}")
             from headrace._hub import Snapshot  # slow to import
 
-            self._hub = Snapshot(name)
+            self._hub = Snapshot(name, revision)
             self.folder = self._hub.folder
+            for file in (
+                "generation_config.json",
+                "hf_quant_config.json",
+                "quantize_config.json",
+                "quant_config.json",
+            ):
+                self._hub.fetch_if_present(file)
+        elif revision is not None:
+            raise InputError(f"{name}: is a folder, and only a model on the hub has revisions")
         _core.check_config(self.folder)
 
     def fetch_tokenizer(self) -> None:
@@ -47,13 +56,25 @@ class Source:
     def fetch_weights(self) -> None:
         if not self._hub:
             return
-        self._hub.fetch_if_present("generation_config.json")
         for name in (
             _shard_names(self.folder / _INDEX)
             if self._hub.fetch_if_present(_INDEX)
             else ["model.safetensors"]
         ):
             self._hub.fetch(name)
+
+
+def adapter_folder(name: str | os.PathLike[str]) -> Path:
+    """A folder, or OWNER/NAME[@REVISION] on the hub, whose two files are then fetched."""
+    folder = Path(os.path.expanduser(name))
+    repo, _, revision = os.fspath(name).partition("@")
+    if os.path.exists(folder) or not isinstance(name, str) or not _HUB_NAME.fullmatch(repo):
+        return folder
+    from headrace._hub import Snapshot
+
+    hub = Snapshot(repo, revision or None, "adapter_config.json")
+    hub.fetch("adapter_model.safetensors")
+    return hub.folder
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from headrace._core import InputError
 from headrace._files import present
-from headrace._options import integer
 from headrace._source import Source
 
 # The libraries behind these are slow to import, and token ids need neither.
@@ -26,8 +27,21 @@ def is_several(prompt: object) -> TypeGuard[Sequence[Prompt]]:
     return all(isinstance(item, str | list | tuple) or getattr(item, "ndim", 0) == 1 for item in prompt)
 
 
+class ContextError(InputError):
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(f"the prompt has at least {tokens} tokens, and the context has room for {limit}")
+        self.tokens, self.limit = tokens, limit
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    ids: list[int]
+    text: str
+
+
 class Text:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, chat_template: Path | None = None) -> None:
+        self._chat_template = chat_template
         self._source = source
 
     @property
@@ -49,24 +63,25 @@ class Text:
     def template(self) -> ChatTemplate:
         from headrace._chat_template import ChatTemplate
 
-        return ChatTemplate(self._source.folder, self.tokenizer.config)
+        return ChatTemplate(self._source.folder, self.tokenizer.config, self._chat_template)
 
-    def encode(self, prompt: Prompt, *, raw: bool, think: bool) -> tuple[list[int], bool]:
-        """The prompt's ids, and whether the output continues its text rather than answering it."""
-        if isinstance(prompt, str):
-            if raw:
-                return self.tokenizer.encode(prompt, add_special_tokens=True), True
-            prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
-            raise InputError(
-                f"a prompt is a string, a list of messages or a list of ids, not {type(prompt).__name__}"
-            )
-        items: list[object] = list(prompt)
-        if not any(isinstance(item, Mapping) for item in items):
-            return [integer("a token id", item, 0) for item in items], True
-        if raw:
-            raise InputError("messages need the chat template, so they cannot be raw")
-        # The template writes its own special tokens, the first among them.
-        return self.tokenizer.encode(
-            self.template.render(items, think=think), add_special_tokens=False
-        ), False
+    def encode_text(self, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if len(ids) > limit:
+            raise ContextError(len(ids), limit)
+        return ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[object],
+        limit: int,
+        *,
+        tools: Sequence[object] | None = None,
+        variables: Mapping[str, Any] = {},
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> ChatPrompt:
+        text = self.template.render(
+            messages, **variables, tools=tools, add_generation_prompt=add_generation_prompt
+        )
+        return ChatPrompt(self.encode_text(text, limit, add_special_tokens=False), text)

@@ -63,9 +63,8 @@ class Tokenizer:
         end_id = self._tokenizer.token_to_id(self.config.special_tokens().get("eos_token", ""))
         self.end_ids: list[int] = [] if end_id is None else [end_id]
         added = self._tokenizer.get_added_tokens_decoder()
-        self._special_ids = {token_id for token_id, token in added.items() if token.special} | set(
-            self.end_ids
-        )
+        self.special_ids = frozenset([*(i for i, token in added.items() if token.special), *self.end_ids])
+        self.special_tokens: dict[str, int] = {token.content: i for i, token in added.items()}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
@@ -94,6 +93,13 @@ class Tokenizer:
         piece = self.bytes_of(token_id, first=False)
         return (self._tokenizer.id_to_token(token_id) or "").encode() if piece is None else piece
 
+    def token(self, token_id: int) -> str | None:
+        token: str | None = self._tokenizer.id_to_token(token_id)
+        return token
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
     def detokenizer(self, continues: Sequence[int] = ()) -> "Detokenizer":
         return Detokenizer(self, continues)
 
@@ -103,7 +109,7 @@ class Tokenizer:
         The `first` token of a text may lose a leading space.
         """
         token = self._tokenizer.id_to_token(token_id)
-        if token is None or token_id in self._special_ids:
+        if token is None or token_id in self.special_ids:
             return None
         decoder = self._tokenizer.decoder
         join = " ".join if decoder is None else decoder.decode
@@ -125,16 +131,15 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._first = True
-        self.push(continues[-self._CONTEXT_TOKENS :])
+        for token in continues[-self._CONTEXT_TOKENS :]:
+            self.push(token)
 
-    def push(self, token_ids: Sequence[int]) -> str:
-        data = b""
-        for token_id in token_ids:
-            piece = self._tokenizer.bytes_of(token_id, first=self._first)
-            if piece is not None:
-                data += piece
-                self._first = False
-        return self._utf8.decode(data)
+    def push(self, token: int) -> str:
+        piece = self._tokenizer.bytes_of(token, first=self._first)
+        if piece is None:
+            return ""
+        self._first = False
+        return self._utf8.decode(piece)
 
     def finish(self) -> str:
         """U+FFFD if the text ends inside a character."""
