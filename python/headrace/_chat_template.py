@@ -1,116 +1,192 @@
-"""Chat templates, rendered in a sandbox to the same bytes as transformers gives."""
+"""Chat templates, rendered to the same bytes as transformers gives."""
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
 
 from headrace._core import InputError
 from headrace._files import present, read_text
-from headrace._tokenizer import TokenizerConfig
+from headrace._source import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Source
+from headrace._template_sandbox import Sandbox, concatenate, mask_of, time_limit, trusted
+from headrace._token_bounds import ContextError
+from headrace._tokenizer import Tokenizer
+
+# Templates build special tokens from these, as in '<|' + message.role + '|>'.
+_ROLES = {
+    role: trusted(role)
+    for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
+}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG "  # with a space, to see whether the template trims
+
+# A template's time: many times what real ones take on a full context of the shortest messages.
+_BASE_SECONDS = 1.0
+_SECONDS_PER_TOKEN = 2e-5
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's words for training, and changes no output."""
-
-    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise InputError(f"the chat template refuses these messages: {message}")
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
-def _find_template(folder: Path, config: TokenizerConfig) -> tuple[Path, str]:
-    path = folder / "chat_template.jinja"
-    if present(path):
-        return path, read_text(path)
-    template = config.values.get("chat_template")
-    if template is None:
-        raise InputError(
-            f"{folder}: has no chat template, in chat_template.jinja or tokenizer_config.json; "
-            "for plain completion, use `headrace run --raw` (in Python, raw=True)"
-        )
-    if isinstance(template, list):  # of named templates
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template")
-    if not isinstance(template, str):
-        raise InputError(f'{config.path}: chat_template must be a string, or a list with one named "default"')
-    return config.path, template
-
-
-def _flatten(message: object, where: str) -> dict[str, Any]:
-    """Templates expect content as one string: given a list of parts, they print it or drop it."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f'{where} must be a mapping with a "role" and a "content"')
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":
-        content = ""
-    elif isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise InputError(f"{where} has a content part that is not text")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(f'{where} must have a string, or a list of text parts, as its "content"')
-    return {**message, "content": content}
+@dataclass(frozen=True)
+class _Template:
+    path: Path
+    source: str
+    program: jinja2.Template
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, config: TokenizerConfig, override: Path | None = None) -> None:
-        self._path, source = (override, read_text(override)) if override else _find_template(folder, config)
-        if not source.strip():
-            raise InputError(f"{self._path}: the chat template is empty")
+    def __init__(self, source: Source, tokenizer: Tokenizer, override: Path | None = None) -> None:
         self._source = source
-        self._special_tokens = config.special_tokens()
-        try:
-            self._template = _environment().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
+        self._tokenizer = tokenizer
+        self._override = override
+        self._tokens = {key: trusted(token) for key, token in tokenizer.named_tokens.items()}
+        self._sandbox = Sandbox(
+            spelling for spelling, i in tokenizer.special_tokens.items() if i in tokenizer.special_ids
+        )
+        default = self._find("default", DEFAULT_TEMPLATE)
+        if default is None:
             raise InputError(
-                f"{self._path}: line {error.lineno} of the chat template: {error.message}"
-            ) from None
-        except (RecursionError, SyntaxError):
-            raise InputError(f"{self._path}: the chat template is nested too deeply") from None
+                f'{source.name}: has no chat template named "default", in {DEFAULT_TEMPLATE} or '
+                "tokenizer_config.json; give one with --chat-template FILE, or for plain completion, use "
+                "`headrace run --raw` (in Python, raw=True)"
+            )
+        self._default = default
 
     def source_for(self, has_tools: bool) -> str:
-        return self._source
+        return (self._for_tools if has_tools else self._default).source
 
-    def render(self, messages: Sequence[object], **given: Any) -> str:
-        """The conversation, up to the start of the assistant's next turn."""
+    def render(
+        self,
+        messages: Sequence[object],
+        limit: int,
+        *,
+        tools: Sequence[object] | None,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+    ) -> tuple[str, bytes]:
+        """The text, and a byte for each character, which is 1 if the template wrote it.
+
+        Raises ContextError as soon as it is plain that the text has more than `limit` tokens.
+        """
         if not messages:
             raise InputError("the list of messages is empty")
-        variables = {
-            **self._special_tokens,
-            "messages": [_flatten(message, f"message {i}") for i, message in enumerate(messages)],
+        if len(messages) > limit:  # a message takes at least one token
+            raise ContextError(len(messages), limit)
+        for name in _RESERVED_VARIABLES:
+            if name in variables:
+                raise InputError(f'"{name}" cannot be set as a variable of the chat template')
+        conversation = [_normalize(message, index) for index, message in enumerate(messages)]
+        if continue_final_message:
+            if add_generation_prompt:
+                raise InputError("continue_final_message needs add_generation_prompt to be false")
+            final = conversation[-1]["content"]
+            conversation[-1]["content"] = final + _CONTINUE_TAG
+        context = {
+            **self._tokens,
             "documents": None,
-            **given,
+            **variables,
+            "messages": conversation,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
         }
+
+        def check(prefix: str) -> None:
+            if not (continue_final_message and _CONTINUE_TAG.strip() in prefix):
+                self._tokenizer.check_prefix(prefix, limit)
+
+        template = self._default if tools is None else self._for_tools
         try:
-            return self._template.render(variables)
+            with time_limit(_BASE_SECONDS + _SECONDS_PER_TOKEN * limit):
+                output = _collect(template.program.generate(context), 6 * limit, check)
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(f"{self._path}: the chat template failed: {error}") from None
+            reason = str(error) or type(error).__name__
+            raise InputError(f"{template.path}: the chat template failed: {reason:.1000}") from None
+        text = str.__str__(output)
+        if continue_final_message:
+            text = _cut_after(text, final)
+        return text, mask_of(output)[: len(text)]
+
+    @cached_property
+    def _for_tools(self) -> _Template:
+        if self._override:
+            return self._default
+        self._source.fetch_tool_template()
+        return self._find("tool_use", TOOL_TEMPLATE) or self._default
+
+    def _find(self, name: str, file: str) -> _Template | None:
+        folder, config = self._source.folder, self._tokenizer.config
+        if self._override or present(folder / file):
+            path = self._override or folder / file
+            return self._compile(path, read_text(path))
+        if present(folder / DEFAULT_TEMPLATE):  # the files replace all that the JSON has
+            return None
+        saved = config.values.get("chat_template")
+        if isinstance(saved, list):
+            named = (entry for entry in saved if isinstance(entry, dict) and entry.get("name") == name)
+            saved = next(named, {}).get("template")
+        elif isinstance(saved, dict):
+            saved = saved.get(name)
+        elif name != "default":
+            return None
+        if saved is not None and not isinstance(saved, str):
+            raise InputError(f"{config.path}: chat_template must be a string, or a list of named templates")
+        return None if saved is None else self._compile(config.path, saved)
+
+    def _compile(self, path: Path, source: str) -> _Template:
+        if not source.strip():
+            raise InputError(f"{path}: the chat template is empty")
+        try:
+            return _Template(path, source, self._sandbox.load(source))
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
+        except (RecursionError, SyntaxError):
+            raise InputError(f"{path}: the chat template is nested too deeply") from None
+
+
+def _normalize(message: object, index: int) -> dict[str, Any]:
+    """A message as templates expect it. Given a list of parts or a null, they would print it or drop it."""
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise InputError(f'message {index} must be a mapping with a "role" and a "content"')
+    content = message.get("content")
+    if content is None and role == "assistant":
+        content = ""
+    elif isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise InputError(f"message {index} has a content part that is not text")
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InputError(f'message {index} must have a string, or a list of text parts, as its "content"')
+    result = {key: value for key, value in message.items() if value is not None}
+    result["role"], result["content"] = _ROLES.get(role, role), content
+    for key in _REASONING_KEYS:
+        if key in result:  # templates know it by either name
+            return {"thinking": result[key], **result, "reasoning_content": result[key]}
+    return result
+
+
+def _collect(pieces: Iterable[str], first_check_chars: int, check: Callable[[str], None]) -> str:
+    """Joins a template's output, and calls `check` on it each time that its length has doubled."""
+    collected, size, next_check = [], 0, first_check_chars
+    for piece in pieces:
+        collected.append(piece)
+        size += len(piece)
+        if size > next_check:
+            check("".join(collected))
+            collected = [concatenate(collected)]
+            next_check = 2 * size
+    return concatenate(collected)
+
+
+def _cut_after(text: str, final: str) -> str:
+    """Drops the tag that follows the final message, and whatever the template wrote to end the turn."""
+    head, tag, tail = text.rpartition(_CONTINUE_TAG.strip())
+    if not tag or final.strip() not in text:
+        raise InputError(
+            "the final message cannot be continued, since the chat template does not print it whole"
+        )
+    return head if tail.startswith(" ") else head.rstrip()

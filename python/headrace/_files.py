@@ -13,7 +13,6 @@ from typing import Any
 from headrace._core import InputError
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 def present(path: Path) -> bool:
@@ -23,9 +22,8 @@ def present(path: Path) -> bool:
 
 def decode_text(data: bytes, source: object) -> str:
     """Drops a byte-order mark and turns every kind of line end into LF."""
-    encoding = "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{source}: not UTF-8 text (at byte {error.start})") from None
 
@@ -45,9 +43,9 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    data = read_bytes(path)
     try:
-        value = json.loads(text)
+        value = json.loads(data)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
     except RecursionError:

@@ -1,80 +1,205 @@
 """Where a model's files are: a folder, or the hub, from which each is fetched only once it is needed."""
 
+from __future__ import annotations
+
 import os
 import re
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from headrace import _core
 from headrace._core import InputError
-from headrace._files import read_json_object
+from headrace._files import present, read_json_object
+from headrace._tokenizer_config import BYTE_LEVEL_CLASSES, LEGACY_FILES, TokenizerConfig
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+if TYPE_CHECKING:
+    from headrace._hub import Repository, Snapshot
+
+DEFAULT_TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?", re.ASCII)
+_WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_OTHER_VOCABULARIES = ("tokenizer.model", "vocab.json", "tekken.json")
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_NO_GGUF = "Headrace does not read GGUF; name the safetensors checkpoint that it was converted from"
 
 
 class Source:
     """Makes sure that `folder` has a config.json which we can run, so that no weights are fetched in vain."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        name = os.fspath(model)
-        if not name:
-            raise InputError("the model's name is empty")
-        self._hub = None
-        self.folder = Path(os.path.expanduser(name))
-        if not os.path.isdir(self.folder):
-            if os.path.exists(self.folder):
-                raise InputError(f"{name}: is a file; give the folder that holds config.json")
-            if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
-                hint = "" if "/" in name else " (a model on the hub is named OWNER/NAME)"
-                raise InputError(f"{name}: no such folder{hint}")
-            from headrace._hub import Snapshot  # slow to import
-
-            self._hub = Snapshot(name, revision)
+        self.name = os.fspath(model)
+        self._hub: Snapshot | None = None
+        found = _locate(model, revision, "config.json")
+        if isinstance(found, Path):
+            self.folder = found
+            if not self._is_here("config.json"):
+                self._refuse_other_kinds(_files_in(found), lambda file: found / file)
+        else:
+            self._hub = self._open(found)
             self.folder = self._hub.folder
-            for file in (
-                "generation_config.json",
-                "hf_quant_config.json",
-                "quantize_config.json",
-                "quant_config.json",
-            ):
-                self._hub.fetch_if_present(file)
-        elif revision is not None:
-            raise InputError(f"{name}: is a folder, and only a model on the hub has revisions")
+            self._hub.fetch_if_present("generation_config.json")
+            # These only refuse a model before its download: quantised tensors never load as plain ones.
+            self._fetch_all(_QUANTISATION_FILES, may_skip=self._is_here(_WEIGHTS) or self._is_here(_INDEX))
         _core.check_config(self.folder)
 
     def fetch_tokenizer(self) -> None:
+        """Refuses a tokenizer that cannot be loaded. A model may have none at all."""
         if self._hub:
-            for name in _TOKENIZER_FILES:
-                self._hub.fetch_if_present(name)
+            self._fetch_all(["tokenizer_config.json"])
+            if TokenizerConfig(self.folder).is_legacy:
+                self._fetch_all(LEGACY_FILES)
+            if self._hub.fetch_if_present(DEFAULT_TEMPLATE):
+                self._fetch_all([TOOL_TEMPLATE], may_skip=True)  # until there are tools
+            self._fetch_all(["tokenizer.json"])
+        if self._is_here("tokenizer.json"):
+            return
+        if TokenizerConfig(self.folder).tokenizer_class in BYTE_LEVEL_CLASSES and self._has("vocab.json"):
+            self._fetch_all(["vocab.json", "merges.txt"])
+        elif other := next(filter(self._has, _OTHER_VOCABULARIES), None):
+            raise InputError(
+                f"{self.name}: has {other} but no tokenizer.json; {self._convert('AutoTokenizer')}"
+            )
+
+    def fetch_tool_template(self) -> None:
+        if self._is_here(DEFAULT_TEMPLATE):  # transformers saves the named templates beside this one
+            self._fetch_all([TOOL_TEMPLATE])
 
     def fetch_weights(self) -> None:
+        # transformers never asks for the index once it has found the single file.
+        self._fetch_all([_INDEX], may_skip=self._is_here(_WEIGHTS))
+        if not self._is_here(_INDEX) and not self._has(_WEIGHTS):
+            self._refuse_other_weights(
+                self._hub.some_files(*_PICKLES) if self._hub else _files_in(self.folder)
+            )
+        if self._hub:
+            for file in self._weight_files():
+                self._hub.fetch(file)
+
+    def _weight_files(self) -> list[str]:
+        if not self._is_here(_INDEX):
+            return [_WEIGHTS]
+        shards = _shard_names(self.folder / _INDEX)
+        if _WEIGHTS in shards or not self._has(_WEIGHTS):
+            return shards
+        if all(map(self._has, shards)):
+            raise InputError(
+                f"{self.name}: has both {_WEIGHTS} and {_INDEX} with all its shards, and one is stale; "
+                "give a revision that has one of them, or download the right one to a folder"
+            )
+        return [_WEIGHTS]  # an earlier save left the index behind
+
+    def _is_here(self, file: str) -> bool:
+        return present(self.folder / file)
+
+    def _has(self, file: str) -> bool:
+        return self._hub.has(file) if self._hub else self._is_here(file)
+
+    def _fetch_all(self, files: Sequence[str], *, may_skip: bool = False) -> None:
+        """Those that the repository has. With `may_skip`, no answer depends on whether the hub replies."""
         if not self._hub:
             return
-        for name in (
-            _shard_names(self.folder / _INDEX)
-            if self._hub.fetch_if_present(_INDEX)
-            else ["model.safetensors"]
-        ):
-            self._hub.fetch(name)
+        from headrace._hub import UnreachableError
+
+        try:
+            for file in files:
+                self._hub.fetch_if_present(file)
+        except UnreachableError:
+            if not may_skip:
+                raise
+
+    def _open(self, repository: Repository) -> Snapshot:
+        from headrace._hub import AbsentError
+
+        try:
+            return repository.open("config.json")
+        except AbsentError:
+            self._refuse_other_kinds(repository.some_files(_ADAPTER_CONFIG), repository.fetch)
+            raise
+
+    def _refuse_other_kinds(self, files: Sequence[str], fetch: Callable[[str], Path]) -> None:
+        if _ADAPTER_CONFIG in files:
+            base = read_json_object(fetch(_ADAPTER_CONFIG)).get("base_model_name_or_path")
+            model = f"its base model, {base}," if base else "its base model"
+            raise InputError(
+                f"{self.name}: is an adapter, not a model; name {model} and give this with --lora"
+            )
+        if any(map(_is_gguf, files)):
+            raise InputError(f"{self.name}: has only GGUF files. {_NO_GGUF}")
+
+    def _refuse_other_weights(self, files: Sequence[str]) -> None:
+        for file in _PICKLES:
+            if file in files:
+                convert = self._convert("AutoModelForCausalLM")
+                raise InputError(f"{self.name}: has {file}, but Headrace reads only safetensors; {convert}")
+        if any(map(_is_gguf, files)):
+            raise InputError(f"{self.name}: has its weights only as GGUF. {_NO_GGUF}")
+
+    def _convert(self, auto_class: str) -> str:
+        repo = self.name.partition("@")[0]
+        folder = os.path.basename(repo) if self._hub else str(self.folder)
+        resave = f"t.{auto_class}.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])"
+        line = f'python -c "import sys, transformers as t; {resave}" {shlex.quote(folder)}'
+        if not self._hub:
+            return f"with transformers installed, this converts it: {line}"
+        download = f"hf download {repo} --revision {self.folder.name} --local-dir {folder}"
+        return f"with transformers installed, this makes a folder that loads: {download} && {line}"
 
 
 def adapter_folder(name: str | os.PathLike[str]) -> Path:
     """A folder, or OWNER/NAME[@REVISION] on the hub, whose two files are then fetched."""
-    folder = Path(os.path.expanduser(name))
-    repo, _, revision = os.fspath(name).partition("@")
-    if os.path.exists(folder) or not isinstance(name, str) or not _HUB_NAME.fullmatch(repo):
-        return folder
-    from headrace._hub import Snapshot
-
-    hub = Snapshot(repo, revision or None, "adapter_config.json")
-    hub.fetch("adapter_model.safetensors")
+    found = _locate(name, None, _ADAPTER_CONFIG)
+    if isinstance(found, Path):
+        return found
+    hub = found.open(_ADAPTER_CONFIG)
+    if not hub.fetch_if_present(_ADAPTER_WEIGHTS):
+        raise InputError(
+            f"{name}: has no {_ADAPTER_WEIGHTS} on the hub; if it has adapter_model.bin, load that with peft "
+            "and save it again"
+        )
     return hub.folder
+
+
+def _locate(given: str | os.PathLike[str], revision: str | None, config: str) -> Path | Repository:
+    name = os.fspath(given)
+    if not name:
+        raise InputError(f"the {'adapter' if config == _ADAPTER_CONFIG else 'model'}'s name is empty")
+    folder = Path(os.path.expanduser(name))
+    if os.path.isdir(folder):
+        if revision is not None:
+            raise InputError(f"{name}: is a folder, and only a repository on the hub has revisions")
+        return folder
+    if _is_gguf(name):
+        raise InputError(f"{name}: {_NO_GGUF}")
+    if os.path.exists(folder):
+        raise InputError(f"{name}: is a file; give the folder that holds {config}")
+    match = _HUB_NAME.fullmatch(name) if isinstance(given, str) else None
+    if match is None:
+        hint = "" if "/" in name else " (a repository on the hub is named OWNER/NAME)"
+        raise InputError(f"{name}: no such folder{hint}")
+    if match[2] and revision not in (None, match[2]):
+        raise InputError(f"{name}: names a revision, and so does --revision {revision}")
+    from headrace._hub import Repository  # slow to import
+
+    return Repository(match[1], match[2] or revision)
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _files_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot read: {error.strerror}") from None
 
 
 def _shard_names(index: Path) -> list[str]:

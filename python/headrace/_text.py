@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from headrace._core import InputError
-from headrace._files import present
 from headrace._source import Source
+from headrace._token_bounds import ContextError as ContextError
+from headrace._tokenizer_config import has_vocabulary
 
 # The libraries behind these are slow to import, and token ids need neither.
 if TYPE_CHECKING:
@@ -27,26 +28,23 @@ def is_several(prompt: object) -> TypeGuard[Sequence[Prompt]]:
     return all(isinstance(item, str | list | tuple) or getattr(item, "ndim", 0) == 1 for item in prompt)
 
 
-class ContextError(InputError):
-    def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(f"the prompt has at least {tokens} tokens, and the context has room for {limit}")
-        self.tokens, self.limit = tokens, limit
-
-
 @dataclass(frozen=True)
 class ChatPrompt:
     ids: list[int]
-    text: str
+    text: str  # as the template rendered it
 
 
 class Text:
+    """Any thread may encode. A prompt with more than `limit` tokens raises ContextError, and costs little."""
+
     def __init__(self, source: Source, chat_template: Path | None = None) -> None:
-        self._chat_template = chat_template
         self._source = source
+        self._chat_template = chat_template
 
     @property
     def has_tokenizer(self) -> bool:
-        return present(self._source.folder / "tokenizer.json")
+        """Among the files that have been fetched."""
+        return "tokenizer" in vars(self) or has_vocabulary(self._source.folder)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -55,7 +53,7 @@ class Text:
         self._source.fetch_tokenizer()
         if not self.has_tokenizer:
             raise InputError(
-                f"{self._source.folder}: has no tokenizer.json, so a prompt must be token ids (--ids)"
+                f"{self._source.name}: has no tokenizer.json, so a prompt must be token ids (--ids)"
             )
         return Tokenizer(self._source.folder)
 
@@ -63,13 +61,11 @@ class Text:
     def template(self) -> ChatTemplate:
         from headrace._chat_template import ChatTemplate
 
-        return ChatTemplate(self._source.folder, self.tokenizer.config, self._chat_template)
+        return ChatTemplate(self._source, self.tokenizer, self._chat_template)
 
     def encode_text(self, text: str, limit: int, *, add_special_tokens: bool = True) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        if len(ids) > limit:
-            raise ContextError(len(ids), limit)
-        return ids
+        """A raw prompt, which may spell special tokens."""
+        return self.tokenizer.encode(text, limit, add_special_tokens=add_special_tokens)
 
     def encode_chat(
         self,
@@ -81,7 +77,13 @@ class Text:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> ChatPrompt:
-        text = self.template.render(
-            messages, **variables, tools=tools, add_generation_prompt=add_generation_prompt
+        """Only the template writes special tokens. Whatever the arguments spell stays plain text."""
+        text, mask = self.template.render(
+            messages,
+            limit,
+            tools=tools,
+            variables=variables,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
-        return ChatPrompt(self.encode_text(text, limit, add_special_tokens=False), text)
+        return ChatPrompt(self.tokenizer.encode_masked(text, mask, limit), text)

@@ -33,3 +33,26 @@ TEMPLATES = {
         "Be <brief> & kind.",
     ),
 }
+
+# Each writes <s>, the role, a newline, the trimmed content and <|end|> for every message, in its own way.
+_EACH = "{%% for m in messages %%}%s{%% endfor %%}"
+TURN_TEMPLATES = {
+    "text": _EACH % "<s>{{ m.role }}\n{{ m.content | trim }}<|end|>",
+    "plus": _EACH % "{{ bos_token + m['role'] + '\n' + m.content.strip() + eos_token }}",
+    "tilde": _EACH % "{{ '<s>' ~ m.role ~ '\n' ~ m.content | trim ~ '<|' ~ 'end' ~ '|>' }}",
+    "format": _EACH % "{{ '<s>{}\n{c}<|end|>'.format(m.role, c=m.content.strip()) }}",
+    "percent": _EACH % "{{ '<s>%s\n%s<|end|>' % (m.role, m.content.strip()) }}",
+    "join": _EACH % "{{ [bos_token, m.role, '\n', m.content.strip(), eos_token] | map('string') | join }}",
+    "trim": _EACH % "{{ (' <s>' + m.role + '\n' + m.content.strip() + '<|end|> ') | trim }}",
+    "replace": _EACH % "{{ ('<s>' + m.role + '\n' + m.content.strip() + '§').replace('§', eos_token) }}",
+    "slice": _EACH % "{{ ('.<s>' + m.role + '\n' + m.content.strip() + '<|end|>..')[1:-2] }}",
+    "split": _EACH % "{{ ('.§<s>' + m.role + '\n' + m.content.strip() + '<|end|>').split('§')[1] }}",
+    "filter": _EACH % "{% filter trim %} <s>{{ m.role }}\n{{ m.content | trim }}<|end|> {% endfilter %}",
+    "safe": _EACH % "{{ ('<s>' + m.role + '\n') | safe + m.content.strip() | safe + eos_token | safe }}",
+    "macro": "{% macro turn(m) %}<s>{{ m.role }}\n{{ m.content | trim }}<|end|>{% endmacro %}"
+    + _EACH % "{{ turn(m) }}",
+    "namespace": "{% set ns = namespace(out='') %}{% for m in messages %}"
+    "{% set head %}<s>{{ m.role }}\n{% endset %}"
+    "{% set ns.out = ns.out + head + m.content.strip() + {'end': eos_token}.get('end') %}"
+    "{% endfor %}{{ ns.out }}",
+}

@@ -3,13 +3,7 @@
 import numpy as np
 import pytest
 
-from checkpoints import write_tokenizer
 from headrace import LLM
-from headrace._chat_template import ChatTemplate
-from headrace._source import Source
-from headrace._text import Text
-from headrace._tokenizer import TokenizerConfig
-from templates import CONVERSATION, TEMPLATES
 
 torch = pytest.importorskip("torch", reason="the live comparison needs torch and transformers")
 transformers = pytest.importorskip("transformers", reason="the live comparison needs torch and transformers")
@@ -37,18 +31,3 @@ def test_the_accuracy_gate(smollm, device, capsys):
     with capsys.disabled():
         print(f"\nlargest error on {device}: headrace {ours:.5f}, transformers in bf16 {theirs:.5f}")
     assert ours <= 2 * theirs
-
-
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_templates_render_to_the_same_bytes(tmp_path, name):
-    write_tokenizer(tmp_path, template=TEMPLATES[name][0])
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    expected = theirs.apply_chat_template(CONVERSATION, add_generation_prompt=True, tokenize=False)
-    assert ChatTemplate(tmp_path, TokenizerConfig(tmp_path)).render(CONVERSATION) == expected
-
-
-@pytest.mark.parametrize("messages", [CONVERSATION, CONVERSATION[1:]], ids=["system", "no system"])
-def test_a_real_chat_gives_the_same_ids(smollm, messages):
-    theirs = transformers.AutoTokenizer.from_pretrained(smollm)
-    expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert Text(Source(smollm)).encode(messages, raw=False, think=True)[0] == expected

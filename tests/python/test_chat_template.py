@@ -2,16 +2,16 @@ import pytest
 
 from checkpoints import edit_json, write_tokenizer
 from headrace import InputError
-from headrace._chat_template import ChatTemplate
-from headrace._tokenizer import TokenizerConfig
+from headrace._source import Source
+from headrace._text import Text
 from templates import CONVERSATION, TEMPLATES
 
 
 @pytest.fixture
-def render(tmp_path):
+def render(model):
     def render(template, messages=CONVERSATION, **options):
-        write_tokenizer(tmp_path, template=template)
-        return ChatTemplate(tmp_path, TokenizerConfig(tmp_path)).render(messages, **options)
+        write_tokenizer(model, template=template)
+        return Text(Source(model)).encode_chat(messages, 512, **options).text
 
     return render
 
@@ -23,27 +23,60 @@ def test_renders(render, name):
 
 
 def test_thinking_can_be_turned_off(render):
-    assert render("{{ enable_thinking }}", think=False) == "False"
+    assert render("{{ enable_thinking }}", variables={"enable_thinking": False}) == "False"
 
 
-def test_the_file_wins_over_the_json(render, tmp_path):
+def test_the_file_wins_over_the_json(render, model):
     assert render("json") == "json"
-    (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfthe\r\nfile\r\n")
+    (model / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfthe\r\nfile\r\n")
     assert render("json") == render(None) == "the\nfile"
 
 
-def test_of_named_templates_the_default_is_taken(render):
+@pytest.mark.parametrize("name", ["messages", "tools", "add_generation_prompt"])
+def test_a_variable_cannot_replace_an_argument(render, name):
+    with pytest.raises(InputError, match=name):
+        render("x", variables={name: []})
+
+
+def test_named_templates_are_chosen_by_the_tools(render):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
-    assert render(named) == "plain"
+    assert render(named) == render(named[1:], tools=[{}]) == "plain"
+    assert render(named, tools=[{}]) == "tools"
     with pytest.raises(InputError, match='named "default"'):
         render(named[:1])
 
 
-def test_without_a_template_none_is_made_up(tmp_path):
-    write_tokenizer(tmp_path)
-    edit_json(tmp_path / "tokenizer_config.json", chat_template=None)
+def test_a_tool_template_may_be_a_file_and_the_user_s_file_overrides_all(model, tmp_path):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    (model / "chat_template.jinja").write_text("plain")
+    (tmp_path / "mine.jinja").write_text("mine")
+    for override, expected in ((None, ["plain", "tools"]), (tmp_path / "mine.jinja", ["mine", "mine"])):
+        template = Text(Source(model), override).template
+        assert [template.source_for(False), template.source_for(True)] == expected
+
+
+def test_without_a_template_none_is_made_up(model):
+    edit_json(model / "tokenizer_config.json", chat_template=None)
     with pytest.raises(InputError, match=r"no chat template.*--raw"):
-        ChatTemplate(tmp_path, TokenizerConfig(tmp_path))
+        Text(Source(model)).encode_chat(CONVERSATION, 512)
+
+
+def test_the_final_message_is_continued(render):
+    messages = [{"role": "assistant", "content": "It is "}]
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    assert render("[{{ messages[0].content }} ]", messages, **options) == "[It is "
+    assert render("[{{ messages[0].content | trim }}]", messages, **options) == "[It is"
+    with pytest.raises(InputError, match="cannot be continued"):
+        render("{{ messages[0].content[:2] }}", messages, **options)
+    with pytest.raises(InputError, match="add_generation_prompt"):
+        render("x", messages, continue_final_message=True)
+
+
+def test_nulls_are_dropped_and_reasoning_has_both_its_names(render):
+    messages = [{"role": "assistant", "content": "", "tool_calls": None, "reasoning": "hm"}]
+    template = "{% set m = messages[0] %}{{ 'tool_calls' in m }} {{ m.reasoning_content }} {{ m.thinking }}"
+    assert render(template, messages) == "False hm hm"
 
 
 @pytest.mark.parametrize(

@@ -1,56 +1,97 @@
-"""Downloads, from a stand-in for the hub on the loopback interface."""
+"""Naming a model, and downloads from a stand-in for the hub on the loopback interface."""
 
 import hashlib
+import json
+import shlex
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
-from checkpoints import edit_json, random_tensors, write_shards
+from checkpoints import edit_json, random_tensors, write_json, write_model, write_shards
 from command import headrace, refusal, run_json
+from headrace import InputError
+from headrace._source import TOOL_TEMPLATE, Source, adapter_folder
+from headrace._text import Text
+from vocabularies import family
+
+COMMITS = {"main": "c" * 40, "v2": "d" * 40}
+INDEX = "model.safetensors.index.json"
+OPTIONAL_FILES = [
+    "generation_config.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    INDEX,
+]
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub = self.server
-        repo, _, rest = self.path.removeprefix("/").partition("/resolve/")
-        path = hub.folder / rest.partition("/")[2]
-        if hub.down:
-            self.answer(503, {})
-        elif repo == "owner/gated":
+        is_api = self.path.startswith("/api/")
+        owner, name, verb, revision, *rest = (
+            urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
+        )
+        self.commit = COMMITS.get(revision, revision)
+        folder = hub.folder if self.commit == COMMITS["main"] else hub.folder.with_name("v2")
+        file = "/".join(rest)
+        hub.asked.append(file)
+        if hub.down is True or hub.down == file:
+            self.answer(503)
+        elif name == "gated":
             self.answer(401, {"X-Error-Code": "GatedRepo"})
-        elif repo != "owner/model":
+        elif (owner, name) != ("owner", "model"):
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
-        elif not path.is_file():
+        elif self.commit not in COMMITS.values():
+            self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        elif is_api and not hub.mirror:
+            files = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in folder.iterdir()]
+            answer = files if verb == "tree" else {"id": "owner/model", "sha": self.commit}
+            self.answer(200, content=json.dumps(answer).encode())
+        elif not (folder / file).is_file():
             self.answer(404, {} if hub.mirror else {"X-Error-Code": "EntryNotFound"})
         else:
-            content = path.read_bytes()
-            self.answer(200, {"ETag": hashlib.sha256(content).hexdigest(), "Content-Length": len(content)})
+            content = (folder / file).read_bytes()
             if self.command == "GET":
-                hub.fetched.add(path.name)
-                self.wfile.write(content)
+                hub.fetched.add(file)
+            self.answer(200, {"ETag": hashlib.sha256(content).hexdigest()}, content)
 
     def do_GET(self):
         self.do_HEAD()
 
-    def answer(self, status, headers):
+    def answer(self, status, headers=None, content=b""):
         self.send_response(status)
-        for name, value in ({"X-Repo-Commit": "c" * 40, "Content-Length": 0} | headers).items():
+        commit = {} if self.server.mirror and status != 200 else {"X-Repo-Commit": self.commit}
+        for name, value in (commit | {"Content-Length": len(content)} | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
 
     def log_message(self, *_):
         pass
 
 
 @pytest.fixture
-def hub(model, tmp_path):
-    """Serves `model` as owner/model."""
+def hub(model, tmp_path, monkeypatch):
+    """Serves `model` as owner/model, to this process and to commands that are given `hub.env`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.fetched = model, set()
-        server.down = server.mirror = False
+        server.folder, server.fetched, server.asked = model, set(), []
+        server.down = server.mirror = False  # `down` may name one file
+        endpoint = f"http://127.0.0.1:{server.server_port}"
         server.env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_ENDPOINT": endpoint,
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": "0",
@@ -59,9 +100,42 @@ def hub(model, tmp_path):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
+        # The client has already read its environment.
+        for name, value in {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": server.env["HF_HUB_CACHE"],
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)  # between retries
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        server.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        huggingface_hub.close_session()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
+        huggingface_hub.close_session()
+
+
+def fetch(name="owner/model", revision=None):
+    source = Source(name, revision)
+    source.fetch_tokenizer()
+    source.fetch_weights()
+    return source
+
+
+def weights_in(files):
+    return {name for name in files if name.endswith((".safetensors", ".bin", ".gguf"))}
+
+
+@pytest.fixture(params=["folder", "hub", "mirror"])
+def name(request, hub, model):
+    hub.mirror = request.param == "mirror"
+    return model if request.param == "folder" else "owner/model"
 
 
 def test_only_the_files_that_the_index_names_are_fetched(hub, model):
@@ -75,18 +149,70 @@ def test_only_the_files_that_the_index_names_are_fetched(hub, model):
     }
 
 
-def test_a_mirror_s_bare_404_means_an_absent_file(hub):
-    hub.mirror = True
-    assert "note:" not in headrace("run", "owner/model", "-p", "x", "-n", 1, env=hub.env).stderr
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_second_start_asks_the_hub_one_question(hub, mirror):
+    hub.mirror = mirror
+    fetch()
+    hub.asked.clear()
+    fetch()
+    assert hub.asked == ["config.json"]
 
 
-def test_the_cache_serves_when_the_hub_cannot(hub):
-    command = ("owner/model", "-p", "x", "-n", 5)
-    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
-    assert "not in the cache" in refusal("run", *command, env=offline)
-    expected = run_json(*command, env=hub.env)
+@pytest.mark.parametrize("mirror", [False, True])
+def test_the_cache_serves_when_the_hub_cannot(hub, mirror):
+    hub.mirror = mirror
+    folder = fetch().folder
     hub.down = True
-    assert run_json(*command, env=hub.env) == run_json(*command, env=offline) == expected
+    assert fetch().folder == folder
+    hub.go_offline()
+    assert fetch().folder == folder
+
+
+@pytest.mark.parametrize("file", OPTIONAL_FILES)
+def test_a_file_for_which_the_hub_fails_is_named(hub, file):
+    hub.down = file
+    with pytest.raises(InputError, match=f"cannot download {file}: HTTP 503; try again"):
+        fetch()
+    assert not weights_in(hub.fetched)
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "added_tokens.json", "chat_template.jinja"])
+def test_offline_a_file_that_the_cache_does_not_know_is_named(hub, file):
+    folder = fetch().folder
+    (folder.parent.parent / ".no_exist" / folder.name / file).unlink()
+    hub.go_offline()
+    with pytest.raises(InputError, match=f"{file} is not in the cache.*run once without it"):
+        fetch()
+
+
+def test_a_cache_that_snapshot_download_filled_serves_offline(hub):
+    if not hasattr(huggingface_hub, "get_cached_repo_tree"):
+        pytest.skip("this client keeps no list of files")
+    folder = huggingface_hub.snapshot_download("owner/model")
+    hub.go_offline()
+    assert str(fetch().folder) == folder
+
+
+def test_a_cache_that_transformers_filled_serves_offline(hub):
+    pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    transformers.AutoTokenizer.from_pretrained("owner/model")
+    transformers.AutoModelForCausalLM.from_pretrained("owner/model")
+    hub.go_offline()
+    assert (fetch().folder / "model.safetensors").exists()
+
+
+def test_the_tool_template_is_needed_only_with_tools(hub, model):
+    (model / "chat_template.jinja").write_text("plain")
+    (model / TOOL_TEMPLATE).parent.mkdir()
+    (model / TOOL_TEMPLATE).write_text("tools")
+    hub.down = TOOL_TEMPLATE
+    template = Text(fetch()).template
+    assert template.source_for(False) == "plain"
+    with pytest.raises(InputError, match=TOOL_TEMPLATE):
+        template.source_for(True)
+    hub.down = False
+    assert template.source_for(True) == "tools"
 
 
 def test_compiling_and_random_weights_fetch_the_config_alone(hub, tmp_path):
@@ -100,34 +226,133 @@ def test_compiling_and_random_weights_fetch_the_config_alone(hub, tmp_path):
 
 def test_a_model_that_we_cannot_run_is_refused_before_its_weights(hub, model):
     edit_json(model / "config.json", quantization_config={"quant_method": "fp8"})
-    assert "quantization_config" in refusal("run", "owner/model", "-p", "x", env=hub.env)
-    assert hub.fetched == {"config.json"}
+    write_json(model / "hf_quant_config.json", {})
+    with pytest.raises(InputError, match="quant"):
+        fetch()
+    assert hub.fetched == {"config.json", "hf_quant_config.json"}
+
+
+def test_a_file_beside_whole_shards_is_refused_and_beside_a_stale_index_is_taken(hub, model):
+    write_shards(model, random_tensors())
+    with pytest.raises(InputError, match=rf"both model\.safetensors and {INDEX}"):
+        fetch()
+    assert not weights_in(hub.fetched)
+    (model / "model-00002-of-00002.safetensors").unlink()
+    fetch()
+    assert weights_in(hub.fetched) == {"model.safetensors"}
 
 
 def test_a_missing_shard_is_named(hub, model):
     write_shards(model, random_tensors())
+    (model / "model.safetensors").unlink()
     (model / "model-00002-of-00002.safetensors").unlink()
-    assert "has no model-00002-of-00002.safetensors" in refusal("run", "owner/model", "-p", "x", env=hub.env)
+    with pytest.raises(InputError, match="has no model-00002-of-00002"):
+        fetch()
 
 
 def test_an_index_cannot_name_a_file_elsewhere(hub, model):
-    write_shards(model, random_tensors())
-    edit_json(model / "model.safetensors.index.json", weight_map={"lm_head.weight": "../x.safetensors"})
-    assert "weight_map" in refusal("run", "owner/model", "-p", "x", env=hub.env)
+    write_json(model / INDEX, {"weight_map": {"lm_head.weight": "../x.safetensors"}})
+    with pytest.raises(InputError, match="weight_map"):
+        fetch()
+
+
+def test_a_revision_gives_its_own_files(hub, model):
+    write_model(model.with_name("v2"), max_position_embeddings=77)
+    for source in (fetch(revision="v2"), fetch("owner/model@v2"), fetch(revision=COMMITS["v2"])):
+        assert json.loads((source.folder / "config.json").read_text())["max_position_embeddings"] == 77
+    for name, revision, message in [
+        ("owner/model", "v3", "owner/model@v3: no such revision"),
+        ("owner/model@v2", "main", "names a revision"),
+        (model, "v2", "is a folder"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Source(name, revision)
+
+
+def test_an_adapter_is_a_folder_or_a_hub_name(hub, model):
+    for folder in (model, write_model(model.with_name("v2"))):
+        write_json(folder / "adapter_config.json", {})
+    (model.with_name("v2") / "adapter_model.safetensors").write_text("second")
+    assert (adapter_folder("owner/model@v2") / "adapter_model.safetensors").read_text() == "second"
+    assert hub.fetched == {"adapter_config.json", "adapter_model.safetensors"}
+    assert adapter_folder(model) == adapter_folder(str(model)) == model
+    with pytest.raises(InputError, match=r"has no adapter_model\.safetensors"):
+        adapter_folder("owner/model")
+
+
+def test_an_adapter_is_not_a_model(name, model):
+    (model / "config.json").unlink()
+    write_json(model / "adapter_config.json", {"base_model_name_or_path": "owner/base"})
+    with pytest.raises(InputError, match=r"is an adapter.*owner/base.*--lora"):
+        fetch(name)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("name", ["folder", "hub"], indirect=True)
+def test_gguf_is_named_as_the_obstacle(name, model, has_config):
+    (model / "model.safetensors").rename(model / "model-Q4.gguf")
+    if not has_config:
+        (model / "config.json").unlink()
+    for given in (name, f"{name}/model-Q4.gguf"):
+        with pytest.raises(InputError, match="does not read GGUF; name the safetensors"):
+            fetch(given)
+
+
+@pytest.mark.parametrize(
+    ("missing", "other", "converter"),
+    [
+        ("model.safetensors", "pytorch_model.bin", "AutoModelForCausalLM"),
+        ("model.safetensors", "pytorch_model.bin.index.json", "AutoModelForCausalLM"),
+        ("tokenizer.json", "tokenizer.model", "AutoTokenizer"),
+        ("tokenizer.json", "vocab.json", "AutoTokenizer"),
+    ],
+)
+def test_other_formats_are_refused_with_the_line_that_converts(hub, name, model, missing, other, converter):
+    (model / missing).rename(model / other)
+    with pytest.raises(InputError, match=rf"has {other}.*python -c .*{converter}"):
+        fetch(name)
+    assert not weights_in(hub.fetched)
+
+
+def test_the_line_converts_a_sentencepiece_model(model):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    transformers = pytest.importorskip("transformers")
+    (model / "tokenizer.json").unlink()
+    write_json(model / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+    with (model / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["Hi there"]), model_writer=file, model_type="bpe", vocab_size=14
+        )
+    expected = transformers.AutoTokenizer.from_pretrained(model).encode("Hi there</s>Hi")
+    with pytest.raises(InputError) as error:
+        fetch(model)
+    subprocess.run([sys.executable, *shlex.split(str(error.value).partition(": python ")[2])], check=True)
+    assert Text(fetch(model)).encode_text("Hi there</s>Hi", 99) == expected
+
+
+def test_a_vocabulary_and_its_merges_are_fetched(hub, model):
+    (model / "tokenizer.json").unlink()
+    edit_json(model / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    tokenizer = family("byte level")
+    tokenizer.model.save(str(model))
+    assert Text(fetch()).encode_text("Hi there", 9) == tokenizer.encode("Hi there").ids[1:]
 
 
 def test_a_gated_or_unknown_model_gets_a_hint(hub):
-    assert "is gated" in (message := refusal("run", "owner/gated", "-p", "x", env=hub.env))
-    assert "HF_TOKEN" in message
+    with pytest.raises(InputError, match=r"is gated.*HF_TOKEN"):
+        Source("owner/gated")
     assert "no such model" in refusal("run", "owner/typo", "-p", "x", env=hub.env)
 
 
 @pytest.mark.parametrize(
-    "name", ["./modle", "../modle", "/absent/modle", "a/b/c", "model/typo", "~/absent/x"]
+    "path", ["./modle", "../modle", "/absent/modle", "a/b/c", "model/typo", "~/absent/x"]
 )
-def test_a_mistyped_path_is_no_hub_problem(hub, tmp_path, name):
-    assert refusal("run", name, "-p", "x", env=hub.env, cwd=tmp_path).endswith(f"{name}: no such folder")
+def test_a_mistyped_path_is_no_hub_problem(hub, tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=f"^{path}: no such folder$"):
+        Source(path)
 
 
 def test_a_file_is_not_a_model(model):
-    assert "give the folder" in refusal("run", model / "model.safetensors", "-p", "x")
+    with pytest.raises(InputError, match="give the folder"):
+        Source(model / "model.safetensors")

@@ -30,7 +30,7 @@ def tokenizer(oracle, tmp_path):
 
 def pieces(tokenizer, ids, continues=()):
     detokenizer = tokenizer.detokenizer(continues)
-    return [detokenizer.push([token]) for token in ids] + [detokenizer.finish()]
+    return [detokenizer.push(token) for token in ids] + [detokenizer.finish()]
 
 
 def plain_ids(oracle, text):
@@ -87,6 +87,22 @@ def test_pieces_join_to_the_library_s_text(tokenizer, oracle):
         assert "".join(pieces(tokenizer, ids)) == oracle.decode(ids)
 
 
+def test_decoding_may_keep_special_tokens(tokenizer, oracle):
+    rng = random.Random(1)
+    for _ in range(100):
+        ids = plain_ids(oracle, random_text(rng))
+        for skip in (False, True):
+            assert tokenizer.decode(ids, skip_special_tokens=skip) == oracle.decode(ids, skip)
+
+
+def test_tokens_are_looked_up(tokenizer, oracle):
+    assert tokenizer.special_tokens == {"<s>": BOS, "</s>": EOS, "<|end|>": END}
+    assert tokenizer.special_ids == {BOS, EOS, END}
+    assert tokenizer.spelling(END) == b"<|end|>"
+    assert b"".join(map(tokenizer.spelling, plain_ids(oracle, "🦙 x"))).endswith("🦙 x".encode())
+    assert [tokenizer.token(i) for i in (EOS, VOCAB - 1, -1, 2**40)] == ["</s>", None, None, None]
+
+
 def test_any_ids_of_a_real_vocabulary_join_to_the_library_s_text(smollm):
     tokenizer = Tokenizer(smollm)
     oracle = type(byte_level_tokenizer()).from_file(str(smollm / "tokenizer.json"))
@@ -116,4 +132,12 @@ def test_a_damaged_file_is_named(tmp_path, name, content):
     write_tokenizer(tmp_path)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=name):
+        Tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("tokens", [[], {"x": {"content": "<a>"}}, {"300": 5}, {"300": {"special": True}}])
+def test_malformed_added_tokens_are_named(tmp_path, tokens):
+    write_tokenizer(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=tokens)
+    with pytest.raises(InputError, match=r"tokenizer_config\.json"):
         Tokenizer(tmp_path)
