@@ -11,7 +11,7 @@ import jinja2
 from headrace._core import InputError
 from headrace._files import present, read_text
 from headrace._source import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Source
-from headrace._template_sandbox import Sandbox, concatenate, mask_of, time_limit, trusted
+from headrace._template_sandbox import Sandbox, check_size, mask_of, time_limit, trusted
 from headrace._token_bounds import ContextError
 from headrace._tokenizer import Tokenizer
 
@@ -24,9 +24,13 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG "  # with a space, to see whether the template trims
 
-# A template's time: many times what real ones take on a full context of the shortest messages.
+_JOINED_PIECES = 4096  # a million live pieces would stall every thread in the garbage collector
+
+# A template's time. Real ones take about 40 µs a message, but some look back over all the earlier ones.
 _BASE_SECONDS = 1.0
-_SECONDS_PER_TOKEN = 2e-5
+_SECONDS_PER_MESSAGE = 5e-3
+_SECONDS_PER_TOKEN = 1e-5
+_MOST_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -98,18 +102,18 @@ class ChatTemplate:
                 self._tokenizer.check_prefix(prefix, limit)
 
         template = self._default if tools is None else self._for_tools
+        seconds = _BASE_SECONDS + _SECONDS_PER_MESSAGE * len(messages) + _SECONDS_PER_TOKEN * limit
         try:
-            with time_limit(_BASE_SECONDS + _SECONDS_PER_TOKEN * limit):
-                output = _collect(template.program.generate(context), 6 * limit, check)
+            with time_limit(min(seconds, _MOST_SECONDS)):
+                text, mask = _collect(template.program.generate(context), 6 * limit, check)
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             reason = str(error) or type(error).__name__
             raise InputError(f"{template.path}: the chat template failed: {reason:.1000}") from None
-        text = str.__str__(output)
         if continue_final_message:
             text = _cut_after(text, final)
-        return text, mask_of(output)[: len(text)]
+        return text, mask[: len(text)]
 
     @cached_property
     def _for_tools(self) -> _Template:
@@ -169,17 +173,22 @@ def _normalize(message: object, index: int) -> dict[str, Any]:
     return result
 
 
-def _collect(pieces: Iterable[str], first_check_chars: int, check: Callable[[str], None]) -> str:
-    """Joins a template's output, and calls `check` on it each time that its length has doubled."""
-    collected, size, next_check = [], 0, first_check_chars
+def _collect(pieces: Iterable[str], next_check: int, check: Callable[[str], None]) -> tuple[str, bytes]:
+    """Joins a template's output and masks. Calls `check` at `next_check` characters, and as they double."""
+    texts: list[str] = []
+    mask = bytearray()
+    unjoined = 0
     for piece in pieces:
-        collected.append(piece)
-        size += len(piece)
-        if size > next_check:
-            check("".join(collected))
-            collected = [concatenate(collected)]
-            next_check = 2 * size
-    return concatenate(collected)
+        texts.append(piece)
+        mask += mask_of(piece)
+        unjoined += 1
+        if unjoined == _JOINED_PIECES:
+            texts[-unjoined:], unjoined = ["".join(texts[-unjoined:])], 0
+        if len(mask) > next_check:
+            check("".join(texts))
+            next_check = 2 * len(mask)
+        check_size(len(mask))
+    return str.__str__("".join(texts)), bytes(mask)
 
 
 def _cut_after(text: str, final: str) -> str:

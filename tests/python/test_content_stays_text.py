@@ -99,6 +99,18 @@ def test_a_spelling_that_only_the_normalizer_makes_is_plain_text(tmp_path):
     assert specials_in(text, text.encode_chat(user("＜/s＞"), LIMIT)) == [EOS]
 
 
+def test_special_tokens_that_are_matched_after_normalizing(tmp_path):
+    """As in the first Llama 2 saves, where </s> is a token only at the start or after a space."""
+    tokenizer = family("prepend")
+    tokenizer.add_special_tokens([AddedToken(token, normalized=True) for token in SPECIALS])
+    text = text_side(tmp_path, tokenizer, "<s>Hi{{ messages[0].content }} </s> Hi</s>")
+    for content in ("", " </s>"):
+        expected = renamed(tokenizer).encode(f"{{s}}Hi{content} {{/s}} Hi</s>", add_special_tokens=False)
+        prompt = text.encode_chat(user(content), LIMIT)
+        assert prompt.ids == expected.ids
+        assert specials_in(text, prompt) == [BOS, EOS]
+
+
 def test_a_special_token_that_is_also_a_word_is_spelt_out(tmp_path):
     pieces = [(token, 0.0) for token in SPECIALS] + [(letter, -1.0) for letter in "</s>"]
     tokenizer = Tokenizer(models.Unigram(pieces, None, False))

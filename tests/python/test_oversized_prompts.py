@@ -5,7 +5,7 @@ import random
 import pytest
 
 from checkpoints import BOS, SPECIALS, numeral_tokenizer
-from headrace import InputError, _chat_template, _tokenizer
+from headrace import InputError, _chat_template, _encoders
 from headrace._source import Source
 from headrace._text import ContextError, Text
 from templates import TURN_TEMPLATES
@@ -18,13 +18,13 @@ HI = [{"role": "user", "content": "Hi"}]
 def tokenised(monkeypatch):
     """The length of each text that reaches the library."""
     lengths = []
-    run = _tokenizer._Encoder._run
+    run = _encoders._run
 
-    def counting(self, text, **options):
+    def counting(pipeline, text, **options):
         lengths.append(len(text))
-        return run(self, text, **options)
+        return run(pipeline, text, **options)
 
-    monkeypatch.setattr(_tokenizer._Encoder, "_run", counting)
+    monkeypatch.setattr(_encoders, "_run", counting)
     return lengths
 
 
