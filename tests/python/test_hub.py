@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from checkpoints import edit_json, random_tensors, write_json, write_model, write_shards
 from command import headrace, refusal, run_json
@@ -110,7 +110,7 @@ def hub(model, tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
         monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)  # between retries
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         server.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
