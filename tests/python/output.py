@@ -15,7 +15,9 @@ _TURN = (
     "{% for m in messages %}{% for c in m.tool_calls %}{% set f = c.function %}CALL{% endfor %}{% endfor %}"
 )
 _CALLS = {
-    "hermes": '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>\n\n',
+    "hermes": (
+        '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>\n\n'
+    ),
     "xml": (
         "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments.items() %}<parameter={{ k }}>\n"
         "{{ v | tojson if v is mapping or (v is sequence and v is not string) else v }}\n</parameter>\n"

@@ -83,6 +83,12 @@ def test_mistral_gets_ids_of_nine_characters_and_alternating_turns():
     assert [message["tool_call_id"] for message in messages[3:5]] == ids
 
 
+def test_mistral_nemo_keeps_the_system_message_during_a_loop():
+    messages, _ = adapted(format_of("tools [TOOL_CALLS] {% if loop.last and system_message %}"), LOOP[:-1])
+    assert roles_of(messages) == "user assistant tool tool"
+    assert messages[0]["content"] == "Be brief.\n\nRain?"
+
+
 def test_ministral_gets_a_thought_as_a_part():
     source = "tools [TOOL_CALLS] [ARGS] {% if block.type == 'thinking' %}[THINK]{% endif %}"
     [message], _ = adapted(

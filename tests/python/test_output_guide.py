@@ -126,7 +126,7 @@ def test_tools_with_a_schema_give_a_call_or_an_answer(family):
     [
         (
             "hermes",
-            f"<think>A <tool_call>?</think>\n\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
+            f"<think><tool_call></think>\n\n<tool_call>\n{CALL}\n</tool_call><tool_call>{CALL}</tool_call>",
         ),
         (
             "xml",

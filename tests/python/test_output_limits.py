@@ -44,6 +44,7 @@ def first_mask(expectation):
 
 WIDE = {"enum": [*many(5000)]}
 OBJECT = {"type": "object"}
+DOUBLING = "start: A0\nA15: /.?/\n" + "".join(f"A{i}: A{i + 1} A{i + 1}\n" for i in range(15))
 REFUSED = {
     "ref chain": ("json", chain(1200, array), "depth"),
     "nesting": ("json", nested(5000, array), "depth"),
@@ -56,14 +57,20 @@ REFUSED = {
     "product": ("json", {"allOf": [WIDE] + [{"anyOf": [OBJECT] * 10}] * 4}, "multiplied"),
     "copies": ("json", {"$defs": {"0": WIDE}, "properties": many(3000, ref(0) | OBJECT)}, "multiplied"),
     "optional properties": ("json", {"properties": many(9000)}, "multiplied"),
-    "pattern properties": ("json", {"patternProperties": many(3000)}, "multiplied"),
-    "pattern": ("json", {"pattern": "a?" * 20_000}, "regexes"),
-    "regex": ("regex", "a?" * 20_000, "regexes"),
-    "nested regex": ("regex", "(" * 5000 + ")" * 5000, "invalid regex"),
-    "folded classes": ("regex", "(?i)" + r"[\S]" * 1000, "regexes"),
+    "pattern properties": ("json", {"patternProperties": many(1000)}, "multiplied"),
+    "pattern": ("json", {"pattern": "a?" * 20_000}, "a regex"),
+    "regex": ("regex", "a?" * 20_000, "a regex"),
+    "Unicode classes": ("regex", r"\pL?" * 4000, "a regex"),
+    "unclosed string": ("grammar", "start: " + '"\\' * 30_000, "cannot be followed"),
+    "nested regex": ("regex", "(" * 1000 + ")" * 1000, "invalid regex"),
+    "folded classes": ("regex", "(?i)" + r"[\S]" * 1000, "a regex"),
     "choices": ("choice", [*many(30_000)], "choices"),
     "no choices": ("choice", [], "one or more"),
     "grammar": ("grammar", "start: " + '"a" ' * 20_000, "length of the grammar"),
+    "optional parts": ("regex", ".?" * 9000, "quantifiers in a regex"),
+    "doubling terminal": ("grammar", DOUBLING, "quantifiers in the grammar's terminal"),
+    "terminal cycle": ("grammar", "start: A\nA: B\nB: A", "refers to itself"),
+    "repeats": ("grammar", "start: " + '"a"{0,999999999} ' * 3000, "counted repeats"),
     "nested Lark": ("grammar", "start: " + "(" * 9000 + '"a"' + ")" * 9000, "nested"),
     "nested GBNF": ("grammar", "root ::= " + "(" * 9000 + '"a"' + ")" * 9000, "nested"),
     "bad GBNF": ("grammar", "root ::= missing", "not valid GBNF"),

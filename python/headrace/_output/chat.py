@@ -37,6 +37,8 @@ def adapt_chat(
         messages, tools = _with_instructions(list(_as_text(messages)), tools), None
     if not format.takes_system:
         messages = [m | {"role": "user"} if m.get("role") == "system" else m for m in messages]
+    if not format.takes_system_before_results:
+        messages = _with_system_in_last_question(messages)
     if format.needs_alternating_roles or not format.takes_system:
         messages = list(_alternating(list(_merged(messages))))
     if not format.takes_parallel_calls:
@@ -106,6 +108,16 @@ def _with_instructions(messages: list[Json], tools: list[Json] | None) -> list[J
     leading = list(itertools.takewhile(lambda message: message.get("role") == "system", messages))
     parts = [*(message["content"] for message in leading), _INSTRUCTIONS.format(tools=definitions)]
     return [{"role": "system", "content": "\n\n".join(filter(None, parts))}, *messages[len(leading) :]]
+
+
+def _with_system_in_last_question(messages: list[Json]) -> list[Json]:
+    """Mistral Nemo's template puts it there itself, but drops it once calls follow the question."""
+    roles = [message.get("role") for message in messages]
+    if roles[:1] != ["system"] or "user" not in roles or roles[-1] == "user":
+        return messages
+    last = len(roles) - 1 - roles[::-1].index("user")
+    question = messages[last] | {"content": f"{messages[0]['content']}\n\n{messages[last]['content']}"}
+    return [*messages[1:last], question, *messages[last + 1 :]]
 
 
 def _alternating(messages: list[Json]) -> Iterator[Json]:

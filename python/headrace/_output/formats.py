@@ -42,6 +42,7 @@ class Format:
     # What the chat template can take.
     takes_tools: bool = True
     takes_system: bool = True
+    takes_system_before_results: bool = True  # if not, only when the user speaks last
     takes_parallel_calls: bool = True
     takes_thought_as_part: bool = False  # as a part of the content, instead of `reasoning_content`
     needs_alternating_roles: bool = False
@@ -126,6 +127,7 @@ def format_of(template_source: str) -> Format:
         thought=thought,
         takes_tools=family.takes_tools and "tools" in source,
         takes_system=not knows_only_turns and "System role not supported" not in source,
+        takes_system_before_results="loop.last and system_message" not in source,
         takes_thought_as_part="[THINK]" in source and '== "thinking"' in source,
         needs_alternating_roles="must alternate" in source,
         needs_descriptions=re.search(r"\+\s*tool\.description", source) is not None,

@@ -113,11 +113,11 @@ class _Builder:
         return spelt if self._word(marker) == quoted(marker) else f"({spelt} | TEXT? {self._word(marker)})"
 
     def _opening_of(self, thought: Thought) -> str:
-        is_free = self._expectation.allows_free_text
-        blanks = f"/{_ANY_BLANKS}/" if is_free else ""
+        """It is lazy, so that it wins over free text that starts in the same way."""
+        blanks = f"/{_ANY_BLANKS}/?" if self._expectation.allows_free_text else ""
         spelt = self._lazy(f"{blanks} {quoted(thought.opening)}")
         token = self._word(thought.opening)
-        return spelt if token == quoted(thought.opening) else f"({spelt} | {blanks and blanks + '?'} {token})"
+        return spelt if token == quoted(thought.opening) else f"({spelt} | {blanks} {token})"
 
     # Calls
 
@@ -201,13 +201,13 @@ class _Builder:
         else:
             self._budget.add_nodes(value.size)
             schema, texts = True, ({},) if "string" in value.types else None
-        checked = json_rule(schema, parameters.root, self._budget, strict=tool.strict)
+        # For an unquoted value too, since this is what holds its schema to the limits.
+        as_json = json_rule(schema, parameters.root, self._budget, strict=tool.strict)
         closing = quoted(f"\n{CLOSING}")
-        body = (
-            self._lazy(f"{_unquoted(value, texts)} {closing}")
-            if texts
-            else f"{self._rule(checked)} {closing}"
-        )
+        if texts:
+            body = self._lazy(f"{_unquoted(value, texts)} {closing}")
+        else:
+            body = f"{self._rule(as_json)} {closing}"
         label = quoted(name) if name is not None else r"/\w{1,64}/"
         return self._rule(rf'BLANKS? {quoted(OPENING)} {label} ">\n" {body}')
 

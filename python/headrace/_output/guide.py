@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from headrace._core import InputError
 from headrace._output.expectation import Expectation
 from headrace._output.grammar import grammar_of
+from headrace._output.limits import MAX_GRAMMAR_SYMBOLS
 
 if TYPE_CHECKING:
     import llguidance
@@ -27,6 +28,8 @@ _REASONS = {
     "coerce_one_of": "the schema is strict, but the branches of its oneOf may overlap; use anyOf",
     "Current row has": "it has too many alternatives at one point",
     "initial lexer configuration": "it is too large",
+    "too many expressions": "it is too large",
+    "grammar size": "it is too large",
     "initial_lexer_fuel": "it is too large",
 }
 
@@ -99,7 +102,7 @@ class Guides:
         import llguidance
 
         grammar = grammar_of(expectation, self._special_tokens)
-        bounds = llguidance.LLParserLimits(verbose_errors=False)
+        bounds = llguidance.LLParserLimits(max_grammar_size=MAX_GRAMMAR_SYMBOLS, verbose_errors=False)
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=bounds)
         _check(matcher)
         return Guide(matcher)

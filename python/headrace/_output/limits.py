@@ -15,12 +15,17 @@ MAX_DEPTH = 100
 MAX_NODES = 20_000  # subschemas, constants and choices
 MAX_CHARACTERS = 250_000  # of names, constants and choices
 MAX_EXPANSION = 1_000_000  # in subschemas that llguidance copies or compares
-MAX_REGEX_CHARACTERS = 20_000
+MAX_REGEX_SIZE = 20_000
+MAX_REGEXES_SIZE = 60_000
+MAX_GROUPS = 2_000  # and quantifiers, in one regex or terminal
+MAX_GRAMMAR_REPEATS = 500
 MAX_GRAMMAR_CHARACTERS = 65_536
+MAX_GRAMMAR_SYMBOLS = 150_000  # once it is compiled
 
-_IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")
-_CLASS = re.compile(r"\[|\\[pP]")
-_FOLDED_CLASS_CHARACTERS = 200  # folding the case of a wide class takes milliseconds
+# A regex's size is its length, with more for what is slow to compile.
+_REGEX_OVERHEAD = 20
+_WORD_CLASS, _UNICODE_CLASS, _FOLDED_CLASS = 20, 100, 500
+_MAY_IGNORE_CASE = re.compile(r"\(\?[a-zA-Z]*[ix]")  # after x, a flag may hide behind blanks and comments
 
 
 def check(amount: int, limit: int, what: str) -> None:
@@ -28,11 +33,20 @@ def check(amount: int, limit: int, what: str) -> None:
         raise InputError(f"{what} is over the limit of {limit:,}")
 
 
+def groups_in(regex: str) -> int:
+    return sum(map(regex.count, "(?*{"))
+
+
+def check_groups(count: int, what: str) -> None:
+    """The time and memory for a run of parts that may be empty grow with the square of its length."""
+    check(count, MAX_GROUPS, f"the number of groups and quantifiers in {what}")
+
+
 class Budget:
     """Adds up the sizes of all the schemas, regexes and choices of a request."""
 
     def __init__(self) -> None:
-        self._nodes = self._characters = self._expansion = self._regex_characters = 0
+        self._nodes = self._characters = self._expansion = self._regex_size = 0
 
     def add_nodes(self, count: int) -> None:
         self._nodes += count
@@ -49,7 +63,13 @@ class Budget:
         )
 
     def add_regex(self, regex: str) -> None:
-        self._regex_characters += len(regex)
-        if len(regex) <= MAX_REGEX_CHARACTERS and _IGNORES_CASE.search(regex):
-            self._regex_characters += _FOLDED_CLASS_CHARACTERS * len(_CLASS.findall(regex))
-        check(self._regex_characters, MAX_REGEX_CHARACTERS, "the size of all regexes")
+        size = _REGEX_OVERHEAD + len(regex)
+        if size <= MAX_REGEX_SIZE:
+            unicode_classes = regex.lower().count(r"\p")
+            size += _WORD_CLASS * regex.lower().count(r"\w") + _UNICODE_CLASS * unicode_classes
+            if _MAY_IGNORE_CASE.search(regex):
+                size += _FOLDED_CLASS * (regex.count("[") + unicode_classes)
+        check(size, MAX_REGEX_SIZE, "the size of a regex")
+        check_groups(groups_in(regex), "a regex")
+        self._regex_size += size
+        check(self._regex_size, MAX_REGEXES_SIZE, "the size of all regexes")
