@@ -47,15 +47,17 @@ Value combine(std::string_view function, const Value& a, const Value& b) {
   return combine(Builder::of(function, a), function, a, b);
 }
 
+// Stored schedules know these two by the names `affine` and `div`.
+
 Value combine(std::string_view function, const Value& a, float b) {
-  return build_registered(Builder::of(function, a), "scalar", {a}, {},
+  return build_registered(Builder::of(function, a), "affine", {a}, {},
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::binary(graph, function, in[0], b, result);
                           });
 }
 
 Value combine(std::string_view function, float a, const Value& b) {
-  return build_registered(Builder::of(function, b), "scalar", {b}, {},
+  return build_registered(Builder::of(function, b), function == "div" ? "div" : "affine", {b}, {},
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::binary(graph, function, a, in[0], result);
                           });

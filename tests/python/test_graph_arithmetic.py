@@ -83,3 +83,12 @@ def test_a_mean_divides_its_sum(device, shape):
         for axis in (0, 1)
     }
     assert_as_numpy(device, formulas, x=x)
+
+
+def test_a_schedule_names_arithmetic_with_a_number_affine_or_div():
+    graph = Graph()
+    x = graph.input("x", (64, 64))
+    graph.output("y", x / 41)
+    graph.output("z", 3 / x)
+    report = graph.check("h100", schedule="headrace-schedule 2\nplace affine 0:1\nplace div 1:2\n")
+    assert {"affine", "div"} <= set(report.explanation.split())
