@@ -123,7 +123,8 @@ class Sampler {
       const float scaled = logits[i] * inverse_temperature_;
       if (scaled + kLoudest < best_.score || (deepest_ < ops::kDeepest && depth(logits[i]) > deepest_))
         continue;
-      best_.take(scored(first + i, logits[i]));
+      if (scaled + ops::noise_bound(noise_key_, first + i) >= best_.score)
+        best_.take(scored(first + i, logits[i]));
     }
   }
 

@@ -13,6 +13,7 @@
 // occur, which is all that the filters and the draw need to see.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -99,6 +100,12 @@ HEADRACE_PORTABLE float noise_tail(uint64_t key, uint32_t token) {
 /// At most -log(noise_tail).
 HEADRACE_PORTABLE float gumbel_noise(uint64_t key, uint32_t token) {
   return -logf(-log1pf(-fminf(noise_tail(key, token), 0x1.fffffep-1F)));
+}
+
+/// Above gumbel_noise, by the tail's leading zeros. It spares the CPU nearly all of its logarithms.
+inline float noise_bound(uint64_t key, uint32_t token) {
+  constexpr float kAboveLog2 = 0.7F;
+  return kAboveLog2 * static_cast<float>(std::countl_zero(static_cast<uint32_t>(mix(key + token) >> 32)) + 1);
 }
 
 struct Candidate {
