@@ -15,7 +15,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/headrace)
 # STABLE_ABI takes effect from Python 3.12.
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
   binding/arrays.cpp binding/bench.cpp binding/graph.cpp binding/job.cpp binding/llm.cpp binding/module.cpp
-  binding/operators.cpp binding/program.cpp binding/service.cpp binding/trace.cpp)
+  binding/operators.cpp binding/options.cpp binding/program.cpp binding/service.cpp binding/trace.cpp)
 target_link_libraries(_core PRIVATE headrace_options headrace_api headrace_bench)
 target_compile_definitions(_core PRIVATE HEADRACE_VERSION="${PROJECT_VERSION}")
 # Our copy of the CUDA runtime must not meet that of another extension, such as PyTorch's.

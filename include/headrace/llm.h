@@ -9,6 +9,8 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "headrace/error.h"
@@ -33,9 +35,17 @@ struct LLMOptions {
   /// work while the model loads. If it returns true, the work is cancelled and Interrupted is thrown.
   std::function<bool()> interrupted;
   std::filesystem::path lora;  // the folder of a PEFT adapter to apply; empty: none
+  /// A JSON object whose keys replace those of generation_config.json. A null removes one.
+  std::string override_generation_config;
+  /// Called on the calling thread with "loading" and a count of bytes, or "compiling" and one of programs.
+  /// The total is 0 if it is not known.
+  std::function<void(std::string_view stage, uint64_t done, uint64_t total)> progress;
 };
 
-/// Sampling settings that are left empty come from generation_config.json.
+using TokenIds = std::vector<int32_t>;
+using LogitBias = std::vector<std::pair<int32_t, float>>;
+
+/// Settings that are left empty come from generation_config.json. If that states none either, they are off.
 struct GenerateOptions {
   std::optional<uint32_t> max_tokens;  // empty: until the context is full
   std::optional<float> temperature;    // 0: greedy
@@ -45,6 +55,22 @@ struct GenerateOptions {
   std::vector<int32_t> stop_tokens;    // end tokens besides the checkpoint's, such as the tokenizer's
   bool ignore_eos = false;             // disables both kinds of end token
   bool logits = false;                 // fill Generation::logits, at some cost in speed
+
+  std::optional<uint32_t> min_tokens;             // end tokens are suppressed until the output has this many
+  std::optional<float> min_p;                     // 0: off
+  std::optional<float> repetition_penalty;        // as in transformers, for the prompt's tokens too; 1: off
+  std::optional<float> presence_penalty;          // taken off once for a token of the output
+  std::optional<float> frequency_penalty;         // taken off each time that it occurs there
+  std::optional<LogitBias> logit_bias;            // added to the logits
+  std::optional<TokenIds> suppress_tokens;        // never drawn
+  std::optional<TokenIds> begin_suppress_tokens;  // never drawn first
+  std::optional<TokenIds> stop_token_ids;         // these end the output even with ignore_eos
+  std::optional<uint32_t> logprobs;  // fill Generation::logprobs, with this many of the likeliest
+};
+
+struct Logprob {
+  int32_t token = 0;
+  float value = 0;
 };
 
 enum class FinishReason : uint8_t {
@@ -59,6 +85,8 @@ struct Generation {
   std::vector<float> logits;   // [tokens.size(), vocab_size], before temperature and filters
   uint32_t cached_tokens = 0;  // how much of the prompt was already in the KV cache
   std::string trace;           // the latest decode step, as the content of a trace file
+  /// For each token its own, and then those of the likeliest in order. They too are of the plain logits.
+  std::vector<std::vector<Logprob>> logprobs;
 };
 
 struct LLMInfo {

@@ -1,10 +1,6 @@
 #include "job.h"
 
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
-#include <chrono>
 
 #include "headrace/llm.h"
 #include "isa/require.h"
@@ -31,19 +27,9 @@ Job::~Job() {
   thread_.join();
 }
 
-void Job::push(int32_t token) {
-  {
-    const std::scoped_lock lock(mutex_);
-    tokens_.push_back(token);
-  }
-  changed_.notify_all();
-}
-
-std::pair<std::vector<int32_t>, bool> Job::poll() {
-  constexpr std::chrono::milliseconds kSignalLatency{50};
+bool Job::poll() {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kSignalLatency, [&] { return ended_ || !tokens_.empty(); });
-  return {std::exchange(tokens_, {}), ended_};
+  return changed_.wait_for(lock, kSignalLatency, [&] { return ended_; });
 }
 
 std::string Job::cancel() {

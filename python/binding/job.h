@@ -1,12 +1,12 @@
-// Engine work on a thread of its own. It never takes the interpreter lock: tokens go into a queue that
-// Python empties at its own pace, and Python's main thread stays free to handle signals.
+// Engine work on a thread of its own. It never takes the interpreter lock, and Python's main thread stays
+// free to handle signals.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
-#include <cstdint>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -14,11 +14,13 @@
 #include <string>
 #include <thread>
 #include <utility>
-#include <vector>
 
 namespace headrace::python {
 
 namespace nb = nanobind;
+
+/// The longest that Python's main thread waits before it looks for signals.
+constexpr std::chrono::milliseconds kSignalLatency{50};
 
 class Job {
  public:
@@ -38,11 +40,10 @@ class Job {
 
   // For the work. Once cancelled, it should throw Interrupted.
   bool cancelled() const { return cancelled_; }
-  void push(int32_t token);
 
   // For Python.
-  /// The new tokens, and whether the work has ended. Waits for either, but briefly.
-  std::pair<std::vector<int32_t>, bool> poll();
+  /// Whether the work has ended. Waits for that, but briefly.
+  bool poll();
   /// Waits for the work to leave. Returns the report of what the device was waiting for, if it was cut short.
   std::string cancel();
   /// What the work returned or threw. Call it once, after the work has ended.
@@ -52,7 +53,6 @@ class Job {
   std::atomic<bool> cancelled_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<int32_t> tokens_;
   bool ended_ = false;
   // The thread writes the next three before it sets `ended_`.
   Result result_;
@@ -62,6 +62,7 @@ class Job {
 };
 
 void bind_job(nb::module_& module);
+void bind_options(nb::module_& module);
 void bind_llm(nb::module_& module);
 void bind_service(nb::module_& module);
 void bind_program(nb::module_& module);

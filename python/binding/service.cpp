@@ -1,12 +1,15 @@
-// A model that serves many requests at once.
+// A model that answers many requests at once, on a thread of its own. Both LLM and the server are built on
+// it.
 #include "llm/service.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "isa/require.h"
 #include "job.h"
@@ -16,24 +19,34 @@ namespace headrace::python {
 namespace {
 
 using llm::Event;
-using llm::Shaping;
 using std::filesystem::path;
 using Status = llm::Service::Status;
 
-struct Served {
-  Served(const path& folder, LLMOptions options, uint32_t rows, const llm::Adapters& adapters, const Job& job)
-      : loader(&job), opened(open_device(options.device, options.threads)) {
-    options.interrupted = [this] { return loader != nullptr ? loader->cancelled() : closes.load(); };
-    model.emplace(*opened.device, folder, options, llm::Demand{.roomy_contexts = rows});
-    loader = nullptr;
-    service.emplace(*model, rows, adapters);
-  }
-  Served(const Served&) = delete;
-  Served& operator=(const Served&) = delete;
-  ~Served() { closes = true; }
+/// How a server uses its model. LLM has none of this: it holds one context, and compiles on demand.
+struct Serving {
+  uint32_t rows = 0;
+  llm::Adapters adapters;
+};
 
-  const Job* loader;
-  std::atomic<bool> closes = false;  // cuts a long step short
+struct Served {
+  Served(const path& folder, LLMOptions options, const std::optional<Serving>& serving, const Job& loader)
+      : opened(open_device(options.device, options.threads)) {
+    options.interrupted = [this, &loader] {
+      return running != nullptr ? running->is_interrupted() : loader.cancelled();
+    };
+    model.emplace(*opened.device, folder, options,
+                  serving ? llm::Demand{.roomy_contexts = serving->rows} : llm::Demand{});
+    running = &service.emplace(*model, serving ? serving->rows : llm::kMaxBatch, [&](llm::Engine& engine) {
+      if (serving) {
+        engine.load_all(serving->adapters);
+      } else {
+        engine.programs().decode(1);
+      }
+    });
+  }
+
+  const pid_t process = getpid();
+  llm::Service* running = nullptr;
   OpenedDevice opened;
   std::optional<llm::Model> model;
   std::optional<llm::Service> service;
@@ -42,11 +55,24 @@ struct Served {
 // What Python holds of things that threads of ours share.
 
 struct ServiceHandle {
-  Served& served() const {
-    require(shared != nullptr, "the service is closed");
-    return *shared;
+  bool is_usable() const { return shared != nullptr && shared->process == getpid(); }
+
+  /// Call it with the interpreter lock. The copy keeps the service alive without.
+  std::shared_ptr<Served> served() const {
+    require(shared != nullptr, "the model has been closed");
+    require(
+        is_usable(),
+        "the model was loaded before this process was forked, and its threads stayed behind; expected it to "
+        "be loaded after the fork, or processes to be started with `spawn`");
+    return shared;
   }
-  llm::Service& service() const { return *served().service; }
+
+  /// Calls `work(served)` without the interpreter lock.
+  auto unlocked(const auto& work) const {
+    const std::shared_ptr<Served> own = served();
+    const nb::gil_scoped_release released;
+    return work(*own);
+  }
 
   std::shared_ptr<Served> shared;
 };
@@ -56,46 +82,97 @@ struct AdapterHandle {
   std::shared_ptr<const llm::Adapter> adapter;
 };
 
-std::unique_ptr<Job> serve(const path& folder, const LLMOptions& options, uint32_t rows,
-                           const std::vector<AdapterHandle>& expected) {
-  llm::Adapters adapters;
-  for (const AdapterHandle& handle : expected) adapters.emplace(handle.adapter->id, handle.adapter);
+struct MailboxHandle {
+  std::shared_ptr<llm::Mailbox> mailbox = std::make_shared<llm::Mailbox>();
+};
+
+struct SettingsHandle {
+  llm::Settings settings;
+};
+
+/// The choices for one prompt, checked and not yet submitted.
+struct AnswersHandle {
+  std::vector<llm::Answer> answers;
+};
+
+std::unique_ptr<Job> load(const path& folder, const LLMOptions& options,
+                          const std::optional<Serving>& serving) {
   return Job::start([=](Job& job) {
-    return ServiceHandle{std::make_shared<Served>(folder, options, rows, adapters, job)};
+    // A forked process has none of the threads to join.
+    const auto destroy = [](Served* served) {
+      if (served->process == getpid()) delete served;
+    };
+    return ServiceHandle{{new Served(folder, options, serving, job), destroy}};
   });
 }
 
-llm::RequestId submit(const ServiceHandle& self, std::vector<int32_t> prompt, const GenerateOptions& options,
-                      const Shaping& shaping, const AdapterHandle* adapter) {
-  return self.service().submit(
-      {std::move(prompt), options, adapter != nullptr ? adapter->adapter : nullptr, shaping});
+std::unique_ptr<Job> serve(const path& folder, const LLMOptions& options, uint32_t rows,
+                           const std::vector<AdapterHandle>& expected) {
+  Serving serving{.rows = rows};
+  for (const AdapterHandle& handle : expected) serving.adapters.emplace(handle.adapter->id, handle.adapter);
+  return load(folder, options, serving);
+}
+
+SettingsHandle resolve(const ServiceHandle& self, const GenerateOptions& options,
+                       const GenerateOptions& fallbacks) {
+  return {self.served()->model->resolve(options, fallbacks)};
+}
+
+AnswersHandle check(const ServiceHandle& self, const std::vector<int32_t>& prompt,
+                    const SettingsHandle& settings, const AdapterHandle* adapter, bool guided, uint32_t n) {
+  return self.unlocked([&](Served& served) {
+    AnswersHandle checked;
+    for (uint32_t choice = 0; choice < n; ++choice) {
+      checked.answers.push_back(served.running->check(
+          {prompt, settings.settings, adapter != nullptr ? adapter->adapter : nullptr, guided, choice}));
+    }
+    return checked;
+  });
+}
+
+void submit(const ServiceHandle& self, const std::vector<AnswersHandle*>& checked,
+            const MailboxHandle& handle) {
+  std::vector<llm::Answer> answers;
+  for (AnswersHandle* each : checked)
+    std::ranges::move(std::exchange(each->answers, {}), std::back_inserter(answers));
+  self.served()->running->submit(std::move(answers), handle.mailbox);
 }
 
 void allow(const ServiceHandle& self, llm::RequestId id, const nb::bytes& mask) {
   const auto* const bytes = static_cast<const uint8_t*>(mask.data());
-  self.service().allow(id, {bytes, bytes + mask.size()});
+  self.served()->running->allow(id, {bytes, bytes + mask.size()});
+}
+
+/// Finalisers call it, so it never throws.
+void cancel(const ServiceHandle& self, llm::RequestId id) {
+  if (self.is_usable()) self.shared->running->cancel(id);
 }
 
 void bind_values(nb::module_& module) {
-  nb::class_<Shaping>(module, "Shaping")
-      .def(nb::init())
-      .def_rw("presence_penalty", &Shaping::presence_penalty)
-      .def_rw("frequency_penalty", &Shaping::frequency_penalty)
-      .def_rw("repetition_penalty", &Shaping::repetition_penalty)
-      .def_rw("bias", &Shaping::bias)
-      .def_rw("guided", &Shaping::guided)
-      .def_rw("logprobs", &Shaping::logprobs);
-  nb::class_<llm::Logprob>(module, "Logprob")
-      .def_ro("token", &llm::Logprob::token)
-      .def_ro("value", &llm::Logprob::value);
   nb::class_<Event>(module, "Event")
       .def_ro("id", &Event::id)
       .def_ro("token", &Event::token)
-      .def_ro("logprobs", &Event::logprobs)
       .def_ro("cached_tokens", &Event::cached_tokens)
+      .def_ro("queued_seconds", &Event::queued_seconds)
       .def_ro("error", &Event::error)
+      .def_prop_ro("logprobs",
+                   [](const Event& self) {
+                     std::vector<std::pair<int32_t, float>> pairs;
+                     for (const auto [token, value] : self.logprobs) pairs.emplace_back(token, value);
+                     return pairs;
+                   })
+      .def_prop_ro(
+          "logits",
+          [](Event& self) { return nb::ndarray<nb::numpy, float>(self.logits.data(), {self.logits.size()}); })
       .def_prop_ro("is_last", &Event::is_last)
       .def_prop_ro("stopped", [](const Event& self) { return self.finish == FinishReason::kStop; });
+  nb::class_<MailboxHandle>(module, "Mailbox")
+      .def(nb::init())
+      .def("fileno", [](const MailboxHandle& self) { return self.mailbox->descriptor(); })
+      .def("take", [](const MailboxHandle& self) { return self.mailbox->take(); })
+      .def(
+          "wait", [](const MailboxHandle& self) { return self.mailbox->take(kSignalLatency); },
+          nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Status>(module, "Status")
       .def_prop_ro("running", [](const Status& self) { return self.load.running; })
       .def_prop_ro("waiting", [](const Status& self) { return self.load.waiting; })
@@ -104,6 +181,14 @@ void bind_values(nb::module_& module) {
       .def_ro("free_pages", &Status::free_pages)
       .def_ro("seconds_stuck", &Status::seconds_stuck)
       .def_ro("failure", &Status::failure);
+  nb::class_<SettingsHandle>(module, "Resolved").def_prop_ro("min_tokens", [](const SettingsHandle& self) {
+    return self.settings->min_tokens.value_or(0);
+  });
+  nb::class_<AnswersHandle>(module, "Answers").def_prop_ro("ids", [](const AnswersHandle& self) {
+    std::vector<llm::RequestId> ids;
+    for (const llm::Answer& answer : self.answers) ids.push_back(answer.id());
+    return ids;
+  });
   const nb::class_<AdapterHandle> opaque(module, "Adapter");
 }
 
@@ -114,17 +199,22 @@ void bind_service(nb::module_& module) {
   using Self = const ServiceHandle&;
   nb::class_<ServiceHandle>(module, "Service")
       .def_prop_ro("info",
-                   [](Self self) { return self.served().model->info(self.served().opened.passed_over); })
-      .def_prop_ro("end_tokens",
-                   [](Self self) { return self.served().model->generation_config().end_tokens; })
-      .def("submit", &submit, nb::arg("prompt"), nb::arg("options"), nb::arg("shaping"),
-           nb::arg("adapter").none())
-      .def("cancel", [](Self self, llm::RequestId id) { self.service().cancel(id); })
+                   [](Self self) { return self.served()->model->info(self.shared->opened.passed_over); })
+      .def("resolve", &resolve)
+      .def("check", &check, nb::arg("prompt"), nb::arg("settings"), nb::arg("adapter").none(),
+           nb::arg("guided"), nb::arg("n"))
+      .def("submit", &submit)
+      .def("cancel", &cancel)
       .def("allow", &allow)
-      .def("fileno", [](Self self) { return self.service().descriptor(); })
-      .def("take", [](Self self) { return self.service().take(); })
-      .def("status", [](Self self) { return self.service().status(); })
+      .def("interrupt",
+           [](Self self, const std::vector<llm::RequestId>& ids) {
+             return self.unlocked([&](Served& served) { return served.running->interrupt(ids); });
+           })
+      .def("trace",
+           [](Self self) { return self.unlocked([](Served& served) { return served.running->trace(); }); })
+      .def("status", [](Self self) { return self.served()->running->status(); })
       .def("close", [](ServiceHandle& self) { self.shared.reset(); });
+  module.def("load", [](const path& folder, const LLMOptions& options) { return load(folder, options, {}); });
   module.def("serve", &serve);
   module.def(
       "load_adapter",

@@ -12,7 +12,6 @@ from headrace._core import InputError
 from headrace._files import present, read_text
 from headrace._source import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Source
 from headrace._template_sandbox import Sandbox, check_size, mask_of, time_limit, trusted
-from headrace._token_bounds import ContextError
 from headrace._tokenizer import Tokenizer
 
 # Templates build special tokens from these, as in '<|' + message.role + '|>'.
@@ -20,7 +19,6 @@ _ROLES = {
     role: trusted(role)
     for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
 }
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG "  # with a space, to see whether the template trims
 
@@ -63,7 +61,7 @@ class ChatTemplate:
 
     def render(
         self,
-        messages: Sequence[object],
+        messages: Sequence[Mapping[str, Any]],
         limit: int,
         *,
         tools: Sequence[object] | None,
@@ -77,16 +75,16 @@ class ChatTemplate:
         """
         if not messages:
             raise InputError("the list of messages is empty")
-        if len(messages) > limit:  # a message takes at least one token
-            raise ContextError(len(messages), limit)
         for name in _RESERVED_VARIABLES:
             if name in variables:
                 raise InputError(f'"{name}" cannot be set as a variable of the chat template')
-        conversation = [_normalize(message, index) for index, message in enumerate(messages)]
+        conversation = [{**each, "role": _ROLES.get(each["role"], each["role"])} for each in messages]
         if continue_final_message:
             if add_generation_prompt:
                 raise InputError("continue_final_message needs add_generation_prompt to be false")
             final = conversation[-1]["content"]
+            if not isinstance(final, str):
+                raise InputError("a final message with a thought cannot be continued in this chat template")
             conversation[-1]["content"] = final + _CONTINUE_TAG
         context = {
             **self._tokens,
@@ -150,27 +148,6 @@ class ChatTemplate:
             raise InputError(f"{path}: line {error.lineno} of the chat template: {error.message}") from None
         except (RecursionError, SyntaxError):
             raise InputError(f"{path}: the chat template is nested too deeply") from None
-
-
-def _normalize(message: object, index: int) -> dict[str, Any]:
-    """A message as templates expect it. Given a list of parts or a null, they would print it or drop it."""
-    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
-        raise InputError(f'message {index} must be a mapping with a "role" and a "content"')
-    content = message.get("content")
-    if content is None and role == "assistant":
-        content = ""
-    elif isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise InputError(f"message {index} has a content part that is not text")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(f'message {index} must have a string, or a list of text parts, as its "content"')
-    result = {key: value for key, value in message.items() if value is not None}
-    result["role"], result["content"] = _ROLES.get(role, role), content
-    for key in _REASONING_KEYS:
-        if key in result:  # templates know it by either name
-            return {"thinking": result[key], **result, "reasoning_content": result[key]}
-    return result
 
 
 def _collect(pieces: Iterable[str], next_check: int, check: Callable[[str], None]) -> tuple[str, bytes]:

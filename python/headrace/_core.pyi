@@ -8,19 +8,23 @@ from numpy.typing import NDArray
 
 _Result = TypeVar("_Result")
 
-version: str
+__version__: str
 max_cores: int
 max_batch: int
 chunk_rows: list[int]
 passes: list[str]
+settings: list[tuple[str, Literal["flag", "integer", "number", "tokens", "biases"], float, float, str]]
 
 class InputError(ValueError): ...
 class DeviceError(RuntimeError): ...
 
 class Job(Generic[_Result]):
-    def poll(self) -> tuple[list[int], bool]: ...
+    def poll(self) -> bool: ...
     def cancel(self) -> str: ...
     def result(self) -> _Result: ...
+
+class Progress:
+    def take(self) -> tuple[str, int, int] | None: ...
 
 class LLMOptions:
     device: str
@@ -29,17 +33,25 @@ class LLMOptions:
     kv_memory: int
     random_weights: bool
     trace: bool
-    lora: Path
+    override_generation_config: str
+    def watch(self) -> Progress: ...
 
 class GenerateOptions:
+    """It has an attribute for each of `settings`."""
+
     max_tokens: int | None
     temperature: float | None
-    top_k: int | None
     top_p: float | None
-    seed: int | None
-    stop_tokens: list[int]
     ignore_eos: bool
+    logprobs: int | None
+    stop_tokens: list[int]
     logits: bool
+
+class GenerationConfig:
+    stop_strings: list[str]
+    end_tokens: list[int]
+
+def read_generation_config(folder: Path, options: LLMOptions, /) -> GenerationConfig: ...
 
 class LLMInfo:
     device: str
@@ -48,13 +60,6 @@ class LLMInfo:
     vocab_size: int
     max_context: int
     notices: list[str]
-
-class Generation:
-    tokens: list[int]
-    stopped: bool
-    cached_tokens: int
-    trace: str
-    logits: NDArray[np.float32]
 
 class ModelBench:
     allocated_bytes: int
@@ -73,15 +78,7 @@ class PrefillBench(ModelBench):
     ms: float
     chunks: list[int]
 
-class Model:
-    info: LLMInfo
-    def generate(self, prompt: Sequence[int], options: GenerateOptions, /) -> Job[Generation]: ...
-    def generate_all(
-        self, prompts: Sequence[Sequence[int]], options: GenerateOptions, /
-    ) -> Job[list[Generation]]: ...
-
 def check_config(folder: Path, /) -> None: ...
-def load(folder: Path, options: LLMOptions, /) -> Job[Model]: ...
 def bench_decode(
     folder: Path, options: LLMOptions, batch: int, contexts: list[int], /
 ) -> Job[DecodeBench]: ...
@@ -96,28 +93,23 @@ def compile_step(
     schedule: Path | None,
     check: bool,
     dump_after: str | None,
-) -> tuple[str, str, str]: ...
-
-class Shaping:
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    bias: dict[int, float]
-    guided: bool
-    logprobs: int | None
-
-class Logprob:
-    token: int
-    value: float
+) -> Job[tuple[str, str, str]]: ...
 
 class Event:
     id: int
     token: int | None
-    logprobs: list[Logprob]
+    logprobs: list[tuple[int, float]]
+    logits: NDArray[np.float32]
     cached_tokens: int
+    queued_seconds: float
     error: str
     is_last: bool
     stopped: bool
+
+class Mailbox:
+    def fileno(self) -> int: ...
+    def take(self) -> list[Event]: ...
+    def wait(self) -> list[Event]: ...
 
 class Status:
     running: int
@@ -130,19 +122,27 @@ class Status:
 
 class Adapter: ...
 
+class Resolved:
+    min_tokens: int
+
+class Answers:
+    ids: list[int]
+
 class Service:
     info: LLMInfo
-    end_tokens: list[int]
-    def submit(
-        self, prompt: Sequence[int], options: GenerateOptions, shaping: Shaping, adapter: Adapter | None
-    ) -> int: ...
+    def resolve(self, options: GenerateOptions, fallbacks: GenerateOptions, /) -> Resolved: ...
+    def check(
+        self, prompt: Sequence[int], settings: Resolved, adapter: Adapter | None, guided: bool, n: int
+    ) -> Answers: ...
+    def submit(self, answers: list[Answers], mailbox: Mailbox, /) -> None: ...
     def cancel(self, number: int, /) -> None: ...
     def allow(self, number: int, mask: bytes, /) -> None: ...
-    def fileno(self) -> int: ...
-    def take(self) -> list[Event]: ...
+    def interrupt(self, numbers: list[int], /) -> str: ...
+    def trace(self) -> str: ...
     def status(self) -> Status: ...
     def close(self) -> None: ...
 
+def load(folder: Path, options: LLMOptions, /) -> Job[Service]: ...
 def serve(folder: Path, options: LLMOptions, rows: int, expected: list[Adapter], /) -> Job[Service]: ...
 def load_adapter(folder: Path, model: Path, /) -> Adapter: ...
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from headrace._core import Job
@@ -9,19 +10,18 @@ from headrace._core import Job
 _Result = TypeVar("_Result")
 
 
-def cancel(job: Job[_Result], cause: BaseException | None) -> None:
-    """Waits for the job to leave the device, and adds the report of what it waited for to `cause`."""
-    report = job.cancel()
+def add_report(cause: BaseException, report: str) -> None:
+    """The report says what the device was waiting for when `cause` cut it short."""
     notes = getattr(cause, "__notes__", [])
-    if cause is not None and report and report not in notes:
+    if report and report not in notes:
         cause.__dict__["__notes__"] = [*notes, report]  # add_note(), which Python 3.10 lacks
 
 
-def finish(job: Job[_Result]) -> _Result:
+def finish(job: Job[_Result], meanwhile: Callable[[], None] = lambda: None) -> _Result:
     try:
-        while not job.poll()[1]:
-            pass
+        while not job.poll():
+            meanwhile()
     except BaseException as cause:
-        cancel(job, cause)
+        add_report(cause, job.cancel())
         raise
     return job.result()

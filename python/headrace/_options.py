@@ -1,8 +1,12 @@
-"""The caller's keyword arguments, checked and turned into the engine's options."""
+"""How a model is loaded, for every interface, and the check of an integer argument."""
 
-import math
-from numbers import Integral, Real
-from typing import TypedDict
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
 
 from headrace import _core
 from headrace._core import InputError
@@ -11,66 +15,38 @@ MAX_INT32 = 2**31 - 1
 MAX_UINT64 = 2**64 - 1
 
 
-class Settings(TypedDict, total=False):
-    """The keyword arguments of LLM.generate and LLM.stream."""
-
-    raw: bool
-    think: bool
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
-    ignore_eos: bool
-    logits: bool
-
-
 def integer(name: str, value: object, least: int, most: int = MAX_INT32) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)
 
 
-def _number(name: str, value: object, most: float) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not 0 <= float(value) <= most
-        or math.isinf(value)
-    ):
-        limits = "of 0 or more" if math.isinf(most) else f"from 0 to {most}"
-        raise InputError(f"{name} must be a finite number {limits}, not {value!r}")
-    return float(value)
+@dataclass(kw_only=True)
+class Loading:
+    revision: str | None = None
+    device: str = "auto"
+    threads: int | None = None
+    max_context: int | None = None
+    kv_memory: int | None = None
+    random_weights: bool = False
+    chat_template: Path | None = None
+    override_generation_config: Mapping[str, Any] | None = None
+    trace: bool = False
 
+    def __post_init__(self) -> None:
+        if self.chat_template is not None:
+            self.chat_template = Path(os.path.expanduser(self.chat_template))
 
-def llm_options(
-    device: str, threads: int | None, max_context: int | None, kv_memory: int | None, random_weights: bool
-) -> _core.LLMOptions:
-    options = _core.LLMOptions()
-    options.device = ascii(str(device))[1:-1]
-    options.threads = 0 if threads is None else integer("threads", threads, 1)
-    options.max_context = 0 if max_context is None else integer("max_context", max_context, 1)
-    options.kv_memory = 0 if kv_memory is None else integer("kv_memory", kv_memory, 1, MAX_UINT64)
-    options.random_weights = bool(random_weights)
-    return options
-
-
-def generate_options(settings: Settings) -> _core.GenerateOptions:
-    for name in settings.keys() - Settings.__optional_keys__:
-        raise TypeError(
-            f"unexpected keyword argument {name!r}; known are {', '.join(Settings.__annotations__)}"
-        )
-    options = _core.GenerateOptions()
-    if (max_tokens := settings.get("max_tokens")) is not None:
-        options.max_tokens = integer("max_tokens", max_tokens, 1)
-    if (temperature := settings.get("temperature")) is not None:
-        options.temperature = _number("temperature", temperature, math.inf)
-    if (top_k := settings.get("top_k")) is not None:
-        options.top_k = integer("top_k", top_k, 0)
-    if (top_p := settings.get("top_p")) is not None:
-        options.top_p = _number("top_p", top_p, 1)
-    if (seed := settings.get("seed")) is not None:
-        options.seed = integer("seed", seed, 0, MAX_UINT64)
-    options.ignore_eos = bool(settings.get("ignore_eos"))
-    options.logits = bool(settings.get("logits"))
-    return options
+    def engine_options(self) -> _core.LLMOptions:
+        options = _core.LLMOptions()
+        options.device = ascii(str(self.device))[1:-1]
+        for name, most in (("threads", MAX_INT32), ("max_context", MAX_INT32), ("kv_memory", MAX_UINT64)):
+            if (value := getattr(self, name)) is not None:
+                setattr(options, name, integer(name, value, 1, most))
+        options.random_weights = bool(self.random_weights)
+        options.trace = self.trace
+        try:
+            options.override_generation_config = json.dumps(dict(self.override_generation_config or {}))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"override_generation_config must be a JSON object: {error}") from None
+        return options

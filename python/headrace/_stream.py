@@ -1,121 +1,159 @@
-"""An answer, while it is being generated and once it is complete."""
+"""Answers for a caller that waits: while they are being generated, and once they are complete."""
 
 from __future__ import annotations
 
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from headrace import _core, _job
+from headrace._generation.choice import Choice, Logprob, Piece
+from headrace._generation.model import Model
+from headrace._generation.run import Prepared, Run
+from headrace._output import GUIDE_THREADS
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from headrace._tokenizer import Detokenizer
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str = field(compare=False)
+    name: str
+    arguments: str  # JSON
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     prompt_ids: list[int]
     output_ids: list[int]  # with the end token, if one was drawn
-    text: str  # without special tokens; empty if the model has no tokenizer
-    finish_reason: Literal["stop", "length", "cancelled"]
+    text: str  # without the thought, the calls and special tokens; empty if the model has no tokenizer
+    finish_reason: Literal["stop", "length", "tool_calls", "cancelled"]
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, found in the KV cache
+    logprobs: list[Logprob] | None = field(default=None, compare=False, repr=False)
     logits: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.text
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to be added to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
-def finished(done: _core.Generation, prompt_ids: list[int], text: str, logits: bool) -> Generation:
-    tokens = done.tokens
-    return Generation(
-        prompt_ids=prompt_ids,
-        output_ids=tokens,
-        text=text,
-        finish_reason="stop" if done.stopped else "length",
-        cached_tokens=done.cached_tokens,
-        logits=done.logits.reshape(len(tokens), -1 if tokens else 0) if logits else None,
-    )
+
+class Call:
+    """Yields the pieces of its choices, each as it is asked for. Dropping it cancels the rest."""
+
+    def __init__(self, model: Model, prepared: list[Prepared]) -> None:
+        self._model: Model | None = model
+        self._mailbox = _core.Mailbox()
+        self._events: deque[_core.Event] = deque()
+        self._logprobs: defaultdict[int, list[Logprob]] = defaultdict(list)
+        self._logits: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+        self._run = Run(model.service, prepared, self._mailbox)
+        self._cancel = weakref.finalize(self, self._run.cancel)
+
+    def __iter__(self) -> Call:
+        return self
+
+    def __next__(self) -> Piece:
+        try:
+            while self._model and self._run.open:
+                if not self._events:
+                    self._wait(self._model)
+                elif piece := self._push(self._events.popleft()):
+                    return piece
+        except BaseException as cause:
+            self.close(cause)
+            raise
+        self.close()
+        raise StopIteration
+
+    def close(self, cause: BaseException | None = None) -> None:
+        if self._model and cause and not isinstance(cause, Exception | GeneratorExit):  # a signal
+            _job.add_report(cause, self._run.interrupt())
+        self._cancel()
+        self._model = None  # so that an old stream keeps no model alive
+
+    def result(self, choice: Choice) -> Generation:
+        logits = None
+        if choice.prompt.wants_logits:
+            import numpy as np
+
+            rows = self._logits[choice.number]
+            logits = np.stack(rows) if rows else np.empty((0, 0), np.float32)
+        return Generation(
+            prompt_ids=choice.prompt.ids,
+            output_ids=choice.tokens,
+            text=choice.blocks.text_of("content"),
+            finish_reason=choice.finish or "cancelled",
+            reasoning=choice.blocks.text_of("reasoning"),
+            tool_calls=[ToolCall(call.call_id, call.name, call.text) for call in choice.blocks.calls()],
+            cached_tokens=choice.cached_tokens,
+            logprobs=self._logprobs[choice.number] if choice.prompt.wants_logprobs else None,
+            logits=logits,
+        )
+
+    def _wait(self, model: Model) -> None:
+        with model.stages:
+            while not (events := self._mailbox.wait()):
+                model.service.status()  # which raises in a forked process, where no event would ever come
+                model.stages.update()
+        self._events += events
+
+    def _push(self, event: _core.Event) -> Piece | None:
+        if piece := self._run.push(event):
+            choice = piece.choice
+            if piece.logprob:
+                self._logprobs[choice.number].append(piece.logprob)
+            if choice.prompt.wants_logits and choice.tokens:
+                self._logits[choice.number].append(event.logits)
+            if choice.guide and not piece.finish:
+                mask = GUIDE_THREADS.submit(choice.guide.mask_after, event.token).result()
+                self._run.allow(choice.number, mask)
+        return piece
 
 
 class Stream:
     """Yields the text of each token, which may be empty. Closing or dropping it cancels the rest."""
 
-    def __init__(
-        self,
-        job: _core.Job[_core.Generation],
-        prompt_ids: list[int],
-        detokenizer: Detokenizer | None,
-        logits: bool,
-    ) -> None:
-        self.output_ids: list[int] = []  # the tokens whose text has been yielded
-        self._job = job
-        self._prompt_ids = prompt_ids
-        self._detokenizer = detokenizer
-        self._logits = logits
-        self._pieces: list[str] = []
-        self._waiting: deque[int] = deque()
-        self._ended = False
-        self._trace = ""
-        self._result: Generation | None = None
-        # This also runs at exit, so that no launch outlives the interpreter.
-        weakref.finalize(self, job.cancel)
+    def __init__(self, model: Model, prepared: Prepared) -> None:
+        [self._choice] = prepared.choices
+        self._call = Call(model, [prepared])
+        self.output_ids = self._choice.tokens  # those whose text has been yielded
+        self.thought = ""  # what the latest of them added to the reasoning
 
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> str:
-        if self._result is not None:
-            raise StopIteration
-        self._wait()
-        if self._waiting:
-            self.output_ids.append(self._waiting.popleft())
-            piece = self._detokenizer.push(self.output_ids[-1:]) if self._detokenizer else ""
-        elif not (piece := self._detokenizer.finish() if self._detokenizer else ""):
-            self._result = self._collect()
-            raise StopIteration
-        self._pieces.append(piece)
-        return piece
+        deltas = next(self._call).deltas
+        if not self.output_ids:  # there was no room for one
+            return next(self)
+        self.thought = "".join(delta.text for delta in deltas if delta.kind == "reasoning")
+        return "".join(delta.text for delta in deltas if delta.kind == "content")
 
     def result(self) -> Generation:
         """Waits for the rest of the answer, unless the stream was closed, and returns all of it."""
         with self:
-            while self._result is None:
-                next(self, None)
-            return self._result
+            deque(self._call, maxlen=0)
+        return self._call.result(self._choice)
 
     def close(self) -> None:
-        self._close(None)
+        self._call.close()
 
     def __enter__(self) -> Stream:
         return self
 
     def __exit__(self, kind: object, cause: BaseException | None, traceback: object) -> None:
-        self._close(cause)
-
-    def _wait(self) -> None:
-        try:
-            while not (self._waiting or self._ended):
-                tokens, self._ended = self._job.poll()
-                self._waiting.extend(tokens)
-        except BaseException as cause:
-            self._close(cause)
-            raise
-
-    def _close(self, cause: BaseException | None) -> None:
-        if self._result is None:
-            _job.cancel(self._job, cause)
-            self._result = Generation(
-                prompt_ids=self._prompt_ids,
-                output_ids=self.output_ids,
-                text="".join(self._pieces),
-                finish_reason="cancelled",
-            )
-
-    def _collect(self) -> Generation:
-        done = self._job.result()
-        self._trace = done.trace
-        return finished(done, self._prompt_ids, "".join(self._pieces), self._logits)
+        self._call.close(cause)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any
 
 from headrace._core import InputError
 from headrace._source import Source
@@ -17,15 +17,6 @@ from headrace._tokenizer_config import has_vocabulary
 if TYPE_CHECKING:
     from headrace._chat_template import ChatTemplate
     from headrace._tokenizer import Tokenizer
-
-Prompt = str | Iterable[Mapping[str, Any]] | Iterable[int]
-
-
-def is_several(prompt: object) -> TypeGuard[Sequence[Prompt]]:
-    """The items of one prompt are messages or ids."""
-    if not isinstance(prompt, list | tuple) or not prompt:
-        return False
-    return all(isinstance(item, str | list | tuple) or getattr(item, "ndim", 0) == 1 for item in prompt)
 
 
 @dataclass(frozen=True)
@@ -69,7 +60,7 @@ class Text:
 
     def encode_chat(
         self,
-        messages: Sequence[object],
+        messages: Sequence[Mapping[str, Any]],
         limit: int,
         *,
         tools: Sequence[object] | None = None,

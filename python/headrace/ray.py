@@ -1,8 +1,8 @@
 """The server as a Ray Serve application: `serve run headrace.ray:app model=MODEL replicas=2`."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -10,9 +10,10 @@ from starlette import requests, responses
 from starlette.types import Receive, Scope, Send
 
 from headrace import DeviceError, InputError, _core
-from headrace._options import integer, llm_options
-from headrace._server.api import Api, Request
-from headrace._server.settings import Settings
+from headrace._options import Loading, integer
+from headrace._server.api import Api
+from headrace._server.config import Config
+from headrace._server.exchange import Exchange
 
 __all__ = ["app"]
 
@@ -29,20 +30,22 @@ _ARGUMENTS = (
     "max_queue",
     "random_weights",
     "lora",
+    "revision",
+    "chat_template",
+    "override_generation_config",
+    "allowed_origins",
 )
 _DRAIN_SECONDS = 600
 
 
-class _Exchange(responses.Response):
+class _Response(responses.Response):
     """Does the request's work as Ray sends it, so that the work ends if Ray cancels the sending."""
 
     def __init__(self, api: Api, request: requests.Request) -> None:
         super().__init__()
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         self._api = api
-        self._request = Request(
-            request.method, path, request.headers.get("Authorization", ""), request.stream()
-        )
+        self._request = Exchange(request.method, path, request.headers, request.stream())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._api.respond(self._request) as response:
@@ -52,15 +55,16 @@ class _Exchange(responses.Response):
 
 class _Replica:
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self._api = Api(_settings(arguments))
+        log, rays = logging.getLogger("headrace"), logging.getLogger("ray.serve")
+        log.parent = rays  # whose level and files it so shares
+        self._api = Api(_config(arguments))
         self._is_attached = False
 
     async def reconfigure(self, config: Mapping[str, Any]) -> None:
         """Ray calls this on every replica, at its start and whenever `user_config` changes."""
-        models = self._api.models
-        models.adapters = {
-            name: await asyncio.to_thread(models.read, name, Path(folder))
-            for name, folder in config.get("lora", {}).items()
+        self._api.models.adapters = {
+            name: await asyncio.to_thread(self._api.read_adapter, name, source)
+            for name, source in config.get("lora", {}).items()
         }
 
     async def check_health(self) -> None:
@@ -71,7 +75,7 @@ class _Replica:
         if not self._is_attached:  # to the loop on which Ray runs requests
             self._api.engine.attach()
             self._is_attached = True
-        return _Exchange(self._api, request)
+        return _Response(self._api, request)
 
 
 def _count(arguments: Mapping[str, Any], key: str, least: int = 1, most: int = 2**63) -> int | None:
@@ -81,22 +85,31 @@ def _count(arguments: Mapping[str, Any], key: str, least: int = 1, most: int = 2
     return None if value is None else integer(key, value, least, most)
 
 
-def _settings(arguments: Mapping[str, Any]) -> Settings:
-    sizes = (_count(arguments, key) for key in ("threads", "max_context", "kv_memory"))
-    is_random = str(arguments.get("random_weights")).lower() == "true"
-    threads, max_context, kv_memory = sizes
-    engine = llm_options(arguments.get("device", "cuda"), threads, max_context, kv_memory, is_random)
-    key = arguments.get("api_key")
-    settings = Settings(
+def _config(arguments: Mapping[str, Any]) -> Config:
+    loading = Loading(
+        revision=arguments.get("revision"),
+        device=arguments.get("device", "cuda"),
+        threads=_count(arguments, "threads"),
+        max_context=_count(arguments, "max_context"),
+        kv_memory=_count(arguments, "kv_memory"),
+        random_weights=str(arguments.get("random_weights")).lower() == "true",
+        chat_template=arguments.get("chat_template"),
+        override_generation_config=arguments.get("override_generation_config"),
+    )
+    key, origins, queue = (
+        arguments.get("api_key"),
+        arguments.get("allowed_origins", []),
+        _count(arguments, "max_queue", least=0),
+    )
+    return Config(
         model=arguments["model"],
+        loading=loading,
         name=arguments.get("name"),
         api_key=None if key is None else str(key),
-        engine=engine,
+        allowed_origins=[origins] if isinstance(origins, str) else origins,
+        max_batch=_count(arguments, "max_batch", most=_core.max_batch) or Config.max_batch,
+        max_queue=Config.max_queue if queue is None else queue,
     )
-    settings.max_batch = _count(arguments, "max_batch", most=_core.max_batch) or settings.max_batch
-    if (queue := _count(arguments, "max_queue", least=0)) is not None:
-        settings.max_queue = queue
-    return settings
 
 
 def app(arguments: dict[str, Any]) -> serve.Application:
@@ -111,14 +124,17 @@ def app(arguments: dict[str, Any]) -> serve.Application:
         raise InputError("lora must map names to folders, which takes a configuration file or Python")
     if device == "cpu":
         arguments = {"threads": 1} | arguments
-    settings = _settings(arguments)
+    config = _config(arguments)
+    config.loading.engine_options()  # which refuses what a replica would
+    # A replica on another node has another environment, so the key in this one goes with the arguments.
+    arguments = arguments | {"api_key": config.api_key}
     deployment = serve.deployment(
         _Replica,
         name="headrace",
         num_replicas=_count(arguments, "replicas") or 1,
-        ray_actor_options={"num_cpus": settings.engine.threads} if device == "cpu" else {"num_gpus": 1},
+        ray_actor_options={"num_cpus": config.loading.threads} if device == "cpu" else {"num_gpus": 1},
         # One more than the engine holds, which then answers 429 itself.
-        max_ongoing_requests=settings.max_batch + settings.max_queue + 1,
+        max_ongoing_requests=config.max_batch + config.max_queue + 1,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         user_config={"lora": {name: str(folder) for name, folder in lora.items()}},
     )

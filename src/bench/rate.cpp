@@ -12,7 +12,8 @@ Rate measure_rate(Stopwatch& stopwatch, const Workload& work, const std::optiona
   Rate rate;
   const Program program =
       schedule ? schedule->compile(work.graph, device.machine(), stopwatch.compile_options(costs))
-               : llm::compile_tuned(work.graph, device, costs, work.shape, &rate.is_tuned);
+               : llm::compile_tuned(work.graph, device, stopwatch.compile_options(costs), work.shape,
+                                    &rate.is_tuned);
   const std::unique_ptr<Executable> executable = device.load(
       program, stopwatch.bind(work), {.trace_events = traced ? trace::events_per_unit(program) : 0});
   const double ns = stopwatch.time_sustained(*executable);

@@ -1,6 +1,7 @@
 // One request, from its prompt to its last token. No device is involved.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -10,8 +11,8 @@
 
 #include "headrace/llm.h"
 #include "llm/adapter.h"
+#include "llm/logits.h"
 #include "llm/model.h"
-#include "llm/shaping.h"
 
 namespace headrace::llm {
 
@@ -19,18 +20,20 @@ using RequestId = uint64_t;
 
 struct Request {
   std::vector<int32_t> prompt;
-  GenerateOptions options;
+  Settings settings;  // from Model::resolve
   std::shared_ptr<const Adapter> adapter;
-  Shaping shaping;
+  bool guided = false;  // each token must be one that Engine::allow has named
+  uint32_t choice = 0;  // its number among the answers to one prompt
 };
 
 /// What has become of a request. Its last event has `finish` or `error`, unless it is cancelled.
 struct Event {
   RequestId id = 0;
   std::optional<int32_t> token;
-  std::vector<Logprob> logprobs;  // as logprobs_of() gives them, before any shaping
+  std::vector<Logprob> logprobs;  // as logprobs_of() gives them, of the plain logits
   std::vector<float> logits;      // with GenerateOptions::logits
   uint32_t cached_tokens = 0;
+  float queued_seconds = 0;  // until it first joined the batch
   std::optional<FinishReason> finish;
   std::string error;
 
@@ -44,18 +47,20 @@ class Answer {
 
   RequestId id() const { return id_; }
   const std::shared_ptr<const Adapter>& adapter() const { return request_.adapter; }
-  const ops::SampleSettings& settings() const { return settings_; }
+  /// If the host draws, the device's draw only has to find logits that are not finite, and greedy is
+  /// quickest.
+  ops::SampleSettings sampling() const { return draws_on_host() ? ops::SampleSettings{} : sampling_; }
 
   /// The prompt, and what has been drawn.
   std::span<const int32_t> tokens() const { return tokens_; }
   uint32_t tokens_left() const { return end_ - static_cast<uint32_t>(tokens_.size()); }
 
-  /// Only the first call counts.
-  void found_cached(uint32_t tokens) { cached_tokens_ = cached_tokens_.value_or(tokens); }
+  /// It has joined the batch. Only the first call counts.
+  void admit(uint32_t cached_tokens);
 
   /// Where a step is to leave the logits, if they are needed.
   std::vector<float>* logits_wanted();
-  bool draws_on_host() const { return request_.shaping.changes_logits(); }
+  bool draws_on_host() const { return request_.guided || needs_processing(settings(), history()); }
 
   /// Takes what the device drew. A guided request has no event until it is told which tokens it may draw.
   std::optional<Event> take(int32_t drawn);
@@ -65,16 +70,23 @@ class Answer {
   void rewind() { logits_.clear(); }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  const GenerateOptions& settings() const { return *request_.settings; }
+  History history() const { return {tokens_, prompt_length_, tokens_.size() >= earliest_end_}; }
   std::optional<Event> draw();
   Event append(int32_t token);
 
   RequestId id_;
   Request request_;  // whose prompt has moved to tokens_
-  ops::SampleSettings settings_;
-  std::vector<int32_t> tokens_, end_tokens_;
+  ops::SampleSettings sampling_;
+  std::vector<int32_t> tokens_;
   size_t prompt_length_;
-  uint32_t end_ = 0;  // the most that tokens_ may have
+  uint64_t earliest_end_ = 0;  // the least that tokens_ must have before an end token
+  uint32_t end_ = 0;           // the most that tokens_ may have
+  Clock::time_point made_ = Clock::now();
   std::optional<uint32_t> cached_tokens_;
+  float queued_seconds_ = 0;
   std::vector<float> logits_;
   std::optional<TokenMask> allowed_;
 };

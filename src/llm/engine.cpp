@@ -59,6 +59,11 @@ bool Engine::advance() {
   return decode(has_read ? 1 : UINT32_MAX) || has_read;
 }
 
+void Engine::pause_all() {
+  remove_ended();
+  while (!running_.empty()) pause(std::prev(running_.end()));
+}
+
 std::vector<RequestId> Engine::drop_all(bool trust_cache) {
   running_.splice(running_.end(), waiting_);
   std::vector<RequestId> ids;
@@ -86,7 +91,7 @@ bool Engine::admit() {
                              std::bind_front(&Model::copy_page, &model_))) {
     return false;
   }
-  entry.answer.found_cached(entry.sequence.length());
+  entry.answer.admit(entry.sequence.length());
   entry.has_borrowed = entry.sequence.length() > 0;
   running_.splice(running_.end(), waiting_, waiting_.begin());
   if (adapter) try_for(entry, [&] { seat(needed); });
@@ -172,7 +177,7 @@ bool Engine::decode(uint32_t most_steps) {
     if (!entry.is_decoding()) continue;
     Answer& answer = entry.answer;
     entries.push_back(&entry);
-    rows.push_back({&entry.sequence, answer.tokens().back(), answer.settings(), answer.logits_wanted()});
+    rows.push_back({&entry.sequence, answer.tokens().back(), answer.sampling(), answer.logits_wanted()});
     steps = std::min(steps, answer.draws_on_host() ? 1 : answer.tokens_left());
     longest = std::max(longest, entry.sequence.length());
   }
@@ -206,7 +211,7 @@ bool Engine::decode(uint32_t most_steps) {
     row.sequence->publish();
   }
   for (auto entry = running_.begin(); entry != running_.end();) {
-    if (const auto own = entry++; std::exchange(own->must_redo, false)) pause(own);
+    if (const auto own = entry++; own->must_redo) pause(own);
   }
   remove_ended();
   return true;
@@ -225,6 +230,7 @@ void Engine::take(Entry& entry, int32_t drawn) {
 void Engine::pause(std::list<Entry>::iterator entry) {
   entry->sequence.release();
   entry->answer.rewind();
+  entry->must_redo = false;
   waiting_.splice(waiting_.begin(), running_, entry);
   pauses_ += 1;
 }

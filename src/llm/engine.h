@@ -43,8 +43,11 @@ class Engine {
   void allow(RequestId id, TokenMask mask);
 
   /// Takes a turn: a share of the prompts, and then decode steps until the batch should change. Returns false
-  /// if there was nothing to do. After an exception, call drop_all().
+  /// if there was nothing to do. After an exception, call one of the next two.
   bool advance();
+
+  /// Sends every running request back to the queue, to go on from its latest event.
+  void pause_all();
 
   /// Ends every request, with no event. Unless `trust_cache`, that is emptied.
   std::vector<RequestId> drop_all(bool trust_cache);

@@ -3,33 +3,44 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "headrace/llm.h"
 #include "llm/json.h"
+#include "llm/settings.h"
 #include "ops/sample/rule.h"
 
 namespace headrace::llm {
 
-/// The defaults are those of transformers.
+/// It holds only what the file states.
 struct GenerationConfig {
-  bool do_sample = false;
-  float temperature = 1;
-  uint32_t top_k = 50;
-  float top_p = 1;
-  std::vector<int32_t> end_tokens;
-  std::vector<std::string> notices;  // settings that would change the answer, and that we do not apply
+  GenerateOptions defaults;  // whose stop_tokens are the end tokens
+  std::optional<bool> do_sample;
+  std::optional<uint32_t> min_length, max_length;  // these count the prompt too
+  std::vector<std::string> stop_strings;           // for a caller that has the tokenizer
+  std::vector<std::string> unsupported;            // "FILE: KEY is VALUE", for each that is not built
+
+  /// Throws InputError if the file asks for an answer that we would not give.
+  void require_supported(bool has_tokenizer) const;
 };
 
-/// `generation` is generation_config.json, or config.json again if there is none. End tokens come
-/// from both.
-GenerationConfig parse_generation_config(const Json& config, const Json& generation);
+/// `generation` is generation_config.json, or config.json again if there is none. End tokens come from both.
+/// A key of `overrides` replaces the file's, and a null there removes it.
+GenerationConfig parse_generation_config(const Json& config, const Json& generation, const Json& overrides,
+                                         uint32_t vocab);
 
-GenerationConfig read_generation_config(const std::filesystem::path& folder);
+/// `overrides` is the text of a JSON object, or empty.
+GenerationConfig read_generation_config(const std::filesystem::path& folder, std::string_view overrides,
+                                        uint32_t vocab);
 
-/// The caller's settings, with the checkpoint's for those left empty. Throws InputError if one is out
-/// of range.
-ops::SampleSettings choose_sampling(const GenerationConfig& defaults, const GenerateOptions& options);
+/// Each setting is the caller's, or else the checkpoint's, or else that of `fallbacks`, which are the
+/// defaults of an interface. Throws InputError if one is out of range.
+Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions options,
+                 const GenerateOptions& fallbacks = {});
+
+/// What the device's draw needs. Each choice of a request has the seed plus its number.
+ops::SampleSettings sample_settings_of(const GenerateOptions& settings, uint32_t choice = 0);
 
 }  // namespace headrace::llm

@@ -146,7 +146,7 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
     sequence.reserve(firsts[i]);
     while (sequence.length() < firsts[i]) sequence.append(0);
     rows.push_back({&sequence, static_cast<int32_t>(mix(i) % config.vocab),
-                    choose_sampling(model.generation_config(), {.seed = i})});
+                    sample_settings_of(*model.resolve({.seed = i}))});
   }
 
   const Clock::time_point warm = Clock::now() + kWarmUp;

@@ -5,17 +5,29 @@
 #include "runtime/open.h"
 
 namespace headrace {
+namespace {
+
+/// Refuses what it can before the weights are read, and gives the adapter.
+std::shared_ptr<const llm::Adapter> read_small_files(const std::filesystem::path& folder,
+                                                     const LLMOptions& options) {
+  const llm::Config config = llm::read_config(folder);
+  llm::read_generation_config(folder, options.override_generation_config, config.vocab)
+      .require_supported(/*has_tokenizer=*/false);
+  return options.lora.empty() ? nullptr : llm::load_adapter(options.lora, config);
+}
+
+}  // namespace
 
 struct LLM::Impl {
   Impl(const std::filesystem::path& folder, const LLMOptions& options)
       : opened(open_device(options.device, options.threads)),
-        adapter(options.lora.empty() ? nullptr : llm::load_adapter(options.lora, llm::read_config(folder))),
+        adapter(read_small_files(folder, options)),
         model(*opened.device, folder, options),
         session(model, adapter),
         info(model.info(opened.passed_over)) {}
 
   OpenedDevice opened;
-  std::shared_ptr<const llm::Adapter> adapter;  // before the weights, so that a bad one is refused at once
+  std::shared_ptr<const llm::Adapter> adapter;
   llm::Model model;
   llm::Session session;
   LLMInfo info;

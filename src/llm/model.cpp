@@ -25,25 +25,27 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
              const Demand& demand)
     : device_(device),
       interrupted_(options.interrupted),
+      progress_(options.progress ? options.progress : [](std::string_view, uint64_t, uint64_t) {}),
       traces_(options.trace),
       costs_(costs_of(device)),
       config_(read_config(folder)),
-      generation_config_(read_generation_config(folder)),
-      notices_(generation_config_.notices) {
-  const auto poll = [this] {
-    if (interrupted()) throw Interrupted("");
-  };
+      generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)) {
   std::optional<Checkpoint> checkpoint;
   if (!options.random_weights) {
-    checkpoint.emplace(folder, config_, poll);
+    checkpoint.emplace(folder, config_, [this] { check_interrupt(); });
     config_ = checkpoint->config();
-    notices_.insert(notices_.end(), checkpoint->notices().begin(), checkpoint->notices().end());
+    notices_ = checkpoint->notices();
   }
   capacity_ = plan_capacity(config_, options, demand, device.free_bytes());
   pages_ = PagePool(capacity_.pages, page_rows(config_));
 
-  for (const Weight& weight : weights_of(config_)) {
-    poll();
+  const std::vector<Weight> weights = weights_of(config_);
+  uint64_t done = 0, total = 0;
+  for (const Weight& weight : weights) total += weight.layout.bytes();
+  for (const Weight& weight : weights) {
+    check_interrupt();
+    progress_("loading", done, total);
+    done += weight.layout.bytes();
     Buffer& buffer = allocate(weight.name, weight.layout);
     if (checkpoint) {
       checkpoint->upload(weight, buffer);
@@ -54,6 +56,10 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
   allocate(tensors::kFrequencies, frequencies_layout(config_))
       .write(0, std::as_bytes(std::span(config_.rope_frequencies)));
   allocate(tensors::kCache, cache_layout(config_, capacity_.pages));
+}
+
+void Model::check_interrupt() const {
+  if (interrupted()) throw Interrupted("");
 }
 
 Buffer& Model::allocate(const std::string& name, const Layout& layout) {
@@ -71,7 +77,12 @@ void Model::copy_page(int32_t from, int32_t to, uint32_t rows) {
 }
 
 Program Model::compile(const Graph& graph, std::string_view shape) const {
-  return compile_tuned(graph, device_, costs_, shape);
+  progress_("compiling", compiled_, 0);
+  Program program = compile_tuned(graph, device_,
+                                  {.costs = costs_, .check_interrupt = [this] { check_interrupt(); }}, shape);
+  compiled_ += 1;
+  progress_("compiling", compiled_, compiled_);
+  return program;
 }
 
 LLMInfo Model::info(const std::string& passed_over) const {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "compiler/costs.h"
@@ -30,6 +31,10 @@ class Model {
   Device& device() const { return device_; }
   const Config& config() const { return config_; }
   const GenerationConfig& generation_config() const { return generation_config_; }
+  /// As llm::resolve, for this checkpoint.
+  Settings resolve(GenerateOptions options, const GenerateOptions& fallbacks = {}) const {
+    return llm::resolve(generation_config_, config_.vocab, std::move(options), fallbacks);
+  }
   const Capacity& capacity() const { return capacity_; }
   const Bindings& buffers() const { return buffers_; }
   PagePool& pages() { return pages_; }
@@ -50,10 +55,13 @@ class Model {
   void require_prompt(std::span<const int32_t> tokens) const;
 
  private:
+  void check_interrupt() const;
   Buffer& allocate(const std::string& name, const Layout& layout);
 
   Device& device_;
   std::function<bool()> interrupted_;
+  decltype(LLMOptions::progress) progress_;
+  mutable uint32_t compiled_ = 0;  // programs so far
   bool traces_;
   Costs costs_;
   Config config_;

@@ -1,55 +1,53 @@
 #include "llm/service.h"
 
-#include <sys/eventfd.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <system_error>
+#include <future>
 #include <utility>
 
 namespace headrace::llm {
 
-Service::Signal::Signal() : descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (descriptor < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-}
-
-Service::Signal::~Signal() { close(descriptor); }
-
-Service::Service(Model& model, uint32_t most_rows, const Adapters& expected)
+Service::Service(Model& model, uint32_t most_rows, const std::function<void(Engine&)>& warm_up)
     : model_(model),
       engine_(model, {std::bind_front(&Service::hear, this), std::bind_front(&Service::has_news, this)},
               most_rows),
       status_{.pages = model.pages().free_pages(), .free_pages = model.pages().free_pages()} {
-  engine_.load_all(expected);
+  if (warm_up) warm_up(engine_);
   thread_ = std::thread(&Service::work, this);
 }
 
 Service::~Service() {
+  interruptions_ += 1;
   post([this] { stops_ = true; });
   thread_.join();
 }
 
-RequestId Service::submit(Request request) {
-  const RequestId id = ++submitted_;
-  post([this, answer = Answer(model_, id, std::move(request))]() mutable {
-    engine_.submit(std::move(answer));
+void Service::submit(std::vector<Answer> answers, std::shared_ptr<Mailbox> mailbox) {
+  post([this, answers = std::move(answers), mailbox = std::move(mailbox)]() mutable {
+    for (Answer& answer : answers) {
+      mailboxes_[answer.id()] = mailbox;
+      engine_.submit(std::move(answer));
+    }
   });
-  return id;
 }
 
 void Service::cancel(RequestId id) {
-  post([this, id] { engine_.cancel(id); });
+  post([this, id] { forget(id); });
 }
 
 void Service::allow(RequestId id, TokenMask mask) {
   post([this, id, mask = std::move(mask)]() mutable { engine_.allow(id, std::move(mask)); });
 }
 
-std::vector<Event> Service::take() {
-  const std::scoped_lock lock(mutex_);
-  eventfd_t count = 0;
-  eventfd_read(signal_.descriptor, &count);
-  return std::exchange(events_, {});
+std::string Service::interrupt(std::vector<RequestId> ids) {
+  interruptions_ += 1;
+  return ask([&] {
+    interruptions_ -= 1;
+    for (const RequestId id : ids) forget(id);
+    return std::exchange(report_, {});
+  });
+}
+
+std::string Service::trace() {
+  return ask([this] { return engine_.trace(); });
 }
 
 Service::Status Service::status() const {
@@ -66,6 +64,13 @@ void Service::post(std::function<void()> errand) {
   posted_.notify_one();
 }
 
+std::string Service::ask(std::function<std::string()> question) {
+  const auto task = std::make_shared<std::packaged_task<std::string()>>(std::move(question));
+  std::future<std::string> answer = task->get_future();
+  post([task] { (*task)(); });
+  return answer.get();
+}
+
 void Service::work() {
   for (bool is_busy = false; !stops_;) {
     std::unique_lock lock(mutex_);
@@ -76,28 +81,37 @@ void Service::work() {
     const auto errands = std::exchange(errands_, {});
     lock.unlock();
 
-    // Only this thread writes status_.failure.
     for (const auto& errand : errands) guarded(errand);
-    if (status_.failure.empty() && !stops_) guarded([&] { is_busy = engine_.advance(); });
-    if (status_.failure.empty()) continue;
-    for (const RequestId id : engine_.drop_all(false)) hear({.id = id, .error = status_.failure});
-    is_busy = false;
+    is_busy = true;  // also if the turn is cut short
+    if (!stops_) guarded([&] { is_busy = engine_.advance(); });
   }
 }
 
 void Service::guarded(const std::function<void()>& work) {
   try {
     work();
+  } catch (const Interrupted& interrupted) {
+    report_ = interrupted.what();
+    engine_.pause_all();
   } catch (const std::exception& error) {
-    const std::scoped_lock lock(mutex_);
-    status_.failure = *error.what() != '\0' ? error.what() : "interrupted";
+    {
+      const std::scoped_lock lock(mutex_);
+      status_.failure = error.what();
+    }
+    for (const RequestId id : engine_.drop_all(false)) hear({.id = id, .error = error.what()});
   }
 }
 
+void Service::forget(RequestId id) {
+  if (mailboxes_.erase(id) > 0) engine_.cancel(id);
+}
+
 void Service::hear(Event event) {
-  const std::scoped_lock lock(mutex_);
-  if (events_.empty()) eventfd_write(signal_.descriptor, 1);
-  events_.push_back(std::move(event));
+  const auto found = mailboxes_.find(event.id);
+  if (found == mailboxes_.end()) return;  // it had its last event in the step that then failed
+  const bool is_last = event.is_last();
+  found->second->put(std::move(event));
+  if (is_last) mailboxes_.erase(found);
 }
 
 bool Service::has_news() {

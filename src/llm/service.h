@@ -1,4 +1,4 @@
-// An engine on a thread of its own, for servers. Any thread may call it, and none waits for a step.
+// An engine on a thread of its own. Any thread may call it, and none waits for a step.
 #pragma once
 
 #include <atomic>
@@ -10,9 +10,12 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "llm/engine.h"
+#include "llm/mailbox.h"
 
 namespace headrace::llm {
 
@@ -22,24 +25,30 @@ class Service {
     Engine::Load load;
     size_t pages = 0, free_pages = 0;
     double seconds_stuck = 0;  // since a step last closed, while there is work
-    std::string failure;       // if not empty, the device has failed, and so does every request
+    std::string failure;       // the latest error that ended every request; later ones try again
   };
 
-  /// Compiles the steps of requests with no adapter or one of these, and then has the model to itself.
-  Service(Model& model, uint32_t most_rows, const Adapters& expected = {});
+  /// Calls `warm_up`, which may compile steps ahead of their need, and then has the model to itself.
+  Service(Model& model, uint32_t most_rows, const std::function<void(Engine&)>& warm_up = {});
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
-  /// Waits for the step that runs. Requests get no more events.
+  /// Cuts the running step short. Requests get no more events.
   ~Service();
 
-  /// Throws InputError if the request is at fault.
-  RequestId submit(Request request);
+  /// Gives the request an id. Throws InputError if it is at fault.
+  Answer check(Request request) { return {model_, ++checked_, std::move(request)}; }
+  /// They join the queue together, so that the steps that they share do not depend on the clock.
+  void submit(std::vector<Answer> answers, std::shared_ptr<Mailbox> mailbox);
   void cancel(RequestId id);
   void allow(RequestId id, TokenMask mask);
 
-  /// For poll(): it is readable while there are events to take.
-  int descriptor() const { return signal_.descriptor; }
-  std::vector<Event> take();
+  /// For the model's LLMOptions::interrupted.
+  bool is_interrupted() const { return interruptions_ > 0; }
+  /// Cuts the running step short, and waits for the device to leave it. These requests end, and the others go
+  /// on. Returns the report of what the device was waiting for.
+  std::string interrupt(std::vector<RequestId> ids);
+  /// Of the latest decode step. It waits for the engine's turn to end.
+  std::string trace();
 
   /// As of the latest step.
   Status status() const;
@@ -47,35 +56,30 @@ class Service {
  private:
   using Clock = std::chrono::steady_clock;
 
-  struct Signal {
-    Signal();
-    Signal(const Signal&) = delete;
-    Signal& operator=(const Signal&) = delete;
-    ~Signal();
-
-    int descriptor;
-  };
-
   void post(std::function<void()> errand);
+  std::string ask(std::function<std::string()> question);
   void work();
   void guarded(const std::function<void()>& work);
+  void forget(RequestId id);
   void hear(Event event);
   bool has_news();
   void note_progress();
 
   Model& model_;
   Engine engine_;
-  Signal signal_;
-  std::atomic<RequestId> submitted_ = 0;
+  std::atomic<RequestId> checked_ = 0;
+  std::atomic<uint32_t> interruptions_ = 0;
 
-  mutable std::mutex mutex_;  // for the next five
+  mutable std::mutex mutex_;  // for the next four
   std::condition_variable posted_;
   std::vector<std::function<void()>> errands_;
-  std::vector<Event> events_;
   Status status_;
   std::optional<Clock::time_point> latest_step_;  // empty while the thread sleeps
 
-  bool stops_ = false;  // the thread's own
+  // The thread's own.
+  std::unordered_map<RequestId, std::shared_ptr<Mailbox>> mailboxes_;
+  bool stops_ = false;
+  std::string report_;  // of the step that was cut short
   std::thread thread_;
 };
 

@@ -24,10 +24,11 @@ std::vector<Generation> Session::generate_all(std::span<const std::vector<int32_
                                               const GenerateOptions& options,
                                               const std::function<bool(int32_t)>& on_token) {
   require(call_ == nullptr, "the model is already generating");  // and this is its callback
+  const Settings settings = model_.resolve(options);
   std::vector<Answer> answers;
   for (const std::vector<int32_t>& prompt : prompts) {
     try {
-      answers.emplace_back(model_, answers.size(), Request{prompt, options, adapter_});
+      answers.emplace_back(model_, answers.size(), Request{prompt, settings, adapter_});
     } catch (const InputError& error) {
       if (prompts.size() == 1) throw;
       refuse("prompt {}: {}", answers.size(), error.what());
@@ -61,6 +62,7 @@ void Session::hear(const Event& event) {
   Generation& result = call_->results[event.id];
   result.tokens.push_back(*event.token);
   result.logits.insert(result.logits.end(), event.logits.begin(), event.logits.end());
+  if (!event.logprobs.empty()) result.logprobs.push_back(event.logprobs);
   result.cached_tokens = event.cached_tokens;
   if (call_->on_token && !call_->on_token(*event.token)) {
     result.finish_reason = FinishReason::kCancelled;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "compiler/cache.h"
+#include "headrace/llm.h"
 #include "isa/require.h"
 #include "llm/input_file.h"
 
@@ -32,22 +33,23 @@ std::filesystem::path tuned_path(const Device& device, std::string_view shape) {
   return ProgramCache::of_user().tuned_path(device.name(), device.machine(), shape);
 }
 
-Program compile_tuned(const Graph& graph, const Device& device, const Costs& costs, std::string_view shape,
-                      bool* is_tuned) {
+Program compile_tuned(const Graph& graph, const Device& device, const CompileOptions& options,
+                      std::string_view shape, bool* is_tuned) {
   const ProgramCache cache = ProgramCache::of_user();
-  std::error_code error;
-  if (const auto path = tuned_path(device, shape); !shape.empty() && std::filesystem::exists(path, error)) {
-    try {
-      const Schedule schedule = read_schedule(path);
-      schedule.require_nodes(graph);
-      Program program = cache.compile(graph, device.machine(), schedule.applied_to({.costs = costs}));
+  try {
+    if (const auto schedule =
+            shape.empty() ? std::nullopt : cache.tuned_schedule(device.name(), device.machine(), shape)) {
+      schedule->require_nodes(graph);
+      Program program = cache.compile(graph, device.machine(), schedule->applied_to(options));
       if (is_tuned != nullptr) *is_tuned = true;
       return program;
-    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
-      // The checker's refusal too. Like all damage to the cache, it costs only time.
     }
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+    // The checker's refusal too. Like all damage to the cache, it costs only time.
   }
-  return cache.compile(graph, device.machine(), {.costs = costs});
+  return cache.compile(graph, device.machine(), options);
 }
 
 }  // namespace headrace::llm

@@ -25,7 +25,7 @@ Schedule read_schedule(const std::filesystem::path& path);
 std::filesystem::path tuned_path(const Device& device, std::string_view shape);
 
 /// Through the user's cache, and by the schedule that it has for `shape`, unless that is of no use.
-Program compile_tuned(const Graph& graph, const Device& device, const Costs& costs, std::string_view shape,
-                      bool* is_tuned = nullptr);
+Program compile_tuned(const Graph& graph, const Device& device, const CompileOptions& options,
+                      std::string_view shape, bool* is_tuned = nullptr);
 
 }  // namespace headrace::llm

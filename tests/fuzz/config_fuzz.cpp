@@ -17,7 +17,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     ensure(std::ranges::all_of(config.rope_frequencies, [](float value) { return std::isnormal(value); }),
            "frequencies are finite and not zero");
     const llm::Json json = llm::Json::parse(text, "config.json");
-    llm::choose_sampling(llm::parse_generation_config(json, json), {.seed = 0});
+    const llm::GenerationConfig generation =
+        llm::parse_generation_config(json, json, llm::Json::parse("{}", "overrides"), config.vocab);
+    llm::require_in_range(*llm::resolve(generation, config.vocab, {}), config.vocab);
   } catch (const InputError&) {
     return 0;
   }

@@ -9,7 +9,6 @@
 namespace headrace::llm {
 namespace {
 
-using testing::ElementsAre;
 using testing::HasSubstr;
 
 const LLMOptions kOnCpu{.device = "cpu", .threads = 1};
@@ -32,12 +31,27 @@ TEST(Llm, StreamsWhatItGenerates) {
 
 TEST(Llm, SaysWhatItLoaded) {
   const TestCheckpoint checkpoint(config_of("llama2"));
-  checkpoint.write("generation_config.json", R"({"repetition_penalty": 1.1})");
   const LLMInfo info = LLM(checkpoint.path(), kOnCpu).info();
   EXPECT_EQ(info.device, "cpu");
   EXPECT_EQ(info.vocab_size, 67);
   EXPECT_EQ(info.max_context, 2048);
-  EXPECT_THAT(info.notices, ElementsAre(HasSubstr("repetition_penalty is 1.1")));
+  EXPECT_THAT(info.notices, testing::IsEmpty());
+}
+
+TEST(Llm, TakesTheCheckpointsSettingsAndRefusesThoseThatItCannotApply) {
+  const TestCheckpoint checkpoint(config_of("llama2"));
+  checkpoint.write("generation_config.json",
+                   R"({"max_new_tokens": 5, "stop_strings": ["."], "num_beams": 2})");
+  const auto load = [&](const char* overrides) {
+    return LLM(checkpoint.path(), {.device = "cpu", .override_generation_config = overrides});
+  };
+  EXPECT_THAT([&] { load(""); }, testing::ThrowsMessage<InputError>(HasSubstr("num_beams is 2")));
+  EXPECT_THAT([&] { load(R"({"num_beams": 1})"); },
+              testing::ThrowsMessage<InputError>(HasSubstr("stop_strings")));
+  const Generation answer = load(R"({"num_beams": 1, "stop_strings": null})")
+                                .generate(std::array{1, 2}, {.ignore_eos = true, .logprobs = 2});
+  EXPECT_THAT(answer.tokens, testing::SizeIs(5));
+  EXPECT_THAT(answer.logprobs, testing::AllOf(testing::SizeIs(5), testing::Each(testing::SizeIs(3))));
 }
 
 TEST(Inspect, ForcedLogitsAreThoseOfTheDecodedPositions) {

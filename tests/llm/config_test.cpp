@@ -167,43 +167,5 @@ TEST(Config, IgnoresAByteOrderMarkCrlfAndBracketsInStrings) {
   EXPECT_TRUE(parse_config(text, "config.json").qk_norm);
 }
 
-GenerationConfig generation_with(const std::string& text) {
-  return parse_generation_config(Json::parse(R"({"eos_token_id": 5})", "config.json"),
-                                 Json::parse(text, "generation_config.json"));
-}
-
-TEST(GenerationConfig, EndTokensComeFromBothFiles) {
-  EXPECT_THAT(generation_with(R"({"eos_token_id": [6, 7]})").end_tokens, ElementsAre(5, 6, 7));
-  EXPECT_THAT([] { generation_with(R"({"eos_token_id": "</s>"})"); }, is_refused("eos_token_id"));
-}
-
-TEST(GenerationConfig, TheCallerOverridesEachSettingByItself) {
-  const GenerationConfig defaults =
-      generation_with(R"({"do_sample": true, "temperature": 0.5, "top_k": 20, "top_p": 0.75})");
-  const auto chosen = [&](const GenerateOptions& options) {
-    const ops::SampleSettings settings = choose_sampling(defaults, options);
-    return std::tuple(settings.temperature, settings.top_k, settings.top_p);
-  };
-  EXPECT_EQ(chosen({}), std::tuple(0.5F, 20U, 0.75F));
-  EXPECT_EQ(chosen({.top_k = 0}), std::tuple(0.5F, 0U, 0.75F));
-  EXPECT_EQ(chosen({.temperature = 2, .top_p = 1}), std::tuple(2.0F, 20U, 1.0F));
-}
-
-TEST(GenerationConfig, WithoutDoSampleItIsGreedyUntilTheCallerAsks) {
-  const GenerationConfig defaults = generation_with(R"({"temperature": 0.5})");
-  EXPECT_EQ(choose_sampling(defaults, {}).temperature, 0);
-  EXPECT_EQ(choose_sampling(defaults, {.top_k = 0}).temperature, 0);
-  EXPECT_EQ(choose_sampling(defaults, {.top_p = 0.5F}).temperature, 0.5F);
-  EXPECT_EQ(choose_sampling(defaults, {.temperature = 1}).top_k, 50);
-}
-
-TEST(GenerationConfig, NamesTheSettingsThatItDoesNotApply) {
-  EXPECT_THAT(
-      generation_with(R"({"repetition_penalty": 1.0, "min_length": 0, "bad_words_ids": null})").notices,
-      IsEmpty());
-  EXPECT_THAT(generation_with(R"({"repetition_penalty": 1.05, "min_p": 0.1})").notices,
-              ElementsAre(HasSubstr("repetition_penalty is 1.05"), HasSubstr("min_p is 0.1")));
-}
-
 }  // namespace
 }  // namespace headrace::llm

@@ -51,12 +51,15 @@ class Batching : public DeviceTest {
   }
 
   RequestId submit(std::vector<int32_t> prompt, uint32_t tokens, std::shared_ptr<const Adapter> adapter = {},
-                   Shaping shaping = {}) {
+                   LogitBias bias = {}, bool guided = false) {
     const RequestId id = records_.size();
     records_.push_back({{std::move(prompt),
-                         {.max_tokens = tokens, .temperature = 1, .seed = id, .logits = wants_logits_},
-                         std::move(adapter),
-                         std::move(shaping)}});
+                         model_->resolve({.max_tokens = tokens,
+                                          .temperature = 1,
+                                          .seed = id,
+                                          .logits = wants_logits_,
+                                          .logit_bias = std::move(bias)}),
+                         std::move(adapter), guided}});
     engine_->submit(Answer(*model_, id, records_.back().request));
     return id;
   }
@@ -114,7 +117,7 @@ TEST_P(Batching, RequestsJoinAndLeaveAtRandom) {
   finish();
   for (RequestId id = 0; id < records_.size(); ++id) {
     if (cancelled.contains(id)) continue;
-    EXPECT_THAT(records_[id].tokens, SizeIs(*records_[id].request.options.max_tokens));
+    EXPECT_THAT(records_[id].tokens, SizeIs(*records_[id].request.settings->max_tokens));
   }
   expect_each_as_alone();
 }
@@ -184,9 +187,9 @@ TEST_P(Batching, ALongPromptLetsOthersDecodeAndCanBeCancelledHalfway) {
 
 TEST_P(Batching, ANanFailsItsOwnRowAlone) {
   start(2, kMaxBatch, poisoned_weights(config_of(kServedModel)));
-  submit({1, 2}, 6, {}, {.bias = {{kPoisoned, -100}}});
-  const RequestId lost = submit({3, 4}, 6, {}, {.bias = {{kPoisoned, 100}}});
-  submit({5, 6}, 6, {}, {.bias = {{kPoisoned, -100}}});
+  submit({1, 2}, 6, {}, {{kPoisoned, -100}});
+  const RequestId lost = submit({3, 4}, 6, {}, {{kPoisoned, 100}});
+  submit({5, 6}, 6, {}, {{kPoisoned, -100}});
   finish();
   EXPECT_THAT(records_[lost].last.error, HasSubstr("position 2 are not finite"));
   records_.erase(records_.begin() + 1);
@@ -210,7 +213,7 @@ TEST_P(Batching, ANanInAPromptFailsNoOneWhoSharesItsStart) {
 
 TEST_P(Batching, AGuidedRequestWaitsForItsMaskAndHoldsUpNoOther) {
   start(2);
-  const RequestId guided = submit(prompt_of(0, 5), 3, {}, {.guided = true});
+  const RequestId guided = submit(prompt_of(0, 5), 3, {}, {}, /*guided=*/true);
   submit(prompt_of(1, 5), 8);
   for (const int32_t token : {9, 66, 0}) {
     while (engine_->advance()) {
@@ -231,7 +234,7 @@ TEST_P(Batching, TheHostDrawsAsTheDeviceDoes) {
   finish();
   const std::vector<int32_t> on_device = records_[0].tokens;
   records_.clear();
-  submit(prompt_of(0, 5), 30, {}, {.bias = {{0, 0}}});
+  submit(prompt_of(0, 5), 30, {}, {{0, 0}});
   finish();
   EXPECT_EQ(records_[0].tokens, on_device);
 }
@@ -344,14 +347,14 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
     std::map<RequestId, Event> last;
     Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }});
     for (RequestId id = 0; const auto& adapter : {decltype(small)(), small, large}) {
-      engine.submit(
-          Answer(model, id, {prompt_of(id + rows, 5), {.max_tokens = id == 0 ? 20U : 8U}, adapter}));
+      engine.submit(Answer(
+          model, id, {prompt_of(id + rows, 5), model.resolve({.max_tokens = id == 0 ? 20U : 8U}), adapter}));
       engine.advance();
       id += 1;
     }
     while (engine.advance()) {
     }
-    engine.submit(Answer(model, 3, {prompt_of(9, 5), {.max_tokens = 2}, small}));
+    engine.submit(Answer(model, 3, {prompt_of(9, 5), model.resolve({.max_tokens = 2}), small}));
     while (engine.advance()) {
     }
     EXPECT_EQ(last[3].finish, FinishReason::kLength) << rows;
@@ -373,21 +376,10 @@ TEST(Engine, LoadsNothingMoreForAdaptersThatItExpected) {
 
   device.refuses = [](const Layout&) { return true; };
   for (RequestId id = 0; id < 3; ++id)
-    engine.submit(Answer(model, id, {prompt_of(id, 5), {.max_tokens = 4}, adapters[id % 2]}));
+    engine.submit(Answer(model, id, {prompt_of(id, 5), model.resolve({.max_tokens = 4}), adapters[id % 2]}));
   while (engine.advance()) {
   }
   for (RequestId id = 0; id < 3; ++id) EXPECT_EQ(last[id].finish, FinishReason::kLength) << last[id].error;
-}
-
-TEST(Shaping, FollowsTheDefinitionsOfOpenAiAndOfTransformers) {
-  const auto shaped = [](const Shaping& shaping) {
-    std::vector<float> logits{4, -4, 4, 4};
-    reshape(logits, shaping, std::array{1, 2, 2, 0}, 1, std::nullopt);
-    return logits;
-  };
-  EXPECT_THAT(shaped({.presence_penalty = 1, .frequency_penalty = 0.25}),
-              testing::ElementsAre(2.75, -4, 2.5, 4));
-  EXPECT_THAT(shaped({.repetition_penalty = 2, .bias = {{3, 1}}}), testing::ElementsAre(2, -8, 2, 5));
 }
 
 }  // namespace

@@ -114,16 +114,16 @@ def write_shards(folder, tensors):
     write_json(folder / "model.safetensors.index.json", {"weight_map": weight_map})
 
 
-def random_tensors():
+def random_tensors(vocab=VOCAB):
     rng = np.random.default_rng(1)
 
     def matrix(rows, cols):
         return bf16_values(rng.normal(0, cols**-0.5, (rows, cols)))
 
     tensors = {
-        "model.embed_tokens.weight": bf16_values(rng.normal(0, 1, (VOCAB, HIDDEN))),
+        "model.embed_tokens.weight": bf16_values(rng.normal(0, 1, (vocab, HIDDEN))),
         "model.norm.weight": np.ones(HIDDEN),
-        "lm_head.weight": matrix(VOCAB, HIDDEN),
+        "lm_head.weight": matrix(vocab, HIDDEN),
     }
     for layer in range(LAYERS):
         parts = {
@@ -141,17 +141,22 @@ def random_tensors():
     return tensors
 
 
-def scripted_tensors(script):
-    """Weights under which each id of `script` is followed by the next. The layers add nothing, and the
-    output head matches a token's embedding in the row of its successor."""
-    tensors = random_tensors()
+def successor_tensors(pairs, vocab=VOCAB):
+    """Weights under which, for each (token, successor, strength), the one is followed by the other. The
+    layers add nothing, and the output head matches a token's embedding in the row of its successor."""
+    tensors = random_tensors(vocab)
     for name, tensor in tensors.items():
         if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
             tensor[:] = 0
-    assert len(set(script[:-1])) == len(script) - 1, "a token can have only one successor"
-    for token, successor in itertools.pairwise(script):
-        tensors["lm_head.weight"][successor] += tensors["model.embed_tokens.weight"][token]
+    for token, successor, strength in pairs:
+        tensors["lm_head.weight"][successor] += strength * tensors["model.embed_tokens.weight"][token]
     return tensors
+
+
+def scripted_tensors(script):
+    """Weights under which each id of `script` is followed by the next."""
+    assert len(set(script[:-1])) == len(script) - 1, "a token can have only one successor"
+    return successor_tensors((*pair, 1) for pair in itertools.pairwise(script))
 
 
 def write_model(folder, tensors=None, **config):

@@ -1,9 +1,14 @@
 """Running the `headrace` command as a user would."""
 
+import fcntl
 import json
 import os
+import pty
+import struct
 import subprocess
 import sys
+import termios
+from contextlib import contextmanager
 
 PATIENCE = 300  # seconds; only so that a hang fails
 
@@ -14,6 +19,18 @@ def start(*arguments, env=None, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [sys.executable, "-m", "headrace", *map(str, arguments)]
     return subprocess.Popen(command, env=environment, **(pipes | options))
+
+
+@contextmanager
+def terminal():
+    """Yields the end that a person has, and the end for a command."""
+    ends = pty.openpty()
+    fcntl.ioctl(ends[0], termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    try:
+        yield ends
+    finally:
+        for end in ends:
+            os.close(end)
 
 
 def finish(process, typed=b""):

@@ -10,6 +10,8 @@ import openai
 
 from command import PATIENCE, finish, start
 
+GREEDY = {"temperature": 0}
+
 
 class Server:
     def __init__(self, url, process=None, key="none"):
@@ -19,18 +21,17 @@ class Server:
 
     def chat(self, content="Hi", model="m", **options):
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        return self.client.chat.completions.create(model=model, messages=messages, **options)
+        return self.client.chat.completions.create(model=model, messages=messages, **GREEDY | options)
 
     def complete(self, prompt, model="m", **options):
-        return self.client.completions.create(model=model, prompt=prompt, **options)
+        return self.client.completions.create(model=model, prompt=prompt, **GREEDY | options)
 
-    def send(self, path, body=None):
+    def send(self, path, body=None, method=None, headers=None):
         """Returns the connection, with the response unread."""
         connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=PATIENCE)
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        connection.request(
-            "GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {self.key}"}
-        )
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, data, {"Authorization": f"Bearer {self.key}"} | (headers or {}))
         return connection
 
     def ask(self, path, body=None):
@@ -59,8 +60,10 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, *flags, key=None, code=0):
-    process = start("serve", model, "--port=0", "--name=m", *flags, *([f"--api-key={key}"] if key else []))
+def serving(model, *flags, key=None, code=0, **options):
+    process = start(
+        "serve", model, "--port=0", "--name=m", *flags, *([f"--api-key={key}"] if key else []), **options
+    )
     try:
         said = ""
         while "listening on " not in said:
@@ -71,6 +74,8 @@ def serving(model, *flags, key=None, code=0):
         with server.client:
             yield server
         process.terminate()
-        assert finish(process).returncode == code
+        result = finish(process)
+        assert result.returncode == code
+        server.log = result.stderr
     finally:
         process.kill()

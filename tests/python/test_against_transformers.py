@@ -1,9 +1,18 @@
 """The live comparison with transformers."""
 
+import json
+from itertools import accumulate
+from operator import and_, eq
+
 import numpy as np
 import pytest
 
+from checkpoints import write_json
+from command import run_json
 from headrace import LLM
+from server import serving
+
+NEAR_TIE = 0.125  # a step of bf16 at logits of 16 to 32, which the likeliest tokens have
 
 torch = pytest.importorskip("torch", reason="the live comparison needs torch and transformers")
 transformers = pytest.importorskip("transformers", reason="the live comparison needs torch and transformers")
@@ -31,3 +40,31 @@ def test_the_accuracy_gate(smollm, device, capsys):
     with capsys.disabled():
         print(f"\nlargest error on {device}: headrace {ours:.5f}, transformers in bf16 {theirs:.5f}")
     assert ours <= 2 * theirs
+
+
+def test_a_penalty_in_the_checkpoint_is_the_default_everywhere(smollm, device, tmp_path):
+    for path in smollm.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    stated = json.loads((smollm / "generation_config.json").read_text())
+    (tmp_path / "generation_config.json").unlink()
+    write_json(
+        tmp_path / "generation_config.json", stated | {"repetition_penalty": 1.3, "max_new_tokens": 60}
+    )
+    prompt = "Write a short poem about a river."
+
+    llm = LLM(tmp_path, device=device, max_context=256)
+    ours, plain = llm.generate(prompt), llm.generate(prompt, repetition_penalty=1)
+    assert run_json(tmp_path, "-p", prompt, "--device", device, "--max-context=256")["text"] == ours.text
+    with serving(tmp_path, f"--device={device}", "--max-context=256", "--max-batch=1") as server:
+        assert server.chat(prompt).choices[0].message.content == ours.text
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    theirs = reference.generate(
+        torch.tensor([ours.prompt_ids]), output_scores=True, return_dict_in_generate=True
+    )
+    expected = theirs.sequences[0, len(ours.prompt_ids) :].tolist()
+    margins = [float(-scores[0].topk(2).values.diff()) for scores in theirs.scores]
+    same = sum(accumulate(map(eq, ours.output_ids, expected), and_))
+    print(f"{same} of {len(expected)} tokens agree on {device}; then a margin of {margins[same : same + 1]}")
+    assert ours.output_ids == expected or margins[same] < NEAR_TIE
+    assert plain.output_ids[:same] != expected[:same]  # the penalty has told by then

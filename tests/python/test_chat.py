@@ -1,11 +1,14 @@
 """headrace chat."""
 
 import os
-import pty
 import re
+import select
+
+import pytest
 
 from checkpoints import ids_of
-from command import finish, headrace, start
+from command import PATIENCE, finish, headrace, start, terminal
+from reciter import THOUGHT, write_reciter
 
 
 def prompt_sizes(log):
@@ -38,13 +41,46 @@ def test_a_full_context_ends_a_script(parrot):
 
 
 def test_a_full_context_lets_a_person_go_on(parrot):
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"one\ntwo\n/clear\nthree\n\x04")
-    result = finish(start("chat", parrot, "--max-context", 40, stdin=terminal), None)
-    os.close(keyboard)
-    os.close(terminal)
+    with terminal() as (keyboard, device):
+        os.write(keyboard, b"one\ntwo\n/clear\nthree\n\x04")
+        result = finish(start("chat", parrot, "--max-context", 40, stdin=device), None)
     assert (result.returncode, result.stdout) == (0, "Hi 🦙!\nHi 🦙!\n")
     assert "headrace: error" in result.stderr
+
+
+def read_until(screen, wanted):
+    seen = b""
+    while not re.search(wanted, seen, re.DOTALL):
+        assert select.select([screen], [], [], PATIENCE)[0], seen
+        seen += os.read(screen, 4096)
+    return seen.decode()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [b"\x1b[200~one\r\rtwo\x1b[201~\r", b"one\r\rtwo\r", b"one\r\rwo\x01t\r"],
+    ids=["bracketed", "unmarked", "edited"],
+)
+def test_a_pasted_block_is_one_turn(parrot, keys):
+    with terminal() as (screen, device):
+        process = start("chat", parrot, stdin=device, stdout=device, env={"TERM": "xterm"})
+        read_until(screen, rb"> ")
+        os.write(screen, keys)
+        read_until(screen, rb"Hi .*> ")
+        os.write(screen, b"/help\r")
+        read_until(screen, rb"> ")
+        os.write(screen, b"\x04")
+        log = finish(process, None).stderr
+    assert prompt_sizes(log) == [(len(ids_of("<s>[user]one\n\ntwo<|end|>\n>")), 0)]
+    assert "/clear" in log
+
+
+def test_a_thought_is_dimmed_and_is_no_part_of_the_output(tmp_path):
+    with terminal() as (screen, device):
+        process = start("chat", write_reciter(tmp_path), stderr=device)
+        assert process.communicate(b"Hi\n", timeout=PATIENCE)[0] == b"It is sunny.\n"
+        dimmed = re.findall("\x1b\\[2m(.*?)\x1b\\[22m", read_until(screen, rb"finish: "), re.DOTALL)
+    assert "".join(dimmed) == THOUGHT
 
 
 def test_smollm_remembers_an_earlier_turn(smollm, device):

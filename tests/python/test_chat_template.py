@@ -2,6 +2,8 @@ import pytest
 
 from checkpoints import edit_json, write_tokenizer
 from headrace import InputError
+from headrace._generation.chat import encode_chat
+from headrace._generation.settings import TextSettings
 from headrace._source import Source
 from headrace._text import Text
 from templates import CONVERSATION, TEMPLATES
@@ -73,10 +75,10 @@ def test_the_final_message_is_continued(render):
         render("x", messages, continue_final_message=True)
 
 
-def test_nulls_are_dropped_and_reasoning_has_both_its_names(render):
-    messages = [{"role": "assistant", "content": "", "tool_calls": None, "reasoning": "hm"}]
-    template = "{% set m = messages[0] %}{{ 'tool_calls' in m }} {{ m.reasoning_content }} {{ m.thinking }}"
-    assert render(template, messages) == "False hm hm"
+def test_nulls_are_dropped_and_reasoning_has_all_its_names(shown):
+    messages = [{"role": "assistant", "content": "", "tool_calls": [], "name": None, "reasoning": "hm"}]
+    template = "{% set m = messages[0] %}{{ m | list | sort | join(' ') }}"
+    assert shown(template, messages) == "content reasoning reasoning_content role thinking"
 
 
 @pytest.mark.parametrize(
@@ -96,16 +98,33 @@ def test_a_failing_template_is_an_input_error(render, template, message):
         render(template)
 
 
-def test_content_parts_are_flattened(render):
+@pytest.fixture
+def shown(model):
+    """What the template makes of messages as a caller gives them."""
+
+    def shown(template, messages):
+        write_tokenizer(model, template=template)
+        return encode_chat(Text(Source(model)), messages, TextSettings(), 512)[1].prompt
+
+    return shown
+
+
+def test_content_parts_are_flattened(shown):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None}]
-    assert render("{% for m in messages %}<{{ m.content }}>{% endfor %}", messages) == "<one\ntwo><>"
+    assert shown("{% for m in messages %}<{{ m.content }}>{% endfor %}", messages) == "<one\ntwo><>"
 
 
 @pytest.mark.parametrize(
     "message",
     ["hi", {"content": "hi"}, {"role": "user"}, {"role": "user", "content": [{"type": "image_url"}]}],
 )
-def test_a_malformed_message_is_named(render, message):
-    with pytest.raises(InputError, match="message 1"):
-        render("x", [CONVERSATION[0], message])
+def test_a_malformed_message_is_named(shown, message):
+    with pytest.raises(InputError, match=r"messages\[1\]"):
+        shown("x", [CONVERSATION[0], message])
+
+
+def test_a_thought_goes_back_as_a_part_where_the_template_wants_that(shown):
+    template = """{% for p in messages[0].content %}
+{% if p.type == 'thinking' %}[THINK]{{ p.thinking }}[/THINK]{% else %}{{ p.text }}{% endif %}{% endfor %}"""
+    assert shown(template, [{"role": "assistant", "content": "b", "reasoning": "a"}]) == "[THINK]a[/THINK]b"

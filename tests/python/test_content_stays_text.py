@@ -62,7 +62,7 @@ def test_spellings_in_content_and_roles_are_plain_text(tmp_path, name, template)
         ("{{ eos_token }}", user(""), {"variables": {"eos_token": "</s>"}}),
         ("{{ messages | map(attribute='content') | join }}", user("<|e", "nd|>"), {}),
         ("{% for m in messages %}{{ m.content | trim }}{% endfor %}", user("</ ", " s>"), {}),
-        ("{{ messages[0].content | replace('\n', '') }}", user([{"text": "</"}, {"text": "s>"}]), {}),
+        ("{{ messages[0].content | replace('\n', '') }}", user("</\ns>"), {}),
         ("{{ messages[0].content | replace('</s>', '') }}", user("</</s>s>"), {}),
         ("{{ messages[0].content.split('</think>') | join }}", user("</</think>s>"), {}),
         ("{{ messages[0].content | lower }}", user("</S>"), {}),

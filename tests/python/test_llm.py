@@ -1,9 +1,12 @@
 """headrace.LLM."""
 
 import ctypes
+import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +23,7 @@ from checkpoints import (
     write_json,
     write_model,
 )
-from command import PATIENCE
+from command import PATIENCE, terminal
 from headrace import LLM, DeviceError, InputError
 
 
@@ -132,26 +135,32 @@ print(os.wait()[1], llm.generate("").text[:2])
 
 
 def test_decoding_goes_on_while_python_holds_the_interpreter_lock(endless, device):
-    job = LLM(endless, device=device).stream("", max_tokens=200)
+    stream = LLM(endless, device=device).stream("", max_tokens=200)
     ctypes.PyDLL(None).sleep(2)  # PyDLL keeps the lock. A loop that needed it would have one token by now.
-    tokens, _ = job._job.poll()
-    assert len(tokens) > 10
+    assert len(stream._call._mailbox.take()) > 10
 
 
-def test_calls_from_several_threads_take_turns(model, device):
-    llm = LLM(model, device=device)
-
-    def answer(token):
-        return llm.generate([token], max_tokens=20, ignore_eos=True)
-
+def test_calls_from_several_threads_get_their_own_answers(tmp_path, device):
+    llm = LLM(write_model(tmp_path, scripted_tensors(range(10, 50))), device=device)
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(answer, range(8))) == [answer(token) for token in range(8)]
+        answers = pool.map(lambda token: llm.generate([token], max_tokens=20).output_ids, range(10, 18))
+    assert list(answers) == [list(range(token + 1, token + 21)) for token in range(10, 18)]
+
+
+def test_a_stream_that_is_left_open_holds_up_no_other_call(endless):
+    llm = LLM(endless)
+    with llm.stream("") as unread:
+        assert llm.generate("", max_tokens=3).text == "aba"
+        assert next(unread) == "a"
 
 
 @pytest.mark.parametrize(
     ("prompt", "settings", "message"),
     [
-        ([], {}, "empty"),
+        (range(0), {}, "empty"),
+        ([5], {"stop": [""]}, "stop"),
+        ([5], {"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ([5], {"tools": [{}]}, "need messages"),
         ([VOCAB], {}, str(VOCAB)),
         ([-1], {}, "token id"),
         ([1.5], {}, "token id"),
@@ -204,3 +213,63 @@ def test_a_list_of_prompts_gives_a_list_of_answers(parrot, device):
     assert llm.generate([np.array(ids_of(">H"))] * 2) == [answers[2]] * 2
     with pytest.raises(InputError, match="prompt 1: token id 999"):
         llm.generate([[1], [999]])
+
+
+def test_each_prompt_may_have_settings_and_several_answers(model):
+    llm = LLM(model)
+    first, second, third = llm.generate(
+        [[5], [6], [5]],
+        [{}, {"max_tokens": 2}, {"n": 3, "temperature": 2}],
+        max_tokens=6,
+        seed=1,
+        ignore_eos=True,
+    )
+    assert (len(first.output_ids), len(second.output_ids)) == (6, 2)
+    assert len({tuple(answer.output_ids) for answer in third}) == 3
+    assert third[2] == llm.generate([5], max_tokens=6, seed=3, temperature=2, ignore_eos=True)
+    assert llm.generate([]) == []
+    with pytest.raises(InputError, match="one dict of settings for each"):
+        llm.generate([[5], [6]], [{}])
+
+
+def test_logprobs_are_those_of_the_logits(model):
+    answer = LLM(model).generate([5], max_tokens=3, logits=True, logprobs=2, repetition_penalty=2)
+    for row, token, entry in zip(answer.logits, answer.output_ids, answer.logprobs, strict=True):
+        expected = row - np.logaddexp.reduce(row.astype(np.float64))
+        assert (entry.token_id, entry.logprob) == (token, pytest.approx(expected[token], abs=1e-5))
+        assert [top.token_id for top in entry.top] == list(np.argsort(-row)[:2])
+
+
+def test_a_list_shows_a_bar_on_a_terminal_alone(parrot):
+    script = f"import headrace; headrace.LLM({str(parrot)!r}, device='cpu').generate(['a', 'b', 'c'])"
+    command = [sys.executable, "-c", script]
+    assert subprocess.run(command, capture_output=True, timeout=PATIENCE, check=True).stderr == b""
+    with terminal() as (screen, device):
+        subprocess.run(command, stderr=device, timeout=PATIENCE, check=True)
+        assert b" 0/3 " in os.read(screen, 1 << 16)
+
+
+def test_a_model_is_freed_with_its_last_reference(parrot):
+    llm = LLM(parrot)
+    finished = llm.stream("")
+    finished.result()
+    model = weakref.ref(llm._model)
+    del llm
+    assert model() is None
+
+
+def test_a_control_character_in_a_name_is_escaped(tmp_path):
+    with pytest.raises(InputError) as refusal:
+        LLM(tmp_path / "a\x1b[2Jb")
+    assert "a\\x1b[2Jb" in str(refusal.value)
+
+
+@pytest.mark.parametrize(("status", "warns"), [(0, True), (803, True), (100, False)])
+def test_auto_warns_if_it_passes_over_a_card_that_is_there(parrot, monkeypatch, recwarn, status, warns):
+    if LLM(parrot).device != "cpu":
+        pytest.skip("auto takes this machine's card")
+    recwarn.clear()
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(cuInit=lambda _: status))
+    LLM(parrot, device="cpu")
+    LLM(parrot)
+    assert ["there is a GPU: " in str(each.message) for each in recwarn] == [True] * warns

@@ -116,6 +116,7 @@ def test_2000_mixed_requests_from_64_clients(tmp_path, device, capsys):
             "prompt": prompt,
             "max_tokens": draw.randint(1, 16) if number % 1000 >= 20 else 380,
             "ignore_eos": True,
+            "temperature": 0,
         }
         connection = server.send("/v1/completions", body | {"stream": stream})
         try:

@@ -18,7 +18,7 @@ def call(call_id, n):
 LOOP = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Rain?"},
-    {"role": "assistant", "content": None, "tool_calls": [call("call_é", 1), call("abcDEF123", 2)]},
+    {"role": "assistant", "content": "", "tool_calls": [call("call_é", 1), call("abcDEF123", 2)]},
     {"role": "tool", "tool_call_id": "abcDEF123", "content": "Two"},
     {"role": "tool", "tool_call_id": "call_é", "content": "One"},
     {"role": "user", "content": "And?"},
@@ -36,10 +36,10 @@ def roles_of(messages):
     return " ".join(message["role"] for message in messages)
 
 
-def test_a_template_that_takes_it_all_gets_no_nulls_and_results_in_the_order_of_their_calls():
+def test_a_template_that_takes_it_all_gets_results_in_the_order_of_their_calls():
     answer = {"role": "assistant", "content": "No", "reasoning_content": "Hm"}
-    messages, tools = adapted(FORMATS["hermes"], [*LOOP, answer | {"tool_calls": []}])
-    assert messages == [*LOOP[:2], LOOP[2] | {"content": ""}, LOOP[4], LOOP[3], LOOP[5], answer]
+    messages, tools = adapted(FORMATS["hermes"], [*LOOP, answer])
+    assert messages == [*LOOP[:3], LOOP[4], LOOP[3], LOOP[5], answer]
     assert tools == [{"type": "function", "function": {"name": "f"}}]
 
 

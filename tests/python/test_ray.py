@@ -32,7 +32,6 @@ def server(tmp_path_factory):
         "name": "m",
         "replicas": "2",
         "device": "cpu",
-        "api_key": "k",
         "max_batch": 8,
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -49,6 +48,7 @@ def server(tmp_path_factory):
         )
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": port})
+            patch.setenv("HEADRACE_API_KEY", "k")  # too late for the replicas to inherit, as on other nodes
             serve.run(app(arguments | {"kv_memory": 2**28, "lora": {"a": folder / "a"}}))
             yield Server(f"http://127.0.0.1:{port}", key="k")
         finally:

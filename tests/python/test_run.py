@@ -49,9 +49,7 @@ def test_auto_says_why_it_took_no_gpu(parrot):
     assert "no GPU taken: " in result.stderr
 
 
-@pytest.mark.parametrize(
-    "typed", [b"a\n\xc3\xa9", b"a\n\xc3\xa9\n", b"\xef\xbb\xbfa\r\n\xc3\xa9\r\n", "a\r\né".encode("utf-16")]
-)
+@pytest.mark.parametrize("typed", [b"a\n\xc3\xa9", b"a\n\xc3\xa9\n", b"\xef\xbb\xbfa\r\n\xc3\xa9\r\n"])
 def test_a_prompt_comes_from_standard_input(model, typed):
     assert run_json(model, "--raw", "-n", 1, typed=typed)["prompt_ids"] == [BOS, *ids_of("a\né")]
 
@@ -168,7 +166,7 @@ def test_marks_line_ends_links_and_odd_paths_change_nothing(model, tmp_path):
         (["-p", "x", "--kv-memory", "0.1KiB"], "102"),
         (["-p", "x", "-n", "-1"], "-n"),
         (["-p", "x", "--temperature", "nan"], "--temperature"),
-        (["-p", "x", "--top-p", "0"], "--top-p"),
+        (["-p", "x", "--top-p", "1.5"], "--top-p"),
         (["-p", "x", "--device", "tpu"], "--device"),
         (["-p", "x", "--temp", "1"], "--temp"),
     ],

@@ -2,12 +2,13 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import openai
 import pytest
 
-from headrace import LLM
+from headrace import LLM, __version__
 from server import Server, serving
 
 QUESTION = "What is the capital of France?"
@@ -28,7 +29,7 @@ def streamed_text(chunks):
 def test_it_listens_on_loopback_and_lists_its_model(server):
     assert server.url.startswith("http://127.0.0.1:")
     assert [model.id for model in server.client.models.list()] == ["m"]
-    assert server.client.models.retrieve("m").id == "m"
+    assert server.client.models.retrieve("m").max_model_len == 256
     with pytest.raises(openai.NotFoundError):
         server.chat(model="gpt-4")
 
@@ -161,10 +162,36 @@ def test_output_follows_a_schema(server):
     )
 
 
-def test_a_schema_that_spells_an_end_token_is_refused(server):
+def test_a_schema_that_spells_an_end_token_gives_text(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": "<|im_end|>"}}}
-    with pytest.raises(openai.BadRequestError, match="end tokens"):
-        server.chat(response_format=wanted)
+    assert server.chat(response_format=wanted).choices[0].message.content == '"<|im_end|>"'
+
+
+def test_output_follows_a_regex_a_choice_or_a_grammar(server):
+    def answer(**wanted):
+        return server.chat(QUESTION, extra_body=wanted).choices[0].message.content
+
+    assert re.fullmatch("[0-9]{3}-[a-c]", answer(structured_outputs={"regex": "[0-9]{3}-[a-c]"}))
+    assert answer(guided_choice=["Oslo", "Paris"]) in ("Oslo", "Paris")
+    assert answer(structured_outputs={"grammar": 'root ::= "(" ("x" | "y") ")"'}) in ("(x)", "(y)")
+
+
+def test_with_no_temperature_it_samples_from_every_token(server):
+    answers = server.complete("Word:", n=128, max_tokens=1, seed=0, temperature=None).choices
+    answers += server.complete("Word:", n=128, max_tokens=1, seed=128, temperature=None).choices
+    assert len({choice.text for choice in answers}) > 100
+
+
+def test_tokens_are_counted_and_spelt_as_the_model_sees_them(server):
+    messages = [{"role": "user", "content": QUESTION}]
+    counted = server.ask("/tokenize", {"messages": messages, "return_token_strs": True})[1]
+    assert counted["count"] == server.chat(QUESTION, max_tokens=1).usage.prompt_tokens
+    assert (counted["token_strs"][0], counted["max_model_len"]) == ("<|im_start|>", 256)
+    spelt = server.ask("/detokenize", {"tokens": counted["tokens"]})[1]["prompt"]
+    assert spelt.endswith(f"{QUESTION}<|im_end|>\n<|im_start|>assistant\n")
+    assert server.ask("/tokenize", {"prompt": spelt})[1]["tokens"] == counted["tokens"]
+    assert server.ask("/tokenize", {"prompt": "a " * 1000})[1]["count"] > 256
+    assert server.ask("/version")[1] == {"version": __version__}
 
 
 def test_only_health_needs_no_key(server):
@@ -180,4 +207,5 @@ def test_metrics_count_tokens(server):
     server.complete([1, 2, 3], max_tokens=2, extra_body={"ignore_eos": True})
     after = server.metrics()
     names = ("prompt_tokens_total", "output_tokens_total", "time_between_tokens_seconds_count")
-    assert [after[name] - before[name] for name in names] == [3, 2, 1]
+    names += ("queue_time_seconds_count", "request_latency_seconds_count", 'finished_total{reason="length"}')
+    assert [after[name] - before.get(name, 0) for name in names] == [3, 2, 1, 1, 1, 1]

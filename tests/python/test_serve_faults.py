@@ -6,6 +6,7 @@ import signal
 import socket
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -13,11 +14,12 @@ import pytest
 from checkpoints import VOCAB, edit_json, ids_of, random_tensors, scripted_tensors, write_model
 from command import PATIENCE, headrace, refusal
 from headrace import DeviceError
-from headrace._options import llm_options
+from headrace._generation.model import Request
+from headrace._generation.settings import read_settings
+from headrace._options import Loading
 from headrace._server import engine, http
 from headrace._server.api import Api
-from headrace._server.fields import Fields
-from headrace._server.settings import Settings
+from headrace._server.config import Config
 from server import Server, serving, until
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -43,7 +45,9 @@ def bystander(server):
     stream = server.chat(stream=True)
     yield
     with stream:
-        text = "".join(chunk.choices[0].delta.content for chunk, _ in zip(stream, range(101), strict=False))
+        text = "".join(
+            chunk.choices[0].delta.content or "" for chunk, _ in zip(stream, range(101), strict=False)
+        )
     assert text == "ab" * 50
     server.wait_until_idle()
 
@@ -51,18 +55,18 @@ def bystander(server):
 BAD_CHATS = [
     ({"messages": None}, "messages is required"),
     ({"messages": []}, "empty"),
-    ({"messages": "Hi"}, "messages must be a list"),
-    ({"messages": [1]}, "messages[0] must be an object"),
+    ({"messages": "Hi"}, "messages is not valid: Expected `array`"),
+    ({"messages": [1]}, "messages[0] is not valid: Expected `object`"),
     ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
-    ({"messages": [{"role": "user", "content": 3}]}, "content"),
-    ({"messages": [{"role": "user", "content": "\ud800"}]}, "UTF-8"),
+    ({"messages": [{"role": "user", "content": 3}]}, "messages[0].content"),
+    ({"messages": [{"role": "user", "content": "\ud800 "}]}, "not valid JSON"),
     (
         {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-        "arguments",
+        "messages[0].tool_calls[0].function.arguments",
     ),
-    ({"model": 5}, "model must be a string"),
+    ({"model": 5}, "model is not valid"),
     ({"temperature": "hot"}, "temperature"),
-    ({"temperature": 2.5}, "temperature"),
+    ({"temperature": -1}, "temperature"),
     ({"top_p": True}, "top_p"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 1.5}, "max_tokens"),
@@ -74,20 +78,17 @@ BAD_CHATS = [
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"logit_bias": {str(VOCAB): 1}}, "outside the vocabulary"),
-    ({"tools": [TOOL]}, "Qwen or of Llama 3"),
+    ({"stop_token_ids": [VOCAB]}, "outside the vocabulary"),
+    ({"tools": [TOOL | {"type": "web_search"}]}, "tools[0].type"),
     ({"tool_choice": "required"}, "not in tools"),
     ({"tool_choice": [1]}, "tool_choice"),
     ({"response_format": {"type": "xml"}}, "response_format.type"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nut"}}}}, "schema"),
     ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema is not supported"),
-    (
-        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": ""}}]}]},
-        "no place",
-    ),
-    ({"min_p": 0.1}, "min_p is not supported"),
-    ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
-    ({"chat_template_kwargs": {"x": 1}}, "chat_template_kwargs.x is not supported"),
+    ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "one constraint"),
+    ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
+    ({"use_beam_search": True}, "use_beam_search is not supported"),
 ]
 BAD_COMPLETIONS = [
     (b"", "not valid JSON"),
@@ -98,13 +99,29 @@ BAD_COMPLETIONS = [
     (b"[]", "must be an object"),
     ({}, "prompt"),
     ({"prompt": []}, "empty"),
-    ({"prompt": [1, "a"]}, "prompt"),
+    ({"prompt": [1, "a"]}, "token id"),
+    ({"prompt": [True]}, "token id"),
     ({"prompt": [-1]}, "token id"),
     ({"prompt": [[1], [VOCAB]]}, "outside the vocabulary"),
-    ({"prompt": [1] * 2**19}, "no room"),
+    ({"prompt": [1] * 2**19}, f"This model's maximum context length is {2**19} tokens"),
     ({"prompt": "a", "suffix": "z"}, "suffix"),
     ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
 ]
+HARMLESS = {
+    "user": "u",
+    "min_p": 0,
+    "tools": [],
+    "stop": None,
+    "audio": None,
+    "priority": 0,
+    "stop_token_ids": [],
+    "skip_special_tokens": True,
+    "prompt_cache_options": {"mode": "implicit"},
+    "reasoning_effort": "low",
+    "top_k": 20.0,
+    "n": 1.0,
+    "max_tokens": 1,
+}
 
 
 @pytest.mark.usefixtures("bystander")
@@ -114,8 +131,7 @@ def test_a_bad_request_gets_400_and_the_cause(server):
         status, answer = server.ask(path, body)
         assert (status, list(answer["error"])) == (400, ["message", "type", "param", "code"]), cause
         assert cause in answer["error"]["message"]
-    harmless = {"user": "u", "min_p": 0, "tools": [], "stop": None, "audio": None, "max_tokens": 1}
-    assert server.ask("/v1/chat/completions", CHAT | harmless)[0] == 200
+    assert server.ask("/v1/chat/completions", CHAT | HARMLESS)[0] == 200
 
 
 @pytest.mark.usefixtures("bystander")
@@ -183,7 +199,7 @@ def test_sigterm_lets_running_requests_finish(tmp_path):
         server.process.terminate()
         until(lambda: not is_listening(server))
         endless.close()
-        assert "".join(chunk.choices[0].delta.content for chunk in queued) == "ab" * 5
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in queued) == "ab" * 5
         assert server.process.wait() == 0
 
 
@@ -196,36 +212,35 @@ def test_ctrl_c_or_a_second_sigterm_waits_for_nothing(tmp_path, signals, code):
         assert server.process.wait() == code
 
 
-class Breaking:
-    """A service whose device fails at the third token."""
-
-    def __init__(self, service):
-        self.service, self.tokens = service, 0
-
-    def __getattr__(self, name):
-        return getattr(self.service, name)
-
-    def take(self):
-        events = self.service.take()
-        self.tokens += len(events)
-        failed = {"error": "the card fell off the bus", "is_last": True}
-        return (
-            [type("Event", (), failed | {"id": event.id}) for event in events] if self.tokens >= 3 else events
-        )
-
-    def status(self):
-        return type(
-            "Status", (), {"seconds_stuck": 0, "failure": "the card fell off the bus" * (self.tokens >= 3)}
-        )
-
-
-def test_after_a_device_error_requests_fail_and_the_server_ends(tmp_path):
-    api = Api(
-        Settings(
-            model=str(write_endless(tmp_path)), name="m", engine=llm_options("cpu", 1, 4096, None, False)
+def api_for(folder, **loading):
+    return Api(
+        Config(
+            model=str(write_endless(folder)), name="m", loading=Loading(device="cpu", threads=1, **loading)
         )
     )
-    api.engine = engine.Engine(Breaking(api.engine._service), 10)
+
+
+class Breaking:
+    """The mailbox and the status of a service whose device fails at the third token."""
+
+    def __init__(self, mailbox):
+        self.mailbox, self.tokens = mailbox, 0
+
+    def take(self):
+        events = self.mailbox.wait()
+        self.tokens += len(events)
+        failed = [SimpleNamespace(id=event.id, error="the card fell off the bus") for event in events]
+        return failed if self.tokens >= 3 else events
+
+    def status(self):
+        return SimpleNamespace(seconds_stuck=0, failure="the card fell off the bus" * (self.tokens >= 3))
+
+
+def test_after_a_device_error_requests_fail_and_the_server_ends(tmp_path, monkeypatch):
+    api = api_for(tmp_path, max_context=4096)
+    breaking = Breaking(api.engine._mailbox)
+    monkeypatch.setattr(type(breaking.mailbox), "take", lambda _: breaking.take())
+    api.engine.status = breaking.status
     asked = []
 
     def ask(url):
@@ -258,7 +273,7 @@ def test_a_lost_cuda_context_ends_the_process(tmp_path, device, monkeypatch):
 
 def test_a_client_that_stops_reading_is_cut_off(tmp_path, monkeypatch):
     monkeypatch.setattr(http, "_WRITE_SECONDS", 0.05)
-    api = Api(Settings(model=str(write_endless(tmp_path)), engine=llm_options("cpu", 1, 2**19, 2**30, False)))
+    api = api_for(tmp_path, max_context=2**19, kv_memory=2**30)
 
     def client(url):
         server = Server(url)
@@ -279,11 +294,10 @@ def test_a_client_that_stops_reading_is_cut_off(tmp_path, monkeypatch):
 
 
 def test_health_is_a_matter_of_steps(tmp_path, monkeypatch):
-    api = Api(Settings(model=str(write_endless(tmp_path)), engine=llm_options("cpu", 1, 2**19, None, False)))
+    api = api_for(tmp_path, max_context=2**19)
     monkeypatch.setattr(engine, "_STUCK_SECONDS", 0)
     until(lambda: api.engine.illness() is None)  # it is idle
-    order, _, _ = api._prepare(Fields(CHAT), True)
-    api.engine.submit(engine.Inbox(), order.prompts[0], order.options, order.shaping, None)
+    api.engine.start(api.model.prepare(Request([">"], read_settings({})), 100), engine.Inbox())
     until(lambda: "no step has closed" in (api.engine.illness() or ""))
 
 
@@ -291,6 +305,8 @@ def test_bad_flags_are_refused(model):
     assert "NAME=DIR" in refusal("serve", model, "--lora", "a")
     assert "adapter_config.json" in refusal("serve", model, "--lora", f"a={model}")
     assert "no such folder" in refusal("serve", model, "--lora-folder", model / "none")
+    assert "--kv-memory" in refusal("serve", model, "--gpu-memory-utilization", "0.9")
+    assert "leave it out" in refusal("serve", model, "--enable-auto-tool-choice")
     assert "API key" in refusal("serve", model, "--api-key=")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in refusal("serve", model, *CPU, "--port", taken.getsockname()[1])

@@ -1,10 +1,12 @@
 """Ctrl-C, SIGTERM and closed pipes."""
 
 import signal
+import subprocess
+import sys
 
 import pytest
 
-from command import finish, headrace, start
+from command import PATIENCE, finish, headrace, start
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
@@ -18,6 +20,27 @@ def test_a_signal_ends_the_run_and_the_next_one_works(endless, tmp_path, device,
     assert "headrace: interrupted" in result.stderr
     assert list(tmp_path.iterdir()) == [endless]
     assert headrace("run", endless, "-p", "x", "-n", 3, "--device", device).stdout == "aba\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("module", ["headrace._core", "aiohttp", "tokenizers"])
+def test_a_signal_ends_the_command_while_it_imports_or_loads(model, number, module):
+    script = f"""
+import signal, sys
+def hook(event, arguments):
+    if event == "import" and arguments[0] == {module!r}:
+        try:
+            signal.raise_signal({number:d})
+        except BaseException:
+            pass  # as in a finaliser, or an import that is allowed to fail
+sys.addaudithook(hook)
+from headrace._cli.main import main
+sys.exit(main(["serve", {str(model)!r}, "--port=0"]))
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, timeout=PATIENCE, check=False
+    )
+    assert (result.returncode, result.stderr) == (128 + number, b"\nheadrace: interrupted\n")
 
 
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(endless, device):

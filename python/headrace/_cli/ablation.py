@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _ablation(options: argparse.Namespace) -> None:
-    folder = Source(options.model).folder
+    folder = Source(options.model, options.revision).folder
     device = open_device(options)
     say_progress(f"timing {options.model}")
     figures = _job.finish(_core.ablation(device, folder))

@@ -1,11 +1,14 @@
 """Flags that several commands share."""
 
 import argparse
+import dataclasses
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from headrace._options import MAX_INT32, MAX_UINT64
+from headrace._options import MAX_INT32, MAX_UINT64, Loading
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([KMGT])(iB|B)?|B)?", re.IGNORECASE | re.ASCII)
 
@@ -52,6 +55,18 @@ def words(text: str) -> str:
         raise argparse.ArgumentTypeError(f"not UTF-8 text (at byte {error.start})") from None
 
 
+def ids(text: str) -> list[int]:
+    listed = text.strip(" \r\n[]")
+    return [integer(0)(word) for word in re.split(r"\s*,\s*|\s+", listed)] if listed else []
+
+
+def json_value(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
@@ -87,6 +102,11 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or OWNER/NAME on the Hugging Face hub")
+    add_revision(parser)
+
+
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", metavar="REV", help="a branch, tag or commit of a model on the hub")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -101,39 +121,34 @@ def add_random_weights(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_generation(parser: argparse.ArgumentParser) -> None:
-    """The flags of both `run` and `chat`."""
-    add = parser.add_argument_group("prompt").add_argument
-    add("--system", type=words, metavar="TEXT", help="the system message")
-    add("--no-think", action="store_true", help="turn off the thinking mode of models such as Qwen3")
-
-    add = parser.add_argument_group("sampling (defaults come from generation_config.json)").add_argument
-    add(
-        "-n",
-        "--max-tokens",
-        type=integer(1),
-        metavar="N",
-        help="in an answer (default: until the context is full)",
-    )
-    add("--temperature", type=number(0, 1e6), metavar="T", help="0 is greedy")
-    add("--top-k", type=integer(0), metavar="K", help="0 is off")
-    add("--top-p", type=number(0, 1, above=True), metavar="P", help="1 is off")
-    add("--seed", type=integer(0, MAX_UINT64), metavar="S", help="(default: a new one for each answer)")
-    add("--ignore-eos", action="store_true", help="go on past end tokens")
-
-    parser.add_argument("--lora", type=Path, metavar="DIR", help="a PEFT adapter to apply")
-    add_loading(parser)
-
-
 def add_loading(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("memory").add_argument
+    add = parser.add_argument_group("loading").add_argument
     add(
         "--max-context",
+        "--max-model-len",
         type=integer(1),
         metavar="N",
         help="tokens (default: as many as fit, up to the model's)",
     )
-    add("--kv-memory", type=size, metavar="SIZE", help="the most for the KV cache, such as 4GiB")
-
+    add(
+        "--kv-memory",
+        "--kv-cache-memory-bytes",
+        type=size,
+        metavar="SIZE",
+        help="the most for the KV cache, such as 4GiB",
+    )
+    add("--chat-template", type=Path, metavar="FILE", help="in place of the checkpoint's")
+    add(
+        "--override-generation-config",
+        type=json_value,
+        metavar="JSON",
+        help="keys that replace those of generation_config.json; a null removes one",
+    )
     add_device(parser)
     add_random_weights(parser)
+
+
+def loading(options: argparse.Namespace) -> dict[str, Any]:
+    """Those of the command's flags that are fields of a Loading."""
+    names = (field.name for field in dataclasses.fields(Loading) if field.name != "trace")
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}

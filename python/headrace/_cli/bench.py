@@ -11,7 +11,8 @@ from typing import TypeVar
 from headrace import InputError, _core, _job
 from headrace._cli import ablation, arguments, bench_lora, bench_overlap, bench_serve, rate, trace
 from headrace._cli.status import say_device, say_progress
-from headrace._options import llm_options
+from headrace._options import Loading
+from headrace._progress import Stages
 from headrace._source import Source
 
 _Bench = TypeVar("_Bench", bound=_core.ModelBench)
@@ -125,12 +126,12 @@ def _time(
 ) -> _Bench:
     say_progress(f"loading and timing {options.model}")
     with trace.saver(options.trace) as save_trace:
-        source = Source(options.model)
+        source = Source(options.model, options.revision)
         if not options.random_weights:
             source.fetch_weights()
-        engine = llm_options(options.device, options.threads, None, None, options.random_weights)
-        engine.trace = options.trace is not None
-        bench = _job.finish(start(source.folder, engine))
+        engine = Loading(**arguments.loading(options), trace=options.trace is not None).engine_options()
+        with (stages := Stages(engine.watch())):
+            bench = _job.finish(start(source.folder, engine), stages.update)
         save_trace(bench.trace)
     for notice in bench.info.notices:
         warnings.warn(notice, stacklevel=1)

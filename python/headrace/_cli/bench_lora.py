@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench(options: argparse.Namespace) -> None:
-    folder = Source(options.model).folder
+    folder = Source(options.model, options.revision).folder
     device = open_device(options)
     say_progress(f"timing {options.model}")
     bench = _job.finish(_core.bench_lora(device, folder, options.batch, options.rank))

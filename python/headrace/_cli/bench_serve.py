@@ -41,10 +41,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def _server(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     """Yields its address, and what it says of its device."""
-    command = [sys.executable, "-m", "headrace", "serve", "--port=0", f"--device={options.device}"]
+    command = [
+        sys.executable,
+        "-m",
+        "headrace",
+        "serve",
+        "--port=0",
+        "--log-level=warning",
+        f"--device={options.device}",
+    ]
     command += [f"--max-context={options.prompt + options.tokens}", f"--max-queue={options.clients}"]
     if options.threads:
         command.append(f"--threads={options.threads}")
+    if options.revision:
+        command.append(f"--revision={options.revision}")
     if options.random_weights:
         command.append("--random-weights")
     environment = {key: value for key, value in os.environ.items() if key != "HEADRACE_API_KEY"}

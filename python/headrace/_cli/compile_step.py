@@ -4,8 +4,9 @@ import argparse
 from contextlib import nullcontext
 from pathlib import Path
 
-from headrace import InputError, _core
+from headrace import InputError, _core, _job
 from headrace._cli import arguments
+from headrace._cli.signals import exit_on_signals
 from headrace._cli.status import say
 from headrace._files import output_file
 from headrace._source import Source
@@ -40,8 +41,8 @@ def _compile(options: argparse.Namespace) -> None:
     if options.output is None and not reports:
         raise InputError("nothing to do: give -o/--output, --explain or --dump-after")
     with output_file(options.output) if options.output else nullcontext() as file:
-        text, dump, explanation = _core.compile_step(
-            Source(options.model).folder,
+        job = _core.compile_step(
+            Source(options.model, options.revision).folder,
             options.target,
             options.machine,
             cores=options.sms or 0,
@@ -51,6 +52,8 @@ def _compile(options: argparse.Namespace) -> None:
             check=not options.no_check,
             dump_after=(options.dump_after or "") if reports else None,
         )
+        with exit_on_signals():
+            text, dump, explanation = _job.finish(job)
         if file:
             file.write(text.encode())
     print(dump + (explanation if options.explain else ""), end="")

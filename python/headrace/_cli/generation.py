@@ -1,46 +1,37 @@
-"""What `run` and `chat` share: loading the model, and printing an answer as it comes."""
+"""What `run` and `chat` share: their flags, loading the model, and printing an answer as it comes."""
 
 import argparse
+import json
 import time
 from collections.abc import Iterable
+from dataclasses import asdict
 
 from headrace import LLM, Stream
-from headrace._cli.status import say_device, say_progress
-from headrace._options import Settings
+from headrace._cli import arguments, settings
+from headrace._cli.signals import exit_on_signals
+from headrace._cli.status import say, say_device, say_progress, say_thought
 
 
 class _TracedLLM(LLM):
     _traces = True
 
 
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", type=arguments.words, metavar="TEXT", help="the system message")
+    parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT adapter: a folder, or a name on the hub")
+    settings.add_flags(parser)
+    arguments.add_loading(parser)
+
+
 def load(options: argparse.Namespace, *, traced: bool = False) -> LLM:
     say_progress(f"loading {options.model}")
-    return (_TracedLLM if traced else LLM)(
-        options.model,
-        device=options.device,
-        threads=options.threads,
-        max_context=options.max_context,
-        kv_memory=options.kv_memory,
-        random_weights=options.random_weights,
-        lora=options.lora,
-    )
+    with exit_on_signals():
+        return (_TracedLLM if traced else LLM)(options.model, lora=options.lora, **arguments.loading(options))
 
 
 def say_loaded(llm: LLM) -> None:
-    info = llm._info
+    info = llm._model.info
     say_device(info.device, info.device_name, info.passed_over, f", context of {info.max_context} tokens")
-
-
-def settings(options: argparse.Namespace) -> Settings:
-    return Settings(
-        think=not options.no_think,
-        max_tokens=options.max_tokens,
-        temperature=options.temperature,
-        top_k=options.top_k,
-        top_p=options.top_p,
-        seed=options.seed,
-        ignore_eos=options.ignore_eos,
-    )
 
 
 def opening_messages(options: argparse.Namespace) -> list[dict[str, str]]:
@@ -48,17 +39,27 @@ def opening_messages(options: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def follow(stream: Stream, pieces: Iterable[str], *, quiet: bool = False) -> str:
-    """Prints the pieces of a stream as they come. Returns a line about its speed."""
+    """Prints a stream as it comes, with its thought on standard error. Returns a line about its speed."""
     start = time.perf_counter()
     first = end = None
+    is_thinking = False
     for piece in pieces:
-        end = time.perf_counter()  # writing a trace, which follows the last piece, is no part of the rate
+        end = time.perf_counter()
         first = first or end
-        if not quiet:
-            print(piece, end="", flush=True)
+        if quiet:
+            continue
+        if stream.thought:
+            say_thought(stream.thought)
+            is_thinking = True
+        if piece and is_thinking:
+            say("")
+            is_thinking = False
+        print(piece, end="", flush=True)
     end = end or time.perf_counter()
     first = first or end
     answer = stream.result()
+    for i, call in enumerate([] if quiet else answer.tool_calls):
+        print("\n" * bool(i or answer.text) + json.dumps(asdict(call)), end="")
     count = len(answer.output_ids)
     cached = f" ({answer.cached_tokens} cached)" if answer.cached_tokens else ""
     rate = f" at {(count - 1) / (end - first):.1f} tokens/s" if count > 1 else ""

@@ -2,21 +2,17 @@
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
-from headrace import InputError
-from headrace._cli import arguments, generation, trace
+from headrace import Generation, InputError, Logprob
+from headrace._cli import arguments, generation, settings, trace
 from headrace._cli.status import say
 from headrace._files import decode_text, output_file
-from headrace._text import Prompt
-
-
-def _ids(text: str) -> list[int]:
-    return [arguments.integer(0)(word) for word in re.split(r"\s*,\s*|\s+", text.strip(" \r\n[]"))]
+from headrace._llm import Prompt
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     add = parser.add_mutually_exclusive_group().add_argument
     add("-p", "--prompt", type=arguments.words, metavar="TEXT", help="(default: standard input)")
-    add("--ids", type=_ids, metavar="1,2,3", help="the prompt as token ids, which need no tokenizer")
+    add("--ids", type=arguments.ids, metavar="1,2,3", help="the prompt as token ids, which need no tokenizer")
     add = parser.add_argument
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--json", action="store_true", help="print one JSON object at the end, in place of the text")
     add("--save-logits", type=Path, metavar="F.npy", help="float32, a row for each generated token")
     trace.add_flag(parser, "the last decode step")
-    arguments.add_generation(parser)
+    generation.add_flags(parser)
 
 
 def _standard_input() -> str:
@@ -43,12 +39,29 @@ def _standard_input() -> str:
 
 
 def _prompt(options: argparse.Namespace) -> Prompt:
-    if (options.raw or options.ids) and (options.system is not None or options.no_think):
+    if options.ids == []:
+        raise InputError("--ids is empty")
+    if (options.raw or options.ids) and (options.system is not None or options.think is False):
         raise InputError("--system and --no-think act on the chat template, which --raw and --ids leave out")
     if options.ids:
         return list[int](options.ids)
     text: str = _standard_input() if options.prompt is None else options.prompt
     return text if options.raw else [*generation.opening_messages(options), {"role": "user", "content": text}]
+
+
+def _logprob(own: Logprob) -> dict[str, object]:
+    fields = {"token_id": own.token_id, "token": own.token, "logprob": own.logprob}
+    return fields | ({"top": list(map(_logprob, own.top))} if own.top else {})
+
+
+def _fields(answer: Generation) -> dict[str, object]:
+    fields = {key: getattr(answer, key) for key in ("prompt_ids", "output_ids", "text", "finish_reason")}
+    extras = {
+        "reasoning": answer.reasoning,
+        "tool_calls": list(map(asdict, answer.tool_calls)),
+        "logprobs": list(map(_logprob, answer.logprobs or [])),
+    }
+    return fields | {key: value for key, value in extras.items() if value}
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -58,20 +71,19 @@ def _run(options: argparse.Namespace) -> None:
         trace.saver(options.trace) as save_trace,
     ):
         llm = generation.load(options, traced=options.trace is not None)
-        settings = generation.settings(options)
-        settings.update({"raw": options.raw, "logits": logits_file is not None})
-        with llm.stream(prompt, **settings) as stream:
+        with llm.stream(
+            prompt, raw=options.raw, logits=logits_file is not None, **settings.given(options)
+        ) as stream:
             generation.say_loaded(llm)
             pieces: Iterable[str] = stream
-            if not llm._text.has_tokenizer:
+            if not llm._model.tokenizer:
                 pieces = (f"{',' if i else ''}{stream.output_ids[i]}" for i, _ in enumerate(stream))
             speed = generation.follow(stream, pieces, quiet=options.json)
             answer = stream.result()
-        save_trace(stream._trace)
+        save_trace(llm._model.service.trace() if options.trace and answer.output_ids else "")
         if logits_file is not None and answer.logits is not None:
             import numpy as np
 
             np.save(logits_file, answer.logits)
-    fields = {key: getattr(answer, key) for key in ("prompt_ids", "output_ids", "text", "finish_reason")}
-    print(json.dumps(fields | {"device": llm.device}) if options.json else "", flush=True)
+    print(json.dumps(_fields(answer) | {"device": llm.device}) if options.json else "", flush=True)
     say(speed)

@@ -2,12 +2,15 @@
 
 import sys
 
+from headrace._cli.signals import INTERRUPTED
+from headrace._printable import printable
+
 _REPORT_LINES = 6  # of an interrupted launch; a failed one is reported in full
 
 
 def say(message: str, end: str = "\n") -> None:
     if sys.stderr:  # print() would fall back on standard output
-        print(message, end=end, file=sys.stderr, flush=True)
+        print(printable(message), end=end, file=sys.stderr, flush=True)
 
 
 def say_device(device: str, name: str, passed_over: str, detail: str = "") -> None:
@@ -20,7 +23,13 @@ def say_progress(message: str) -> None:
         say(message)
 
 
+def say_thought(text: str) -> None:
+    if sys.stderr:
+        text = printable(text, keep="\n\t")
+        print(f"\x1b[2m{text}\x1b[22m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
+
+
 def say_interrupted(cause: BaseException) -> None:
-    say("\nheadrace: interrupted")
+    say(INTERRUPTED)
     for report in getattr(cause, "__notes__", []):
         say("\n".join(report.splitlines()[:_REPORT_LINES]))

@@ -14,6 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_tune)
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="a folder, or OWNER/NAME; needs config.json alone")
+    arguments.add_revision(parser)
     add("--tokens", type=int, choices=_core.chunk_rows[1:], metavar="N", help="in the chunk: %(choices)s")
     arguments.add_gemm(parser, required=False)
     arguments.add_device(parser)
@@ -23,7 +24,7 @@ def _workload(options: argparse.Namespace) -> _core.Workload:
     if options.shape and not (options.model or options.tokens):
         return rate.gemm_of(options)
     if options.model and options.tokens and not (options.shape or options.dtype):
-        return _core.Workload.prefill(Source(options.model).folder, options.tokens)
+        return _core.Workload.prefill(Source(options.model, options.revision).folder, options.tokens)
     raise InputError("give either --shape, perhaps with --dtype, or MODEL and --tokens")
 
 

@@ -28,8 +28,10 @@ def adapt_chat(
     messages: list[Json],
     tools: list[Json] | None,
 ) -> tuple[list[Json], list[Json] | None]:
-    """The messages and tools to render. The caller's own are not changed."""
-    messages = [_without_nulls(message) for message in messages]
+    """The messages and tools to render. The caller's own are not changed.
+
+    Each message has a string as its content, and no key whose value is None.
+    """
     # Most templates show no ids, so only their order ties results to calls.
     messages = [each for message, results in _turns(messages) for each in (message, *results)]
     tools = [_definition(format, tool) for tool in tools] if tools else None
@@ -48,12 +50,6 @@ def adapt_chat(
     if format.takes_thought_as_part:
         messages = [_with_thought_part(message) for message in messages]
     return messages, tools
-
-
-def _without_nulls(message: Json) -> Json:
-    """Templates join content to other strings, and some test only whether `tool_calls` is there."""
-    kept = {key: value for key, value in message.items() if value is not None and value != []}
-    return kept if "content" in kept else kept | {"content": ""}
 
 
 def _definition(format: Format, tool: Json) -> Json:  # noqa: A002

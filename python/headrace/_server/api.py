@@ -1,102 +1,134 @@
-"""The routes, with no web framework, so that aiohttp and Ray Serve offer the same."""
+"""What every request goes through. It has no web framework, so that aiohttp and Ray Serve offer the same."""
 
 import asyncio
-import hmac
-import json
+import gc
 import logging
+import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
-from headrace import InputError, _core, _job
-from headrace._server.choice import Choice
+import msgspec
+
+from headrace import __version__, _core
+from headrace._generation.model import Model, Request
+from headrace._generation.settings import MOST_CHOICES, refuse
+from headrace._server.access import cors_headers, require_key
+from headrace._server.body import Body
 from headrace._server.completion import Completion
-from headrace._server.engine import Engine
+from headrace._server.config import Config
+from headrace._server.engine import Engine, Places
 from headrace._server.errors import ApiError, Json
-from headrace._server.fields import Fields
-from headrace._server.guide import Guide, Guides
+from headrace._server.exchange import Exchange, Response, json_response
 from headrace._server.metrics import Metrics
 from headrace._server.models import Models
-from headrace._server.order import Order, read_order
-from headrace._server.reply import Reply
-from headrace._server.settings import Settings
-from headrace._source import Source
-from headrace._text import Text
+from headrace._server.routes import chat, completions, messages, responses, tokens
+from headrace._server.routes.route import Route
+from headrace._source import adapter_folder
 
 _MAX_BODY_BYTES = 4 << 20
 _BODY_SECONDS = 60  # so that a client which falls silent cannot keep the server from stopping
 
-# Long prompts take turns on one thread, and so leave the cores and the other threads to short ones.
+# Long bodies take turns on one thread, and so leave the cores and the other threads to short ones.
 _LONG_BODY_BYTES = 32 << 10
-_LONG_PROMPTS = ThreadPoolExecutor(1)
+_LONG_BODIES = ThreadPoolExecutor(1)
+# While such a thread runs, the loop waits this long for the interpreter lock after each call to the system.
+_SWITCH_SECONDS = 0.0002
 
-_POSTS = ("/v1/chat/completions", "/v1/completions", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
-_GETS = ("/health", "/metrics", "/v1/models")
+_PROBES = ("/health", "/metrics")  # which come too often for the usual log
 
-
-@dataclass
-class Request:
-    method: str
-    path: str
-    authorization: str
-    body: AsyncIterable[bytes]
+_log = logging.getLogger("headrace")
+_Result = TypeVar("_Result")
 
 
 @dataclass
-class Response:
-    body: bytes | AsyncGenerator[bytes, None]
-    status: int = 200
-    headers: dict[str, str] = field(default_factory=lambda: {"Content-Type": "application/json"})
+class _Post:
+    """A request whose body has come."""
+
+    exchange: Exchange
+    data: bytes
+    places: Places
+    ending: AsyncExitStack
+
+    async def off_loop(self, work: Callable[[], _Result]) -> _Result:
+        is_long = len(self.data) > _LONG_BODY_BYTES
+        return await asyncio.get_running_loop().run_in_executor(_LONG_BODIES if is_long else None, work)
+
+    async def read(self, reader: Callable[[Body], _Result]) -> _Result:
+        if len(self.data) <= _LONG_BODY_BYTES:
+            return reader(Body(self.data))
+        return await self.off_loop(lambda: reader(Body(self.data)))
 
 
-def _json(value: Json, status: int = 200) -> Response:
-    return Response(json.dumps(value).encode(), status)
+class _Named(msgspec.Struct):
+    model: str = ""
+
+
+class _AdapterName(msgspec.Struct):
+    lora_name: str
+
+
+class _AdapterPath(_AdapterName):
+    lora_path: str
 
 
 class Api:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, config: Config) -> None:
         """Loads the model, after all that can be refused sooner."""
-        if settings.api_key is not None and not (settings.api_key.isascii() and settings.api_key.strip()):
-            raise InputError("the API key must be ASCII, and not empty")
-        self._key = settings.api_key
-        source = Source(settings.model)
-        self.models = Models(settings.name or settings.model, source.folder, settings.lora_folder)
-        self.models.adapters = {name: self.models.read(name, path) for name, path in settings.lora.items()}
-        if not settings.engine.random_weights:
-            source.fetch_tokenizer()
-            source.fetch_weights()
-        self._text = Text(source)
-        self._tokenizer = self._text.tokenizer if self._text.has_tokenizer else None
-
-        adapters = list(self.models.adapters.values())
-        service = _job.finish(_core.serve(source.folder, settings.engine, settings.max_batch, adapters))
-        self.engine = Engine(service, settings.max_batch + settings.max_queue)
-        vocab = self.engine.info.vocab_size
-        ends = self.engine.end_tokens + (self._tokenizer.end_ids if self._tokenizer else [])
-        self._end_tokens = sorted({token for token in ends if 0 <= token < vocab})
-        self._guides = Guides(self._text, vocab, self._end_tokens)
+        self._config = config
+        self.model = Model(config.model, config.loading)
+        self.models = Models(config.name or config.model, self.model.source.folder, config.lora_folder)
+        self.models.adapters = {name: self.read_adapter(name, path) for name, path in config.lora.items()}
+        self.model.serve(config.max_batch, list(self.models.adapters.values()))
+        self.engine = Engine(self.model.service, config.max_batch + config.max_queue)
         self._metrics = Metrics(self.engine)
         self._active = 0
         self._drained: asyncio.Event | None = None
 
+        self._gets: dict[str, Callable[[], Response]] = {
+            "/health": self._health,
+            "/metrics": self._report_metrics,
+            "/version": lambda: json_response({"version": __version__}),
+            "/v1/models": self._list_models,
+        }
+        self._posts: dict[str, Callable[[_Post], Awaitable[Response]]] = {
+            "/v1/chat/completions": partial(self._generate, chat.ChatRoute),
+            "/v1/completions": partial(self._generate, completions.CompletionsRoute),
+            "/v1/responses": partial(self._generate, responses.ResponsesRoute),
+            "/v1/messages": partial(self._generate, messages.MessagesRoute),
+            "/v1/messages/count_tokens": partial(self._look_up, messages.count_tokens),
+            "/tokenize": partial(self._look_up, tokens.tokenize),
+            "/detokenize": partial(self._look_up, tokens.detokenize),
+            "/v1/load_lora_adapter": self._load_adapter,
+            "/v1/unload_lora_adapter": self._unload_adapter,
+        }
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.freeze()  # or else each full collection would stop every stream while it walks all of the above
+
+    def read_adapter(self, name: str, source: str) -> _core.Adapter:
+        """One that the operator names, which may be on the hub."""
+        return self.models.read(name, adapter_folder(source))
+
     @asynccontextmanager
-    async def respond(self, request: Request) -> AsyncIterator[Response]:
+    async def respond(self, exchange: Exchange) -> AsyncIterator[Response]:
         """Send the response within the block. Leaving it, or being cancelled, ends the request's work."""
         async with AsyncExitStack() as ending:
             self._active += 1
-            ending.callback(self._leave)
+            ending.callback(self._leave, exchange)
             try:
-                response = await self._route(request, ending)
-            except ApiError as error:
-                response = _json(error.body, error.status)
-            except InputError as error:
-                message = str(error).replace(str(self.models.base_folder), self.models.base)
-                response = _json(ApiError(400, message).body, 400)
-            except Exception:
-                logging.exception("a request for %s failed", request.path)
-                response = _json(ApiError(500, "an internal error, which the server has logged").body, 500)
+                response = await self._route(exchange, ending)
+            except Exception as cause:
+                error = self._error(cause)
+                is_anthropic = exchange.path.startswith("/v1/messages")
+                body = error.for_anthropic() if is_anthropic else error.for_openai()
+                response = json_response(body, error.status)
+            exchange.status = response.status
+            response.headers |= cors_headers(self._config.allowed_origins, exchange.method, exchange.headers)
+            response.headers |= {"X-Request-Id": exchange.id, "Request-Id": exchange.id}
             self._metrics.responses.labels(response.status).inc()
             yield response
 
@@ -106,103 +138,152 @@ class Api:
         if self._active:
             await self._drained.wait()
 
-    def _leave(self) -> None:
+    def _error(self, cause: Exception) -> ApiError:
+        error = ApiError.of(cause)
+        message = error.message.replace(str(self.models.base_folder), self.models.base)
+        error.message = message.encode(errors="backslashreplace").decode()
+        return error
+
+    def _leave(self, exchange: Exchange) -> None:
+        figures = exchange.figures | {"total_ms": round(1e3 * (time.monotonic() - exchange.arrival), 1)}
+        is_quiet = exchange.route in _PROBES and exchange.status == 200
+        _log.log(
+            logging.DEBUG if is_quiet else logging.WARNING if exchange.status >= 500 else logging.INFO,
+            "id=%s method=%s route=%s status=%d %s",
+            exchange.id,
+            exchange.method,
+            exchange.route,
+            exchange.status,
+            " ".join(f"{name}={value}" for name, value in figures.items()),
+        )
         self._active -= 1
         if self._drained and not self._active:
             self._drained.set()
 
-    async def _route(self, request: Request, ending: AsyncExitStack) -> Response:
-        path = request.path
+    async def _route(self, exchange: Exchange, ending: AsyncExitStack) -> Response:
+        path, get, post = exchange.path, self._gets.get(exchange.path), self._posts.get(exchange.path)
+        if get or post:
+            exchange.route = path
+        elif (name := path.removeprefix("/v1/models/")) != path:
+            exchange.route, get = "/v1/models/NAME", lambda: json_response(self._describe(name))
+        if exchange.method == "OPTIONS" and self._config.allowed_origins:
+            return Response(b"", 204, {})  # a browser's preflight, which has no key
         if path != "/health":
-            self._require_key(request.authorization)
-        if path not in _POSTS + _GETS and not path.startswith("/v1/models/"):
-            raise ApiError(404, f"there is no route {path[:200]}")
-        if request.method != (method := "POST" if path in _POSTS else "GET"):
-            raise ApiError(405, f"this route takes {method}")
+            require_key(self._config.api_key, exchange.headers)
         if self._drained:
             raise ApiError(503, "the server is shutting down")
-        if method == "GET":
-            return self._get(path)
+        if get and exchange.method in ("GET", "HEAD"):
+            return get()
+        if post and exchange.method == "POST":
+            places = Places(self.engine)
+            ending.callback(places.hold, 0)
+            try:
+                data = await asyncio.wait_for(_receive(exchange, places), _BODY_SECONDS)
+            except asyncio.TimeoutError:
+                raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
+            return await post(_Post(exchange, data, places, ending))
+        if get or post:
+            raise ApiError(405, f"this route takes {'GET' if get else 'POST'}")
+        raise ApiError(404, f"there is no route {path[:200]}")
 
-        try:
-            data = await asyncio.wait_for(_read(request.body), _BODY_SECONDS)
-        except asyncio.TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
-        body = Fields.parse(data)
-        if path.endswith("completions"):
-            return await self._complete(
-                body, ending, is_chat="chat" in path, is_long=len(data) > _LONG_BODY_BYTES
+    def _health(self) -> Response:
+        if self.engine.illness():
+            raise ApiError(503, "the engine is not producing tokens")
+        return json_response({"status": "ok"})
+
+    def _report_metrics(self) -> Response:
+        report, kind = self._metrics.report()
+        return Response(report, headers={"Content-Type": kind})
+
+    def _describe(self, name: str) -> Json:
+        return self.models.describe(name) | {"max_model_len": self.model.info.max_context}
+
+    def _list_models(self) -> Response:
+        names = [self.models.base, *self.models.adapters]
+        return json_response({"object": "list", "data": list(map(self._describe, names))})
+
+    def _model_in(self, body: Body) -> str:
+        name = body.take(_Named).model or self.models.base
+        self.models.require(name)
+        return name
+
+    async def _look_up(self, answer: Callable[[Body, Model], Json], post: _Post) -> Response:
+        def work() -> Response:
+            body = Body(post.data)
+            self._model_in(body)
+            return json_response(answer(body, self.model))
+
+        return await post.off_loop(work)
+
+    async def _generate(self, kind: type[Route], post: _Post) -> Response:
+        route = await post.read(lambda body: kind(body, self._model_in(body), post.exchange.id))
+        self.models.require(route.model)  # which may have been unloaded meanwhile
+        request = Request(
+            route.prompts, route.settings, self.models.adapters.get(route.model), route.fallbacks
+        )
+        if (count := len(route.prompts) * route.settings.text.n) > MOST_CHOICES:
+            refuse("n", f"times the number of prompts must be at most {MOST_CHOICES}")
+        post.places.hold(count)
+        prepared = await post.off_loop(partial(route.prepare, self.model, request))
+
+        completion = Completion(self.engine, self._metrics, post.exchange, post.places, prepared)
+        post.ending.callback(completion.end)
+        route.choices = completion.choices
+        if route.streams:
+            events = await post.ending.enter_async_context(aclosing(self._stream(route, completion, post)))
+            return Response(
+                events, headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
             )
+        async for pieces in completion.batches():
+            for piece in pieces:
+                route.collect(piece)
+        is_small = route.settings.engine.logprobs is None
+        return Response(route.whole() if is_small else await post.off_loop(route.whole))
+
+    async def _stream(self, route: Route, completion: Completion, post: _Post) -> AsyncGenerator[bytes, None]:
+        if opening := route.opening():
+            yield opening
+        try:
+            async for pieces in completion.batches():
+                if events := b"".join(map(route.events, pieces)):
+                    yield events
+            closing = route.closing()
+        except Exception as cause:
+            error = self._error(cause)
+            post.exchange.status = error.status
+            closing = route.failure(error)
+        yield closing
+
+    async def _load_adapter(self, post: _Post) -> Response:
         self.models.require_adapter_folder()
-        name = body.need("lora_name", str)
-        if path == "/v1/load_lora_adapter":
-            adapter = await asyncio.to_thread(self.models.read_for_client, name, body.need("lora_path", str))
-            self.models.adapters[name] = adapter
-            return _json(self.models.describe(name))
+        asked = await post.read(lambda body: body.take(_AdapterPath))
+        adapter = await asyncio.to_thread(self.models.read_for_client, asked.lora_name, asked.lora_path)
+        self.models.adapters[asked.lora_name] = adapter
+        return json_response(self._describe(asked.lora_name))
+
+    async def _unload_adapter(self, post: _Post) -> Response:
+        self.models.require_adapter_folder()
+        name = (await post.read(lambda body: body.take(_AdapterName))).lora_name
         self.models.require(name)
         if name == self.models.base:
-            body.refuse("lora_name", "is the model itself")
+            refuse("lora_name", "is the model itself")
         del self.models.adapters[name]
-        return _json({"id": name, "object": "model", "deleted": True})
-
-    def _require_key(self, authorization: str) -> None:
-        if self._key is None:
-            return
-        scheme, _, key = authorization.partition(" ")
-        if not (
-            scheme.lower() == "bearer"
-            and key.isascii()
-            and hmac.compare_digest(key.strip(), self._key.strip())
-        ):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-
-    def _get(self, path: str) -> Response:
-        if path == "/health":
-            if self.engine.illness():
-                raise ApiError(503, "the engine is not producing tokens")
-            return _json({"status": "ok"})
-        if path == "/metrics":
-            report, kind = self._metrics.report()
-            return Response(report, headers={"Content-Type": kind})
-        if path == "/v1/models":
-            names = [self.models.base, *self.models.adapters]
-            return _json({"object": "list", "data": list(map(self.models.describe, names))})
-        return _json(self.models.describe(path.removeprefix("/v1/models/")))
-
-    async def _complete(
-        self, body: Fields, ending: AsyncExitStack, *, is_chat: bool, is_long: bool
-    ) -> Response:
-        arrival = time.monotonic()
-        name = body.get("model", str) or self.models.base
-        self.models.require(name)
-        adapter = self.models.adapters.get(name)
-        self.engine.require_room(1)
-        order, choices, guide = await asyncio.get_running_loop().run_in_executor(
-            _LONG_PROMPTS if is_long else None, self._prepare, body, is_chat
-        )
-        completion = Completion(self.engine, self._metrics, order, choices)
-        ending.callback(completion.cancel)
-        await completion.start(adapter, guide, arrival)
-
-        reply = Reply(order, name, completion)
-        if not order.streams:
-            return _json(await reply.whole())
-        events = await ending.enter_async_context(aclosing(reply.events()))
-        return Response(events, headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-
-    def _prepare(self, body: Fields, is_chat: bool) -> tuple[Order, list[Choice], Guide | None]:
-        """All that is too slow for the thread that delivers tokens."""
-        order = read_order(body, self._text, self.engine.info.max_context, is_chat=is_chat)
-        order.options.stop_tokens = self._end_tokens
-        prompts = [prompt for prompt in order.prompts for _ in range(order.n)]
-        choices = [Choice(index, prompt, order, self._tokenizer) for index, prompt in enumerate(prompts)]
-        return order, choices, self._guides.start(order.grammar) if order.grammar else None
+        return json_response({"id": name, "object": "model", "deleted": True})
 
 
-async def _read(chunks: AsyncIterable[bytes]) -> bytes:
+async def _receive(exchange: Exchange, places: Places) -> bytes:
+    """A request takes its place in the queue as soon as it costs much: once its body is long, or whole."""
+    too_large = ApiError(413, f"the body is larger than the limit of {_MAX_BODY_BYTES} bytes")
+    stated = exchange.headers.get("Content-Length", "")
+    if stated.isdecimal() and float(stated) > _MAX_BODY_BYTES:
+        raise too_large
+    places.require(1)
     body = bytearray()
-    async for chunk in chunks:
+    async for chunk in exchange.body:
         body += chunk
         if len(body) > _MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is larger than the limit of {_MAX_BODY_BYTES} bytes")
+            raise too_large
+        if len(body) > _LONG_BODY_BYTES:
+            places.hold(1)
+    places.hold(1)
     return bytes(body)

@@ -1,57 +1,56 @@
-"""The engine, for asyncio. Its thread never takes the interpreter lock."""
+"""The engine, for asyncio: its queue and its events. Its thread never takes the interpreter lock."""
 
 import asyncio
+from collections import deque
 
 from headrace import _core
+from headrace._generation.run import Prepared, Run
 from headrace._server.errors import ApiError
-
-Inbox = asyncio.Queue[_core.Event]
 
 _STUCK_SECONDS = 120  # far above any step, or any compile
 
 
+class Inbox:
+    def __init__(self) -> None:
+        self.events: deque[_core.Event] = deque()
+        self.waiter: asyncio.Future[None] | None = None
+
+    async def wait(self) -> None:
+        """Lets other tasks run, even if there are events."""
+        if self.events:
+            await asyncio.sleep(0)
+        else:
+            self.waiter = asyncio.get_running_loop().create_future()
+            await self.waiter
+
+
 class Engine:
-    def __init__(self, service: _core.Service, most_requests: int) -> None:
-        self.info = service.info
-        self.end_tokens = service.end_tokens
+    def __init__(self, service: _core.Service, places: int) -> None:
         self.status = service.status
-        self.allow = service.allow
         self.failed = asyncio.Event()
+        self.places = self.free_places = places
         self._service = service
-        self._most_requests = most_requests
+        self._mailbox = _core.Mailbox()
         self._inboxes: dict[int, Inbox] = {}
 
     def attach(self) -> None:
         """To the loop that runs."""
-        asyncio.get_running_loop().add_reader(self._service.fileno(), self._deliver)
+        asyncio.get_running_loop().add_reader(self._mailbox.fileno(), self._deliver)
 
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._service.fileno())
+        asyncio.get_running_loop().remove_reader(self._mailbox.fileno())
         self._service.close()
 
-    def require_room(self, requests: int) -> None:
-        if requests > self._most_requests:
-            raise ApiError(
-                400, f"{requests} choices are more than the {self._most_requests} that the server holds"
-            )
-        if len(self._inboxes) + requests > self._most_requests:
-            raise ApiError(429, "the queue is full; try again later", code="rate_limit_exceeded")
+    def start(self, prepared: list[Prepared], inbox: Inbox) -> Run:
+        """However it goes, call end() later."""
+        run = Run(self._service, prepared, self._mailbox)
+        self._inboxes |= dict.fromkeys(run.open, inbox)
+        return run
 
-    def submit(
-        self,
-        inbox: Inbox,
-        prompt: list[int],
-        options: _core.GenerateOptions,
-        shaping: _core.Shaping,
-        adapter: _core.Adapter | None,
-    ) -> int:
-        number = self._service.submit(prompt, options, shaping, adapter)
-        self._inboxes[number] = inbox
-        return number
-
-    def cancel(self, number: int) -> None:
-        if self._inboxes.pop(number, None) is not None:
-            self._service.cancel(number)
+    def end(self, run: Run) -> None:
+        run.cancel()
+        for choice in run.choices:
+            del self._inboxes[choice.number]
 
     def illness(self) -> str | None:
         """Health is a matter of steps that close, not of a socket that answers."""
@@ -61,10 +60,30 @@ class Engine:
         return status.failure or None
 
     def _deliver(self) -> None:
-        for event in self._service.take():
+        for event in self._mailbox.take():
             if event.error and self.status().failure:
                 self.failed.set()
-            if (inbox := self._inboxes.get(event.id)) is not None:
-                inbox.put_nowait(event)
-                if event.is_last:
-                    del self._inboxes[event.id]
+            if inbox := self._inboxes.get(event.id):
+                inbox.events.append(event)
+                if inbox.waiter and not inbox.waiter.done():
+                    inbox.waiter.set_result(None)
+
+
+class Places:
+    """What a request holds of the queue: one place from its arrival, and then one for each open choice."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._held = 0
+
+    def require(self, count: int) -> None:
+        engine = self._engine
+        if count > engine.places:
+            raise ApiError(400, f"{count} choices are more than the {engine.places} that the server holds")
+        if count - self._held > engine.free_places:
+            raise ApiError(429, "the queue is full; try again later", code="rate_limit_exceeded")
+
+    def hold(self, count: int) -> None:
+        self.require(count)
+        self._engine.free_places -= count - self._held
+        self._held = count

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from headrace._server.engine import Engine
 
-_SECONDS = [factor * 10.0**power for power in range(-3, 2) for factor in (1, 2, 5)]
+_SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2, 5)]
 
 
 class _Status(Collector):
@@ -40,6 +40,9 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts")
         self.cached_tokens = counter("cached_tokens", "Tokens of prompts that were in the KV cache")
         self.output_tokens = counter("output_tokens", "Tokens drawn")
+        self.finished = counter("finished", "Answers that have ended", "reason")
+        self.queue = histogram("queue_time_seconds", "From an answer's submission to its row in the batch")
+        self.request = histogram("request_latency_seconds", "From a request's arrival to its end")
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival")
         self.next_token = histogram("time_between_tokens_seconds", "Within an answer")
 
