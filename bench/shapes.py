@@ -1,9 +1,13 @@
 """The shapes of some published models, and timing Headrace on them."""
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +24,17 @@ class Shape:
     head: int
     vocab: int
     tied: bool
+    experts: int = 0  # each of which has `intermediate` columns
+    top: int = 0
 
     def config(self) -> dict[str, object]:
-        return {
+        mixture = {
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.top,
+            "moe_intermediate_size": self.intermediate,
+            "norm_topk_prob": True,
+        }
+        return (mixture if self.experts else {}) | {
             "model_type": self.kind,
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
@@ -44,26 +56,54 @@ SHAPES = {
     "Llama-2-7B": Shape("llama", 4096, 11008, 32, 32, 32, 128, 32000, tied=False),
     "Llama-3.1-8B": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, tied=False),
     "Qwen3-8B": Shape("qwen3", 4096, 12288, 36, 32, 8, 128, 151936, tied=False),
+    "Qwen3-30B-A3B": Shape("qwen3_moe", 2048, 768, 48, 32, 4, 128, 151936, tied=False, experts=128, top=8),
 }
 
 
-def run_headrace(*arguments: object) -> str:
+def run_python(*arguments: object, package: Path | None = None) -> str:
+    """`package` is a folder from which to import headrace, in place of the installed one."""
     done = subprocess.run(
-        [sys.executable, "-m", "headrace", *map(str, arguments)], capture_output=True, text=True, check=False
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | ({"PYTHONPATH": str(package.resolve())} if package else {}),
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if done.returncode != 0:
         sys.exit(done.stderr)
     return done.stdout
 
 
-def bench(*arguments: object) -> dict[str, Any]:
+def run_headrace(*arguments: object, package: Path | None = None) -> str:
+    return run_python("-m", "headrace", *arguments, package=package)
+
+
+def bench(*arguments: object, package: Path | None = None) -> dict[str, Any]:
     """What `headrace bench ... --json` prints."""
-    figures: dict[str, Any] = json.loads(run_headrace("bench", *arguments, "--json"))
+    figures: dict[str, Any] = json.loads(run_headrace("bench", *arguments, "--json", package=package))
     return figures
 
 
-def time_headrace(shape: Shape, *flags: object, benchmark: str = "decode") -> dict[str, Any]:
-    """Likewise for a model with random weights, whose steps are greedy."""
+@contextmanager
+def model_folder(shape: Shape) -> Iterator[str]:
+    """A folder that has the model's config.json and no weights."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape.config()))
-        return bench(benchmark, folder, "--random-weights", *flags)
+        yield folder
+
+
+def time_headrace(
+    shape: Shape, *flags: object, benchmark: str = "decode", package: Path | None = None
+) -> dict[str, Any]:
+    """The figures of a benchmark on a model with random weights, whose steps are greedy."""
+    with model_folder(shape) as folder:
+        return bench(benchmark, folder, "--random-weights", *flags, package=package)
+
+
+def package_folder(text: str) -> Path:
+    """For argparse. Without this check, a wrong path would measure the installed package."""
+    if not Path(text, "headrace", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(
+            f"{text} has no headrace package; expected one such as build/dev/python"
+        )
+    return Path(text)
