@@ -11,25 +11,7 @@
 namespace headrace {
 namespace {
 
-constexpr std::string_view kMagic = "headrace-machine";
-constexpr uint32_t kVersion = 4;  // a new line needs a new one, and a value for older files
-
-/// The lines that version 1 lacks, each with the first that has it.
-constexpr auto kAddedLines = std::to_array<std::pair<std::string_view, uint32_t>>({{"matmul", 2},
-                                                                                   {"attention_rows", 2},
-                                                                                   {"shrink", 3},
-                                                                                   {"expand", 3},
-                                                                                   {"route", 3},
-                                                                                   {"weigh", 3},
-                                                                                   {"cores", 4},
-                                                                                   {"local_bytes", 4},
-                                                                                   {"claim", 4},
-                                                                                   {"split", 4},
-                                                                                   {"softmax", 4},
-                                                                                   {"choose", 4},
-                                                                                   {"deal", 4},
-                                                                                   {"combine", 4},
-                                                                                   {"apply", 4}});
+constexpr TextFormat kMachineFormat{"headrace-machine", 4, "description"};
 constexpr double kMostValue = 1e9;
 constexpr size_t kEdgeTerms = 3;
 
@@ -38,6 +20,7 @@ struct Entry {
   std::string_view name;
   std::span<double> values;
   double least = 0;
+  std::optional<Opcode> opcode{};  // of the line for a compute µop, which a description may lack
 };
 
 std::vector<Entry> entries_of(Costs& costs) {
@@ -57,35 +40,10 @@ std::vector<Entry> entries_of(Costs& costs) {
                              {"handoff", std::span(costs.handoff).first(kEdgeTerms)},
                              {"counter", std::span(costs.counter).first(kEdgeTerms)}};
   for (const OpcodeInfo& info : kOpcodes) {
-    if (info.kind == UopKind::kCompute) entries.push_back({info.mnemonic, costs.of(info.opcode)});
+    if (info.kind == UopKind::kCompute)
+      entries.push_back({info.mnemonic, costs.of(info.opcode), 0, info.opcode});
   }
   return entries;
-}
-
-uint32_t read_version(Scanner& line) {
-  if (!line.accept(kMagic)) line.expected(fmt::format("`{} {}`", kMagic, kVersion));
-  const uint32_t version = line.number();
-  require(version >= 1 && version <= kVersion,
-          "this is a version {} description, and only versions 1 to {} can be read", version, kVersion);
-  return version;
-}
-
-void drop_later_lines(uint32_t version, std::vector<Entry>& entries) {
-  for (const auto& [name, since] : kAddedLines) {
-    if (since > version) entries.erase(std::ranges::find(entries, name, &Entry::name));
-  }
-}
-
-/// The lines that an older version lacks are those of the built-in device that is most like it.
-void upgrade(uint32_t version, Costs& costs) {
-  Costs nearest =
-      *std::ranges::min({&Costs::cpu(), &Costs::h100(), &Costs::h200()}, {},
-                        [&](const Costs* other) { return std::abs(other->memory_rate - costs.memory_rate); });
-  const std::vector<Entry> own = entries_of(costs), others = entries_of(nearest);
-  for (const auto& [name, since] : kAddedLines) {
-    const auto line = std::ranges::find(own, name, &Entry::name) - own.begin();
-    if (since > version) std::ranges::copy(others[line].values, own[line].values.begin());
-  }
 }
 
 /// Reads one of the entries that are `left`, and takes it out of them.
@@ -124,7 +82,7 @@ Terms edge_terms(uint64_t bytes, uint32_t rows) {
 }
 
 std::string to_text(const Costs& costs) {
-  std::string text = fmt::format("{} {}\n", kMagic, kVersion);
+  std::string text = kMachineFormat.first_line();
   Costs copy = costs;
   for (const Entry& entry : entries_of(copy)) {
     text += fmt::format("{:14}", entry.name);
@@ -134,27 +92,23 @@ std::string to_text(const Costs& costs) {
   return text;
 }
 
-Costs parse_costs(std::string_view text, std::string_view source) {
+Costs parse_costs(std::string_view text, std::string_view source, Terms (*fallback)(const Costs&, Opcode)) {
   Costs costs;
   std::vector<Entry> left = entries_of(costs);
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  uint32_t number = 0, version = 0;
+  uint32_t number = 0;
   try {
-    for (size_t start = 0; start < text.size() || number == 0;) {
-      const size_t end = std::min(text.find('\n', start), text.size());
-      Scanner line(text.substr(start, end - start));
-      start = end + 1;
-      if (++number == 1) version = read_version(line);
-      if (number == 1) drop_later_lines(version, left);
-      if (number > 1 && !line.done()) read_entry(line, left);
-      if (!line.done()) line.expected("the end of the line");
-    }
-    if (!left.empty()) refuse("`{}` is missing", left.front().name);
+    kMachineFormat.read_lines(text, number, [&](Scanner& line) { read_entry(line, left); });
+    for (const Entry& entry : left) require(entry.opcode.has_value(), "`{}` is missing", entry.name);
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source, number, error.what());
   }
-  if (version < kVersion) upgrade(version, costs);
+  for (const Entry& entry : left) costs.of(*entry.opcode) = fallback(costs, *entry.opcode);
   return costs;
+}
+
+Terms nearest_built_in(const Costs& costs, Opcode opcode) {
+  const auto distance = [&](const Costs* other) { return std::abs(other->memory_rate - costs.memory_rate); };
+  return std::ranges::min({&Costs::cpu(), &Costs::h100(), &Costs::h200()}, {}, distance)->of(opcode);
 }
 
 }  // namespace headrace

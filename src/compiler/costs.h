@@ -59,7 +59,12 @@ struct Costs {
 
 std::string to_text(const Costs& costs);
 
-/// Throws InputError, with a message that starts `source:line:`.
-Costs parse_costs(std::string_view text, std::string_view source);
+/// What a compute µop costs on the built-in device whose memory is most like that of `costs`.
+Terms nearest_built_in(const Costs& costs, Opcode opcode);
+
+/// `fallback` supplies each compute µop that has no line. Throws InputError, with a message that starts
+/// `source:line:`.
+Costs parse_costs(std::string_view text, std::string_view source,
+                  Terms (*fallback)(const Costs&, Opcode) = nearest_built_in);
 
 }  // namespace headrace

@@ -2,10 +2,18 @@
 #include "compiler/costs.h"
 
 namespace headrace {
+namespace {
+
+/// A µop that has no line of its own is taken to cost as much as `apply`.
+Costs built_in(std::string_view text) {
+  return parse_costs(text, "built-in", [](const Costs& own, Opcode) { return own.of(Opcode::kApply); });
+}
+
+}  // namespace
 
 // NVIDIA H100 80GB HBM3
 const Costs& Costs::h100() {
-  static const Costs costs = parse_costs(R"(headrace-machine 4
+  static const Costs costs = built_in(R"(headrace-machine 4
 cores               132
 local_bytes      218112
 memory_rate        3160
@@ -42,14 +50,13 @@ combine             550       20        0        0        0
 apply               600      130      200        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
-)",
-                                         "h100");
+)");
   return costs;
 }
 
 // NVIDIA H200
 const Costs& Costs::h200() {
-  static const Costs costs = parse_costs(R"(headrace-machine 4
+  static const Costs costs = built_in(R"(headrace-machine 4
 cores               132
 local_bytes      218112
 memory_rate        4400
@@ -86,14 +93,13 @@ combine             550       20        0        0        0
 apply               600      130      200        0        0
 matmul             1500        0      185        0       35
 attention_rows     2500        0      390        0        0
-)",
-                                         "h200");
+)");
   return costs;
 }
 
 // Two cores of an AMD EPYC
 const Costs& Costs::cpu() {
-  static const Costs costs = parse_costs(R"(headrace-machine 4
+  static const Costs costs = built_in(R"(headrace-machine 4
 cores                 2
 local_bytes      786432
 memory_rate        28.9
@@ -130,14 +136,13 @@ combine             200      100        0        0        0
 apply               200      400     8000        0        0
 matmul            30000        0    14000        0     3000
 attention_rows    30000        0    30000        0        0
-)",
-                                         "cpu");
+)");
   return costs;
 }
 
 // Round figures, of the size that training NPUs have: 315 TFLOP/s and 1.6 TB/s. Nothing here was measured.
 const Costs& Costs::npu() {
-  static const Costs costs = parse_costs(R"(headrace-machine 4
+  static const Costs costs = built_in(R"(headrace-machine 4
 cores                24
 local_bytes      524288
 memory_rate        1600
@@ -174,8 +179,7 @@ combine             300        8        0        0        0
 apply               300        8      100        0        0
 matmul             1000        0       80        0       27
 attention_rows     2000        0      200        0        0
-)",
-                                         "npu");
+)");
   return costs;
 }
 

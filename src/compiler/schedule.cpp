@@ -13,8 +13,7 @@
 namespace headrace {
 namespace {
 
-constexpr std::string_view kScheduleMagic = "headrace-schedule";
-constexpr uint32_t kScheduleVersion = 2;  // each only adds rewrites
+constexpr TextFormat kScheduleFormat{"headrace-schedule", 2, "schedule", "\r\n"};
 
 uint32_t positive(Scanner& line) {
   const uint32_t number = line.number();
@@ -93,49 +92,26 @@ Schedule::Rewrite apply_rewrite(const std::string& text, CompileOptions& options
   return rewrite;
 }
 
-std::string trimmed(std::string_view line) {
-  line = line.substr(0, line.find('#'));
-  const size_t first = line.find_first_not_of(" \t");
-  return first == std::string_view::npos
-             ? ""
-             : std::string(line.substr(first, line.find_last_not_of(" \t") + 1 - first));
-}
-
-void read_version(std::string_view text) {
-  Scanner line(text);
-  if (!line.accept(kScheduleMagic)) line.expected(fmt::format("`{} {}`", kScheduleMagic, kScheduleVersion));
-  const uint32_t version = line.number();
-  require(version >= 1 && version <= kScheduleVersion,
-          "this is a version {} schedule, and only versions 1 to {} can be read", version, kScheduleVersion);
-  if (!line.done()) line.expected("the end of the line");
-}
-
 }  // namespace
 
 Schedule::Schedule(std::string_view text, std::string source) : source_(std::move(source)) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   CompileOptions unused;
   uint32_t number = 0;
   try {
-    for (size_t start = 0; start <= text.size();) {
-      const size_t end = std::min(text.find_first_of("\r\n", start), text.size());
-      const std::string line = trimmed(text.substr(start, end - start));
-      start = end + (text.substr(end).starts_with("\r\n") ? 2 : 1);
-      if (++number == 1) read_version(line);
-      if (number == 1 || line.empty()) continue;
-      Rewrite rewrite = apply_rewrite(line, unused);
+    kScheduleFormat.read_lines(text, number, [&](Scanner& line) {
+      Rewrite rewrite = apply_rewrite(std::string(std::exchange(line, Scanner("")).rest()), unused);
       rewrite.line = number;
       std::erase_if(rewrites_,
                     [&](const Rewrite& old) { return old.node == rewrite.node && old.kind == rewrite.kind; });
       rewrites_.push_back(std::move(rewrite));
-    }
+    });
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source_, number, error.what());
   }
 }
 
 std::string Schedule::text_of(const std::vector<std::string>& rewrites) {
-  return fmt::format("{} {}\n{}\n", kScheduleMagic, kScheduleVersion, fmt::join(rewrites, "\n"));
+  return fmt::format("{}{}\n", kScheduleFormat.first_line(), fmt::join(rewrites, "\n"));
 }
 
 CompileOptions Schedule::applied_to(CompileOptions options, size_t count) const {

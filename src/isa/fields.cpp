@@ -186,7 +186,7 @@ bool is_optional(const Field& field, const Uop& uop) {
   if (field.syntax != Syntax::kPlace)
     return uop.kind() != UopKind::kControl && !is_bare(field) && field.syntax != Syntax::kTensor;
   if (uop.opcode == Opcode::kApply) return field.offset == offsetof(Uop, applied.scratch);
-  return uop.kind() == UopKind::kCompute && uop.compute.streamed != 0 && uop.opcode != Opcode::kChoose &&
+  return (uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink) && uop.compute.streamed != 0 &&
          field.offset == offsetof(Uop, compute.a);
 }
 

@@ -11,10 +11,6 @@
 
 namespace headrace {
 
-/// A program's first line is these two. Each version only adds to the one before.
-constexpr std::string_view kTextMagic = "headrace-program";
-constexpr uint32_t kTextVersion = 5;
-
 std::string to_text(const Program& program);
 
 /// One µop's line, without indentation.

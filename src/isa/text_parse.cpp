@@ -24,41 +24,17 @@ class Parser {
   Program parse(std::string_view text) {
     require(text.size() <= kMaxTextBytes, "the text has {} bytes; the limit is {}", text.size(),
             kMaxTextBytes);
-    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-    if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-
-    uint32_t stated = 0;
-    for (size_t start = 0; start <= text.size(); ++line_number_) {
-      const size_t end = std::min(text.find('\n', start), text.size());
-      Scanner line(text.substr(start, end - start));
-      if (line_number_ == 1) {
-        stated = version(line);
-      } else if (!line.done()) {
-        statement(line);
-      }
-      if (!line.done()) line.expected("the end of the line");
-      start = end + 1;
-    }
+    kProgramFormat.read_lines(text, line_number_, [this](Scanner& line) { statement(line); });
     close_section();
 
     if (const auto flaw = find_flaw(program_)) {
       line_number_ = lines_.contains(flaw->site) ? lines_.at(flaw->site) : 1;
       throw InputError(flaw->message);
     }
-    line_number_ = 1;
-    require(stated >= 3 || !is_wide(program_), "a wide program needs version 3, not {}", stated);
     return std::move(program_);
   }
 
  private:
-  static uint32_t version(Scanner& line) {
-    if (!line.accept(kTextMagic)) line.expected(fmt::format("`{} {}`", kTextMagic, kTextVersion));
-    const uint32_t version = line.number();
-    require(version >= 1 && version <= kTextVersion,
-            "this is a version {} program, and only versions 1 to {} can be read", version, kTextVersion);
-    return version;
-  }
-
   void statement(Scanner& line) {
     const std::string_view word = line.name("a directive or a µop");
     if (const auto* info = std::ranges::find(kOpcodes, word, &OpcodeInfo::mnemonic); info != kOpcodes.end()) {

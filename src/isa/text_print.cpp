@@ -7,6 +7,7 @@
 #include "isa/operator.h"
 #include "isa/text.h"
 #include "isa/text_meaning.h"
+#include "isa/text_scanner.h"
 
 namespace headrace {
 namespace {
@@ -136,7 +137,7 @@ std::string to_text(const Program& program, const Uop& uop) {
 }
 
 std::string to_text(const Program& program) {
-  std::string text = fmt::format("{} {}\n", kTextMagic, kTextVersion);
+  std::string text = kProgramFormat.first_line();
   const Program blank;
   for (const auto& [name, member] : kSettings) {
     if (program.*member != blank.*member) text += fmt::format("{} {}\n", name, program.*member);

@@ -1,4 +1,4 @@
-// The tokens of one line of the text form. Blanks may stand between any two.
+// The reader of all line-based text: programs, machine descriptions and schedules.
 #pragma once
 
 #include <algorithm>
@@ -15,12 +15,14 @@
 
 namespace headrace {
 
-/// Every reader throws InputError, saying what it expected and what it found.
+/// The tokens of one line, between any two of which blanks may stand. Every reader throws InputError, saying
+/// what it expected and what it found.
 class Scanner {
  public:
   explicit Scanner(std::string_view line) : rest_(line.substr(0, line.find('#'))) { skip(0); }
 
   bool done() const { return rest_.empty(); }
+  std::string_view rest() const { return rest_.substr(0, rest_.find_last_not_of(kBlanks) + 1); }
   bool sees(std::string_view token) const { return rest_.starts_with(token); }
 
   bool accept(std::string_view token) {
@@ -109,5 +111,39 @@ class Scanner {
 
   std::string_view rest_;
 };
+
+/// A kind of file whose first line is `MAGIC VERSION`. Each version only adds to the one before.
+struct TextFormat {
+  std::string_view magic;
+  uint32_t version = 1;
+  std::string_view noun;  // for messages
+  std::string_view line_ends = "\n";
+
+  std::string first_line() const { return fmt::format("{} {}\n", magic, version); }
+
+  /// Checks the first line, and calls `read(Scanner&)` for each later one that is not blank. `line_number` is
+  /// kept at the line in hand, for the caller's messages.
+  void read_lines(std::string_view text, uint32_t& line_number, auto read) const {
+    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+    if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+    line_number = 0;
+    for (size_t start = 0; start <= text.size();) {
+      const size_t end = std::min(text.find_first_of(line_ends, start), text.size());
+      Scanner line(text.substr(start, end - start));
+      start = end + (text.substr(end).starts_with("\r\n") ? 2 : 1);
+      if (++line_number == 1) {
+        if (!line.accept(magic)) line.expected(fmt::format("`{} {}`", magic, version));
+        const uint32_t stated = line.number();
+        require(stated >= 1 && stated <= version,
+                "this is a version {} {}, and only versions 1 to {} can be read", stated, noun, version);
+      } else if (!line.done()) {
+        read(line);
+      }
+      if (!line.done()) line.expected("the end of the line");
+    }
+  }
+};
+
+constexpr TextFormat kProgramFormat{"headrace-program", 5, "program"};
 
 }  // namespace headrace

@@ -83,27 +83,20 @@ TEST(Description, ByteOrderMarksLineEndsCommentsAndOrderChangeNothing) {
   EXPECT_TRUE(parse(joined(lines)) == Costs::h100());
 }
 
-TEST(Description, MayLackNoLine) {
-  const Entries lines = lines_of(Costs::h100());
-  for (auto line = lines.begin() + 1; line != lines.end(); ++line) {
-    const std::string name = name_of(*line);
-    Entries others = lines;
-    std::erase(others, *line);
-    EXPECT_THAT(refusal(joined(others)), AllOf(StartsWith("m:"), HasSubstr("`" + name + "` is missing")));
+TEST(Description, MayLackOnlyTheLineOfAComputeUop) {
+  for (const Costs& costs : {Costs::h100(), Costs::h200(), Costs::cpu()}) {
+    const Entries lines = lines_of(costs);
+    for (auto line = lines.begin() + 1; line != lines.end(); ++line) {
+      const std::string name = name_of(*line);
+      Entries others = lines;
+      std::erase(others, *line);
+      if (std::ranges::count(kOpcodes, name, &OpcodeInfo::mnemonic) != 0) {
+        EXPECT_TRUE(parse(joined(others)) == costs) << name;
+      } else {
+        EXPECT_THAT(refusal(joined(others)), AllOf(StartsWith("m:"), HasSubstr("`" + name + "` is missing")));
+      }
+    }
   }
-}
-
-TEST(Description, OfAnOlderVersionGetsTheBuiltInValuesOfLaterLines) {
-  Entries lines = lines_of(Costs::h200());
-  const auto expect_same_without = [&](int version, const Entries& names) {
-    lines.front() = fmt::format("headrace-machine {}", version);
-    std::erase_if(lines,
-                  [&](const std::string& line) { return std::ranges::count(names, name_of(line)) != 0; });
-    EXPECT_TRUE(parse(joined(lines)) == Costs::h200()) << version;
-  };
-  expect_same_without(
-      3, {"cores", "local_bytes", "claim", "split", "softmax", "choose", "deal", "combine", "apply"});
-  expect_same_without(2, {"shrink", "expand", "route", "weigh"});
 }
 
 TEST(Description, IsRefusedWithItsLineAndTheCause) {

@@ -92,12 +92,19 @@ TEST(Text, ShortFormsMeanTheLongOnes) {
   EXPECT_EQ(with("load x[r1+2, r2:4] to=f32@0 send"), with("load x[r1+2:3, r2+0:4] to=f32@0 send"));
 }
 
-TEST(Text, Version3MayLeaveOutAnAdjacentRopesPlaceAtZero) {
-  const auto with = [](const std::string& x) {
-    return to_text(parse("headrace-program 3\narena_bytes 256\ncore 0\ncompute 0\nrope out=bf16@64 " + x +
-                         " positions=i32@128 frequencies=f32@160 rows=1 cols=16 head=16 adjacent"));
+TEST(Text, OnlyAStreamedOperandMayBeLeftOut) {
+  const auto with = [](const std::string& uop) {
+    return parse("headrace-program 5\nslots 1\narena_bytes 1024\ncore 0\ncompute 0\n" + uop);
   };
-  EXPECT_EQ(with(""), with("x=bf16@0"));
+  const std::string rope =
+      "rope out=bf16@64 positions=i32@128 frequencies=f32@160 rows=1 cols=16 head=16 adjacent";
+  const std::string route = "route out=f32@0 scratch=f32@64 rows=1 slots=2 experts=2 top=1 normalises";
+  const std::string matvec = "matvec out=f32@0 scratch=f32@64 rows=1 cols=8 k=64 block=8";
+  EXPECT_THAT([&] { with(rope); }, ThrowsMessage<InputError>("p.uops:6: `rope` needs `x`"));
+  EXPECT_THAT([&] { with(route); }, ThrowsMessage<InputError>("p.uops:6: `route` needs `logits`"));
+  EXPECT_THAT([&] { with(matvec); }, ThrowsMessage<InputError>("p.uops:6: `matvec` needs `x`"));
+  EXPECT_THAT(to_text(with(rope + " x=bf16@0")), testing::HasSubstr(" x=bf16@0 "));
+  EXPECT_THAT(to_text(with(matvec + " streamed")), testing::Not(testing::HasSubstr(" x=")));
 }
 
 TEST(Text, RefusesOtherFilesAndVersions) {

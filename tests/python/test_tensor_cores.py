@@ -89,12 +89,6 @@ def test_no_rewrite_is_lost_where_products_are_fused(model, tmp_path):
     assert "it is an input" in refusal(*flags, schedule(tmp_path, "split q_weight 128x128"))
 
 
-def test_an_older_version_has_no_wide_programs(model, tmp_path):
-    headrace("compile", model, "--target=h100", "--tokens=128", "-o", path := tmp_path / "chunk.uops")
-    path.write_text(path.read_text().replace("headrace-program 5", "headrace-program 2"))
-    assert ":1: a wide program needs version 3" in refusal("check", path)
-
-
 def test_the_example_needs_a_whole_card(device):
     flags = ("gemm", "--shape", "512,512,512", "--schedule", EXAMPLE, "--device", device)
     if device == "cpu":

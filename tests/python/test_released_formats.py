@@ -1,17 +1,17 @@
-"""Programs, traces and machine descriptions of version 1 still open.
+"""A file of each released format still opens.
 
-`compile` and `run --trace` wrote the files in data/version1 at commit c477920, for a tiny Llama of one layer.
-The description is the built-in one of commit 2ba93e4.
-They stand for what users have kept, so never write them again.
+The files in data/released are as the first release wrote or read them. They stand for what users have
+kept, so never write them again.
 """
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 from command import headrace
 
-FILES = Path(__file__).parents[1] / "data" / "version1"
+FILES = Path(__file__).parents[1] / "data" / "released"
 
 ROPE = """headrace-program 1
 arena_bytes 256
@@ -31,7 +31,7 @@ compute 0
 
 
 def test_a_compiled_step_still_computes_its_graph():
-    assert (FILES / "decode_step.uops").read_text().startswith("headrace-program 1\n")
+    assert (FILES / "decode_step.uops").read_text().startswith("headrace-program 5\n")
     assert "it computes its graph" in headrace("check", FILES / "decode_step.uops").stdout
 
 
@@ -39,20 +39,27 @@ def test_a_trace_gives_the_figures_that_it_gave():
     lines = [
         " ".join(line.split()) for line in headrace("trace", FILES / "trace.json.gz").stdout.splitlines()
     ]
-    assert "step 1377.5 µs, number 1 on 2 cores of cpu, AMD EPYC" in lines
-    assert any(line.startswith("hidden 325.2 24%") for line in lines)
+    assert "step 259.6 µs, number 255 on 2 cores of cpu, AMD EPYC" in lines
+    assert any(line.startswith("q 71.2 27%") for line in lines)
 
 
-def test_a_description_keeps_its_costs_and_gains_those_of_the_tensor_cores(model, tmp_path):
-    text = (FILES / "h100.machine").read_text()
-    assert text.startswith("headrace-machine 1\n")
-    (tmp_path / "slow.machine").write_text(text.replace("memory_rate        3160", "memory_rate 0.001"))
+def explain(model, *flags):
+    return headrace("compile", model, "--target=h100", "--explain", *flags).stdout
 
-    def explain(machine, *flags):
-        return headrace("compile", model, "--target=h100", "--explain", "--machine", machine, *flags).stdout
 
-    assert explain(FILES / "h100.machine") != explain(tmp_path / "slow.machine")
-    assert "128x128" in explain(FILES / "h100.machine", "--tokens", 128)
+def test_a_description_keeps_its_costs(model, tmp_path):
+    text = (FILES / "cpu.machine").read_text()
+    assert text.startswith("headrace-machine 4\n")
+    (tmp_path / "slow.machine").write_text(re.sub(r"memory_rate .*", "memory_rate 0.001", text))
+    machines = (FILES / "cpu.machine", tmp_path / "slow.machine")
+    assert len({explain(model), *(explain(model, "--machine", machine) for machine in machines)}) == 3
+
+
+def test_a_schedule_still_steers(model):
+    assert (FILES / "chunk.schedule").read_text().startswith("headrace-schedule 2\n")
+    assert explain(model, "--tokens=256", "--schedule", FILES / "chunk.schedule") != explain(
+        model, "--tokens=256"
+    )
 
 
 def test_rope_still_pairs_the_halves_of_a_head(tmp_path, device):
