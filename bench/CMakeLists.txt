@@ -1,5 +1,5 @@
 add_executable(check_time check_time.cpp)
-target_link_libraries(check_time PRIVATE headrace_llm)
+target_link_libraries(check_time PRIVATE headrace_engine)
 set_target_properties(check_time PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # It and the example's module are built only when asked for, since that takes two more kernels.

@@ -11,7 +11,7 @@
 #include "check/check.h"
 #include "compiler/compile.h"
 #include "isa/require.h"
-#include "llm/architecture.h"
+#include "models/step.h"
 
 namespace headrace::llm {
 namespace {

@@ -11,6 +11,11 @@ target_compile_definitions(headrace_test_precompiled PUBLIC HEADRACE_TEST)
 target_compile_options(headrace_test_precompiled PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Og>)  # it compiles sooner
 target_link_libraries(headrace_test_precompiled PUBLIC GTest::gmock rapidcheck)
 
+add_library(headrace_test_checkpoints STATIC support/checkpoints.cpp)
+target_include_directories(headrace_test_checkpoints PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_compile_definitions(headrace_test_checkpoints PRIVATE HEADRACE_DEFAULT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_link_libraries(headrace_test_checkpoints PUBLIC headrace_models PRIVATE headrace_test_precompiled)
+
 # headrace_test(NAME SOURCES ... LINKS ...) makes the program NAME_test and registers its cases.
 function(headrace_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
@@ -24,7 +29,7 @@ function(headrace_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(folder isa check compiler runtime cpu cuda async trace llm api operators bench)
+foreach(folder isa check compiler runtime cpu cuda async trace checkpoint models engine api operators bench)
   add_subdirectory(${folder})
 endforeach()
 

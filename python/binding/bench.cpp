@@ -13,7 +13,7 @@
 #include "bench/rate.h"
 #include "bench/tune.h"
 #include "device.h"
-#include "llm/target.h"
+#include "engine/target.h"
 #include "runtime/open.h"
 
 namespace headrace::python {

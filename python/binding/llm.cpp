@@ -9,12 +9,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "compiler/cache.h"
+#include "engine/chunks.h"
+#include "engine/inspect.h"
+#include "engine/target.h"
 #include "isa/text.h"
 #include "job.h"
-#include "llm/architecture.h"
-#include "llm/chunks.h"
-#include "llm/inspect.h"
-#include "llm/target.h"
+#include "models/step.h"
 #include "runtime/cpu_count.h"
 
 namespace headrace::python {

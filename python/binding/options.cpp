@@ -9,9 +9,9 @@
 
 #include <type_traits>
 
+#include "checkpoint/config.h"
+#include "checkpoint/generation_config.h"
 #include "job.h"
-#include "llm/config.h"
-#include "llm/generation_config.h"
 
 namespace headrace::python {
 namespace {

@@ -1,6 +1,6 @@
 // A model that answers many requests at once, on a thread of its own. Both LLM and the server are built on
 // it.
-#include "llm/service.h"
+#include "engine/service.h"
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>

@@ -1,2 +1,2 @@
 headrace_library(api SOURCES arrays.cpp graph.cpp lower.cpp operator_library.cpp operators.cpp program.cpp
-  LINKS headrace_llm ${CMAKE_DL_LIBS})
+  LINKS headrace_engine ${CMAKE_DL_LIBS})

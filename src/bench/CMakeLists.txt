@@ -1,7 +1,7 @@
 headrace_library(bench
   SOURCES ablation.cpp blocks.cpp calibrate.cpp jobs.cpp lora.cpp overlap.cpp rate.cpp stopwatch.cpp
           trace_costs.cpp tune.cpp workload.cpp
-  LINKS headrace_llm)
+  LINKS headrace_engine)
 
 if(HEADRACE_HAS_CUDA)
   target_sources(headrace_bench PRIVATE cuda/kernels.cu cuda/rivals.cpp)

@@ -9,10 +9,10 @@
 #include "bench/blocks.h"
 #include "bench/cuda/rivals.h"
 #include "compiler/compile.h"
+#include "engine/kv_splits.h"
+#include "engine/target.h"
 #include "isa/require.h"
-#include "llm/capacity.h"
-#include "llm/split.h"
-#include "llm/target.h"
+#include "models/capacity.h"
 
 namespace headrace::bench {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/stopwatch.h"
-#include "llm/config.h"
+#include "checkpoint/config.h"
 
 namespace headrace::bench {
 

@@ -6,7 +6,7 @@
 #include "check/check.h"
 #include "isa/footprint.h"
 #include "isa/require.h"
-#include "llm/architecture.h"
+#include "models/step.h"
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"

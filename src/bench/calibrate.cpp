@@ -13,10 +13,10 @@
 #include "bench/lora.h"
 #include "bench/trace_costs.h"
 #include "compiler/compile.h"
+#include "engine/kv_splits.h"
+#include "engine/target.h"
 #include "isa/footprint.h"
-#include "llm/capacity.h"
-#include "llm/split.h"
-#include "llm/target.h"
+#include "models/capacity.h"
 
 namespace headrace::bench {
 namespace {

@@ -7,9 +7,9 @@
 #include <string>
 
 #include "compiler/cache.h"
+#include "engine/adapter_pool.h"
+#include "engine/target.h"
 #include "isa/require.h"
-#include "llm/bank.h"
-#include "llm/target.h"
 
 namespace headrace::bench {
 namespace {

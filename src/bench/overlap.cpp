@@ -8,10 +8,10 @@
 
 #include "bench/jobs.h"
 #include "compiler/compile.h"
+#include "engine/target.h"
 #include "isa/footprint.h"
 #include "isa/limits.h"
 #include "isa/require.h"
-#include "llm/target.h"
 #include "trace/file.h"
 
 namespace headrace::bench {

@@ -1,6 +1,6 @@
 #include "bench/rate.h"
 
-#include "llm/target.h"
+#include "engine/target.h"
 #include "trace/file.h"
 
 namespace headrace::bench {

@@ -5,9 +5,9 @@
 #include <bit>
 #include <numeric>
 
-#include "llm/architecture.h"
-#include "llm/prefill.h"
-#include "llm/split.h"
+#include "engine/kv_splits.h"
+#include "engine/prefill.h"
+#include "models/step.h"
 #include "ops/sample/rule.h"
 
 namespace headrace::bench {

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/config.h"
 #include "graph/graph.h"
-#include "llm/config.h"
-#include "llm/low_rank.h"
+#include "models/lora.h"
 
 namespace headrace::bench {
 

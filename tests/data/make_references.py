@@ -1,6 +1,6 @@
 """Stores what transformers makes of each small model in models/, for the accuracy gate.
 
-Weights come from an integer hash that tests/llm/checkpoints.cpp repeats, so only the tokens and the
+Weights come from an integer hash that tests/support/checkpoints.cpp repeats, so only the tokens and the
 outputs are kept. Keys of config.json that start with `test_` are read here and there alone.
 Run it, with torch and transformers installed, after adding or changing a model.
 """

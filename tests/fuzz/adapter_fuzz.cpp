@@ -1,9 +1,9 @@
 // Any adapter_config.json is refused with an InputError, or gives a rank and a scale that make sense.
 #include <cmath>
 
+#include "checkpoint/adapter.h"
+#include "checkpoint/adapter_config.h"
 #include "isa/require.h"
-#include "llm/adapter.h"
-#include "llm/adapter_config.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace headrace;

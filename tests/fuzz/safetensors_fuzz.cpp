@@ -4,8 +4,8 @@
 
 #include <utility>
 
+#include "checkpoint/safetensors.h"
 #include "isa/require.h"
-#include "llm/safetensors.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace headrace;

@@ -1,6 +1,6 @@
 """A request's settings, for every interface: flags, keywords and the fields of a body are all read here.
 
-Those that act on tokens are described by the engine, in src/llm/settings.h. Those that act on text are below.
+Those that act on tokens are described by the engine, in src/checkpoint/settings.h. Those that act on text are below.
 """
 
 import math

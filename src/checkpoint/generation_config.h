@@ -1,0 +1,46 @@
+// How a checkpoint asks to be sampled.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "checkpoint/settings.h"
+#include "ops/sample/rule.h"
+
+namespace headrace::llm {
+
+/// It holds only what the file states.
+struct GenerationConfig {
+  GenerateOptions defaults;  // whose stop_tokens are the end tokens
+  std::optional<bool> do_sample;
+  std::optional<uint32_t> min_length, max_length;  // these count the prompt too
+  std::vector<std::string> stop_strings;           // for a caller that has the tokenizer
+  std::vector<std::string> unsupported;            // "FILE: KEY is VALUE", for each that is not built
+
+  /// Throws InputError if the file asks for an answer that we would not give.
+  void require_supported(bool has_tokenizer) const;
+};
+
+/// `generation` is generation_config.json, or config.json again if there is none. End tokens come from both.
+/// A key of `overrides` replaces the file's, and a null there removes it.
+GenerationConfig parse_generation_config(const Json& config, const Json& generation, const Json& overrides,
+                                         uint32_t vocab);
+
+/// `overrides` is the text of a JSON object, or empty.
+GenerationConfig read_generation_config(const std::filesystem::path& folder, std::string_view overrides,
+                                        uint32_t vocab);
+
+/// Each setting is the caller's, or else the checkpoint's, or else that of `fallbacks`, which are the
+/// defaults of an interface. Throws InputError if one is out of range.
+Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions options,
+                 const GenerateOptions& fallbacks = {});
+
+/// What the device's draw needs. Each choice of a request has the seed plus its number.
+ops::SampleSettings sample_settings_of(const GenerateOptions& settings, uint32_t choice = 0);
+
+}  // namespace headrace::llm

@@ -1,0 +1,135 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <tuple>
+
+#include "base/json.h"
+#include "isa/require.h"
+#include "isa/scalar.h"
+
+namespace headrace::llm {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the format is little-endian");
+
+template <class T>
+T element(std::span<const std::byte> data, size_t index) {
+  T value;
+  std::memcpy(&value, data.data() + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+float from_f16(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000U) << 16;
+  const uint32_t magnitude = bits & 0x7FFFU;
+  if (magnitude < 0x0400) {  // subnormal
+    return bits_as<float>(sign | bits_as<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+  }
+  const uint32_t exponent_shift = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
+  return bits_as<float>(sign | ((magnitude << 13) + (exponent_shift << 23)));
+}
+
+StoredType type_of(const Json& dtype) {
+  const std::string name = dtype.string();
+  if (name == "BF16") return StoredType::kBf16;
+  if (name == "F16") return StoredType::kF16;
+  if (name == "F32") return StoredType::kF32;
+  dtype.refuse("the supported types are BF16, F16 and F32; quantised weights are not supported");
+}
+
+StoredTensor parse_tensor(const Json& entry, uint64_t data_start, uint64_t data_bytes) {
+  StoredTensor tensor{.type = type_of(entry["dtype"])};
+  const Json shape = entry["shape"];
+  uint64_t bytes = bytes_of(tensor.type);
+  for (const Json& dimension : shape.items()) {
+    tensor.shape.push_back(static_cast<uint64_t>(dimension.integer(0, UINT32_MAX)));
+    if (__builtin_mul_overflow(bytes, tensor.shape.back(), &bytes)) shape.refuse("its size exceeds 64 bits");
+  }
+  if (tensor.shape.size() > kMaxRank) shape.refuse(fmt::format("the limit is {} dimensions", kMaxRank));
+
+  const Json offsets = entry["data_offsets"];
+  const std::vector<Json> ends = offsets.items();
+  if (ends.size() != 2) offsets.refuse("it must hold a start and an end");
+  const auto start = static_cast<uint64_t>(ends[0].integer(0, INT64_MAX));
+  const auto end = static_cast<uint64_t>(ends[1].integer(0, INT64_MAX));
+  if (end < start || end - start != bytes) offsets.refuse(fmt::format("the shape takes {} bytes", bytes));
+  if (end > data_bytes) {
+    offsets.refuse(fmt::format("the file is cut short after {} bytes of data", data_bytes));
+  }
+  tensor.offset = data_start + start;
+  tensor.bytes = bytes;
+  return tensor;
+}
+
+void require_end_to_end(const std::map<std::string, StoredTensor>& tensors, uint64_t data_start,
+                        const InputFile& file) {
+  const std::string& source = file.name();
+  std::vector<std::tuple<uint64_t, uint64_t, std::string_view>> extents;
+  extents.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) extents.emplace_back(tensor.offset, tensor.bytes, name);
+  std::ranges::sort(extents);
+
+  uint64_t end = data_start;
+  std::string_view previous;
+  for (const auto& [start, size, name] : extents) {
+    require(start >= end, "{}: tensors {} and {} overlap", source, previous, name);
+    require(start == end, "{}: {} bytes before tensor {} belong to no tensor", source, start - end, name);
+    end = start + size;
+    previous = name;
+  }
+  require(end == file.size(), "{}: the last {} bytes belong to no tensor", source, file.size() - end);
+}
+
+}  // namespace
+
+std::map<std::string, StoredTensor> read_safetensors(const InputFile& file) {
+  const std::string& source = file.name();
+  uint64_t header_bytes = 0;
+  require(file.size() >= sizeof header_bytes, "{}: is cut short after {} bytes", source, file.size());
+  file.read(0, std::as_writable_bytes(std::span(&header_bytes, 1)));
+  require(header_bytes <= kMaxJsonBytes,
+          "{}: is not a safetensors file, or its header of {} bytes exceeds the limit of {}", source,
+          header_bytes, kMaxJsonBytes);
+  const uint64_t data_start = sizeof header_bytes + header_bytes;
+  require(data_start <= file.size(), "{}: is cut short inside its header of {} bytes", source, header_bytes);
+
+  std::string text(header_bytes, '\0');
+  file.read(sizeof header_bytes, std::as_writable_bytes(std::span(text)));
+  const Json header = Json::parse(text, source);
+  std::map<std::string, StoredTensor> tensors;
+  for (const std::string& name : header.keys()) {
+    if (name != "__metadata__")
+      tensors[name] = parse_tensor(header[name], data_start, file.size() - data_start);
+  }
+  require_end_to_end(tensors, data_start, file);
+  return tensors;
+}
+
+std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor) {
+  std::vector<float> values(tensor.bytes / bytes_of(tensor.type));
+  if (tensor.type == StoredType::kF32) {
+    file.read(tensor.offset, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+  std::vector<uint16_t> bits(values.size());
+  file.read(tensor.offset, std::as_writable_bytes(std::span(bits)));
+  std::ranges::transform(bits, values.begin(), tensor.type == StoredType::kF16 ? from_f16 : from_bf16);
+  return values;
+}
+
+void narrow_to_bf16(StoredType type, std::span<const std::byte> data, std::span<uint16_t> out) {
+  ensure(data.size() == out.size() * bytes_of(type), "each stored element has a place");
+  switch (type) {
+    case StoredType::kBf16: std::ranges::copy(data, std::as_writable_bytes(out).begin()); break;
+    case StoredType::kF16:
+      for (size_t i = 0; i < out.size(); ++i) out[i] = to_bf16(from_f16(element<uint16_t>(data, i)));
+      break;
+    case StoredType::kF32:
+      for (size_t i = 0; i < out.size(); ++i) out[i] = to_bf16(element<float>(data, i));
+      break;
+  }
+}
+
+}  // namespace headrace::llm

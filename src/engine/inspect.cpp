@@ -1,0 +1,172 @@
+#include "engine/inspect.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <cmath>
+#include <deque>
+
+#include "checkpoint/weights.h"
+#include "compiler/compile.h"
+#include "engine/decode.h"
+#include "engine/session.h"
+#include "isa/require.h"
+#include "models/step.h"
+#include "runtime/open.h"
+
+namespace headrace::llm {
+namespace {
+
+constexpr uint32_t kCompiledContext = 4096;
+
+/// Warming up ends after this long or after kBenchSteps, whichever is sooner.
+constexpr std::chrono::milliseconds kWarmUp{500};
+
+uint64_t weight_bytes(const Config& config) {
+  uint64_t bytes = 0;
+  for (const Weight& weight : weights_of(config)) bytes += weight.bytes();
+  return bytes;
+}
+
+/// Of the experts that no row of a batch chooses, if they choose at random.
+uint64_t unread_expert_bytes(const Config& config, uint32_t batch) {
+  double bytes = 0;
+  for (const Weight& weight : weights_of(config)) {
+    if (weight.experts != 0)
+      bytes += static_cast<double>(weight.bytes()) *
+               std::pow(1 - static_cast<double>(config.experts.top) / weight.experts, batch);
+  }
+  return std::llround(bytes);
+}
+
+/// The mean over kBenchSteps steps, with the sequences at first of these lengths.
+uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) {
+  const auto batch = static_cast<uint32_t>(firsts.size());
+  uint64_t cached_rows = 0;
+  for (const uint32_t first : firsts) {
+    for (uint32_t position = first; position < first + kBenchSteps; ++position) {
+      for (const uint32_t window : config.windows)
+        cached_rows += window > 0 ? std::min(position, window - 1) : position;
+    }
+  }
+  // A table that serves only as the embedding is read one row for each sequence.
+  const uint64_t unread_rows = config.tied ? 0 : config.vocab - std::min(batch, config.vocab);
+  return weight_bytes(config) - unread_expert_bytes(config, batch) -
+         unread_rows * config.hidden * bytes_of(DType::kBf16) +
+         cached_rows * kv_row_bytes(config) / kBenchSteps;
+}
+
+double predicted_ms(const Model& model, std::span<const uint32_t> live) {
+  std::vector<uint32_t> contexts(live.begin(), live.end());
+  contexts.resize(batch_for(live.size()));
+  const Config& config = model.config();
+  const Machine machine = model.device().machine();
+  const std::vector<int32_t> owners = share_parts(split_rule(config, machine), contexts, page_rows(config));
+  return 1e-6 * predict(decode_graph(config, model.capacity(), contexts.size(), owners.size()), machine,
+                        {.costs = model.costs()}, longest_part(owners, contexts));
+}
+
+ModelBench describe(const Model& model, const OpenedDevice& opened, std::string trace) {
+  return {.allocated_bytes = model.device().allocated_bytes(),
+          .weight_bytes = weight_bytes(model.config()),
+          .kv_bytes = model.buffers().at(tensors::kCache)->layout().bytes(),
+          .info = model.info(opened.passed_over),
+          .trace = std::move(trace)};
+}
+
+}  // namespace
+
+Graph prefill_graph(const Config& config, uint32_t rows) {
+  require(std::ranges::count(kChunkRows, rows) != 0, "a chunk of a prompt has {} tokens, not {}",
+          fmt::join(kChunkRows, " or "), rows);
+  const uint32_t context = std::max(std::min(config.max_positions, kCompiledContext), rows);
+  return prefill_graph(config, capacity_for(config, context, {}), rows);
+}
+
+PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens) {
+  using Clock = std::chrono::steady_clock;
+  require(tokens >= 1 && tokens <= INT32_MAX, "there are {} tokens, but must be from 1 to {}", tokens,
+          INT32_MAX);
+  const OpenedDevice opened = open_device(options.device, options.threads);
+  // With room for the dead rows of the last chunk, as a model that goes on to answer has.
+  const uint32_t room =
+      std::min(round_up(tokens, std::min(std::bit_ceil(tokens), kChunkRows.back())) + kPanelRows,
+               read_config(folder).max_positions);
+  Model model(*opened.device, folder, options, {.length = std::max(tokens, room)});
+  std::vector<int32_t> prompt(tokens);
+  for (uint32_t i = 0; i < tokens; ++i) prompt[i] = static_cast<int32_t>(mix(i) % model.config().vocab);
+
+  Prefill prefill(model, {}, model.traces());
+  const auto time = [&] {
+    Sequence sequence(model.pages());
+    const Clock::time_point start = Clock::now();
+    prefill.run(sequence, prompt);
+    return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+  };
+  time();
+  std::vector<double> times;
+  for (const Clock::time_point end = Clock::now() + kWarmUp; times.size() < 3 || Clock::now() < end;)
+    times.push_back(time());
+  std::ranges::sort(times);
+  return {describe(model, opened, prefill.trace()), times[times.size() / 2], prefill.chunks()};
+}
+
+Graph decode_graph(const Config& config, uint32_t batch) {
+  require_batch(batch);
+  const Capacity capacity =
+      capacity_for(config, std::min(config.max_positions, kCompiledContext), {.sequences = batch});
+  return decode_graph(config, capacity, batch);
+}
+
+DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
+                         std::span<const uint32_t> contexts) {
+  using Clock = std::chrono::steady_clock;
+  const auto batch = static_cast<uint32_t>(contexts.size());
+  require_batch(batch);
+  std::vector<uint32_t> firsts;
+  for (const uint32_t context : contexts) {
+    require(context <= INT32_MAX, "context is {}, but the limit is {}", context, INT32_MAX);
+    firsts.push_back(context - std::min(context, kBenchSteps / 2));
+  }
+  const OpenedDevice opened = open_device(options.device, options.threads);
+  Device& device = *opened.device;
+  Model model(device, folder, options,
+              {.sequences = batch, .length = std::ranges::max(firsts) + kBenchSteps});
+  const Config& config = model.config();
+  Decode decode(model, batch_for(batch));
+
+  // Random keys and values stand in for a prompt.
+  model.buffers().at(tensors::kCache)->fill_random(0, 0, 1);
+  std::deque<Sequence> sequences;
+  std::vector<Decode::Row> rows;
+  for (uint32_t i = 0; i < batch; ++i) {
+    Sequence& sequence = sequences.emplace_back(model.pages());
+    sequence.reserve(firsts[i]);
+    while (sequence.length() < firsts[i]) sequence.append(0);
+    rows.push_back({&sequence, static_cast<int32_t>(mix(i) % config.vocab),
+                    sample_settings_of(*model.resolve({.seed = i}))});
+  }
+
+  const Clock::time_point warm = Clock::now() + kWarmUp;
+  decode.run(rows, kBenchSteps, [&](std::span<const int32_t>) { return Clock::now() < warm; });
+  for (uint32_t i = 0; i < batch; ++i) sequences[i].truncate(firsts[i]);
+
+  const Clock::time_point start = Clock::now();
+  decode.run(rows, kBenchSteps, [](std::span<const int32_t>) { return true; });
+  const std::chrono::duration<double, std::milli> elapsed = Clock::now() - start;
+
+  return {describe(model, opened, decode.trace()), elapsed.count() / kBenchSteps,
+          predicted_ms(model, contexts), bytes_per_step(config, firsts),
+          device.measure_read_ceiling() * 1e-9};
+}
+
+std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,
+                                 std::span<const int32_t> tokens, uint32_t prefilled) {
+  const OpenedDevice opened = open_device(options.device, options.threads);
+  Model model(*opened.device, folder, options);
+  return Session(model).forced_logits(tokens, prefilled);
+}
+
+}  // namespace headrace::llm

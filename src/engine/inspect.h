@@ -1,0 +1,60 @@
+// Ways to look at a model other than generating from it: its program, its speed and its logits.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "graph/graph.h"
+#include "headrace/llm.h"
+
+namespace headrace::llm {
+
+/// The decode step of `batch` sequences, with a KV cache of up to 4,096 positions for each.
+Graph decode_graph(const Config& config, uint32_t batch);
+
+/// Likewise for a chunk of a prompt. Throws InputError unless `rows` is one of kChunkRows.
+Graph prefill_graph(const Config& config, uint32_t rows);
+
+/// What both benchmarks report.
+struct ModelBench {
+  uint64_t allocated_bytes = 0;             // everything on the device, which includes the next two
+  uint64_t weight_bytes = 0, kv_bytes = 0;  // without padding; the cache's is its whole capacity
+  LLMInfo info;
+  std::string trace;  // with LLMOptions::trace
+};
+
+struct PrefillBench : ModelBench {
+  double ms = 0;
+  std::vector<uint32_t> chunks;
+};
+
+/// Times the reading of `tokens` tokens into an empty cache by the host's clock: the median of a few, after
+/// one that compiles. The trace is of the last of the tallest steps.
+PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens);
+
+/// The trace is of the last step.
+struct DecodeBench : ModelBench {
+  double ms_per_step = 0;
+  double predicted_ms_per_step = 0;
+  uint64_t bytes_per_step = 0;   // the weights and cached positions that the average step must read
+  double read_ceiling_gb_s = 0;  // measured in the same run
+};
+
+constexpr uint32_t kBenchSteps = 128;
+
+/// Times kBenchSteps consecutive steps by the host's clock, sampling and token delivery included. There is a
+/// sequence for each of `contexts`, whose steps are centred on that position, or start at 0 if it is too
+/// near.
+DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
+                         std::span<const uint32_t> contexts);
+
+/// Feeds `tokens` to the model: the first `prefilled` as a prompt, and each other through a decode step.
+/// Returns those steps' logits, [tokens.size() - prefilled, vocab].
+std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,
+                                 std::span<const int32_t> tokens, uint32_t prefilled);
+
+}  // namespace headrace::llm

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "checkpoint/generation_config.h"
+#include "compiler/costs.h"
+#include "engine/pages.h"
+#include "graph/graph.h"
+#include "headrace/llm.h"
+#include "models/capacity.h"
+#include "runtime/device.h"
+
+namespace headrace::llm {
+
+/// A model's weights and KV cache on a device, which all its programs share.
+class Model {
+ public:
+  /// Checks the files and the room on the device before it allocates anything.
+  Model(Device& device, const std::filesystem::path& folder, const LLMOptions& options,
+        const Demand& demand = {});
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  Device& device() const { return device_; }
+  const Config& config() const { return config_; }
+  const GenerationConfig& generation_config() const { return generation_config_; }
+  /// As llm::resolve, for this checkpoint.
+  Settings resolve(GenerateOptions options, const GenerateOptions& fallbacks = {}) const {
+    return llm::resolve(generation_config_, config_.vocab, std::move(options), fallbacks);
+  }
+  const Capacity& capacity() const { return capacity_; }
+  const Bindings& buffers() const { return buffers_; }
+  PagePool& pages() { return pages_; }
+
+  /// Copies the first rows of a page in every layer.
+  void copy_page(int32_t from, int32_t to, uint32_t rows);
+
+  const Costs& costs() const { return costs_; }
+
+  /// For the device, and from the user's cache if it is there. So is the schedule, if `shape` has been tuned.
+  Program compile(const Graph& graph, std::string_view shape = {}) const;
+
+  LLMInfo info(const std::string& passed_over) const;
+  bool traces() const { return traces_; }
+  bool interrupted() const { return interrupted_ && interrupted_(); }
+
+  /// Throws InputError unless the tokens are in the vocabulary and fit the context.
+  void require_prompt(std::span<const int32_t> tokens) const;
+
+ private:
+  void check_interrupt() const;
+  Buffer& allocate(const std::string& name, const Layout& layout);
+
+  Device& device_;
+  std::function<bool()> interrupted_;
+  decltype(LLMOptions::progress) progress_;
+  mutable uint32_t compiled_ = 0;  // programs so far
+  bool traces_;
+  Costs costs_;
+  Config config_;
+  GenerationConfig generation_config_;
+  std::vector<std::string> notices_;
+  Capacity capacity_;
+  PagePool pages_;
+  Bindings buffers_;
+};
+
+}  // namespace headrace::llm

@@ -1,0 +1,130 @@
+#include "engine/service.h"
+
+#include <future>
+#include <utility>
+
+namespace headrace::llm {
+
+Service::Service(Model& model, uint32_t most_rows, const std::function<void(Engine&)>& warm_up)
+    : model_(model),
+      engine_(model, {std::bind_front(&Service::hear, this), std::bind_front(&Service::has_news, this)},
+              most_rows),
+      status_{.pages = model.pages().free_pages(), .free_pages = model.pages().free_pages()} {
+  if (warm_up) warm_up(engine_);
+  thread_ = std::thread(&Service::work, this);
+}
+
+Service::~Service() {
+  interruptions_ += 1;
+  post([this] { stops_ = true; });
+  thread_.join();
+}
+
+void Service::submit(std::vector<Answer> answers, std::shared_ptr<Mailbox> mailbox) {
+  post([this, answers = std::move(answers), mailbox = std::move(mailbox)]() mutable {
+    for (Answer& answer : answers) {
+      mailboxes_[answer.id()] = mailbox;
+      engine_.submit(std::move(answer));
+    }
+  });
+}
+
+void Service::cancel(RequestId id) {
+  post([this, id] { forget(id); });
+}
+
+void Service::allow(RequestId id, TokenMask mask) {
+  post([this, id, mask = std::move(mask)]() mutable { engine_.allow(id, std::move(mask)); });
+}
+
+std::string Service::interrupt(std::vector<RequestId> ids) {
+  interruptions_ += 1;
+  return ask([&] {
+    interruptions_ -= 1;
+    for (const RequestId id : ids) forget(id);
+    return std::exchange(report_, {});
+  });
+}
+
+std::string Service::trace() {
+  return ask([this] { return engine_.trace(); });
+}
+
+Service::Status Service::status() const {
+  const std::scoped_lock lock(mutex_);
+  Status status = status_;
+  if (latest_step_)
+    status.seconds_stuck = std::chrono::duration<double>(Clock::now() - *latest_step_).count();
+  return status;
+}
+
+void Service::post(std::function<void()> errand) {
+  const std::scoped_lock lock(mutex_);
+  errands_.push_back(std::move(errand));
+  posted_.notify_one();
+}
+
+std::string Service::ask(std::function<std::string()> question) {
+  const auto task = std::make_shared<std::packaged_task<std::string()>>(std::move(question));
+  std::future<std::string> answer = task->get_future();
+  post([task] { (*task)(); });
+  return answer.get();
+}
+
+void Service::work() {
+  for (bool is_busy = false; !stops_;) {
+    std::unique_lock lock(mutex_);
+    note_progress();
+    latest_step_.reset();
+    posted_.wait(lock, [&] { return is_busy || !errands_.empty(); });
+    note_progress();
+    const auto errands = std::exchange(errands_, {});
+    lock.unlock();
+
+    for (const auto& errand : errands) guarded(errand);
+    is_busy = true;  // also if the turn is cut short
+    if (!stops_) guarded([&] { is_busy = engine_.advance(); });
+  }
+}
+
+void Service::guarded(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Interrupted& interrupted) {
+    report_ = interrupted.what();
+    engine_.pause_all();
+  } catch (const std::exception& error) {
+    {
+      const std::scoped_lock lock(mutex_);
+      status_.failure = error.what();
+    }
+    for (const RequestId id : engine_.drop_all(false)) hear({.id = id, .error = error.what()});
+  }
+}
+
+void Service::forget(RequestId id) {
+  if (mailboxes_.erase(id) > 0) engine_.cancel(id);
+}
+
+void Service::hear(Event event) {
+  const auto found = mailboxes_.find(event.id);
+  if (found == mailboxes_.end()) return;  // it had its last event in the step that then failed
+  const bool is_last = event.is_last();
+  found->second->put(std::move(event));
+  if (is_last) mailboxes_.erase(found);
+}
+
+bool Service::has_news() {
+  const std::scoped_lock lock(mutex_);
+  note_progress();
+  return !errands_.empty();
+}
+
+/// Needs the lock.
+void Service::note_progress() {
+  latest_step_ = Clock::now();
+  status_.load = engine_.load();
+  status_.free_pages = model_.pages().free_pages();
+}
+
+}  // namespace headrace::llm

@@ -1,0 +1,93 @@
+#include "engine/session.h"
+
+#include <array>
+#include <utility>
+
+#include "isa/require.h"
+
+namespace headrace::llm {
+
+Session::Session(Model& model, std::shared_ptr<const Adapter> adapter)
+    : model_(model),
+      adapter_(std::move(adapter)),
+      engine_(model, {.hear = [this](const Event& event) { hear(event); },
+                      .has_news = [this] { return !call_->unwanted.empty(); }}) {
+  if (!adapter_) engine_.programs().decode(1);
+}
+
+Generation Session::stream(std::span<const int32_t> prompt, const GenerateOptions& options,
+                           const std::function<bool(int32_t)>& on_token) {
+  return std::move(generate_all(std::array{std::vector(prompt.begin(), prompt.end())}, options, on_token)[0]);
+}
+
+std::vector<Generation> Session::generate_all(std::span<const std::vector<int32_t>> prompts,
+                                              const GenerateOptions& options,
+                                              const std::function<bool(int32_t)>& on_token) {
+  require(call_ == nullptr, "the model is already generating");  // and this is its callback
+  const Settings settings = model_.resolve(options);
+  std::vector<Answer> answers;
+  for (const std::vector<int32_t>& prompt : prompts) {
+    try {
+      answers.emplace_back(model_, answers.size(), Request{prompt, settings, adapter_});
+    } catch (const InputError& error) {
+      if (prompts.size() == 1) throw;
+      refuse("prompt {}: {}", answers.size(), error.what());
+    }
+  }
+
+  Call call{on_token, std::vector<Generation>(prompts.size())};
+  call_ = &call;
+  try {
+    for (Answer& answer : answers) engine_.submit(std::move(answer));
+    while (engine_.advance()) {
+      for (const RequestId id : std::exchange(call.unwanted, {})) engine_.cancel(id);
+    }
+  } catch (const DeviceError&) {
+    abandon(false);
+    throw;
+  } catch (...) {
+    abandon(true);
+    throw;
+  }
+  call_ = nullptr;
+  for (Generation& result : call.results) {
+    if (model_.traces() && !result.tokens.empty()) result.trace = engine_.trace();
+  }
+  return std::move(call.results);
+}
+
+void Session::hear(const Event& event) {
+  if (!event.error.empty()) throw DeviceError(event.error);
+  if (!event.token) return;
+  Generation& result = call_->results[event.id];
+  result.tokens.push_back(*event.token);
+  result.logits.insert(result.logits.end(), event.logits.begin(), event.logits.end());
+  if (!event.logprobs.empty()) result.logprobs.push_back(event.logprobs);
+  result.cached_tokens = event.cached_tokens;
+  if (call_->on_token && !call_->on_token(*event.token)) {
+    result.finish_reason = FinishReason::kCancelled;
+    call_->unwanted.push_back(event.id);
+  }
+  if (event.finish == FinishReason::kStop) result.finish_reason = FinishReason::kStop;
+}
+
+void Session::abandon(bool trust_cache) {
+  engine_.drop_all(trust_cache);
+  call_ = nullptr;
+}
+
+std::vector<float> Session::forced_logits(std::span<const int32_t> tokens, uint32_t prefilled) {
+  model_.require_prompt(tokens);
+  require(prefilled <= tokens.size(), "cannot prefill {} of {} tokens", prefilled, tokens.size());
+  Sequence sequence(model_.pages());
+  engine_.programs().prefill().run(sequence, tokens.first(prefilled));
+  std::vector<float> result;
+  for (const int32_t token : tokens.subspan(prefilled)) {
+    const std::vector<float> logits =
+        engine_.programs().decode(1).logits(std::array{Decode::Row{&sequence, token}});
+    result.insert(result.end(), logits.begin(), logits.end());
+  }
+  return result;
+}
+
+}  // namespace headrace::llm

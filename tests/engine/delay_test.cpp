@@ -1,0 +1,128 @@
+// Tolerances hide races, so these compare bits, with random cores held up at random points.
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+#include <random>
+
+#include "check/check.h"
+#include "models/step.h"
+#include "support/devices.h"
+#include "support/loaded.h"
+
+namespace headrace::llm {
+namespace {
+
+/// Puts empty loops into each program that it loads, of up to some 20 µs on Hopper.
+class DelayingDevice final : public Device {
+ public:
+  explicit DelayingDevice(Device& inner) : inner_(inner) {}
+
+  bool delays = true;
+
+  std::string id() const override { return inner_.id(); }
+  std::string name() const override { return inner_.name(); }
+  Machine machine() const override { return inner_.machine(); }
+  uint64_t free_bytes() const override { return inner_.free_bytes(); }
+  uint64_t allocated_bytes() const override { return inner_.allocated_bytes(); }
+  double measure_read_ceiling() override { return inner_.measure_read_ceiling(); }
+  std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) override {
+    return inner_.allocate(layout, residence);
+  }
+
+  std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
+                                   const LoadOptions& options) override {
+    Program delayed = program;
+    for (uint32_t left = delays ? 1 + below(24) : 0; left > 0; --left) {
+      CoreProgram& core = delayed.cores[below(1 + below(delayed.cores.size()))];  // the first are the busiest
+      std::vector<Uop>& section = below(2) == 0 ? core.memory : core.compute[0];
+      const auto turns = static_cast<int32_t>(1 + below(1 + below(320)));
+      // Not inside an earlier one, which has the same register, nor inside a loop over tiles, which the
+      // checker can follow only as long as it holds nothing else.
+      auto at = section.begin() + below(section.size() + 1);
+      const auto is_closed = [](const Uop& uop) {
+        return uop.opcode == Opcode::kLoop && (uop.control.dst == kCounter || uop.control.reg != 0);
+      };
+      for (auto loop = section.begin(); loop < at; ++loop) {
+        if (is_closed(*loop) && at <= loop + loop->control.jump) at = loop;
+      }
+      section.insert(at, {Uop(Opcode::kLoop, ControlFields{.immediate = turns, .dst = kCounter}),
+                          Uop(Opcode::kEnd, ControlFields{})});
+      link_loops(section);
+    }
+    EXPECT_FALSE(check_program(delayed));
+    return inner_.load(delayed, bindings, options);
+  }
+
+ private:
+  static constexpr uint8_t kCounter = kRegisters - 1;
+
+  uint32_t below(size_t limit) { return random_() % limit; }
+
+  Device& inner_;
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): a test repeats
+};
+
+/// The tokens of every step, and the logits of the last few. Earlier steps run many to a launch.
+std::pair<std::vector<int32_t>, std::vector<float>> decode_round(Model& model, uint32_t batch, uint32_t parts,
+                                                                 uint32_t steps) {
+  constexpr uint32_t kLogitSteps = 10;
+  Decode decode(model, batch, SplitRule{.parts = parts});
+  std::deque<Sequence> sequences;
+  std::vector<Decode::Row> rows;
+  rows.reserve(batch);
+  for (int32_t i = 0; i < static_cast<int32_t>(batch); ++i)
+    rows.push_back({&sequences.emplace_back(model.pages()), i, ops::sample_settings(1, i % 2 * 50, 1, i)});
+
+  std::pair<std::vector<int32_t>, std::vector<float>> results;
+  const auto keep = [&](std::span<const int32_t> tokens) {
+    results.first.insert(results.first.end(), tokens.begin(), tokens.end());
+    return true;
+  };
+  decode.run(rows, steps - kLogitSteps, keep);
+  for (Decode::Row& row : rows) row.logits = &results.second;
+  decode.run(rows, kLogitSteps, keep);
+  return results;
+}
+
+class Delays : public DeviceTest {};
+HEADRACE_ON_EVERY_DEVICE(Delays);
+
+TEST_P(Delays, LeaveTheAccuracyGateMet) {
+  DelayingDevice delaying(device());
+  for (const std::string name : {"llama3", "qwen3", "qwen2_mixed"}) {
+    const Reference reference = reference_of(name);
+    const std::vector<float> logits = Loaded(delaying, name).session.forced_logits(reference.tokens, 20);
+    const size_t vocab = reference.logits.back().size();
+    for (size_t position = 20; position < reference.tokens.size(); ++position) {
+      EXPECT_LE(relative_error(std::span(logits).subspan((position - 20) * vocab, vocab),
+                               reference.logits[position]),
+                2 * reference.bf16_error)
+          << name << ", position " << position;
+    }
+  }
+}
+
+TEST_P(Delays, ChangeNoBit) {
+  const char* asked = std::getenv("HEADRACE_DELAYED_STEPS");  // NOLINT(concurrency-mt-unsafe): none is set
+  const uint32_t steps = on_gpu() ? 1000 : 80;
+  const auto rounds = ceil_div<uint32_t>(asked != nullptr ? std::stoul(asked) : 1, 4 * steps);
+  // On a GPU, wide enough for every core to have work and for the tiles to outnumber the slots.
+  const TempFolder folder;
+  folder.write("config.json", fmt::format(R"({{"model_type": "llama", "num_hidden_layers": 3, "head_dim": 64,
+      "hidden_size": {0}, "intermediate_size": {1}, "num_attention_heads": 16, "num_key_value_heads": 4,
+      "vocab_size": {1}}})",
+                                          on_gpu() ? 2048 : 128, on_gpu() ? 8192 : 256));
+  DelayingDevice delaying(device());
+  Model model(delaying, folder.path(), {.max_context = steps, .random_weights = true}, {.sequences = 8});
+  for (const auto& [batch, parts] : {std::pair{1U, 0U}, {1U, 7U}, {3U, 7U}, {8U, 0U}}) {
+    delaying.delays = false;
+    const auto expected = decode_round(model, batch, parts, steps);
+    delaying.delays = true;
+    for (uint32_t round = 0; round < rounds; ++round)
+      ASSERT_TRUE(decode_round(model, batch, parts, steps) == expected)
+          << "batch " << batch << ", round " << round;
+  }
+}
+
+}  // namespace
+}  // namespace headrace::llm

@@ -1,0 +1,386 @@
+// Requests that share an engine, each against the same request alone.
+#include "engine/engine.h"
+
+#include <random>
+
+#include "support/adapters.h"
+#include "support/devices.h"
+#include "support/loaded.h"
+
+namespace headrace::llm {
+namespace {
+
+using testing::HasSubstr;
+using testing::SizeIs;
+
+constexpr uint32_t kServedVocab = 67;
+const std::string kServedModel = "llama_long";  // with pages of 64
+
+/// Its first `shared` tokens are those of every other.
+std::vector<int32_t> prompt_of(uint64_t seed, size_t length, size_t shared = 0) {
+  std::vector<int32_t> tokens(length);
+  for (size_t i = 0; i < length; ++i)
+    tokens[i] = static_cast<int32_t>(mix(i < shared ? i : mix(seed + 1) + i) % kServedVocab);
+  return tokens;
+}
+
+class Batching : public DeviceTest {
+ protected:
+  struct Record {
+    Request request;
+    std::vector<int32_t> tokens;
+    std::vector<float> logits;
+    Event last;
+  };
+
+  void start(uint32_t contexts, uint32_t rows = kMaxBatch, const TestTensors& tensors = {},
+             const std::string& name = kServedModel) {
+    name_ = name;
+    const TestCheckpoint folder(config_of(name), tensors.empty() ? hashed_weights(config_of(name)) : tensors);
+    model_.emplace(device(), folder.path(), LLMOptions{.max_context = kContext},
+                   Demand{.roomy_contexts = contexts});
+    pages_ = model_->pages().free_pages();
+    const auto hear = [this](const Event& event) {
+      Record& record = records_.at(event.id);
+      EXPECT_FALSE(record.last.is_last());
+      if (event.token) record.tokens.push_back(*event.token);
+      record.logits.insert(record.logits.end(), event.logits.begin(), event.logits.end());
+      record.last = event;
+    };
+    engine_.emplace(*model_, Engine::Client{hear, [this] { return is_hurried_; }}, rows);
+  }
+
+  RequestId submit(std::vector<int32_t> prompt, uint32_t tokens, std::shared_ptr<const Adapter> adapter = {},
+                   LogitBias bias = {}, bool guided = false) {
+    const RequestId id = records_.size();
+    records_.push_back({{std::move(prompt),
+                         model_->resolve({.max_tokens = tokens,
+                                          .temperature = 1,
+                                          .seed = id,
+                                          .logits = wants_logits_,
+                                          .logit_bias = std::move(bias)}),
+                         std::move(adapter), guided}});
+    engine_->submit(Answer(*model_, id, records_.back().request));
+    return id;
+  }
+
+  void finish() {
+    while (engine_->advance()) {
+    }
+    EXPECT_EQ(engine_->load().running + engine_->load().waiting, 0);
+    EXPECT_EQ(model_->pages().free_pages(), pages_);
+  }
+
+  /// The largest error of a request's logits, in units of what transformers in bf16 has.
+  double error_of(const Record& record, Loaded& alone) const {
+    std::vector<int32_t> fed = record.request.prompt;
+    fed.insert(fed.end(), record.tokens.begin(), record.tokens.end() - 1);
+    const std::vector<float> expected = alone.session.forced_logits(fed, record.request.prompt.size() - 1);
+    double worst = 0;
+    for (size_t i = 0; i < expected.size(); i += kServedVocab)
+      worst = std::max(worst, relative_error(std::span(record.logits).subspan(i, kServedVocab),
+                                             std::span(expected).subspan(i, kServedVocab)));
+    return worst / reference_of(name_).bf16_error;
+  }
+
+  void expect_each_as_alone() {
+    Loaded alone(device(), name_);
+    for (const Record& record : records_) {
+      if (record.tokens.empty()) continue;
+      EXPECT_LE(error_of(record, alone), 1) << "request " << record.last.id;
+    }
+  }
+
+  static constexpr uint32_t kContext = 512;
+
+  std::string name_;
+  std::optional<Model> model_;
+  std::optional<Engine> engine_;
+  std::vector<Record> records_;
+  size_t pages_ = 0;
+  bool is_hurried_ = false;  // a turn has one decode step
+  bool wants_logits_ = true;
+};
+HEADRACE_ON_EVERY_DEVICE(Batching);
+
+TEST_P(Batching, RequestsJoinAndLeaveAtRandom) {
+  start(1, 7);
+  is_hurried_ = true;
+  std::mt19937 random(1);
+  std::set<RequestId> cancelled;
+  while (records_.size() < 24) {
+    submit(prompt_of(random(), 1 + random() % 150, random() % 140), 1 + random() % 12);
+    const RequestId victim = random() % (4 * records_.size());
+    engine_->cancel(*cancelled.insert(victim).first);
+    for (size_t turns = random() % 3; turns > 0; --turns) engine_->advance();
+  }
+  finish();
+  for (RequestId id = 0; id < records_.size(); ++id) {
+    if (cancelled.contains(id)) continue;
+    EXPECT_THAT(records_[id].tokens, SizeIs(*records_[id].request.settings->max_tokens));
+  }
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, ABatchHas64RowsAndTheRestQueue) {
+  start(20);
+  is_hurried_ = true;
+  for (uint64_t i = 0; i < 65; ++i) submit(prompt_of(i, 1), 3);
+  engine_->advance();
+  EXPECT_EQ(engine_->load().running, 64);
+  EXPECT_EQ(engine_->load().waiting, 1);
+  finish();
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, WhenPagesRunOutTheYoungestIsComputedAgain) {
+  start(1);
+  for (uint64_t i = 0; i < 3; ++i) submit(prompt_of(i, 120), 16);
+  finish();
+  EXPECT_GT(engine_->load().pauses, 0);
+  for (const Record& record : records_) EXPECT_THAT(record.tokens, SizeIs(16));
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, QueuedLaunchesDrawWhatSingleStepsDraw) {
+  start(4);
+  std::vector<int32_t> stepped;
+  for (const bool wants_logits : {true, false}) {
+    wants_logits_ = wants_logits;
+    model_->pages().forget();
+    records_.clear();
+    for (uint32_t i = 0; i < 3; ++i) submit(prompt_of(i, 50), 20 + 7 * i);
+    finish();
+    if (wants_logits) stepped = records_[2].tokens;
+    EXPECT_EQ(records_[2].tokens, stepped);
+  }
+}
+
+TEST_P(Batching, RunningRequestsSharePagesOfAPrefix) {
+  start(2);
+  is_hurried_ = true;
+  for (uint64_t i = 0; i < 4; ++i) submit(prompt_of(i, 140, 130), 9);
+  while (engine_->load().running < 4) engine_->advance();
+  EXPECT_EQ(pages_ - model_->pages().free_pages(), 2 + 4);
+  finish();
+  EXPECT_EQ(records_[3].last.cached_tokens, 128);
+  submit(prompt_of(4, 140, 130), 2);
+  finish();
+  EXPECT_EQ(records_[4].last.cached_tokens, 130);
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, ALongPromptLetsOthersDecodeAndCanBeCancelledHalfway) {
+  start(2);
+  is_hurried_ = true;
+  submit(prompt_of(0, 3), 20);
+  engine_->advance();
+  const RequestId longer = submit(prompt_of(1, 500), 1);
+  engine_->advance();
+  EXPECT_THAT(records_[0].tokens, SizeIs(2));
+  // A Hopper's share is as long as this prompt.
+  EXPECT_THAT(records_[longer].tokens, SizeIs(engine_->programs().prefill().fair_rows() < 499 ? 0 : 1));
+  engine_->cancel(longer);
+  EXPECT_EQ(pages_ - model_->pages().free_pages(), 1);
+  finish();
+}
+
+TEST_P(Batching, ANanFailsItsOwnRowAlone) {
+  start(2, kMaxBatch, poisoned_weights(config_of(kServedModel)));
+  submit({1, 2}, 6, {}, {{kPoisoned, -100}});
+  const RequestId lost = submit({3, 4}, 6, {}, {{kPoisoned, 100}});
+  submit({5, 6}, 6, {}, {{kPoisoned, -100}});
+  finish();
+  EXPECT_THAT(records_[lost].last.error, HasSubstr("position 2 are not finite"));
+  records_.erase(records_.begin() + 1);
+  for (const Record& record : records_) EXPECT_THAT(record.tokens, SizeIs(6));
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, ANanInAPromptFailsNoOneWhoSharesItsStart) {
+  start(2, kMaxBatch, poisoned_weights(config_of(kServedModel)));
+  std::vector<int32_t> poisoned(120, 1);
+  poisoned[70] = kPoisoned;
+  submit(poisoned, 1);
+  submit(std::vector<int32_t>(72, 1), 1);
+  submit(poisoned, 1);
+  finish();
+  EXPECT_THAT(records_[0].last.error, HasSubstr("not finite"));
+  EXPECT_THAT(records_[1].tokens, SizeIs(1));
+  EXPECT_THAT(records_[2].last.error, HasSubstr("not finite"));
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, AGuidedRequestWaitsForItsMaskAndHoldsUpNoOther) {
+  start(2);
+  const RequestId guided = submit(prompt_of(0, 5), 3, {}, {}, /*guided=*/true);
+  submit(prompt_of(1, 5), 8);
+  for (const int32_t token : {9, 66, 0}) {
+    while (engine_->advance()) {
+    }
+    EXPECT_THAT(records_[1].tokens, SizeIs(8));
+    TokenMask mask(token / 8 + 1);
+    mask.back() = 1 << token % 8;
+    engine_->allow(guided, mask);
+  }
+  finish();
+  EXPECT_THAT(records_[guided].tokens, testing::ElementsAre(9, 66, 0));
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, TheHostDrawsAsTheDeviceDoes) {
+  start(1);
+  submit(prompt_of(0, 5), 30);
+  finish();
+  const std::vector<int32_t> on_device = records_[0].tokens;
+  records_.clear();
+  submit(prompt_of(0, 5), 30, {}, {{0, 0}});
+  finish();
+  EXPECT_EQ(records_[0].tokens, on_device);
+}
+
+// Merged weights are rounded to bf16, so both sides have an error of their own.
+TEST_P(Batching, MixesAdaptersAndRanks) {
+  start(4, kMaxBatch, {}, "qwen2_long");
+  const TestAdapter folders[] = {
+      {name_, 16}, {name_, 3, {"q_proj", "v_proj"}}, {name_, 70, {"down_proj"}}, {name_, 8, {"layers.1."}}};
+  for (const TestAdapter& folder : folders)
+    submit(prompt_of(0, 140), 4, load_adapter(folder.path(), model_->config()));
+  submit(prompt_of(0, 140), 4);
+  finish();
+  Loaded base(device(), name_);
+  for (size_t i = 0; i < std::size(folders); ++i) {
+    Loaded merged(device(), TestCheckpoint(config_of(name_), folders[i].merged));
+    EXPECT_LE(error_of(records_[i], merged), 2) << i;
+    EXPECT_GT(error_of(records_[i], base), 4) << i;
+  }
+  EXPECT_LE(error_of(records_.back(), base), 1);
+  for (const Record& record : records_) EXPECT_EQ(record.last.cached_tokens, 0);
+}
+
+TEST_P(Batching, AnAdapterWaitsForRoomAndHasACacheOfItsOwn) {
+  start(2);
+  is_hurried_ = true;
+  const TestAdapter folder(kServedModel, 300, {"v_proj"});
+  const auto first = load_adapter(folder.path(), model_->config());
+  submit(prompt_of(0, 10), 3, first);
+  submit(prompt_of(0, 10), 3, load_adapter(folder.path(), model_->config()));
+  submit(prompt_of(0, 10), 3, first);
+  engine_->advance();
+  EXPECT_EQ(engine_->load().running, 1);
+  finish();
+  EXPECT_EQ(records_[1].last.cached_tokens, 0);
+  EXPECT_EQ(records_[2].last.cached_tokens, 9);
+  Loaded merged(device(), TestCheckpoint(config_of(kServedModel), folder.merged));
+  for (const Record& record : records_) EXPECT_LE(error_of(record, merged), 2);
+}
+
+// The bank has 128 ranks, so the third takes the pages of the first, which later gets others.
+TEST_P(Batching, AdaptersTakeOverThePagesOfIdleOnes) {
+  start(4);
+  const TestAdapter folders[] = {
+      {kServedModel, 40}, {kServedModel, 20, {"up_proj"}}, {kServedModel, 90, {"k_proj"}}};
+  std::vector<std::shared_ptr<const Adapter>> adapters;
+  for (const TestAdapter& folder : folders) adapters.push_back(load_adapter(folder.path(), model_->config()));
+  const std::vector<std::vector<size_t>> batches{{0, 1}, {1, 2, 2}, {0}, {1, 0}};
+  for (const std::vector<size_t>& batch : batches) {
+    for (const size_t i : batch) submit(prompt_of(records_.size(), 10), 3, adapters[i]);
+    finish();
+  }
+  for (const Record& record : records_) {
+    const size_t i = std::ranges::find(adapters, record.request.adapter) - adapters.begin();
+    Loaded merged(device(), TestCheckpoint(config_of(kServedModel), folders[i].merged));
+    EXPECT_LE(error_of(record, merged), 2) << i;
+  }
+}
+
+TEST_P(Batching, ATallBatchMixesAdaptersToo) {
+  start(20);
+  const TestAdapter folders[] = {{kServedModel, 16}, {kServedModel, 24, {"o_proj"}}};
+  const std::array adapters{load_adapter(folders[0].path(), model_->config()),
+                            load_adapter(folders[1].path(), model_->config())};
+  for (uint32_t i = 0; i < 20; ++i) submit(prompt_of(i, 1), 3, adapters[i % 2]);
+  finish();
+  for (size_t kind = 0; kind < 2; ++kind) {
+    Loaded merged(device(), TestCheckpoint(config_of(kServedModel), folders[kind].merged));
+    for (size_t i = kind; i < records_.size(); i += 2) EXPECT_LE(error_of(records_[i], merged), 2) << i;
+  }
+}
+
+/// A device that has no room for some tensors.
+class Cramped final : public Device {
+ public:
+  explicit Cramped(Device& device) : device_(device) {}
+
+  std::string id() const override { return device_.id(); }
+  std::string name() const override { return device_.name(); }
+  Machine machine() const override { return device_.machine(); }
+  uint64_t free_bytes() const override { return device_.free_bytes(); }
+  uint64_t allocated_bytes() const override { return device_.allocated_bytes(); }
+  double measure_read_ceiling() override { return device_.measure_read_ceiling(); }
+  std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
+                                   const LoadOptions& options) override {
+    return device_.load(program, bindings, options);
+  }
+  std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) override {
+    if (refuses && refuses(layout)) throw InputError("no room");
+    return device_.allocate(layout, residence);
+  }
+
+  std::function<bool(const Layout&)> refuses;
+
+ private:
+  Device& device_;
+};
+
+TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
+  const auto cpu = open_cpu_device(1);
+  Cramped device(*cpu);
+  Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
+  const auto small = load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), model.config());
+  const auto large = load_adapter(TestAdapter(kServedModel, 490, {"v_proj"}).path(), model.config());
+  // The large one's bank, and the masks of its programs for a prompt and for three rows.
+  for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 1U}, {DType::kF32, 4U}}) {
+    device.refuses = [&](const Layout& layout) {
+      return layout.dtype == dtype && layout.rows == rows && (rows == 512 || layout.cols == 512);
+    };
+    std::map<RequestId, Event> last;
+    Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }});
+    for (RequestId id = 0; const auto& adapter : {decltype(small)(), small, large}) {
+      engine.submit(Answer(
+          model, id, {prompt_of(id + rows, 5), model.resolve({.max_tokens = id == 0 ? 20U : 8U}), adapter}));
+      engine.advance();
+      id += 1;
+    }
+    while (engine.advance()) {
+    }
+    engine.submit(Answer(model, 3, {prompt_of(9, 5), model.resolve({.max_tokens = 2}), small}));
+    while (engine.advance()) {
+    }
+    EXPECT_EQ(last[3].finish, FinishReason::kLength) << rows;
+    EXPECT_EQ(last[0].finish, FinishReason::kLength) << rows;
+    EXPECT_EQ(last[1].finish, FinishReason::kLength) << rows;
+    EXPECT_EQ(last[2].error, "no room") << rows;
+  }
+}
+
+TEST(Engine, LoadsNothingMoreForAdaptersThatItExpected) {
+  const auto cpu = open_cpu_device(1);
+  Cramped device(*cpu);
+  Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
+  const std::array adapters{load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), model.config()),
+                            load_adapter(TestAdapter(kServedModel, 20, {"up_proj"}).path(), model.config())};
+  std::map<RequestId, Event> last;
+  Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }}, 2);
+  engine.load_all({{adapters[0]->id, adapters[0]}, {adapters[1]->id, adapters[1]}});
+
+  device.refuses = [](const Layout&) { return true; };
+  for (RequestId id = 0; id < 3; ++id)
+    engine.submit(Answer(model, id, {prompt_of(id, 5), model.resolve({.max_tokens = 4}), adapters[id % 2]}));
+  while (engine.advance()) {
+  }
+  for (RequestId id = 0; id < 3; ++id) EXPECT_EQ(last[id].finish, FinishReason::kLength) << last[id].error;
+}
+
+}  // namespace
+}  // namespace headrace::llm

@@ -1,0 +1,127 @@
+// Where a request's settings come from, and what each does to the logits.
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "checkpoint/generation_config.h"
+#include "engine/logits.h"
+
+namespace headrace::llm {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr uint32_t kSmallVocab = 10;
+
+GenerationConfig generation_with(const std::string& text, const std::string& overrides = "{}") {
+  return parse_generation_config(Json::parse(R"({"eos_token_id": 5})", "config.json"),
+                                 Json::parse(text, "generation_config.json"),
+                                 Json::parse(overrides, "overrides"), kSmallVocab);
+}
+
+GenerateOptions resolved(const std::string& text, const GenerateOptions& options = {},
+                         const GenerateOptions& fallbacks = {}) {
+  return *resolve(generation_with(text), kSmallVocab, options, fallbacks);
+}
+
+TEST(Settings, EndTokensComeFromBothFilesAndTheCaller) {
+  const std::string file = R"({"eos_token_id": [6, -1, 7, 10]})";
+  EXPECT_THAT(resolved(file, {.stop_tokens = {1}, .stop_token_ids = {{2}}}).stop_tokens,
+              testing::UnorderedElementsAre(1, 2, 5, 6, 7));
+  EXPECT_THAT(resolved(file, {.stop_tokens = {1}, .ignore_eos = true, .stop_token_ids = {{2}}}).stop_tokens,
+              ElementsAre(2));
+  EXPECT_THAT([] { generation_with(R"({"eos_token_id": "</s>"})"); },
+              ThrowsMessage<InputError>(HasSubstr("eos_token_id")));
+}
+
+TEST(Settings, TheCallerOverridesEachByItself) {
+  const auto chosen = [](const GenerateOptions& options) {
+    const GenerateOptions settings = resolved(
+        R"({"do_sample": true, "temperature": 0.5, "top_k": 20, "max_new_tokens": 7, "suppress_tokens": [3]})",
+        options);
+    return std::tuple(settings.temperature, settings.top_k, settings.max_tokens, settings.suppress_tokens);
+  };
+  EXPECT_EQ(chosen({}), std::tuple(0.5F, 20U, 7U, TokenIds{3}));
+  EXPECT_EQ(chosen({.top_k = 0, .suppress_tokens = TokenIds{}}), std::tuple(0.5F, 0U, 7U, TokenIds{}));
+  EXPECT_EQ(chosen({.max_tokens = 9, .temperature = 2}), std::tuple(2.0F, 20U, 9U, TokenIds{3}));
+}
+
+TEST(Settings, WithoutDoSampleItIsGreedyUntilTheCallerAsksAndNoFilterIsHidden) {
+  const std::string file = R"({"temperature": 0.5})";
+  EXPECT_EQ(resolved(file).temperature, 0);
+  EXPECT_EQ(resolved(file, {.top_k = 0}).temperature, 0);
+  EXPECT_EQ(resolved(file, {.top_p = 0.5F}).temperature, 0.5F);
+  EXPECT_FALSE(sample_settings_of(resolved(file, {.temperature = 1})).has_top_k());
+}
+
+TEST(Settings, AnInterfacesDefaultsYieldToWhatTheFileStates) {
+  const auto chosen = [](const char* file) {
+    const GenerateOptions settings = resolved(file, {}, {.max_tokens = 16, .temperature = 1});
+    return std::tuple(settings.temperature, settings.max_tokens);
+  };
+  EXPECT_EQ(chosen("{}"), std::tuple(1.0F, 16U));
+  EXPECT_EQ(chosen(R"({"temperature": 0.5, "max_new_tokens": 99})"), std::tuple(0.5F, 99U));
+  EXPECT_EQ(chosen(R"({"do_sample": false, "max_length": 99})"), std::tuple(0.0F, std::nullopt));
+}
+
+TEST(Settings, OneThatIsNotBuiltIsRefusedUnlessItIsOffOrOverridden) {
+  const auto require_supported = [](const char* file, const char* overrides = "{}") {
+    generation_with(file, overrides).require_supported(/*has_tokenizer=*/true);
+  };
+  require_supported(R"({"typical_p": 1.0, "no_repeat_ngram_size": 0, "bad_words_ids": null})");
+  require_supported(R"({"typical_p": 0.5, "num_beams": 4})", R"({"typical_p": null, "num_beams": 1})");
+  EXPECT_THAT([&] { require_supported(R"({"forced_eos_token_id": 0})"); },
+              ThrowsMessage<InputError>(HasSubstr("generation_config.json: forced_eos_token_id is 0")));
+  EXPECT_THAT([&] { require_supported("{}", R"({"temprature": 1})"); },
+              ThrowsMessage<InputError>(HasSubstr("temprature")));
+}
+
+TEST(Settings, OneOutOfRangeIsRefusedByName) {
+  for (const auto& bad : std::vector<std::pair<GenerateOptions, const char*>>{
+           {{.temperature = NAN}, "temperature"},
+           {{.min_p = 2}, "min_p"},
+           {{.max_tokens = 3, .min_tokens = 4}, "min_tokens"},
+           {{.logit_bias = {{{1, 101}}}}, "logit_bias"},
+           {{.stop_token_ids = {{kSmallVocab}}}, "stop_token_ids"}})
+    EXPECT_THAT([&] { resolved("{}", bad.first); }, ThrowsMessage<InputError>(HasSubstr(bad.second)));
+  EXPECT_EQ(resolved("{}", {.repetition_penalty = 0.01F}).repetition_penalty, 0.01F);
+}
+
+/// After a prompt of one token, and this much of an output.
+std::vector<float> processed(const GenerateOptions& settings, size_t drawn = 3, bool may_stop = true,
+                             const std::optional<TokenMask>& allowed = {}) {
+  static constexpr std::array kTokens{1, 2, 2, 0};
+  const History history{std::span(kTokens).first(1 + drawn), 1, may_stop};
+  const std::vector<float> plain{4, -4, 4, 3};
+  std::vector<float> logits = plain;
+  process_logits(logits, settings, history, allowed);
+  EXPECT_EQ(needs_processing(settings, history) || allowed, logits != plain);
+  return logits;
+}
+
+TEST(Logits, PenaltiesFollowTheDefinitionsOfOpenAiAndOfTransformers) {
+  EXPECT_THAT(processed({.presence_penalty = 1, .frequency_penalty = 0.25}), ElementsAre(2.75, -4, 2.5, 3));
+  EXPECT_THAT(processed({.repetition_penalty = 2, .logit_bias = {{{0, 2}, {3, 1}}}}),
+              ElementsAre(3, -8, 2, 4));
+}
+
+TEST(Logits, SuppressedAndUnlikelyTokensCannotBeDrawn) {
+  const auto gone = testing::Lt(-1e20);
+  EXPECT_THAT(processed({.suppress_tokens = {{0}}}), ElementsAre(gone, -4, 4, 3));
+  EXPECT_THAT(processed({.begin_suppress_tokens = {{0}}}, 0), ElementsAre(gone, -4, 4, 3));
+  EXPECT_THAT(processed({.begin_suppress_tokens = {{0}}}, 1), ElementsAre(4, -4, 4, 3));
+  EXPECT_THAT(processed({.stop_tokens = {2}}, 3, /*may_stop=*/false), ElementsAre(4, -4, gone, 3));
+  // Token 3 is 0.37 times as likely as the likeliest at temperature 1, and 0.61 times at 2.
+  EXPECT_THAT(processed({.temperature = 1, .min_p = 0.5}), ElementsAre(4, gone, 4, gone));
+  EXPECT_THAT(processed({.temperature = 2, .min_p = 0.5}), ElementsAre(4, gone, 4, 3));
+}
+
+TEST(Logits, AMaskThatAllowsOnlyAnEndTokenOutweighsMinTokens) {
+  const std::vector<float> logits = processed({.stop_tokens = {1}}, 3, /*may_stop=*/false, TokenMask{0b10});
+  EXPECT_EQ(std::ranges::max_element(logits) - logits.begin(), 1);
+}
+
+}  // namespace
+}  // namespace headrace::llm

@@ -1,0 +1,171 @@
+#include "checkpoint/config.h"
+
+#include "checkpoint/generation_config.h"
+#include "support/checkpoints.h"
+
+namespace headrace::llm {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+Config config_with(const std::string& type, const std::string& members = "") {
+  return parse_config(R"({"model_type": ")" + type + (members.empty() ? "\"" : "\", ") + members + "}",
+                      "config.json");
+}
+
+auto reading(const std::string& type, const std::string& members) {
+  return [=] { config_with(type, members); };
+}
+
+TEST(Config, AbsentKeysTakeTheArchitecturesDefaults) {
+  const Config llama = config_with("llama", R"("num_attention_heads": 64)");
+  EXPECT_EQ(llama.kv_heads, 64);
+  EXPECT_EQ(llama.head, 64);
+  EXPECT_EQ(llama.max_positions, 2048);
+  EXPECT_FLOAT_EQ(llama.norm_eps, 1e-6F);
+  EXPECT_FLOAT_EQ(llama.rope_frequencies.at(16), 0.01F);
+  EXPECT_FALSE(llama.tied || llama.qkv_bias || llama.mlp_bias || llama.qk_norm);
+
+  EXPECT_EQ(config_with("mistral").kv_heads, 8);
+  EXPECT_EQ(config_with("qwen2", R"("num_attention_heads": 64)").kv_heads, 32);
+  EXPECT_EQ(config_with("qwen2", R"("num_attention_heads": 64, "num_key_value_heads": null)").kv_heads, 64);
+  EXPECT_EQ(config_with("qwen3", R"("hidden_size": 2048)").head, 128);
+}
+
+TEST(Config, Qwen2HasBiasesOnQkvAlone) {
+  const Config config = config_with("qwen2");
+  EXPECT_TRUE(config.qkv_bias);
+  EXPECT_FALSE(config.output_bias || config.mlp_bias);
+}
+
+TEST(Config, Windows) {
+  EXPECT_THAT(config_with("mistral").windows, Each(4096));
+  EXPECT_THAT(config_with("mistral", R"("sliding_window": null)").windows, Each(0));
+  const std::string qwen = R"("num_hidden_layers": 3, "sliding_window": 8, "max_window_layers": 1)";
+  const std::string sliding = qwen + R"(, "use_sliding_window": true)";
+  const std::string types = R"(, "layer_types": ["sliding_attention", "full_attention", "full_attention"])";
+  EXPECT_THAT(config_with("qwen2", qwen).windows, ElementsAre(0, 0, 0));
+  EXPECT_THAT(config_with("qwen3", sliding).windows, ElementsAre(0, 8, 8));
+  EXPECT_THAT(config_with("qwen2", sliding + types).windows, ElementsAre(8, 0, 0));
+  EXPECT_THAT(config_with("mistral", qwen + types).windows, ElementsAre(8, 0, 0));
+  EXPECT_THAT(reading("qwen2", qwen + types), is_refused("layer_types[0]", "sliding_window"));
+}
+
+TEST(Config, BothRopeLayoutsMeanTheSame) {
+  const std::vector<float> expected =
+      config_with("llama", R"("rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2})")
+          .rope_frequencies;
+  EXPECT_FLOAT_EQ(expected.at(32), 0.0005F);
+  for (
+      const char* members : {
+          R"("rope_theta": 1000000, "rope_scaling": {"rope_type": "linear", "factor": 2.0})",
+          R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 1e6}, "rope_scaling": null)",
+          R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 1e6}, "rope_theta": 5)",
+      }) {
+    EXPECT_EQ(config_with("llama", members).rope_frequencies, expected) << members;
+  }
+}
+
+TEST(Config, RefusesByKey) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("architectures": ["LlamaForSequenceClassification"])", "architectures[0]"},
+      {R"("quantization_config": {"quant_method": "fp8"})", "quantization_config"},
+      {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 32})", R"(rope_scaling.type is "yarn")"},
+      {R"("rope_parameters": {"rope_type": "dynamic"})", R"(rope_parameters.rope_type is "dynamic")"},
+      {R"("rope_parameters": {"mrope_section": [16, 24, 24]})", "rope_parameters.mrope_section"},
+      {R"("rope_scaling": {"factor": 2})", "rope_scaling.rope_type is absent"},
+      {R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", "low_freq_factor is absent"},
+      {R"("rope_scaling": "linear")", "rope_scaling"},
+      {R"("rope_theta": "10000")", "rope_theta"},
+      {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {R"("rope_interleaved": true)", "rope_interleaved"},
+      {R"("is_causal": false)", "is_causal"},
+      {R"("sliding_window": 8)", "sliding_window"},
+      {R"("layer_types": ["full_attention"])", "32 layers"},
+      {R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])", "layer_types[0]"},
+      {R"("head_dim": 96)", "head_dim is 96"},
+      {R"("hidden_size": 2560)", "not 80"},
+      {R"("num_key_value_heads": 5)", "num_key_value_heads is 5"},
+      {R"("num_attention_heads": 0)", "num_attention_heads is 0"},
+      {R"("hidden_size": -4096)", "hidden_size"},
+      {R"("hidden_size": 4096.5)", "hidden_size"},
+      {R"("hidden_size": null)", "hidden_size is null"},
+      {R"("vocab_size": 18446744073709551615)", "vocab_size"},
+      {R"("num_hidden_layers": 1025)", "1024"},
+      {R"("tie_word_embeddings": "yes")", "tie_word_embeddings"},
+      {R"("rms_norm_eps": 1e999)", "invalid JSON"},
+  };
+  for (const auto& [members, cause] : cases) {
+    EXPECT_THAT(reading("llama", members), is_refused("config.json: ", cause)) << members;
+  }
+  EXPECT_THAT(reading("qwen2_moe", ""), is_refused(R"(model_type is "qwen2_moe")"));
+}
+
+TEST(Config, WholeNumbersMayBeWrittenAsFloats) {
+  const Config config = config_with("llama", R"("num_hidden_layers": 20.0, "vocab_size": 1e4)");
+  EXPECT_EQ(config.layers, 20);
+  EXPECT_EQ(config.vocab, 10000);
+  const Json json =
+      Json::parse(R"({"negative": -3.0, "rounded": 9007199254740993.0, "huge": 1e30})", "a.json");
+  EXPECT_EQ(json["negative"].integer(-3, 0), -3);
+  for (const char* key : {"rounded", "huge"})
+    EXPECT_THAT([&] { json[key].integer(INT64_MIN, INT64_MAX); }, is_refused(key, "integer"));
+}
+
+TEST(Config, TakesABaseModelAndAWrappedOne) {
+  for (const std::string name : {"Qwen3Model", "FSDPQwen3ForCausalLM"})
+    EXPECT_TRUE(config_with("qwen3", R"("architectures": [")" + name + "\"]").qk_norm);
+}
+
+TEST(Config, KnowsQuantisationWhereverItIsStated) {
+  for (const std::string members : {R"("compression_config": {"format": "int-quantized"})",
+                                    R"("quantization": {"bits": 4})", R"("torch_dtype": "float8_e4m3fn")"}) {
+    EXPECT_THAT(reading("llama", members),
+                is_refused(members.substr(1, members.find('"', 1) - 1), "quantised"));
+  }
+  const auto beside = [](const std::string& name, const std::string& text) {
+    return [=] {
+      const TempFolder folder;
+      folder.write("config.json", R"({"model_type": "llama", "torch_dtype": "bfloat16"})");
+      folder.write(name, text);
+      return read_config(folder.path()).layers;
+    };
+  };
+  for (const auto& [name, text] :
+       {std::pair{"hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})"},
+        {"hf_quant_config.json", R"({"quant_algo": null, "kv_cache_quant_algo": "FP8"})"},
+        {"quantize_config.json", R"({"bits": 4})"},
+        {"quant_config.json", R"({"w_bit": 4})"}}) {
+    EXPECT_THAT(beside(name, text), is_refused(name, "quantised"));
+  }
+  EXPECT_EQ(beside("hf_quant_config.json", R"({"quantization": {"quant_algo": null}})")(), 32);
+}
+
+TEST(Config, NamesWhatUnquantisedWeightsWouldNotMend) {
+  const std::string quantised = R"("quantization_config": {"quant_method": "mxfp4"})";
+  EXPECT_THAT(reading("gpt_oss", quantised), is_refused(R"(model_type is "gpt_oss")"));
+  EXPECT_THAT(reading("llama", quantised + R"(, "head_dim": 96)"), is_refused("head_dim"));
+}
+
+TEST(Config, RefusesWhatIsNotAConfig) {
+  const auto parsing = [](const std::string& text) { return [=] { parse_config(text, "config.json"); }; };
+  EXPECT_THAT(parsing("{}"), is_refused("model_type is absent"));
+  EXPECT_THAT(parsing("[]"), is_refused("config.json", "object"));
+  EXPECT_THAT(parsing("{\n\"a\": \xff"), is_refused("config.json", "line 2", "?"));
+  EXPECT_THAT(parsing(std::string(100000, '[')), is_refused("nested", "32"));
+  EXPECT_THAT(parsing(std::string(kMaxJsonBytes + 1, ' ')), is_refused("limit"));
+  EXPECT_THAT([] { read_config(TempFolder().path()); }, is_refused("config.json", "No such file"));
+}
+
+TEST(Config, IgnoresAByteOrderMarkCrlfAndBracketsInStrings) {
+  const std::string text =
+      "\xEF\xBB\xBF{\r\n\"model_type\": \"qwen3\",\r\n\"note\": \"\\\"" + std::string(50, '[') + "\"}\r\n";
+  EXPECT_TRUE(parse_config(text, "config.json").qk_norm);
+}
+
+}  // namespace
+}  // namespace headrace::llm

@@ -1,0 +1,64 @@
+// Models as wide as published ones compile, and pass the checker, for any number of SMs.
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include "check/check.h"
+#include "compiler/compile.h"
+#include "models/step.h"
+
+namespace headrace::llm {
+namespace {
+
+struct Widths {
+  const char *name, *type;
+  uint32_t hidden, intermediate, heads, kv_heads, head;
+};
+
+/// More layers, or a larger vocabulary, would only repeat the same tasks.
+Config shallow(const Widths& w) {
+  return parse_config(fmt::format(R"({{"model_type": "{}", "hidden_size": {}, "intermediate_size": {},
+      "num_attention_heads": {}, "num_key_value_heads": {}, "head_dim": {}, "num_hidden_layers": 2,
+      "vocab_size": 9001}})",
+                                  w.type, w.hidden, w.intermediate, w.heads, w.kv_heads, w.head),
+                      "config.json");
+}
+
+class DenseModels : public testing::TestWithParam<Widths> {
+ protected:
+  static void expect_to_pass(const Graph& graph) {
+    for (const uint32_t sms : {1, 2, 7, 78, 114, 132}) {
+      const Program program = compile(graph, Machine::hopper(sms), {.check = false});
+      if (const auto finding = check_program(program))
+        ADD_FAILURE() << sms << " SMs: " << to_text(program, *finding);
+    }
+  }
+
+  const Config config_ = shallow(GetParam());
+  const Capacity capacity_ = capacity_for(config_, 1024, {.sequences = kMaxBatch});
+};
+
+INSTANTIATE_TEST_SUITE_P(, DenseModels,
+                         testing::Values(Widths{"narrow", "llama", 576, 1536, 9, 3, 64},
+                                         Widths{"biased", "qwen2", 896, 4864, 14, 2, 64},
+                                         Widths{"normed_heads", "qwen3", 1024, 3072, 16, 8, 128},
+                                         Widths{"ungrouped", "llama", 4096, 11008, 32, 32, 128},
+                                         Widths{"windowed", "mistral", 4096, 14336, 32, 8, 128}),
+                         [](const auto& test) { return test.param.name; });
+
+TEST_P(DenseModels, PassTheCheckerWhenTheyDecode) {
+  for (const uint32_t batch : {1U, 5U, 16U, 32U, kMaxBatch}) {
+    SCOPED_TRACE(fmt::format("batch {}", batch));
+    expect_to_pass(decode_graph(config_, capacity_, batch));
+  }
+}
+
+TEST_P(DenseModels, PassTheCheckerWithAttentionInParts) {
+  expect_to_pass(decode_graph(config_, capacity_, 2, 7));
+}
+
+TEST_P(DenseModels, PassTheCheckerWhenTheyPrefill) {
+  for (const uint32_t rows : {16, 128}) expect_to_pass(prefill_graph(config_, capacity_, rows));
+}
+
+}  // namespace
+}  // namespace headrace::llm
