@@ -73,8 +73,22 @@ def test_draws_the_step_or_a_part(traced, tmp_path):
         headrace("trace", traced[2], "--svg", tmp_path / "step.svg", *flags)
         return [text.text for text in ElementTree.parse(tmp_path / "step.svg").findall(".//{*}text")]
 
-    assert {"core 0", "hidden", "sampled", "waiting"} <= set(words())
-    assert "hidden" in words("--layers", f"{LAYERS - 1}:{LAYERS}")
+    def last(uop):
+        events = json.loads(traced[2].read_text())["traceEvents"]
+        slices = (event for event in events if event["ph"] == "X" and event["name"].split()[0] == uop)
+        return max(slices, key=lambda event: event["ts"])
+
+    def must_show(event, caption):
+        """A thread that is held up stretches the picture, and what is then under a pixel is left out."""
+        return {event["cat"]} if event["dur"] > float(caption.split()[0]) / 400 else set()
+
+    swiglu, sample = last("swiglu"), last("sample")
+    for event, operator in ((swiglu, "hidden"), (sample, "sampled")):
+        assert operator in words("--window", f"{event['ts']}:{event['ts'] + event['dur']}")
+    step, layer = words(), words("--layers", f"{LAYERS - 1}:{LAYERS}")
+    assert {"core 0", "waiting"} | must_show(swiglu, step[0]) | must_show(sample, step[0]) <= set(step)
+    assert must_show(swiglu, layer[0]) <= set(layer)
+    assert 0 < float(layer[0].split()[0]) < float(step[0].split()[0])
     assert words("--window", "1:2.5")[0].startswith("1.5 µs of a step")
 
 
