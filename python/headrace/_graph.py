@@ -7,6 +7,7 @@ from typing import Literal
 
 from headrace import _core
 from headrace._core import InputError, Value
+from headrace._device import warn_if_passed_over
 from headrace._options import integer
 from headrace._program import DType, Program, Report
 
@@ -146,7 +147,10 @@ class Graph:
     ) -> Program:
         """Compiles the graph as it now is, and proves the program right. `schedule` is the text of one."""
         count = 0 if threads is None else integer("threads", threads, 1)
-        return Program(self._graph.compile(ascii(str(device))[1:-1], count, schedule, bool(trace)))
+        program = Program(self._graph.compile(ascii(str(device))[1:-1], count, schedule, bool(trace)))
+        if device == "auto" and program.device == "cpu":  # a program does not keep the reason
+            warn_if_passed_over(_core.open_device("auto", 1).passed_over)
+        return program
 
     def check(self, target: Literal["h100", "h200"], *, schedule: str = "") -> Report:
         """Compiles and proves the graph for a card that need not be here."""

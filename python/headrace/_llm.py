@@ -55,7 +55,7 @@ class Keywords(TypedDict, total=False):
     include_stop_str_in_output: bool
     skip_special_tokens: bool
     add_special_tokens: bool
-    think: bool
+    think: bool | None
     reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None

@@ -45,8 +45,11 @@ class Loading:
                 setattr(options, name, integer(name, value, 1, most))
         options.random_weights = bool(self.random_weights)
         options.trace = self.trace
+        overrides: object = self.override_generation_config
+        if not isinstance(overrides, Mapping | None):
+            raise InputError(f"override_generation_config must be a JSON object, not {overrides!r:.60}")
         try:
-            options.override_generation_config = json.dumps(dict(self.override_generation_config or {}))
+            options.override_generation_config = json.dumps(dict(overrides or {}))
         except (TypeError, ValueError) as error:
             raise InputError(f"override_generation_config must be a JSON object: {error}") from None
         return options

@@ -7,6 +7,7 @@ import openai
 import pydantic
 import pytest
 
+from checkpoints import ids_of
 from command import headrace, run_json
 from headrace import LLM
 from reciter import ANSWER, ARGUMENTS, REPORT, THOUGHT, write_reciter
@@ -108,6 +109,18 @@ def test_a_call_that_is_required_follows_its_schema(server):
             [call] = calls_of(choice.message)
             assert call in calls
             assert choice.finish_reason == "tool_calls"
+
+
+def test_a_required_call_that_is_cut_off_before_its_name_is_no_content(server):
+    options = {"reasoning_effort": "none", "max_tokens": 1, "logit_bias": {ids_of("<")[0]: 100}}
+    [choice] = server.chat(tools=TOOLS, tool_choice="required", **options).choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == ("", None, "length")
+
+
+def test_a_tool_and_its_choice_may_leave_out_their_type_as_in_vllm(server):
+    time = {"function": {"name": "time"}}
+    [choice] = server.chat(tools=[time], tool_choice=time, reasoning_effort="none").choices
+    assert calls_of(choice.message) == [("time", {})]
 
 
 def spelt(server, **body):

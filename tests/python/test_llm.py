@@ -22,9 +22,10 @@ from checkpoints import (
     scripted_tensors,
     write_json,
     write_model,
+    write_tokenizer,
 )
 from command import PATIENCE, terminal
-from headrace import LLM, DeviceError, InputError
+from headrace import LLM, DeviceError, Graph, InputError
 
 
 def test_answers_text_through_the_template(parrot, device):
@@ -270,6 +271,17 @@ def test_auto_warns_if_it_passes_over_a_card_that_is_there(parrot, monkeypatch, 
         pytest.skip("auto takes this machine's card")
     recwarn.clear()
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(cuInit=lambda _: status))
-    LLM(parrot, device="cpu")
-    LLM(parrot)
-    assert ["there is a GPU: " in str(each.message) for each in recwarn] == [True] * warns
+    graph = Graph()
+    graph.output("y", graph.input("x", (4,)) * 2)
+    for device in ("cpu", "auto"):
+        LLM(parrot, device=device)
+        graph.compile(device)
+    said = [("there is a GPU: " in str(each.message), each.filename) for each in recwarn]
+    assert said == [(True, __file__)] * 2 * warns
+
+
+def test_think_overrides_the_template_s_own_default_either_way(model):
+    write_tokenizer(model, template="{{ enable_thinking | default('?') }}")
+    llm = LLM(model)
+    for think, prompt in ((None, "?"), (True, "True"), (False, "False")):
+        assert llm.generate("Hi", think=think, max_tokens=1).prompt_ids == ids_of(prompt)

@@ -120,6 +120,11 @@ HARMLESS = {
     "reasoning_effort": "low",
     "top_k": 20.0,
     "n": 1.0,
+    "client_metadata": {"session": "s"},
+    "documents": [],
+    "function_call": "none",
+    "guided_decoding_backend": "xgrammar",
+    "vllm_xargs": {},
     "max_tokens": 1,
 }
 
@@ -306,6 +311,8 @@ def test_bad_flags_are_refused(model):
     assert "adapter_config.json" in refusal("serve", model, "--lora", f"a={model}")
     assert "no such folder" in refusal("serve", model, "--lora-folder", model / "none")
     assert "--kv-memory" in refusal("serve", model, "--gpu-memory-utilization", "0.9")
+    assert "headrace serve MODEL" in refusal("serve", "--model", model)
+    assert "--random-weights" in refusal("serve", model, "--load_format=dummy")
     assert "leave it out" in refusal("serve", model, "--enable-auto-tool-choice")
     assert "API key" in refusal("serve", model, "--api-key=")
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -70,9 +70,14 @@ def test_only_the_listed_origins_are_allowed(parrot, flags):
 
 def test_vllms_names_for_flags_work(parrot):
     with serving(
-        parrot, "--device=cpu", "--served-model-name=v", "--max-model-len=99", "--max-num-seqs=2"
+        parrot, "--device=cpu", "--served-model-name=v", "--max_model_len=99", "--max-num-seqs=2"
     ) as server:
         assert [(each.id, each.max_model_len) for each in server.client.models.list()] == [("v", 99)]
+
+
+def test_a_body_may_start_with_a_byte_order_mark(parrot):
+    with serving(parrot, *CPU) as server:
+        assert server.ask("/tokenize", '{"prompt": "a"}'.encode("utf-8-sig"))[1]["count"] == 2
 
 
 def test_a_long_body_counts_from_its_arrival_and_a_silent_client_does_not(parrot):

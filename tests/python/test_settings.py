@@ -87,6 +87,8 @@ def test_a_setting_that_is_not_built_is_refused_until_it_is_overridden(folder):
     with pytest.raises(InputError, match="override_generation_config"):
         LLM(folder)
     off = {"no_repeat_ngram_size": None, "max_new_tokens": 2}
+    with pytest.raises(InputError, match="must be a JSON object, not 'ab'"):
+        LLM(folder, override_generation_config="ab")
     assert LLM(folder, override_generation_config=off).generate("?").text == "ab"
     assert run_json(folder, "-p", "?", "--override-generation-config", json.dumps(off))["text"] == "ab"
 

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import signal
 import sys
 import warnings
@@ -50,6 +51,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_hyphens(argument: str) -> str:
+    """As in vLLM, --max_model_len is --max-model-len."""
+    is_text = " " in argument  # by argparse's own rule
+    return argument if is_text else re.sub(r"^--[a-z_-]+", lambda flag: flag[0].replace("_", "-"), argument)
+
+
 def _prepare_process() -> None:
     warnings.simplefilter("ignore", CardWarning)
     warnings.showwarning = lambda message, *_, **__: say(f"note: {message}")
@@ -68,7 +75,8 @@ def _drop_output() -> None:
 def run_command(arguments: Sequence[str] | None) -> int:
     _prepare_process()
     try:
-        options = _parser().parse_args(arguments)
+        given = sys.argv[1:] if arguments is None else arguments
+        options = _parser().parse_args(list(map(_with_hyphens, given)))
         status: int = options.command(options) or 0
         print(end="", flush=True)
     except (InputError, DeviceError) as error:

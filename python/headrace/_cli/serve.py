@@ -30,6 +30,13 @@ _WITHOUT_TWIN = {
         "a model runs on one card, and headrace.ray serves a replica on each"
     ),
     ("--generation-config",): "use --override-generation-config",
+    ("--model",): "give the model without a flag, as in `headrace serve MODEL`",
+    ("--load-format",): "leave it out, or for `dummy`, use --random-weights",
+    ("--quantization", "-q", "--kv-cache-dtype"): "weights and the KV cache can only be bf16",
+    ("--download-dir",): "set HF_HUB_CACHE",
+    ("--hf-token",): "set HF_TOKEN",
+    ("--seed",): "give a seed in each request",
+    ("--ssl-keyfile", "--ssl-certfile"): "there is no TLS, so put a proxy in front of the server",
     (
         "--disable-log-requests",
         "--disable-log-stats",

@@ -19,8 +19,8 @@ class _Function(msgspec.Struct):
 
 
 class _Tool(msgspec.Struct):
-    type: Literal["function"]
     function: _Function
+    type: Literal["function"] = "function"
 
 
 class _CalledFunction(msgspec.Struct):
@@ -111,7 +111,9 @@ def _variables(settings: TextSettings) -> Json:
     variables: Json = {}
     if settings.reasoning_effort not in (None, "none"):
         variables = {"reasoning_effort": settings.reasoning_effort, "enable_thinking": True}
-    if settings.reasoning_effort == "none" or not settings.think:
+    if settings.think is not None:
+        variables["enable_thinking"] = settings.think
+    if settings.reasoning_effort == "none":
         variables["enable_thinking"] = False
     return variables | (settings.chat_template_kwargs or {})
 

@@ -1,6 +1,6 @@
 """A request's settings, for every interface: flags, keywords and the fields of a body are all read here.
 
-Those that act on tokens are described by the engine, in src/checkpoint/settings.h. Those that act on text are below.
+src/checkpoint/settings.h describes those that act on tokens. Those that act on text are below.
 """
 
 import math
@@ -120,8 +120,8 @@ class _Name(Struct):
 
 
 class NamedTool(Struct):
-    type: Literal["function"]
     function: _Name
+    type: Literal["function"] = "function"
 
 
 _Stop = Annotated[str, Meta(max_length=_LONGEST_STOP)]
@@ -140,7 +140,7 @@ class TextSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     include_stop_str_in_output: Annotated[bool, _about("keep that string in the answer")] = False
     skip_special_tokens: Annotated[bool, _about("leave special tokens out of the answer")] = True
     add_special_tokens: Annotated[bool, _about("let the tokenizer start a raw prompt with its token")] = True
-    think: Annotated[bool, _about("let a model that has a thinking mode use it")] = True
+    think: Annotated[bool | None, _about("turn a thinking mode on or off (default: the template's)")] = None
     reasoning_effort: Annotated[str | None, _about("for the chat template; none is as --no-think")] = None
     chat_template_kwargs: Annotated[Json | None, _about("variables for the chat template")] = None
     add_generation_prompt: Annotated[bool | None, _about("open the assistant's next turn")] = None

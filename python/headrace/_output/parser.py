@@ -83,6 +83,8 @@ class Parser:
 
         while (yield from self._calls(expectation.spellings)):
             pass
+        if expectation.tool_choice == "required" and source.is_truncated:
+            return  # what is left is the start of a call, cut off before its name
         # What follows a constraint is content to its end, whatever its strings hold.
         marked = tuple(s for s in expectation.spellings if s.is_marked and expectation.constraint is None)
         markers = [spelling.marker for spelling in marked]

@@ -1,5 +1,6 @@
 """Reading a request's JSON. A null counts as absent."""
 
+from codecs import BOM_UTF8
 from typing import TypeVar
 
 import msgspec
@@ -12,6 +13,9 @@ _Fields = TypeVar("_Fields", bound=msgspec.Struct)
 # These change no answer.
 _IGNORED = {
     "cache_control",
+    "client_metadata",
+    "guided_decoding_backend",
+    "inference_geo",
     "metadata",
     "prediction",
     "priority",
@@ -29,10 +33,13 @@ _NEUTRAL: Json = {
     "background": False,
     "bad_words": [],
     "best_of": 1,
+    "documents": [],
     "echo": False,
+    "function_call": "none",
     "functions": [],
     "include_reasoning": True,
     "length_penalty": 1,
+    "mm_processor_kwargs": {},
     "modalities": ["text"],
     "return_token_ids": False,
     "return_tokens_as_token_ids": False,
@@ -40,6 +47,7 @@ _NEUTRAL: Json = {
     "suffix": "",
     "typical_p": 1,
     "use_beam_search": False,
+    "vllm_xargs": {},
 }
 
 
@@ -48,7 +56,7 @@ class Body:
 
     def __init__(self, data: bytes) -> None:
         try:
-            values = msgspec.json.decode(data)
+            values = msgspec.json.decode(data.removeprefix(BOM_UTF8))
         except (msgspec.DecodeError, UnicodeError) as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
         if not isinstance(values, dict):
