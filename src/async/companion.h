@@ -8,7 +8,7 @@
 
 namespace headrace::async::detail {
 
-/// What a companion does in the same way on both back ends.
+/// The part of a Companion, a µop program that runs beside async tasks, that both back ends share.
 class ParsedCompanion : public Companion {
  public:
   uint32_t executors() const final { return program_.cores.size(); }

@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint32_t kMaxExecutors = 4096;
 
-/// What comes back after a run, in one copy. The executors' tables follow it.
+/// What is copied back after a run. The executors' tables follow it in memory.
 struct Outcome {
   std::byte call[Host::kCallBytes];
   Status status;

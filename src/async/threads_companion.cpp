@@ -35,7 +35,8 @@ class ThreadsCompanion final : public ParsedCompanion {
  private:
   static bool has_failed(const Plan& plan) { return std::atomic_ref(plan.status->ending) > Ending::kDone; }
 
-  /// Runs the tasks until they end, and the program until either does so early.
+  /// Runs the tasks to their end, and waits for the program unless either fails. Returns the program's
+  /// report.
   std::string follow(const Plan& plan) {
     const Crew crew(plan, entry_);
     try {

@@ -18,13 +18,13 @@
 namespace headrace::compiler {
 namespace {
 
-/// As a share of the step. A smaller gain over the stages is as likely to be the timetable's error.
+/// The fraction of the step that a policy must save over `stages`. Less is within the timetable's error.
 constexpr double kLeastGain = 0.03;
 
-/// The tasks that a search may place in all its trials together.
+/// Bounds a search: the number of tasks that all its trials together may place.
 constexpr int64_t kSearchTasks = 1'000'000;
 
-/// For each stream, something of each lane.
+/// A value for each stream and each partition of the cores.
 template <class T>
 using PerLane = std::array<std::vector<T>, kMaxStreams>;
 
@@ -35,7 +35,7 @@ bool has_root(const Draft& draft, bool (*test)(const Op& op)) {
 
 bool uses_tensor_cores(const Op& op) { return op.grain().gives_tiles(); }
 
-/// Cores in proportion to `weights`, in whole clusters. A lane that has work gets some, if there are enough.
+/// Divides the cores by `weights`, in whole clusters. Each nonzero weight gets some, if there are enough.
 std::vector<Lane> lanes_by(const std::vector<double>& weights, const Machine& machine) {
   const uint32_t unit = machine.cores % machine.cluster == 0 ? machine.cluster : 1;
   std::vector<Lane> lanes(weights.size());
@@ -53,7 +53,7 @@ class Arranger {
       : original_(original), refined_(refined), jobs_(Jobs(refined.graph, refined.homes).count) {}
 
   Arrangement pair() const {
-    // Cores are split if that gives each of the two a stream to itself.
+    // Split cores are used only if each of the two jobs then has a stream to itself.
     for (const Draft& draft : drafts_for(Policy::kPair, {2})) {
       PerLane<double> weights = work_of(draft, 2);
       const auto are_apart = [](const std::vector<double>& lanes) {
@@ -96,8 +96,8 @@ class Arranger {
   }
 
  private:
-  /// On split cores whose vector stream takes each of these numbers of slots more than a piece does, as far
-  /// as that is possible, and last on whole cores.
+  /// Returns candidates on split cores, whose vector arena is the usual budget plus each of `slots_taken`
+  /// slots as far as those fit, followed by one candidate on whole cores.
   std::vector<Draft> drafts_for(Policy policy, std::initializer_list<uint32_t> slots_taken) const {
     constexpr uint32_t kLeastSlots = 6;
     std::vector<Draft> drafts;
@@ -123,7 +123,7 @@ class Arranger {
     return drafts;
   }
 
-  /// A later draft wins a tie.
+  /// Returns the fastest arrangement. The last candidate, which is on whole cores, wins a tie.
   template <class Arrange>
   static Arrangement best_of(const std::vector<Draft>& drafts, const Arrange& arrange) {
     Arrangement best = arrange(drafts.back());
@@ -134,7 +134,7 @@ class Arranger {
     return best;
   }
 
-  /// In nanoseconds of one core.
+  /// The work of each partition, in nanoseconds on one core.
   PerLane<double> work_of(const Draft& draft, uint32_t most_lanes) const {
     const Jobs jobs(draft.graph, draft.homes);
     const CompileOptions& options = draft.plan.options();
@@ -159,7 +159,7 @@ class Arranger {
     return Arrangement(Draft(original_, draft.machine, plan));
   }
 
-  /// Starts from cores in proportion to work, and weighs each lane up or down in ever smaller steps.
+  /// Hill climbing: starts with cores in proportion to work, and scales each weight in ever smaller steps.
   Arrangement climb(const Draft& draft) const {
     PerLane<double> weights = work_of(draft, 3);
     Arrangement best = in_lanes(draft, weights);
@@ -201,7 +201,7 @@ Arrangement::Arrangement(Draft given)
   if (draft.plan.sharing().goes_by_waves())
     fill_queues(draft.graph, draft.machine, draft.plan, events, tasks);
   step_ns = plan_times(draft.graph, draft.machine, draft.plan.options(), events, tasks);
-  // One control unit serves both streams, in order.
+  // One control unit serves both streams in program order, so the tasks are sorted by issue time.
   if (draft.machine.is_split())
     std::ranges::stable_sort(tasks, {}, [](const Task& task) { return task.planned.issue; });
 }
@@ -212,7 +212,7 @@ Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& tr
   const bool claims = std::ranges::any_of(std::views::values(options.pinned), &Choice::claimed);
   if (claims && policy == Policy::kByCost) policy = Policy::kReady;
   require(!claims || policy == Policy::kReady, "only the policy `ready` has tasks that are claimed");
-  // A schedule's rewrites are made for the stages, unless it says otherwise.
+  // A schedule's rewrites assume the policy `stages`, unless the schedule names another.
   const bool is_steered = !options.pinned.empty() || options.slots != 0 || refined.machine.streams != 1;
   if (policy == Policy::kStages || (policy == Policy::kByCost && is_steered))
     return Arrangement(std::move(refined));

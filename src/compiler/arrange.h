@@ -1,4 +1,4 @@
-// The policies.
+// The scheduling policies, which decide how independent jobs share the cores.
 #pragma once
 
 #include <string>
@@ -9,21 +9,21 @@
 
 namespace headrace::compiler {
 
-/// A draft's tasks, each on its core or marked to be claimed, in the order of their issue.
+/// A candidate plan and its tasks in issue order. Each task has a core, or is claimed at run time.
 struct Arrangement {
   explicit Arrangement(Draft given);
 
   Draft draft;
   std::vector<Task> tasks;
   Events events;
-  double step_ns = 0;  // by the timetable
+  double step_ns = 0;  // as the timetable predicts it
 };
 
-/// By the options' policy. `refined` is the best that the stages allow. Policies that are weighed against it
-/// join `trials`. Throws InputError if the policy is not possible on its machine.
+/// Applies the options' policy to `refined`, the best candidate under `stages`, and adds the policies that it
+/// compared to `trials`. Throws InputError if the policy is not possible on the machine.
 Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& trials);
 
-/// The policy and the shares, in words.
+/// Names the policy and the number of cores in each partition.
 std::string describe(const Draft& draft);
 
 }  // namespace headrace::compiler

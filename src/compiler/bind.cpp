@@ -14,7 +14,7 @@ namespace {
 using Thresholds = std::vector<uint32_t>;
 
 struct Binding {
-  uint16_t tensor = kNone, plane = 0, dependency = kNone;  // the last is that of the first band
+  uint16_t tensor = kNone, plane = 0, dependency = kNone;  // the dependency of the first band of rows
 };
 
 class Binder {
@@ -52,7 +52,7 @@ class Binder {
     if (!traffic.loaded) return {};
     const auto [dtype, rows, cols] = node.shape;
 
-    // Readers of an output need no second copy of it.
+    // If the value is stored to an output anyway, its readers load it from there.
     if (const auto sink = std::ranges::find(node.sinks, false, &Sink::next); sink != node.sinks.end()) {
       const auto tensor = static_cast<uint16_t>(sink->tensor);
       return {.tensor = tensor, .dependency = add_dependencies(tensor, stores)};
@@ -71,7 +71,7 @@ class Binder {
     return last;
   }
 
-  /// A load reads its index, and waits for it, at its own plane.
+  /// An indexed load has one plane number for its data, index and wait, so an index takes its data's plane.
   Binding choose_for_index(const Node& node, const Thresholds& stores, uint16_t plane) {
     Binding& last = stacks_[{node.name, node.shape.dtype, ~node.shape.rows, node.shape.cols, stores}];
     if (last.tensor == kNone || last.plane >= plane) last = add_tensor(node, false, stores);
@@ -123,7 +123,7 @@ class Binder {
     return name;
   }
 
-  /// A root is stored to its home and to each sink. It may need no home, or have a sink for one.
+  /// A root has a store to its home and to each sink. One is redundant if the home is unused or is that sink.
   bool is_redundant(const MemoryUop& store) const {
     const uint16_t home = bindings_[store.data].tensor;
     return store.sink ? static_cast<uint16_t>(store.sink->tensor) == home : home == kNone;
@@ -161,7 +161,7 @@ class Binder {
   const CompileOptions& options_;
   Program& program_;
   PerNode<Binding> bindings_;
-  /// The last plane given out, by name, shape and thresholds. An index has the complement of its rows.
+  /// The plane that was most recently given to a result of each kind.
   std::map<std::tuple<std::string, DType, uint32_t, uint32_t, Thresholds>, Binding> stacks_;
 };
 

@@ -28,7 +28,7 @@ std::string digest(std::string_view text) {
   return fmt::format("{:016x}", std::hash<std::string_view>()(text));
 }
 
-/// All that the program depends on, besides the compiler.
+/// Everything that the program depends on, except the compiler's sources.
 std::string key_of(const Graph& graph, const Machine& machine, const CompileOptions& options) {
   const auto& [cores, local_bytes, in_flight_bytes, prefetch_bytes, streams, cluster, vector_bytes] = machine;
   const auto& [costs, positions, check, check_interrupt, pinned, slots, policy, longest_ns, refine, overlap,
@@ -48,7 +48,7 @@ std::string key_of(const Graph& graph, const Machine& machine, const CompileOpti
   return key + to_text(costs) + compiler::dump(graph);
 }
 
-/// An entry is this, the digest of the program's text, and that text.
+/// An entry consists of this preamble, the digest of the program's text, and that text.
 std::string preamble_for(std::string_view key) {
   return fmt::format("headrace-cache 1 {}\n{}", kSourceFingerprint, key);
 }
@@ -70,7 +70,7 @@ std::optional<Program> read_entry(const fs::path& path, std::string_view preambl
   }
 }
 
-/// It appears whole or not at all. What a crash leaves behind is trimmed like any entry.
+/// Writes atomically, by a rename. A temporary file that a crash leaves behind is evicted like any entry.
 void write_entry(const fs::path& path, std::string_view preamble, const Program& program) {
   const std::string text = to_text(program);
   const fs::path draft =

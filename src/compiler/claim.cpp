@@ -22,7 +22,7 @@ bool can_be_claimed(const Task& task) {
   return task.results.size() == 1 && counters.size() <= kMaxTaskWaits;
 }
 
-/// For each root: 2p + 1 if it is in pool p, and 2p if it is placed before that.
+/// Gives each root the earliest phase that is not before the phases of its inputs.
 PerNode<uint32_t> phases_of(const Draft& draft, const std::vector<Task>& tasks) {
   struct Root {
     std::set<Value> inputs;

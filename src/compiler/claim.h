@@ -1,6 +1,5 @@
-// The ready set, as in "MPK: A Compiler and Runtime for Mega-Kernelizing Tensor
-// Programs": tasks whose time depends on data are claimed on the device, and the rest stay where they were
-// placed.
+// Dynamic scheduling, as in "MPK: A Compiler and Runtime for Mega-Kernelizing Tensor Programs": cores claim
+// the tasks whose time depends on data at run time. All other tasks stay where they were placed.
 #pragma once
 
 #include <vector>
@@ -10,16 +9,15 @@
 
 namespace headrace::compiler {
 
-/// Under the policy `ready`, marks the tasks that load picked tiles or pages, and those that a schedule
-/// names.
+/// Under the policy `ready`, marks the tasks that load picked tiles or pages, or that a schedule names.
 void mark_claimed(const Draft& draft, std::vector<Task>& tasks);
 
-/// Puts the bound tasks that are marked into as few pools as their dependencies allow, and sorts all by pool.
-/// In a pool, the job with the least work comes first. A root that no pool can hold stays placed, or if a
-/// schedule has named it, this throws InputError.
+/// Puts the marked tasks, which must be bound, into as few pools as their dependencies allow, and sorts all
+/// tasks by pool. Within a pool, the job with the least work comes first. A root that cannot be claimed keeps
+/// its cores; if a schedule asked to claim it, this throws InputError.
 void form_pools(const Draft& draft, std::vector<Task>& tasks);
 
-/// Moves the codes of claimed tasks into the program, and leaves each core a `claim` for each pool.
+/// Moves the code of claimed tasks from `codes` to the program, and gives each core a `claim` for each pool.
 void take_pools(const std::vector<Task>& tasks, uint32_t cores, std::vector<TaskCode>& codes,
                 Program& program);
 

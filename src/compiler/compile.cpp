@@ -24,7 +24,7 @@ namespace headrace {
 namespace {
 
 void require_machine(const Machine& machine) {
-  // Half is for slots, and a matvec may hold two tiles of x and one of weights.
+  // Half of local memory is for slots, and a matvec may hold two tiles of x and one of weights.
   constexpr uint32_t kLeastLocalBytes = 2 * 3 * kTileBytes;
   require(machine.cores >= 1, "a machine needs at least one core");
   require(machine.streams >= 1 && machine.streams <= kMaxStreams, "a core has 1 or 2 streams, not {}",
@@ -48,7 +48,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
     if (pass == wanted) report->dump = dump(result...);
   };
 
-  // The first three run once for each plan that is tried.
+  // The first three passes run once for each candidate plan.
   std::vector<Trial> trials;
   Arrangement arrangement = arrange(graph, refine(graph, machine, options, trials), trials);
   const Draft& draft = arrangement.draft;
@@ -59,7 +59,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   require_wishes(draft, options);
   std::vector<Task>& tasks = arrangement.tasks;
   after("place", draft.graph, tasks);
-  // Nothing can be told of what comes before a claimed task, and only a counter can make it ready.
+  // A claimed task has no known predecessor to hoist past, and only a counter can make it ready.
   const bool claims = std::ranges::any_of(tasks, &Task::is_claimed);
   CompileOptions binding = options;
   if (claims) binding.handoffs = false;

@@ -16,25 +16,25 @@ constexpr std::array<std::string_view, 13> kPasses{"rewrite",   "fuse",  "tile",
                                                    "bind",      "claim", "overlay", "flows", "prune",
                                                    "multicast", "slots", "encode"};
 
-/// What the compiler has to say to a person.
+/// The compiler's diagnostics.
 struct CompileReport {
   std::string dump_after;  // one of kPasses, or empty
 
   // Filled in by compile().
   std::string dump;
   std::string explanation;
-  std::string sharing;      // the policy that was followed, and its shares
-  double timetable_ns = 0;  // of a step, by the model that policies are compared with
+  std::string sharing;      // the policy that was followed, and its partitions
+  double timetable_ns = 0;  // the step's time, by the model that compares policies
 };
 
-/// A program with the graph's meaning. Its input and output tensors are the graph's, under the same
-/// names. Throws InputError, naming the operator, if the graph cannot fit the machine; and
-/// DeviceError, with the counterexample, if the checker refuses the result.
+/// Compiles the graph to a program whose input and output tensors are the graph's, under the same names.
+/// Throws InputError, naming the operator, if the graph cannot fit the machine; and DeviceError, with the
+/// counterexample, if the checker refuses the result.
 Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options = {},
                 CompileReport* report = nullptr);
 
-/// The nanoseconds that a step is expected to take under the policy `stages`, if its runs of pages hold
-/// `positions`, or else as many as it is compiled for.
+/// Predicts a step's time in nanoseconds under the policy `stages`. `positions` is the context length at run
+/// time, and defaults to the one that the options compile for.
 double predict(const Graph& graph, const Machine& machine, const CompileOptions& options = {},
                std::optional<uint32_t> positions = {});
 

@@ -11,37 +11,37 @@
 
 namespace headrace {
 
-/// Counts of things, or the nanoseconds that one of each takes.
+/// The cost model is linear: a time is the dot product of counts and of the nanoseconds for each.
 using Terms = std::array<double, 5>;
 
 inline double dot(const Terms& a, const Terms& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-/// A compute µop whose tiles are all there counts as: itself, the KiB of its places, its tiles, its tiles
-/// times its rows, and its *awkward* tiles. Those are a matvec's that is not plain, and a matmul's that has
-/// two panels of weights. The tensor cores take as long for any number of rows.
+/// The counts of a compute µop: 1, the KiB of its places, its tiles, its tiles times its rows, and its slow
+/// tiles. Tiles are slow in a matvec that is not plain, and in a matmul with two panels of weights. A µop on
+/// the tensor cores has no term for rows, since it takes as long for any number.
 Terms uop_terms(const Uop& uop, uint32_t tiles);
 
-/// An edge lasts from the end of one task's last compute µop to the start of the next task's first. It counts
-/// as: itself, the KiB that the next task loads into its arena, and the rows of the tallest of those loads.
+/// An *edge* is the latency from one task's last compute µop to the first of a task that needs its result.
+/// Its counts are 1, the KiB that the second task loads into its arena, and the most rows of any such load.
 Terms edge_terms(uint64_t bytes, uint32_t rows);
 
 struct Costs {
-  double cores = 1, local_bytes = 0;  // for a simulation; a device has its own
+  double cores = 1, local_bytes = 0;  // for simulations only; a device reports its own
 
   // In bytes a nanosecond, which is GB/s.
   double memory_rate = 1;  // of all cores together
-  double cache_rate = 1;   // likewise, for tiles that have been prefetched
-  double shared_rate = 1;  // likewise, for results, which many cores read
+  double cache_rate = 1;   // of all cores, for tiles that were prefetched
+  double shared_rate = 1;  // of all cores, for results that many of them read
   double core_rate = 1;    // of one core
 
   double step_ns = 0;    // to close a step
-  double spread_ns = 0;  // by which the last core trails the mean one, in a stage that far outlasts its slots
-  double queue_ns = 0;   // that an edge takes longer while memory is busy
-  double drag = 0;       // the share by which prefetching slows µops and edges
-  double claim_ns = 0;   // by which a claimed task takes longer
-  std::array<double, 2> split{1, 1};  // the factors by which matrix and vector µops do, in a split core
+  double spread_ns = 0;  // how long the last core trails the mean one in a long stage
+  double queue_ns = 0;   // extra time for an edge while memory is busy
+  double drag = 0;       // the fraction by which prefetching slows µops and edges
+  double claim_ns = 0;   // extra time for a claimed task
+  std::array<double, 2> split{1, 1};  // the slowdown of matrix and of vector µops in a split core
   Terms handoff{}, counter{};
   std::array<Terms, kOpcodes.size()> uops{};
 
@@ -53,7 +53,7 @@ struct Costs {
   static const Costs& h100();
   static const Costs& h200();
   static const Costs& cpu();
-  /// Of no real device: one whose cores have separate matrix, vector and DMA engines.
+  /// An imagined device, whose cores have separate matrix, vector and DMA engines.
   static const Costs& npu();
 };
 

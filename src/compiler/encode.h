@@ -6,8 +6,8 @@
 
 namespace headrace::compiler {
 
-/// The header: the arena that the tasks use, and slots in all the rest, unless fewer `slots` are asked for.
-/// Throws InputError if more are.
+/// Returns a program with only its settings: the arena that the tasks use, and `slots` slots, where 0 means
+/// as many as fit beside that arena. Throws InputError if they do not fit.
 Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool prefetches, uint32_t slots);
 
 /// Writes each core's sections.

@@ -16,27 +16,27 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 
 struct Demand {
   double tiles = 0;
-  double bytes = 0, memory_bytes = 0;  // of all tiles, and of those that are not in a cache
-  double earliest = -kNever;           // at which it is known which they are
+  double bytes = 0, memory_bytes = 0;  // of all tiles, and of those that come from DRAM
+  double earliest = -kNever;           // when the tiles' addresses are known
 };
 
-/// One strip, if nothing outside it held it up.
+/// The times of one strip, if nothing else delays it.
 struct Profile {
-  std::vector<Value> inputs;  // that other tasks store
-  /// Those that it takes late, each with the work from there on, which includes the edge.
+  std::vector<Value> inputs;  // the results of other tasks that it loads
+  /// Inputs that it needs only partway through, each with the time from that input's store to its own end.
   std::vector<std::pair<Value, double>> late;
   double waiting = 0, computing = 0;
-  double entering = 0;   // in place of `waiting`, for strips that follow each other with no edge between
-  double lead = kNever;  // until it takes its first tile
-  double tail = 0;       // from its last tile on
+  double entering = 0;   // paid once, before a run of pipelined strips
+  double lead = kNever;  // from its start until it takes its first tile
+  double tail = 0;       // from its last tile to its end
   Demand demand;
-  double source_bytes = 0;  // that all strips together read, if they give tiles
+  double source_bytes = 0;  // on the tensor cores: the graph inputs that all its strips read
 };
 
 /// A resource that delivers bytes in order, and only so far ahead of their use.
 class Channel {
  public:
-  /// When a delivery that takes `time` ends, if its use begins at `start`.
+  /// Returns when a transfer that takes `time` ends, if its consumer begins at `start`.
   double deliver(double time, double start, double most_ahead, double earliest) {
     done_ = std::max({done_, start - most_ahead, earliest}) + time;
     busy_ += time;
@@ -100,7 +100,7 @@ class Estimator {
       bytes += uint64_t{fields.rows} * fields.cols * bytes_of(fields.place.dtype());
       rows = std::max(rows, fields.rows);
     }
-    // The latest of its inputs is the one that it waits for.
+    // The task waits for whichever input is stored last.
     std::optional<Value> latest;
     for (const auto* part : {&task.operands, &task.body}) {
       for (const MemoryUop& load : *part) {
@@ -112,7 +112,7 @@ class Estimator {
         if (input != load.data) profile.demand.earliest = stored_[input].time + costs_.counter.front();
       }
     }
-    // Such tasks follow each other with no edge between. A piece's load and store take turns with its µops.
+    // These tasks are pipelined, so only the first pays for an edge. Each pays for its own loads and store.
     if (task.operands.empty() || is_tall(task)) {
       profile.entering = latest ? costs_.counter.front() : 0;
       if (task.operands.empty()) return;
@@ -121,7 +121,7 @@ class Estimator {
       profile.waiting += costs_.handoff.front() + static_cast<double>(bytes) / costs_.core_rate;
       return;
     }
-    // Tiles that wait for it cannot be on their way before, and the first is part of the edge.
+    // If that input comes as tiles, none can be requested earlier, so the first tile adds to the edge.
     if (latest && std::ranges::count(task.operands, *latest, &MemoryUop::data) == 0) bytes += kTileBytes;
     const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
     profile.waiting += slowness_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
@@ -134,7 +134,7 @@ class Estimator {
     const auto [tiles, whole_bytes] = run_of(graph_, load, options_.positions);
     const auto bytes = static_cast<double>(whole_bytes);
     if (tiling.grain.gives_tiles()) {
-      // The µop's own cost covers the way from the cache. Memory delivers each element of a source once.
+      // The µop's own cost covers reads from L2. DRAM delivers each element of a graph input only once.
       const Node& source = graph_[load.data];
       if (!source.op && !paged && sources_.insert({load.data, fields.col}).second)
         profile.source_bytes += bytes / fields.rows * source.shape.rows;
@@ -178,7 +178,7 @@ class Estimator {
     for (uint32_t strip = 0; strip < tiling.strips; ++strip) visit(workers_[tiling.worker_of(strip)]);
   }
 
-  /// Runs a root's strips at their own pace, and returns when the first of them takes a tile.
+  /// Runs a root's strips as if memory kept up, and returns when the first of them takes a tile.
   double run_strips(const Tiling& tiling, const Profile& profile, uint32_t stage) {
     Finish ready;
     for (const Value input : profile.inputs)
@@ -212,7 +212,7 @@ class Estimator {
     return first + queued + profile.lead;
   }
 
-  /// When the last tile of a stage has arrived, if the first is taken at `start`.
+  /// Returns when the last tile of a stage arrives, if the first is taken at `start`.
   double deliver(const Demand& demand, double start) {
     if (demand.tiles == 0) return 0;
     const double window = static_cast<double>(slots_) * machine_.cores * demand.bytes / demand.tiles;
@@ -262,7 +262,7 @@ class Estimator {
     }
   }
 
-  /// Pages belong to a row, and other tiles to a column.
+  /// Whether all bands of rows read the same tiles. They do for weights, but each row has its own KV pages.
   static bool shares_tiles(const Tiling& tiling) {
     return std::ranges::none_of(tiling.sample.front().body,
                                 [](const MemoryUop& load) { return load.uop.opcode == Opcode::kLoadPages; });
@@ -279,11 +279,11 @@ class Estimator {
 
   PerNode<Finish> stored_;
   std::vector<Finish> workers_;
-  std::set<std::pair<Value, uint32_t>> sources_;  // that the stage reads, with their first columns
+  std::set<std::pair<Value, uint32_t>> sources_;  // the graph inputs that the stage reads, by first column
   Channel memory_, cache_;
-  double busy_until_ = 0;                      // memory refills each slot that is freed
+  double busy_until_ = 0;                      // until when memory is refilling slots
   std::vector<Link> links_;                    // one for each root so far
-  std::vector<std::optional<size_t>> causes_;  // the link before each
+  std::vector<std::optional<size_t>> causes_;  // the segment that each one waited for
 };
 
 }  // namespace

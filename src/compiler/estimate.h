@@ -9,14 +9,14 @@
 
 namespace headrace::compiler {
 
-/// A root's part of the critical path, in nanoseconds.
+/// One root's part of the critical path, in nanoseconds.
 struct Link {
   uint32_t stage = 0;
   Value root{};
   double waiting = 0;    // on edges
   double computing = 0;  // in compute µops
-  double starved = 0;    // for tiles
-  double load = 0;       // its stage's compute µops, spread evenly over the workers
+  double starved = 0;    // waiting for tiles
+  double load = 0;       // its stage's compute time, divided by the number of workers
 
   double time() const { return waiting + computing + starved; }
 };
@@ -27,10 +27,10 @@ struct Estimate {
   std::vector<Link> path;
 };
 
-/// Follows each worker through the stages. A strip starts an edge after its inputs are stored and its worker
-/// is free. It ends no sooner than its µops take, nor than memory can deliver its stage's tiles; and memory
-/// runs ahead of the workers only as far as the slots and the prefetch allow. Unless the options say whether
-/// to prefetch, this is the better of both.
+/// Simulates each worker through the stages. A strip starts when its worker is free and its inputs are
+/// stored, plus the latency of loading them. It ends when its µops are done and memory has delivered its
+/// stage's tiles. Memory runs ahead of the workers only as far as the slots and the prefetch distance allow.
+/// Unless the options say whether to prefetch, both ways are estimated and the faster is returned.
 Estimate estimate(const Graph& graph, const Machine& machine, const std::vector<Stage>& stages,
                   const CompileOptions& options);
 

@@ -9,8 +9,8 @@
 
 namespace headrace::compiler {
 
-/// An *event* is that a band of a root's rows has been stored. Each has a counter, whose threshold is the
-/// number of tasks that store in the band. A load can wait for only one, so no load or store spans two.
+/// An *event* is the completion of a band of a root's rows. Each has a counter, whose threshold is the number
+/// of tasks that store in the band. A load has one wait, so bands are tall enough that no µop spans two.
 class Events {
  public:
   /// Unless `by_band`, each root is one band.
@@ -18,7 +18,7 @@ class Events {
 
   uint32_t count() const { return static_cast<uint32_t>(thresholds_.size()); }
 
-  /// A root's events are numbered on from this one.
+  /// The number of the root's first event. Its other events follow consecutively.
   uint32_t first_of(Value root) const { return bands_[root].first; }
   std::span<const uint32_t> thresholds_of(Value root) const {
     return std::span(thresholds_).subspan(bands_[root].first, bands_[root].count);

@@ -64,7 +64,7 @@ std::string trial_table(std::vector<Trial> trials) {
 
 std::string path_table(const Draft& draft) {
   std::vector<Link> sums;
-  std::map<Family, std::pair<size_t, uint32_t>> known;  // the sum's number, and how many links it has
+  std::map<Family, std::pair<size_t, uint32_t>> known;  // the index in `sums`, and the number of segments
   for (const Link& link : draft.cost.path) {
     auto& [number, count] =
         known.try_emplace(family_of(draft.graph[link.root]), sums.size(), 0).first->second;

@@ -8,7 +8,7 @@
 
 namespace headrace::compiler {
 
-/// What the compiler chose and why, with all layers together. `tasks` are bound.
+/// The text of `--explain`: what the compiler chose and why, summed over the layers. The tasks must be bound.
 std::string explain(const Arrangement& arrangement, const std::vector<Trial>& trials, const Pruned& pruned,
                     const Program& program);
 

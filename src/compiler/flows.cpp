@@ -13,21 +13,20 @@ namespace {
 
 constexpr uint8_t kFreeFlow = 0;
 
-/// A unit's round of polling grows longer with its bytes, so a handoff above this is shared among several.
+/// A round of polling takes longer with more bytes, so a larger handoff is divided among several load units.
 constexpr uint32_t kPollBytes = 2 * 1024;
 
-/// An input that is cut into no more bands of rows than this has other readers of each, who bring it to the
-/// cache.
+/// If an input has at most this many bands of rows, other cores read each band too, and bring it into L2.
 constexpr uint32_t kSharedBands = 64;
 
-/// Deals a task's chains to its stream's flows in turn.
+/// Assigns a task's chains to its stream's flows, round-robin.
 class Chains {
  public:
   Chains(uint32_t first_flow, uint32_t flows) : first_(first_flow), count_(flows) {}
 
   uint32_t flows() const { return count_; }
 
-  /// Each keeps a flow for one chain, if that leaves another, and otherwise gives `instead`.
+  /// These two take a flow out of the rotation and return it. If it is the only one, they return `instead`.
   uint8_t reserve_first(uint8_t instead) {
     if (count_ == 1) return instead;
     count_ -= 1;
@@ -66,8 +65,8 @@ void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
   }
 }
 
-/// A unit takes about as long to begin a run as to request two tiles. So if a task has many runs that are not
-/// much longer, two flows take each kind in turn.
+/// Starting a run of tiles takes a load unit about as long as requesting two tiles. So a task with many short
+/// runs alternates them between two flows.
 bool has_short_runs(const Task& task) {
   uint32_t runs = 0, tiles = 0;
   for (const MemoryUop& load : task.body) {
@@ -88,7 +87,7 @@ class Joiner {
     }
   }
 
-  /// The task before it on its stream has `previous_stores`.
+  /// `previous_stores` is the number of stores in the previous task of the same stream.
   TaskCode join(const Task& task, size_t previous_stores) const {
     const uint32_t flows = (kLoadUnits - 1) / program_.streams;
     const uint8_t first_flow = kFreeFlow + 1 + task.stream * flows;
@@ -134,14 +133,14 @@ class Joiner {
   }
 
  private:
-  /// Picked weights wait for their index, but should not queue behind the tiles of x as well. So they keep to
-  /// the flow of weights, unless another stream shares that.
+  /// Picked weights wait for their index, but should not queue behind the tiles of x as well. So they count
+  /// as not waiting and stay on flow 0, unless a second stream shares that flow.
   bool may_wait(const Uop& load) const {
     if (load.opcode == Opcode::kLoadPicked && machine_.streams == 1) return stored_[load.memory.tensor];
     return stored_[load.memory.tensor] || (load.memory.index != kNone && stored_[load.memory.index]);
   }
 
-  /// A load that has a computed index comes after one that waits for that, on the same unit.
+  /// Moves a load with a computed index to the flow of the earlier load that waits for that index.
   static void follow_indices(std::vector<Uop>& operands) {
     for (size_t i = 1; i < operands.size(); ++i) {
       MemoryFields& load = operands[i].memory;
@@ -164,7 +163,8 @@ class Joiner {
         pieces.size();
   }
 
-  /// Each load of a weave needs a unit of its own. Those that wait for nothing keep clear of those that do.
+  /// Each load of a weave needs its own unit. Loads that may wait take flows from 1 up, the others from 0
+  /// down.
   void spread_weaves(std::vector<Uop>& memory) const {
     const uint32_t units = 1 + (kLoadUnits - 1) / program_.streams;
     uint32_t waiting = 0, free = 0;
@@ -188,8 +188,8 @@ class Joiner {
     return operands;
   }
 
-  /// Since the last step, tiles have pushed a layer's own operands out of the cache, and likewise a task's
-  /// own rows of an input. One that is hoisted has time to spare.
+  /// Prefetches an operand that is likely to have left L2 since the last step: a layer's own parameters, or
+  /// rows that only this task reads. A hoisted operand loads early enough without that.
   void add_prefetch(const Uop& load, std::vector<Uop>& memory) const {
     const MemoryFields& from = load.memory;
     const Layout& layout = program_.tensors[from.tensor].layout;

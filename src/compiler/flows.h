@@ -13,10 +13,10 @@ struct TaskCode {
   uint32_t stage = 0, core = 0, stream = 0;
 };
 
-/// Joins each bound task's memory and compute µops through the queues, and gives its chains their flows. A
-/// *chain* is the loads that wait for the same thing. Tiles that wait for nothing are one chain through the
-/// whole step, so weights keep streaming while a task waits. Two streams share no other flow.
-/// An operand loads after the previous task's last store, or if it is hoisted, after that of the task before.
+/// Connects each bound task's memory and compute µops through the queues, and assigns its loads to flows. A
+/// *chain* is a set of loads that wait for the same thing, and it gets one flow. Tiles that wait for nothing
+/// share flow 0 across tasks and streams, so weights keep arriving while a task waits. An operand loads after
+/// the previous task's last store, or one task earlier if it is hoisted.
 std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
                                    const Machine& machine, const CompileOptions& options);
 

@@ -7,14 +7,14 @@
 namespace headrace::compiler {
 namespace {
 
-/// Every consumer repeats a fused chain, so a long one is cheaper cut.
+/// Every consumer recomputes a fused chain, so a longer one is cheaper to store.
 constexpr uint32_t kMaxFusedOperators = 12;
 
 struct Uses {
   uint32_t count = 0;
-  bool in_step = true;     // all of them are pointwise, and no coarser than the node itself
+  bool in_step = true;     // every use is pointwise, with a grain no wider than the node's
   bool global = false;     // some use, or the graph's caller, needs it in global memory
-  uint32_t most_rows = 0;  // that a piece of some use reads whole
+  uint32_t most_rows = 0;  // the most whole rows of it that one task of a consumer reads
 };
 
 PerNode<Uses> find_uses(const Graph& graph) {
@@ -58,7 +58,7 @@ class Fuser {
  private:
   Path path_by_rule(Value value, const Uses& uses) const {
     const Node& node = graph_[value];
-    // Beyond this, the slots that it would displace are worth more.
+    // A larger operand would displace slots, which are worth more, so it is streamed as tiles.
     const uint64_t bytes = uint64_t{uses.most_rows} * node.shape.cols * bytes_of(node.shape.dtype);
     if (bytes > arena_budget(machine_) / 3) return Path::kTiles;
     if (!node.op) return Path::kGlobal;
@@ -93,7 +93,7 @@ class Fuser {
     return task;
   }
 
-  /// Turns the root's fused inputs into roots, which come earlier and so are still to be fitted.
+  /// Unfuses inputs until the root fits. They become roots, which the caller's backward loop visits later.
   void make_fit(Value root) {
     for (const Value input : graph_[root].inputs) {
       if (homes_[input].where != Where::kArena) continue;

@@ -5,11 +5,11 @@
 
 namespace headrace::compiler {
 
-/// Gives each result the path that the plan asks for. Where the plan leaves it open, one rule that knows no
-/// operator decides: a result stays in the arena if that neither repeats heavy work nor crowds it onto fewer
-/// cores. So a cheap operator is recomputed by each consumer, and a heavy one takes in the pointwise
-/// operators after it. A root whose least piece would not fit the arena, or if it is tall would cost the
-/// tensor cores their slots, loses its fusions.
+/// Decides which results are fused, that is, recomputed in the arena by each task that needs them. Where the
+/// plan leaves it open, a result is fused unless that repeats heavy work or moves it onto fewer cores. So
+/// each consumer recomputes a cheap operator, and a heavy one takes in the pointwise operators after it. A
+/// root loses its fusions if its smallest task would overflow the arena, or if it is tall and would take
+/// slots from the tensor cores.
 Homes fuse(const Graph& graph, const Machine& machine, const Plan& plan);
 
 }  // namespace headrace::compiler

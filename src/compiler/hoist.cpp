@@ -10,7 +10,7 @@
 namespace headrace::compiler {
 namespace {
 
-/// A larger result of another task would keep a load unit polling, or reading, when others need it.
+/// Hoisting a larger result would keep a load unit polling or reading while other loads need it.
 constexpr uint32_t kSmallBytes = 1024;
 
 /// What a task uses of its stream's arena: everything below `low`, and [begin, end) for hoisted operands.
@@ -26,7 +26,7 @@ uint32_t size_of(const MemoryUop& load) {
 /// Chooses the task's hoisted operands, and where they go.
 Extent plan(const Graph& graph, Task& task, const Extent& previous, uint32_t limit) {
   if (task.operands.empty()) return {};
-  // Of two alike, the one that another task computes stays.
+  // Between operands of equal size, the one that another task computes is not hoisted.
   const MemoryUop& largest = *std::ranges::max_element(task.operands, {}, [&](const MemoryUop& load) {
     return std::pair{size_of(load), graph[load.data].op != nullptr};
   });
@@ -65,7 +65,8 @@ void hoist(const Graph& graph, const Homes& homes, const Machine& machine, std::
   std::vector<std::optional<Extent>> latest(size_t{machine.cores} * machine.streams);
   const uint32_t limit = free_limit(machine, tasks);
   for (Task& task : tasks) {
-    // A stream's first task follows its last, whose extent is not known yet.
+    // A stream's first task hoists nothing: it follows the previous step's last, whose extent is not yet
+    // known.
     std::optional<Extent>& previous = latest[task.core * machine.streams + task.stream];
     previous = previous ? plan(graph, task, *previous, limit)
                         : Extent{.low = static_cast<uint32_t>(task.arena_bytes)};

@@ -8,7 +8,7 @@ namespace headrace::compiler {
 
 Jobs::Jobs(const Graph& graph, const Homes& homes) : numbers(graph) {
   std::vector<uint32_t> earlier(
-      graph.nodes().size());  // a node of the same job, or itself if it is the first
+      graph.nodes().size());  // union-find: each node points to an earlier one of its job
   std::iota(earlier.begin(), earlier.end(), 0);
   const auto first_of = [&](uint32_t node) {
     while (earlier[node] != node) node = earlier[node] = earlier[earlier[node]];

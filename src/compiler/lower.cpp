@@ -28,7 +28,7 @@ class TaskLowering final : public Lowering {
     const Place result = lower_node(task_.root, task_.region);
     const bool gives_tiles = root.op->grain().gives_tiles();
     const Opcode opcode = gives_tiles ? Opcode::kStoreTiles : Opcode::kStore;
-    // The arrival of its operands is what tells a task that the arena is its own, so it has at least one.
+    // A task knows that the arena is free only when its operands land, so it needs at least one operand.
     if (task_.operands.empty() && !gives_tiles) {
       load(std::ranges::find_if(task_.body, &Uop::is_memory, &MemoryUop::uop)->data, {.rows = 1, .cols = 1});
     }
@@ -70,7 +70,7 @@ class TaskLowering final : public Lowering {
   std::pair<Place, Place> operand_and_result(size_t input) override {
     const Value value = input_of(input);
     const std::pair key{value, current_.region};
-    // Nothing else holds a region that is first asked for here. Whatever asks later gets it anew.
+    // The result may overwrite an operand that is first requested here. A later request computes it again.
     const Home& home = homes_[value];
     const bool is_cheap =
         home.where != Where::kArena || home.has_one_use || !fused_grain(graph_, homes_, value).heavy;
@@ -141,7 +141,7 @@ class TaskLowering final : public Lowering {
           {.uop = {Opcode::kLoad, indexed_fields_of(table, region, place)}, .data = data});
       return place;
     }
-    // A load has one wait, which is for its data. So another goes ahead of it, and waits for the index.
+    // A load has one wait, which is for its data. So an extra load goes first, and waits for the index.
     load(index, {.row = region.row, .rows = 1, .cols = 1});
     require(region.row < kNone, "index `{}` must have under {} rows", graph_[index].name, kNone);
     const Place place = load(data, {0, region.rows, region.col, region.cols});
@@ -154,7 +154,7 @@ class TaskLowering final : public Lowering {
     store(Opcode::kStore, {.data = input_of(input)}, indexed_fields_of(table, region, from));
   }
 
-  /// A table is a tensor of the graph's, and those keep their ids in the program.
+  /// A table is one of the graph's tensors, and those keep their ids in the program.
   uint16_t table_id(size_t input) const override {
     const TensorId id = graph_[input_of(input)].plane.tensor;
     const Layout& layout = graph_[id].layout;
@@ -201,7 +201,7 @@ class TaskLowering final : public Lowering {
     return place;
   }
 
-  /// Takes the bytes at `top`, and moves it on.
+  /// Bump allocation: takes the bytes at `top`, and advances it.
   Place allocate(DType dtype, const Region& region, uint64_t& top) {
     // Rows an odd number of granules apart fall in different banks of shared memory.
     const uint32_t granules = ceil_div(region.cols * bytes_of(dtype), kGranuleBytes);
@@ -214,7 +214,7 @@ class TaskLowering final : public Lowering {
 
   Place allocate(DType dtype, const Region& region) { return allocate(dtype, region, top_); }
 
-  /// For the task's next operand.
+  /// Allocates the task's next operand, among the hoisted ones if it is one of them.
   Place allocate_operand(Value value, const Region& region) {
     return allocate(graph_[value].shape.dtype, region,
                     task_.is_hoisted(task_.operands.size()) ? hoisted_top_ : top_);
@@ -232,7 +232,7 @@ class TaskLowering final : public Lowering {
   }
 
   void store(Opcode opcode, MemoryUop store, const MemoryFields& fields) {
-    // Only a compute µop can tell a store that its data is there, so a task has at least one.
+    // A store waits for a compute µop's token, so a task with no arithmetic gets a dummy copy.
     if (task_.compute.empty()) {
       const Place copy = allocate(fields.place.dtype(), {.rows = 1, .cols = 1});
       compute(Opcode::kCopy, {.out = copy, .a = fields.place, .rows = 1, .cols = 1});

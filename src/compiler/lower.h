@@ -16,7 +16,7 @@ inline bool fits(const Task& task, const Machine& machine) {
 /// Throws InputError, naming the operator and what it needs.
 [[noreturn]] void refuse_unfit(const Graph& graph, const Task& task, const Machine& machine);
 
-/// The least piece of a root that suits it and the heavy operators fused into it, and that piece's cost.
+/// The grain of a root, widened to suit the heavy operators that are fused into it and including their cost.
 Grain fused_grain(const Graph& graph, const Homes& homes, Value root);
 
 }  // namespace headrace::compiler

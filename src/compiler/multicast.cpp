@@ -10,14 +10,14 @@
 namespace headrace::compiler {
 namespace {
 
-/// A µop that has a say in which entries a core's queue gets.
+/// A µop that affects which entries a core's queue gets.
 struct Item {
   Uop* uop = nullptr;
   Value root{};
   uint32_t stage = 0;
 };
 
-/// Registers say how long some runs are, so control µops count too.
+/// Control µops are included, since registers set the length of some runs.
 std::vector<std::vector<Item>> queues_of(const std::vector<Task>& tasks, std::vector<TaskCode>& codes,
                                          uint32_t cores) {
   std::vector<std::vector<Item>> queues(cores);

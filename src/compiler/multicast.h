@@ -7,8 +7,8 @@
 
 namespace headrace::compiler {
 
-/// Where the cores of a cluster have queues that match load for load, a woven load that both make becomes one
-/// multicast. Throws InputError if the plan asks for that of a root which gets none.
+/// If the two cores of a cluster have queues that match load for load, turns each woven load that both make
+/// into one multicast. Throws InputError if the plan demands a multicast for a root that gets none.
 void multicast(const Graph& graph, const Machine& machine, const Plan& plan, const std::vector<Task>& tasks,
                std::vector<TaskCode>& codes, Program& program);
 

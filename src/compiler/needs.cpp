@@ -17,7 +17,7 @@ Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
 
 Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {
   Terms each = costs.of(opcode);
-  // For tall results, handlers take vectors as the norm's does. These two have one way for all results.
+  // On tall results, handlers vectorise and are as fast per KiB as rms_norm. Softmax and apply do not change.
   if (root.shape.is_tall() && opcode != Opcode::kSoftmax && opcode != Opcode::kApply)
     each[1] = std::min(each[1], costs.of(Opcode::kRmsNorm)[1]);
   return each;
@@ -25,7 +25,7 @@ Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {
 
 Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& options) {
   Needs needs;
-  std::vector<uint32_t> tiles(task.compute.size());  // that the first compute µop from each one on takes
+  std::vector<uint32_t> tiles(task.compute.size());  // by the pc of their consumer
   const bool has_tensor_cores = graph[task.root].op->grain().gives_tiles();
   task.for_each_load([&](const MemoryUop& load) {
     const Run run = run_of(graph, load, options.positions);
@@ -51,7 +51,7 @@ Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& optio
 double nanoseconds(const Needs& needs, const Machine& machine, const Costs& costs) {
   const auto [matrix, vector] = machine.is_split() ? costs.split : std::array{1.0, 1.0};
   const auto copying = [&](uint64_t bytes) { return static_cast<double>(bytes) / costs.core_rate; };
-  // Only the tensor cores do without the arena, and the costs of their µops cover the way from the cache.
+  // Only tensor-core tasks bypass the arena, and the costs of their µops include reading tiles from L2.
   if (needs.placed_bytes == 0) return matrix * needs.matrix_ns;
   return dot(costs.handoff, edge_terms(0, needs.placed_rows)) + copying(needs.placed_bytes) +
          std::max(matrix * needs.matrix_ns, copying(needs.streamed_bytes)) + vector * needs.vector_ns;

@@ -11,7 +11,7 @@ struct Run {
   uint64_t bytes = 0;
 };
 
-/// Of any load. One of pages is taken to hold `positions`, unless it knows better.
+/// The tiles and bytes of a load. A load of pages that has no estimate of its own covers `positions`.
 Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions);
 
 /// What each of uop_terms() costs in a task for `root`.
@@ -19,7 +19,7 @@ Terms costs_in(const Node& root, Opcode opcode, const Costs& costs);
 
 Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& options);
 
-/// If nothing else holds the task up.
+/// The duration of a task if nothing else delays it.
 double nanoseconds(const Needs& needs, const Machine& machine, const Costs& costs);
 
 }  // namespace headrace::compiler

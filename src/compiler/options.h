@@ -15,21 +15,21 @@ namespace headrace {
 
 /// How a result reaches the operators that use it.
 enum class Path : uint8_t {
-  kByRule,  // as `fuse` sees fit
+  kByRule,  // the `fuse` pass decides
   kArena,   // fused: each task that needs it computes it, unless something needs it in global memory
   kGlobal,  // stored, and loaded into the arena
   kTiles,   // stored, and streamed through slots to the operators that can take it so
 };
 
-/// How work shares the machine; docs/overlap.md has each in full. A *job* is a part of the graph that has no
+/// How jobs share the machine; see docs/internals/overlap.md. A *job* is a part of the graph that has no
 /// result in common with the rest.
 enum class Policy : uint8_t {
   kByCost,
   kStages,  // all jobs go through the stages together
   kPair,    // two jobs at a time, with equal shares
   kShares,  // three at a time, with the shares that a search finds
-  kQueues,  // tasks are dealt wave by wave, and wait for bands of rows
-  kReady,   // likewise, but cores claim those whose time depends on data
+  kQueues,  // each task goes to the core that is free first, and waits for bands of rows
+  kReady,   // as kQueues, but cores claim the tasks whose time depends on data
 };
 
 constexpr std::array<std::string_view, 6> kPolicies{"auto", "stages", "pair", "shares", "queues", "ready"};
@@ -40,9 +40,9 @@ constexpr std::string_view name_of(Policy policy) { return kPolicies.at(static_c
 struct Choice {
   Path path = Path::kByRule;
   std::string decomposition;  // the label of one that its operator offers; any other leaves it as it is
-  bool insists = false;       // on the path, where the compiler would otherwise take the nearest that it can
-  Traits wish{};              // that the decomposition must meet
-  uint32_t column = 0;        // the tasks that go down the result before any go across
+  bool insists = false;       // refuse the graph if `path` is impossible
+  Traits wish{};              // what the decomposition must meet
+  uint32_t column = 0;        // how many bands of rows are ordered together, as GROUP_M in a GEMM
   uint32_t first_core = 0, cores = 0;
   std::optional<bool> multicast;
   bool claimed = false;  // its tasks go into a pool
@@ -52,7 +52,7 @@ struct Choice {
 
 struct CompileOptions {
   Costs costs = Costs::h100();
-  uint32_t positions = 128;  // that a run of pages is expected to hold
+  uint32_t positions = 128;  // the context length to optimise for
   bool check = true;         // prove the program right before it is returned
   /// Called often, on the compiling thread. What it throws ends the compile and reaches the caller, provided
   /// that it is neither an InputError nor a DeviceError.
@@ -71,7 +71,7 @@ struct CompileOptions {
   bool overlap = true;           // false: no tile is requested until its task's operands are
   bool flows = true;             // false: a stream's loads that wait all share one flow
   std::optional<bool> prefetch;  // if the machine can, or not; empty: by cost
-  std::optional<bool> handoffs;  // wherever one is possible, or nowhere; empty: by cost
+  std::optional<bool> handoffs;  // true: wherever possible; false: nowhere; empty: by cost
 
   void poll_interrupt() const {
     if (check_interrupt) check_interrupt();

@@ -9,7 +9,7 @@ namespace {
 
 /// How a root's tasks wait for another root.
 struct Waits {
-  uint32_t tasks = 0;  // that wait for some event of it
+  uint32_t tasks = 0;  // how many of them wait for one of its events
   std::set<uint32_t> events;
 };
 
@@ -17,7 +17,7 @@ struct Root {
   std::set<Value> readers;
   std::map<Value, Waits> waits;
   uint32_t tasks = 0;
-  /// For each node, whether all its tasks are over before any of these stores, and once all of these have.
+  /// By node: whether all its tasks have ended `before` any of this root's stores, or once all are `over`.
   std::vector<bool> before, over;
 };
 

@@ -7,8 +7,8 @@
 
 namespace headrace::compiler {
 
-/// A tall result for each layer would take gigabytes. This overlays the planes of each such scratch tensor,
-/// if the counters that the bound tasks wait for put all readers of a plane before the writers of the next.
+/// Keeping a tall result for every layer would take gigabytes. This pass lets the planes of such a scratch
+/// tensor share memory, if the tasks' existing waits order all readers of a plane before the next's writers.
 void overlay(const Graph& graph, const Events& events, const std::vector<Task>& tasks, Program& program);
 
 }  // namespace headrace::compiler

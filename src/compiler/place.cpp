@@ -20,7 +20,7 @@ std::vector<Region> strips_of(const Tiling& tiling, const Shape& shape, bool fro
   return strips;
 }
 
-/// In tiles.
+/// A task's work, in tiles.
 uint64_t work_of(const Task& task) {
   constexpr uint64_t kToBeginAndEnd = 8;
   uint64_t work = kToBeginAndEnd;
@@ -30,13 +30,13 @@ uint64_t work_of(const Task& task) {
   return work;
 }
 
-/// The tasks of a root that gives tiles.
+/// The range of tasks that belong to one tensor-core root.
 struct Batch {
   const Tiling* tiling = nullptr;
   size_t first = 0, count = 0;
 };
 
-/// Deals a stage's batches to at most `cores` cores each, and returns the most work that any gets.
+/// Assigns each root's tasks to at most `cores` cores, and returns the most work that any core gets.
 uint64_t balance(std::span<const Batch> batches, const Machine& machine, uint32_t cores,
                  std::vector<Task>& tasks) {
   std::vector<uint64_t> loads(machine.cores);
@@ -57,7 +57,7 @@ uint64_t balance(std::span<const Batch> batches, const Machine& machine, uint32_
   return std::ranges::max(loads);
 }
 
-/// Cores that have as many tasks each stay in step, and L2 then reads the tiles that they share only once.
+/// Prefers the fewest cores that are as fast: equally loaded cores stay in step, and share their tiles in L2.
 void balance(std::span<const Batch> batches, const Machine& machine, std::vector<Task>& tasks) {
   size_t count = 0;
   for (const Batch& batch : batches) count += batch.count;
@@ -77,7 +77,7 @@ std::vector<Task> place(const Draft& draft) {
     for (const Tiling& tiling : stages[stage]) {
       const size_t first = tasks.size();
       uint32_t number = 0;
-      // In a wave, all roots go the same way, so that the first to be stored is the first to be needed.
+      // In a wave all roots take their rows in the same order, so the band stored first is needed first.
       const bool from_below = tiling.grain.gives_tiles() || plan.sharing().goes_by_waves();
       for (const Region& region : strips_of(tiling, graph[tiling.root].shape, from_below)) {
         const uint32_t worker = tiling.worker_of(number++);

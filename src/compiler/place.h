@@ -6,9 +6,9 @@
 
 namespace headrace::compiler {
 
-/// Lowered tasks that fit, for every strip. Each depends only on tasks of earlier stages, and comes after
-/// them in the result. Tasks that give tiles go to the cluster with the least work in their stage so far,
-/// neighbours together and the lowest rows first, since those are the longest if any are.
+/// Returns lowered tasks for every strip, in stage order, so that each follows the tasks that it depends on.
+/// Neighbouring tensor-core tasks go together to the cluster with the least work in the stage. The last rows
+/// go first, since in causal attention they take longest.
 std::vector<Task> place(const Draft& draft);
 
 }  // namespace headrace::compiler

@@ -14,8 +14,8 @@
 
 namespace headrace::compiler {
 
-/// Nodes of one name and width are the same thing in different layers. They get the same choice, which keeps
-/// the search short and lets the layers become a loop.
+/// Nodes of one name and width are the same operation in different layers. They get the same choice, which
+/// keeps the search short and lets the layers become a loop.
 using Family = std::pair<std::string, uint32_t>;
 
 inline Family family_of(const Node& node) { return {node.name, node.shape.cols}; }
@@ -29,7 +29,7 @@ struct Lane {
 /// How the jobs share the machine.
 struct Sharing {
   Policy policy = Policy::kStages;
-  /// For each stream: job j keeps to lane j modulo their number. With none, all jobs have all the cores.
+  /// For each stream, job j runs on partition j modulo their number. With none, every job has all the cores.
   std::array<std::vector<Lane>, kMaxStreams> lanes;
 
   bool goes_by_waves() const { return policy >= Policy::kQueues; }
@@ -44,7 +44,7 @@ class Plan {
   const Sharing& sharing() const { return sharing_; }
   void share(Sharing sharing) { sharing_ = std::move(sharing); }
 
-  /// What a schedule says.
+  /// The choice that a schedule has fixed for nodes of this name.
   Choice pinned_for(const std::string& name) const {
     const auto pinned = options_->pinned.find(name);
     return pinned == options_->pinned.end() ? Choice{} : pinned->second;
@@ -59,8 +59,7 @@ class Plan {
     return choice;
   }
 
-  /// Where a root runs. The parts of a product go as the product does, and so does a node that has absorbed
-  /// it.
+  /// Where a root runs. The split-K parts of a matmul, and a node that absorbed it, inherit its placement.
   Choice placing_of(const Node& node) const {
     Choice placing;
     for (const std::string& name : {node.absorbed, node.name.substr(0, node.name.find(".part")), node.name}) {
@@ -73,7 +72,7 @@ class Plan {
     return placing;
   }
 
-  /// It has no effect on what is pinned.
+  /// Edits have no effect on what a schedule has pinned.
   Choice& edit(const Family& family) { return choices_[family]; }
 
  private:

@@ -29,13 +29,13 @@ class Known {
 };
 
 struct Unit {
-  Known waited, known;  // by its own waits, and in any way
+  Known waited, known;  // counters that it waited for itself, and all that it knows are complete
   std::array<int32_t, kMaxStreams> latest_store{INT32_MIN, INT32_MIN};
 };
 
 struct Stream {
-  Known known;               // once it has taken all its loads so far
-  std::deque<Known> latest;  // when each of its last few stores began, the last first
+  Known known;               // complete once the stream has taken all its loads so far
+  std::deque<Known> latest;  // `known` at each of its last few stores, newest first
   int32_t stores = 0;
 };
 
@@ -115,7 +115,7 @@ class Pruner {
   }
 
   std::vector<size_t> first_counters_;  // by dependency
-  std::vector<Known> implied_;          // by counter: what those who signal it know
+  std::vector<Known> implied_;          // by counter: what is complete once it is
   std::vector<Core> cores_;
   Pruned pruned_;
 };

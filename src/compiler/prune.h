@@ -13,9 +13,9 @@ struct Pruned {
   uint32_t places = 0, places_by_order = 0;
 };
 
-/// A wait that is long over still costs its unit a trip to L2. This drops each `wait` and `after` that an
-/// earlier load on the same unit has made, and each `wait` that follows from others: a counter is complete
-/// once any store is known to be done whose task came after a wait for it, on whichever core.
+/// A satisfied wait still costs its unit a trip to L2. This pass drops each `wait` and `after` that an
+/// earlier load on the same unit has made. It also drops waits that follow by transitivity: if a task waited
+/// for counter A before it signalled counter B, then whoever has seen B complete need not wait for A.
 Pruned prune(const std::vector<Task>& tasks, const Program& program, std::vector<TaskCode>& codes);
 
 }  // namespace headrace::compiler

@@ -15,10 +15,10 @@
 namespace headrace::compiler {
 namespace {
 
-// As shares of the step. A smaller gain is as likely to be the cost model's error.
+// Fractions of the step. A gain under kMarginal is within the cost model's error.
 constexpr double kDominant = 0.005, kMarginal = 0.01;
 
-/// A path for one family, or else a decomposition for several: products that share a stage end together, so
+/// A new path for one node, or a new decomposition for several: matmuls that share a stage end together, so
 /// none gains unless all do.
 struct Change {
   std::set<Family> families;
@@ -83,11 +83,11 @@ class Changes {
     const Home home = draft_.homes[value];
     if (node.op && (node.op->grain().gives_tiles() || node.op->picking())) return;
     const auto offer = [&](Path path) { add({.families = {family_of(node)}, .path = path}); };
-    // Beside its user an early root costs next to nothing, and fused it is repeated by each of those tasks.
+    // A root that runs beside its consumer costs almost nothing, whereas fused, every task would repeat it.
     if (home.where == Where::kGlobal && !home.is_needed_globally && !early_.contains(value))
       offer(Path::kArena);
     if (home.where == Where::kArena || home.tiled) offer(Path::kGlobal);
-    // An input of one row would only fill slots with overhang.
+    // A graph input of one row would fill its tiles mostly with padding.
     if (may_stream && !home.tiled && (node.op || node.shape.rows > 1)) offer(Path::kTiles);
   }
 
@@ -100,7 +100,7 @@ class Changes {
     Traits previous;
     for (const Decomposition& offered : original.op->decompositions(original.shape)) {
       if (choice.wish.depth != 0 && offered.traits.depth != choice.wish.depth) continue;
-      // The cost model cannot tell depths apart, so the first stands for all.
+      // The cost model cannot tell pipeline depths apart, so only the first is tried.
       previous.depth = offered.traits.depth;
       const bool is_repeat = std::exchange(previous, offered.traits) == offered.traits && offered.is_wide;
       if (offered.label == current || is_repeat || (wants_wide && !offered.is_wide)) continue;
@@ -108,7 +108,7 @@ class Changes {
     }
   }
 
-  /// A node that the stage computes.
+  /// Adds the changes for a node that the stage computes, and for the nodes fused into it.
   void add_node(Value value) {
     const Node& node = draft_.graph[value];
     const auto original = originals_.find(family_of(node));
@@ -133,11 +133,11 @@ class Changes {
   std::vector<Change> changes_;
 };
 
-/// For the stages that dominate the critical path, all layers together, from the worst on.
+/// The changes for the stages that dominate the critical path, summed over the layers, worst stage first.
 std::vector<Change> changes_for(const Graph& original, const Draft& draft) {
   struct Excess {
     double time = 0;
-    uint32_t stage = 0;  // the last of them, since a first layer often differs from the others
+    uint32_t stage = 0;  // in the last layer, since the first often differs from the others
   };
   std::map<Family, Excess> families;
   for (const Link& link : draft.cost.path) {
@@ -186,7 +186,7 @@ Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& o
     std::erase_if(trials, [](const Trial& trial) { return !trial.taken; });
     std::vector<std::pair<Change, Trial>> round;
     for (const Change& change : changes_for(graph, best)) round.emplace_back(change, weigh(change, false));
-    // Several changes may mend the same thing, so the best goes first and the others are weighed again.
+    // Several changes may remove the same cost, so the best is taken first and the others are measured again.
     std::ranges::stable_sort(round, std::greater(), [](const auto& entry) { return entry.second.gain_ns; });
     for (auto& [change, trial] : round) {
       if (trial.gain_ns > kMarginal * best.cost.step_ns) trial = weigh(change, true);

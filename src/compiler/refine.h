@@ -8,7 +8,7 @@
 
 namespace headrace::compiler {
 
-/// What `rewrite`, `fuse` and `tile` make of a plan, and what that would cost.
+/// A candidate plan: what `rewrite`, `fuse` and `tile` make of it, and what that would cost.
 struct Draft {
   /// Throws InputError if the plan does not fit the machine.
   Draft(const Graph& original, const Machine& given, Plan chosen);
@@ -28,9 +28,9 @@ struct Trial {
   bool taken = false;
 };
 
-/// Starts from the rules, and looks for the stages whose part of the critical path exceeds their mean load by
-/// a threshold. There it tries every other decomposition of an operator and every other path of a result,
-/// and keeps what shortens the step. It stops when no gain is more than marginal.
+/// A greedy search from the default plan. It finds the stages whose part of the critical path is well above
+/// their mean load, tries every other decomposition and result path there, and keeps what shortens the step.
+/// It stops when no gain is more than marginal.
 Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
              std::vector<Trial>& trials);
 

@@ -44,7 +44,7 @@ class Rewriter {
     }
   }
 
-  /// For each computed node in turn.
+  /// Must be called for each computed node, in order.
   Value replace(Graph& copy, const Node& node) {
     const Choice choice = plan_.of(node);
     std::optional<Value> result = choice.wish == Traits{} ? absorbed(copy, node) : std::nullopt;
@@ -58,7 +58,7 @@ class Rewriter {
  private:
   bool is_too_large(const Op& op) const { return machine_.is_split() && op.grain().both_units; }
 
-  /// By a schedule, but for the path, which has decided whether the node is spent.
+  /// What the schedule asks of a node, without the path, which `absorbable_` already accounts for.
   Choice asked_of(const Node& node) const {
     Choice asked = plan_.pinned_for(node.name);
     asked.path = Path::kByRule;
@@ -70,7 +70,7 @@ class Rewriter {
     if (!can_give_tiles(node)) return std::nullopt;
     for (const Value input : node.inputs) {
       if (!spent_.contains(input)) continue;
-      // An input of which a schedule asks something else must stay a node of its own.
+      // An input for which the schedule asks something different must remain a node of its own.
       const Choice own = asked_of(copy[input]);
       std::vector<bool> spent;
       for (const Value other : node.inputs) {
@@ -109,7 +109,7 @@ class Rewriter {
   const Plan& plan_;
   std::vector<uint32_t> uses_;  // of each computed node
   size_t replaced_ = 0;
-  std::set<Value> spent_;  // nodes of the copy that have one use
+  std::set<Value> spent_;  // nodes of the copy that have one use, and need not be stored
 };
 
 }  // namespace

@@ -136,7 +136,7 @@ void Schedule::require_nodes(const Graph& graph) const {
 Program Schedule::compile(const Graph& graph, const Machine& machine, const CompileOptions& options,
                           CompileReport* report) const {
   require_nodes(graph);
-  // The rewrite at fault is the one after the most that can be compiled.
+  // On failure, drop rewrites from the end until the rest compile. The last one dropped is at fault.
   std::string reason;
   for (size_t count = rewrites_.size();; --count) {
     try {

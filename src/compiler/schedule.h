@@ -26,8 +26,7 @@ class Schedule {
   /// Throws InputError if a rewrite names a node that the graph lacks.
   void require_nodes(const Graph& graph) const;
 
-  /// As compile(). Throws InputError, with the rewrite and the reason, if the schedule is illegal or does not
-  /// fit.
+  /// As compile(). Throws InputError, with the rewrite and the reason, if one is illegal or does not fit.
   Program compile(const Graph& graph, const Machine& machine, const CompileOptions& options,
                   CompileReport* report = nullptr) const;
 

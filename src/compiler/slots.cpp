@@ -22,13 +22,13 @@ struct Claim {
     for (size_t unit = 0; unit < waiting.size(); ++unit) waiting[unit] += other.waiting[unit];
   }
 
-  /// The stream that they wait for keeps at least half of the slots.
+  /// Whether this much may be parked. The other stream must keep at least half of the slots.
   bool may_park(const Program& program) const {
     return slots <= program.slots / 2 && entries <= kQueueEntries && std::ranges::max(waiting) <= kUnitDepth;
   }
 };
 
-/// µops that nothing may come between: one, or those that share registers, which both streams use.
+/// µops that must stay adjacent: a single one, or a sequence that uses registers, which the streams share.
 struct Piece {
   size_t task = 0;
   uint32_t stage = 0;
@@ -40,7 +40,7 @@ Claim claim_of(std::span<const Uop> uops, const Program& program) {
   Claim claim;
   for (const Uop& uop : uops) {
     if (uop.opcode == Opcode::kLoop || uop.opcode == Opcode::kLoadPages)
-      claim.slots += UINT32_MAX;  // any number
+      claim.slots += UINT32_MAX;  // the number is not known until run time
     if (!uop.is_memory()) continue;
     const MemoryFields& fields = uop.memory;
     const bool is_run = walks_tiles(uop.opcode);

@@ -14,7 +14,7 @@
 
 namespace headrace::compiler {
 
-/// Something for each node of a graph.
+/// An array with one item for each node of a graph.
 template <class T>
 class PerNode {
  public:
@@ -30,7 +30,7 @@ enum class Where : uint8_t {
   kNowhere,  // nothing needs it
   kSource,   // in a tensor of the caller's, or picked from one
   kArena,    // each task that needs it computes it
-  kGlobal,   // it is the root of tasks of its own, which store it
+  kGlobal,   // it is a *root*: it has tasks of its own, which store it
 };
 
 /// Where a node's result lives.
@@ -55,7 +55,7 @@ inline uint32_t arena_budget(const Machine& machine, uint32_t stream = 0) {
   return (machine.local_bytes - machine.vector_bytes) / 2 / machine.streams / kLineBytes * kLineBytes;
 }
 
-/// The stream that takes tiles comes last in a split core, so that what it does not use can be slots.
+/// In a split core the matrix stream's arena comes last, so that what it does not use can become slots.
 inline uint32_t arena_offset(const Machine& machine, uint32_t stream) {
   if (machine.is_split()) return stream == kVectorStream ? 0 : machine.vector_bytes;
   return stream * arena_budget(machine);
@@ -65,31 +65,31 @@ inline uint32_t slots_beside(uint64_t arena_bytes, const Machine& machine) {
   return std::min<uint64_t>(kMaxSlots, (machine.local_bytes - arena_bytes) / kTileBytes);
 }
 
-/// What a piece of a tall result should keep to, since the tensor cores need the slots more.
+/// The arena that a task of a tall result should stay within, to leave the tensor cores most of the slots.
 inline uint32_t piece_budget(const Machine& machine, uint32_t stream = 0) {
   if (is_vector_stream(machine, stream)) return machine.vector_bytes;
   const uint32_t slots = ceil_div(slots_beside(0, machine) * 5, 6U);
   return std::clamp(machine.local_bytes - slots * kTileBytes, kTileBytes, arena_budget(machine));
 }
 
-/// One execution unit has registers for a panel of columns.
+/// Tensor-core work needs a machine of one stream. A split core has registers for only one panel of columns.
 inline bool can_run(const Machine& machine, const Decomposition& offer) {
   return !offer.is_wide || (machine.streams == 1 && (!machine.is_split() || offer.traits.cols <= kPanelRows));
 }
 
-/// Tiles leave through one store.
+/// A tensor-core task has a single store, so its result can go to at most one output.
 inline bool can_give_tiles(const Node& node) {
   return node.sinks.empty() || (node.sinks.size() == 1 && !node.sinks[0].next);
 }
 
-/// A µop of the memory stream. Until `bind` has run, `data` stands in for its tensor and plane.
+/// A µop of the memory section. Until `bind` has run, `data` stands in for its tensor and plane.
 struct MemoryUop {
   Uop uop;
   Value data{};
-  std::optional<Value> index;  // of a load whose index may be computed, likewise
-  std::optional<Sink> sink;    // of a store that goes elsewhere than the home of `data`
+  std::optional<Value> index;  // stands in for the index tensor, if that may be computed
+  std::optional<Sink> sink;    // set if a store goes to an output, not to the home of `data`
   TileShape tile{};
-  uint32_t taker = 0;      // in a task's body: the first compute µop from this one on takes what it loads
+  uint32_t taker = 0;      // in a task's body: the pc from which the next compute µop takes this load
   uint32_t positions = 0;  // as in Lowering::Pages
 
   /// What the load waits for, if other tasks compute it.
@@ -99,13 +99,13 @@ struct MemoryUop {
   bool loads_place() const { return uop.is_memory() && !loads_tiles(); }
 };
 
-/// What a task asks of the three domains.
+/// What a task needs of the tensor cores, the SIMT cores and the copy engine.
 struct Needs {
   double matrix_ns = 0;         // in the µops that take tiles
   double vector_ns = 0;         // in the others
   uint64_t streamed_bytes = 0;  // copied as tiles, while it computes
-  uint64_t placed_bytes = 0;    // copied into the arena before that, and out of it afterwards
-  uint32_t placed_rows = 0;     // of those, each of which is a copy of its own
+  uint64_t placed_bytes = 0;    // copied into and out of the arena
+  uint32_t placed_rows = 0;     // the rows of those copies, each of which is issued separately
 };
 
 /// In nanoseconds from the start of the step. A task may hold slots from its issue on, and holds its arena
@@ -123,8 +123,8 @@ struct Task {
   /// Those lie end to end from `hoisted_offset`.
   std::vector<bool> hoisted;
   uint32_t hoisted_offset = 0;
-  bool is_claimed = false;  // by whichever core is free, in place of `core`
-  uint32_t pool = 0;        // the one that it is in, or else the first that comes after it
+  bool is_claimed = false;  // any free core may run it, and `core` is ignored
+  uint32_t pool = 0;        // its pool if it is claimed, or else the next pool after it
   Needs needs;
   Times planned;
 

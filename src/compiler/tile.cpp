@@ -23,9 +23,9 @@ struct Share {
   uint32_t grains = 0;  // across a band
   uint32_t strips = 1;
   bool is_settled = false;
-  bool is_early = false;  // another root of its stage takes it late
+  bool is_early = false;  // as in Tiling
   uint32_t stream = 0;
-  Lane lane;  // of workers
+  Lane lane;  // the workers that it may use
 
   uint32_t strip_grains() const { return ceil_div(grains, strips); }
   uint64_t strip_bytes() const { return strip_grains() * grain.bytes; }
@@ -33,7 +33,7 @@ struct Share {
   std::pair<uint32_t, Lane> whereabouts() const { return {stream, lane}; }
 };
 
-/// With two streams, a core's loads are merged by their stages, and so no root may need another of its own.
+/// With two streams, loads are merged by stage, so no root may then depend on another of the same stage.
 std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& homes, const Machine& machine) {
   PerNode<uint32_t> ready(graph);  // the first stage that may use a node
   std::vector<std::vector<Share>> stages;
@@ -59,7 +59,7 @@ std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& hom
   return stages;
 }
 
-/// Gives each spare worker to the share whose strips read most.
+/// Gives each spare worker to the root whose strips read most.
 void add_strips(std::span<Share> stage, uint32_t workers, bool only_early) {
   uint32_t busy = 0;
   for (Share& share : stage) {
@@ -79,7 +79,7 @@ void add_strips(std::span<Share> stage, uint32_t workers, bool only_early) {
   }
 }
 
-/// Enough for every worker, or one fewer to a band if that saves a round in which most would be idle.
+/// Strips per band: enough to occupy every worker, or one fewer if that saves a mostly idle round.
 uint32_t strips_for_all(const Share& share, uint32_t workers) {
   constexpr double kLeastSaving = 0.2;  // rounds overlap, so a smaller one may be a loss
   const auto length = [&](uint32_t strips) {
@@ -94,7 +94,7 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
   uint32_t busy = 0;
   for (const Share& share : stage) busy += share.bands;
 
-  // With few workers to a band the shares would be too coarse, so each root takes all of them in turn.
+  // With few workers per band the division would be too coarse, so each root gets all workers in turn.
   if (4 * busy > workers) {
     for (Share& share : stage) {
       if (!share.is_settled) share.strips = strips_for_all(share, workers);
@@ -102,7 +102,7 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
     return;
   }
   add_strips(stage, workers, false);
-  add_strips(stage, workers, true);  // with those that made no strip narrower
+  add_strips(stage, workers, true);  // workers whose extra strip made no strip narrower go to the early roots
 }
 
 Tiling tiling_of(const Node& node, const Share& share, const Machine& machine, const Choice& choice) {
@@ -143,7 +143,7 @@ class Tiler {
   }
 
  private:
-  /// The first, which is lowered but may not fit.
+  /// The root's top-left task of this size. It is lowered, but may not fit.
   Task piece_of(const Share& share, uint32_t grains_down, uint32_t grains_across) const {
     const Shape& shape = graph_[share.root].shape;
     Task task{.root = share.root,
@@ -176,7 +176,7 @@ class Tiler {
     for (Share& share : shares) {
       if (share.grain.gives_tiles()) cut_to_tiles(share);
       if (!goes_in_pieces(share)) continue;
-      // The roots of a wave fill the machine together, so none needs small pieces to do that alone.
+      // The roots of a wave fill the machine together, so each is cut only for its share of the workers.
       cut_tall(share,
                plan_.sharing().goes_by_waves() ? ceil_div(workers * share.bytes(), tall_bytes) : workers);
     }
@@ -199,8 +199,8 @@ class Tiler {
     share.is_settled = true;
   }
 
-  /// A tall result of cheap operators goes in pieces that are as large as the budget allows, as many for each
-  /// worker. In a wave they divide the bands of its events instead.
+  /// Cuts a tall result of cheap operators into the largest tasks that the arena budget allows, equally many
+  /// for each worker. In a wave, a task's height is a power of two, so that it divides the events' bands.
   void cut_tall(Share& share, uint32_t workers) const {
     const auto is_small = [&](uint32_t grains_down) {
       const Task task = piece_of(share, grains_down, share.strip_grains());
@@ -221,7 +221,7 @@ class Tiler {
   Tiling sampled(const Share& share) const {
     const Node& node = graph_[share.root];
     Tiling tiling = tiling_of(node, share, machine_, plan_.placing_of(node));
-    // Tasks that give tiles may grow with their row, and so a middle one is typical.
+    // Tensor-core tasks may take longer in later rows, as in causal attention, so a middle one is typical.
     const uint32_t row =
         share.grain.gives_tiles() ? (share.bands - 1) / 2 * tiling.height : node.shape.rows - tiling.height;
     add_tasks(graph_, homes_, machine_,
@@ -230,7 +230,7 @@ class Tiler {
     return tiling;
   }
 
-  /// Halves the strips until they are short enough, or most of their time is a task's fixed cost.
+  /// Halves the strips until they meet `longest_ns`, or until most of their time is a task's fixed cost.
   Tiling cut_short(Share& share) const {
     constexpr double kLeastSaving = 0.25;
     const CompileOptions& options = plan_.options();

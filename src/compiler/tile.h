@@ -18,9 +18,9 @@ struct Tiling {
   uint32_t first_worker = 0;               // the strips go to consecutive ones,
   uint32_t least_worker = 0, workers = 0;  // round and round these
   uint32_t column = 1;                     // the bands that are dealt together, from the left
-  uint32_t stream = 0;                     // of a split core, where a worker is a core
-  bool is_early = false;                   // another root of its stage takes it late
-  std::vector<Task> sample;                // of one whole strip, which stands for all in estimates
+  uint32_t stream = 0;                     // in a split core, where a worker is a whole core
+  bool is_early = false;                   // its consumer is in the same stage, and needs it only partway through
+  std::vector<Task> sample;                // the tasks of one full-sized strip, for estimates
 
   uint32_t worker_of(uint32_t strip) const { return least_worker + (first_worker + strip) % workers; }
 
@@ -28,10 +28,10 @@ struct Tiling {
   Region strip_at(const Shape& shape, uint32_t band, uint32_t col) const;
 };
 
-/// The roots that have the same number of dependencies between cores before them.
+/// The roots at one depth of the graph, counted in dependencies between cores.
 using Stage = std::vector<Tiling>;
 
-/// The roots of a stage share their lane: each further worker goes to the one whose strips read most.
+/// Cuts each root into strips. A stage's roots share their workers in proportion to the bytes they read.
 /// Throws InputError if a root cannot fit.
 std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan);
 

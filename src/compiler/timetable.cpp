@@ -34,7 +34,7 @@ class Timetable {
     }
     for (const auto& [root, own] : appetites) {
       uint64_t bytes = bytes_in(graph[root].shape);
-      // The cache has what several tasks read.
+      // Data that several tasks read comes from DRAM only once.
       for (const auto& [data, loaded] : own.loaded) bytes += std::min(loaded, bytes_in(graph[data].shape));
       const double time = static_cast<double>(bytes) / costs_.memory_rate;
       memory_ns_ += time;
@@ -51,8 +51,8 @@ class Timetable {
 
   double free_at(uint32_t core, uint32_t stream) const { return queues_[core * kMaxStreams + stream].end; }
 
-  /// Tasks that are issued together. Each is issued two tasks ahead of its start, so that its tiles arrive in
-  /// time, but never ahead of one that it waits for.
+  /// Adds tasks that are issued together. A task is issued when the task two before it starts, so that its
+  /// tiles arrive in time, but never before the events that it waits for.
   void add(std::span<Task> team) {
     double issue = 0, start = 0;
     for (const Task& task : team) {
@@ -82,14 +82,14 @@ class Timetable {
   const Machine& machine_;
   const Costs& costs_;
   const Events& events_;
-  PerNode<double> least_ns_;  // of each task
+  PerNode<double> least_ns_;  // by root: the least time that memory allows each task
   double memory_ns_ = 0;
   std::vector<Times> queues_;           // of the latest task in each
   std::vector<double> earlier_starts_;  // of the task before that
   std::vector<double> fired_;
 };
 
-/// Whether the first two may share their tiles, if they are on the cores of one cluster.
+/// Whether the first two tasks could share their tiles on the two cores of a cluster.
 bool are_twins(std::span<const Task> tasks, const Machine& machine) {
   return machine.cluster == kMaxCluster && tasks.size() > 1 && tasks[0].root == tasks[1].root &&
          tasks[0].stream == 0 && tasks[1].stream == 0;
@@ -100,7 +100,7 @@ bool are_twins(std::span<const Task> tasks, const Machine& machine) {
 void fill_queues(const Graph& graph, const Machine& machine, const Plan& plan, const Events& events,
                  std::vector<Task>& tasks) {
   Timetable table(graph, machine, plan.options(), events, tasks);
-  std::map<Family, uint32_t> waves;  // in which each has been since the restart
+  std::map<Family, uint32_t> waves;  // the stage of each node that was seen since the restart
   Lane lane;
   for (std::span<Task> left = tasks; !left.empty();) {
     const Task& next = left.front();

@@ -1,5 +1,5 @@
-// When placed tasks would run. The stage model in estimate.h knows more about a decode step's memory, but it
-// cannot follow jobs that go at their own pace.
+// A list simulation of placed tasks. The model in estimate.h is more exact about a decode step's memory
+// traffic, but it cannot follow jobs that advance independently.
 #pragma once
 
 #include <span>
@@ -10,9 +10,8 @@
 
 namespace headrace::compiler {
 
-/// Deals the tasks to the queues in order, and so wave by wave: each goes to the core whose stream is free
-/// first. A layer is dealt as if the machine were idle, so that all layers get the same places and can become
-/// a loop.
+/// Assigns the tasks in order, each to the core whose stream is free first. Every layer starts from an idle
+/// machine, so that all layers get the same placement and can become a loop.
 void fill_queues(const Graph& graph, const Machine& machine, const Plan& plan, const Events& events,
                  std::vector<Task>& tasks);
 

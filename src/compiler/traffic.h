@@ -14,7 +14,7 @@ struct Traffic {
   bool loaded = false;
   bool needs_counter = false;  // it is read as tiles, or by an index
   Region largest_load;
-  std::optional<Value> indexes;  // the value whose rows or slabs it lists
+  std::optional<Value> indexes;  // if it is an index: the value that it indexes
 };
 
 inline void add_traffic(const Task& task, PerNode<Traffic>& traffic) {

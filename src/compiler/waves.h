@@ -4,10 +4,9 @@
 
 namespace headrace::compiler {
 
-/// Chooses the products' tiles by the rule of "Rammer: Enabling Holistic Deep Learning Compiler Optimizations
-/// with rTasks". Each gets the tiles with which it would be fastest alone, unless the tasks of its wave then
-/// outnumber the cores. Such a wave gets the tiles that take the least time in all, if it ends sooner with
-/// them.
+/// Chooses the matmuls' tile sizes by the rule of "Rammer: Enabling Holistic Deep Learning Compiler
+/// Optimizations with rTasks". Each gets the size that is fastest alone. If a wave then has more tasks than
+/// there are cores, it gets the sizes with the least total work instead, provided that it ends sooner so.
 Plan tiled_by_waves(const Graph& original, const Draft& draft);
 
 }  // namespace headrace::compiler

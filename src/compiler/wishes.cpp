@@ -36,7 +36,7 @@ void require_wishes(const Draft& draft, const CompileOptions& options) {
     if (pinned == options.pinned.end() || home.where == Where::kNowhere) continue;
     require(node.op || pinned->second.wish == Traits{}, "`{}` cannot be cut: it is an input", node.name);
     if (pinned->second.insists) require_path(node, home, pinned->second.path);
-    // The sum of a product's parts has the product's name, and the parts have its place.
+    // Under split-K the sum has the matmul's name, but the placement applies to the parts.
     if (!names.contains(node.name + ".part0")) require_placing(node, home, pinned->second);
   }
 }

@@ -41,7 +41,7 @@ void check_loadable(const Program& program, const Bindings& bindings, const Mach
             tensor.name);
     require(bound->second->layout() == tensor.layout, "the tensor `{}` is {}, but its buffer is {}",
             tensor.name, layout_text(tensor.layout), layout_text(bound->second->layout()));
-    // The checker takes different tensors for different memory.
+    // The checker assumes that different tensors do not alias.
     const size_t first = users.try_emplace(bound->second.get(), id).first->second;
     require(first == id || (!stored[first] && !stored[id]),
             "`{}` and `{}` have one buffer, which the program writes", program.tensors[first].name,

@@ -7,13 +7,12 @@
 
 namespace headrace {
 
-/// Throws InputError unless the program is valid, its slots and arena fit one core of the machine, and
-/// each of its inputs and outputs has a buffer of the same layout or can be borrowed. How many cores it may
-/// have is for the back end to say.
+/// Throws InputError unless the program is valid, its slots and arena fit one core, and each input and output
+/// has a buffer of the same layout or may be external. The back end checks the number of cores.
 void check_loadable(const Program& program, const Bindings& bindings, const Machine& machine,
                     const LoadOptions& options);
 
-/// Whether it is an input or an output that has no buffer.
+/// Whether the tensor is an input or output with no binding, whose memory the caller passes at each launch.
 bool is_borrowed(const TensorDecl& tensor, const Bindings& bindings);
 
 }  // namespace headrace

@@ -17,7 +17,7 @@ namespace {
 
 using Bytes = std::vector<std::byte>;
 
-/// As bf16, or twice over as f32: about 1e30, its negative, and NaN. A maximum may hide any one of them.
+/// About 1e30, its negative, and NaN, both as bf16 and doubled as f32. A max() could hide any one of them.
 constexpr std::array<uint16_t, 3> kFillings{0x7149, 0xF149, 0x7FC1};
 constexpr uint32_t kSlots = 2, kMostMargin = 4096;
 
@@ -76,8 +76,8 @@ struct Sample {
   double typical = 0, tolerance = 0;
 };
 
-/// The handlers, on one piece. Each input lies in a *zone* of memory, and `out` and the scratch in the last,
-/// which has all the room that is left.
+/// Runs the handler on one piece. Each input lies in its own *zone* of the arena. The last zone has `out`,
+/// the scratch and all the room that is left.
 class Bench {
  public:
   Bench(Device& device, const Sample& sample, const Region& piece)
@@ -146,7 +146,7 @@ class Bench {
                        piece_.col + number % piece_.cols);
   }
 
-  /// With a margin on every side.
+  /// Allocates a place with a margin on every side.
   Place allocate(DType dtype, uint32_t rows, uint32_t cols) {
     const uint32_t pitch = round_up(cols * bytes_of(dtype), kGranuleBytes) + 2 * kGranuleBytes;
     const uint32_t margin = std::min(pitch, kMostMargin) + kLineBytes;
@@ -189,7 +189,7 @@ class Bench {
     executable_ = device_.load(program, buffers_, {});
   }
 
-  /// With another filling in one zone.
+  /// Runs once, with a different fill pattern in one zone.
   Outcome run(size_t odd_zone, uint16_t odd_filling) {
     Bytes before(top_), after(top_);
     for (size_t zone = 0; zone <= inputs_; ++zone) {
@@ -253,7 +253,7 @@ class Bench {
   std::unique_ptr<Executable> executable_;
 };
 
-/// The least pieces at both ends come first, and then the whole and some between.
+/// The smallest pieces at both corners, then the whole result, then three random pieces.
 std::vector<Region> pieces_of(const op::Tiling& tiling, const Shape& shape, uint64_t seed) {
   std::vector<Region> pieces{
       {0, 1, 0, 1}, {shape.rows - 1, 1, shape.cols - 1, 1}, {0, shape.rows, 0, shape.cols}};

@@ -1,4 +1,4 @@
-// Holds a registered operator's handlers to what the checker takes on trust: its reference and its footprint.
+// Tests a registered operator's handlers against what the checker trusts: its reference and its footprint.
 #pragma once
 
 #include <cstdint>

@@ -55,11 +55,11 @@ HEADRACE_PORTABLE float random_value(uint64_t seed, uint64_t element, float mean
 /// The buffers of a program's input and output tensors, by name. Others may be present too.
 using Bindings = std::map<std::string, std::shared_ptr<Buffer>, std::less<>>;
 
-/// The caller's memory for a tensor of one plane and one copy. It has no padding: nothing between its rows or
-/// after the last may be touched.
+/// Memory that the caller owns, for a tensor of one plane and one copy. It has no padding: no byte between
+/// its rows or after the last may be touched.
 struct Borrowed {
-  std::byte* data = nullptr;  // aligned as its elements are
-  uint32_t pitch = 0;         // likewise, and at least a row
+  std::byte* data = nullptr;  // aligned to the element size
+  uint32_t pitch = 0;         // a multiple of the element size, and at least one row
 
   bool operator==(const Borrowed&) const = default;
 };
@@ -77,16 +77,15 @@ class Executable {
   /// Queues a launch and returns. A device runs its launches in order.
   virtual void launch(uint32_t steps) = 0;
 
-  /// In place of launch(), for a program that borrows: queues one step. `arrays` is by the number of a
-  /// tensor, and empty for those that are not borrowed. A card runs it on `stream`, a cudaStream_t. Throws
-  /// InputError for an array that the device cannot address, and may throw as wait() does for an earlier
-  /// step.
+  /// Queues one step of a program with external buffers, in place of launch(). `arrays` is indexed by tensor
+  /// id, and is empty for other tensors. A GPU runs the step on `stream`, a cudaStream_t. Throws InputError
+  /// for an array that the device cannot address, and may throw as wait() does for an earlier step.
   virtual void launch_on(std::span<const Borrowed> arrays, void* stream) = 0;
 
   /// The number of steps queued so far, which is the number of the next launch's first step.
   virtual uint64_t launched() const = 0;
 
-  /// Waits until `steps` steps have closed or `patience` runs out, and says whether they have.
+  /// Waits until `steps` steps have closed or `timeout` runs out, and says whether they have.
   /// If the program failed before that, resets it and throws DeviceError with the report.
   virtual bool wait(uint64_t steps, std::chrono::milliseconds patience) = 0;
 
@@ -111,7 +110,7 @@ struct LoadOptions {
   std::chrono::milliseconds deadline = std::chrono::seconds(20);
   /// If not zero, each unit records up to this many events in every step.
   uint32_t trace_events = 0;
-  /// Inputs and outputs that have no buffer are borrowed at each launch.
+  /// Inputs and outputs that have no binding are passed to each launch_on().
   bool borrows = false;
 };
 

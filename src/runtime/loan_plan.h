@@ -1,4 +1,4 @@
-// How a card can use the arrays that a program borrows. This needs no card.
+// How a GPU can use each of a program's external buffers. Planning this needs no GPU.
 #pragma once
 
 #include <vector>
@@ -8,16 +8,15 @@
 
 namespace headrace {
 
-/// The kernel moves whole granules or lines, and so would run past a row that ends within one. Such a
-/// *ragged* tensor is staged: it has a padded buffer, and is copied to or from that in the launch's stream.
+/// The kernel moves whole granules or lines, and would overrun a row that ends inside one. Such a *ragged*
+/// tensor is staged: it is copied to or from a padded buffer in the launch's CUDA stream.
 struct Loan {
   size_t tensor;
   uint32_t alignment;  // of the array's start and pitch, unless it is staged
   bool is_staged;
 };
 
-/// For each tensor that `bindings` does not name. Throws InputError if a ragged one is too large to be copied
-/// unnoticed.
+/// Has an item for each external tensor. Throws InputError if a ragged one is too large to copy cheaply.
 std::vector<Loan> plan_loans(const Program& program, const Bindings& bindings);
 
 }  // namespace headrace

@@ -12,7 +12,7 @@ namespace headrace {
 
 struct OpenedDevice {
   std::unique_ptr<Device> device;
-  std::string passed_over;  // why "auto" took no GPU; empty if it took one or had no choice to make
+  std::string passed_over;  // why "auto" found no usable GPU; otherwise empty
 };
 
 /// `id` is "auto", "cpu", "cuda" or "cuda:N". `threads` is for the CPU, and 0 means one for each core

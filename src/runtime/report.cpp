@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kMaxFindings = 8;
 constexpr size_t kMaxCoreRuns = 6;
 
-/// The units that wait for the same thing. The first of them speaks for all.
+/// The units that wait for the same thing. The text describes the first of them.
 struct Finding {
   Obstacle obstacle;
   uint32_t step, pc;
@@ -25,7 +25,7 @@ struct Finding {
   std::vector<uint32_t> cores;
 };
 
-/// Null if the unit was past its last µop, as one is that waits for a step to close.
+/// Null if the unit was past its last µop, as when it waits for a step to close.
 const Uop* uop_at(const CoreProgram& core, uint32_t unit, uint32_t pc) {
   if (unit >= kFirstComputeUnit + core.compute.size()) return nullptr;
   const std::vector<Uop>& stream =
@@ -71,7 +71,7 @@ std::string obstacle_text(const Program& program, const Uop* uop, const UnitReco
   return "was running";
 }
 
-/// Likeliest causes first: by obstacle, and then whoever had come the least far.
+/// Likeliest causes first: sorted by wait reason, and then by least progress.
 std::vector<Finding> gather_findings(const Program& program, std::span<const UnitRecord> records) {
   std::map<std::tuple<uint32_t, uint32_t, std::string>, Finding> groups;
   const Pools pools(program);

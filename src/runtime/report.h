@@ -18,7 +18,7 @@ constexpr uint32_t kUnitsPerCore = kFirstComputeUnit + kMaxStreams;
 
 std::string unit_name(uint32_t unit);
 
-/// Ordered so that a later one is the likelier cause of an earlier one.
+/// What a unit is waiting for. A later reason is the likelier cause of an earlier one.
 enum class Obstacle : uint8_t {
   kNothing,       // the unit was idle, running or finished
   kRoom,          // control unit: space in a load or store unit's queue
@@ -41,7 +41,7 @@ enum class Obstacle : uint8_t {
 
 struct UnitRecord {
   Obstacle obstacle = Obstacle::kNothing;
-  uint32_t pc = 0;  // in the memory stream, or for a compute unit in its own
+  uint32_t pc = 0;  // in the memory section, or for a compute stream in its own section
   uint32_t step = 0;
   int32_t seen = 0, wanted = 0;
 };

@@ -13,7 +13,7 @@ struct alignas(8) TraceEvent {
   uint32_t step = 0;
   uint32_t pc = 0;
   uint32_t plane = 0, row = 0, col = 0;  // of a memory µop, with the registers applied
-  uint32_t entries = 0;                  // of the queue, that it filled or took
+  uint32_t entries = 0;                  // the queue entries that it filled or took
   uint32_t issue = 0, ready = 0, finish = 0;
   uint32_t stalled = 0;  // the part of the time from ready to finish that it waited
 };

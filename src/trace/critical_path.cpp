@@ -21,7 +21,7 @@ struct Point {
   }
 };
 
-/// The latest of the points that another had to follow. Of equals, it keeps the first.
+/// The latest of the points that some other point had to wait for. The first of equal ones is kept.
 struct Cause {
   Point point;
   HopKind kind = HopKind::kDispatch;
@@ -69,7 +69,7 @@ Cause cause_of_finish(const Span& span, Nanos now) {
     case UopKind::kCompute:
       cause.kind = HopKind::kCompute;
       for (const Span* load : span.loads) {
-        // A unit gets to such a µop's later runs only as it finishes the earlier ones, which is no wait.
+        // A tensor-core µop's later runs of tiles start only as the earlier ones finish, which is not a wait.
         const bool is_in_turn =
             gives_tiles(span.uop->opcode) && (load->source == nullptr || load->source->finish < span.ready);
         if (takes_slots(load->uop->opcode) && load->ready < now && !is_in_turn)

@@ -24,7 +24,7 @@ struct Hop {
   const Span* to = nullptr;  // the same span, for time within one µop
 };
 
-/// In order of time. The hops take no time twice, and together they are the whole step.
+/// The hops are in order of time, do not overlap, and together cover the whole step.
 std::vector<Hop> critical_path(const Timeline& timeline);
 
 }  // namespace headrace::trace

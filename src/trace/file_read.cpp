@@ -10,7 +10,7 @@ namespace {
 
 using nlohmann::json;
 
-/// What a stranger wrote goes to a terminal, or into a picture.
+/// Sanitises untrusted text, which goes to a terminal or into a picture.
 std::string printable(std::string text) {
   constexpr size_t kMaxLength = 200;
   text.resize(std::min(text.size(), kMaxLength));

@@ -10,7 +10,7 @@ namespace {
 
 using Rows = std::map<Operator, OperatorSummary>;
 
-/// Who delivered the last of what a compute µop needed to start.
+/// Names the operator or load that delivered the last input that a compute µop needed to start.
 std::string awaited_by(const Timeline& timeline, const Span& compute) {
   const Span* last = nullptr;
   for (const Span* load : compute.loads) {

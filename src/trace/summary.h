@@ -23,7 +23,7 @@ struct OperatorSummary {
   Nanos starved = 0;  // a part of `streaming`
   Nanos computing = 0;
   Nanos waiting = 0;
-  std::map<std::string, Nanos> waiting_for;  // an operator, or a load that waited for none
+  std::map<std::string, Nanos> waiting_for;  // by the awaited operator, or by the load if it had no producer
 
   std::array<Nanos, kHopKinds> path{};  // its part of the critical path, by HopKind
   Nanos memory_idle = 0;                // during that part

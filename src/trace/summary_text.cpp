@@ -17,7 +17,7 @@ std::string percent(Nanos part, Nanos whole) {
   return fmt::format("{:.0f}%", 100 * microseconds(part) / microseconds(std::max<Nanos>(whole, 1)));
 }
 
-/// Those who caused at least a tenth of the wait.
+/// Lists the operators that caused at least a tenth of the wait.
 std::string culprits(const OperatorSummary& op) {
   std::vector<std::pair<Nanos, std::string>> causes;
   for (const auto& [name, time] : op.waiting_for) {

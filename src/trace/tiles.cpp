@@ -86,7 +86,7 @@ uint64_t tile_bytes(const Program& program, const Span& load) {
 }
 
 std::vector<Interval> memory_idle(const Timeline& timeline) {
-  // Steps are alike, so what this one requested before its start, the next requested before its end.
+  // Steps repeat, so requests made before this step's start stand for the next step's, made before its end.
   std::vector<TileRequest> requests = timeline.tile_requests();
   for (TileRequest& request : requests) {
     if (request.time < 0) request.time = std::max<Nanos>(request.time + timeline.length(), 0);

@@ -1,8 +1,8 @@
 // When each tile was requested, and so when memory had nothing to do.
 //
-// An event covers a whole run of tiles, so these are estimates. A compute µop is taken to free its slots
-// at an even pace, and a load to request each tile once its slot is free, no faster than its mean pace
-// when it was not stalled.
+// An event covers a whole run of tiles, so these are estimates. They assume that a compute µop frees its
+// slots at an even pace, and that a load requests each tile once its slot is free, but no faster than its
+// mean pace while not stalled.
 #pragma once
 
 #include <span>
@@ -18,7 +18,7 @@ std::vector<TileRequest> replay_tiles(const Program& program, std::span<std::vec
 /// The bytes that a load brings into slots.
 uint64_t tile_bytes(const Program& program, const Span& load);
 
-/// When a memory that serves the requests in order, at the device's read ceiling, has none left.
+/// The intervals in which memory would be idle, if it served the requests in order at the read ceiling.
 std::vector<Interval> memory_idle(const Timeline& timeline);
 
 /// How much of `window` is covered by intervals that are disjoint and in order.

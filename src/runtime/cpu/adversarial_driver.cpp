@@ -1,7 +1,7 @@
 // Runs cores on one thread, in an order meant to break a program that lacks a wait.
 //
-// A fair random order keeps all units close together, and so hides most races. Here time is cut into spells.
-// For a spell, some actors are starved and move only when nothing else can, and some race ahead.
+// A fair random order keeps all units close together, and so hides most races. Here time is cut into epochs.
+// In each, some actors are starved and move only when nothing else can, and some race ahead.
 #include <algorithm>
 #include <span>
 #include <vector>
@@ -55,7 +55,7 @@ class Schedule {
   }
 
  private:
-  /// A pace falls on single actors, on whole cores, and on one role in every core.
+  /// Draws a pace for each actor, each core and each role. An actor gets the greatest of its three.
   void begin_spell() {
     const uint32_t odds = 3U << dice_.below(3);
     const auto roll = [&] {
@@ -84,7 +84,7 @@ class Schedule {
       uint32_t moves = actor.pace == Pace::kRacing ? kRacingMoves : 1;
       for (; moves > 0 && move(actor); --moves) moved = true;
     }
-    // The order among the starved holds for the spell, so the last of them waits for all the rest.
+    // Starved actors keep their order for the whole epoch, so the last of them waits for all the others.
     return moved || std::ranges::any_of(std::span(actors_).subspan(fed_),
                                         [&](const Actor& actor) { return move(actor); });
   }
@@ -106,7 +106,7 @@ class Schedule {
   Cores& cores_;
   Dice& dice_;
   std::vector<Watchdog> watchdogs_;
-  std::vector<Actor> actors_;  // the first `fed_` are not starved
+  std::vector<Actor> actors_;  // the first `unstarved_` come first
   size_t fed_ = 0;
 };
 

@@ -19,7 +19,7 @@ class HostBuffer final : public Buffer {
   std::byte* data() const { return memory_->data(); }
   bool is_ordered_by(const Workers& workers) const { return &workers == &workers_; }
 
-  /// Makes the padding of every row NaN, so that a program that depends on it shows.
+  /// Fills the padding of every row with NaN, to expose a program that depends on it.
   void poison_padding();
 
  private:

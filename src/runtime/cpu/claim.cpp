@@ -12,7 +12,7 @@ class Search {
   Search(Core& core, uint64_t step, uint32_t pool)
       : core_(core), pools_(core.globals.pools), step_(step), pool_(pool) {}
 
-  /// A group with a ready task for a stream that has begun all that it was given.
+  /// Finds a group with a ready task, for a stream that has started every task it was given.
   std::optional<uint32_t> find() {
     for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
       for (uint32_t group = first_open(stream); group < end(stream) && !core_.streams[stream].task; ++group) {
@@ -24,7 +24,7 @@ class Search {
 
   bool is_empty() { return first_open(0) == end(0) && first_open(1) == end(1); }
 
-  /// kNoTask, if other cores have emptied the group since it was found.
+  /// Claims a task and returns its pc, or kNoTask if other cores have emptied the group since find().
   uint32_t take(uint32_t number) {
     const Pools::Group& group = pools_.groups[number];
     Counter& claimed = core_.globals.claimed[number];

@@ -23,8 +23,8 @@
 namespace headrace::cpu {
 namespace {
 
-/// What a handler gets if the queue holds something other than the tile that it expects: NaN, and no
-/// memory that is not the program's own.
+/// The tile that a handler gets if the queue holds something unexpected. It reads as NaN and is safe to
+/// write.
 Matrix wrong_tile(DType dtype, bool is_result) {
   static std::vector<uint32_t> row(kTileBytes / 4, kWrittenNan);
   thread_local std::array<uint32_t, kLineBytes / 4> nowhere;

@@ -1,4 +1,4 @@
-// The control unit runs the memory stream: it forms addresses, dispatches, and allocates in program order.
+// The control unit runs the memory section: it forms addresses, dispatches, and allocates in program order.
 #include "runtime/cpu/core.h"
 #include "runtime/cpu/memory.h"
 #include "runtime/cpu/sequencer.h"
@@ -21,7 +21,7 @@ uint32_t count_entries(const Order& order, const Tensor& tensor) {
   }
 }
 
-/// It is the handler's at once.
+/// An empty panel for a handler to fill. It needs no load, so it has landed already.
 Entry blank_panel(const Core& core, const Entry& entry, DType dtype) {
   const Matrix tile = core.slot_of(entry, panel(dtype), dtype);
   if (core.temper == Temper::kHostile) poison(tile.data, kTileBytes);

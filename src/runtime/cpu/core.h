@@ -22,7 +22,7 @@ struct Steps {
 
 /// A memory µop on its way from the control unit to a load or store unit, with the registers applied.
 struct Order {
-  const Uop* uop = nullptr;  // null: the end of a step's memory stream
+  const Uop* uop = nullptr;  // null marks the end of a step
   uint32_t pc = 0;
   uint64_t step = 0;
   Origin origin{};
@@ -34,7 +34,7 @@ struct Order {
   UnitRecord record() const { return {.pc = pc, .step = static_cast<uint32_t>(step)}; }
 };
 
-/// The orders at one unit. The one that it is carrying out is still the front.
+/// The requests at one unit. The front one stays in the queue until it is done.
 class Inbox {
  public:
   bool empty() const { return head_ == tail_; }
@@ -50,7 +50,7 @@ class Inbox {
 
 /// A place or a tile in the queue to a compute stream.
 struct Entry {
-  uint32_t pending = 0;   // copies that have not landed, and one more until the load unit has started all
+  uint32_t pending = 0;   // copies that have not landed, plus one until all have started
   uint32_t slot_bit = 0;  // zero for a place, unless it is for the first stream of a wide program
   TileShape shape{};
   Matrix tile{};
@@ -60,7 +60,7 @@ struct Entry {
 /// The queues between the memory core and one compute stream. Counts start with the launch.
 struct Stream {
   std::array<Entry, kQueueEntries> entries;
-  uint64_t allocated = 0, consumed = 0, released = 0;  // by the control unit, the handlers, and all readers
+  uint64_t allocated = 0, consumed = 0, released = 0;  // entries, by the control unit, the handlers and all readers
   uint64_t tokens = 0;                                 // sent by compute µops and not yet taken by stores
   uint64_t stores_dispatched = 0, stores_done = 0;
   Inbox stores;
@@ -130,7 +130,7 @@ struct Core {
   std::array<Unit, kUnitsPerCore> units;  // numbered as in report.h
 };
 
-// The life of each kind of unit, from the start of a launch to its end.
+// The coroutine of each kind of unit, which runs for a whole launch.
 Task run_control_unit(Core& core, Unit& unit);
 Task run_load_unit(Core& core, Unit& unit, LoadPort& port);
 Task run_store_unit(Core& core, Unit& unit, Stream& stream);
@@ -139,8 +139,8 @@ Task run_compute_unit(Core& core, Unit& unit, uint32_t stream);
 /// Sets `pc` to the memory section of the core's next task of a pool, or to kNoTask.
 Task claim_task(Core& core, Unit& unit, uint64_t step, uint32_t pool, bool is_first, uint32_t& pc);
 
-/// The row of the plane that a row of a load's or a store's region is, or nothing if its index is out of
-/// range, which the unit's record then shows.
+/// Maps a row of a request's region to a row of the plane, through its index if it has one. Returns nothing
+/// if the index is out of range, and puts that in the unit's record.
 std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Order& order, uint32_t row);
 
 /// Whether `index` is in [0, size). If not, it goes on the unit's record.
@@ -151,7 +151,7 @@ inline uint32_t moved_bytes(const MemoryFields& fields) {
   return round_up(fields.cols * bytes_of(fields.place.dtype()), kGranuleBytes);
 }
 
-/// `co_await` it for the next order, or for the end of the launch, which leaves the inbox empty.
+/// `co_await` it for the next request, or for the end of the launch, which leaves the queue empty.
 inline auto next_order(Core& core, Unit& unit, const Inbox& inbox) {
   return unit.until(Obstacle::kNothing, [&] { return !inbox.empty() || core.units[kControlUnit].done(); });
 }

@@ -66,8 +66,8 @@ void HostExecutable::launch_on(std::span<const Borrowed> arrays, void* /*stream*
 void HostExecutable::run_launch(Steps steps) {
   std::vector<UnitRecord> records;
   if (globals_.is_running()) {
-    // The last step is announced only once the launch has drained, so whoever waits for it finds the device
-    // idle, and hears of a stall in µops that no store depends on.
+    // The last step is announced only once the launch has drained, so that whoever waits for it finds the
+    // device idle, and learns of a stall in µops that no store depends on.
     globals_.on_close = [this, steps](uint64_t closed) {
       if (closed < steps.end) publish_closed(closed);
     };

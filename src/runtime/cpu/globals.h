@@ -19,13 +19,13 @@ struct Tensor {
   TileShape tile{};
   bool stored = false;  // by some µop of the program
   uint32_t pitch = layout.pitch();
-  uint32_t row_bytes = pitch;  // that may be touched; a borrowed row has no padding
+  uint32_t row_bytes = pitch;  // what may be touched; an external row has no padding
 
   std::byte* at(uint64_t step, uint32_t plane, uint32_t row, uint32_t col) const {
     return data + (layout.first_row(step, plane) + row) * pitch + size_t{col} * bytes_of(layout.dtype);
   }
 
-  /// As many of `bytes` from a column on as the row has.
+  /// Limits a run of `bytes` that starts at `col` to the end of the row.
   uint32_t clip(uint32_t col, uint32_t bytes) const {
     return std::min(bytes, row_bytes - col * bytes_of(layout.dtype));
   }
@@ -56,7 +56,7 @@ struct Globals {
   Pools pools{program};
   std::vector<Counter> claimed = std::vector<Counter>(pools.groups.size());  // by group, in all steps so far
 
-  /// Ends of steps that store units have passed. None passes one before the previous step has closed.
+  /// How many ends of steps all store units have passed. None passes one before the previous step has closed.
   Counter step_ends{};
   /// Called with the number of closed steps, by the unit that closes one.
   std::function<void(uint64_t)> on_close;
@@ -67,7 +67,7 @@ struct Globals {
   bool have_closed(uint64_t steps) const { return step_ends >= steps * store_units(); }
   bool is_running() const { return ending == Ending::kRunning; }
 
-  /// The first reason stands.
+  /// Ends the launch. Only the first reason is kept.
   void end(Ending reason) {
     Ending running = Ending::kRunning;
     ending.compare_exchange_strong(running, reason);

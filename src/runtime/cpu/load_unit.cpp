@@ -48,7 +48,7 @@ class Load {
     const Opcode opcode = order_.uop->opcode;
     if (opcode == Opcode::kPrefetch) {
       unit_.tracer.ready();
-      co_return;  // a handler prefetches its next tile, which is all that pays
+      co_return;  // handlers prefetch their next tile, and nothing more helps on a CPU
     }
 
     if (tensor_.stored || (fields_.index != kNone && core_.globals.tensors[fields_.index].stored)) {
@@ -176,9 +176,9 @@ class Load {
     }
   }
 
-  // An eager core lends the handler the tensor's own bytes, so it reads them later than a copy would have.
-  // No correct program can tell. Only the handler sees that a tile has landed, and nothing else hears of
-  // that until the handler has ended, so any store that is ordered after the copy is after the handler too.
+  // Without fuzzing, the handler reads the tensor in place, and so later than a copy would. No correct
+  // program can tell: only the handler sees that a tile has landed, so any store that is ordered after the
+  // copy is also ordered after the handler.
   void send_tile(Entry& to, Corner corner) {
     const auto [row, col] = corner;
     const Layout& layout = tensor_.layout;

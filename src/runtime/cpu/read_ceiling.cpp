@@ -9,7 +9,7 @@ namespace headrace::cpu {
 namespace {
 
 constexpr uint64_t kCacheLineBytes = 64;
-constexpr uint64_t kLanes = 8;  // a processor keeps more reads in flight for several streams than for one
+constexpr uint64_t kLanes = 8;  // a CPU keeps more reads in flight for several sequential runs than for one
 constexpr uint64_t kLaneBytes = 64 << 10;
 constexpr uint64_t kPieceBytes = kLanes * kLaneBytes;
 constexpr uint64_t kLeadBytes = 2048;

@@ -19,8 +19,8 @@ class Registers {
   std::array<int32_t, kRegisters> values_{};
 };
 
-/// Runs a stream for one step. `run(uop)` gives a Task for each µop that is not a control µop, and
-/// `claim(pool, is_first, pc)` one that sets `pc` to that of the next task, or to kNoTask.
+/// Runs a section for one step. `run(uop)` returns a Task for each µop other than a control µop. `claim(pool,
+/// is_first, pc)` returns a Task that sets `pc` to the next claimed task, or to kNoTask.
 template <class Run, class Claim>
 Task run_stream(Core& core, Unit& unit, std::span<const Uop> stream, uint64_t step, Registers& registers,
                 Run run, Claim claim) {

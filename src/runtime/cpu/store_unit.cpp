@@ -22,7 +22,7 @@ void write_handoff(const std::byte* from, std::byte* to, uint32_t bytes) {
   }
 }
 
-/// The step's closing publishes the marks.
+/// These stores are relaxed: closing the step makes them visible.
 void mark_unwritten(std::byte* to, uint32_t bytes) {
   for (size_t at = 0; at < bytes; at += sizeof(uint32_t)) {
     word_at(to + at).store(kUnwritten, std::memory_order_relaxed);
@@ -62,7 +62,7 @@ Task store_via(Core& core, Unit& unit, const Order& order) {
   for (size_t link = 0; link + 1 < instance.info->inputs.size(); ++link)
     on.links[link] = view_in(fields.link(link), {});
 
-  // Each wait lasts until the handler has got on, so the deadline is for one that is stuck.
+  // Each wait ends when the handler makes progress, so only a stuck handler reaches the deadline.
   bool is_done = false;
   while (!is_done) {
     const uint64_t before = on.progress;

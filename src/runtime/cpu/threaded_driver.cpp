@@ -8,8 +8,8 @@
 namespace headrace::cpu {
 namespace {
 
-/// One launch. Each thread has cores of its own, whose memory stays in its cache. A thread that has waited
-/// for a while also takes turns on the others' cores, since their threads may have lost their processors.
+/// Runs one launch. Each thread has its own cores, whose memory stays in its cache. A thread that has waited
+/// for a while also runs the other cores, since their threads may have been descheduled.
 class Rota {
  public:
   Rota(Globals& globals, Cores& cores, uint32_t threads, std::chrono::milliseconds deadline)
@@ -34,7 +34,7 @@ class Rota {
 
  private:
   struct alignas(64) Seat {
-    std::atomic<bool> taken = false;  // a lock on the core, which is kept for good once it is done
+    std::atomic<bool> taken = false;  // a lock on the core, which is never released once the core is done
     uint32_t turns = 0;
     Watchdog watchdog;
   };

@@ -11,7 +11,7 @@
 
 namespace headrace::cpu {
 
-/// How a driver wants the machine to behave where its rules leave a choice.
+/// Whether the machine resolves what its rules leave open for speed, or to expose races.
 enum class Temper : uint8_t {
   kEager,    // a unit runs until it must wait, copies land at once, and tiles are read where they lie
   kHostile,  // a unit stops at every wait, the driver lands copies, and whatever is undefined is NaN
@@ -44,7 +44,7 @@ class Unit {
   /// Whether the unit cannot go on, for another reason than that it has nothing to do.
   bool is_blocked() const { return record.obstacle != Obstacle::kNothing && !ready_(); }
 
-  /// The record for a report. A wait that is over, and lacks only its turn, is no obstacle.
+  /// The record for a stall report. A unit that could run but was not scheduled counts as not waiting.
   UnitRecord final_record() const {
     UnitRecord result = record;
     if (record.obstacle != Obstacle::kLoop && !is_blocked()) result.obstacle = Obstacle::kNothing;
@@ -67,7 +67,7 @@ class Unit {
     return Wait{{}, this, obstacle, ready};
   }
 
-  /// `co_await` it to let the driver have a turn.
+  /// `co_await` it to return control to the driver.
   auto yield(Obstacle reason) {
     struct Turn : std::suspend_always {
       Unit* unit;

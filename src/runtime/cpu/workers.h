@@ -26,7 +26,7 @@ class Workers {
 
   uint32_t size() const { return size_; }
 
-  /// Whether this is a copy in a forked process, which has none of the threads. Then any call for work throws
+  /// Whether this is a copy in a forked process, which has none of the threads. Any call for work then throws
   /// InputError, and the destructor would never return.
   bool is_inherited() const { return getpid() != process_; }
   void require_threads() const;

@@ -22,8 +22,8 @@ class PerStream {
   T items_[kStreams] = {};
 };
 
-/// Lane s keeps slot s. One vote finds all the free ones, and they go to as many entries at once. Entries
-/// are taken back only when there is a need, once the stream's warps have all released them.
+/// Lane s tracks slot s, so one ballot finds all free slots and hands them to as many entries at once.
+/// Entries that all the stream's warps have released are reclaimed only when the allocator runs out.
 template <uint32_t kStreams>
 class Allocator {
  public:

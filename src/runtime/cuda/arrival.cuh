@@ -8,8 +8,8 @@
 
 namespace headrace::gpu {
 
-/// For the first kThreads of the block. Says whether the launch is to run: one that was queued behind one
-/// that ended early does nothing.
+/// Called by the block's first kThreads. Waits for the previous kernel, which a programmatic launch may
+/// overlap. Returns false if an earlier launch ended early, in which case this one must do nothing.
 template <class Build, uint32_t kThreads>
 __device__ __forceinline__ bool await_turn(const Launch& launch) {
   ptx::await_previous_kernel();
@@ -17,7 +17,7 @@ __device__ __forceinline__ bool await_turn(const Launch& launch) {
   const bool has_ended = ptx::named_sync_any<kThreads>(
       0, threadIdx.x == 0 && DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0);
   if constexpr (Build::kWide) {
-    AwaitCluster()();  // whose queues are then ready
+    AwaitCluster()();  // the other core's queues are initialised after this
     if (has_ended) AwaitCluster()();
   }
   return !has_ended;

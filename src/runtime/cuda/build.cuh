@@ -4,7 +4,7 @@
 
 namespace headrace::gpu {
 
-/// One build of the interpreter. It has no code for what it does not need.
+/// The compile-time options of one interpreter kernel, which has no code for what they leave out.
 template <uint32_t kStreamCount, bool kIsTraced, bool kIsWide = false>
 struct BuildFor {
   static constexpr uint32_t kStreams = kStreamCount;

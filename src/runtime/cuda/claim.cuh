@@ -19,7 +19,8 @@ class Claims {
       state_.set(WarpRegisters::kCursor + stream, static_cast<int32_t>(bound(stream)));
   }
 
-  /// Gives a task to a stream and returns the pc of its memory section, or else tells all that none is left.
+  /// Posts a task to a stream and returns its memory section's pc. If the pool is empty, posts kNoTask to
+  /// all.
   template <class Watcher>
   __device__ __forceinline__ uint32_t next(Watcher& watch) {
     uint32_t pc = kNoTask;
@@ -52,7 +53,7 @@ class Claims {
     return DeviceWord(pools_.tickets[step % 2 * pools_.group_count + group]);
   }
 
-  /// Parks for a while if not.
+  /// Whether the stream has taken its last message. If not, the warp parks briefly.
   __device__ bool is_hungry(uint32_t stream) const {
     return ptx::all(wide_queues().tasks[stream].taken.try_wait(letters(stream) - 1));
   }
@@ -77,8 +78,8 @@ class Claims {
     return fired;
   }
 
-  /// A core tries the first group that is ready. If others have emptied that meanwhile, it goes as many ready
-  /// tasks on as its own number, so that cores which come together part.
+  /// Tries the first ready group. If other cores empty it first, skips as many ready tasks as this core's
+  /// number, so that cores which arrive together spread out.
   __device__ __forceinline__ uint32_t search(uint32_t stream) {
     const uint32_t end = ptx::from_lane(0, bound(stream + 1));
     uint32_t skip = 0;
@@ -109,7 +110,8 @@ class Claims {
     uint32_t ticket = 0;
     if (lane_id() == 0) {
       ticket = tickets(number, step_).fetch_add(1, cuda::memory_order_relaxed);
-      // The step's closing publishes this, and no core claims in the next before that.
+      // Resets the next step's count. No core claims in that step until this one closes and publishes the
+      // reset.
       if (ticket == 0) tickets(number, step_ + 1).store(0, cuda::memory_order_relaxed);
     }
     __syncwarp();

@@ -12,18 +12,18 @@
 
 namespace headrace::gpu {
 
-/// The barrier of a stream's warps. One that leaves says so here, and the others then leave with it.
+/// The barrier of a stream's warps, and their exit hook: one that exits flags it here, and the rest follow.
 template <uint32_t kThreads, bool kWide>
 struct StreamBarrier {
   uint32_t id = 0;
 
-  /// A warp may not leave, or call anything, while the tensor cores work for it.
+  /// A warp must not exit or make a call while its wgmma instructions are in flight.
   __device__ __forceinline__ static void settle() {
     if constexpr (kWide) ptx::await_products<0>();
   }
 
-  /// The four warps of a warpgroup issue a product together, so none may give up on a tile that the others
-  /// then see land. Once the load units have left, no more land.
+  /// All four warps of a warpgroup must issue a wgmma, so none may give up on a tile that the others then see
+  /// land. Once the load units have exited, no more tiles land.
   __device__ __forceinline__ static bool may_leave()
     requires kWide
   {
@@ -72,7 +72,7 @@ class ComputeStream {
       release_entry();
     }
     landed_ = false;
-    if constexpr (Build::kWide) sync();  // no product may start if a warp left between two µops
+    if constexpr (Build::kWide) sync();  // no wgmma may start if a warp exited between two µops
     tracer_.ready();
     Handlers::run(*this, uop);
     sync();
@@ -114,7 +114,7 @@ class ComputeStream {
     return tile(0);
   }
 
-  /// Also looks at the next entry, so that the answer arrives behind the handler's arithmetic.
+  /// Also tests the next entry, so that the test's latency hides behind the handler's arithmetic.
   __device__ __forceinline__ void release_tile() {
     release_entry();
     landed_ = queues_.landed.test(entry_);

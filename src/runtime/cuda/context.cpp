@@ -47,7 +47,7 @@ CUcontext primary_context(int ordinal) {
   return context;
 }
 
-// Destructors use guards. If the driver is past pushing a context, the guarded call reports that.
+// Destructors use guards, so this cannot throw. If the push fails, the guarded call reports the error.
 ContextGuard::ContextGuard(CUcontext context) noexcept
     : is_pushed_(context_api().push(context) == CUDA_SUCCESS) {}
 

@@ -31,7 +31,7 @@ class ControlUnit {
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
     tracer_.issue();
-    // A task ends with a control µop, and the last has a warp's worth behind it.
+    // A task needs no bound: it ends with a control µop, and the last task is followed by a warp of padding.
     const uint32_t size = Build::kWide && pc >= kFirstTaskPc ? UINT32_MAX : size_;
     const Uop uop = core_.uop_at<Build::kWide>(core_.memory, 0, min(pc + lane_id(), size - 1));
     const uint32_t stream = Build::kStreams == 1 ? 0 : uop.stream;
@@ -45,7 +45,7 @@ class ControlUnit {
     own.entries = Build::kWide ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
 
-    // Requests go out ahead of their entries, so that each unit is ready for a load when it can start.
+    // Requests are sent before their entries are allocated, so that a unit is ready when its load can start.
 #pragma unroll 1
     for (uint32_t done = 0; done < count;) {
       watch_.at(step, pc + done);
@@ -84,7 +84,7 @@ class ControlUnit {
     Request request;
     uint32_t stream = 0, unit = 0;
     uint32_t number = 0;   // in its unit's queue
-    uint32_t entries = 0;  // by which it moves the queue on
+    uint32_t entries = 0;  // how far it advances the stream's queue
     bool tiled = false;
   };
 
@@ -125,7 +125,8 @@ class ControlUnit {
   __device__ __forceinline__ uint32_t dispatch(const Decoded& own, uint32_t first, uint32_t end) {
     UnitQueue& queue = local_memory().queues.units[own.unit];
     const bool pending = lane_id() >= first && lane_id() < end;
-    // A barrier tells only two phases apart, so no lane may look past an earlier one's request.
+    // An mbarrier tells only two phases apart, so at most kUnitDepth lanes may test one unit's queue at a
+    // time.
     const bool near = ptx::rank_in(__match_any_sync(kAllLanes, pending ? own.unit : kUnits)) < kUnitDepth;
     watch_.until(Obstacle::kRoom, local_memory().queues.units[ptx::from_lane(first, own.unit)].taken,
                  ptx::from_lane(first, own.number) - kUnitDepth);

@@ -27,7 +27,7 @@ __device__ __forceinline__ LocalMemory& local_memory() {
   return *reinterpret_cast<LocalMemory*>(shared_memory);
 }
 
-/// They take the start of the cache.
+/// The queues of a wide core occupy the start of the cache.
 __device__ __forceinline__ WideQueues& wide_queues() {
   return *reinterpret_cast<WideQueues*>(local_memory().cache);
 }
@@ -36,15 +36,15 @@ __device__ __forceinline__ std::byte* arena_at(uint32_t offset) {
   return shared_memory + kRuntimeBytes + offset;
 }
 
-/// Constant items, of which the core's cache has as many from `first_cached` on as there was room for.
+/// A constant array in global memory, cached in shared memory from item `first_cached` on as far as it fits.
 ///
-/// A generic pointer could stand for either place. But the compiler assumes that what comes through one
-/// differs from lane to lane: see ptx/warp.cuh.
+/// A generic pointer could stand for either memory, but the compiler would then assume that the loaded values
+/// differ between lanes; see ptx/warp.cuh.
 template <class T>
 class Table {
  public:
-  /// For the whole block, which must then synchronise. `used` counts the cache's granules. Tables that start
-  /// with different threads load together, and each is a trip to memory before the first µop.
+  /// Called by the whole block, which must then synchronise. `used` counts the cache's granules. Giving each
+  /// table another `first_thread` makes their loads overlap, which shortens the time to the first µop.
   __device__ __forceinline__ Table(const T* items, uint32_t count, uint32_t first_cached, uint32_t& used,
                                    uint32_t first_thread)
       : items_(reinterpret_cast<const uint4*>(items)),
@@ -62,7 +62,7 @@ class Table {
     return at(number, items_ + size_t{number} * kGranules);
   }
 
-  /// An item that is at `far`, unless the cache has it.
+  /// Reads an item from the cache, or else from the address `global`.
   __device__ __forceinline__ T at(uint32_t number, const uint4* far) const {
     struct {
       uint4 at[kGranules];

@@ -39,7 +39,7 @@ class CudaDevice final : public Device {
   }
 
   double measure_read_ceiling() override {
-    // Far more than L2 holds, and random, since the card reads zeros faster.
+    // The buffer is far larger than L2, and random, since the card reads zeros faster.
     constexpr uint64_t kWantedBytes = uint64_t{8} << 30;
     const uint32_t cores = machine().cores;
     const auto tiles = static_cast<uint32_t>(std::min(kWantedBytes, free_bytes() / 2) / kTileBytes / cores);

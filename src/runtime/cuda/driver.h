@@ -34,7 +34,7 @@ struct Destroyer {
 using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Destroyer<cudaStreamDestroy>>;
 using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroyer<cudaEventDestroy>>;
 
-/// A stream, whose card is current for as long as this lives: as an argument, until the call has returned.
+/// A CUDA stream that keeps its card's context current. As an argument, it lasts until the call has returned.
 class GuardedStream {
  public:
   GuardedStream(CUcontext context, cudaStream_t stream) : guard_(context), stream_(stream) {}
@@ -46,12 +46,12 @@ class GuardedStream {
   cudaStream_t stream_;
 };
 
-/// One card, and the one stream on which all our work for it is ordered.
+/// One GPU, and the CUDA stream on which all the runtime's own work for it is ordered.
 class Card {
  public:
   explicit Card(int ordinal);
 
-  /// Every CUDA call for the card needs one of these two.
+  /// Every CUDA call for the card must be made while the result of one of these two is alive.
   ContextGuard select() const { return ContextGuard(context_); }
   GuardedStream stream() const { return {context_, stream_.get()}; }
 
@@ -96,7 +96,7 @@ class Allocation {
     return static_cast<T*>(data_.get());
   }
 
-  /// In the stream's order.
+  /// Fills asynchronously, in the card's CUDA stream.
   void fill(uint8_t byte) const;
 
  private:

@@ -12,13 +12,13 @@
 namespace headrace::gpu {
 namespace {
 
-/// Cores wait for each other, and only this promises that all are resident together, under MPS too.
+/// Cores wait for each other, and only a cooperative launch keeps all of them resident, under MPS too.
 constexpr cudaLaunchAttribute kCooperative{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
-/// The launch need not wait for the kernel ahead to end: each core does that itself, in await_turn().
+/// The launch may overlap the previous kernel. Each core waits for that itself, in await_predecessor().
 constexpr cudaLaunchAttribute kProgrammatic{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                             .val = {.programmaticStreamSerializationAllowed = 1}};
 
-/// At the card's highest clock, so that a deadline never comes early.
+/// Converts a time to periods of kCheckCycles at the card's highest clock, so that no deadline comes early.
 uint32_t periods_in(std::chrono::milliseconds time, const Card& card) {
   int cycles_per_ms = 0;
   check(cudaDeviceGetAttribute(&cycles_per_ms, cudaDevAttrClockRate, card.ordinal()),
@@ -72,7 +72,7 @@ void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
           "the stream is being captured; a CUDA graph cannot replay a program, whose steps are numbered");
   if (std::atomic_ref(host().ended_early).load() != 0) throw DeviceError(wind_down());
 
-  // Our own stream has only the uploads and fills before a first step.
+  // The card's own stream holds only the uploads and fills that precede the first step.
   if (launched_ == 0) card_.synchronize();
   Turn turn(card_, callers);
   Launch launch = image_.launch();

@@ -10,7 +10,7 @@
 namespace headrace::gpu {
 namespace {
 
-/// A core's share of a little less than memory can give. Any faster, and requests would queue without limit.
+/// The time between one core's prefetches, at just under peak bandwidth. Any faster, and requests pile up.
 uint32_t scout_tile_ns(const Card& card, const Program& program) {
   constexpr double kShareOfPeak = 0.87;
   int kilohertz = 0;
@@ -21,8 +21,8 @@ uint32_t scout_tile_ns(const Card& card, const Program& program) {
                                (kShareOfPeak * peak_bytes_per_ns));
 }
 
-/// A µop that the core does not have at hand takes a microsecond longer. If the section is too long to keep
-/// whole, that should spare the loop in which most µops run, as the layers do.
+/// Where to start caching a section. An uncached µop takes a microsecond longer to fetch, so a section that
+/// may not fit is cached from its busiest loop on, which is usually the layers.
 uint32_t hottest_of(std::span<const Uop> section) {
   constexpr size_t kShortSection = 96;
   const auto runs = [](const Uop& uop) {
@@ -32,7 +32,7 @@ uint32_t hottest_of(std::span<const Uop> section) {
 }
 
 uint64_t counter_bytes(const Program& program) {
-  uint64_t counters = 1;  // so that a wait for no signals has one to look at
+  uint64_t counters = 1;  // a spare one, which the unused waits of a LinkedGroup read
   for (const Dependency& dependency : program.dependencies) counters += dependency.planes;
   return counters * kCounterStride * sizeof(uint32_t);
 }

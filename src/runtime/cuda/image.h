@@ -18,7 +18,7 @@ class Image {
   /// A launch with its tables and sizes filled in.
   const Launch& launch() const { return launch_; }
 
-  /// Borrowed tensors point nowhere in these.
+  /// External tensors have null addresses in these tables.
   const TensorTables& tables() const { return tables_; }
 
   /// Returns counters and handoff buffers to their state before the first step, in the stream's order.

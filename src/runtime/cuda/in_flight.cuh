@@ -34,7 +34,7 @@ class InFlight {
       StreamQueues& queues =
           local_memory().queues.streams[kStreams == 1 ? 0 : ptx::from_lane(landed_, own_stream_)];
       const uint32_t entry = ptx::from_lane(landed_, own_entry_);
-      // If a later entry has taken its place, the barrier's phase says nothing, but it landed long ago.
+      // If a later entry reuses the barrier, its phase means nothing here, but this entry has landed.
       watch.until(Obstacle::kCopy, [&] {
         return ptx::all(ptx::load_relaxed_shared(queues.started[entry % kQueueEntries]) != entry) ||
                queues.landed.try_wait(entry);

@@ -18,7 +18,7 @@ template <class Build>
 struct MemoryCore {
   static constexpr bool kHasScout = Build::kStreams == 1 && !Build::kWide;  // as its last warp
 
-  /// For each of its warps. `size` is the memory section's.
+  /// Called by each warp of the memory core. `size` is the length of the memory section.
   __device__ __forceinline__ static void run(const Core& core, uint32_t size, uint32_t unit) {
     if (unit == kControlUnit) {
       ControlUnit<Build>(core, size).run();
@@ -32,7 +32,7 @@ struct MemoryCore {
   }
 };
 
-/// For each of its warps, which have kRegisters on average.
+/// Called by each compute warp. Their threads have kRegisters registers on average.
 template <class Build, class Handlers, uint32_t kRegisters>
 __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCode& code, uint32_t warp) {
   const uint32_t stream = Build::kStreams == 1 ? 0 : warp / (kComputeWarps / Build::kStreams);
@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
                   {launch.dependencies, launch.dependency_count, 0, cached, 128},
                   {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached, 256},
                   {launch.code + code.first, code.sizes[0], code.hottest, cached, 384}};
-  // A warp initialises its lanes' barriers one at a time, which a short run notices. A wide kernel runs long,
-  // and spills if it does this.
+  // The lanes of a warp initialise barriers one at a time, which shows in a short launch, so the work is
+  // spread across warps. A wide kernel runs long, and would spill if it did the same.
   const uint32_t across_warps = ptx::lane_id() * (kBlockThreads / kWarpSize) + threadIdx.x / kWarpSize;
   if constexpr (Build::kWide) wide_queues().init(kComputeWarps / Build::kStreams);
   local_memory().queues.init(Build::kWide ? threadIdx.x : across_warps, kComputeWarps / Build::kStreams);
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   } else if (!await_turn<Build, kBlockThreads>(launch)) {
     return;
   }
-  // The scout's whole warpgroup must give up its registers before the others may wait.
+  // The other warps wait only after `setmaxnreg`, which the prefetch warp's whole warpgroup must reach.
   const auto may_begin = [&] {
     constexpr uint32_t kScout = kBlockThreads / kWarpSize - 1;
     return !kScoutLeads || warp == kScout || await_turn<Build, kScout * kWarpSize>(launch);

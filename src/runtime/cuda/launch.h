@@ -29,7 +29,7 @@ struct alignas(16) LinkedDependency {
 /// Each counter has a cache line to itself, so that its pollers delay nobody else.
 constexpr uint32_t kCounterStride = kLineBytes / 4;
 
-/// A Pools::Group. A wait that it does not have is for no signals.
+/// A Pools::Group on the device. Unused waits have zero signals.
 struct alignas(16) LinkedGroup {
   struct Wait {
     uint32_t counter;  // in words, from LinkedPools::counters
@@ -47,8 +47,8 @@ struct LinkedPools {
   const LinkedGroup* groups;
   const uint32_t* bounds;
   uint32_t* counters;
-  /// How many claims each group has had, in even steps and then in odd ones. The first in a step zeroes the
-  /// other count.
+  /// The number of claims of each group: one array for even steps, then one for odd steps. A group's first
+  /// claim in a step zeroes its count for the next.
   uint32_t* tickets;
   uint32_t group_count;
 };
@@ -57,7 +57,7 @@ struct alignas(64) TensorMap {
   std::byte opaque[128];
 };
 
-/// A core's streams lie end to end in the code: the memory stream, then each compute stream.
+/// A core's sections lie end to end in the code: the memory section, then that of each compute stream.
 struct CoreCode {
   uint32_t first;
   uint32_t sizes[1 + kMaxStreams];
@@ -66,7 +66,7 @@ struct CoreCode {
 
 /// In device memory. Step numbers and counts wrap.
 struct DeviceStatus {
-  alignas(kLineBytes) uint32_t closings;  // by every store unit in every step so far
+  alignas(kLineBytes) uint32_t closings;  // ends of steps passed, summed over all store units
   alignas(kLineBytes) uint32_t ending;    // an Ending
 };
 
@@ -77,7 +77,7 @@ struct HostStatus {
   alignas(kLineBytes) uint32_t cancel;        // written by the host: an Ending
 };
 
-/// A waiting warp looks this often whether the launch has ended. A healthy wait seldom lasts the 0.2 ms.
+/// A waiting warp checks this often (0.2 ms) whether the launch has ended. A healthy wait is shorter.
 constexpr uint32_t kCheckCycles = 400'000;
 
 /// Units run only a few steps ahead of the latest to have closed, so a short ring keeps that one whole.
@@ -101,11 +101,11 @@ struct Launch {
   uint32_t tensor_count, dependency_count;
   uint32_t slots, slot_bytes;
   uint32_t slots_offset;   // from the start of the arena
-  uint32_t scout_tiles;    // how far the scout may lead, up to one tile a lane
-  uint32_t scout_tile_ns;  // its pace, for a tile of kTileBytes
+  uint32_t scout_tiles;    // how many tiles the prefetch warp may lead by, at most 32
+  uint32_t scout_tile_ns;  // the time between its prefetches of kTileBytes
   uint32_t first_step, steps;
   uint32_t cluster;
-  bool is_silent;  // it has one step, and does not exchange words with the host when that closes
+  bool is_silent;  // the launch has one step, and closes it without touching host memory
   LinkedPools pools;
 };
 

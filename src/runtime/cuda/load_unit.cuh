@@ -42,8 +42,8 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   }
 
  private:
-  /// The granules that a lane has in flight while it polls. A short round sees the data sooner.
-  /// A wide core's memory units have registers for no other.
+  /// The granules that a lane has in flight while it polls. A short round sees the data sooner, and a wide
+  /// core's memory units have registers only for that.
   static constexpr uint32_t kShortPoll = Build::kWide ? 2 : 4, kMediumPoll = 8;
   static constexpr uint32_t kLongPoll = Build::kWide ? kShortPoll : 16;
 
@@ -77,7 +77,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     }
   }
 
-  /// Calls `act(row, start)` in one lane for each row in turn, as the copy engine takes them.
+  /// Calls `act(row, start)` for each row, in one lane, since the copy engine takes one row at a time.
   template <class Act>
   __device__ __forceinline__ void for_each_row(Act act) {
 #pragma unroll 1
@@ -143,7 +143,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     }
   }
 
-  /// For one lane.
+  /// Called by one lane: arms the entry's barrier for the tile's bytes.
   __device__ __forceinline__ ptx::Mbarrier& expect_tile(const Source& source, uint32_t entry) {
     ptx::Mbarrier& landed = start_entry(queues(), entry);
     landed.arrive_and_expect(source.tile_bytes);
@@ -162,7 +162,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
       const uint32_t entry = request_.entry + number;
       if (!ptx::all(allocated != entry)) {
         tracer_.stall([&] { allocated = watch_.until(Obstacle::kSlot, queues().allocated, entry + 1); });
-        ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
+        ptx::fence_shared_for_copies();  // orders the copy after the reads of the slots' previous tiles
       }
       std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
       // The cap comes last, so that a copy follows closely on the one that made room for it.
@@ -172,12 +172,12 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     });
   }
 
-  /// The tensor cores need all that the ring can have in flight, so there is no cap.
+  /// The tensor cores need every slot of the ring in flight, so the cap on bytes in flight does not apply.
   __device__ __forceinline__ void copy_to_ring(const Source& source) {
     if (request_.entries == 0) return;
     const Launch& launch = core_.launch;
     const uint32_t stride = entry_stride(fields());
-    // Only the tensor cores read the tiles of a weave, so a slot that had one of those needs no fence.
+    // Only the tensor cores read woven tiles, so a slot whose previous tile was woven needs no proxy fence.
     const uint32_t fenced = fields().weave == 0 ? UINT32_MAX : launch.slots;
     const bool multicasts = uop_.opcode == Opcode::kLoadMulticast;
     const bool sends = request_.entry % kMaxCluster == ptx::cluster_rank();
@@ -198,7 +198,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     });
   }
 
-  /// One core of a cluster sends each run, a tile at a time as the other has a slot for it.
+  /// One core of the cluster sends each run. It sends a tile once the other core has granted a slot for it.
   __device__ __forceinline__ void multicast_tile(const Source& source, Box box, uint32_t entry,
                                                  std::byte* slot) {
     const uint32_t& granted = wide_queues().granted[entry % kQueueEntries];

@@ -9,16 +9,16 @@
 
 namespace headrace::gpu {
 
-/// The tensors that a program borrows. The kernel finds them through its tables, of which the card keeps one
-/// *version* for each recent set of arrays, so that a launch with any of those uploads nothing.
+/// Points a launch at the caller's buffers. The kernel finds tensors through its tables, and the card keeps a
+/// *version* of those for each recent set of arrays, so that a launch with known arrays uploads nothing.
 class Loans {
  public:
-  /// `program` outlives this. Throws as plan_loans() does.
+  /// `program` must outlive this object. Throws as plan_external_buffers() does.
   Loans(Card& card, const Program& program, const Bindings& bindings, TensorTables tables);
 
-  /// Before a launch on `stream`, which must come after all earlier launches. Sets its tables.
+  /// Sets the launch's tables and stages ragged inputs. `stream` must be ordered after all earlier launches.
   void borrow(std::span<const Borrowed> arrays, cudaStream_t stream, Launch& launch);
-  /// After that launch.
+  /// Copies staged results back to the caller's arrays.
   void give_back(std::span<const Borrowed> arrays, cudaStream_t stream) const;
 
  private:

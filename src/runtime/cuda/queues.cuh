@@ -17,15 +17,15 @@ __device__ __forceinline__ bool reached(uint32_t count, uint32_t target) {
   return static_cast<int32_t>(count - target) >= 0;
 }
 
-/// A count, and how many times it has risen.
+/// The value of an EventCount, and how many times it has been published.
 struct Tally {
   uint32_t count = 0, rises = 0;
 
   __device__ Tally plus(uint32_t more) const { return {count + more, rises + 1}; }
 };
 
-/// A count that one warp raises and any warp can wait on. The mbarrier is only a doorbell, which parks
-/// a waiter where it takes no issue slots. Unlike an mbarrier alone, the count may run any distance ahead.
+/// A count that one warp raises and any warp can wait on. The mbarrier is only a doorbell, on which a waiter
+/// parks without issuing instructions. Unlike an mbarrier alone, the count may run any distance ahead.
 class EventCount {
  public:
   __device__ void init() {
@@ -33,13 +33,14 @@ class EventCount {
     bell_.init(1);
   }
 
-  /// For a whole warp, with each tally in turn. Releases to whoever sees it in get() or poll().
+  /// Called by a whole warp, with consecutive tallies. Releases to whoever sees the tally in get() or poll().
   __device__ __forceinline__ void publish(Tally tally) {
     ptx::as_one([&] {
       ptx::store_release_shared(tally_, {tally.count, tally.rises});
       bell_.arrive();
     });
-    // Someone must see each phase complete before the next arrival, and there may be no waiter.
+    // PTX requires that some thread see each phase complete before the next arrival, and there may be no
+    // waiter.
     while (!ptx::all(bell_.test(tally.rises - 1))) {
     }
   }
@@ -49,7 +50,7 @@ class EventCount {
   /// For a whole warp. Returns the count, after a pause if it is short of `target`.
   __device__ uint32_t poll(uint32_t target) {
     const uint2 tally = ptx::load_acquire_shared(tally_);
-    // A warp parks only if it uses the answer. One that spins slows the barriers of all the others.
+    // try_wait parks the warp only if its result is used. A warp that spins slows all the others' barriers.
     return ptx::all(reached(tally.x, target)) || !ptx::all(bell_.try_wait(tally.y)) ? tally.x : get();
   }
 
@@ -127,8 +128,8 @@ struct Queues {
     ptx::fence_shared_for_copies();
   }
 
-  /// For a load unit, as it leaves: a block must stay while a copy is on its way to it. In a wide core the
-  /// wait is bounded, since a multicast never comes from a core that has left.
+  /// Called by a load unit as it exits, since a block must outlive the copies into its shared memory. In a
+  /// wide core the wait is bounded, because a multicast from a core that has exited never arrives.
   template <bool kWide>
   __device__ __forceinline__ void await_started_copies() {
     static_assert(kQueueEntries == ptx::kWarpSize);
@@ -155,9 +156,9 @@ struct alignas(16) WideQueues {
       filled;  // compute warps -> store unit, by the number of the panel among all results
   Mailbox tasks[kMaxStreams];
   uint32_t consumed[kMaxStreams];  // how many entries each stream's first warp is done with
-  /// The other core of the cluster writes one more than an entry's number here, once it has a slot for it.
+  /// The cluster's other core writes an entry's number plus one here, once it has a slot for that entry.
   uint32_t granted[kQueueEntries];
-  uint32_t departures;  // of load units
+  uint32_t departures;  // how many load units have exited
 
   /// For the whole block, before Queues::init.
   __device__ __forceinline__ void init(uint32_t warps_per_stream) {

@@ -1,7 +1,6 @@
-// A wide core has no allocator. Every entry takes the next slot round a ring, which is free once the entry
-// that many slots before has been released. So whoever fills a slot waits for that directly, and the cores of
-// a cluster, whose queues match, give a tile the same slot. The vector stream of a split core has no slots,
-// so only its queue limits it.
+// A wide core has no allocator. Every entry takes the next slot of a ring, which is free once the entry one
+// lap earlier has been released. So whoever fills a slot waits for it directly, and the cores of a cluster,
+// whose queues match, give a tile the same slot. The vector stream of a split core uses no slots.
 #pragma once
 
 #include <cstdint>
@@ -16,13 +15,13 @@ class RingCursor {
 
   __device__ void advance(uint32_t entries) { slot_ = ahead(entries); }
 
-  /// Of the slot that many entries on.
+  /// The address of the slot that is `entries` ahead.
   __device__ std::byte* data(uint32_t entries = 0) const {
     return arena_at(launch_.slots_offset + ahead(entries) * launch_.slot_bytes);
   }
 
  private:
-  /// It stays inside the ring, even if a program holds more tiles than there are slots.
+  /// The result stays inside the ring, even if a program holds more tiles than there are slots.
   __device__ uint32_t ahead(uint32_t entries) const {
     const uint32_t slot = slot_ + entries;
     return min(min(slot, slot - launch_.slots), launch_.slots - 1);
@@ -32,8 +31,8 @@ class RingCursor {
   uint32_t slot_;
 };
 
-/// Waits until an entry's slot is free. A barrier tells only two phases apart, so the stream must have got
-/// within kQueueEntries of the entry. It has if the slot of an entry just before this one has been free.
+/// Waits until an entry's slot is free. An mbarrier tells only two phases apart, so the stream must be within
+/// kQueueEntries of the entry. That holds once the caller has waited for an entry shortly before it.
 template <class Watcher>
 __device__ __forceinline__ void await_slot(const Launch& launch, uint32_t entry, Watcher& watch,
                                            uint32_t stream = 0) {
@@ -41,7 +40,7 @@ __device__ __forceinline__ void await_slot(const Launch& launch, uint32_t entry,
               entry - (stream == kVectorStream ? kQueueEntries : launch.slots));
 }
 
-/// Likewise for any entry.
+/// As await_slot(), for an entry that may be any distance ahead of the stream.
 template <class Watcher>
 __device__ __forceinline__ void await_far_slot(const Launch& launch, uint32_t entry, Watcher& watch,
                                                uint32_t stream = 0) {
@@ -50,7 +49,7 @@ __device__ __forceinline__ void await_far_slot(const Launch& launch, uint32_t en
   watch.until(Obstacle::kSlot, [&] {
     const uint32_t before = ptx::load_relaxed_shared(consumed);
     const bool is_near = ptx::all(reached(before, entry + 1 - kQueueEntries));
-    // The answer is used, so that the warp parks.
+    // try_wait parks the warp only if its result is used.
     return is_near || (ptx::all(local_memory().queues.streams[stream].released.try_wait(before + kNap)) &&
                        reached(ptx::load_relaxed_shared(consumed), entry + 1 - kQueueEntries));
   });

@@ -1,7 +1,6 @@
-// The scout runs the memory section ahead of the control unit, and fetches tiles into L2 whenever the load
-// units fall behind the pace of memory. So memory stays busy through a stall that outlasts the slots, and
-// while the load units catch up afterwards. Nothing waits for the scout, and no result depends on it. So it
-// also begins before the kernel ahead has ended.
+// The prefetch warp runs the memory section ahead of the control unit, and fetches tiles into L2 whenever the
+// load units fall behind the pace of memory. So memory stays busy through a stall that outlasts the slots. No
+// unit waits for this warp and no result depends on it, so it starts before the previous kernel has ended.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +11,7 @@
 
 namespace headrace::gpu {
 
-/// For the one stream of a core that has no second.
+/// Only a core with one stream has a warp to spare for this.
 class Scout {
  public:
   __device__ Scout(const Core& core, uint32_t size) : core_(core), size_(size), watch_(core.launch) {}
@@ -46,13 +45,13 @@ class Scout {
 
   __device__ static void end_step(uint32_t /*step*/) {}
 
-  /// An earlier read could leave a stale line in L1, for the other units to find.
+  /// A read before the previous kernel has ended could leave a stale line in L1 for the other units.
   __device__ static void before_read() { ptx::await_previous_kernel(); }
 
  private:
   static constexpr uint32_t kTriesBeforeCheck = 64;
 
-  /// A fault is the control unit's to report, when it gets there. The scout just leaves.
+  /// Exits without a report. The control unit reports a fault when it reaches the same µop.
   struct Bystander {
     const Launch& launch;
 
@@ -74,7 +73,7 @@ class Scout {
   __device__ __forceinline__ void follow(const Request& run) {
     const Uop uop = core_.memory[run.pc];
     const LinkedTensor tensor = core_.tensors[uop.memory.tensor];
-    // What this step computes is in L2 already, and which slabs it picks is not known yet.
+    // Results of this step are in L2 already, and the slabs that it will pick are not known yet.
     if ((uop.opcode == Opcode::kLoadTiles && tensor.stored) || uop.opcode == Opcode::kLoadPicked) return;
     if (uop.opcode == Opcode::kLoadPages) before_read();
     const uint32_t bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
@@ -94,7 +93,7 @@ class Scout {
     }
   }
 
-  /// Waits until a tile is due, and says whether that was before its load began.
+  /// Waits until a tile is due, and returns whether to prefetch it, which is so unless its load has started.
   __device__ __forceinline__ bool await_turn(uint32_t entry, uint32_t period) {
     const uint32_t hindmost = ptx::from_lane(tiles_ - core_.launch.scout_tiles, own_entry_);
     own_entry_ = lane_id() == tiles_++ % kWarpSize ? entry : own_entry_;

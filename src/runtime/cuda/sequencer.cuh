@@ -8,16 +8,16 @@
 
 namespace headrace::gpu {
 
-/// Lane i of a warp holds register i. Each lane may get a different one. The lanes past the program's
-/// registers keep what claims need, which so takes no register of a thread's.
+/// Lane i of a warp holds register i, and each lane may read a different register. The lanes beyond the
+/// program's registers hold the state of claims, which therefore costs no hardware register.
 class WarpRegisters {
  public:
   static constexpr uint32_t kClaimPc = kRegisters;
-  static constexpr uint32_t kLetters = kClaimPc + 1;  // for each stream: through its mailbox so far
+  static constexpr uint32_t kLetters = kClaimPc + 1;  // for each stream: its mailbox's messages so far
   static constexpr uint32_t kCursor =
-      kLetters + kMaxStreams;  // likewise: its first group that may have tasks left
+      kLetters + kMaxStreams;  // for each stream: its first group with tasks left
 
-  /// Zeroes the program's.
+  /// Zeroes the program's registers, and keeps the state of claims.
   __device__ void clear() { own_ = lane_id() < kRegisters ? 0 : own_; }
 
   __device__ int32_t get(uint32_t index) const { return ptx::from_lane(index, own_); }
@@ -27,7 +27,7 @@ class WarpRegisters {
   int32_t own_ = 0;
 };
 
-/// Where a unit goes on from the `claim` at `pc`, which is in its own section or ends a task.
+/// Returns the pc that follows the `claim` at `pc`, which is in the unit's own section or ends a task.
 template <class Unit>
 __device__ __forceinline__ uint32_t next_claimed(Unit& unit, WarpRegisters& registers, uint32_t step,
                                                  uint32_t pc, uint32_t pool) {
@@ -51,8 +51,8 @@ template <class Watcher, class Unit>
 __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& code, uint32_t first,
                                          uint32_t size, WarpRegisters& registers, Watcher& watch,
                                          Unit& unit) {
-  // A stream whose waits are all short would not otherwise see the launch end. The closing of a step looks
-  // for a cancellation, so only a step that is far too long needs to ask the host.
+  // A unit whose waits are all short would not otherwise see the launch end. Closing a step already checks
+  // for a cancellation, so only a step that is far too long needs to read host memory.
   constexpr uint32_t kBusyCycles = 8 * kCheckCycles, kChecksBeforeHost = 32;
   uint32_t checked = cuda::ptx::get_sreg_clock(), checks = 0;
   constexpr bool kClaims = requires { unit.claim(0U, 0U, true); };

@@ -1,6 +1,5 @@
-// A store unit writes one stream's results. They are small and others are waiting for them, so it uses
-// ordinary stores, which arrive sooner than a bulk copy and its fence. Only a wide program has results
-// that are large enough for that.
+// A store unit writes one stream's results. Small results use ordinary stores, which arrive sooner than a
+// bulk copy and its fence. Only wide programs have results that are large enough for bulk copies.
 #pragma once
 
 #include <cstdint>
@@ -114,7 +113,8 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     const uint32_t step = request_.step + fields().next;
     const uint32_t first_row = static_cast<uint32_t>(layout.first_row(step, request_.plane)) + request_.row;
     const uint32_t first_line = request_.col * this->element_bytes() / kLineBytes;
-    // The copy engine stores whole panels. A row's padding is its own.
+    // The copy engine stores whole panels, which may overwrite a row's padding but not another task's
+    // columns.
     const bool ends_row = request_.col + fields().cols == layout.cols;
     const uint32_t whole_lines = ends_row ? request_.entries : this->row_granules() / kLineGranules;
     RingCursor slot(core_.launch, request_.slot);
@@ -126,7 +126,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
         tracer_.ready();
         ptx::fence_global_for_copies();  // after ordinary accesses to what the panels replace
       }
-      // This only keeps the barrier's phases in step, and someone must see each complete.
+      // Nobody waits for this entry to land, but its barrier's phase must advance, and be seen to.
       ptx::as_one([&] { start_entry(queues_, entry).arrive(); });
       while (!ptx::all(queues_.landed.test(entry))) {
       }
@@ -136,7 +136,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
       } else {
         store_part({slot.data()}, number, step);
       }
-      if (lane_id() < kComputeWarps / Build::kStreams) queues_.released[entry].arrive();  // in their place
+      if (lane_id() < kComputeWarps / Build::kStreams) queues_.released[entry].arrive();  // on behalf of the compute warps
       __syncwarp();
     }
     ptx::as_one([] { ptx::await_stored(); });
@@ -186,7 +186,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     ptx::as_one([&] { counter.fetch_add(1, cuda::memory_order_release); });
   }
 
-  /// The last unit of all to get here tells the host, and looks whether the host has cancelled.
+  /// The last store unit to arrive tells the host that the step has closed, and checks for a cancellation.
   __device__ __forceinline__ void close_step() {
     const DeviceWord closings(core_.launch.status->closings);
     if (core_.launch.is_silent) {  // the kernel's end then orders its stores

@@ -46,7 +46,7 @@ uint8_t tiles_in_flight(const Program& program, const TensorDecl& tensor) {
 /// L2.
 std::vector<bool> reread_tensors(const Program& program) {
   std::vector<bool> reread(program.tensors.size());
-  std::map<std::tuple<uint16_t, uint16_t, uint8_t>, uint64_t> halves;  // of elements, by tensor and plane
+  std::map<std::tuple<uint16_t, uint16_t, uint8_t>, uint64_t> halves;  // counts half elements, as two cores share a multicast
   for (uint32_t number = 0; number < program.codes(); ++number) {
     for (const Uop& uop : program.code(number).memory) {
       const MemoryFields& load = uop.memory;

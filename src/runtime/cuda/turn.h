@@ -7,13 +7,13 @@
 
 namespace headrace::gpu {
 
-/// Keeps the runs on a card in the order of their calls, whatever their streams.
+/// Keeps the launches on a card in the order of their calls, even if they use different CUDA streams.
 class Turn {
  public:
-  /// Puts `stream` after the launch of the previous turn.
+  /// Makes `stream` wait for the card's previous launch, and holds the card's lock until destroyed.
   Turn(const Card& card, cudaStream_t stream);
 
-  /// Records `event` after this turn's launch. Its owner must wait for it before destroying it.
+  /// Records `event` after this launch. The event's owner must wait for it before destroying it.
   void end(const std::shared_ptr<Event>& event);
 
  private:

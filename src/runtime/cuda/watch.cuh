@@ -13,10 +13,10 @@ namespace headrace::gpu {
 using DeviceWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 using HostWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
 
-/// A warp's watch. All lanes call its methods together. If the launch ends early, the warp reports what it
-/// was doing, calls Farewell and exits, so no caller has a failure to handle. A Farewell may also have
-///   settle()     which comes before all that
-///   may_leave()  without which a wait goes on. It gets one more try after that first holds.
+/// All lanes of a warp call these methods together. If the launch ends early, the warp records what it was
+/// doing, calls the ExitHook and exits, so no caller has a failure to handle. An ExitHook may also have
+///   before_exit()  which is called before the warp records anything
+///   may_exit()     until which the warp keeps waiting. Once it holds, the wait gets one more try.
 template <class Farewell>
 class Watch {
  public:
@@ -86,8 +86,8 @@ class Watch {
     report_and_exit(launch_, unit_, {obstacle, pc_, step_, seen, wanted}, ending, farewell_);
   }
 
-  /// Of all the reasons for which units leave, the first to get here is the launch's. A copy at every wait
-  /// would crowd the instruction cache. A call that can return would cost spills.
+  /// The first unit to get here sets the launch's ending. The function is not inlined, since a copy at every
+  /// wait would crowd the instruction cache, and it never returns, since that would cost spills.
   [[noreturn]] __device__ __noinline__ static void report_and_exit(const Launch& launch, uint32_t unit,
                                                                    UnitRecord record, Ending ending,
                                                                    Farewell farewell) {
@@ -121,7 +121,7 @@ __device__ __forceinline__ void await_closing(const Launch& launch, uint32_t ste
   });
 }
 
-/// Keeps the block until the other cores of its cluster can no longer write to it.
+/// Keeps the block alive until the other core of its cluster can no longer write to its shared memory.
 struct AwaitCluster {
   __device__ __forceinline__ void operator()() const {
     if (cuda::ptx::get_sreg_cluster_nctarank() != 1) ptx::cluster_sync();
