@@ -18,7 +18,7 @@ uint32_t row_bytes(const Layout& layout) { return layout.cols * bytes_of(layout.
 std::string device_name(std::optional<int> cuda) { return cuda ? fmt::format("cuda:{}", *cuda) : "cpu"; }
 
 struct Extent {
-  Extent(const Borrowed& array, const Layout& layout)
+  Extent(const ExternalBuffer& array, const Layout& layout)
       : first(reinterpret_cast<uintptr_t>(array.data)),
         pitch(array.pitch),
         width(row_bytes(layout)),
@@ -58,7 +58,7 @@ void Signature::bind(const Arrays& arrays) {
   bound_ = latest_;
 }
 
-std::span<const Borrowed> Signature::complete(const Arrays& arrays) {
+std::span<const ExternalBuffer> Signature::complete(const Arrays& arrays) {
   overlay(arrays);
   for (const auto& [name, id] : ids_) {
     if (latest_[id].data == nullptr)
@@ -84,7 +84,7 @@ void Signature::overlay(const Arrays& arrays) {
   }
 }
 
-Borrowed Signature::borrow(const TensorDecl& tensor, const Array& array) const {
+ExternalBuffer Signature::borrow(const TensorDecl& tensor, const Array& array) const {
   const std::string& name = tensor.name;
   const Layout& layout = tensor.layout;
   if (array.shape != shape_of(layout))

@@ -25,12 +25,12 @@ class Signature {
   void bind(const Arrays& arrays);
 
   /// These and the bound arrays, for Executable::launch_on. The result lasts until the next call.
-  std::span<const Borrowed> complete(const Arrays& arrays);
+  std::span<const ExternalBuffer> complete(const Arrays& arrays);
 
  private:
   /// Sets `latest_` to these and the bound arrays.
   void overlay(const Arrays& arrays);
-  Borrowed borrow(const TensorDecl& tensor, const Array& array) const;
+  ExternalBuffer borrow(const TensorDecl& tensor, const Array& array) const;
   void require_apart(size_t output, size_t other) const;
 
   const std::vector<TensorDecl>& tensors_;
@@ -39,7 +39,7 @@ class Signature {
   Shapes inputs_, outputs_;
   std::map<std::string, size_t, std::less<>> ids_;  // of those
   std::map<size_t, size_t> aliases_;
-  std::vector<Borrowed> bound_, latest_;  // by tensor
+  std::vector<ExternalBuffer> bound_, latest_;  // by tensor
 };
 
 }  // namespace headrace::graph

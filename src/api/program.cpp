@@ -8,7 +8,7 @@
 #include "engine/target.h"
 #include "isa/require.h"
 #include "isa/text.h"
-#include "runtime/loan_plan.h"
+#include "runtime/external_plan.h"
 #include "runtime/open.h"
 #include "trace/file.h"
 #include "trace/recording.h"
@@ -38,9 +38,9 @@ class Program::Impl {
     for (const TensorDecl& tensor : graph.tensors()) {
       if (is_state(tensor)) states[tensor.name] = device->allocate(tensor.layout, Residence::kDevice);
     }
-    executable = device->load(
-        lowered.program, states,
-        {.trace_events = is_traced ? trace::events_per_unit(lowered.program) : 0, .borrows = true});
+    executable = device->load(lowered.program, states,
+                              {.trace_events = is_traced ? trace::events_per_unit(lowered.program) : 0,
+                               .has_external_buffers = true});
   }
 
   Impl(const Impl&) = delete;
@@ -122,7 +122,7 @@ Report Graph::check(std::string_view target, std::string_view schedule,
   for (const TensorDecl& tensor : builder().graph.tensors()) {
     if (is_state(tensor)) states[tensor.name] = nullptr;
   }
-  plan_loans(lowered.program, states);
+  plan_external_buffers(lowered.program, states);
   return report_of(lowered);
 }
 

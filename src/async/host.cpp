@@ -1,8 +1,10 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <utility>
 
-#include "async/report.h"
 #include "headrace/async/detail/backend.h"
 #include "headrace/error.h"
 #include "isa/require.h"
@@ -11,6 +13,65 @@ namespace headrace::async::detail {
 namespace {
 
 constexpr uint32_t kMaxExecutors = 4096;
+
+std::string place_of(const Record& record) {
+  return fmt::format("{}:{}", static_cast<const char*>(record.file), record.line);
+}
+
+std::string headline(const Plan& plan, const Status& status) {
+  const Record& fault = status.fault;
+  switch (status.ending) {
+    case Ending::kExhausted:
+      return fmt::format("the arena of {} bytes is exhausted: executor {} found no room for a frame of {}",
+                         plan.arena_bytes, fault.executor, fault.seen);
+    case Ending::kBadCopy:
+      return fmt::format(
+          "{}: a copy of {} bytes, from {} past a multiple of 16, was refused. It must start on 16 bytes, be "
+          "a multiple of 16 long, and fit a slot of {}",
+          place_of(fault), fault.seen, fault.wanted, plan.slot_bytes);
+    case Ending::kBusySlot:
+      return fmt::format("{}: a copy was refused, since another task is copying to or from its slot",
+                         place_of(fault));
+    case Ending::kDeadline:
+      return fmt::format("the tasks stalled: they had not finished after {} ms",
+                         plan.deadline_ns / 1'000'000);
+    default: return "the tasks were stopped, since their program had ended early";
+  }
+}
+
+std::string activity(const Plan& plan, const Record& record) {
+  switch (record.reason) {
+    case WaitReason::kItem: return "waited for an item from a channel";
+    case WaitReason::kRoom: return "waited for room in a channel";
+    case WaitReason::kCounter:
+      return fmt::format("waited for a counter, which had {} of {} signals", record.seen, record.wanted);
+    case WaitReason::kSlot: return fmt::format("waited for a slot, of which an executor has {}", plan.slots);
+    case WaitReason::kCopy: return "waited for a copy";
+    default: return "yielded";
+  }
+}
+
+/// Says why a run ended early, and what its tasks were waiting for.
+std::string describe(const Plan& plan, const Status& status) {
+  struct Alike {
+    uint32_t executor, tasks = 0;
+  };
+  const std::span records(static_cast<const Record*>(status.records),
+                          std::min(status.waiting, Status::kRecords));
+  std::map<std::string, Alike> waits;
+  for (const Record& record : records)
+    waits.try_emplace(place_of(record) + ": " + activity(plan, record), Alike{record.executor})
+        .first->second.tasks++;
+
+  std::string text = headline(plan, status);
+  for (const auto& [wait, alike] : waits) {
+    text += fmt::format("\n  executor {}, {}", alike.executor, wait);
+    if (alike.tasks > 1) text += fmt::format(" (likewise {} more)", alike.tasks - 1);
+  }
+  if (status.waiting > records.size())
+    text += fmt::format("\n  and {} more tasks", status.waiting - records.size());
+  return text;
+}
 
 /// What is copied back after a run. The executors' tables follow it in memory.
 struct Outcome {

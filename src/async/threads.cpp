@@ -20,7 +20,7 @@ class Threads final : public Backend {
     if (bytes != 0) std::memcpy(to, from, bytes);
   }
 
-  void run(const Plan& plan, Entry entry) override { const Crew crew(plan, entry); }
+  void run(const Plan& plan, Entry entry) override { const ExecutorThreads threads(plan, entry); }
 
  private:
   cpu::Heap heap_;
@@ -29,7 +29,7 @@ class Threads final : public Backend {
 
 }  // namespace
 
-Crew::Crew(const Plan& plan, Entry entry) {
+ExecutorThreads::ExecutorThreads(const Plan& plan, Entry entry) {
   const size_t lines = size_t{plan.slots} * plan.slot_bytes / sizeof(Line);
   slots_.resize(plan.executors * lines);
   auto* const execute = reinterpret_cast<ThreadEntry*>(const_cast<void*>(entry));

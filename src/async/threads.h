@@ -9,9 +9,9 @@
 namespace headrace::async::detail {
 
 /// A thread for each executor of one run. The destructor waits for them.
-class Crew {
+class ExecutorThreads {
  public:
-  Crew(const Plan& plan, Entry entry);
+  ExecutorThreads(const Plan& plan, Entry entry);
 
  private:
   struct alignas(128) Line {

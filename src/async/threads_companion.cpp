@@ -35,10 +35,9 @@ class ThreadsCompanion final : public ParsedCompanion {
  private:
   static bool has_failed(const Plan& plan) { return std::atomic_ref(plan.status->ending) > Ending::kDone; }
 
-  /// Runs the tasks to their end, and waits for the program unless either fails. Returns the program's
-  /// report.
+  /// Runs the tasks to their end, and waits for the program unless either fails. Returns its report.
   std::string follow(const Plan& plan) {
-    const Crew crew(plan, entry_);
+    const ExecutorThreads threads(plan, entry_);
     try {
       while (!executable_->wait(executable_->launched(), std::chrono::milliseconds(1)) && !has_failed(plan)) {
       }

@@ -135,7 +135,7 @@ void fit_others(Stopwatch& stopwatch, Costs& costs) {
   for (const uint32_t cols : {kPanelRows, 2 * kPanelRows}) {
     const Workload work = prefill_step(made_up_models()[machine.cores < 32 ? 2 : 4], rows, 2);
     CompileOptions options{.costs = costs, .refine = false};
-    for (const char* name : {"o_product", "down_product"}) options.pinned[name].wish.cols = cols;
+    for (const char* name : {"o_product", "down_product"}) options.pinned[name].constraint.cols = cols;
     traced.add(*stopwatch.trace(work, compile(work.graph, machine, options)));
   }
   for (const Mix& mix : {Mix{{1}, 16}, Mix{{1, 1, 1, 1, 1, 1, 1, 1}, 16}}) {

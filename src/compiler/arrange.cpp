@@ -26,55 +26,57 @@ constexpr int64_t kSearchTasks = 1'000'000;
 
 /// A value for each stream and each partition of the cores.
 template <class T>
-using PerLane = std::array<std::vector<T>, kMaxStreams>;
+using PerPartition = std::array<std::vector<T>, kMaxStreams>;
 
-bool has_root(const Draft& draft, bool (*test)(const Op& op)) {
-  return std::ranges::any_of(std::views::join(draft.stages),
-                             [&](const Tiling& tiling) { return test(*draft.graph[tiling.root].op); });
+bool has_root(const Candidate& candidate, bool (*test)(const Op& op)) {
+  return std::ranges::any_of(std::views::join(candidate.stages),
+                             [&](const Tiling& tiling) { return test(*candidate.graph[tiling.root].op); });
 }
 
 bool uses_tensor_cores(const Op& op) { return op.grain().gives_tiles(); }
 
 /// Divides the cores by `weights`, in whole clusters. Each nonzero weight gets some, if there are enough.
-std::vector<Lane> lanes_by(const std::vector<double>& weights, const Machine& machine) {
+std::vector<Partition> partitions_by(const std::vector<double>& weights, const Machine& machine) {
   const uint32_t unit = machine.cores % machine.cluster == 0 ? machine.cluster : 1;
-  std::vector<Lane> lanes(weights.size());
-  const auto pressure = [&](size_t lane) { return weights[lane] / (lanes[lane].cores + 1e-9); };
+  std::vector<Partition> partitions(weights.size());
+  const auto pressure = [&](size_t partition) {
+    return weights[partition] / (partitions[partition].cores + 1e-9);
+  };
   for (uint32_t given = 0; given < machine.cores; given += unit)
-    lanes[std::ranges::max(std::views::iota(size_t{0}, lanes.size()), {}, pressure)].cores += unit;
-  for (size_t lane = 1; lane < lanes.size(); ++lane)
-    lanes[lane].first_core = lanes[lane - 1].first_core + lanes[lane - 1].cores;
-  return lanes;
+    partitions[std::ranges::max(std::views::iota(size_t{0}, partitions.size()), {}, pressure)].cores += unit;
+  for (size_t partition = 1; partition < partitions.size(); ++partition)
+    partitions[partition].first_core = partitions[partition - 1].first_core + partitions[partition - 1].cores;
+  return partitions;
 }
 
 class Arranger {
  public:
-  Arranger(const Graph& original, const Draft& refined)
+  Arranger(const Graph& original, const Candidate& refined)
       : original_(original), refined_(refined), jobs_(Jobs(refined.graph, refined.homes).count) {}
 
   Arrangement pair() const {
     // Split cores are used only if each of the two jobs then has a stream to itself.
-    for (const Draft& draft : drafts_for(Policy::kPair, {2})) {
-      PerLane<double> weights = work_of(draft, 2);
-      const auto are_apart = [](const std::vector<double>& lanes) {
-        return std::ranges::count(lanes, 0) == 1;
+    for (const Candidate& candidate : candidates_for(Policy::kPair, {2})) {
+      PerPartition<double> weights = work_of(candidate, 2);
+      const auto are_apart = [](const std::vector<double>& partitions) {
+        return std::ranges::count(partitions, 0) == 1;
       };
-      if (draft.machine.is_split() && !std::ranges::all_of(weights, are_apart)) continue;
+      if (candidate.machine.is_split() && !std::ranges::all_of(weights, are_apart)) continue;
       for (double& weight : std::views::join(weights)) weight = weight > 0 ? 1 : 0;
-      return in_lanes(draft, weights);
+      return partitioned(candidate, weights);
     }
-    ensure(false, "the last draft is not split");
+    ensure(false, "the last candidate is not split");
     return Arrangement(refined_);
   }
 
   Arrangement shares() const {
-    return best_of(drafts_for(Policy::kShares, {0, 1, 2, 3}),
-                   [&](const Draft& draft) { return climb(draft); });
+    return best_of(candidates_for(Policy::kShares, {0, 1, 2, 3}),
+                   [&](const Candidate& candidate) { return climb(candidate); });
   }
 
   Arrangement queues(Policy policy) const {
-    return best_of(drafts_for(policy, {2}), [&](const Draft& draft) {
-      return Arrangement(Draft(original_, draft.machine, tiled_by_waves(original_, draft)));
+    return best_of(candidates_for(policy, {2}), [&](const Candidate& candidate) {
+      return Arrangement(Candidate(original_, candidate.machine, tiled_by_waves(original_, candidate)));
     });
   }
 
@@ -88,7 +90,7 @@ class Arranger {
     Arrangement& better = shared.step_ns < queued.step_ns ? shared : queued;
     Arrangement& chosen = better.step_ns < (1 - kLeastGain) * staged.step_ns ? better : staged;
     for (const Arrangement* other : {&shared, &queued}) {
-      const std::string_view name = name_of(other->draft.plan.sharing().policy);
+      const std::string_view name = name_of(other->candidate.plan.sharing().policy);
       trials.push_back({fmt::format("policy {}, by the timetable", name), staged.step_ns - other->step_ns,
                         other == &chosen});
     }
@@ -98,9 +100,9 @@ class Arranger {
  private:
   /// Returns candidates on split cores, whose vector arena is the usual budget plus each of `slots_taken`
   /// slots as far as those fit, followed by one candidate on whole cores.
-  std::vector<Draft> drafts_for(Policy policy, std::initializer_list<uint32_t> slots_taken) const {
+  std::vector<Candidate> candidates_for(Policy policy, std::initializer_list<uint32_t> slots_taken) const {
     constexpr uint32_t kLeastSlots = 6;
-    std::vector<Draft> drafts;
+    std::vector<Candidate> candidates;
     // The kernels of operators from outside are built for one stream.
     const bool may_split = has_root(refined_, uses_tensor_cores) && refined_.plan.options().slots == 0 &&
                            !has_outside_operator(original_);
@@ -111,72 +113,73 @@ class Arranger {
       Plan plan(refined_.plan.options());
       plan.share({policy});
       try {
-        drafts.emplace_back(original_, machine, plan);
+        candidates.emplace_back(original_, machine, plan);
       } catch (const InputError&) {
         break;  // some operator needs the whole core
       }
-      if (std::ranges::count(std::views::join(drafts.back().stages), kVectorStream, &Tiling::stream) == 0)
-        drafts.pop_back();
+      if (std::ranges::count(std::views::join(candidates.back().stages), kVectorStream, &Tiling::stream) == 0)
+        candidates.pop_back();
     }
-    drafts.push_back(refined_);
-    drafts.back().plan.share({policy});
-    return drafts;
+    candidates.push_back(refined_);
+    candidates.back().plan.share({policy});
+    return candidates;
   }
 
   /// Returns the fastest arrangement. The last candidate, which is on whole cores, wins a tie.
   template <class Arrange>
-  static Arrangement best_of(const std::vector<Draft>& drafts, const Arrange& arrange) {
-    Arrangement best = arrange(drafts.back());
-    for (const Draft& draft : std::span(drafts).first(drafts.size() - 1)) {
-      Arrangement other = arrange(draft);
+  static Arrangement best_of(const std::vector<Candidate>& candidates, const Arrange& arrange) {
+    Arrangement best = arrange(candidates.back());
+    for (const Candidate& candidate : std::span(candidates).first(candidates.size() - 1)) {
+      Arrangement other = arrange(candidate);
       if (other.step_ns < best.step_ns) best = std::move(other);
     }
     return best;
   }
 
   /// The work of each partition, in nanoseconds on one core.
-  PerLane<double> work_of(const Draft& draft, uint32_t most_lanes) const {
-    const Jobs jobs(draft.graph, draft.homes);
-    const CompileOptions& options = draft.plan.options();
-    PerLane<double> work;
-    work.fill(std::vector<double>(std::min(jobs.count, most_lanes)));
-    for (const Tiling& tiling : std::views::join(draft.stages)) {
-      std::vector<double>& lanes = work[tiling.stream];
+  PerPartition<double> work_of(const Candidate& candidate, uint32_t most_partitions) const {
+    const Jobs jobs(candidate.graph, candidate.homes);
+    const CompileOptions& options = candidate.plan.options();
+    PerPartition<double> work;
+    work.fill(std::vector<double>(std::min(jobs.count, most_partitions)));
+    for (const Tiling& tiling : std::views::join(candidate.stages)) {
+      std::vector<double>& partitions = work[tiling.stream];
       for (const Task& task : tiling.sample) {
-        lanes[jobs.numbers[tiling.root] % lanes.size()] +=
-            tiling.strips * nanoseconds(needs_of(draft.graph, task, options), draft.machine, options.costs);
+        partitions[jobs.numbers[tiling.root] % partitions.size()] +=
+            tiling.strips *
+            nanoseconds(needs_of(candidate.graph, task, options), candidate.machine, options.costs);
       }
     }
     return work;
   }
 
-  Arrangement in_lanes(const Draft& draft, const PerLane<double>& weights) const {
-    Sharing sharing = draft.plan.sharing();
-    for (uint32_t stream = 0; stream < streams_of(draft.machine); ++stream)
-      sharing.lanes[stream] = lanes_by(weights[stream], draft.machine);
-    Plan plan = draft.plan;
+  Arrangement partitioned(const Candidate& candidate, const PerPartition<double>& weights) const {
+    Sharing sharing = candidate.plan.sharing();
+    for (uint32_t stream = 0; stream < streams_of(candidate.machine); ++stream)
+      sharing.partitions[stream] = partitions_by(weights[stream], candidate.machine);
+    Plan plan = candidate.plan;
     plan.share(sharing);
-    return Arrangement(Draft(original_, draft.machine, plan));
+    return Arrangement(Candidate(original_, candidate.machine, plan));
   }
 
   /// Hill climbing: starts with cores in proportion to work, and scales each weight in ever smaller steps.
-  Arrangement climb(const Draft& draft) const {
-    PerLane<double> weights = work_of(draft, 3);
-    Arrangement best = in_lanes(draft, weights);
+  Arrangement climb(const Candidate& candidate) const {
+    PerPartition<double> weights = work_of(candidate, 3);
+    Arrangement best = partitioned(candidate, weights);
     int64_t trials = kSearchTasks / 5 / std::ssize(best.tasks);
     const auto gains_by = [&](double& weight, double factor) {
       if (trials-- <= 0) return false;
       const double before = std::exchange(weight, weight * factor);
-      Arrangement other = in_lanes(draft, weights);
+      Arrangement other = partitioned(candidate, weights);
       const bool gains = other.step_ns < best.step_ns;
       if (gains) best = std::move(other);
       if (!gains) weight = before;
       return gains;
     };
     for (const double factor : {2.0, 0.5, 1.4, 0.7, 1.15, 0.87, 1.05, 0.95}) {
-      for (std::vector<double>& lanes : weights) {
-        if (std::ranges::count(lanes, 0) + 1 >= std::ssize(lanes)) continue;
-        for (double& weight : lanes) {
+      for (std::vector<double>& partitions : weights) {
+        if (std::ranges::count(partitions, 0) + 1 >= std::ssize(partitions)) continue;
+        for (double& weight : partitions) {
           while (weight > 0 && gains_by(weight, factor)) {
           }
         }
@@ -186,35 +189,35 @@ class Arranger {
   }
 
   const Graph& original_;
-  const Draft& refined_;
+  const Candidate& refined_;
   uint32_t jobs_;
 };
 
 }  // namespace
 
-Arrangement::Arrangement(Draft given)
-    : draft(std::move(given)),
-      tasks(place(draft)),
-      events(draft.graph, tasks, draft.plan.sharing().goes_by_waves()) {
-  draft.plan.options().poll_interrupt();
-  mark_claimed(draft, tasks);
-  if (draft.plan.sharing().goes_by_waves())
-    fill_queues(draft.graph, draft.machine, draft.plan, events, tasks);
-  step_ns = plan_times(draft.graph, draft.machine, draft.plan.options(), events, tasks);
+Arrangement::Arrangement(Candidate given)
+    : candidate(std::move(given)),
+      tasks(place(candidate)),
+      events(candidate.graph, tasks, candidate.plan.sharing().goes_by_waves()) {
+  candidate.plan.options().poll_interrupt();
+  mark_claimed(candidate, tasks);
+  if (candidate.plan.sharing().goes_by_waves())
+    fill_queues(candidate.graph, candidate.machine, candidate.plan, events, tasks);
+  step_ns = plan_times(candidate.graph, candidate.machine, candidate.plan.options(), events, tasks);
   // One control unit serves both streams in program order, so the tasks are sorted by issue time.
-  if (draft.machine.is_split())
+  if (candidate.machine.is_split())
     std::ranges::stable_sort(tasks, {}, [](const Task& task) { return task.planned.issue; });
 }
 
-Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& trials) {
+Arrangement arrange(const Graph& original, Candidate refined, std::vector<Trial>& trials) {
   const CompileOptions& options = refined.plan.options();
   Policy policy = options.policy;
   const bool claims = std::ranges::any_of(std::views::values(options.pinned), &Choice::claimed);
   if (claims && policy == Policy::kByCost) policy = Policy::kReady;
   require(!claims || policy == Policy::kReady, "only the policy `ready` has tasks that are claimed");
   // A schedule's rewrites assume the policy `stages`, unless the schedule names another.
-  const bool is_steered = !options.pinned.empty() || options.slots != 0 || refined.machine.streams != 1;
-  if (policy == Policy::kStages || (policy == Policy::kByCost && is_steered))
+  const bool has_schedule = !options.pinned.empty() || options.slots != 0 || refined.machine.streams != 1;
+  if (policy == Policy::kStages || (policy == Policy::kByCost && has_schedule))
     return Arrangement(std::move(refined));
   require(refined.machine.streams == 1, "the policy `{}` needs a machine of one stream", name_of(policy));
 
@@ -227,14 +230,14 @@ Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& tr
   }
 }
 
-std::string describe(const Draft& draft) {
-  const Sharing& sharing = draft.plan.sharing();
+std::string describe(const Candidate& candidate) {
+  const Sharing& sharing = candidate.plan.sharing();
   std::string text(name_of(sharing.policy));
-  if (draft.machine.is_split())
-    text += fmt::format(", split with {} KiB for vector work", draft.machine.vector_bytes / 1024);
-  for (const std::vector<Lane>& lanes : sharing.lanes) {
-    if (std::ranges::count(lanes, 0U, &Lane::cores) + 1 < std::ssize(lanes))
-      text += fmt::format(", cores {}", fmt::join(std::views::transform(lanes, &Lane::cores), "+"));
+  if (candidate.machine.is_split())
+    text += fmt::format(", split with {} KiB for vector work", candidate.machine.vector_bytes / 1024);
+  for (const std::vector<Partition>& partitions : sharing.partitions) {
+    if (std::ranges::count(partitions, 0U, &Partition::cores) + 1 < std::ssize(partitions))
+      text += fmt::format(", cores {}", fmt::join(std::views::transform(partitions, &Partition::cores), "+"));
   }
   return text;
 }

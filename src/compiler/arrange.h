@@ -11,9 +11,9 @@ namespace headrace::compiler {
 
 /// A candidate plan and its tasks in issue order. Each task has a core, or is claimed at run time.
 struct Arrangement {
-  explicit Arrangement(Draft given);
+  explicit Arrangement(Candidate given);
 
-  Draft draft;
+  Candidate candidate;
   std::vector<Task> tasks;
   Events events;
   double step_ns = 0;  // as the timetable predicts it
@@ -21,9 +21,9 @@ struct Arrangement {
 
 /// Applies the options' policy to `refined`, the best candidate under `stages`, and adds the policies that it
 /// compared to `trials`. Throws InputError if the policy is not possible on the machine.
-Arrangement arrange(const Graph& original, Draft refined, std::vector<Trial>& trials);
+Arrangement arrange(const Graph& original, Candidate refined, std::vector<Trial>& trials);
 
 /// Names the policy and the number of cores in each partition.
-std::string describe(const Draft& draft);
+std::string describe(const Candidate& candidate);
 
 }  // namespace headrace::compiler

@@ -17,6 +17,17 @@ struct Binding {
   uint16_t tensor = kNone, plane = 0, dependency = kNone;  // the dependency of the first band of rows
 };
 
+/// Results with equal keys are the planes of one tensor.
+struct TensorKey {
+  std::string name;
+  DType dtype{};
+  uint32_t rows = 0, cols = 0;
+  Thresholds thresholds;  // empty for a handoff
+  bool is_index = false;
+
+  auto operator<=>(const TensorKey&) const = default;
+};
+
 class Binder {
  public:
   Binder(const Graph& graph, const Events& events, const CompileOptions& options, Program& program)
@@ -28,8 +39,7 @@ class Binder {
     PerNode<Traffic> traffic(graph_);
     for (const Task& task : tasks) add_traffic(task, traffic);
     for (const bool is_index : {false, true}) {
-      for (uint32_t number = 0; number < graph_.nodes().size(); ++number) {
-        const Value value{number};
+      for (const Value value : values_of(graph_)) {
         if (traffic[value].indexes.has_value() == is_index) bindings_[value] = choose(value, traffic[value]);
       }
     }
@@ -59,7 +69,7 @@ class Binder {
     }
 
     const bool handoff = goes_by_handoff(node, traffic, options_);
-    Binding& last = stacks_[{node.name, dtype, rows, cols, handoff ? Thresholds() : stores}];
+    Binding& last = latest_[{node.name, dtype, rows, cols, handoff ? Thresholds() : stores}];
     if (last.tensor == kNone || last.plane + 1 == kNone) {
       last = add_tensor(node, handoff, stores);
     } else {
@@ -73,7 +83,13 @@ class Binder {
 
   /// An indexed load has one plane number for its data, index and wait, so an index takes its data's plane.
   Binding choose_for_index(const Node& node, const Thresholds& stores, uint16_t plane) {
-    Binding& last = stacks_[{node.name, node.shape.dtype, ~node.shape.rows, node.shape.cols, stores}];
+    const auto [dtype, rows, cols] = node.shape;
+    Binding& last = latest_[{.name = node.name,
+                             .dtype = dtype,
+                             .rows = rows,
+                             .cols = cols,
+                             .thresholds = stores,
+                             .is_index = true}];
     if (last.tensor == kNone || last.plane >= plane) last = add_tensor(node, false, stores);
     last.plane = plane;
     return last;
@@ -161,8 +177,7 @@ class Binder {
   const CompileOptions& options_;
   Program& program_;
   PerNode<Binding> bindings_;
-  /// The plane that was most recently given to a result of each kind.
-  std::map<std::tuple<std::string, DType, uint32_t, uint32_t, Thresholds>, Binding> stacks_;
+  std::map<TensorKey, Binding> latest_;  // the plane that each tensor gave out last
 };
 
 }  // namespace

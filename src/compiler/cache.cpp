@@ -40,10 +40,10 @@ std::string key_of(const Graph& graph, const Machine& machine, const CompileOpti
       line(positions, slots, static_cast<int>(policy), longest_ns, refine, overlap, flows, number(prefetch),
            number(handoffs));
   for (const auto& [name, choice] : pinned) {
-    const auto& [path, decomposition, insists, wish, column, first_core, own_cores, multicast, claimed] =
-        choice;
-    key += line(name, static_cast<int>(path), insists, wish.rows, wish.cols, wish.parts, wish.depth, column,
-                first_core, own_cores, number(multicast), claimed, decomposition);
+    const auto& [path, decomposition, forces_path, constraint, column, first_core, own_cores, multicast,
+                 claimed] = choice;
+    key += line(name, static_cast<int>(path), forces_path, constraint.rows, constraint.cols, constraint.parts,
+                constraint.depth, column, first_core, own_cores, number(multicast), claimed, decomposition);
   }
   return key + to_text(costs) + compiler::dump(graph);
 }
@@ -73,12 +73,12 @@ std::optional<Program> read_entry(const fs::path& path, std::string_view preambl
 /// Writes atomically, by a rename. A temporary file that a crash leaves behind is evicted like any entry.
 void write_entry(const fs::path& path, std::string_view preamble, const Program& program) {
   const std::string text = to_text(program);
-  const fs::path draft =
+  const fs::path temporary =
       path.parent_path() / (digest(std::to_string(std::random_device()())) + std::string(kExtension));
   std::error_code error;
-  if (create_private_file(draft, fmt::format("{}{}\n{}", preamble, digest(text), text)))
-    fs::rename(draft, path, error);
-  fs::remove(draft, error);
+  if (create_private_file(temporary, fmt::format("{}{}\n{}", preamble, digest(text), text)))
+    fs::rename(temporary, path, error);
+  fs::remove(temporary, error);
 }
 
 fs::path tuned_name(std::string_view device_name, const Machine& machine, std::string_view shape) {

@@ -22,8 +22,17 @@ bool can_be_claimed(const Task& task) {
   return task.results.size() == 1 && counters.size() <= kMaxTaskWaits;
 }
 
+/// A step alternates between placed tasks and pools: the placed ones before pool 0, pool 0, and so on.
+struct Phase {
+  uint32_t pool = 0;
+  bool is_claimed = false;  // in that pool, not before it
+
+  Phase next() const { return is_claimed ? Phase{pool + 1, false} : Phase{pool, true}; }
+  auto operator<=>(const Phase&) const = default;
+};
+
 /// Gives each root the earliest phase that is not before the phases of its inputs.
-PerNode<uint32_t> phases_of(const Draft& draft, const std::vector<Task>& tasks) {
+PerNode<Phase> phases_of(const Candidate& candidate, const std::vector<Task>& tasks) {
   struct Root {
     std::set<Value> inputs;
     bool is_marked = false, is_barred = false;
@@ -35,38 +44,39 @@ PerNode<uint32_t> phases_of(const Draft& draft, const std::vector<Task>& tasks) 
     root.is_marked |= task.is_claimed;
     root.is_barred |= task.is_claimed && !can_be_claimed(task);
   }
-  PerNode<uint32_t> phases(draft.graph);
+  PerNode<Phase> phases(candidate.graph);
   for (const auto& [value, root] : roots) {
-    const Node& node = draft.graph[value];
-    require(!root.is_barred || !draft.plan.placing_of(node).claimed,
+    const Node& node = candidate.graph[value];
+    require(!root.is_barred || !candidate.plan.placing_of(node).claimed,
             "`{}` cannot be claimed: a task in a pool has one store, and waits for at most {} results",
             node.name, kMaxTaskWaits);
-    uint32_t& phase = phases[value];
+    Phase& phase = phases[value];
     for (const Value input : root.inputs) phase = std::max(phase, phases[input]);
-    if ((phase % 2 == 1) != (root.is_marked && !root.is_barred)) phase += 1;
+    if (phase.is_claimed != (root.is_marked && !root.is_barred)) phase = phase.next();
   }
   return phases;
 }
 
 }  // namespace
 
-void mark_claimed(const Draft& draft, std::vector<Task>& tasks) {
-  if (draft.plan.sharing().policy != Policy::kReady) return;
+void mark_claimed(const Candidate& candidate, std::vector<Task>& tasks) {
+  if (candidate.plan.sharing().policy != Policy::kReady) return;
   for (Task& task : tasks) {
     task.is_claimed = std::ranges::any_of(task.body, depends_on_data) ||
-                      draft.plan.placing_of(draft.graph[task.root]).claimed;
+                      candidate.plan.placing_of(candidate.graph[task.root]).claimed;
   }
 }
 
-void form_pools(const Draft& draft, std::vector<Task>& tasks) {
+void form_pools(const Candidate& candidate, std::vector<Task>& tasks) {
   if (std::ranges::none_of(tasks, &Task::is_claimed)) return;
-  const PerNode<uint32_t> phases = phases_of(draft, tasks);
-  const Jobs jobs(draft.graph, draft.homes);
+  const PerNode<Phase> phases = phases_of(candidate, tasks);
+  const Jobs jobs(candidate.graph, candidate.homes);
   std::vector<double> work(jobs.count);
   for (Task& task : tasks) {
-    task.is_claimed = phases[task.root] % 2 == 1;
-    task.pool = phases[task.root] / 2;
-    work[jobs.numbers[task.root]] += nanoseconds(task.needs, draft.machine, draft.plan.options().costs);
+    task.is_claimed = phases[task.root].is_claimed;
+    task.pool = phases[task.root].pool;
+    work[jobs.numbers[task.root]] +=
+        nanoseconds(task.needs, candidate.machine, candidate.plan.options().costs);
   }
   std::ranges::stable_sort(tasks, {}, [&](const Task& task) {
     return std::pair{phases[task.root], task.is_claimed ? work[jobs.numbers[task.root]] : 0};

@@ -10,13 +10,13 @@
 #include "compiler/arrange.h"
 #include "compiler/bind.h"
 #include "compiler/claim.h"
+#include "compiler/constraints.h"
 #include "compiler/dump.h"
 #include "compiler/encode.h"
 #include "compiler/explain.h"
 #include "compiler/hoist.h"
 #include "compiler/multicast.h"
 #include "compiler/overlay.h"
-#include "compiler/wishes.h"
 #include "graph/declare.h"
 #include "isa/require.h"
 
@@ -51,38 +51,38 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   // The first three passes run once for each candidate plan.
   std::vector<Trial> trials;
   Arrangement arrangement = arrange(graph, refine(graph, machine, options, trials), trials);
-  const Draft& draft = arrangement.draft;
-  after("rewrite", draft.graph);
-  after("fuse", draft.graph, draft.homes);
-  after("tile", draft.graph, draft.stages);
+  const Candidate& candidate = arrangement.candidate;
+  after("rewrite", candidate.graph);
+  after("fuse", candidate.graph, candidate.homes);
+  after("tile", candidate.graph, candidate.stages);
 
-  require_wishes(draft, options);
+  require_constraints(candidate, options);
   std::vector<Task>& tasks = arrangement.tasks;
-  after("place", draft.graph, tasks);
+  after("place", candidate.graph, tasks);
   // A claimed task has no known predecessor to hoist past, and only a counter can make it ready.
   const bool claims = std::ranges::any_of(tasks, &Task::is_claimed);
   CompileOptions binding = options;
   if (claims) binding.handoffs = false;
-  if (!claims && !draft.machine.is_split()) hoist(draft.graph, draft.homes, machine, tasks);
-  after("hoist", draft.graph, tasks);
-  Program program = header_for(tasks, draft.machine, draft.cost.prefetches, options.slots);
-  compiler::bind(draft.graph, arrangement.events, binding, tasks, program);
+  if (!claims && !candidate.machine.is_split()) hoist(candidate.graph, candidate.homes, machine, tasks);
+  after("hoist", candidate.graph, tasks);
+  Program program = header_for(tasks, candidate.machine, candidate.cost.prefetches, options.slots);
+  compiler::bind(candidate.graph, arrangement.events, binding, tasks, program);
   after("bind", program);
-  form_pools(draft, tasks);
-  after("claim", draft.graph, tasks);
-  if (machine.streams == 1) overlay(draft.graph, arrangement.events, tasks, program);
+  form_pools(candidate, tasks);
+  after("claim", candidate.graph, tasks);
+  if (machine.streams == 1) overlay(candidate.graph, arrangement.events, tasks, program);
   after("overlay", program);
-  std::vector<TaskCode> codes = assign_flows(tasks, program, draft.machine, options);
-  after("flows", draft.graph, tasks, codes, program);
+  std::vector<TaskCode> codes = assign_flows(tasks, program, candidate.machine, options);
+  after("flows", candidate.graph, tasks, codes, program);
   const Pruned pruned = prune(tasks, program, codes);
-  after("prune", draft.graph, tasks, codes, program);
-  multicast(draft.graph, machine, draft.plan, tasks, codes, program);
-  after("multicast", draft.graph, tasks, codes, program);
+  after("prune", candidate.graph, tasks, codes, program);
+  multicast(candidate.graph, machine, candidate.plan, tasks, codes, program);
+  after("multicast", candidate.graph, tasks, codes, program);
   take_pools(tasks, machine.cores, codes, program);
-  const std::vector<Section> memory = order_for_slots(codes, program, draft.machine);
+  const std::vector<Section> memory = order_for_slots(codes, program, candidate.machine);
   after("slots", memory, program);
   encode(std::move(codes), memory, options, program);
-  declare_meaning(draft.graph, program);
+  declare_meaning(candidate.graph, program);
   after("encode", program);
 
   if (const auto finding = options.check ? check_program(program, options.check_interrupt) : std::nullopt) {
@@ -90,7 +90,7 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   }
   if (report != nullptr) {
     report->explanation = explain(arrangement, trials, pruned, program);
-    report->sharing = describe(draft);
+    report->sharing = describe(candidate);
     report->timetable_ns = arrangement.step_ns;
   }
   return program;
@@ -100,12 +100,12 @@ double predict(const Graph& graph, const Machine& machine, const CompileOptions&
                std::optional<uint32_t> positions) {
   require_machine(machine);
   std::vector<compiler::Trial> trials;
-  const compiler::Draft draft = compiler::refine(graph, machine, options, trials);
-  if (!positions) return draft.cost.step_ns;
+  const compiler::Candidate candidate = compiler::refine(graph, machine, options, trials);
+  if (!positions) return candidate.cost.step_ns;
   CompileOptions as_run = options;
   as_run.positions = *positions;
-  as_run.prefetch = draft.cost.prefetches;
-  return compiler::estimate(draft.graph, machine, draft.stages, as_run).step_ns;
+  as_run.prefetch = candidate.cost.prefetches;
+  return compiler::estimate(candidate.graph, machine, candidate.stages, as_run).step_ns;
 }
 
 }  // namespace headrace

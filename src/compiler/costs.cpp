@@ -73,8 +73,8 @@ Terms uop_terms(const Uop& uop, uint32_t tiles) {
   const ComputeFields& fields = uop.compute;
   const double all = tiles;
   if (uop.opcode == Opcode::kApply) return {1, bytes / 1024, all};
-  const bool is_product = uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink;
-  return {1, bytes / 1024, all, all * fields.rows, is_product && !matvec_is_plain(fields) ? all : 0};
+  const bool is_matvec = uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink;
+  return {1, bytes / 1024, all, all * fields.rows, is_matvec && !matvec_is_plain(fields) ? all : 0};
 }
 
 Terms edge_terms(uint64_t bytes, uint32_t rows) {

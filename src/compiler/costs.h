@@ -11,7 +11,7 @@
 
 namespace headrace {
 
-/// The cost model is linear: a time is the dot product of counts and of the nanoseconds for each.
+/// The cost model is linear: a time is the dot matmul of counts and of the nanoseconds for each.
 using Terms = std::array<double, 5>;
 
 inline double dot(const Terms& a, const Terms& b) {
@@ -36,11 +36,11 @@ struct Costs {
   double shared_rate = 1;  // of all cores, for results that many of them read
   double core_rate = 1;    // of one core
 
-  double step_ns = 0;    // to close a step
-  double spread_ns = 0;  // how long the last core trails the mean one in a long stage
-  double queue_ns = 0;   // extra time for an edge while memory is busy
-  double drag = 0;       // the fraction by which prefetching slows µops and edges
-  double claim_ns = 0;   // extra time for a claimed task
+  double step_ns = 0;                 // to close a step
+  double spread_ns = 0;               // how long the last core trails the mean one in a long stage
+  double queue_ns = 0;                // extra time for an edge while memory is busy
+  double drag = 0;                    // the fraction by which prefetching slows µops and edges
+  double claim_ns = 0;                // extra time for a claimed task
   std::array<double, 2> split{1, 1};  // the slowdown of matrix and of vector µops in a split core
   Terms handoff{}, counter{};
   std::array<Terms, kOpcodes.size()> uops{};

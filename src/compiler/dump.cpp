@@ -39,10 +39,10 @@ std::string dump(const Graph& graph) {
 std::string dump(const Graph& graph, const Homes& homes) {
   constexpr std::array kWords{"unused", "source", "arena", "global"};
   std::string text;
-  for (uint32_t number = 0; number < graph.nodes().size(); ++number) {
-    const Home home = homes[Value{number}];
-    text += fmt::format("{}: {}{}\n", node_text(graph, Value{number}),
-                        kWords.at(static_cast<size_t>(home.where)), home.tiled ? ", streamed" : "");
+  for (const Value value : values_of(graph)) {
+    const Home home = homes[value];
+    text += fmt::format("{}: {}{}\n", node_text(graph, value), kWords.at(static_cast<size_t>(home.where)),
+                        home.tiled ? ", streamed" : "");
   }
   return text;
 }

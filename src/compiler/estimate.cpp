@@ -26,9 +26,9 @@ struct Profile {
   /// Inputs that it needs only partway through, each with the time from that input's store to its own end.
   std::vector<std::pair<Value, double>> late;
   double waiting = 0, computing = 0;
-  double entering = 0;   // paid once, before a run of pipelined strips
-  double lead = kNever;  // from its start until it takes its first tile
-  double tail = 0;       // from its last tile to its end
+  double entry_latency = 0;  // paid once, before a run of pipelined strips
+  double lead = kNever;      // from its start until it takes its first tile
+  double tail = 0;           // from its last tile to its end
   Demand demand;
   double source_bytes = 0;  // on the tensor cores: the graph inputs that all its strips read
 };
@@ -52,7 +52,7 @@ class Channel {
 /// The end of a root's last strip, or of a worker's latest.
 struct Finish {
   double time = 0;
-  std::optional<size_t> link;
+  std::optional<size_t> segment;
 };
 
 class Estimator {
@@ -63,7 +63,7 @@ class Estimator {
         options_(options),
         costs_(options.costs),
         prefetches_(prefetches),
-        slowness_(prefetches ? 1 + costs_.drag : 1),
+        slowdown_(prefetches ? 1 + costs_.drag : 1),
         traffic_(graph),
         stored_(graph),
         workers_(size_t{machine.cores} * machine.streams) {}
@@ -84,7 +84,8 @@ class Estimator {
     const Finish last = std::ranges::max(workers_, {}, &Finish::time);
     Estimate result{.step_ns = std::max(last.time + costs_.step_ns, memory_.busy()),
                     .prefetches = prefetches_};
-    for (auto link = last.link; link; link = causes_[*link]) result.path.push_back(links_[*link]);
+    for (auto segment = last.segment; segment; segment = causes_[*segment])
+      result.path.push_back(segments_[*segment]);
     std::ranges::reverse(result.path);
     return result;
   }
@@ -114,7 +115,7 @@ class Estimator {
     }
     // These tasks are pipelined, so only the first pays for an edge. Each pays for its own loads and store.
     if (task.operands.empty() || is_tall(task)) {
-      profile.entering = latest ? costs_.counter.front() : 0;
+      profile.entry_latency = latest ? costs_.counter.front() : 0;
       if (task.operands.empty()) return;
       const Region& out = task.region;
       bytes += uint64_t{out.rows} * out.cols * bytes_of(graph_[task.root].shape.dtype);
@@ -124,7 +125,7 @@ class Estimator {
     // If that input comes as tiles, none can be requested earlier, so the first tile adds to the edge.
     if (latest && std::ranges::count(task.operands, *latest, &MemoryUop::data) == 0) bytes += kTileBytes;
     const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
-    profile.waiting += slowness_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
+    profile.waiting += slowdown_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
   }
 
   /// Returns how many tiles the load has.
@@ -155,7 +156,7 @@ class Estimator {
         const Uop& uop = task.compute[pc];
         if (uop.kind() != UopKind::kCompute) continue;
         uint32_t tiles = 0;
-        for (; load != task.body.end() && load->taker <= pc; ++load) {
+        for (; load != task.body.end() && load->consumer <= pc; ++load) {
           if (load->loads_tiles()) tiles += add_tiles(tiling, *load, profile);
           if (load->loads_place()) profile.late.emplace_back(load->data, costs_.handoff.front());
         }
@@ -165,9 +166,9 @@ class Estimator {
           profile.lead = std::min(profile.lead, profile.waiting + profile.computing);
           profile.tail = 0;
         }
-        profile.computing += slowness_ * dot(each, counts);
-        for (auto& [input, left] : profile.late) left += slowness_ * dot(each, counts);
-        profile.tail += slowness_ * dot(each, {counts[0], counts[1]});
+        profile.computing += slowdown_ * dot(each, counts);
+        for (auto& [input, left] : profile.late) left += slowdown_ * dot(each, counts);
+        profile.tail += slowdown_ * dot(each, {counts[0], counts[1]});
       }
     }
     return profile;
@@ -184,31 +185,32 @@ class Estimator {
     for (const Value input : profile.inputs)
       ready = std::ranges::max(ready, stored_[input], {}, &Finish::time);
 
-    ready.time += profile.entering;
-    Link link{stage, tiling.root, profile.waiting, profile.computing};
+    ready.time += profile.entry_latency;
+    Segment segment{stage, tiling.root, profile.waiting, profile.computing};
     if (const Demand& own = profile.demand; own.tiles > slots_) {
       const double late = own.bytes * (own.tiles - slots_) / own.tiles / costs_.core_rate;
-      link.starved = std::max(profile.lead + late + profile.tail - link.time(), 0.0);
+      segment.starved = std::max(profile.lead + late + profile.tail - segment.time(), 0.0);
     }
     const double queued =
         tiling.grain.gives_tiles() ? 0 : std::clamp(busy_until_ - ready.time, 0.0, costs_.queue_ns);
-    link.waiting += queued;
+    segment.waiting += queued;
     for (const auto& [input, left] : profile.late)
-      link.waiting += std::max(stored_[input].time + left - ready.time - link.time(), 0.0);
+      segment.waiting += std::max(stored_[input].time + left - ready.time - segment.time(), 0.0);
     double first = kNever;
     Finish latest_start;
     for_each_worker(tiling, [&](Finish& worker) {
       const Finish start = std::ranges::max(ready, worker, {}, &Finish::time);
       first = std::min(first, start.time);
       if (start.time >= latest_start.time) latest_start = start;
-      worker = {start.time + link.time(), links_.size()};
+      worker = {start.time + segment.time(), segments_.size()};
     });
-    stored_[tiling.root] = {latest_start.time + link.time(), links_.size()};
-    causes_.push_back(latest_start.link == links_.size() ? ready.link : latest_start.link);
+    stored_[tiling.root] = {latest_start.time + segment.time(), segments_.size()};
+    causes_.push_back(latest_start.segment == segments_.size() ? ready.segment : latest_start.segment);
     const double rounds = ceil_div(tiling.strips, tiling.workers);
     if (tiling.grain.gives_tiles() || graph_[tiling.root].shape.is_tall())
-      link = {stage, tiling.root, profile.entering + rounds * link.waiting, rounds * link.computing};
-    links_.push_back(link);
+      segment = {stage, tiling.root, profile.entry_latency + rounds * segment.waiting,
+                 rounds * segment.computing};
+    segments_.push_back(segment);
     return first + queued + profile.lead;
   }
 
@@ -252,11 +254,11 @@ class Estimator {
     const double arrival = deliver(demand, start);
     for (size_t i = 0; i < stage.size(); ++i) {
       Finish& stored = stored_[stage[i].root];
-      Link& link = links_[links_.size() - stage.size() + i];
-      link.load = computing / static_cast<double>(workers_.size());
+      Segment& segment = segments_[segments_.size() - stage.size() + i];
+      segment.mean_load = computing / static_cast<double>(workers_.size());
       const double end =
           profiles[i].demand.tiles + profiles[i].source_bytes == 0 ? 0 : arrival + profiles[i].tail;
-      link.starved += std::max(end - stored.time, 0.0);
+      segment.starved += std::max(end - stored.time, 0.0);
       stored.time = std::max(stored.time, end);
       for_each_worker(stage[i], [&](Finish& worker) { worker.time = std::max(worker.time, end); });
     }
@@ -273,7 +275,7 @@ class Estimator {
   const CompileOptions& options_;
   const Costs& costs_;
   bool prefetches_;
-  double slowness_;
+  double slowdown_;
   PerNode<Traffic> traffic_;
   uint32_t slots_ = 0;
 
@@ -282,7 +284,7 @@ class Estimator {
   std::set<std::pair<Value, uint32_t>> sources_;  // the graph inputs that the stage reads, by first column
   Channel memory_, cache_;
   double busy_until_ = 0;                      // until when memory is refilling slots
-  std::vector<Link> links_;                    // one for each root so far
+  std::vector<Segment> segments_;              // one for each root so far
   std::vector<std::optional<size_t>> causes_;  // the segment that each one waited for
 };
 

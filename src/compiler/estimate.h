@@ -10,13 +10,13 @@
 namespace headrace::compiler {
 
 /// One root's part of the critical path, in nanoseconds.
-struct Link {
+struct Segment {
   uint32_t stage = 0;
   Value root{};
   double waiting = 0;    // on edges
   double computing = 0;  // in compute µops
   double starved = 0;    // waiting for tiles
-  double load = 0;       // its stage's compute time, divided by the number of workers
+  double mean_load = 0;  // its stage's compute time, divided by the number of workers
 
   double time() const { return waiting + computing + starved; }
 };
@@ -24,7 +24,7 @@ struct Link {
 struct Estimate {
   double step_ns = 0;
   bool prefetches = false;
-  std::vector<Link> path;
+  std::vector<Segment> path;
 };
 
 /// Simulates each worker through the stages. A strip starts when its worker is free and its inputs are

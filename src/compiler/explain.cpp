@@ -13,12 +13,12 @@ namespace {
 std::string us(double ns) { return fmt::format("{:.1f}", ns * 1e-3); }
 
 /// Lists the nodes that a root's tasks compute, in order.
-void add_computed(const Draft& draft, Value value, std::vector<std::string>& names) {
-  const Node& node = draft.graph[value];
+void add_computed(const Candidate& candidate, Value value, std::vector<std::string>& names) {
+  const Node& node = candidate.graph[value];
   for (const Value input : node.inputs) {
-    if (draft.homes[input].where == Where::kArena) add_computed(draft, input, names);
+    if (candidate.homes[input].where == Where::kArena) add_computed(candidate, input, names);
   }
-  const std::string cut = draft.plan.of(node).decomposition;
+  const std::string cut = candidate.plan.of(node).decomposition;
   if (!node.absorbed.empty()) names.push_back(node.absorbed);
   const std::string name = cut.empty() ? node.name : fmt::format("{} ({})", node.name, cut);
   if (std::ranges::count(names, name) == 0) names.push_back(name);
@@ -31,19 +31,19 @@ std::string way_out(const Task& task, const Home& home) {
   return home.tiled ? "counter, tiles" : "counter";
 }
 
-std::string tiling_table(const Draft& draft, const std::vector<Task>& tasks) {
-  PerNode<const Task*> some_task(draft.graph);
+std::string tiling_table(const Candidate& candidate, const std::vector<Task>& tasks) {
+  PerNode<const Task*> some_task(candidate.graph);
   for (const Task& task : tasks) some_task[task.root] = &task;
 
   std::vector<TextRow> rows{{"result", "strips", "of", "leaves by", "its tasks compute"}};
   std::map<TextRow, uint32_t> times;
-  for (const Stage& stage : draft.stages) {
+  for (const Stage& stage : candidate.stages) {
     for (const Tiling& tiling : stage) {
       std::vector<std::string> computed;
-      add_computed(draft, tiling.root, computed);
-      const TextRow row{draft.graph[tiling.root].name, std::to_string(tiling.strips),
+      add_computed(candidate, tiling.root, computed);
+      const TextRow row{candidate.graph[tiling.root].name, std::to_string(tiling.strips),
                         fmt::format("{}x{}", tiling.height, tiling.width),
-                        way_out(*some_task[tiling.root], draft.homes[tiling.root]),
+                        way_out(*some_task[tiling.root], candidate.homes[tiling.root]),
                         fmt::format("{}", fmt::join(computed, ", "))};
       if (times[row]++ == 0) rows.push_back(row);
     }
@@ -62,21 +62,21 @@ std::string trial_table(std::vector<Trial> trials) {
   return text_table(rows);
 }
 
-std::string path_table(const Draft& draft) {
-  std::vector<Link> sums;
-  std::map<Family, std::pair<size_t, uint32_t>> known;  // the index in `sums`, and the number of segments
-  for (const Link& link : draft.cost.path) {
+std::string path_table(const Candidate& candidate) {
+  std::vector<Segment> sums;
+  std::map<NodeKey, std::pair<size_t, uint32_t>> known;  // the index in `sums`, and the number of segments
+  for (const Segment& segment : candidate.cost.path) {
     auto& [number, count] =
-        known.try_emplace(family_of(draft.graph[link.root]), sums.size(), 0).first->second;
-    if (count++ == 0) sums.push_back({.root = link.root});
-    for (const auto part : {&Link::waiting, &Link::computing, &Link::starved, &Link::load})
-      sums[number].*part += link.*part;
+        known.try_emplace(node_key(candidate.graph[segment.root]), sums.size(), 0).first->second;
+    if (count++ == 0) sums.push_back({.root = segment.root});
+    for (const auto part : {&Segment::waiting, &Segment::computing, &Segment::starved, &Segment::mean_load})
+      sums[number].*part += segment.*part;
   }
   std::vector<TextRow> rows{{"result", "times", "waiting", "computing", "starved", "total", "mean load"}};
-  for (const Link& sum : sums) {
-    const Node& root = draft.graph[sum.root];
-    rows.push_back({root.name, std::to_string(known[family_of(root)].second), us(sum.waiting),
-                    us(sum.computing), us(sum.starved), us(sum.time()), us(sum.load)});
+  for (const Segment& sum : sums) {
+    const Node& root = candidate.graph[sum.root];
+    rows.push_back({root.name, std::to_string(known[node_key(root)].second), us(sum.waiting),
+                    us(sum.computing), us(sum.starved), us(sum.time()), us(sum.mean_load)});
   }
   return text_table(rows);
 }
@@ -85,8 +85,8 @@ std::string path_table(const Draft& draft) {
 
 std::string explain(const Arrangement& arrangement, const std::vector<Trial>& trials, const Pruned& pruned,
                     const Program& program) {
-  const auto& [draft, tasks, events, step_ns] = arrangement;
-  const bool has_stages = draft.plan.sharing().policy == Policy::kStages;
+  const auto& [candidate, tasks, events, step_ns] = arrangement;
+  const bool has_stages = candidate.plan.sharing().policy == Policy::kStages;
   return fmt::format(
       "Tiling and fusion, for {} cores with {} slots, {} bytes of arena and {} of prefetch\n{}\n"
       "Changes to the rules that were weighed: µs a step\n{}\n"
@@ -96,11 +96,12 @@ std::string explain(const Arrangement& arrangement, const std::vector<Trial>& tr
       "{}\n"
       "Predicted step: {:.3f} ms\n",
       program.cores.size(), program.slots, program.arena_bytes, program.prefetch_bytes,
-      tiling_table(draft, tasks), trial_table(trials),
+      tiling_table(candidate, tasks), trial_table(trials),
       pruned.counters_by_order + pruned.counters_by_transitivity, pruned.counters, pruned.counters_by_order,
       pruned.counters_by_transitivity, pruned.places_by_order, pruned.places,
-      has_stages ? "Critical path: µs\n" + path_table(draft) : fmt::format("Policy: {}\n", describe(draft)),
-      (has_stages ? draft.cost.step_ns : step_ns) * 1e-6);
+      has_stages ? "Critical path: µs\n" + path_table(candidate)
+                 : fmt::format("Policy: {}\n", describe(candidate)),
+      (has_stages ? candidate.cost.step_ns : step_ns) * 1e-6);
 }
 
 }  // namespace headrace::compiler

@@ -36,16 +36,16 @@ class Chains {
 
   /// Loads that wait for one counter are a chain, and any other is a chain of its own.
   uint8_t flow_of(const MemoryFields& load) {
-    if (load.wait == kNone) return fresh();
+    if (load.wait == kNone) return next_flow();
     const auto [chain, is_new] = by_counter_.try_emplace({load.wait, load.plane});
-    if (is_new) chain->second = fresh();
+    if (is_new) chain->second = next_flow();
     return chain->second;
   }
 
  private:
-  uint8_t fresh() { return first_ + dealt_++ % count_; }
+  uint8_t next_flow() { return first_ + assigned_++ % count_; }
 
-  uint32_t first_, count_, dealt_ = 0;
+  uint32_t first_, count_, assigned_ = 0;
   std::map<std::pair<uint16_t, uint16_t>, uint8_t> by_counter_;
 };
 
@@ -77,10 +77,10 @@ bool has_short_runs(const Task& task) {
   return runs >= 4 && tiles < 2 * runs;
 }
 
-class Joiner {
+class FlowAssigner {
  public:
-  Joiner(const std::vector<Task>& tasks, const Program& program, const Machine& machine,
-         const CompileOptions& options)
+  FlowAssigner(const std::vector<Task>& tasks, const Program& program, const Machine& machine,
+               const CompileOptions& options)
       : program_(program), machine_(machine), options_(options), stored_(program.tensors.size()) {
     for (const Task& task : tasks) {
       for (const MemoryUop& store : task.results) stored_[store.uop.memory.tensor] = true;
@@ -109,14 +109,14 @@ class Joiner {
     const uint8_t last_flow = operands.empty() ? first_flow : code.memory.back().memory.flow;
     for (const MemoryUop& part : task.body) {
       if (part.loads_place()) {
-        add_late(part, chains, code);
+        add_late_operand(part, chains, code);
         continue;
       }
       Uop& uop = code.memory.emplace_back(part.uop);
       if (!uop.is_memory()) continue;
-      std::array<uint8_t, 2>& turns = may_wait(uop) ? waiting_flows : free_flows;
-      uop.memory.flow = options_.overlap ? turns[0] : last_flow;
-      std::swap(turns[0], turns[1]);
+      std::array<uint8_t, 2>& flow_pair = may_wait(uop) ? waiting_flows : free_flows;
+      uop.memory.flow = options_.overlap ? flow_pair[0] : last_flow;
+      std::swap(flow_pair[0], flow_pair[1]);
     }
     spread_weaves(code.memory);
     for (const MemoryUop& store : task.results)
@@ -151,7 +151,7 @@ class Joiner {
     }
   }
 
-  static void add_late(const MemoryUop& operand, Chains& chains, TaskCode& code) {
+  static void add_late_operand(const MemoryUop& operand, Chains& chains, TaskCode& code) {
     std::vector<Uop> pieces;
     add_pieces(operand.uop, chains.flows(), pieces);
     for (Uop& load : pieces) {
@@ -159,12 +159,11 @@ class Joiner {
       load.memory.flow = chains.flow_of(load.memory);
       code.memory.push_back(load);
     }
-    std::ranges::find(std::span(code.compute).subspan(operand.taker), UopKind::kCompute, &Uop::kind)->recv +=
-        pieces.size();
+    std::ranges::find(std::span(code.compute).subspan(operand.consumer), UopKind::kCompute, &Uop::kind)
+        ->recv += pieces.size();
   }
 
-  /// Each load of a weave needs its own unit. Loads that may wait take flows from 1 up, the others from 0
-  /// down.
+  /// Each load of a weave needs its own unit. Those that may wait count up from flow 1, others down from 0.
   void spread_weaves(std::vector<Uop>& memory) const {
     const uint32_t units = 1 + (kLoadUnits - 1) / program_.streams;
     uint32_t waiting = 0, free = 0;
@@ -214,14 +213,14 @@ class Joiner {
 
 std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
                                    const Machine& machine, const CompileOptions& options) {
-  const Joiner joiner(tasks, program, machine, options);
+  const FlowAssigner assigner(tasks, program, machine, options);
   std::vector<TaskCode> codes;
   codes.reserve(tasks.size());
   std::map<std::pair<uint32_t, uint32_t>, size_t> latest_stores;  // by core and stream
   for (const Task& task : tasks) {
     const size_t previous_stores =
         std::exchange(latest_stores[{task.core, task.stream}], task.results.size());
-    codes.push_back(joiner.join(task, previous_stores));
+    codes.push_back(assigner.join(task, previous_stores));
   }
   return codes;
 }

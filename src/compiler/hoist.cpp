@@ -65,8 +65,7 @@ void hoist(const Graph& graph, const Homes& homes, const Machine& machine, std::
   std::vector<std::optional<Extent>> latest(size_t{machine.cores} * machine.streams);
   const uint32_t limit = free_limit(machine, tasks);
   for (Task& task : tasks) {
-    // A stream's first task hoists nothing: it follows the previous step's last, whose extent is not yet
-    // known.
+    // A stream's first task hoists nothing: it follows the previous step's last, whose extent is unknown.
     std::optional<Extent>& previous = latest[task.core * machine.streams + task.stream];
     previous = previous ? plan(graph, task, *previous, limit)
                         : Extent{.low = static_cast<uint32_t>(task.arena_bytes)};

@@ -15,7 +15,7 @@ Jobs::Jobs(const Graph& graph, const Homes& homes) : numbers(graph) {
     return node;
   };
   const auto is_computed = [&](Value value) {
-    return graph[value].op && homes[value].where != Where::kNowhere;
+    return graph[value].op && homes[value].where != Where::kUnused;
   };
 
   for (uint32_t node = 0; node < earlier.size(); ++node) {

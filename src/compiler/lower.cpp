@@ -183,7 +183,7 @@ class TaskLowering final : public Lowering {
 
   MemoryUop& add_to_body(const Uop& load, Value data, TileShape tile = {}) {
     return task_.body.emplace_back(MemoryUop{
-        .uop = load, .data = data, .tile = tile, .taker = static_cast<uint32_t>(task_.compute.size())});
+        .uop = load, .data = data, .tile = tile, .consumer = static_cast<uint32_t>(task_.compute.size())});
   }
 
   /// The fields of a µop whose rows are those that the table gives for the region's.

@@ -54,7 +54,7 @@ bool load_the_same(const Uop& a, const Uop& b) {
 
 void multicast(const Graph& graph, const Machine& machine, const Plan& plan, const std::vector<Task>& tasks,
                std::vector<TaskCode>& codes, Program& program) {
-  const auto wish_of = [&](Value root) { return plan.placing_of(graph[root]).multicast; };
+  const auto wants_multicast = [&](Value root) { return plan.placing_of(graph[root]).multicast; };
   const bool has_clusters = machine.cluster == kMaxCluster && machine.cores % kMaxCluster == 0 &&
                             machine.streams == 1 && std::ranges::none_of(tasks, &Task::is_claimed);
   std::set<Value> shared;
@@ -66,7 +66,7 @@ void multicast(const Graph& graph, const Machine& machine, const Plan& plan, con
     if (!std::ranges::equal(own, other, alike)) continue;
     for (size_t i = 0; i < own.size(); ++i) {
       if (own[i].stage != other[i].stage || !load_the_same(*own[i].uop, *other[i].uop) ||
-          wish_of(own[i].root) == false || wish_of(other[i].root) == false)
+          wants_multicast(own[i].root) == false || wants_multicast(other[i].root) == false)
         continue;
       own[i].uop->opcode = other[i].uop->opcode = Opcode::kLoadMulticast;
       shared.insert({own[i].root, other[i].root});
@@ -74,7 +74,8 @@ void multicast(const Graph& graph, const Machine& machine, const Plan& plan, con
     }
   }
   for (const Task& task : tasks) {
-    if (!is_wide(task.results.front().uop) || wish_of(task.root) != true || shared.contains(task.root))
+    if (!is_wide(task.results.front().uop) || wants_multicast(task.root) != true ||
+        shared.contains(task.root))
       continue;
     refuse("`{}` cannot multicast: {}", graph[task.root].name,
            has_clusters ? "no two cores of a cluster have like tasks that load the same tiles"

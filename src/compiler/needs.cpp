@@ -16,10 +16,11 @@ Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
 }
 
 Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {
+  constexpr size_t kPerKib = 1;  // of the terms
   Terms each = costs.of(opcode);
   // On tall results, handlers vectorise and are as fast per KiB as rms_norm. Softmax and apply do not change.
   if (root.shape.is_tall() && opcode != Opcode::kSoftmax && opcode != Opcode::kApply)
-    each[1] = std::min(each[1], costs.of(Opcode::kRmsNorm)[1]);
+    each[kPerKib] = std::min(each[kPerKib], costs.of(Opcode::kRmsNorm)[kPerKib]);
   return each;
 }
 
@@ -29,7 +30,7 @@ Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& optio
   const bool has_tensor_cores = graph[task.root].op->grain().gives_tiles();
   task.for_each_load([&](const MemoryUop& load) {
     const Run run = run_of(graph, load, options.positions);
-    tiles[load.taker] += run.tiles;
+    tiles[load.consumer] += run.tiles;
     (load.loads_tiles() ? needs.streamed_bytes : needs.placed_bytes) += run.bytes;
     if (load.loads_place()) needs.placed_rows += load.uop.memory.rows;
   });

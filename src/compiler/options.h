@@ -40,8 +40,8 @@ constexpr std::string_view name_of(Policy policy) { return kPolicies.at(static_c
 struct Choice {
   Path path = Path::kByRule;
   std::string decomposition;  // the label of one that its operator offers; any other leaves it as it is
-  bool insists = false;       // refuse the graph if `path` is impossible
-  Traits wish{};              // what the decomposition must meet
+  bool forces_path = false;   // refuse the graph if `path` is impossible
+  Traits constraint{};        // what the decomposition must meet
   uint32_t column = 0;        // how many bands of rows are ordered together, as GROUP_M in a GEMM
   uint32_t first_core = 0, cores = 0;
   std::optional<bool> multicast;

@@ -57,13 +57,13 @@ void find_order(const Graph& graph, const Events& events, PerNode<Root>& roots) 
 }  // namespace
 
 void overlay(const Graph& graph, const Events& events, const std::vector<Task>& tasks, Program& program) {
-  std::map<uint16_t, std::set<Value>> stacks;  // in the order of their planes
+  std::map<uint16_t, std::set<Value>> roots_by_tensor;  // in the order of their planes
   for (const Task& task : tasks) {
     const uint16_t tensor = task.results.front().uop.memory.tensor;
     if (graph[task.root].shape.is_tall() && program.tensors[tensor].role == Role::kScratch)
-      stacks[tensor].insert(task.root);
+      roots_by_tensor[tensor].insert(task.root);
   }
-  if (stacks.empty()) return;
+  if (roots_by_tensor.empty()) return;
 
   PerNode<Root> roots(graph);
   for (const Task& task : tasks) add_task(task, events, roots);
@@ -73,7 +73,7 @@ void overlay(const Graph& graph, const Events& events, const std::vector<Task>& 
       return roots[later].before[static_cast<size_t>(reader)];
     });
   };
-  for (const auto& [tensor, planes] : stacks)
+  for (const auto& [tensor, planes] : roots_by_tensor)
     program.tensors[tensor].layout.overlaid =
         planes.size() > 1 && std::ranges::adjacent_find(planes, collide) == planes.end();
 }

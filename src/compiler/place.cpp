@@ -31,24 +31,24 @@ uint64_t work_of(const Task& task) {
 }
 
 /// The range of tasks that belong to one tensor-core root.
-struct Batch {
+struct RootTasks {
   const Tiling* tiling = nullptr;
   size_t first = 0, count = 0;
 };
 
 /// Assigns each root's tasks to at most `cores` cores, and returns the most work that any core gets.
-uint64_t balance(std::span<const Batch> batches, const Machine& machine, uint32_t cores,
+uint64_t balance(std::span<const RootTasks> roots, const Machine& machine, uint32_t cores,
                  std::vector<Task>& tasks) {
   std::vector<uint64_t> loads(machine.cores);
-  for (const auto& [tiling, first, count] : batches) {
+  for (const auto& [tiling, first, count] : roots) {
     const uint32_t least = tiling->least_worker, end = least + std::min(tiling->workers, cores);
-    const uint32_t team = least % machine.cluster == 0 && end % machine.cluster == 0 ? machine.cluster : 1;
-    for (size_t done = 0; done < count; done += team) {
+    const uint32_t group = least % machine.cluster == 0 && end % machine.cluster == 0 ? machine.cluster : 1;
+    for (size_t done = 0; done < count; done += group) {
       uint32_t idlest = least;
-      for (uint32_t core = least; core < end; core += team) {
+      for (uint32_t core = least; core < end; core += group) {
         if (loads[core] < loads[idlest]) idlest = core;
       }
-      for (Task& task : std::span(tasks).subspan(first + done, std::min<size_t>(team, count - done))) {
+      for (Task& task : std::span(tasks).subspan(first + done, std::min<size_t>(group, count - done))) {
         task.core = idlest++;
         loads[task.core] += work_of(task);
       }
@@ -58,22 +58,22 @@ uint64_t balance(std::span<const Batch> batches, const Machine& machine, uint32_
 }
 
 /// Prefers the fewest cores that are as fast: equally loaded cores stay in step, and share their tiles in L2.
-void balance(std::span<const Batch> batches, const Machine& machine, std::vector<Task>& tasks) {
+void balance(std::span<const RootTasks> roots, const Machine& machine, std::vector<Task>& tasks) {
   size_t count = 0;
-  for (const Batch& batch : batches) count += batch.count;
+  for (const RootTasks& root : roots) count += root.count;
   const auto rounds = ceil_div<size_t>(count, machine.cores);
   const auto fewest = round_up<uint32_t>(ceil_div(count, rounds), machine.cluster);
-  const uint64_t on_all = balance(batches, machine, machine.cores, tasks);
-  if (balance(batches, machine, fewest, tasks) > on_all) balance(batches, machine, machine.cores, tasks);
+  const uint64_t on_all = balance(roots, machine, machine.cores, tasks);
+  if (balance(roots, machine, fewest, tasks) > on_all) balance(roots, machine, machine.cores, tasks);
 }
 
 }  // namespace
 
-std::vector<Task> place(const Draft& draft) {
-  const auto& [machine, plan, graph, homes, stages, cost] = draft;
+std::vector<Task> place(const Candidate& candidate) {
+  const auto& [machine, plan, graph, homes, stages, cost] = candidate;
   std::vector<Task> tasks;
   for (uint32_t stage = 0; stage < stages.size(); ++stage) {
-    std::vector<Batch> batches;
+    std::vector<RootTasks> roots;
     for (const Tiling& tiling : stages[stage]) {
       const size_t first = tasks.size();
       uint32_t number = 0;
@@ -89,9 +89,9 @@ std::vector<Task> place(const Draft& draft) {
                    .stream = tiling.stream + worker / machine.cores},
                   tasks);
       }
-      if (tiling.grain.gives_tiles()) batches.push_back({&tiling, first, tasks.size() - first});
+      if (tiling.grain.gives_tiles()) roots.push_back({&tiling, first, tasks.size() - first});
     }
-    if (!batches.empty()) balance(batches, machine, tasks);
+    if (!roots.empty()) balance(roots, machine, tasks);
   }
   for (Task& task : tasks) task.needs = needs_of(graph, task, plan.options());
   return tasks;

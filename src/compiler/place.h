@@ -9,6 +9,6 @@ namespace headrace::compiler {
 /// Returns lowered tasks for every strip, in stage order, so that each follows the tasks that it depends on.
 /// Neighbouring tensor-core tasks go together to the cluster with the least work in the stage. The last rows
 /// go first, since in causal attention they take longest.
-std::vector<Task> place(const Draft& draft);
+std::vector<Task> place(const Candidate& candidate);
 
 }  // namespace headrace::compiler

@@ -16,23 +16,23 @@ namespace headrace::compiler {
 
 /// Nodes of one name and width are the same operation in different layers. They get the same choice, which
 /// keeps the search short and lets the layers become a loop.
-using Family = std::pair<std::string, uint32_t>;
+using NodeKey = std::pair<std::string, uint32_t>;
 
-inline Family family_of(const Node& node) { return {node.name, node.shape.cols}; }
+inline NodeKey node_key(const Node& node) { return {node.name, node.shape.cols}; }
 
-struct Lane {
+struct Partition {
   uint32_t first_core = 0, cores = 0;
 
-  auto operator<=>(const Lane&) const = default;
+  auto operator<=>(const Partition&) const = default;
 };
 
 /// How the jobs share the machine.
 struct Sharing {
   Policy policy = Policy::kStages;
   /// For each stream, job j runs on partition j modulo their number. With none, every job has all the cores.
-  std::array<std::vector<Lane>, kMaxStreams> lanes;
+  std::array<std::vector<Partition>, kMaxStreams> partitions;
 
-  bool goes_by_waves() const { return policy >= Policy::kQueues; }
+  bool goes_by_waves() const { return policy == Policy::kQueues || policy == Policy::kReady; }
 };
 
 /// A choice for every node. With the graph and the machine, it determines all tasks and their places.
@@ -52,7 +52,7 @@ class Plan {
 
   Choice of(const Node& node) const {
     Choice choice = pinned_for(node.name);
-    if (const auto chosen = choices_.find(family_of(node)); chosen != choices_.end()) {
+    if (const auto chosen = choices_.find(node_key(node)); chosen != choices_.end()) {
       if (choice.path == Path::kByRule) choice.path = chosen->second.path;
       if (choice.decomposition.empty()) choice.decomposition = chosen->second.decomposition;
     }
@@ -73,12 +73,12 @@ class Plan {
   }
 
   /// Edits have no effect on what a schedule has pinned.
-  Choice& edit(const Family& family) { return choices_[family]; }
+  Choice& edit(const NodeKey& key) { return choices_[key]; }
 
  private:
   const CompileOptions* options_;
   Sharing sharing_;
-  std::map<Family, Choice> choices_;
+  std::map<NodeKey, Choice> choices_;
 };
 
 }  // namespace headrace::compiler

@@ -8,7 +8,7 @@ namespace headrace::compiler {
 namespace {
 
 /// The counters that are known to be complete, a bit each.
-class Known {
+class CounterSet {
  public:
   bool has(size_t counter) const {
     return counter / 64 < words_.size() && (words_[counter / 64] >> counter % 64 & 1) != 0;
@@ -19,7 +19,7 @@ class Known {
     words_[counter / 64] |= uint64_t{1} << counter % 64;
   }
 
-  void learn(const Known& other) {
+  void learn(const CounterSet& other) {
     words_.resize(std::max(words_.size(), other.words_.size()));
     for (size_t i = 0; i < other.words_.size(); ++i) words_[i] |= other.words_[i];
   }
@@ -29,13 +29,13 @@ class Known {
 };
 
 struct Unit {
-  Known waited, known;  // counters that it waited for itself, and all that it knows are complete
+  CounterSet waited, known;  // counters that it waited for itself, and all that it knows are complete
   std::array<int32_t, kMaxStreams> latest_store{INT32_MIN, INT32_MIN};
 };
 
 struct Stream {
-  Known known;               // complete once the stream has taken all its loads so far
-  std::deque<Known> latest;  // `known` at each of its last few stores, newest first
+  CounterSet known;               // complete once the stream has taken all its loads so far
+  std::deque<CounterSet> latest;  // `known` at each of its last few stores, newest first
   int32_t stores = 0;
 };
 
@@ -115,7 +115,7 @@ class Pruner {
   }
 
   std::vector<size_t> first_counters_;  // by dependency
-  std::vector<Known> implied_;          // by counter: what is complete once it is
+  std::vector<CounterSet> implied_;     // by counter: what is complete once it is
   std::vector<Core> cores_;
   Pruned pruned_;
 };

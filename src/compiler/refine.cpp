@@ -21,18 +21,18 @@ constexpr double kDominant = 0.005, kMarginal = 0.01;
 /// A new path for one node, or a new decomposition for several: matmuls that share a stage end together, so
 /// none gains unless all do.
 struct Change {
-  std::set<Family> families;
+  std::set<NodeKey> keys;
   Path path = Path::kByRule;
   std::string decomposition;
 
   auto operator<=>(const Change&) const = default;
 
   Plan applied_to(Plan plan) const {
-    for (const Family& family : families) {
+    for (const NodeKey& key : keys) {
       if (path == Path::kByRule) {
-        plan.edit(family).decomposition = decomposition;
+        plan.edit(key).decomposition = decomposition;
       } else {
-        plan.edit(family).path = path;
+        plan.edit(key).path = path;
       }
     }
     return plan;
@@ -40,8 +40,8 @@ struct Change {
 
   std::string text() const {
     std::vector<std::string> names;
-    names.reserve(families.size());
-    for (const Family& family : families) names.push_back(family.first);
+    names.reserve(keys.size());
+    for (const NodeKey& key : keys) names.push_back(key.first);
     const std::string subject = fmt::format("{}", fmt::join(names, ", "));
     switch (path) {
       case Path::kArena: return "fuse " + subject;
@@ -52,12 +52,12 @@ struct Change {
   }
 };
 
-/// The changes that could shorten some stages of a draft.
+/// The changes that could shorten some stages of a candidate.
 class Changes {
  public:
-  Changes(const Graph& original, const Draft& draft) : original_(original), draft_(draft) {
-    for (const Node& node : original.nodes()) originals_.try_emplace(family_of(node), &node);
-    for (const Tiling& tiling : std::views::join(draft.stages)) {
+  Changes(const Graph& original, const Candidate& candidate) : original_(original), draft_(candidate) {
+    for (const Node& node : original.nodes()) originals_.try_emplace(node_key(node), &node);
+    for (const Tiling& tiling : std::views::join(candidate.stages)) {
       if (tiling.is_early) early_.insert(tiling.root);
     }
   }
@@ -68,7 +68,7 @@ class Changes {
       add_paths(tiling.root, false);
       add_node(tiling.root);
     }
-    for (const auto& [label, families] : offers_) add({.families = families, .decomposition = label});
+    for (const auto& [label, keys] : offers_) add({.keys = keys, .decomposition = label});
   }
 
   std::vector<Change> take() && { return std::move(changes_); }
@@ -82,7 +82,7 @@ class Changes {
     const Node& node = draft_.graph[value];
     const Home home = draft_.homes[value];
     if (node.op && (node.op->grain().gives_tiles() || node.op->picking())) return;
-    const auto offer = [&](Path path) { add({.families = {family_of(node)}, .path = path}); };
+    const auto offer = [&](Path path) { add({.keys = {node_key(node)}, .path = path}); };
     // A root that runs beside its consumer costs almost nothing, whereas fused, every task would repeat it.
     if (home.where == Where::kGlobal && !home.is_needed_globally && !early_.contains(value))
       offer(Path::kArena);
@@ -95,23 +95,23 @@ class Changes {
     if (!original.op) return;
     const Choice choice = draft_.plan.of(original);
     const std::string& current = choice.decomposition;
-    if (!current.empty()) offers_[""].insert(family_of(original));
+    if (!current.empty()) offers_[""].insert(node_key(original));
     const bool wants_wide = original.op->prefers_decomposition(original.shape) && original.shape.is_tall();
     Traits previous;
     for (const Decomposition& offered : original.op->decompositions(original.shape)) {
-      if (choice.wish.depth != 0 && offered.traits.depth != choice.wish.depth) continue;
+      if (choice.constraint.depth != 0 && offered.traits.depth != choice.constraint.depth) continue;
       // The cost model cannot tell pipeline depths apart, so only the first is tried.
       previous.depth = offered.traits.depth;
       const bool is_repeat = std::exchange(previous, offered.traits) == offered.traits && offered.is_wide;
       if (offered.label == current || is_repeat || (wants_wide && !offered.is_wide)) continue;
-      offers_[offered.label].insert(family_of(original));
+      offers_[offered.label].insert(node_key(original));
     }
   }
 
   /// Adds the changes for a node that the stage computes, and for the nodes fused into it.
   void add_node(Value value) {
     const Node& node = draft_.graph[value];
-    const auto original = originals_.find(family_of(node));
+    const auto original = originals_.find(node_key(node));
     if (original != originals_.end()) add_decompositions(*original->second);
     if (original != originals_.end() && !node.absorbed.empty()) {
       for (const Value input : original->second->inputs) {
@@ -126,38 +126,38 @@ class Changes {
   }
 
   const Graph& original_;
-  const Draft& draft_;
-  std::map<Family, const Node*> originals_;
+  const Candidate& draft_;
+  std::map<NodeKey, const Node*> originals_;
   std::set<Value> early_;
-  std::map<std::string, std::set<Family>> offers_;  // by label, in the latest stage
+  std::map<std::string, std::set<NodeKey>> offers_;  // by label, in the latest stage
   std::vector<Change> changes_;
 };
 
 /// The changes for the stages that dominate the critical path, summed over the layers, worst stage first.
-std::vector<Change> changes_for(const Graph& original, const Draft& draft) {
+std::vector<Change> changes_for(const Graph& original, const Candidate& candidate) {
   struct Excess {
     double time = 0;
     uint32_t stage = 0;  // in the last layer, since the first often differs from the others
   };
-  std::map<Family, Excess> families;
-  for (const Link& link : draft.cost.path) {
-    Excess& excess = families[family_of(draft.graph[link.root])];
-    excess = {excess.time + link.time() - link.load, link.stage};
+  std::map<NodeKey, Excess> keys;
+  for (const Segment& segment : candidate.cost.path) {
+    Excess& excess = keys[node_key(candidate.graph[segment.root])];
+    excess = {excess.time + segment.time() - segment.mean_load, segment.stage};
   }
   std::vector<Excess> dominant;
-  for (const auto& [family, excess] : families) {
-    if (excess.time > kDominant * draft.cost.step_ns) dominant.push_back(excess);
+  for (const auto& [key, excess] : keys) {
+    if (excess.time > kDominant * candidate.cost.step_ns) dominant.push_back(excess);
   }
   std::ranges::stable_sort(dominant, std::greater(), &Excess::time);
 
-  Changes changes(original, draft);
-  for (const Excess& excess : dominant) changes.add_stage(draft.stages[excess.stage]);
+  Changes changes(original, candidate);
+  for (const Excess& excess : dominant) changes.add_stage(candidate.stages[excess.stage]);
   return std::move(changes).take();
 }
 
 }  // namespace
 
-Draft::Draft(const Graph& original, const Machine& given, Plan chosen)
+Candidate::Candidate(const Graph& original, const Machine& given, Plan chosen)
     : machine(given),
       plan(std::move(chosen)),
       graph(rewrite(original, machine, plan)),
@@ -167,16 +167,16 @@ Draft::Draft(const Graph& original, const Machine& given, Plan chosen)
   plan.options().poll_interrupt();
 }
 
-Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
-             std::vector<Trial>& trials) {
-  Draft best(graph, machine, Plan(options));
+Candidate refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
+                 std::vector<Trial>& trials) {
+  Candidate best(graph, machine, Plan(options));
   const auto weigh = [&](const Change& change, bool may_take) {
     Trial trial{change.text()};
     try {
-      Draft draft(graph, machine, change.applied_to(best.plan));
-      trial.gain_ns = best.cost.step_ns - draft.cost.step_ns;
+      Candidate candidate(graph, machine, change.applied_to(best.plan));
+      trial.gain_ns = best.cost.step_ns - candidate.cost.step_ns;
       trial.taken = may_take && trial.gain_ns > kMarginal * best.cost.step_ns;
-      if (trial.taken) best = std::move(draft);
+      if (trial.taken) best = std::move(candidate);
     } catch (const InputError&) {
       trial.gain_ns = 0;  // that plan does not fit
     }

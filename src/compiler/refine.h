@@ -9,9 +9,9 @@
 namespace headrace::compiler {
 
 /// A candidate plan: what `rewrite`, `fuse` and `tile` make of it, and what that would cost.
-struct Draft {
+struct Candidate {
   /// Throws InputError if the plan does not fit the machine.
-  Draft(const Graph& original, const Machine& given, Plan chosen);
+  Candidate(const Graph& original, const Machine& given, Plan chosen);
 
   Machine machine;
   Plan plan;
@@ -31,7 +31,7 @@ struct Trial {
 /// A greedy search from the default plan. It finds the stages whose part of the critical path is well above
 /// their mean load, tries every other decomposition and result path there, and keeps what shortens the step.
 /// It stops when no gain is more than marginal.
-Draft refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
-             std::vector<Trial>& trials);
+Candidate refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
+                 std::vector<Trial>& trials);
 
 }  // namespace headrace::compiler

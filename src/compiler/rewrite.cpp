@@ -13,12 +13,13 @@
 namespace headrace::compiler {
 namespace {
 
-bool meets(const Traits& offered, const Traits& wish) {
-  return std::ranges::all_of(std::array{&Traits::rows, &Traits::cols, &Traits::parts, &Traits::depth},
-                             [&](auto trait) { return wish.*trait == 0 || wish.*trait == offered.*trait; });
+bool meets(const Traits& offered, const Traits& constraint) {
+  return std::ranges::all_of(
+      std::array{&Traits::rows, &Traits::cols, &Traits::parts, &Traits::depth},
+      [&](auto trait) { return constraint.*trait == 0 || constraint.*trait == offered.*trait; });
 }
 
-[[noreturn]] void refuse_wish(const Node& node, const std::vector<Decomposition>& offers) {
+[[noreturn]] void refuse_constraint(const Node& node, const std::vector<Decomposition>& offers) {
   std::set<std::string> tasks;
   std::set<uint32_t> parts, depths;
   for (const Decomposition& offer : offers) {
@@ -39,19 +40,19 @@ class Rewriter {
     for (const Node& node : graph.nodes()) {
       for (const Value input : node.inputs) uses[input] += 1;
     }
-    for (uint32_t number = 0; number < graph.nodes().size(); ++number) {
-      if (graph[Value{number}].op) uses_.push_back(uses[Value{number}]);
+    for (const Value value : values_of(graph)) {
+      if (graph[value].op) uses_.push_back(uses[value]);
     }
   }
 
   /// Must be called for each computed node, in order.
   Value replace(Graph& copy, const Node& node) {
     const Choice choice = plan_.of(node);
-    std::optional<Value> result = choice.wish == Traits{} ? absorbed(copy, node) : std::nullopt;
+    std::optional<Value> result = choice.constraint == Traits{} ? absorbed(copy, node) : std::nullopt;
     if (!result) result = decomposed(copy, node, choice);
     if (!result) result = copy.add(node.op, node.inputs, node.shape);
     const bool may_vanish = choice.path == Path::kByRule || choice.path == Path::kArena;
-    if (uses_[replaced_++] == 1 && node.sinks.empty() && may_vanish) spent_.insert(*result);
+    if (uses_[replaced_++] == 1 && node.sinks.empty() && may_vanish) absorbable_.insert(*result);
     return *result;
   }
 
@@ -62,25 +63,25 @@ class Rewriter {
   Choice asked_of(const Node& node) const {
     Choice asked = plan_.pinned_for(node.name);
     asked.path = Path::kByRule;
-    asked.insists = false;
+    asked.forces_path = false;
     return asked;
   }
 
   std::optional<Value> absorbed(Graph& copy, const Node& node) const {
     if (!can_give_tiles(node)) return std::nullopt;
     for (const Value input : node.inputs) {
-      if (!spent_.contains(input)) continue;
+      if (!absorbable_.contains(input)) continue;
       // An input for which the schedule asks something different must remain a node of its own.
       const Choice own = asked_of(copy[input]);
-      std::vector<bool> spent;
+      std::vector<bool> absorbable;
       for (const Value other : node.inputs) {
         const Choice asked = asked_of(copy[other]);
-        spent.push_back(spent_.contains(other) && (asked == Choice{} || asked == own));
+        absorbable.push_back(absorbable_.contains(other) && (asked == Choice{} || asked == own));
       }
-      const auto result = copy[input].op->absorb(copy, node, spent);
+      const auto result = copy[input].op->absorb(copy, node, absorbable);
       if (!result || is_too_large(*copy[*result].op)) continue;
       const uint32_t cols = copy[*result].op->grain().cols;
-      require(own.wish.cols == 0 || own.wish.cols == cols,
+      require(own.constraint.cols == 0 || own.constraint.cols == cols,
               "`{0}` has tiles of {1} columns while it takes in `{2}`; `store {0}` keeps the two apart",
               copy[input].name, cols, node.name);
       return result;
@@ -89,19 +90,19 @@ class Rewriter {
   }
 
   std::optional<Value> decomposed(Graph& copy, const Node& node, const Choice& choice) const {
-    const bool is_open = choice.decomposition.empty(), has_wish = choice.wish != Traits{};
-    if (is_open && !has_wish && !node.op->prefers_decomposition(node.shape) && !is_too_large(*node.op))
+    const bool is_open = choice.decomposition.empty(), has_constraint = choice.constraint != Traits{};
+    if (is_open && !has_constraint && !node.op->prefers_decomposition(node.shape) && !is_too_large(*node.op))
       return std::nullopt;
     std::vector<Decomposition> offers = node.op->decompositions(node.shape);
     std::erase_if(offers, [&](const Decomposition& offer) {
       return !can_run(machine_, offer) || (offer.is_wide && !can_give_tiles(node));
     });
     const auto offer = std::ranges::find_if(offers, [&](const Decomposition& offered) {
-      return meets(offered.traits, choice.wish) &&
-             (is_open ? has_wish || offered.is_wide : offered.label == choice.decomposition);
+      return meets(offered.traits, choice.constraint) &&
+             (is_open ? has_constraint || offered.is_wide : offered.label == choice.decomposition);
     });
     if (offer != offers.end()) return offer->build(copy, node);
-    if (has_wish) refuse_wish(node, offers);
+    if (has_constraint) refuse_constraint(node, offers);
     return std::nullopt;
   }
 
@@ -109,7 +110,7 @@ class Rewriter {
   const Plan& plan_;
   std::vector<uint32_t> uses_;  // of each computed node
   size_t replaced_ = 0;
-  std::set<Value> spent_;  // nodes of the copy that have one use, and need not be stored
+  std::set<Value> absorbable_;  // nodes of the copy that have one use, and need not be stored
 };
 
 }  // namespace

@@ -50,8 +50,7 @@ class Roller {
     return tasks_[task + body][pc].memory.plane - tasks_[task][pc].memory.plane;
   }
 
-  /// Whether the task recurs `body` tasks later. With `again`, its plane strides must equal the previous
-  /// ones.
+  /// Whether the task recurs `body` tasks later. With `again`, its plane strides must repeat too.
   bool recurs(size_t task, size_t body, bool again) const {
     if (forms_[task] != forms_[task + body]) return false;
     for (size_t pc = 0; pc < tasks_[task].size(); ++pc) {

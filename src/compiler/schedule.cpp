@@ -22,9 +22,9 @@ uint32_t positive(Scanner& line) {
 }
 
 void split(Scanner& line, Choice& choice) {
-  choice.wish.rows = positive(line);
+  choice.constraint.rows = positive(line);
   line.expect("x");
-  choice.wish.cols = positive(line);
+  choice.constraint.cols = positive(line);
 }
 
 void place(Scanner& line, Choice& choice) {
@@ -46,7 +46,7 @@ Policy policy_of(Scanner& line) {
 template <Path kPath>
 void route(Scanner& /*line*/, Choice& choice) {
   choice.path = kPath;
-  choice.insists = true;
+  choice.forces_path = true;
 }
 
 struct Verb {
@@ -57,9 +57,9 @@ struct Verb {
 
 constexpr auto kVerbs = std::to_array<Verb>({
     {"split", split},
-    {"split_k", [](Scanner& line, Choice& choice) { choice.wish.parts = positive(line); }},
+    {"split_k", [](Scanner& line, Choice& choice) { choice.constraint.parts = positive(line); }},
     {"reorder", [](Scanner& line, Choice& choice) { choice.column = positive(line); }},
-    {"pipeline", [](Scanner& line, Choice& choice) { choice.wish.depth = positive(line); }},
+    {"pipeline", [](Scanner& line, Choice& choice) { choice.constraint.depth = positive(line); }},
     {"place", place},
     {"multicast",
      [](Scanner& line, Choice& choice) { choice.multicast = line.accept("on") || !line.accept("off"); }},

@@ -12,11 +12,11 @@ namespace headrace::compiler {
 namespace {
 
 /// What µops of one stream hold until their task can run.
-struct Claim {
+struct Resources {
   uint64_t slots = 0, entries = 0;
   std::array<uint32_t, kLoadUnits + 1> waiting{};  // at each load unit, and at the store unit
 
-  void add(const Claim& other) {
+  void add(const Resources& other) {
     slots += other.slots;
     entries += other.entries;
     for (size_t unit = 0; unit < waiting.size(); ++unit) waiting[unit] += other.waiting[unit];
@@ -33,24 +33,24 @@ struct Piece {
   size_t task = 0;
   uint32_t stage = 0;
   std::span<const Uop> uops;
-  Claim claim;
+  Resources held;
 };
 
-Claim claim_of(std::span<const Uop> uops, const Program& program) {
-  Claim claim;
+Resources resources_of(std::span<const Uop> uops, const Program& program) {
+  Resources held;
   for (const Uop& uop : uops) {
     if (uop.opcode == Opcode::kLoop || uop.opcode == Opcode::kLoadPages)
-      claim.slots += UINT32_MAX;  // the number is not known until run time
+      held.slots += UINT32_MAX;  // the number is not known until run time
     if (!uop.is_memory()) continue;
     const MemoryFields& fields = uop.memory;
     const bool is_run = walks_tiles(uop.opcode);
     const uint32_t entries =
         is_run ? TileWalk(fields, program.tensors[fields.tensor].tile).count() : uop.send;
-    claim.entries += entries;
-    claim.slots += is_run ? entries : 0;
-    claim.waiting[uop.kind() == UopKind::kStore ? kLoadUnits : fields.flow % kLoadUnits] += 1;
+    held.entries += entries;
+    held.slots += is_run ? entries : 0;
+    held.waiting[uop.kind() == UopKind::kStore ? kLoadUnits : fields.flow % kLoadUnits] += 1;
   }
-  return claim;
+  return held;
 }
 
 class Merger {
@@ -61,19 +61,19 @@ class Merger {
     for (std::span<const Uop> uops = task.memory; !uops.empty();) {
       const auto is_store = [](const Uop& uop) { return uop.kind() == UopKind::kStore; };
       const size_t count = uops[0].is_memory() ? 1 : std::ranges::find_if(uops, is_store) - uops.begin();
-      streams_[stream].to_come.push_back(
-          {number, task.stage, uops.first(count), claim_of(uops.first(count), program_)});
+      streams_[stream].pending.push_back(
+          {number, task.stage, uops.first(count), resources_of(uops.first(count), program_)});
       uops = uops.subspan(count);
     }
   }
 
   Section run() {
     Section section;
-    for (size_t task = SIZE_MAX; !streams_[0].to_come.empty() || !streams_[1].to_come.empty();) {
+    for (size_t task = SIZE_MAX; !streams_[0].pending.empty() || !streams_[1].pending.empty();) {
       Stream& stream = next();
-      const Piece piece = stream.to_come.front();
-      stream.to_come.pop_front();
-      stream.passed.push_back(piece);
+      const Piece piece = stream.pending.front();
+      stream.pending.pop_front();
+      stream.emitted.push_back(piece);
       if (std::exchange(task, piece.task) != piece.task) section.emplace_back();
       section.back().insert(section.back().end(), piece.uops.begin(), piece.uops.end());
     }
@@ -82,26 +82,26 @@ class Merger {
 
  private:
   struct Stream {
-    std::deque<Piece> to_come;
-    std::vector<Piece> passed;
+    std::deque<Piece> pending;
+    std::vector<Piece> emitted;
   };
 
   Stream& next() {
     auto& [first, second] = streams_;
-    if (first.to_come.empty()) return second;
-    if (second.to_come.empty()) return first;
+    if (first.pending.empty()) return second;
+    if (second.pending.empty()) return first;
     const auto urgency = [](const Stream& stream) {
-      return std::pair{stream.to_come.front().claim.slots, stream.to_come.front().task};
+      return std::pair{stream.pending.front().held.slots, stream.pending.front().task};
     };
     Stream& shorter = urgency(first) < urgency(second) ? first : second;
     Stream& longer = &shorter == &first ? second : first;
 
-    const uint32_t stage = longer.to_come.front().stage;
-    if (shorter.to_come.front().stage <= stage) return shorter;
-    Claim parked = shorter.to_come.front().claim;
-    for (auto piece = shorter.passed.rbegin(); piece != shorter.passed.rend() && piece->stage > stage;
+    const uint32_t stage = longer.pending.front().stage;
+    if (shorter.pending.front().stage <= stage) return shorter;
+    Resources parked = shorter.pending.front().held;
+    for (auto piece = shorter.emitted.rbegin(); piece != shorter.emitted.rend() && piece->stage > stage;
          ++piece)
-      parked.add(piece->claim);
+      parked.add(piece->held);
     return parked.may_park(program_) ? shorter : longer;
   }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <ranges>
 #include <vector>
 
 #include "graph/graph.h"
@@ -26,16 +27,22 @@ class PerNode {
   std::vector<T> items_;
 };
 
+/// The graph's nodes, in order.
+inline auto values_of(const Graph& graph) {
+  return std::views::iota(size_t{0}, graph.nodes().size()) |
+         std::views::transform([](size_t number) { return static_cast<Value>(number); });
+}
+
 enum class Where : uint8_t {
-  kNowhere,  // nothing needs it
-  kSource,   // in a tensor of the caller's, or picked from one
-  kArena,    // each task that needs it computes it
-  kGlobal,   // it is a *root*: it has tasks of its own, which store it
+  kUnused,  // nothing needs it
+  kSource,  // in a tensor of the caller's, or picked from one
+  kArena,   // each task that needs it computes it
+  kGlobal,  // it is a *root*: it has tasks of its own, which store it
 };
 
 /// Where a node's result lives.
 struct Home {
-  Where where = Where::kNowhere;
+  Where where = Where::kUnused;
   bool is_needed_globally = false;  // by some use, or by the graph's caller
   bool tiled = false;               // operators that read whole rows of it take it as tiles
   bool has_one_use = false;
@@ -89,7 +96,7 @@ struct MemoryUop {
   std::optional<Value> index;  // stands in for the index tensor, if that may be computed
   std::optional<Sink> sink;    // set if a store goes to an output, not to the home of `data`
   TileShape tile{};
-  uint32_t taker = 0;      // in a task's body: the pc from which the next compute µop takes this load
+  uint32_t consumer = 0;   // in a task's body: the pc from which the next compute µop takes this load
   uint32_t positions = 0;  // as in Lowering::Pages
 
   /// What the load waits for, if other tasks compute it.

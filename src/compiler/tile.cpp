@@ -16,36 +16,35 @@ namespace headrace::compiler {
 namespace {
 
 /// A root as bands of rows, each cut into the same number of strips.
-struct Share {
+struct Cut {
   Value root{};
   Grain grain;
   uint32_t bands = 0;
   uint32_t grains = 0;  // across a band
   uint32_t strips = 1;
-  bool is_settled = false;
+  bool is_fixed = false;
   bool is_early = false;  // as in Tiling
   uint32_t stream = 0;
-  Lane lane;  // the workers that it may use
+  Partition partition;  // the workers that it may use
 
   uint32_t strip_grains() const { return ceil_div(grains, strips); }
   uint64_t strip_bytes() const { return strip_grains() * grain.bytes; }
   uint64_t bytes() const { return uint64_t{bands} * grains * grain.bytes; }
-  std::pair<uint32_t, Lane> whereabouts() const { return {stream, lane}; }
+  std::pair<uint32_t, Partition> location() const { return {stream, partition}; }
 };
 
 /// With two streams, loads are merged by stage, so no root may then depend on another of the same stage.
-std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& homes, const Machine& machine) {
+std::vector<std::vector<Cut>> find_stages(const Graph& graph, const Homes& homes, const Machine& machine) {
   PerNode<uint32_t> ready(graph);  // the first stage that may use a node
-  std::vector<std::vector<Share>> stages;
-  for (uint32_t number = 0; number < graph.nodes().size(); ++number) {
-    const Value value{number};
+  std::vector<std::vector<Cut>> stages;
+  for (const Value value : values_of(graph)) {
     const Node& node = graph[value];
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Value input = node.inputs[i];
-      const bool is_beside =
+      const bool is_same_stage =
           node.op->reach(i) == Reach::kLate && homes[input].where == Where::kGlobal && machine.streams == 1;
-      if (is_beside) std::ranges::find(stages[ready[input] - 1], input, &Share::root)->is_early = true;
-      ready[value] = std::max(ready[value], ready[input] - (is_beside ? 1 : 0));
+      if (is_same_stage) std::ranges::find(stages[ready[input] - 1], input, &Cut::root)->is_early = true;
+      ready[value] = std::max(ready[value], ready[input] - (is_same_stage ? 1 : 0));
     }
     if (homes[value].where != Where::kGlobal) continue;
     const uint32_t stage = ready[value]++;
@@ -60,18 +59,18 @@ std::vector<std::vector<Share>> find_stages(const Graph& graph, const Homes& hom
 }
 
 /// Gives each spare worker to the root whose strips read most.
-void add_strips(std::span<Share> stage, uint32_t workers, bool only_early) {
+void add_strips(std::span<Cut> stage, uint32_t workers, bool only_early) {
   uint32_t busy = 0;
-  for (Share& share : stage) {
-    if (!share.is_settled) share.strips = ceil_div(share.grains, share.strip_grains());
-    busy += share.bands * (share.is_settled ? 1 : share.strips);
+  for (Cut& cut : stage) {
+    if (!cut.is_fixed) cut.strips = ceil_div(cut.grains, cut.strip_grains());
+    busy += cut.bands * (cut.is_fixed ? 1 : cut.strips);
   }
   while (true) {
-    Share* slowest = nullptr;
-    for (Share& share : stage) {
-      if (share.is_settled || share.strips == share.grains || busy + share.bands > workers) continue;
-      if (only_early && !share.is_early) continue;
-      if (slowest == nullptr || share.strip_bytes() > slowest->strip_bytes()) slowest = &share;
+    Cut* slowest = nullptr;
+    for (Cut& cut : stage) {
+      if (cut.is_fixed || cut.strips == cut.grains || busy + cut.bands > workers) continue;
+      if (only_early && !cut.is_early) continue;
+      if (slowest == nullptr || cut.strip_bytes() > slowest->strip_bytes()) slowest = &cut;
     }
     if (slowest == nullptr) return;
     slowest->strips += 1;
@@ -80,24 +79,24 @@ void add_strips(std::span<Share> stage, uint32_t workers, bool only_early) {
 }
 
 /// Strips per band: enough to occupy every worker, or one fewer if that saves a mostly idle round.
-uint32_t strips_for_all(const Share& share, uint32_t workers) {
+uint32_t strips_for_all(const Cut& cut, uint32_t workers) {
   constexpr double kLeastSaving = 0.2;  // rounds overlap, so a smaller one may be a loss
   const auto length = [&](uint32_t strips) {
-    const uint32_t width = ceil_div(share.grains, strips);
-    return static_cast<double>(width) * ceil_div(share.bands * ceil_div(share.grains, width), workers);
+    const uint32_t width = ceil_div(cut.grains, strips);
+    return static_cast<double>(width) * ceil_div(cut.bands * ceil_div(cut.grains, width), workers);
   };
-  const uint32_t enough = std::min(share.grains, ceil_div(workers, share.bands));
+  const uint32_t enough = std::min(cut.grains, ceil_div(workers, cut.bands));
   return enough > 1 && length(enough - 1) < (1 - kLeastSaving) * length(enough) ? enough - 1 : enough;
 }
 
-void choose_strips(std::span<Share> stage, uint32_t workers) {
+void choose_strips(std::span<Cut> stage, uint32_t workers) {
   uint32_t busy = 0;
-  for (const Share& share : stage) busy += share.bands;
+  for (const Cut& cut : stage) busy += cut.bands;
 
   // With few workers per band the division would be too coarse, so each root gets all workers in turn.
   if (4 * busy > workers) {
-    for (Share& share : stage) {
-      if (!share.is_settled) share.strips = strips_for_all(share, workers);
+    for (Cut& cut : stage) {
+      if (!cut.is_fixed) cut.strips = strips_for_all(cut, workers);
     }
     return;
   }
@@ -105,24 +104,24 @@ void choose_strips(std::span<Share> stage, uint32_t workers) {
   add_strips(stage, workers, true);  // workers whose extra strip made no strip narrower go to the early roots
 }
 
-Tiling tiling_of(const Node& node, const Share& share, const Machine& machine, const Choice& choice) {
+Tiling tiling_of(const Node& node, const Cut& cut, const Machine& machine, const Choice& choice) {
   const Shape& shape = node.shape;
   require(uint64_t{choice.first_core} + choice.cores <= machine.cores, "`{}` cannot have cores {}:{}, of {}",
           node.name, choice.first_core, uint64_t{choice.first_core} + choice.cores, machine.cores);
-  const uint32_t grains_down = ceil_div(ceil_div(shape.rows, share.grain.rows), share.bands);
-  const uint32_t width = std::min(share.strip_grains() * share.grain.cols, shape.cols);
-  const Lane lane = choice.cores != 0 ? Lane{choice.first_core, choice.cores} : share.lane;
-  return {.root = share.root,
-          .grain = share.grain,
-          .bands = share.bands,
-          .height = std::min(grains_down * share.grain.rows, shape.rows),
+  const uint32_t grains_down = ceil_div(ceil_div(shape.rows, cut.grain.rows), cut.bands);
+  const uint32_t width = std::min(cut.strip_grains() * cut.grain.cols, shape.cols);
+  const Partition partition = choice.cores != 0 ? Partition{choice.first_core, choice.cores} : cut.partition;
+  return {.root = cut.root,
+          .grain = cut.grain,
+          .bands = cut.bands,
+          .height = std::min(grains_down * cut.grain.rows, shape.rows),
           .width = width,
-          .strips = share.bands * ceil_div(shape.cols, width),
-          .least_worker = lane.first_core,
-          .workers = lane.cores,
-          .column = choice.column != 0 ? choice.column : std::max(share.grain.column, 1U),
-          .stream = share.stream,
-          .is_early = share.is_early};
+          .strips = cut.bands * ceil_div(shape.cols, width),
+          .least_worker = partition.first_core,
+          .workers = partition.cores,
+          .column = choice.column != 0 ? choice.column : std::max(cut.grain.column, 1U),
+          .stream = cut.stream,
+          .is_early = cut.is_early};
 }
 
 class Tiler {
@@ -130,13 +129,13 @@ class Tiler {
   Tiler(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan)
       : graph_(graph), homes_(homes), machine_(machine), plan_(plan), jobs_(graph, homes) {}
 
-  Stage run(std::vector<Share> shares) const {
-    for (Share& share : shares) assign_lane(share);
-    std::ranges::stable_sort(shares, {}, &Share::whereabouts);
+  Stage run(std::vector<Cut> cuts) const {
+    for (Cut& cut : cuts) assign_partition(cut);
+    std::ranges::stable_sort(cuts, {}, &Cut::location);
     Stage stage;
-    for (auto first = shares.begin(); first != shares.end();) {
-      const auto end = std::ranges::upper_bound(shares, first->whereabouts(), {}, &Share::whereabouts);
-      add_lane({std::exchange(first, end), end}, stage);
+    for (auto first = cuts.begin(); first != cuts.end();) {
+      const auto end = std::ranges::upper_bound(cuts, first->location(), {}, &Cut::location);
+      add_partition({std::exchange(first, end), end}, stage);
     }
     std::ranges::sort(stage, {}, &Tiling::root);
     return stage;
@@ -144,103 +143,101 @@ class Tiler {
 
  private:
   /// The root's top-left task of this size. It is lowered, but may not fit.
-  Task piece_of(const Share& share, uint32_t grains_down, uint32_t grains_across) const {
-    const Shape& shape = graph_[share.root].shape;
-    Task task{.root = share.root,
-              .region = {0, std::min(grains_down * share.grain.rows, shape.rows), 0,
-                         std::min(grains_across * share.grain.cols, shape.cols)},
-              .stream = share.stream};
+  Task first_task(const Cut& cut, uint32_t grains_down, uint32_t grains_across) const {
+    const Shape& shape = graph_[cut.root].shape;
+    Task task{.root = cut.root,
+              .region = {0, std::min(grains_down * cut.grain.rows, shape.rows), 0,
+                         std::min(grains_across * cut.grain.cols, shape.cols)},
+              .stream = cut.stream};
     lower(graph_, homes_, machine_, task);
     return task;
   }
 
-  void assign_lane(Share& share) const {
+  void assign_partition(Cut& cut) const {
     if (machine_.is_split()) {
-      share.stream = kVectorStream;
-      const Task least = piece_of(share, 1, 1);
-      if (!fits(least, machine_) || std::ranges::any_of(least.compute, is_matrix_work)) share.stream = 0;
+      cut.stream = kVectorStream;
+      const Task least = first_task(cut, 1, 1);
+      if (!fits(least, machine_) || std::ranges::any_of(least.compute, is_matrix_work)) cut.stream = 0;
     }
-    const std::vector<Lane>& lanes = plan_.sharing().lanes[share.stream];
-    if (!lanes.empty()) share.lane = lanes[jobs_.numbers[share.root] % lanes.size()];
-    if (share.lane.cores == 0) share.lane = {0, machine_.cores * machine_.streams};
+    const std::vector<Partition>& partitions = plan_.sharing().partitions[cut.stream];
+    if (!partitions.empty()) cut.partition = partitions[jobs_.numbers[cut.root] % partitions.size()];
+    if (cut.partition.cores == 0) cut.partition = {0, machine_.cores * machine_.streams};
   }
 
-  bool goes_in_pieces(const Share& share) const {
-    return graph_[share.root].shape.is_tall() && !share.grain.heavy;
+  bool is_tall_and_cheap(const Cut& cut) const {
+    return graph_[cut.root].shape.is_tall() && !cut.grain.heavy;
   }
 
-  void add_lane(std::span<Share> shares, Stage& stage) const {
-    const uint32_t workers = shares.front().lane.cores;
+  void add_partition(std::span<Cut> cuts, Stage& stage) const {
+    const uint32_t workers = cuts.front().partition.cores;
     uint64_t tall_bytes = 0;
-    for (const Share& share : shares) tall_bytes += goes_in_pieces(share) ? share.bytes() : 0;
-    for (Share& share : shares) {
-      if (share.grain.gives_tiles()) cut_to_tiles(share);
-      if (!goes_in_pieces(share)) continue;
+    for (const Cut& cut : cuts) tall_bytes += is_tall_and_cheap(cut) ? cut.bytes() : 0;
+    for (Cut& cut : cuts) {
+      if (cut.grain.gives_tiles()) cut_to_tiles(cut);
+      if (!is_tall_and_cheap(cut)) continue;
       // The roots of a wave fill the machine together, so each is cut only for its share of the workers.
-      cut_tall(share,
-               plan_.sharing().goes_by_waves() ? ceil_div(workers * share.bytes(), tall_bytes) : workers);
+      cut_tall(cut, plan_.sharing().goes_by_waves() ? ceil_div(workers * cut.bytes(), tall_bytes) : workers);
     }
-    choose_strips(shares, workers);
+    choose_strips(cuts, workers);
 
     uint32_t worker = 0;
-    for (Share& share : shares) {
-      Tiling& tiling = stage.emplace_back(cut_short(share));
+    for (Cut& cut : cuts) {
+      Tiling& tiling = stage.emplace_back(limit_duration(cut));
       tiling.first_worker = std::exchange(worker, worker + tiling.strips);
     }
   }
 
-  void cut_to_tiles(Share& share) const {
-    const Node& node = graph_[share.root];
+  void cut_to_tiles(Cut& cut) const {
+    const Node& node = graph_[cut.root];
     require(machine_.streams == 1, "`{}` ({}) needs a machine of one stream", node.name, node.op->name());
-    require(!machine_.is_split() || !share.grain.both_units, "`{}` ({}) needs both execution units",
-            node.name, node.op->name());
+    require(!machine_.is_split() || !cut.grain.both_units, "`{}` ({}) needs both execution units", node.name,
+            node.op->name());
     require(can_give_tiles(node), "`{}` ({}) can go to one output at most", node.name, node.op->name());
-    share.strips = share.grains;
-    share.is_settled = true;
+    cut.strips = cut.grains;
+    cut.is_fixed = true;
   }
 
   /// Cuts a tall result of cheap operators into the largest tasks that the arena budget allows, equally many
   /// for each worker. In a wave, a task's height is a power of two, so that it divides the events' bands.
-  void cut_tall(Share& share, uint32_t workers) const {
+  void cut_tall(Cut& cut, uint32_t workers) const {
     const auto is_small = [&](uint32_t grains_down) {
-      const Task task = piece_of(share, grains_down, share.strip_grains());
-      return fits(task, machine_) && task.arena_bytes <= piece_budget(machine_, share.stream);
+      const Task task = first_task(cut, grains_down, cut.strip_grains());
+      return fits(task, machine_) && task.arena_bytes <= piece_budget(machine_, cut.stream);
     };
-    share.strips = std::clamp(workers / share.bands, 1U, share.grains);
-    while (share.strips < share.grains && !is_small(1))
-      share.strips = std::min(2 * share.strips, share.grains);
-    const auto taller = std::views::iota(2U, ceil_div(share.bands, workers) + 1);
-    const auto tallest =
-        static_cast<uint32_t>(1 + (std::ranges::partition_point(taller, is_small) - taller.begin()));
-    share.bands = plan_.sharing().goes_by_waves()
-                      ? ceil_div(share.bands, std::bit_floor(tallest))
-                      : std::min(share.bands, round_up(ceil_div(share.bands, tallest), workers));
-    share.is_settled = true;
+    cut.strips = std::clamp(workers / cut.bands, 1U, cut.grains);
+    while (cut.strips < cut.grains && !is_small(1)) cut.strips = std::min(2 * cut.strips, cut.grains);
+    const auto heights = std::views::iota(2U, ceil_div(cut.bands, workers) + 1);
+    const auto most_grains =
+        static_cast<uint32_t>(1 + (std::ranges::partition_point(heights, is_small) - heights.begin()));
+    cut.bands = plan_.sharing().goes_by_waves()
+                    ? ceil_div(cut.bands, std::bit_floor(most_grains))
+                    : std::min(cut.bands, round_up(ceil_div(cut.bands, most_grains), workers));
+    cut.is_fixed = true;
   }
 
-  Tiling sampled(const Share& share) const {
-    const Node& node = graph_[share.root];
-    Tiling tiling = tiling_of(node, share, machine_, plan_.placing_of(node));
+  Tiling sampled(const Cut& cut) const {
+    const Node& node = graph_[cut.root];
+    Tiling tiling = tiling_of(node, cut, machine_, plan_.placing_of(node));
     // Tensor-core tasks may take longer in later rows, as in causal attention, so a middle one is typical.
     const uint32_t row =
-        share.grain.gives_tiles() ? (share.bands - 1) / 2 * tiling.height : node.shape.rows - tiling.height;
+        cut.grain.gives_tiles() ? (cut.bands - 1) / 2 * tiling.height : node.shape.rows - tiling.height;
     add_tasks(graph_, homes_, machine_,
-              {.root = share.root, .region = {row, tiling.height, 0, tiling.width}, .stream = share.stream},
+              {.root = cut.root, .region = {row, tiling.height, 0, tiling.width}, .stream = cut.stream},
               tiling.sample);
     return tiling;
   }
 
   /// Halves the strips until they meet `longest_ns`, or until most of their time is a task's fixed cost.
-  Tiling cut_short(Share& share) const {
+  Tiling limit_duration(Cut& cut) const {
     constexpr double kLeastSaving = 0.25;
     const CompileOptions& options = plan_.options();
     const auto time_of = [&](const Tiling& tiling) {
       return nanoseconds(needs_of(graph_, tiling.sample.front(), options), machine_, options.costs);
     };
-    Tiling tiling = sampled(share);
-    while (options.longest_ns != 0 && share.strips < share.grains && time_of(tiling) > options.longest_ns) {
-      share.strips = std::min(2 * share.strips, share.grains);
-      Tiling halved = sampled(share);
+    Tiling tiling = sampled(cut);
+    while (options.longest_ns != 0 && cut.strips < cut.grains && time_of(tiling) > options.longest_ns) {
+      cut.strips = std::min(2 * cut.strips, cut.grains);
+      Tiling halved = sampled(cut);
       if (time_of(halved) > (1 - kLeastSaving) * time_of(tiling)) break;
       tiling = std::move(halved);
     }
@@ -285,8 +282,8 @@ void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, c
 std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan) {
   const Tiler tiler(graph, homes, machine, plan);
   std::vector<Stage> stages;
-  for (std::vector<Share>& shares : find_stages(graph, homes, machine))
-    stages.push_back(tiler.run(std::move(shares)));
+  for (std::vector<Cut>& cuts : find_stages(graph, homes, machine))
+    stages.push_back(tiler.run(std::move(cuts)));
   return stages;
 }
 

@@ -15,11 +15,11 @@ struct Tiling {
   uint32_t bands = 0;
   uint32_t height = 0, width = 0;  // of the largest strip
   uint32_t strips = 0;
-  uint32_t first_worker = 0;               // the strips go to consecutive ones,
-  uint32_t least_worker = 0, workers = 0;  // round and round these
-  uint32_t column = 1;                     // the bands that are dealt together, from the left
+  uint32_t least_worker = 0, workers = 0;  // the range of workers that take the strips, round-robin
+  uint32_t first_worker = 0;               // where in that range the first strip goes
+  uint32_t column = 1;                     // as in Choice
   uint32_t stream = 0;                     // in a split core, where a worker is a whole core
-  bool is_early = false;                   // its consumer is in the same stage, and needs it only partway through
+  bool is_early = false;                   // its consumer is in the same stage, and needs it late
   std::vector<Task> sample;                // the tasks of one full-sized strip, for estimates
 
   uint32_t worker_of(uint32_t strip) const { return least_worker + (first_worker + strip) % workers; }

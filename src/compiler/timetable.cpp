@@ -10,7 +10,7 @@ namespace headrace::compiler {
 namespace {
 
 /// What a root's tasks together ask of memory.
-struct Appetite {
+struct MemoryDemand {
   std::map<Value, uint64_t> loaded;
   std::set<uint32_t> cores;
   uint32_t tasks = 0;
@@ -23,16 +23,16 @@ class Timetable {
   Timetable(const Graph& graph, const Machine& machine, const CompileOptions& options, const Events& events,
             const std::vector<Task>& tasks)
       : machine_(machine), costs_(options.costs), events_(events), least_ns_(graph) {
-    std::map<Value, Appetite> appetites;
+    std::map<Value, MemoryDemand> demands;
     for (const Task& task : tasks) {
-      Appetite& own = appetites[task.root];
+      MemoryDemand& own = demands[task.root];
       own.cores.insert(task.core);
       own.tasks += 1;
       task.for_each_load([&](const MemoryUop& load) {
         own.loaded[load.data] += run_of(graph, load, options.positions).bytes;
       });
     }
-    for (const auto& [root, own] : appetites) {
+    for (const auto& [root, own] : demands) {
       uint64_t bytes = bytes_in(graph[root].shape);
       // Data that several tasks read comes from DRAM only once.
       for (const auto& [data, loaded] : own.loaded) bytes += std::min(loaded, bytes_in(graph[data].shape));
@@ -53,9 +53,9 @@ class Timetable {
 
   /// Adds tasks that are issued together. A task is issued when the task two before it starts, so that its
   /// tiles arrive in time, but never before the events that it waits for.
-  void add(std::span<Task> team) {
+  void add(std::span<Task> group) {
     double issue = 0, start = 0;
-    for (const Task& task : team) {
+    for (const Task& task : group) {
       issue = std::max({issue, queue_of(task).issue, earlier_starts_[task.core * kMaxStreams + task.stream]});
       start = std::max(start, queue_of(task).end);
       events_.for_each_awaited(task, [&](Value /*root*/, uint32_t event) {
@@ -63,7 +63,7 @@ class Timetable {
         start = std::max(start, fired_[event] + costs_.counter.front());
       });
     }
-    for (Task& task : team) {
+    for (Task& task : group) {
       const double own = nanoseconds(task.needs, machine_, costs_) + (task.is_claimed ? costs_.claim_ns : 0);
       earlier_starts_[task.core * kMaxStreams + task.stream] = queue_of(task).start;
       task.planned = queue_of(task) = {issue, start, start + std::max(own, least_ns_[task.root])};
@@ -90,7 +90,7 @@ class Timetable {
 };
 
 /// Whether the first two tasks could share their tiles on the two cores of a cluster.
-bool are_twins(std::span<const Task> tasks, const Machine& machine) {
+bool can_share_tiles(std::span<const Task> tasks, const Machine& machine) {
   return machine.cluster == kMaxCluster && tasks.size() > 1 && tasks[0].root == tasks[1].root &&
          tasks[0].stream == 0 && tasks[1].stream == 0;
 }
@@ -100,28 +100,28 @@ bool are_twins(std::span<const Task> tasks, const Machine& machine) {
 void fill_queues(const Graph& graph, const Machine& machine, const Plan& plan, const Events& events,
                  std::vector<Task>& tasks) {
   Timetable table(graph, machine, plan.options(), events, tasks);
-  std::map<Family, uint32_t> waves;  // the stage of each node that was seen since the restart
-  Lane lane;
+  std::map<NodeKey, uint32_t> waves;  // the stage of each node that was seen since the restart
+  Partition partition;
   for (std::span<Task> left = tasks; !left.empty();) {
     const Task& next = left.front();
     if (&next == tasks.data() || (&next - 1)->root != next.root) {
-      const Family family = family_of(graph[next.root]);
-      if (waves.try_emplace(family, next.stage).first->second != next.stage) {
+      const NodeKey key = node_key(graph[next.root]);
+      if (waves.try_emplace(key, next.stage).first->second != next.stage) {
         table.restart();
-        waves = {{family, next.stage}};
+        waves = {{key, next.stage}};
       }
       const Choice placing = plan.placing_of(graph[next.root]);
-      lane = {placing.first_core, placing.cores != 0 ? placing.cores : machine.cores};
+      partition = {placing.first_core, placing.cores != 0 ? placing.cores : machine.cores};
     }
-    const bool has_clusters = lane.first_core % kMaxCluster == 0 && lane.cores % kMaxCluster == 0;
-    const uint32_t team = has_clusters && are_twins(left, machine) ? kMaxCluster : 1;
-    uint32_t first = lane.first_core;
-    for (uint32_t core = first; core < lane.first_core + lane.cores; core += team) {
+    const bool has_clusters = partition.first_core % kMaxCluster == 0 && partition.cores % kMaxCluster == 0;
+    const uint32_t group = has_clusters && can_share_tiles(left, machine) ? kMaxCluster : 1;
+    uint32_t first = partition.first_core;
+    for (uint32_t core = first; core < partition.first_core + partition.cores; core += group) {
       if (table.free_at(core, next.stream) < table.free_at(first, next.stream)) first = core;
     }
-    for (Task& task : left.first(team)) task.core = first++;
-    table.add(left.first(team));
-    left = left.subspan(team);
+    for (Task& task : left.first(group)) task.core = first++;
+    table.add(left.first(group));
+    left = left.subspan(group);
   }
 }
 
@@ -129,9 +129,10 @@ double plan_times(const Graph& graph, const Machine& machine, const CompileOptio
                   const Events& events, std::vector<Task>& tasks) {
   Timetable table(graph, machine, options, events, tasks);
   for (std::span<Task> left = tasks; !left.empty();) {
-    const uint32_t team = are_twins(left, machine) && (left[0].core ^ 1) == left[1].core ? kMaxCluster : 1;
-    table.add(left.first(team));
-    left = left.subspan(team);
+    const uint32_t group =
+        can_share_tiles(left, machine) && (left[0].core ^ 1) == left[1].core ? kMaxCluster : 1;
+    table.add(left.first(group));
+    left = left.subspan(group);
   }
   return table.step_ns();
 }

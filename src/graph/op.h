@@ -51,7 +51,7 @@ struct Picking {
   bool across = false;
 };
 
-/// What a schedule can say about a decomposition. In a wish, zero leaves it open.
+/// What a schedule can say about a decomposition. In a constraint, zero leaves it open.
 struct Traits {
   uint32_t rows = 0, cols = 0;  // of a task
   uint32_t parts = 0;           // along K

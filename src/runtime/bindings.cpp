@@ -16,7 +16,7 @@ std::string layout_text(const Layout& layout) {
 
 }  // namespace
 
-bool is_borrowed(const TensorDecl& tensor, const Bindings& bindings) {
+bool is_external(const TensorDecl& tensor, const Bindings& bindings) {
   return (tensor.role == Role::kInput || tensor.role == Role::kOutput) && !bindings.contains(tensor.name);
 }
 
@@ -35,7 +35,7 @@ void check_loadable(const Program& program, const Bindings& bindings, const Mach
     const TensorDecl& tensor = program.tensors[id];
     if (tensor.role != Role::kInput && tensor.role != Role::kOutput) continue;
     const bool is_matrix = tensor.layout.total_rows() == tensor.layout.rows;
-    if (options.borrows && is_matrix && is_borrowed(tensor, bindings)) continue;
+    if (options.has_external_buffers && is_matrix && is_external(tensor, bindings)) continue;
     const auto bound = bindings.find(tensor.name);
     require(bound != bindings.end() && bound->second != nullptr, "the tensor `{}` has no buffer",
             tensor.name);

@@ -13,6 +13,6 @@ void check_loadable(const Program& program, const Bindings& bindings, const Mach
                     const LoadOptions& options);
 
 /// Whether the tensor is an input or output with no binding, whose memory the caller passes at each launch.
-bool is_borrowed(const TensorDecl& tensor, const Bindings& bindings);
+bool is_external(const TensorDecl& tensor, const Bindings& bindings);
 
 }  // namespace headrace

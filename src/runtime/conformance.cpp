@@ -18,12 +18,12 @@ namespace {
 using Bytes = std::vector<std::byte>;
 
 /// About 1e30, its negative, and NaN, both as bf16 and doubled as f32. A max() could hide any one of them.
-constexpr std::array<uint16_t, 3> kFillings{0x7149, 0xF149, 0x7FC1};
+constexpr std::array<uint16_t, 3> kFillPatterns{0x7149, 0xF149, 0x7FC1};
 constexpr uint32_t kSlots = 2, kMostMargin = 4096;
 
-void fill(std::span<std::byte> bytes, uint16_t filling) {
-  for (size_t at = 0; at < bytes.size(); at += sizeof filling)
-    std::memcpy(&bytes[at], &filling, sizeof filling);
+void fill(std::span<std::byte> bytes, uint16_t pattern) {
+  for (size_t at = 0; at < bytes.size(); at += sizeof pattern)
+    std::memcpy(&bytes[at], &pattern, sizeof pattern);
 }
 
 void copy_region(const Matrix& from, const Region& region, const op::CpuView& to) {
@@ -78,9 +78,9 @@ struct Sample {
 
 /// Runs the handler on one piece. Each input lies in its own *zone* of the arena. The last zone has `out`,
 /// the scratch and all the room that is left.
-class Bench {
+class Harness {
  public:
-  Bench(Device& device, const Sample& sample, const Region& piece)
+  Harness(Device& device, const Sample& sample, const Region& piece)
       : device_(device),
         sample_(sample),
         piece_(piece),
@@ -104,11 +104,11 @@ class Bench {
 
   std::optional<std::string> find_fault() {
     load();
-    const Outcome plain = run(0, kFillings[0]);
+    const Outcome plain = run(0, kFillPatterns[0]);
     if (plain.stray_write) return plain.stray_write;
     for (size_t zone = 0; zone <= inputs_; ++zone) {
-      for (const uint16_t filling : std::span(kFillings).subspan(1)) {
-        const Outcome other = run(zone, filling);
+      for (const uint16_t pattern : std::span(kFillPatterns).subspan(1)) {
+        const Outcome other = run(zone, pattern);
         if (other.stray_write) return other.stray_write;
         const auto bits = [](float value) { return bits_as<uint32_t>(value); };
         const auto changed = std::ranges::mismatch(plain.result, other.result, {}, bits, bits).in1;
@@ -190,14 +190,14 @@ class Bench {
   }
 
   /// Runs once, with a different fill pattern in one zone.
-  Outcome run(size_t odd_zone, uint16_t odd_filling) {
+  Outcome run(size_t odd_zone, uint16_t odd_pattern) {
     Bytes before(top_), after(top_);
     for (size_t zone = 0; zone <= inputs_; ++zone) {
-      const uint16_t filling = zone == odd_zone ? odd_filling : kFillings[0];
-      fill(std::span(before).subspan(zones_[zone], zones_[zone + 1] - zones_[zone]), filling);
+      const uint16_t pattern = zone == odd_zone ? odd_pattern : kFillPatterns[0];
+      fill(std::span(before).subspan(zones_[zone], zones_[zone + 1] - zones_[zone]), pattern);
       if (zone == inputs_) break;
       if (is_streamed(zone)) {
-        upload(zone, filling);
+        upload(zone, pattern);
       } else {
         copy_region(sample_.inputs[zone], footprint_.inputs[zone].region, view_in(before, places_[zone]));
       }
@@ -214,12 +214,12 @@ class Bench {
     return outcome;
   }
 
-  void upload(size_t input, uint16_t filling) {
+  void upload(size_t input, uint16_t pattern) {
     Buffer& buffer = *buffers_[tensor_of(input)];
     const Layout& layout = buffer.layout();
     const size_t pitch = size_t{layout.cols} * bytes_of(layout.dtype);
     Bytes bytes(layout.rows * pitch);
-    fill(bytes, filling);
+    fill(bytes, pattern);
     copy_region(sample_.inputs[input], footprint_.inputs[input].region,
                 {bytes.data(), pitch, layout.dtype == DType::kBf16});
     buffer.write(0, bytes);
@@ -275,12 +275,12 @@ std::optional<std::string> find_nonconformance(Device& device, const OperatorTri
   for (const op::Tiling& tiling : sample.instance.tilings()) {
     const std::vector<Region> pieces = pieces_of(tiling, sample.shape, trial.seed);
     for (const Region& piece : pieces) {
-      Bench bench(device, sample, piece);
-      require(bench.fits() || piece != pieces.front(), "{}: a piece of {}x{} does not fit a core of {}",
+      Harness harness(device, sample, piece);
+      require(harness.fits() || piece != pieces.front(), "{}: a piece of {}x{} does not fit a core of {}",
               trial.name, piece.rows, piece.cols, device.id());
-      if (!bench.fits() || std::ranges::count(tried, piece) != 0) continue;
+      if (!harness.fits() || std::ranges::count(tried, piece) != 0) continue;
       tried.push_back(piece);
-      if (const auto fault = bench.find_fault()) {
+      if (const auto fault = harness.find_fault()) {
         return fmt::format("{} on {}, for the piece [{}:{}, {}:{}]: {}", trial.name, device.id(), piece.row,
                            piece.row + piece.rows, piece.col, piece.col + piece.cols, *fault);
       }

@@ -30,19 +30,25 @@ std::optional<uint32_t> quota_of(const fs::path& group) {
 
 }  // namespace
 
-std::optional<uint32_t> cgroup_cpu_quota(const fs::path& root) {
-  std::optional<uint32_t> tightest;
+std::vector<fs::path> control_groups(const fs::path& root, const std::string& controller) {
+  std::vector<fs::path> folders;
   std::ifstream groups(root / "proc/self/cgroup");
   // A line is `id:controllers:path`, and version 2 lists no controllers.
   for (std::string id, controllers, path; std::getline(groups, id, ':') &&
                                           std::getline(groups, controllers, ':') &&
                                           std::getline(groups, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
-    const fs::path mount = root / "sys/fs/cgroup" / controllers;
-    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
-      if (const auto quota = quota_of(mount / group)) tightest = std::min(*quota, tightest.value_or(*quota));
-      if (group.empty()) break;
-    }
+    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == std::string::npos)
+      continue;
+    folders.push_back(root / "sys/fs/cgroup" / controllers);
+    for (const fs::path& name : fs::path(path).relative_path()) folders.push_back(folders.back() / name);
+  }
+  return folders;
+}
+
+std::optional<uint32_t> cgroup_cpu_quota(const fs::path& root) {
+  std::optional<uint32_t> tightest;
+  for (const fs::path& group : control_groups(root, "cpu")) {
+    if (const auto quota = quota_of(group)) tightest = std::min(*quota, tightest.value_or(*quota));
   }
   return tightest;
 }

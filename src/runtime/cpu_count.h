@@ -4,11 +4,17 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
+#include <vector>
 
 namespace headrace {
 
-/// The tightest CPU quota of this process's control group and those above it, rounded up to whole CPUs.
-/// `root` is where /proc and /sys are found.
+/// The folders of this process's control groups for a controller, with those of their ancestors. `root` is
+/// where /proc and /sys are found.
+std::vector<std::filesystem::path> control_groups(const std::filesystem::path& root,
+                                                  const std::string& controller);
+
+/// The tightest CPU quota of those groups, rounded up to whole CPUs.
 std::optional<uint32_t> cgroup_cpu_quota(const std::filesystem::path& root);
 
 /// The CPUs in the affinity mask, or the quota if that is less: in a container the mask often shows the

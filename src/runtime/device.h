@@ -57,11 +57,11 @@ using Bindings = std::map<std::string, std::shared_ptr<Buffer>, std::less<>>;
 
 /// Memory that the caller owns, for a tensor of one plane and one copy. It has no padding: no byte between
 /// its rows or after the last may be touched.
-struct Borrowed {
+struct ExternalBuffer {
   std::byte* data = nullptr;  // aligned to the element size
   uint32_t pitch = 0;         // a multiple of the element size, and at least one row
 
-  bool operator==(const Borrowed&) const = default;
+  bool operator==(const ExternalBuffer&) const = default;
 };
 
 /// A program on a device. Steps are numbered from zero, across launches, until it is reset by a
@@ -80,14 +80,14 @@ class Executable {
   /// Queues one step of a program with external buffers, in place of launch(). `arrays` is indexed by tensor
   /// id, and is empty for other tensors. A GPU runs the step on `stream`, a cudaStream_t. Throws InputError
   /// for an array that the device cannot address, and may throw as wait() does for an earlier step.
-  virtual void launch_on(std::span<const Borrowed> arrays, void* stream) = 0;
+  virtual void launch_on(std::span<const ExternalBuffer> arrays, void* stream) = 0;
 
   /// The number of steps queued so far, which is the number of the next launch's first step.
   virtual uint64_t launched() const = 0;
 
   /// Waits until `steps` steps have closed or `timeout` runs out, and says whether they have.
   /// If the program failed before that, resets it and throws DeviceError with the report.
-  virtual bool wait(uint64_t steps, std::chrono::milliseconds patience) = 0;
+  virtual bool wait(uint64_t steps, std::chrono::milliseconds timeout) = 0;
 
   /// Ends the queued launches early, waits for them to leave, and resets. Returns the report of what
   /// each unit was waiting for, which is empty if nothing was running.
@@ -111,7 +111,7 @@ struct LoadOptions {
   /// If not zero, each unit records up to this many events in every step.
   uint32_t trace_events = 0;
   /// Inputs and outputs that have no binding are passed to each launch_on().
-  bool borrows = false;
+  bool has_external_buffers = false;
 };
 
 class Device {

@@ -19,7 +19,7 @@ constexpr size_t kMaxCoreRuns = 6;
 
 /// The units that wait for the same thing. The text describes the first of them.
 struct Finding {
-  Obstacle obstacle;
+  WaitReason reason;
   uint32_t step, pc;
   std::string text;
   std::vector<uint32_t> cores;
@@ -28,9 +28,9 @@ struct Finding {
 /// Null if the unit was past its last µop, as when it waits for a step to close.
 const Uop* uop_at(const CoreProgram& core, uint32_t unit, uint32_t pc) {
   if (unit >= kFirstComputeUnit + core.compute.size()) return nullptr;
-  const std::vector<Uop>& stream =
+  const std::vector<Uop>& section =
       unit < kFirstComputeUnit ? core.memory : core.compute[unit - kFirstComputeUnit];
-  return pc < stream.size() ? &stream[pc] : nullptr;
+  return pc < section.size() ? &section[pc] : nullptr;
 }
 
 template <class Declaration>
@@ -38,33 +38,33 @@ std::string_view name_at(const std::vector<Declaration>& declarations, uint16_t 
   return id < declarations.size() ? std::string_view(declarations[id].name) : "?";
 }
 
-std::string obstacle_text(const Program& program, const Uop* uop, const UnitRecord& record) {
+std::string reason_text(const Program& program, const Uop* uop, const UnitRecord& record) {
   MemoryFields fields{.tensor = kNone};
   if (uop != nullptr && uop->is_memory()) fields = uop->memory;
   if (uop != nullptr && uop->opcode == Opcode::kRead) fields.tensor = uop->control.table;
   const std::string_view tensor = name_at(program.tensors, fields.tensor);
 
-  switch (record.obstacle) {
-    case Obstacle::kNothing: break;
-    case Obstacle::kRoom: return "waited for room at a load or store unit";
-    case Obstacle::kSlot: return "waited for a free slot or queue entry";
-    case Obstacle::kPeer: return "waited for a slot in the other core of its cluster";
-    case Obstacle::kCopy: return "waited for an earlier copy to land";
-    case Obstacle::kStore: return "waited for the store named by `after`";
-    case Obstacle::kPreviousStep: return "waited for the previous step to close";
-    case Obstacle::kDrain: return "waited for its core's stores";
-    case Obstacle::kTask: return "waited for a task of the pool";
-    case Obstacle::kLoop: return "was still in a loop";
-    case Obstacle::kResult: return "waited for a result from the compute stream";
-    case Obstacle::kOperand: return "waited for an operand from the memory stream";
-    case Obstacle::kOperator: return "waited for its operator's handler to finish";
-    case Obstacle::kHandoff: return fmt::format("waited for the handoff `{}` to be written", tensor);
-    case Obstacle::kCounter:
+  switch (record.reason) {
+    case WaitReason::kNothing: break;
+    case WaitReason::kRoom: return "waited for room at a load or store unit";
+    case WaitReason::kSlot: return "waited for a free slot or queue entry";
+    case WaitReason::kPeer: return "waited for a slot in the other core of its cluster";
+    case WaitReason::kCopy: return "waited for an earlier copy to land";
+    case WaitReason::kStore: return "waited for the store named by `after`";
+    case WaitReason::kPreviousStep: return "waited for the previous step to close";
+    case WaitReason::kDrain: return "waited for its core's stores";
+    case WaitReason::kTask: return "waited for a task of the pool";
+    case WaitReason::kLoop: return "was still in a loop";
+    case WaitReason::kResult: return "waited for a result from the compute stream";
+    case WaitReason::kOperand: return "waited for an operand from the memory stream";
+    case WaitReason::kOperator: return "waited for its operator's handler to finish";
+    case WaitReason::kHandoff: return fmt::format("waited for the handoff `{}` to be written", tensor);
+    case WaitReason::kCounter:
       return fmt::format("waited for the dependency `{}`, which had {} of {} signals",
                          name_at(program.dependencies, fields.wait), record.seen, record.wanted);
-    case Obstacle::kBadAddress:
+    case WaitReason::kBadAddress:
       return fmt::format("formed an address outside `{}`, or off its alignment", tensor);
-    case Obstacle::kBadIndex:
+    case WaitReason::kBadIndex:
       return fmt::format("found the index {} into `{}` through `{}`, outside [0, {})", record.seen, tensor,
                          name_at(program.tensors, fields.index), record.wanted);
   }
@@ -77,19 +77,19 @@ std::vector<Finding> gather_findings(const Program& program, std::span<const Uni
   const Pools pools(program);
   for (uint32_t i = 0; i < std::min(records.size(), program.cores.size() * kUnitsPerCore); ++i) {
     const UnitRecord& record = records[i];
-    if (record.obstacle == Obstacle::kNothing) continue;
+    if (record.reason == WaitReason::kNothing) continue;
     const uint32_t core = i / kUnitsPerCore;
     const uint32_t unit = i % kUnitsPerCore;
     const bool in_task = pools.at(record.pc) != nullptr;
     const Uop* uop = in_task ? pools.at(record.pc) : uop_at(program.cores[core], unit, record.pc);
-    const std::string what = obstacle_text(program, uop, record);
+    const std::string what = reason_text(program, uop, record);
 
     Finding& finding = groups[{unit, record.step, what}];
     if (finding.cores.empty()) {
       const std::string number = in_task ? "of a task" : std::to_string(record.pc);
       const std::string where =
           uop == nullptr ? "" : fmt::format(", µop {} `{}`", number, to_text(program, *uop));
-      finding = {record.obstacle, record.step, record.pc,
+      finding = {record.reason, record.step, record.pc,
                  fmt::format("core {}, {}, step {}{}: {}", core, unit_name(unit), record.step, where, what)};
     }
     finding.cores.push_back(core);
@@ -99,7 +99,7 @@ std::vector<Finding> gather_findings(const Program& program, std::span<const Uni
   findings.reserve(groups.size());
   for (auto& [key, finding] : groups) findings.push_back(std::move(finding));
   std::ranges::sort(findings, [](const Finding& a, const Finding& b) {
-    return std::tie(b.obstacle, a.step, a.pc, a.text) < std::tie(a.obstacle, b.step, b.pc, b.text);
+    return std::tie(b.reason, a.step, a.pc, a.text) < std::tie(a.reason, b.step, b.pc, b.text);
   });
   return findings;
 }

@@ -19,7 +19,7 @@ constexpr uint32_t kUnitsPerCore = kFirstComputeUnit + kMaxStreams;
 std::string unit_name(uint32_t unit);
 
 /// What a unit is waiting for. A later reason is the likelier cause of an earlier one.
-enum class Obstacle : uint8_t {
+enum class WaitReason : uint8_t {
   kNothing,       // the unit was idle, running or finished
   kRoom,          // control unit: space in a load or store unit's queue
   kSlot,          // control or load unit: a free slot or queue entry
@@ -40,7 +40,7 @@ enum class Obstacle : uint8_t {
 };
 
 struct UnitRecord {
-  Obstacle obstacle = Obstacle::kNothing;
+  WaitReason reason = WaitReason::kNothing;
   uint32_t pc = 0;  // in the memory section, or for a compute stream in its own section
   uint32_t step = 0;
   int32_t seen = 0, wanted = 0;

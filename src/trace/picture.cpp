@@ -158,7 +158,7 @@ class Painter {
                                          y_of(span.core, span.unit - kFirstComputeUnit));
         };
         paint(State::kWaiting, span.previous != nullptr ? span.previous->finish : span.issue, span.start);
-        paint(span.streams() ? State::kStreaming : State::kComputing, span.start, span.finish);
+        paint(span.takes_tiles() ? State::kStreaming : State::kComputing, span.start, span.finish);
       }
     }
     add(R"(<g shape-rendering="crispEdges">)");

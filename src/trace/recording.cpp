@@ -13,10 +13,10 @@ constexpr uint64_t kAssumedIterations = 64;
 constexpr uint64_t kMaxEventsPerUnit = 1 << 16;
 constexpr uint64_t kMaxEventsOfAllCores = 1 << 19;  // for each kind of unit
 
-uint64_t count_events(std::span<const Uop> stream) {
+uint64_t count_events(std::span<const Uop> section) {
   std::vector<uint64_t> repeats{1};  // of each enclosing loop's body
   uint64_t events = 0;
-  for (const Uop& uop : stream) {
+  for (const Uop& uop : section) {
     if (uop.opcode == Opcode::kLoop) {
       const uint64_t iterations =
           std::max(uop.control.immediate, 0) + (uop.control.reg != 0 ? kAssumedIterations : 0);
@@ -36,7 +36,7 @@ uint32_t events_per_unit(const Program& program) {
   uint64_t most = 1;
   for (const CoreProgram& core : program.cores) {
     most = std::max(most, count_events(core.memory));
-    for (const std::vector<Uop>& stream : core.compute) most = std::max(most, count_events(stream));
+    for (const std::vector<Uop>& section : core.compute) most = std::max(most, count_events(section));
   }
   // A core may claim far more than its share.
   constexpr uint64_t kShares = 3, kLeastClaimed = 1024;

@@ -27,7 +27,7 @@ void add_compute(const Timeline& timeline, const Span& span, OperatorSummary& ro
   const Nanos running = std::max(span.finish, start) - start;
   row.waiting += waiting;
   if (waiting > 0) row.waiting_for[awaited_by(timeline, span)] += waiting;
-  if (span.streams()) {
+  if (span.takes_tiles()) {
     row.streaming += running;
     row.starved += std::clamp<Nanos>(span.event->stalled - (start - span.ready), 0, running);
   } else {

@@ -24,14 +24,14 @@ struct Queues {
 
 const Uop& uop_of(const Program& program, const Pools& pools, uint32_t core, uint32_t unit, uint32_t pc) {
   const CoreProgram& code = program.cores[core];
-  std::span<const Uop> stream;
+  std::span<const Uop> section;
   if (unit < kFirstComputeUnit) {
-    stream = code.memory;
+    section = code.memory;
   } else if (unit - kFirstComputeUnit < program.streams) {
-    stream = code.compute[unit - kFirstComputeUnit];
+    section = code.compute[unit - kFirstComputeUnit];
   }
-  const Uop* const uop = pc < stream.size() ? &stream[pc] : pools.at(pc);
-  const bool runs_there = uop != nullptr && !stream.empty() && uop->kind() != UopKind::kControl &&
+  const Uop* const uop = pc < section.size() ? &section[pc] : pools.at(pc);
+  const bool runs_there = uop != nullptr && !section.empty() && uop->kind() != UopKind::kControl &&
                           uop->is_memory() == (unit < kFirstComputeUnit) &&
                           (unit == kControlUnit || unit >= kFirstComputeUnit || unit == unit_of(*uop));
   require(runs_there, "core {}, {} has an event of µop {}, which it does not run", core, unit_name(unit), pc);

@@ -56,7 +56,7 @@ struct Span {
   /// A memory µop has two spans. Its span on the control unit counts as kControl.
   UopKind kind() const { return unit == kControlUnit ? UopKind::kControl : uop->kind(); }
   /// Whether a compute µop took tiles.
-  bool streams() const { return event->entries > uop->recv; }
+  bool takes_tiles() const { return event->entries > uop->recv; }
   /// When a compute µop could first use this load: a place must be whole, but tiles come one by one.
   Nanos arrival() const;
 };

@@ -40,7 +40,7 @@ class Fenced {
     return reinterpret_cast<T*>(pages_ + row * pitch() + pitch() / 2) - shape_.cols;
   }
   Array view() const { return {(*this)[0], shape_, pitch()}; }
-  Borrowed borrowed() const {
+  ExternalBuffer borrowed() const {
     return {reinterpret_cast<std::byte*>((*this)[0]), static_cast<uint32_t>(pitch())};
   }
 
@@ -91,13 +91,13 @@ TEST_P(FencedProduct, StaysWithinItsArrays) {
 TEST_P(FencedProduct, StaysWithinItsArraysAsCompiledForACard) {
   const headrace::Program program = parse_program(graph_.check("h100").program, "program");
   const std::unique_ptr<Device> device = open_adversarial_device(Machine::hopper(), 1);
-  const std::unique_ptr<Executable> executable = device->load(program, {}, {.borrows = true});
-  const std::map<std::string, Borrowed> named{
+  const std::unique_ptr<Executable> executable = device->load(program, {}, {.has_external_buffers = true});
+  const std::map<std::string, ExternalBuffer> named{
       {"x", x_.borrowed()}, {"w", w_.borrowed()}, {"bias", bias_.borrowed()}, {"y", y_.borrowed()}};
-  std::vector<Borrowed> arrays;
+  std::vector<ExternalBuffer> arrays;
   arrays.reserve(program.tensors.size());
   for (const TensorDecl& tensor : program.tensors)
-    arrays.push_back(named.contains(tensor.name) ? named.at(tensor.name) : Borrowed{});
+    arrays.push_back(named.contains(tensor.name) ? named.at(tensor.name) : ExternalBuffer{});
   executable->launch_on(arrays, nullptr);
   ASSERT_TRUE(executable->wait(1, std::chrono::minutes(5)));
   expect_product();

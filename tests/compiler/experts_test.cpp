@@ -105,7 +105,7 @@ TEST_P(Experts, ACutAlongKStreamsItsPartOfX) {
   const Case c = mixture(8, 72, 768, false);
   const Program program =
       compile(c.graph, device().machine(),
-              {.pinned = {{"down", {.wish = {.parts = 4}}}, {"weigh", {.path = Path::kTiles}}}});
+              {.pinned = {{"down", {.constraint = {.parts = 4}}}, {"weigh", {.path = Path::kTiles}}}});
   EXPECT_THAT(to_text(program), testing::ContainsRegex("k=2304 block=[0-9]+ streamed width=768"));
   c.expect_match(device(), program, kBf16Tolerance, 2);
 }

@@ -65,7 +65,7 @@ TEST_P(Outside, AScheduleCanPickAnotherTiling) {
   Case c;
   c.output(streams(c, 32, 128));
   const Program program =
-      compile(c.graph, device().machine(), {.pinned = {{"streams", {.wish = {.rows = 16}}}}});
+      compile(c.graph, device().machine(), {.pinned = {{"streams", {.constraint = {.rows = 16}}}}});
   EXPECT_THAT(to_text(program), HasSubstr("row=16 rows=16 cols=128"));
   c.expect_match(device(), program, kFloatTolerance);
 }

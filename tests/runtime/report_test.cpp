@@ -32,9 +32,9 @@ class Report : public testing::Test {
 };
 
 TEST_F(Report, PutsCausesFirstAndGroupsCores) {
-  record(0, kFirstComputeUnit) = {.obstacle = Obstacle::kOperand, .step = 4};
+  record(0, kFirstComputeUnit) = {.reason = WaitReason::kOperand, .step = 4};
   for (const uint32_t core : {2, 3, 4, 5, 9}) {
-    record(core, kFirstLoadUnit) = {.obstacle = Obstacle::kCounter, .step = 4, .seen = 2, .wanted = 3};
+    record(core, kFirstLoadUnit) = {.reason = WaitReason::kCounter, .step = 4, .seen = 2, .wanted = 3};
   }
   EXPECT_EQ(text(),
             "the program stalled: a wait passed its deadline\n"
@@ -46,7 +46,7 @@ TEST_F(Report, PutsCausesFirstAndGroupsCores) {
 
 TEST_F(Report, StaysShortAndKeepsTheEarliestSteps) {
   for (uint32_t core = 0; core < kCores; ++core) {
-    record(core, kControlUnit) = {.obstacle = Obstacle::kRoom, .step = kCores - core};
+    record(core, kControlUnit) = {.reason = WaitReason::kRoom, .step = kCores - core};
   }
   EXPECT_EQ(std::ranges::count(text(), '\n'), 9);
   EXPECT_THAT(text(), testing::HasSubstr("deadline\n  core 19, control unit, step 1,"));
@@ -54,8 +54,8 @@ TEST_F(Report, StaysShortAndKeepsTheEarliestSteps) {
 }
 
 TEST_F(Report, TakesAUnitThatIsAtNoUop) {
-  record(1, kFirstStoreUnit) = {.obstacle = Obstacle::kPreviousStep, .pc = 1, .step = 2};
-  record(1, kFirstComputeUnit + 1) = {.obstacle = Obstacle::kLoop};
+  record(1, kFirstStoreUnit) = {.reason = WaitReason::kPreviousStep, .pc = 1, .step = 2};
+  record(1, kFirstComputeUnit + 1) = {.reason = WaitReason::kLoop};
   EXPECT_THAT(text(),
               testing::HasSubstr("core 1, store unit 0, step 2: waited for the previous step to close"));
 }

@@ -52,7 +52,7 @@ class Channel {
   class Sending : public detail::Polled<Sending> {
    public:
     HEADRACE_ASYNC Sending(Channel& channel, T item, detail::Site where)
-        : detail::Polled<Sending>(detail::Obstacle::kRoom, where), channel_(channel), item_(item) {}
+        : detail::Polled<Sending>(detail::WaitReason::kRoom, where), channel_(channel), item_(item) {}
 
     HEADRACE_ASYNC bool poll() {
       const uint64_t position = Word(channel_.sent_).load(detail::kRelaxed);
@@ -75,7 +75,7 @@ class Channel {
   class Receiving : public detail::Polled<Receiving> {
    public:
     HEADRACE_ASYNC Receiving(Channel& channel, detail::Site where)
-        : detail::Polled<Receiving>(detail::Obstacle::kItem, where), channel_(channel) {}
+        : detail::Polled<Receiving>(detail::WaitReason::kItem, where), channel_(channel) {}
 
     HEADRACE_ASYNC bool poll() {
       const uint64_t position = Word(channel_.received_).load(detail::kRelaxed);

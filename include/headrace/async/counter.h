@@ -24,7 +24,7 @@ class Counter {
   class Reaching : public detail::Polled<Reaching> {
    public:
     HEADRACE_ASYNC Reaching(Counter& counter, uint32_t target, detail::Site where)
-        : Polled(detail::Obstacle::kCounter, where), counter_(counter) {
+        : Polled(detail::WaitReason::kCounter, where), counter_(counter) {
       wanted = target;
     }
 

@@ -56,7 +56,7 @@ class HEADRACE_RELOCATABLE Slot {
   static constexpr uint32_t kMoved = detail::kMaxSlots;
 
   struct Acquiring : detail::Polled<Acquiring> {
-    HEADRACE_ASYNC explicit Acquiring(detail::Site where) : Polled(detail::Obstacle::kSlot, where) {}
+    HEADRACE_ASYNC explicit Acquiring(detail::Site where) : Polled(detail::WaitReason::kSlot, where) {}
     HEADRACE_ASYNC bool poll() const { return detail::executor().slots().has_free(); }
     HEADRACE_ASYNC Slot await_resume() const { return Slot(detail::executor().slots().take()); }
   };

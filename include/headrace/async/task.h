@@ -89,7 +89,7 @@ struct [[nodiscard]] Yield : std::suspend_always {
 
 /// Awaiting it gives this executor's other tasks a turn.
 HEADRACE_ASYNC inline detail::Yield yield(detail::Site site = detail::Site::current()) {
-  return {.wait = {detail::Obstacle::kTurn, site}};
+  return {.wait = {detail::WaitReason::kYield, site}};
 }
 
 /// Which executor runs this task, and how many the run has.

@@ -33,7 +33,7 @@ class WarpsCompanion final : public ParsedCompanion {
     }
     const LoadOptions load_options{.deadline = options.deadline};
     check_loadable(program_, bindings, machine, load_options);
-    program_.prefetch_bytes = 0;  // there is no scout
+    program_.prefetch_bytes = 0;  // there is no prefetch warp
     // No declaration can have this name.
     program_.tensors.push_back(
         {.name = "(plan)", .layout = {.dtype = DType::kI32, .cols = sizeof(Plan) / 4}});

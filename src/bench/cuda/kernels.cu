@@ -49,7 +49,7 @@ class SingleLoop {
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& uop) {
     Request request{.pc = pc, .step = step, .entry = entries_};
-    if (!ptx::all(decode(core_, size_, uop, registers_, request))) watch_.fault(Obstacle::kBadAddress);
+    if (!ptx::all(decode(core_, size_, uop, registers_, request))) watch_.fault(WaitReason::kBadAddress);
     if (uop.kind() == UopKind::kStore) {
       stores_ += 1;
       request.ticket = tokens_ += uop.recv;
@@ -78,7 +78,7 @@ class SingleLoop {
 
   const Core& core_;
   uint32_t size_;
-  Watch<NoFarewell> watch_;
+  Watch<NoExitHook> watch_;
   WarpRegisters registers_;
   Allocator<1> allocator_;
   LoadUnit<BuildFor<1, false>> load_unit_;

@@ -22,19 +22,19 @@ struct Actor {
 };
 
 /// The same numbers from the same seed with every standard library.
-class Dice {
+class Random {
  public:
-  explicit Dice(uint64_t seed) : state_(mix(seed)) {}
+  explicit Random(uint64_t seed) : state_(mix(seed)) {}
   uint32_t below(size_t bound) { return static_cast<uint32_t>(mix(state_++) % bound); }
 
  private:
   uint64_t state_;
 };
 
-class Schedule {
+class Interleaver {
  public:
-  Schedule(Globals& globals, Cores& cores, Dice& dice)
-      : globals_(globals), cores_(cores), dice_(dice), watchdogs_(cores.size()) {
+  Interleaver(Globals& globals, Cores& cores, Random& random)
+      : globals_(globals), cores_(cores), random_(random), watchdogs_(cores.size()) {
     for (uint32_t core = 0; core < cores.size(); ++core) {
       for (uint32_t role = 0; role < kActorsPerCore; ++role) actors_.push_back({core, role});
     }
@@ -42,8 +42,8 @@ class Schedule {
 
   void run(std::chrono::milliseconds deadline) {
     while (true) {
-      begin_spell();
-      for (uint32_t rounds = 4U << dice_.below(8); rounds > 0; --rounds) {
+      begin_epoch();
+      for (uint32_t rounds = 4U << random_.below(8); rounds > 0; --rounds) {
         if (!globals_.is_running()) return;
         if (play_round()) continue;
         if (!std::ranges::all_of(cores_, &Core::done)) globals_.end(Ending::kDeadline);
@@ -56,10 +56,10 @@ class Schedule {
 
  private:
   /// Draws a pace for each actor, each core and each role. An actor gets the greatest of its three.
-  void begin_spell() {
-    const uint32_t odds = 3U << dice_.below(3);
+  void begin_epoch() {
+    const uint32_t odds = 3U << random_.below(3);
     const auto roll = [&] {
-      const uint32_t face = dice_.below(odds);
+      const uint32_t face = random_.below(odds);
       return face <= static_cast<uint32_t>(Pace::kStarved) ? static_cast<Pace>(face) : Pace::kPlain;
     };
     std::vector<Pace> of_core(cores_.size());
@@ -68,11 +68,11 @@ class Schedule {
     std::ranges::generate(of_role, roll);
     for (size_t i = 0; i < actors_.size(); ++i) {
       actors_[i].pace = std::max({roll(), of_core[actors_[i].core], of_role[actors_[i].role]});
-      std::swap(actors_[i], actors_[dice_.below(i + 1)]);
+      std::swap(actors_[i], actors_[random_.below(i + 1)]);
     }
-    fed_ = 0;
+    unstarved_ = 0;
     for (Actor& actor : actors_) {
-      if (actor.pace != Pace::kStarved) std::swap(actor, actors_[fed_++]);
+      if (actor.pace != Pace::kStarved) std::swap(actor, actors_[unstarved_++]);
     }
   }
 
@@ -80,12 +80,12 @@ class Schedule {
   bool play_round() {
     constexpr uint32_t kRacingMoves = 64;
     bool moved = false;
-    for (const Actor& actor : std::span(actors_).first(fed_)) {
+    for (const Actor& actor : std::span(actors_).first(unstarved_)) {
       uint32_t moves = actor.pace == Pace::kRacing ? kRacingMoves : 1;
       for (; moves > 0 && move(actor); --moves) moved = true;
     }
     // Starved actors keep their order for the whole epoch, so the last of them waits for all the others.
-    return moved || std::ranges::any_of(std::span(actors_).subspan(fed_),
+    return moved || std::ranges::any_of(std::span(actors_).subspan(unstarved_),
                                         [&](const Actor& actor) { return move(actor); });
   }
 
@@ -98,31 +98,31 @@ class Schedule {
     }
     LoadPort& port = core.ports[actor.role - kUnitsPerCore];
     if (port.in_flight.empty()) return false;
-    port.land(dice_.below(port.in_flight.size()));
+    port.land(random_.below(port.in_flight.size()));
     return true;
   }
 
   Globals& globals_;
   Cores& cores_;
-  Dice& dice_;
+  Random& random_;
   std::vector<Watchdog> watchdogs_;
   std::vector<Actor> actors_;  // the first `unstarved_` come first
-  size_t fed_ = 0;
+  size_t unstarved_ = 0;
 };
 
 class AdversarialDriver final : public Driver {
  public:
-  explicit AdversarialDriver(uint64_t seed) : dice_(seed) {}
+  explicit AdversarialDriver(uint64_t seed) : random_(seed) {}
 
-  Temper temper() const override { return Temper::kHostile; }
+  FuzzMode fuzz_mode() const override { return FuzzMode::kOn; }
 
   void run(Globals& globals, Cores& cores, Workers& /*workers*/,
            std::chrono::milliseconds deadline) override {
-    Schedule(globals, cores, dice_).run(deadline);
+    Interleaver(globals, cores, random_).run(deadline);
   }
 
  private:
-  Dice dice_;
+  Random random_;
 };
 
 }  // namespace

@@ -62,7 +62,7 @@ void HostBuffer::fill_random(uint64_t seed, float mean, float deviation) {
   const Layout shape = layout();
   require(shape.dtype != DType::kI32, "only a bf16 or f32 tensor can be filled with random values");
   workers_.drain();
-  workers_.spread([&](uint32_t thread) {
+  workers_.parallel_for([&](uint32_t thread) {
     const uint64_t end = shape.total_rows() * (thread + 1) / workers_.size();
     for (uint64_t number = shape.total_rows() * thread / workers_.size(); number < end; ++number) {
       std::byte* first = row(number);

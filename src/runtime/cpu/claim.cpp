@@ -65,9 +65,9 @@ class Search {
 };
 
 auto stores_done(Core& core, Unit& unit) {
-  return unit.until(Obstacle::kDrain, [&core] {
+  return unit.until(WaitReason::kDrain, [&core] {
     return std::ranges::all_of(core.streams,
-                               [](const Stream& s) { return s.stores_done == s.stores_dispatched; });
+                               [](const StreamQueues& s) { return s.stores_done == s.stores_dispatched; });
   });
 }
 
@@ -82,14 +82,14 @@ Task claim_task(Core& core, Unit& unit, uint64_t step, uint32_t pool, bool is_fi
   }
   for (Search search(core, step, pool); !search.is_empty();) {
     std::optional<uint32_t> group;
-    co_await unit.until(Obstacle::kTask, [&] { return (group = search.find()) || search.is_empty(); });
+    co_await unit.until(WaitReason::kTask, [&] { return (group = search.find()) || search.is_empty(); });
     if (const uint32_t task = group ? search.take(*group) : kNoTask; task != kNoTask) {
       pc = task;
       co_return;
     }
   }
-  for (Stream& stream : std::span(core.streams).first(core.globals.program.streams)) {
-    co_await unit.until(Obstacle::kTask, [&] { return !stream.task; });
+  for (StreamQueues& stream : std::span(core.streams).first(core.globals.program.streams)) {
+    co_await unit.until(WaitReason::kTask, [&] { return !stream.task; });
     stream.task = kNoTask;
   }
   co_await stores_done(core, unit);

@@ -37,7 +37,7 @@ class ComputeStream final : public Context {
       : core_(core), unit_(unit), number_(number), stream_(core.streams[number]) {}
 
   Task run_step(uint64_t step) {
-    return run_stream(
+    return run_section(
         core_, unit_, core_.code.compute[number_], step, registers_,
         [this, step](const Uop& uop) { return run(uop, step); },
         [this](uint32_t /*pool*/, bool /*is_first*/, uint32_t& pc) { return next_task(pc); });
@@ -55,14 +55,14 @@ class ComputeStream final : public Context {
     unit_.tracer.issue(step, unit_.record.pc);
     const uint64_t first_entry = taken_;
     for (uint32_t place = 0; place < uop.recv; ++place) {
-      co_await unit_.until(Obstacle::kOperand, [this] { return has_landed(); });
+      co_await unit_.until(WaitReason::kOperand, [this] { return has_landed(); });
       ++taken_;
       release();
     }
     unit_.tracer.ready();
 
-    if (core_.temper == Temper::kHostile) {
-      co_await unit_.yield(Obstacle::kNothing);
+    if (core_.fuzz_mode == FuzzMode::kOn) {
+      co_await unit_.yield(WaitReason::kNothing);
       poison_undefined(uop, Access::kScratch);
     }
     switch (uop.opcode) {
@@ -86,7 +86,7 @@ class ComputeStream final : public Context {
       case Opcode::kAttentionRows: co_await attention_rows(uop.compute, *this); break;
       default: elementwise(uop.opcode, uop.compute, *this);
     }
-    if (core_.temper == Temper::kHostile) {
+    if (core_.fuzz_mode == FuzzMode::kOn) {
       poison_undefined(uop, Access::kScratch);
       poison_undefined(uop, Access::kWrite);
     }
@@ -97,7 +97,7 @@ class ComputeStream final : public Context {
   }
 
   Task next_task(uint32_t& pc) {
-    co_await unit_.until(Obstacle::kTask, [this] { return stream_.task.has_value(); });
+    co_await unit_.until(WaitReason::kTask, [this] { return stream_.task.has_value(); });
     pc = *std::exchange(stream_.task, std::nullopt);
   }
 
@@ -110,8 +110,8 @@ class ComputeStream final : public Context {
 
   bool await_tile(std::coroutine_handle<> handler) override {
     release();
-    if (core_.temper == Temper::kEager && has_landed()) return false;
-    unit_.park(handler, Obstacle::kOperand, [this] { return has_landed(); });
+    if (core_.fuzz_mode == FuzzMode::kOff && has_landed()) return false;
+    unit_.park(handler, WaitReason::kOperand, [this] { return has_landed(); });
     return true;
   }
 
@@ -136,7 +136,7 @@ class ComputeStream final : public Context {
   Core& core_;
   Unit& unit_;
   uint32_t number_;
-  Stream& stream_;
+  StreamQueues& stream_;
   Registers registers_;
   uint64_t taken_ = 0;
 };

@@ -6,25 +6,25 @@
 namespace headrace::cpu {
 namespace {
 
-auto room_in(Unit& unit, const Inbox& inbox) {
-  return unit.until(Obstacle::kRoom, [&inbox] { return !inbox.full(); });
+auto room_in(Unit& unit, const RequestQueue& queue) {
+  return unit.until(WaitReason::kRoom, [&queue] { return !queue.full(); });
 }
 
-uint32_t count_entries(const Order& order, const Tensor& tensor) {
-  switch (order.uop->opcode) {
-    case Opcode::kStoreTiles: return panels_across(order.uop->memory.cols, tensor.layout.dtype);
+uint32_t count_entries(const Request& request, const Tensor& tensor) {
+  switch (request.uop->opcode) {
+    case Opcode::kStoreTiles: return panels_across(request.uop->memory.cols, tensor.layout.dtype);
     case Opcode::kLoadMulticast:
     case Opcode::kLoadPicked:
-    case Opcode::kLoadTiles: return TileWalk(order.uop->memory, tensor.tile).count();
-    case Opcode::kLoadPages: return order.pages.count;
-    default: return order.uop->send;
+    case Opcode::kLoadTiles: return TileWalk(request.uop->memory, tensor.tile).count();
+    case Opcode::kLoadPages: return request.pages.count;
+    default: return request.uop->send;
   }
 }
 
 /// An empty panel for a handler to fill. It needs no load, so it has landed already.
 Entry blank_panel(const Core& core, const Entry& entry, DType dtype) {
   const Matrix tile = core.slot_of(entry, panel(dtype), dtype);
-  if (core.temper == Temper::kHostile) poison(tile.data, kTileBytes);
+  if (core.fuzz_mode == FuzzMode::kOn) poison(tile.data, kTileBytes);
   return {.slot_bit = entry.slot_bit, .shape = panel(dtype), .tile = tile, .is_result = true};
 }
 
@@ -32,30 +32,30 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
   unit.tracer.issue(step, unit.record.pc);
   const MemoryFields& fields = uop.memory;
   const Tensor& tensor = core.globals.tensors[fields.tensor];
-  Stream& stream = core.streams[uop.stream];
+  StreamQueues& stream = core.streams[uop.stream];
 
-  Order order{&uop, unit.record.pc, step, origin_of(uop.opcode, fields, tensor.layout, registers)};
-  if (!order.origin.valid) co_await core.fault(unit, Obstacle::kBadAddress);
+  Request request{&uop, unit.record.pc, step, origin_of(uop.opcode, fields, tensor.layout, registers)};
+  if (!request.origin.valid) co_await core.fault(unit, WaitReason::kBadAddress);
 
   if (uop.opcode == Opcode::kLoadPages) {
-    order.pages = pages_of(registers.get(fields.first), registers.get(fields.last), tensor.tile.rows);
-    order.origin.row = order.pages.first;
+    request.pages = pages_of(registers.get(fields.first), registers.get(fields.last), tensor.tile.rows);
+    request.origin.row = request.pages.first;
   }
   if (fields.after > 0 && fields.after <= stream.stores_dispatched) {
-    order.stores_before = stream.stores_dispatched - fields.after + 1;
+    request.stores_before = stream.stores_dispatched - fields.after + 1;
   }
-  order.first_entry = stream.allocated;
-  order.entries = count_entries(order, tensor);
+  request.first_entry = stream.allocated;
+  request.entries = count_entries(request, tensor);
   const bool is_store = uop.kind() == UopKind::kStore;
-  Inbox& inbox = is_store ? stream.stores : core.ports[fields.flow % kLoadUnits].loads;
-  co_await room_in(unit, inbox);
-  inbox.push(order);
+  RequestQueue& queue = is_store ? stream.stores : core.ports[fields.flow % kLoadUnits].loads;
+  co_await room_in(unit, queue);
+  queue.push(request);
   if (is_store) ++stream.stores_dispatched;
   unit.tracer.ready();
 
   const bool needs_slot = (core.globals.is_wide && uop.stream != kVectorStream) || takes_slots(uop.opcode);
-  for (uint32_t left = entries_at(fields, order.entries); left > 0; --left) {
-    co_await unit.until(Obstacle::kSlot, [&] {
+  for (uint32_t left = entries_at(fields, request.entries); left > 0; --left) {
+    co_await unit.until(WaitReason::kSlot, [&] {
       return stream.allocated - stream.released < kQueueEntries && (!needs_slot || core.free_slots != 0);
     });
     const uint32_t slot_bit = needs_slot ? core.free_slots & -core.free_slots : 0;
@@ -63,7 +63,7 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
     Entry& entry = stream.entry(stream.allocated++) = {.pending = 1, .slot_bit = slot_bit};
     if (is_store) entry = blank_panel(core, entry, tensor.layout.dtype);
   }
-  unit.tracer.finish(order.origin, order.entries);
+  unit.tracer.finish(request.origin, request.entries);
 }
 
 }  // namespace
@@ -71,14 +71,14 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
 Task run_control_unit(Core& core, Unit& unit) {
   Registers registers;
   for (uint64_t step = core.steps.first; step < core.steps.end; ++step) {
-    co_await run_stream(
+    co_await run_section(
         core, unit, core.code.memory, step, registers,
         [&](const Uop& uop) { return dispatch(core, unit, uop, step, registers); },
         [&](uint32_t pool, bool is_first, uint32_t& pc) {
           return claim_task(core, unit, step, pool, is_first, pc);
         });
     for (uint32_t stream = 0; stream < core.globals.program.streams; ++stream) {
-      Inbox& stores = core.streams[stream].stores;
+      RequestQueue& stores = core.streams[stream].stores;
       co_await room_in(unit, stores);
       stores.push({.pc = unit.record.pc, .step = step});
     }

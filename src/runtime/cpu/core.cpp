@@ -7,28 +7,28 @@
 
 namespace headrace::cpu {
 
-Core::Core(Globals& shared, uint32_t number, std::byte* local, Steps launch, Temper driver_temper)
+Core::Core(Globals& shared, uint32_t number, std::byte* local, Steps launch, FuzzMode mode)
     : globals(shared),
       code(shared.program.cores[number]),
       steps(launch),
-      temper(driver_temper),
+      fuzz_mode(mode),
       slots(local),
       workspaces(reinterpret_cast<float*>(slots + size_t{shared.program.slots} * shared.program.slot_bytes)),
       arena(reinterpret_cast<std::byte*>(workspaces + size_t{shared.program.streams} * kWorkspaceFloats)),
       free_slots(static_cast<uint32_t>((uint64_t{1} << shared.program.slots) - 1)) {
   // A GPU keeps nothing in shared memory from one launch to the next.
-  if (temper == Temper::kHostile) poison(arena, round_up(globals.program.arena_bytes, kGranuleBytes));
+  if (fuzz_mode == FuzzMode::kOn) poison(arena, round_up(globals.program.arena_bytes, kGranuleBytes));
 
-  units[kControlUnit].start(run_control_unit(*this, units[kControlUnit]), temper);
+  units[kControlUnit].start(run_control_unit(*this, units[kControlUnit]), fuzz_mode);
   for (uint32_t port = 0; port < kLoadUnits; ++port) {
     Unit& load = units[kFirstLoadUnit + port];
-    load.start(run_load_unit(*this, load, ports[port]), temper);
+    load.start(run_load_unit(*this, load, ports[port]), fuzz_mode);
   }
   for (uint32_t stream = 0; stream < globals.program.streams; ++stream) {
     Unit& store = units[kFirstStoreUnit + stream];
     Unit& compute = units[kFirstComputeUnit + stream];
-    store.start(run_store_unit(*this, store, streams[stream]), temper);
-    compute.start(run_compute_unit(*this, compute, stream), temper);
+    store.start(run_store_unit(*this, store, streams[stream]), fuzz_mode);
+    compute.start(run_compute_unit(*this, compute, stream), fuzz_mode);
   }
 }
 
@@ -44,7 +44,7 @@ Matrix Core::slot_of(const Entry& entry, TileShape shape, DType dtype) const {
   return {slots + slot * globals.program.slot_bytes, size_t{shape.cols} * bytes_of(dtype), dtype};
 }
 
-void Core::reclaim(Stream& stream) {
+void Core::reclaim(StreamQueues& stream) {
   for (; stream.released < stream.consumed && !stream.entry(stream.released).is_result; ++stream.released)
     free_slots |= stream.entry(stream.released).slot_bit;
 }
@@ -55,12 +55,12 @@ bool check_index(Unit& unit, int64_t index, uint32_t size) {
   return index >= 0 && index < size;
 }
 
-std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Order& order, uint32_t row) {
-  const MemoryFields& fields = order.uop->memory;
-  if (fields.index == kNone) return order.origin.row + row;
+std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Request& request, uint32_t row) {
+  const MemoryFields& fields = request.uop->memory;
+  if (fields.index == kNone) return request.origin.row + row;
   const Tensor& table = core.globals.tensors[fields.index];
   const int32_t index =
-      table.entry(order.step, fields.index_row + row, 0, index_plane(table.layout, order.origin.plane));
+      table.entry(request.step, fields.index_row + row, 0, index_plane(table.layout, request.origin.plane));
   if (!check_index(unit, index, core.globals.tensors[fields.tensor].layout.rows)) return std::nullopt;
   return index;
 }

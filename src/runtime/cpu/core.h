@@ -21,7 +21,7 @@ struct Steps {
 };
 
 /// A memory µop on its way from the control unit to a load or store unit, with the registers applied.
-struct Order {
+struct Request {
   const Uop* uop = nullptr;  // null marks the end of a step
   uint32_t pc = 0;
   uint64_t step = 0;
@@ -35,16 +35,16 @@ struct Order {
 };
 
 /// The requests at one unit. The front one stays in the queue until it is done.
-class Inbox {
+class RequestQueue {
  public:
   bool empty() const { return head_ == tail_; }
   bool full() const { return tail_ - head_ == kUnitDepth; }
-  const Order& front() const { return orders_[head_ % kUnitDepth]; }
-  void push(const Order& order) { orders_[tail_++ % kUnitDepth] = order; }
+  const Request& front() const { return requests_[head_ % kUnitDepth]; }
+  void push(const Request& request) { requests_[tail_++ % kUnitDepth] = request; }
   void pop() { ++head_; }
 
  private:
-  std::array<Order, kUnitDepth> orders_;
+  std::array<Request, kUnitDepth> requests_;
   uint64_t head_ = 0, tail_ = 0;
 };
 
@@ -58,12 +58,12 @@ struct Entry {
 };
 
 /// The queues between the memory core and one compute stream. Counts start with the launch.
-struct Stream {
+struct StreamQueues {
   std::array<Entry, kQueueEntries> entries;
-  uint64_t allocated = 0, consumed = 0, released = 0;  // entries, by the control unit, the handlers and all readers
+  uint64_t allocated = 0, consumed = 0, released = 0;  // counts of entries
   uint64_t tokens = 0;                                 // sent by compute µops and not yet taken by stores
   uint64_t stores_dispatched = 0, stores_done = 0;
-  Inbox stores;
+  RequestQueue stores;
   std::optional<uint32_t> task;  // the pc of one that is claimed and not begun, or kNoTask
   uint32_t first_open = 0;       // the first of its groups in the current pool that may have tasks left
 
@@ -79,7 +79,7 @@ struct Copy {
 };
 
 struct LoadPort {
-  Inbox loads;
+  RequestQueue loads;
   std::vector<Copy> in_flight;
   uint32_t in_flight_bytes = 0;
 
@@ -89,7 +89,7 @@ struct LoadPort {
 
 struct Core {
   /// `local` has local_bytes() bytes, and starts on a line.
-  Core(Globals& shared, uint32_t number, std::byte* local, Steps launch, Temper driver_temper);
+  Core(Globals& shared, uint32_t number, std::byte* local, Steps launch, FuzzMode mode);
   Core(const Core&) = delete;
   Core& operator=(const Core&) = delete;
 
@@ -102,30 +102,30 @@ struct Core {
   Matrix slot_of(const Entry& entry, TileShape shape, DType dtype) const;
 
   /// Frees the oldest entries that nothing needs any longer.
-  void reclaim(Stream& stream);
+  void reclaim(StreamQueues& stream);
 
   /// `co_await` it to end the launch at a bad address or index. It never returns.
-  auto fault(Unit& unit, Obstacle obstacle) {
+  auto fault(Unit& unit, WaitReason reason) {
     globals.end(Ending::kFault);
-    return unit.until(obstacle, [] { return false; });
+    return unit.until(reason, [] { return false; });
   }
 
   /// `co_await` it for the closing of the step before `step`.
   auto previous_step(Unit& unit, uint64_t step) {
-    return unit.until(Obstacle::kPreviousStep, [this, step] { return globals.have_closed(step); });
+    return unit.until(WaitReason::kPreviousStep, [this, step] { return globals.have_closed(step); });
   }
 
   Globals& globals;
   const CoreProgram& code;
   Steps steps;
-  Temper temper;
+  FuzzMode fuzz_mode;
 
   std::byte* slots;
   float* workspaces;
   std::byte* arena;
   uint32_t free_slots;  // one bit each
 
-  std::array<Stream, kMaxStreams> streams;
+  std::array<StreamQueues, kMaxStreams> streams;
   std::array<LoadPort, kLoadUnits> ports;
   std::array<Unit, kUnitsPerCore> units;  // numbered as in report.h
 };
@@ -133,7 +133,7 @@ struct Core {
 // The coroutine of each kind of unit, which runs for a whole launch.
 Task run_control_unit(Core& core, Unit& unit);
 Task run_load_unit(Core& core, Unit& unit, LoadPort& port);
-Task run_store_unit(Core& core, Unit& unit, Stream& stream);
+Task run_store_unit(Core& core, Unit& unit, StreamQueues& stream);
 Task run_compute_unit(Core& core, Unit& unit, uint32_t stream);
 
 /// Sets `pc` to the memory section of the core's next task of a pool, or to kNoTask.
@@ -141,7 +141,7 @@ Task claim_task(Core& core, Unit& unit, uint64_t step, uint32_t pool, bool is_fi
 
 /// Maps a row of a request's region to a row of the plane, through its index if it has one. Returns nothing
 /// if the index is out of range, and puts that in the unit's record.
-std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Order& order, uint32_t row);
+std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Request& request, uint32_t row);
 
 /// Whether `index` is in [0, size). If not, it goes on the unit's record.
 bool check_index(Unit& unit, int64_t index, uint32_t size);
@@ -152,8 +152,8 @@ inline uint32_t moved_bytes(const MemoryFields& fields) {
 }
 
 /// `co_await` it for the next request, or for the end of the launch, which leaves the queue empty.
-inline auto next_order(Core& core, Unit& unit, const Inbox& inbox) {
-  return unit.until(Obstacle::kNothing, [&] { return !inbox.empty() || core.units[kControlUnit].done(); });
+inline auto next_request(Core& core, Unit& unit, const RequestQueue& queue) {
+  return unit.until(WaitReason::kNothing, [&] { return !queue.empty() || core.units[kControlUnit].done(); });
 }
 
 }  // namespace headrace::cpu

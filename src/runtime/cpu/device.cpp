@@ -41,7 +41,7 @@ class HostDevice final : public Device {
 
   std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) override {
     auto buffer = std::make_shared<HostBuffer>(layout, residence, heap_, *workers_);
-    if (driver_->temper() == Temper::kHostile) buffer->poison_padding();
+    if (driver_->fuzz_mode() == FuzzMode::kOn) buffer->poison_padding();
     return buffer;
   }
 

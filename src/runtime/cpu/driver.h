@@ -23,7 +23,7 @@ class Driver {
   Driver& operator=(const Driver&) = delete;
   virtual ~Driver() = default;
 
-  virtual Temper temper() const = 0;
+  virtual FuzzMode fuzz_mode() const = 0;
 
   /// Runs a launch until every core is done or `globals` has an ending. It is called from a job of `workers`.
   virtual void run(Globals& globals, Cores& cores, Workers& workers, std::chrono::milliseconds deadline) = 0;

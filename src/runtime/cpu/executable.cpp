@@ -28,7 +28,7 @@ HostExecutable::HostExecutable(const Program& program, const Bindings& bindings,
 HostExecutable::~HostExecutable() { stop(); }
 
 std::byte* HostExecutable::bind(const TensorDecl& tensor, const Bindings& bindings, Heap& heap) {
-  if (is_borrowed(tensor, bindings)) return nullptr;
+  if (is_external(tensor, bindings)) return nullptr;
   if (tensor.role == Role::kInput || tensor.role == Role::kOutput) {
     const auto* buffer = dynamic_cast<HostBuffer*>(bound_.emplace_back(bindings.at(tensor.name)).get());
     require(buffer != nullptr && buffer->is_ordered_by(workers_), "the buffer of `{}` is from another device",
@@ -36,7 +36,7 @@ std::byte* HostExecutable::bind(const TensorDecl& tensor, const Bindings& bindin
     return buffer->data();
   }
   const Allocation& memory = owned_.emplace_back(heap, tensor.layout.bytes());
-  if (driver_.temper() == Temper::kHostile) poison(memory.data(), memory.bytes());
+  if (driver_.fuzz_mode() == FuzzMode::kOn) poison(memory.data(), memory.bytes());
   return memory.data();
 }
 
@@ -51,7 +51,7 @@ void HostExecutable::launch(uint32_t steps) {
   launched_ += steps;
 }
 
-void HostExecutable::launch_on(std::span<const Borrowed> arrays, void* /*stream*/) {
+void HostExecutable::launch_on(std::span<const ExternalBuffer> arrays, void* /*stream*/) {
   workers_.drain();
   for (size_t id = 0; id < arrays.size(); ++id) {
     if (arrays[id].data == nullptr) continue;
@@ -74,7 +74,7 @@ void HostExecutable::run_launch(Steps steps) {
     Cores cores;
     for (uint32_t core = 0; core < globals_.program.cores.size(); ++core) {
       std::byte* local = local_.data() + core * Core::local_bytes(globals_.program);
-      cores.emplace_back(globals_, core, local, steps, driver_.temper());
+      cores.emplace_back(globals_, core, local, steps, driver_.fuzz_mode());
     }
     for (uint32_t i = 0; i < logs_.size(); ++i) {
       cores[i / kUnitsPerCore].units[i % kUnitsPerCore].tracer = Tracer(logs_[i], i % kUnitsPerCore);
@@ -105,11 +105,11 @@ void HostExecutable::publish_closed(uint64_t steps) {
   changed_.notify_all();
 }
 
-bool HostExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
+bool HostExecutable::wait(uint64_t steps, std::chrono::milliseconds timeout) {
   constexpr std::chrono::milliseconds kForever = std::chrono::years(100);  // more would overflow the clock
   {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, std::min(patience, kForever),
+    changed_.wait_for(lock, std::min(timeout, kForever),
                       [&] { return closed_ >= steps || !records_.empty(); });
     if (closed_ >= steps) return true;
     if (records_.empty()) return false;

@@ -21,9 +21,9 @@ class HostExecutable final : public Executable {
   ~HostExecutable() override;
 
   void launch(uint32_t steps) override;
-  void launch_on(std::span<const Borrowed> arrays, void* stream) override;
+  void launch_on(std::span<const ExternalBuffer> arrays, void* stream) override;
   uint64_t launched() const override { return launched_; }
-  bool wait(uint64_t steps, std::chrono::milliseconds patience) override;
+  bool wait(uint64_t steps, std::chrono::milliseconds timeout) override;
   std::string cancel() override;
   StepTrace trace() override;
 

@@ -39,23 +39,24 @@ class Load {
       : core_(core),
         unit_(unit),
         port_(port),
-        order_(port.loads.front()),
-        fields_(order_.uop->memory),
+        request_(port.loads.front()),
+        fields_(request_.uop->memory),
         tensor_(core.globals.tensors[fields_.tensor]),
-        stream_(core.streams[order_.uop->stream]) {}
+        stream_(core.streams[request_.uop->stream]) {}
 
   Task run() {
-    const Opcode opcode = order_.uop->opcode;
+    const Opcode opcode = request_.uop->opcode;
     if (opcode == Opcode::kPrefetch) {
       unit_.tracer.ready();
       co_return;  // handlers prefetch their next tile, and nothing more helps on a CPU
     }
 
     if (tensor_.stored || (fields_.index != kNone && core_.globals.tensors[fields_.index].stored)) {
-      co_await core_.previous_step(unit_, order_.step);
+      co_await core_.previous_step(unit_, request_.step);
     }
-    co_await unit_.until(Obstacle::kStore, [this] { return stream_.stores_done >= order_.stores_before; });
-    if (fields_.wait != kNone) co_await unit_.until(Obstacle::kCounter, [this] { return is_signalled(); });
+    co_await unit_.until(WaitReason::kStore,
+                         [this] { return stream_.stores_done >= request_.stores_before; });
+    if (fields_.wait != kNone) co_await unit_.until(WaitReason::kCounter, [this] { return is_signalled(); });
     unit_.tracer.ready();
 
     switch (opcode) {
@@ -71,19 +72,19 @@ class Load {
  private:
   bool is_signalled() const {
     const uint64_t signals = core_.globals.program.dependencies[fields_.wait].signals;
-    const uint64_t count = core_.globals.counters[fields_.wait][order_.origin.plane];
-    unit_.record.seen = static_cast<int32_t>(count - order_.step * signals);
+    const uint64_t count = core_.globals.counters[fields_.wait][request_.origin.plane];
+    unit_.record.seen = static_cast<int32_t>(count - request_.step * signals);
     unit_.record.wanted = static_cast<int32_t>(signals);
-    return count >= (order_.step + 1) * signals;
+    return count >= (request_.step + 1) * signals;
   }
 
   /// Waits for the control unit to allocate the load's entry number `index`.
   auto allocation(uint32_t index) {
-    return unit_.until(Obstacle::kSlot, [this, index] { return stream_.allocated > number_of(index); });
+    return unit_.until(WaitReason::kSlot, [this, index] { return stream_.allocated > number_of(index); });
   }
 
   auto room_in_flight() {
-    return unit_.until(Obstacle::kCopy, [this] {
+    return unit_.until(WaitReason::kCopy, [this] {
       return port_.in_flight_bytes + tile_bytes() <= core_.globals.program.in_flight_bytes;
     });
   }
@@ -92,32 +93,32 @@ class Load {
     return tensor_.tile.rows * tensor_.tile.cols * bytes_of(tensor_.layout.dtype);
   }
   uint64_t number_of(uint32_t index) const {
-    return order_.first_entry + uint64_t{index} * entry_stride(fields_);
+    return request_.first_entry + uint64_t{index} * entry_stride(fields_);
   }
 
   Entry& entry(uint32_t index) const { return stream_.entry(number_of(index)); }
 
   /// The plane from an element on.
   Matrix source(uint32_t row, uint32_t col) const {
-    return {tensor_.at(order_.step, order_.origin.plane, row, col), tensor_.pitch, tensor_.layout.dtype};
+    return {tensor_.at(request_.step, request_.origin.plane, row, col), tensor_.pitch, tensor_.layout.dtype};
   }
 
   void start(const Copy& copy) {
     ++copy.entry->pending;
     port_.in_flight_bytes += copy.tile_bytes;
     port_.in_flight.push_back(copy);
-    if (core_.temper == Temper::kEager) port_.land(0);
+    if (core_.fuzz_mode == FuzzMode::kOff) port_.land(0);
   }
 
   Task load_place() {
     co_await allocation(0);
-    const uint32_t bytes = tensor_.clip(order_.origin.col, moved_bytes(fields_));
+    const uint32_t bytes = tensor_.clip(request_.origin.col, moved_bytes(fields_));
     for (uint32_t row = 0; row < fields_.rows; ++row) {
-      const std::optional<uint32_t> from = resolve_row(core_, unit_, order_, row);
-      if (!from) co_await core_.fault(unit_, Obstacle::kBadIndex);
+      const std::optional<uint32_t> from = resolve_row(core_, unit_, request_, row);
+      if (!from) co_await core_.fault(unit_, WaitReason::kBadIndex);
       const Matrix to = core_.at(fields_.place).from(row, 0);
-      if (core_.temper == Temper::kHostile) poison(to.data, moved_bytes(fields_));
-      start({source(*from, order_.origin.col), to, 1, bytes, &entry(0)});
+      if (core_.fuzz_mode == FuzzMode::kOn) poison(to.data, moved_bytes(fields_));
+      start({source(*from, request_.origin.col), to, 1, bytes, &entry(0)});
     }
     --entry(0).pending;
   }
@@ -126,11 +127,11 @@ class Load {
     co_await allocation(0);
     const uint32_t words = moved_bytes(fields_) / 4;
     for (uint32_t row = 0; row < fields_.rows; ++row) {
-      auto* from = source(order_.origin.row + row, order_.origin.col).row<uint32_t>(0);
+      auto* from = source(request_.origin.row + row, request_.origin.col).row<uint32_t>(0);
       auto* to = core_.at(fields_.place).row<std::byte>(row);
-      if (core_.temper == Temper::kHostile) poison(to, moved_bytes(fields_));
+      if (core_.fuzz_mode == FuzzMode::kOn) poison(to, moved_bytes(fields_));
       uint32_t copied = 0;
-      co_await unit_.until(Obstacle::kHandoff, [&] {
+      co_await unit_.until(WaitReason::kHandoff, [&] {
         copied = read_handoff(from, to, copied, words);
         return copied == words;
       });
@@ -144,16 +145,16 @@ class Load {
       const Corner corner = walk.corner_of(index);
       co_await allocation(index);
       co_await room_in_flight();
-      const Corner own{order_.origin.row + corner.row, order_.origin.col + corner.col};
-      order_.uop->opcode == Opcode::kLoadPicked ? send_picked(entry(index), {fields_, own})
-                                                : send_tile(entry(index), own);
+      const Corner own{request_.origin.row + corner.row, request_.origin.col + corner.col};
+      request_.uop->opcode == Opcode::kLoadPicked ? send_picked(entry(index), {fields_, own})
+                                                  : send_tile(entry(index), own);
     }
   }
 
   void send_picked(Entry& to, const PickedTile& tile) {
     const Tensor& table = core_.globals.tensors[fields_.index];
-    const uint32_t slab = table.entry(order_.step, fields_.index_row, tile.slot(),
-                                      index_plane(table.layout, order_.origin.plane));
+    const uint32_t slab = table.entry(request_.step, fields_.index_row, tile.slot(),
+                                      index_plane(table.layout, request_.origin.plane));
     if (tile.has_slab(slab, tensor_.layout)) return send_tile(to, tile.corner_in(slab));
     to.shape = tensor_.tile;
     to.tile = core_.slot_of(to, tensor_.tile, tensor_.layout.dtype);
@@ -163,16 +164,17 @@ class Load {
 
   Task load_pages() {
     const Tensor& table = core_.globals.tensors[fields_.index];
-    for (uint32_t index = 0; index < order_.pages.count; ++index) {
-      const uint32_t position = order_.pages.first + index;
-      if (!check_index(unit_, position, table.layout.cols)) co_await core_.fault(unit_, Obstacle::kBadIndex);
-      const int32_t page = table.entry(order_.step, fields_.index_row, position);
+    for (uint32_t index = 0; index < request_.pages.count; ++index) {
+      const uint32_t position = request_.pages.first + index;
+      if (!check_index(unit_, position, table.layout.cols))
+        co_await core_.fault(unit_, WaitReason::kBadIndex);
+      const int32_t page = table.entry(request_.step, fields_.index_row, position);
       if (!check_index(unit_, page, tensor_.layout.rows / tensor_.tile.rows)) {
-        co_await core_.fault(unit_, Obstacle::kBadIndex);
+        co_await core_.fault(unit_, WaitReason::kBadIndex);
       }
       co_await allocation(index);
       co_await room_in_flight();
-      send_tile(entry(index), {page * tensor_.tile.rows, order_.origin.col});
+      send_tile(entry(index), {page * tensor_.tile.rows, request_.origin.col});
     }
   }
 
@@ -186,11 +188,11 @@ class Load {
     const Matrix from = source(row, col);
 
     to.shape = shape;
-    if (core_.temper == Temper::kEager && tensor_.holds_tile(from.data, col)) {
+    if (core_.fuzz_mode == FuzzMode::kOff && tensor_.holds_tile(from.data, col)) {
       to.tile = from;
     } else {
       to.tile = core_.slot_of(to, shape, layout.dtype);
-      if (core_.temper == Temper::kHostile) poison(to.tile.data, tile_bytes());
+      if (core_.fuzz_mode == FuzzMode::kOn) poison(to.tile.data, tile_bytes());
       const uint32_t rows = std::min(shape.rows, layout.rows - row);
       const uint32_t cols = std::min(shape.cols, layout.cols - col);
       start({from, to.tile, rows, cols * bytes_of(layout.dtype), &to, tile_bytes()});
@@ -201,24 +203,24 @@ class Load {
   Core& core_;
   Unit& unit_;
   LoadPort& port_;
-  const Order& order_;
+  const Request& request_;
   const MemoryFields& fields_;
   const Tensor& tensor_;
-  Stream& stream_;
+  StreamQueues& stream_;
 };
 
 }  // namespace
 
 Task run_load_unit(Core& core, Unit& unit, LoadPort& port) {
   for (;; port.loads.pop()) {
-    co_await next_order(core, unit, port.loads);
+    co_await next_request(core, unit, port.loads);
     if (port.loads.empty()) co_return;
-    const Order& order = port.loads.front();
-    unit.record = order.record();
-    unit.tracer.issue(order.step, order.pc);
+    const Request& request = port.loads.front();
+    unit.record = request.record();
+    unit.tracer.issue(request.step, request.pc);
     Load load(core, unit, port);
     co_await load.run();
-    unit.tracer.finish(order.origin, order.entries);
+    unit.tracer.finish(request.origin, request.entries);
   }
 }
 

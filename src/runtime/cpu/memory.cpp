@@ -14,6 +14,7 @@
 #include "isa/machine.h"
 #include "isa/require.h"
 #include "isa/scalar.h"
+#include "runtime/cpu_count.h"
 
 namespace headrace::cpu {
 namespace {
@@ -36,13 +37,12 @@ std::optional<uint64_t> number_in(const fs::path& path, std::string_view key = {
 
 /// Where one version of control groups keeps its figures.
 struct CgroupFiles {
-  std::string_view controllers, mount, limit, usage, active_cache, inactive_cache;
+  std::string_view limit, usage, active_cache, inactive_cache;
 };
 
 constexpr CgroupFiles kCgroupVersions[] = {
-    {"::", "sys/fs/cgroup", "memory.max", "memory.current", "active_file", "inactive_file"},
-    {":memory:", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
-     "total_active_file", "total_inactive_file"},
+    {"memory.max", "memory.current", "active_file", "inactive_file"},
+    {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"},
 };
 
 /// Usage includes cached files, such as a mapped checkpoint, which the kernel drops before it refuses.
@@ -61,17 +61,8 @@ uint64_t available_memory(const fs::path& root) {
   const auto physical = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   uint64_t room = number_in(root / "proc/meminfo", "MemAvailable:").value_or(physical / 1024) * 1024;
 
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    for (const CgroupFiles& files : kCgroupVersions) {
-      const size_t at = line.find(files.controllers);
-      if (at == std::string::npos) continue;
-      fs::path group = root / files.mount;
-      room = std::min(room, room_in(group, files));
-      for (const fs::path& name : fs::path(line.substr(at + files.controllers.size())).relative_path()) {
-        room = std::min(room, room_in(group /= name, files));
-      }
-    }
+  for (const fs::path& group : control_groups(root, "memory")) {
+    for (const CgroupFiles& files : kCgroupVersions) room = std::min(room, room_in(group, files));
   }
   return room;
 }

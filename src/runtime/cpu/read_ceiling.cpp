@@ -9,17 +9,17 @@ namespace headrace::cpu {
 namespace {
 
 constexpr uint64_t kCacheLineBytes = 64;
-constexpr uint64_t kLanes = 8;  // a CPU keeps more reads in flight for several sequential runs than for one
-constexpr uint64_t kLaneBytes = 64 << 10;
-constexpr uint64_t kPieceBytes = kLanes * kLaneBytes;
+constexpr uint64_t kRuns = 8;  // a CPU keeps more reads in flight for several sequential runs than for one
+constexpr uint64_t kRunBytes = 64 << 10;
+constexpr uint64_t kPieceBytes = kRuns * kRunBytes;
 constexpr uint64_t kLeadBytes = 2048;
 
 /// One word brings in its whole cache line, so the processor's arithmetic plays no part.
 void read_piece(const std::byte* piece) {
-  for (uint64_t at = 0; at < kLaneBytes; at += kCacheLineBytes) {
-    for (uint64_t lane = 0; lane < kLanes; ++lane) {
-      const std::byte* line = piece + lane * kLaneBytes + at;
-      __builtin_prefetch(line + std::min(kLeadBytes, kLaneBytes - at), 0, 2);
+  for (uint64_t at = 0; at < kRunBytes; at += kCacheLineBytes) {
+    for (uint64_t run = 0; run < kRuns; ++run) {
+      const std::byte* line = piece + run * kRunBytes + at;
+      __builtin_prefetch(line + std::min(kLeadBytes, kRunBytes - at), 0, 2);
       [[maybe_unused]] const std::byte first = *static_cast<const volatile std::byte*>(line);
     }
   }
@@ -36,7 +36,7 @@ double measure_read_rate(Heap& heap, Workers& workers) {
   const auto seconds_for = [&](void (*visit)(std::byte*)) {
     std::atomic<uint64_t> next = 0;
     const auto start = std::chrono::steady_clock::now();
-    workers.spread([&](uint32_t /*thread*/) {
+    workers.parallel_for([&](uint32_t /*thread*/) {
       for (uint64_t piece = next++; piece < pieces; piece = next++) {
         visit(memory.data() + piece * kPieceBytes);
       }

@@ -22,21 +22,21 @@ class Registers {
 /// Runs a section for one step. `run(uop)` returns a Task for each µop other than a control µop. `claim(pool,
 /// is_first, pc)` returns a Task that sets `pc` to the next claimed task, or to kNoTask.
 template <class Run, class Claim>
-Task run_stream(Core& core, Unit& unit, std::span<const Uop> stream, uint64_t step, Registers& registers,
-                Run run, Claim claim) {
+Task run_section(Core& core, Unit& unit, std::span<const Uop> section, uint64_t step, Registers& registers,
+                 Run run, Claim claim) {
   registers = {};
   unit.record.step = static_cast<uint32_t>(step);
   uint32_t claim_pc = 0;
-  for (uint32_t& pc = unit.record.pc = 0; pc != stream.size();) {
+  for (uint32_t& pc = unit.record.pc = 0; pc != section.size();) {
     const bool in_task = pc >= kFirstTaskPc;
-    const Uop& uop = in_task ? *core.globals.pools.at(pc) : stream[pc];
+    const Uop& uop = in_task ? *core.globals.pools.at(pc) : section[pc];
     int32_t distance = 1;
     if (uop.kind() != UopKind::kControl) {
       co_await run(uop);
     } else if (uop.opcode == Opcode::kRead) {
       const Tensor& table = core.globals.tensors[uop.control.table];
       const int64_t row = int64_t{uop.control.row} + registers.get(uop.control.src);
-      if (row < 0 || row >= table.layout.rows) co_await core.fault(unit, Obstacle::kBadAddress);
+      if (row < 0 || row >= table.layout.rows) co_await core.fault(unit, WaitReason::kBadAddress);
       registers.set(uop.control.dst, table.entry(step, static_cast<uint32_t>(row), uop.control.col));
     } else if (uop.opcode == Opcode::kClaim) {
       if (!in_task) claim_pc = pc;
@@ -46,11 +46,11 @@ Task run_stream(Core& core, Unit& unit, std::span<const Uop> stream, uint64_t st
       continue;
     } else {
       distance = run_control(uop.opcode, uop.control, registers);
-      if (distance <= 0) co_await unit.yield(Obstacle::kLoop);
+      if (distance <= 0) co_await unit.yield(WaitReason::kLoop);
     }
     pc += distance;
   }
-  co_await unit.yield(Obstacle::kNothing);  // the steps of a launch are a loop too
+  co_await unit.yield(WaitReason::kNothing);  // the steps of a launch are a loop too
 }
 
 }  // namespace headrace::cpu

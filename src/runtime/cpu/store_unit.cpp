@@ -30,15 +30,16 @@ void mark_unwritten(std::byte* to, uint32_t bytes) {
 }
 
 /// Stores each panel as soon as the handler has filled it.
-Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, std::span<std::byte*> targets) {
-  const MemoryFields& fields = order.uop->memory;
+Task drain_panels(Core& core, Unit& unit, StreamQueues& stream, const Request& request,
+                  std::span<std::byte*> targets) {
+  const MemoryFields& fields = request.uop->memory;
   const Tensor& tensor = core.globals.tensors[fields.tensor];
   const uint32_t row_bytes =
-      tensor.clip(order.origin.col, round_up(fields.cols * bytes_of(tensor.layout.dtype), kGranuleBytes));
-  for (uint32_t number = 0; number < order.entries; ++number) {
-    co_await unit.until(Obstacle::kResult, [&] { return stream.consumed > order.first_entry + number; });
+      tensor.clip(request.origin.col, round_up(fields.cols * bytes_of(tensor.layout.dtype), kGranuleBytes));
+  for (uint32_t number = 0; number < request.entries; ++number) {
+    co_await unit.until(WaitReason::kResult, [&] { return stream.consumed > request.first_entry + number; });
     if (number == 0) unit.tracer.ready();
-    Entry& entry = stream.entry(order.first_entry + number);
+    Entry& entry = stream.entry(request.first_entry + number);
     const uint32_t done = number * kLineBytes;
     for (uint32_t row = 0; row < fields.rows; ++row)
       std::memcpy(targets[row] + done, entry.tile.row<void>(row), std::min(kLineBytes, row_bytes - done));
@@ -48,17 +49,17 @@ Task drain_panels(Core& core, Unit& unit, Stream& stream, const Order& order, st
 }
 
 /// Calls a store operator's handler until it is done.
-Task store_via(Core& core, Unit& unit, const Order& order) {
-  const MemoryFields& fields = order.uop->memory;
-  const Instance instance = Instance::of(*order.uop);
+Task store_via(Core& core, Unit& unit, const Request& request) {
+  const MemoryFields& fields = request.uop->memory;
+  const Instance instance = Instance::of(*request.uop);
   const auto view_in = [&](uint16_t id, const Origin& origin) {
     const Tensor& tensor = core.globals.tensors[id];
     return view_of(
-        {tensor.at(order.step, origin.plane, origin.row, origin.col), tensor.pitch, tensor.layout.dtype});
+        {tensor.at(request.step, origin.plane, origin.row, origin.col), tensor.pitch, tensor.layout.dtype});
   };
-  op::Store on{.piece = {order.origin.row, fields.rows, order.origin.col, fields.cols},
+  op::Store on{.piece = {request.origin.row, fields.rows, request.origin.col, fields.cols},
                .in = view_of(core.at(fields.place)),
-               .out = view_in(fields.tensor, order.origin)};
+               .out = view_in(fields.tensor, request.origin)};
   for (size_t link = 0; link + 1 < instance.info->inputs.size(); ++link)
     on.links[link] = view_in(fields.link(link), {});
 
@@ -66,71 +67,72 @@ Task store_via(Core& core, Unit& unit, const Order& order) {
   bool is_done = false;
   while (!is_done) {
     const uint64_t before = on.progress;
-    co_await unit.until(Obstacle::kOperator, [&] {
+    co_await unit.until(WaitReason::kOperator, [&] {
       if (!is_done && on.progress == before) is_done = instance.info->store(instance.parameters, on);
       return is_done || on.progress != before;
     });
   }
 }
 
-Task store(Core& core, Unit& unit, Stream& stream, const Order& order, std::vector<std::byte*>& targets) {
-  const MemoryFields& fields = order.uop->memory;
-  const bool handoff = order.uop->opcode == Opcode::kStoreHandoff;
+Task store(Core& core, Unit& unit, StreamQueues& stream, const Request& request,
+           std::vector<std::byte*>& targets) {
+  const MemoryFields& fields = request.uop->memory;
+  const bool handoff = request.uop->opcode == Opcode::kStoreHandoff;
   const Tensor& tensor = core.globals.tensors[fields.tensor];
   const auto row_in = [&](uint64_t step, uint32_t row) {
-    return tensor.at(step, order.origin.plane, row, order.origin.col);
+    return tensor.at(step, request.origin.plane, row, request.origin.col);
   };
 
   // As on the GPU, all that does not need the result is done before the wait for it.
   targets.clear();
   for (uint32_t i = 0; i < fields.rows; ++i) {
-    const std::optional<uint32_t> row = resolve_row(core, unit, order, i);
-    if (!row) co_await core.fault(unit, Obstacle::kBadIndex);
-    targets.push_back(row_in(order.step + fields.next, *row));
-    if (handoff) mark_unwritten(row_in(order.step + 1, *row), moved_bytes(fields));
+    const std::optional<uint32_t> row = resolve_row(core, unit, request, i);
+    if (!row) co_await core.fault(unit, WaitReason::kBadIndex);
+    targets.push_back(row_in(request.step + fields.next, *row));
+    if (handoff) mark_unwritten(row_in(request.step + 1, *row), moved_bytes(fields));
   }
 
-  const bool tiled = order.entries != 0;
-  if (tiled) co_await drain_panels(core, unit, stream, order, targets);
-  co_await unit.until(Obstacle::kResult, [&] { return stream.tokens >= order.uop->recv; });
-  stream.tokens -= order.uop->recv;
+  const bool tiled = request.entries != 0;
+  if (tiled) co_await drain_panels(core, unit, stream, request, targets);
+  co_await unit.until(WaitReason::kResult, [&] { return stream.tokens >= request.uop->recv; });
+  stream.tokens -= request.uop->recv;
   if (!tiled) unit.tracer.ready();
 
-  const bool via = order.uop->has_operator();
-  if (via) co_await store_via(core, unit, order);
+  const bool via = request.uop->has_operator();
+  if (via) co_await store_via(core, unit, request);
   for (uint32_t i = 0; i < fields.rows && !tiled && !via; ++i) {
     const auto* from = core.at(fields.place).row<std::byte>(i);
     if (handoff) {
       write_handoff(from, targets[i], moved_bytes(fields));
     } else {
-      std::memcpy(targets[i], from, tensor.clip(order.origin.col, moved_bytes(fields)));
+      std::memcpy(targets[i], from, tensor.clip(request.origin.col, moved_bytes(fields)));
     }
   }
   ++stream.stores_done;
 
   if (fields.signal == kNone) co_return;
-  if (core.temper == Temper::kHostile) co_await unit.yield(Obstacle::kNothing);
-  ++core.globals.counters[fields.signal][order.origin.plane];
+  if (core.fuzz_mode == FuzzMode::kOn) co_await unit.yield(WaitReason::kNothing);
+  ++core.globals.counters[fields.signal][request.origin.plane];
 }
 
 }  // namespace
 
-Task run_store_unit(Core& core, Unit& unit, Stream& stream) {
+Task run_store_unit(Core& core, Unit& unit, StreamQueues& stream) {
   Globals& globals = core.globals;
   std::vector<std::byte*> targets;  // of one store's rows
   for (;; stream.stores.pop()) {
-    co_await next_order(core, unit, stream.stores);
+    co_await next_request(core, unit, stream.stores);
     if (stream.stores.empty()) co_return;
-    const Order& order = stream.stores.front();
-    unit.record = order.record();
+    const Request& request = stream.stores.front();
+    unit.record = request.record();
 
-    co_await core.previous_step(unit, order.step);
-    if (order.uop != nullptr) {
-      unit.tracer.issue(order.step, order.pc);
-      co_await store(core, unit, stream, order, targets);
-      unit.tracer.finish(order.origin, order.entries);
-    } else if (++globals.step_ends == (order.step + 1) * globals.store_units()) {
-      globals.on_close(order.step + 1);
+    co_await core.previous_step(unit, request.step);
+    if (request.uop != nullptr) {
+      unit.tracer.issue(request.step, request.pc);
+      co_await store(core, unit, stream, request, targets);
+      unit.tracer.finish(request.origin, request.entries);
+    } else if (++globals.step_ends == (request.step + 1) * globals.store_units()) {
+      globals.on_close(request.step + 1);
     }
   }
 }

@@ -10,10 +10,10 @@ namespace {
 
 /// Runs one launch. Each thread has its own cores, whose memory stays in its cache. A thread that has waited
 /// for a while also runs the other cores, since their threads may have been descheduled.
-class Rota {
+class CoreScheduler {
  public:
-  Rota(Globals& globals, Cores& cores, uint32_t threads, std::chrono::milliseconds deadline)
-      : globals_(globals), cores_(cores), seats_(cores.size()), threads_(threads), deadline_(deadline) {}
+  CoreScheduler(Globals& globals, Cores& cores, uint32_t threads, std::chrono::milliseconds deadline)
+      : globals_(globals), cores_(cores), states_(cores.size()), threads_(threads), deadline_(deadline) {}
 
   void work(uint32_t thread) {
     if (thread >= cores_.size()) return;
@@ -22,7 +22,7 @@ class Rota {
       const bool everywhere = !backoff.is_spinning();
       bool moved = false;
       for (size_t core = everywhere ? 0 : thread; core < cores_.size(); core += everywhere ? 1 : threads_) {
-        moved |= take_turn(cores_[core], seats_[core]);
+        moved |= poll_core(cores_[core], states_[core]);
       }
       if (moved) {
         backoff = {};
@@ -33,36 +33,37 @@ class Rota {
   }
 
  private:
-  struct alignas(64) Seat {
+  struct alignas(64) CoreState {
     std::atomic<bool> taken = false;  // a lock on the core, which is never released once the core is done
-    uint32_t turns = 0;
+    uint32_t polls = 0;
     Watchdog watchdog;
   };
 
   /// Gives each unit a chance to run, and says whether any did.
-  bool take_turn(Core& core, Seat& seat) {
-    constexpr uint32_t kTurnsPerCheck = 32;
-    if (seat.taken.load(std::memory_order_relaxed) || seat.taken.exchange(true, std::memory_order_acquire)) {
+  bool poll_core(Core& core, CoreState& state) {
+    constexpr uint32_t kPollsPerCheck = 32;
+    if (state.taken.load(std::memory_order_relaxed) ||
+        state.taken.exchange(true, std::memory_order_acquire)) {
       return false;
     }
     bool moved = false;
     for (uint32_t unit = 0; unit < kUnitsPerCore; ++unit) {
       if (!core.units[unit].advance()) continue;
-      seat.watchdog.has_moved(unit);
+      state.watchdog.has_moved(unit);
       moved = true;
     }
-    if (++seat.turns % kTurnsPerCheck == 0) seat.watchdog.check(core, deadline_);
+    if (++state.polls % kPollsPerCheck == 0) state.watchdog.check(core, deadline_);
     if (moved && core.done()) {
       ++finished_;
     } else {
-      seat.taken.store(false, std::memory_order_release);
+      state.taken.store(false, std::memory_order_release);
     }
     return moved;
   }
 
   Globals& globals_;
   Cores& cores_;
-  std::vector<Seat> seats_;
+  std::vector<CoreState> states_;
   uint32_t threads_;
   std::chrono::milliseconds deadline_;
   std::atomic<size_t> finished_ = 0;
@@ -70,11 +71,11 @@ class Rota {
 
 class ThreadedDriver final : public Driver {
  public:
-  Temper temper() const override { return Temper::kEager; }
+  FuzzMode fuzz_mode() const override { return FuzzMode::kOff; }
 
   void run(Globals& globals, Cores& cores, Workers& workers, std::chrono::milliseconds deadline) override {
-    Rota rota(globals, cores, workers.size(), deadline);
-    workers.spread([&](uint32_t thread) { rota.work(thread); });
+    CoreScheduler scheduler(globals, cores, workers.size(), deadline);
+    workers.parallel_for([&](uint32_t thread) { scheduler.work(thread); });
   }
 };
 

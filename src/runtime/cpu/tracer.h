@@ -42,8 +42,8 @@ class Tracer {
  public:
   Tracer() = default;
   Tracer(UnitLog& log, uint32_t unit) : log_(&log) {
-    if (unit >= kFirstLoadUnit && unit < kFirstStoreUnit) stalls_for_ = Obstacle::kSlot;
-    if (unit >= kFirstComputeUnit) stalls_for_ = Obstacle::kOperand;
+    if (unit >= kFirstLoadUnit && unit < kFirstStoreUnit) stalls_for_ = WaitReason::kSlot;
+    if (unit >= kFirstComputeUnit) stalls_for_ = WaitReason::kOperand;
   }
 
   void issue(uint64_t step, uint32_t pc) {
@@ -59,11 +59,11 @@ class Tracer {
   }
 
   /// The clock is read only when a unit gives up its thread, and not for each tile.
-  void suspend(Obstacle obstacle) {
-    if (obstacle == stalls_for_) event_.stalled -= now();
+  void suspend(WaitReason reason) {
+    if (reason == stalls_for_) event_.stalled -= now();
   }
-  void resume(Obstacle obstacle) {
-    if (obstacle == stalls_for_) event_.stalled += now();
+  void resume(WaitReason reason) {
+    if (reason == stalls_for_) event_.stalled += now();
   }
 
   void finish(const Origin& origin, uint32_t entries) {
@@ -88,7 +88,7 @@ class Tracer {
   }
 
   UnitLog* log_ = nullptr;
-  std::optional<Obstacle> stalls_for_;
+  std::optional<WaitReason> stalls_for_;
   uint64_t step_ = 0;
   TraceEvent event_;
 };

@@ -11,8 +11,9 @@ namespace headrace::cpu {
 Workers::Workers(uint32_t threads) : size_(threads) {
   require(threads > 0, "the cpu device needs at least one thread");
   try {
-    threads_.emplace_back([this] { lead(); });
-    for (uint32_t thread = 1; thread < threads; ++thread) threads_.emplace_back([=, this] { help(thread); });
+    threads_.emplace_back([this] { run_jobs(); });
+    for (uint32_t thread = 1; thread < threads; ++thread)
+      threads_.emplace_back([=, this] { run_parts(thread); });
   } catch (const std::system_error& error) {
     stop();
     refuse("cannot start {} threads: {}", threads, error.what());
@@ -61,7 +62,7 @@ void Workers::drain() const {
   drained_.wait(lock, [this] { return jobs_.empty(); });
 }
 
-void Workers::spread(const std::function<void(uint32_t)>& part) {
+void Workers::parallel_for(const std::function<void(uint32_t)>& part) {
   {
     const std::scoped_lock lock(mutex_);
     part_ = &part;
@@ -73,7 +74,7 @@ void Workers::spread(const std::function<void(uint32_t)>& part) {
   for (Backoff backoff; busy_helpers_ > 0;) backoff.pause();
 }
 
-void Workers::lead() {
+void Workers::run_jobs() {
   std::unique_lock lock(mutex_);
   while (true) {
     posted_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
@@ -87,7 +88,7 @@ void Workers::lead() {
   }
 }
 
-void Workers::help(uint32_t thread) {
+void Workers::run_parts(uint32_t thread) {
   for (uint64_t done = 0;; ++done) {
     // Launches usually follow each other closely, and waking up takes longer than the gap.
     for (Backoff backoff; round_ == done && backoff.is_awake();) backoff.pause();

@@ -38,11 +38,11 @@ class Workers {
 
   /// Calls `part(thread)` once for each thread, and returns when all calls have. Only a job may call it,
   /// or the host once it has drained them.
-  void spread(const std::function<void(uint32_t)>& part);
+  void parallel_for(const std::function<void(uint32_t)>& part);
 
  private:
-  void lead();
-  void help(uint32_t thread);
+  void run_jobs();
+  void run_parts(uint32_t thread);
   void stop();
 
   uint32_t size_;

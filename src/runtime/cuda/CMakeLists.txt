@@ -1,7 +1,7 @@
 headrace_library(cuda
-  SOURCES buffer.cpp context.cpp device.cpp driver.cpp executable.cpp image.cpp interpreter.cu
-          interpreter_wide.cu interpreter_wide_traced.cu kernels.cpp loans.cpp service_kernels.cu
-          tensor_tables.cpp trace_ring.cpp turn.cpp
+  SOURCES buffer.cpp context.cpp device.cpp driver.cpp executable.cpp external_binder.cpp image.cpp interpreter.cu
+          interpreter_wide.cu interpreter_wide_traced.cu kernels.cpp service_kernels.cu
+          tensor_tables.cpp trace_ring.cpp
   LINKS headrace_runtime_common CUDA::cudart_static ${CMAKE_DL_LIBS})
 # A spill is a trip to L2 behind the weights.
 set_property(TARGET headrace_cuda PROPERTY CUDA_COMPILER_LAUNCHER

@@ -33,7 +33,7 @@ class Allocator {
 
   /// Allocates a stream's entries up to `end`. Those from `first_tile` on take a slot each.
   __device__ __forceinline__ void allocate(uint32_t stream, uint32_t first_tile, uint32_t end,
-                                           Watch<NoFarewell>& watch) {
+                                           Watch<NoExitHook>& watch) {
     StreamQueues& queues = local_memory().queues.streams[stream];
 #pragma unroll 1
     for (uint32_t next = allocated_[stream].count; next != end; next = allocated_[stream].count) {
@@ -59,8 +59,8 @@ class Allocator {
   static constexpr uint32_t kFree = kStreams, kNoSlot = kStreams + 1;
 
   /// Takes back every entry that has been released, after waiting for one.
-  __device__ __forceinline__ void reclaim(Watch<NoFarewell>& watch) {
-    watch.until(Obstacle::kSlot, [&] {
+  __device__ __forceinline__ void reclaim(Watch<NoExitHook>& watch) {
+    watch.until(WaitReason::kSlot, [&] {
       uint32_t found = 0;
 #pragma unroll
       for (uint32_t stream = 0; stream < kStreams; ++stream) {

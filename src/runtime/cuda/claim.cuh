@@ -19,24 +19,23 @@ class Claims {
       state_.set(WarpRegisters::kCursor + stream, static_cast<int32_t>(bound(stream)));
   }
 
-  /// Posts a task to a stream and returns its memory section's pc. If the pool is empty, posts kNoTask to
-  /// all.
+  /// Posts a task to a stream and returns its memory section's pc. An empty pool posts kNoTask to all.
   template <class Watcher>
   __device__ __forceinline__ uint32_t next(Watcher& watch) {
     uint32_t pc = kNoTask;
-    watch.until(Obstacle::kTask, [&] {
+    watch.until(WaitReason::kTask, [&] {
       bool is_empty = true;
 #pragma unroll 1
       for (uint32_t stream = 0; stream < kStreams && pc == kNoTask; ++stream) {
         if (cursor(stream) == ptx::from_lane(0, bound(stream + 1))) continue;
         is_empty = false;
-        if (is_hungry(stream)) pc = search(stream);
+        if (wants_task(stream)) pc = search(stream);
       }
       return is_empty || pc != kNoTask;
     });
 #pragma unroll 1
     for (uint32_t stream = 0; stream < kStreams && pc == kNoTask; ++stream) {
-      watch.until(Obstacle::kTask, wide_queues().tasks[stream].taken, letters(stream) - 1);
+      watch.until(WaitReason::kTask, wide_queues().tasks[stream].taken, messages(stream) - 1);
       post(stream, kNoTask);
     }
     return pc;
@@ -47,15 +46,17 @@ class Claims {
     return __ldg(pools_.bounds + pool_ * kMaxStreams + stream);
   }
   __device__ uint32_t cursor(uint32_t stream) const { return state_.get(WarpRegisters::kCursor + stream); }
-  __device__ uint32_t letters(uint32_t stream) const { return state_.get(WarpRegisters::kLetters + stream); }
+  __device__ uint32_t messages(uint32_t stream) const {
+    return state_.get(WarpRegisters::kMessages + stream);
+  }
 
   __device__ DeviceWord tickets(uint32_t group, uint32_t step) const {
     return DeviceWord(pools_.tickets[step % 2 * pools_.group_count + group]);
   }
 
   /// Whether the stream has taken its last message. If not, the warp parks briefly.
-  __device__ bool is_hungry(uint32_t stream) const {
-    return ptx::all(wide_queues().tasks[stream].taken.try_wait(letters(stream) - 1));
+  __device__ bool wants_task(uint32_t stream) const {
+    return ptx::all(wide_queues().tasks[stream].taken.try_wait(messages(stream) - 1));
   }
 
   __device__ __forceinline__ void post(uint32_t stream, uint32_t pc) {
@@ -64,7 +65,7 @@ class Claims {
       mailbox.pc = pc;
       mailbox.posted[0].arrive();
     });
-    state_.set(WarpRegisters::kLetters + stream, static_cast<int32_t>(letters(stream) + 1));
+    state_.set(WarpRegisters::kMessages + stream, static_cast<int32_t>(messages(stream) + 1));
   }
 
   /// The loads are relaxed, since the task's own loads wait for the counters again.
@@ -110,8 +111,7 @@ class Claims {
     uint32_t ticket = 0;
     if (lane_id() == 0) {
       ticket = tickets(number, step_).fetch_add(1, cuda::memory_order_relaxed);
-      // Resets the next step's count. No core claims in that step until this one closes and publishes the
-      // reset.
+      // Resets the next step's count. Closing this step publishes that before any core claims again.
       if (ticket == 0) tickets(number, step_ + 1).store(0, cuda::memory_order_relaxed);
     }
     __syncwarp();

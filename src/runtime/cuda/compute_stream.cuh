@@ -18,20 +18,20 @@ struct StreamBarrier {
   uint32_t id = 0;
 
   /// A warp must not exit or make a call while its wgmma instructions are in flight.
-  __device__ __forceinline__ static void settle() {
+  __device__ __forceinline__ static void before_exit() {
     if constexpr (kWide) ptx::await_products<0>();
   }
 
   /// All four warps of a warpgroup must issue a wgmma, so none may give up on a tile that the others then see
   /// land. Once the load units have exited, no more tiles land.
-  __device__ __forceinline__ static bool may_leave()
+  __device__ __forceinline__ static bool may_exit()
     requires kWide
   {
-    return ptx::all(wide_queues().have_load_units_left());
+    return ptx::all(wide_queues().have_load_units_exited());
   }
 
   __device__ __forceinline__ void join() const {
-    settle();
+    before_exit();
     if (ptx::named_sync_any<kThreads>(id, false)) ptx::exit();
   }
 
@@ -90,11 +90,11 @@ class ComputeStream {
     requires Build::kWide
   {
     Mailbox& mailbox = wide_queues().tasks[stream()];
-    const uint32_t letter = registers_.get(WarpRegisters::kLetters);
-    watch_.until(Obstacle::kTask, mailbox.posted, letter);
+    const uint32_t message = registers_.get(WarpRegisters::kMessages);
+    watch_.until(WaitReason::kTask, mailbox.posted, message);
     const uint32_t pc = ptx::from_lane(0, mailbox.pc);
     ptx::as_one([&] { mailbox.taken[0].arrive(); });
-    registers_.set(WarpRegisters::kLetters, static_cast<int32_t>(letter + 1));
+    registers_.set(WarpRegisters::kMessages, static_cast<int32_t>(message + 1));
     return pc;
   }
 
@@ -123,7 +123,7 @@ class ComputeStream {
   __device__ __forceinline__ void await_tiles(uint32_t first, uint32_t count) {
     const uint32_t own = entry_ + first + min(lane(), count - 1);
     if (!ptx::all(queues_.landed.test(own)))
-      tracer_.stall([&] { watch_.until(Obstacle::kOperand, queues_.landed, own); });
+      tracer_.stall([&] { watch_.until(WaitReason::kOperand, queues_.landed, own); });
   }
 
   __device__ __forceinline__ void await_result() {
@@ -160,7 +160,9 @@ class ComputeStream {
     }
   }
 
-  __device__ __forceinline__ void await_entry() { watch_.until(Obstacle::kOperand, queues_.landed, entry_); }
+  __device__ __forceinline__ void await_entry() {
+    watch_.until(WaitReason::kOperand, queues_.landed, entry_);
+  }
 
   __device__ __forceinline__ void release_entry() {
     ptx::as_one([&] { queues_.released[entry_].arrive(); });

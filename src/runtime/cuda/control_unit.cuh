@@ -13,7 +13,7 @@ namespace headrace::gpu {
 
 template <class Build>
 class ControlUnit {
-  using Farewell = cuda::std::conditional_t<Build::kWide, AwaitCluster, NoFarewell>;
+  using ExitHook = cuda::std::conditional_t<Build::kWide, AwaitCluster, NoExitHook>;
 
  public:
   __device__ ControlUnit(const Core& core, uint32_t size)
@@ -25,8 +25,8 @@ class ControlUnit {
 
   __device__ __forceinline__ void run() {
     sequence(core_, core_.memory, 0, size_, registers_, watch_, *this);
-    announce(0, {.pc = Request::kEndOfLaunch});
-    Farewell()();
+    broadcast(0, {.pc = Request::kEndOfLaunch});
+    ExitHook()();
   }
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
@@ -41,7 +41,7 @@ class ControlUnit {
                 .tiled = takes_slots(uop.opcode)};
     const uint32_t count =
         ptx::lanes_before_first(!decode<Build::kWide>(core_, size, uop, registers_, own.request));
-    if (count == 0) watch_.fault(Obstacle::kBadAddress);
+    if (count == 0) watch_.fault(WaitReason::kBadAddress);
     own.entries = Build::kWide ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
 
@@ -59,7 +59,7 @@ class ControlUnit {
   }
 
   __device__ __forceinline__ void end_step(uint32_t step) {
-    announce(kLoadUnits, {.pc = Request::kEndOfStep, .step = step});
+    broadcast(kLoadUnits, {.pc = Request::kEndOfStep, .step = step});
   }
 
   __device__ __forceinline__ uint32_t claim(uint32_t step, uint32_t pool, bool is_first)
@@ -125,10 +125,9 @@ class ControlUnit {
   __device__ __forceinline__ uint32_t dispatch(const Decoded& own, uint32_t first, uint32_t end) {
     UnitQueue& queue = local_memory().queues.units[own.unit];
     const bool pending = lane_id() >= first && lane_id() < end;
-    // An mbarrier tells only two phases apart, so at most kUnitDepth lanes may test one unit's queue at a
-    // time.
+    // An mbarrier tells only two phases apart, so at most kUnitDepth lanes may test one queue at once.
     const bool near = ptx::rank_in(__match_any_sync(kAllLanes, pending ? own.unit : kUnits)) < kUnitDepth;
-    watch_.until(Obstacle::kRoom, local_memory().queues.units[ptx::from_lane(first, own.unit)].taken,
+    watch_.until(WaitReason::kRoom, local_memory().queues.units[ptx::from_lane(first, own.unit)].taken,
                  ptx::from_lane(first, own.number) - kUnitDepth);
     const bool has_room = queue.taken.test(own.number - kUnitDepth) && near && pending;
     const uint32_t left = ptx::lanes_before_first(lane_id() >= first && !has_room);
@@ -158,11 +157,11 @@ class ControlUnit {
   __device__ __forceinline__ void await_stores() {
 #pragma unroll
     for (uint32_t stream = 0; stream < Build::kStreams; ++stream)
-      watch_.until(Obstacle::kDrain, local_memory().queues.streams[stream].stores, counts_[stream].stores);
+      watch_.until(WaitReason::kDrain, local_memory().queues.streams[stream].stores, counts_[stream].stores);
   }
 
   /// Sends a request to every unit from `first_unit` on.
-  __device__ __forceinline__ void announce(uint32_t first_unit, const Request& request) {
+  __device__ __forceinline__ void broadcast(uint32_t first_unit, const Request& request) {
     const Decoded own{.request = request, .unit = min(lane_id(), kUnits - 1), .number = sent_};
 #pragma unroll 1
     for (uint32_t unit = first_unit; unit < kUnits;) unit = dispatch(own, unit, kUnits);
@@ -176,7 +175,7 @@ class ControlUnit {
 
   const Core& core_;
   uint32_t size_;
-  Watch<Farewell> watch_;
+  Watch<ExitHook> watch_;
   Tracer<Build::kTraced> tracer_;
   Allocator<Build::kStreams> allocator_;
   WarpRegisters registers_;

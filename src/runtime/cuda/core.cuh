@@ -63,7 +63,7 @@ class Table {
   }
 
   /// Reads an item from the cache, or else from the address `global`.
-  __device__ __forceinline__ T at(uint32_t number, const uint4* far) const {
+  __device__ __forceinline__ T at(uint32_t number, const uint4* global) const {
     struct {
       uint4 at[kGranules];
     } granules;
@@ -74,7 +74,7 @@ class Table {
         granules.at[i] = ptx::load_constant_shared(cached_at_ + rank * sizeof(T) + i * sizeof(uint4));
     } else {
 #pragma unroll
-      for (uint32_t i = 0; i < kGranules; ++i) granules.at[i] = __ldg(far + i);
+      for (uint32_t i = 0; i < kGranules; ++i) granules.at[i] = __ldg(global + i);
     }
     return cuda::std::bit_cast<T>(granules);
   }
@@ -101,9 +101,9 @@ struct Core {
   template <bool kWide>
   __device__ __forceinline__ Uop uop_at(const Table<Uop>& code, uint32_t first, uint32_t pc) const {
     if constexpr (!kWide) return code[first + pc];
-    const Uop* const far =
+    const Uop* const global =
         pc < kFirstTaskPc ? code.items() + first + pc : launch.pools.code + (pc - kFirstTaskPc);
-    return code.at(first + pc, reinterpret_cast<const uint4*>(far));
+    return code.at(first + pc, reinterpret_cast<const uint4*>(global));
   }
 };
 

@@ -47,7 +47,7 @@ class CudaDevice final : public Device {
     data.fill_random(1, 0, 1);
 
     const ContextGuard guard = card_.select();
-    const Event begin = card_.make_event(cudaEventDefault), end = card_.make_event(cudaEventDefault);
+    const CudaEvent begin = card_.make_event(cudaEventDefault), end = card_.make_event(cudaEventDefault);
     std::array<float, 7> times_ms{};
     for (float& ms : times_ms) {
       check(cudaEventRecord(begin.get(), card_.stream()), "to time a read");

@@ -15,10 +15,10 @@ Card::Card(int ordinal) : ordinal_(ordinal) {
   const ContextGuard guard = select();
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "to create a stream");
-  stream_ = Stream(stream, {context_});
+  stream_ = CudaStream(stream, {context_});
 }
 
-Event Card::make_event(unsigned flags) const {
+CudaEvent Card::make_event(unsigned flags) const {
   const ContextGuard guard = select();
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, flags), "to create an event");

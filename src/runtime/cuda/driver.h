@@ -31,8 +31,8 @@ struct Destroyer {
     kDestroy(handle);
   }
 };
-using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Destroyer<cudaStreamDestroy>>;
-using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroyer<cudaEventDestroy>>;
+using CudaStream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Destroyer<cudaStreamDestroy>>;
+using CudaEvent = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroyer<cudaEventDestroy>>;
 
 /// A CUDA stream that keeps its card's context current. As an argument, it lasts until the call has returned.
 class GuardedStream {
@@ -55,7 +55,7 @@ class Card {
   ContextGuard select() const { return ContextGuard(context_); }
   GuardedStream stream() const { return {context_, stream_.get()}; }
 
-  Event make_event(unsigned flags) const;
+  CudaEvent make_event(unsigned flags) const;
   void synchronize() const { check(cudaStreamSynchronize(stream()), "while running"); }
 
   int ordinal() const { return ordinal_; }
@@ -72,7 +72,7 @@ class Card {
   int ordinal_;
   cudaDeviceProp properties_{};
   CUcontext context_ = nullptr;
-  Stream stream_;
+  CudaStream stream_;
   uint64_t allocated_bytes_ = 0;
 };
 

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
+#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "isa/require.h"
-#include "runtime/cuda/turn.h"
 
 namespace headrace::gpu {
 namespace {
@@ -17,6 +18,45 @@ constexpr cudaLaunchAttribute kCooperative{.id = cudaLaunchAttributeCooperative,
 /// The launch may overlap the previous kernel. Each core waits for that itself, in await_predecessor().
 constexpr cudaLaunchAttribute kProgrammatic{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                             .val = {.programmaticStreamSerializationAllowed = 1}};
+
+/// Keeps the launches on a card in the order of their calls, even if they use different CUDA streams.
+class LaunchOrder {
+ public:
+  /// Makes `stream` wait for the card's previous launch, and holds the card's lock until destroyed.
+  LaunchOrder(const Card& card, cudaStream_t stream)
+      : latest_(latest_on(card)), lock_(latest_.mutex), stream_(stream) {
+    check(cudaStreamGetId(stream, &stream_id_), "to examine the stream");
+    if (stream_id_ == latest_.stream_id) return;
+    if (const auto event = latest_.event.lock())
+      check(cudaStreamWaitEvent(stream, event->get()), "to order two streams");
+  }
+
+  /// Records `event` after this launch. The event's owner must wait for it before destroying it.
+  void record(const std::shared_ptr<CudaEvent>& event) {
+    check(cudaEventRecord(event->get(), stream_), "to record a launch");
+    latest_.stream_id = stream_id_;
+    latest_.event = event;
+  }
+
+ private:
+  struct Latest {
+    std::mutex mutex;
+    unsigned long long stream_id = 0;
+    std::weak_ptr<CudaEvent> event;
+  };
+
+  static Latest& latest_on(const Card& card) {
+    static std::mutex mutex;
+    static std::map<int, Latest> by_ordinal;
+    const std::scoped_lock lock(mutex);
+    return by_ordinal[card.ordinal()];
+  }
+
+  Latest& latest_;
+  std::scoped_lock<std::mutex> lock_;
+  cudaStream_t stream_;
+  unsigned long long stream_id_ = 0;  // unlike a handle, an id is never reused
+};
 
 /// Converts a time to periods of kCheckCycles at the card's highest clock, so that no deadline comes early.
 uint32_t periods_in(std::chrono::milliseconds time, const Card& card) {
@@ -37,13 +77,13 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       status_(card, sizeof(DeviceStatus), Residence::kDevice),
       host_(card, sizeof(HostStatus), Residence::kHost),
       records_(card, program.cores.size() * kUnitsPerCore * sizeof(UnitRecord), Residence::kDevice),
-      last_launch_(std::make_shared<Event>(card.make_event(cudaEventDisableTiming))),
+      last_launch_(std::make_shared<CudaEvent>(card.make_event(cudaEventDisableTiming))),
       kernel_(kernel),
       is_wide_(is_wide(program)),
       shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
-  if (options.borrows) loans_.emplace(card, program_, bindings, image_.tables());
+  if (options.has_external_buffers) external_.emplace(card, program_, bindings, image_.tables());
   const ContextGuard guard = card.select();
   // This also loads the kernel, which could otherwise wait for the device at the first launch.
   check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -62,25 +102,25 @@ void CudaExecutable::launch(uint32_t steps) {
   check(cudaEventRecord(last_launch_->get(), card_.stream()), "to record a launch");
 }
 
-void CudaExecutable::launch_on(std::span<const Borrowed> arrays, void* stream) {
-  ensure(loans_.has_value(), "the program was loaded to borrow");
+void CudaExecutable::launch_on(std::span<const ExternalBuffer> arrays, void* stream) {
+  ensure(external_.has_value(), "the program was loaded for external buffers");
   const ContextGuard guard = card_.select();
   auto* const callers = static_cast<cudaStream_t>(stream);
   cudaStreamCaptureStatus capture{};
   check(cudaStreamIsCapturing(callers, &capture), "to examine the stream");
   require(capture == cudaStreamCaptureStatusNone,
           "the stream is being captured; a CUDA graph cannot replay a program, whose steps are numbered");
-  if (std::atomic_ref(host().ended_early).load() != 0) throw DeviceError(wind_down());
+  if (std::atomic_ref(host().ended_early).load() != 0) throw DeviceError(drain_and_reset());
 
   // The card's own stream holds only the uploads and fills that precede the first step.
   if (launched_ == 0) card_.synchronize();
-  Turn turn(card_, callers);
+  LaunchOrder order(card_, callers);
   Launch launch = image_.launch();
-  launch.is_silent = !trace_ring_;
-  loans_->borrow(arrays, callers, launch);
+  launch.skips_host = !trace_ring_;
+  external_->before_launch(arrays, callers, launch);
   enqueue(launch, 1, callers);
-  loans_->give_back(arrays, callers);
-  turn.end(last_launch_);
+  external_->after_launch(arrays, callers);
+  order.record(last_launch_);
 }
 
 void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream) {
@@ -99,7 +139,7 @@ void CudaExecutable::enqueue(Launch launch, uint32_t steps, cudaStream_t stream)
                            .val = {.clusterDim = {launch.cluster, 1, 1}}};
   }
   // Only a short run of a graph notices the gap between two kernels.
-  if (loans_ && !is_wide_) attributes[count++] = kProgrammatic;
+  if (external_ && !is_wide_) attributes[count++] = kProgrammatic;
   const cudaLaunchConfig_t config{.gridDim = static_cast<uint32_t>(program_.cores.size()),
                                   .blockDim = kBlockThreads,
                                   .dynamicSmemBytes = shared_bytes_,
@@ -124,17 +164,17 @@ bool CudaExecutable::is_idle() const {
   return true;
 }
 
-bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
+bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds timeout) {
   ensure(steps <= launched_, "only launched steps are waited for");
   const ContextGuard guard = card_.select();
-  const auto end = std::chrono::steady_clock::now() + patience;
+  const auto end = std::chrono::steady_clock::now() + timeout;
   while (true) {
     // The last step counts only once the kernel has left, since a unit that stores nothing may yet fail.
     if (steps < launched_ && closed() >= steps) return true;
     if (is_idle()) {
       const bool failed = std::atomic_ref(host().ended_early).load() != 0;
       if (!failed || (steps < launched_ && closed() >= steps)) return true;
-      throw DeviceError(wind_down());
+      throw DeviceError(drain_and_reset());
     }
     if (std::chrono::steady_clock::now() >= end) return false;
     std::this_thread::yield();
@@ -143,7 +183,7 @@ bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds patience) {
 
 std::string CudaExecutable::cancel() {
   std::atomic_ref(host().cancel).store(static_cast<uint32_t>(Ending::kCancelled));
-  return wind_down();
+  return drain_and_reset();
 }
 
 StepTrace CudaExecutable::trace() {
@@ -154,7 +194,7 @@ StepTrace CudaExecutable::trace() {
   return latest_trace_;
 }
 
-std::string CudaExecutable::wind_down() {
+std::string CudaExecutable::drain_and_reset() {
   const ContextGuard guard = card_.select();
   check(cudaEventSynchronize(last_launch_->get()), "while running");
   std::string report;

@@ -3,8 +3,8 @@
 #include <memory>
 #include <optional>
 
+#include "runtime/cuda/external_binder.h"
 #include "runtime/cuda/image.h"
-#include "runtime/cuda/loans.h"
 #include "runtime/cuda/trace_ring.h"
 
 namespace headrace::gpu {
@@ -18,9 +18,9 @@ class CudaExecutable final : public Executable {
   ~CudaExecutable() override;
 
   void launch(uint32_t steps) override;
-  void launch_on(std::span<const Borrowed> arrays, void* stream) override;
+  void launch_on(std::span<const ExternalBuffer> arrays, void* stream) override;
   uint64_t launched() const override { return launched_; }
-  bool wait(uint64_t steps, std::chrono::milliseconds patience) override;
+  bool wait(uint64_t steps, std::chrono::milliseconds timeout) override;
   std::string cancel() override;
   StepTrace trace() override;
 
@@ -34,19 +34,19 @@ class CudaExecutable final : public Executable {
   uint64_t closed() const;
   bool is_idle() const;
   /// Waits for the launches to leave, resets, and returns their report if they ended early.
-  std::string wind_down();
+  std::string drain_and_reset();
 
   Card& card_;
   Program program_;
   Image image_;
   Allocation status_, host_, records_;
-  std::shared_ptr<Event> last_launch_;
+  std::shared_ptr<CudaEvent> last_launch_;
   const void* kernel_;
   bool is_wide_;
   uint32_t shared_bytes_;
   uint32_t deadline_periods_;
   uint64_t launched_ = 0;
-  std::optional<Loans> loans_;
+  std::optional<ExternalBinder> external_;
   std::optional<TraceRing> trace_ring_;
   StepTrace latest_trace_;
 };

@@ -11,7 +11,7 @@ namespace headrace::gpu {
 namespace {
 
 /// The time between one core's prefetches, at just under peak bandwidth. Any faster, and requests pile up.
-uint32_t scout_tile_ns(const Card& card, const Program& program) {
+uint32_t prefetch_tile_ns(const Card& card, const Program& program) {
   constexpr double kShareOfPeak = 0.87;
   int kilohertz = 0;
   check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, card.ordinal()),
@@ -23,7 +23,7 @@ uint32_t scout_tile_ns(const Card& card, const Program& program) {
 
 /// Where to start caching a section. An uncached µop takes a microsecond longer to fetch, so a section that
 /// may not fit is cached from its busiest loop on, which is usually the layers.
-uint32_t hottest_of(std::span<const Uop> section) {
+uint32_t hot_pc_of(std::span<const Uop> section) {
   constexpr size_t kShortSection = 96;
   const auto runs = [](const Uop& uop) {
     return uop.opcode == Opcode::kLoop ? int64_t{uop.control.immediate} * uop.control.jump : 0;
@@ -46,8 +46,8 @@ Image::Image(Card& card, const Program& program, const Bindings& bindings)
   launch_.cluster = program.cluster;
   launch_.slot_bytes = program.slot_bytes;
   launch_.slots_offset = round_up(program.arena_bytes, kSlotAlignment);
-  launch_.scout_tiles = std::min(program.prefetch_bytes / kTileBytes, kQueueEntries);
-  launch_.scout_tile_ns = scout_tile_ns(card, program);
+  launch_.prefetch_tiles = std::min(program.prefetch_bytes / kTileBytes, kQueueEntries);
+  launch_.prefetch_tile_ns = prefetch_tile_ns(card, program);
 
   link_tensors(program, bindings);
   link_dependencies(program);
@@ -77,7 +77,7 @@ std::byte* Image::storage_for(const TensorDecl& tensor, const Bindings& bindings
 void Image::link_tensors(const Program& program, const Bindings& bindings) {
   for (size_t id = 0; id < program.tensors.size(); ++id) {
     const TensorDecl& tensor = program.tensors[id];
-    if (is_borrowed(tensor, bindings)) continue;
+    if (is_external(tensor, bindings)) continue;
     tables_.point(id, tensor.name, {storage_for(tensor, bindings), tensor.layout.pitch()});
   }
   launch_.tensors = upload(tables_.tensors());
@@ -101,11 +101,11 @@ void Image::link_code(const Program& program) {
   std::vector<CoreCode> cores;
   for (const CoreProgram& core : program.cores) {
     CoreCode& linked = cores.emplace_back(
-        CoreCode{.first = static_cast<uint32_t>(code.size()), .hottest = hottest_of(core.memory)});
+        CoreCode{.first = static_cast<uint32_t>(code.size()), .hot_pc = hot_pc_of(core.memory)});
     for (uint32_t i = 0; i <= program.streams; ++i) {
-      const std::vector<Uop>& stream = i == 0 ? core.memory : core.compute[i - 1];
-      linked.sizes[i] = stream.size();
-      code.insert(code.end(), stream.begin(), stream.end());
+      const std::vector<Uop>& section = i == 0 ? core.memory : core.compute[i - 1];
+      linked.sizes[i] = section.size();
+      code.insert(code.end(), section.begin(), section.end());
     }
   }
   launch_.code = upload(code);

@@ -12,7 +12,7 @@ template <bool kWide>
 struct AwaitCopies {
   __device__ __forceinline__ void operator()() const {
     local_memory().queues.await_started_copies<kWide>();
-    if constexpr (kWide) wide_queues().depart();
+    if constexpr (kWide) wide_queues().count_exit();
   }
 };
 
@@ -35,7 +35,7 @@ class InFlight {
           local_memory().queues.streams[kStreams == 1 ? 0 : ptx::from_lane(landed_, own_stream_)];
       const uint32_t entry = ptx::from_lane(landed_, own_entry_);
       // If a later entry reuses the barrier, its phase means nothing here, but this entry has landed.
-      watch.until(Obstacle::kCopy, [&] {
+      watch.until(WaitReason::kCopy, [&] {
         return ptx::all(ptx::load_relaxed_shared(queues.started[entry % kQueueEntries]) != entry) ||
                queues.landed.try_wait(entry);
       });

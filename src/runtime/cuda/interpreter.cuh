@@ -4,19 +4,34 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "ptx/grid.cuh"
 #include "ptx/registers.cuh"
-#include "runtime/cuda/arrival.cuh"
 #include "runtime/cuda/compute_stream.cuh"
 #include "runtime/cuda/control_unit.cuh"
 #include "runtime/cuda/load_unit.cuh"
-#include "runtime/cuda/scout.cuh"
+#include "runtime/cuda/prefetcher.cuh"
 #include "runtime/cuda/store_unit.cuh"
 
 namespace headrace::gpu {
 
+/// Called by the block's first kThreads. Waits for the previous kernel, which a programmatic launch may
+/// overlap. Returns false if an earlier launch ended early, in which case this one must do nothing.
+template <class Build, uint32_t kThreads>
+__device__ __forceinline__ bool await_predecessor(const Launch& launch) {
+  ptx::await_previous_kernel();
+  ptx::admit_next_kernel();
+  const bool has_ended = ptx::named_sync_any<kThreads>(
+      0, threadIdx.x == 0 && DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0);
+  if constexpr (Build::kWide) {
+    AwaitCluster()();  // the other core's queues are initialised after this
+    if (has_ended) AwaitCluster()();
+  }
+  return !has_ended;
+}
+
 template <class Build>
 struct MemoryCore {
-  static constexpr bool kHasScout = Build::kStreams == 1 && !Build::kWide;  // as its last warp
+  static constexpr bool kHasPrefetcher = Build::kStreams == 1 && !Build::kWide;  // as its last warp
 
   /// Called by each warp of the memory core. `size` is the length of the memory section.
   __device__ __forceinline__ static void run(const Core& core, uint32_t size, uint32_t unit) {
@@ -26,8 +41,8 @@ struct MemoryCore {
       LoadUnit<Build>(core, unit - kFirstLoadUnit).run();
     } else if (unit < kFirstStoreUnit + Build::kStreams) {
       StoreUnit<Build>(core, unit - kFirstStoreUnit).run();
-    } else if (kHasScout && core.launch.scout_tiles != 0) {
-      Scout(core, size).run();
+    } else if (kHasPrefetcher && core.launch.prefetch_tiles != 0) {
+      Prefetcher(core, size).run();
     }
   }
 };
@@ -40,12 +55,12 @@ __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCod
     ptx::grow_registers_to<kRegisters>();
     ComputeStream<Build, Handlers>(core, stream, warp)
         .run(stream == 0 ? 0 : code.sizes[1], stream == 0 ? code.sizes[1] : code.sizes[2]);
-  } else if (constexpr uint32_t kLent = 32; stream == kVectorStream) {
-    ptx::grow_registers_to<kRegisters - kLent>();
+  } else if (constexpr uint32_t kMoved = 32; stream == kVectorStream) {
+    ptx::grow_registers_to<kRegisters - kMoved>();
     ComputeStream<Build, typename Handlers::OnVectorStream>(core, kVectorStream, warp)
         .run(code.sizes[1], code.sizes[2]);
   } else {
-    ptx::grow_registers_to<kRegisters + kLent>();
+    ptx::grow_registers_to<kRegisters + kMoved>();
     ComputeStream<Build, Handlers>(core, 0, warp).run(0, code.sizes[1]);
   }
 }
@@ -58,7 +73,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
                   {launch.tensors, launch.tensor_count, 0, cached, 0},
                   {launch.dependencies, launch.dependency_count, 0, cached, 128},
                   {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached, 256},
-                  {launch.code + code.first, code.sizes[0], code.hottest, cached, 384}};
+                  {launch.code + code.first, code.sizes[0], code.hot_pc, cached, 384}};
   // The lanes of a warp initialise barriers one at a time, which shows in a short launch, so the work is
   // spread across warps. A wide kernel runs long, and would spill if it did the same.
   const uint32_t across_warps = ptx::lane_id() * (kBlockThreads / kWarpSize) + threadIdx.x / kWarpSize;
@@ -69,16 +84,18 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   for (uint32_t tensor = warp; tensor < launch.tensor_count * (Build::kWide ? 2 : 1);
        tensor += kBlockThreads / kWarpSize)
     ptx::as_one([&] { ptx::acquire_map(&launch.maps[tensor]); });
-  constexpr bool kScoutLeads = std::is_same_v<Memory, MemoryCore<Build>> && MemoryCore<Build>::kHasScout;
-  if constexpr (kScoutLeads) {
+  constexpr bool kPrefetchesEarly =
+      std::is_same_v<Memory, MemoryCore<Build>> && MemoryCore<Build>::kHasPrefetcher;
+  if constexpr (kPrefetchesEarly) {
     __syncthreads();
-  } else if (!await_turn<Build, kBlockThreads>(launch)) {
+  } else if (!await_predecessor<Build, kBlockThreads>(launch)) {
     return;
   }
   // The other warps wait only after `setmaxnreg`, which the prefetch warp's whole warpgroup must reach.
   const auto may_begin = [&] {
-    constexpr uint32_t kScout = kBlockThreads / kWarpSize - 1;
-    return !kScoutLeads || warp == kScout || await_turn<Build, kScout * kWarpSize>(launch);
+    constexpr uint32_t kPrefetchWarp = kBlockThreads / kWarpSize - 1;
+    return !kPrefetchesEarly || warp == kPrefetchWarp ||
+           await_predecessor<Build, kPrefetchWarp * kWarpSize>(launch);
   };
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.

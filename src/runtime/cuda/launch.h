@@ -61,7 +61,7 @@ struct alignas(64) TensorMap {
 struct CoreCode {
   uint32_t first;
   uint32_t sizes[1 + kMaxStreams];
-  uint32_t hottest;  // the memory section is cached from this µop on
+  uint32_t hot_pc;  // the memory section is cached from this µop on
 };
 
 /// In device memory. Step numbers and counts wrap.
@@ -100,12 +100,12 @@ struct Launch {
   uint32_t deadline_periods;  // of kCheckCycles
   uint32_t tensor_count, dependency_count;
   uint32_t slots, slot_bytes;
-  uint32_t slots_offset;   // from the start of the arena
-  uint32_t scout_tiles;    // how many tiles the prefetch warp may lead by, at most 32
-  uint32_t scout_tile_ns;  // the time between its prefetches of kTileBytes
+  uint32_t slots_offset;      // from the start of the arena
+  uint32_t prefetch_tiles;    // how many tiles the prefetch warp may lead by, at most 32
+  uint32_t prefetch_tile_ns;  // the time between its prefetches of kTileBytes
   uint32_t first_step, steps;
   uint32_t cluster;
-  bool is_silent;  // the launch has one step, and closes it without touching host memory
+  bool skips_host;  // the launch has one step, and closes it without touching host memory
   LinkedPools pools;
 };
 

@@ -53,7 +53,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   /// The local wait comes first, so that no core polls global memory before its own part is done.
   __device__ __forceinline__ void await_dependencies() {
     const bool changes = tensor_.stored || (fields().index != kNone && core_.tensors[fields().index].stored);
-    if (fields().after != 0) watch_.until(Obstacle::kStore, queues().stores, request_.ticket);
+    if (fields().after != 0) watch_.until(WaitReason::kStore, queues().stores, request_.ticket);
     if (changes) this->await_previous_step();
     if (fields().wait != kNone) {
       const LinkedDependency dependency = core_.dependencies[fields().wait];
@@ -64,7 +64,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
                                     request_.step * signals);
         return seen >= signals;
       };
-      watch_.until(Obstacle::kCounter, is_complete, seen, signals);
+      watch_.until(WaitReason::kCounter, is_complete, seen, signals);
     }
     tracer_.ready();
   }
@@ -73,7 +73,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     if constexpr (Build::kWide) {
       await_far_slot(core_.launch, request_.entry, watch_, stream());
     } else {
-      watch_.until(Obstacle::kSlot, queues().allocated, request_.entry + 1);
+      watch_.until(WaitReason::kSlot, queues().allocated, request_.entry + 1);
     }
   }
 
@@ -161,7 +161,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     for_each_tile([&](uint32_t number, Box box) {
       const uint32_t entry = request_.entry + number;
       if (!ptx::all(allocated != entry)) {
-        tracer_.stall([&] { allocated = watch_.until(Obstacle::kSlot, queues().allocated, entry + 1); });
+        tracer_.stall([&] { allocated = watch_.until(WaitReason::kSlot, queues().allocated, entry + 1); });
         ptx::fence_shared_for_copies();  // orders the copy after the reads of the slots' previous tiles
       }
       std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
@@ -202,8 +202,9 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   __device__ __forceinline__ void multicast_tile(const Source& source, Box box, uint32_t entry,
                                                  std::byte* slot) {
     const uint32_t& granted = wide_queues().granted[entry % kQueueEntries];
-    tracer_.stall(
-        [&] { watch_.until(Obstacle::kPeer, [&] { return ptx::load_from_cluster(granted) == entry + 1; }); });
+    tracer_.stall([&] {
+      watch_.until(WaitReason::kPeer, [&] { return ptx::load_from_cluster(granted) == entry + 1; });
+    });
     ptx::as_one([&] {
       ptx::multicast_box(slot, source.map, box.row, box.line, expect_tile(source, entry), source.policy);
     });
@@ -254,7 +255,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
                                                 uint32_t count) {
     const uint32_t all = (1U << min(count, kMost)) - 1;
     uint32_t missing = all, asked = all;
-    watch_.until(Obstacle::kHandoff, [&] {
+    watch_.until(WaitReason::kHandoff, [&] {
       const uint4* const start = ptx::opaque(from);
       uint4 words[kMost];
 #pragma unroll

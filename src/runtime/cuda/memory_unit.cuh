@@ -10,7 +10,7 @@
 
 namespace headrace::gpu {
 
-template <class Build, class Farewell>
+template <class Build, class ExitHook>
 class MemoryUnit {
  protected:
   /// `number` counts the load units and then the store units.
@@ -23,7 +23,7 @@ class MemoryUnit {
 
   /// The next request from the control unit, if there is one.
   __device__ __forceinline__ bool take(Request& request) {
-    watch_.until(Obstacle::kNothing, queue_.sent, taken_);
+    watch_.until(WaitReason::kNothing, queue_.sent, taken_);
     request = queue_.requests[taken_ % kUnitDepth];
     ptx::as_one([&] { queue_.taken[taken_].arrive(); });
     taken_ += 1;
@@ -58,7 +58,7 @@ class MemoryUnit {
   __device__ __forceinline__ void require_below(uint32_t index, uint32_t limit) {
     const uint32_t lane = ptx::lanes_before_first(index >= limit);
     if (lane == kWarpSize) return;
-    watch_.fault(Obstacle::kBadIndex, static_cast<int32_t>(ptx::from_lane(lane, index)),
+    watch_.fault(WaitReason::kBadIndex, static_cast<int32_t>(ptx::from_lane(lane, index)),
                  static_cast<int32_t>(limit));
   }
 
@@ -89,7 +89,7 @@ class MemoryUnit {
   }
 
   const Core& core_;
-  Watch<Farewell> watch_;
+  Watch<ExitHook> watch_;
   Tracer<Build::kTraced> tracer_;
   Request request_{};
   Uop uop_;

@@ -30,18 +30,17 @@ class EventCount {
  public:
   __device__ void init() {
     tally_ = {};
-    bell_.init(1);
+    doorbell_.init(1);
   }
 
   /// Called by a whole warp, with consecutive tallies. Releases to whoever sees the tally in get() or poll().
   __device__ __forceinline__ void publish(Tally tally) {
     ptx::as_one([&] {
       ptx::store_release_shared(tally_, {tally.count, tally.rises});
-      bell_.arrive();
+      doorbell_.arrive();
     });
-    // PTX requires that some thread see each phase complete before the next arrival, and there may be no
-    // waiter.
-    while (!ptx::all(bell_.test(tally.rises - 1))) {
+    // Some thread must see each phase complete before the next arrival, and there may be no waiter.
+    while (!ptx::all(doorbell_.test(tally.rises - 1))) {
     }
   }
 
@@ -51,11 +50,11 @@ class EventCount {
   __device__ uint32_t poll(uint32_t target) {
     const uint2 tally = ptx::load_acquire_shared(tally_);
     // try_wait parks the warp only if its result is used. A warp that spins slows all the others' barriers.
-    return ptx::all(reached(tally.x, target)) || !ptx::all(bell_.try_wait(tally.y)) ? tally.x : get();
+    return ptx::all(reached(tally.x, target)) || !ptx::all(doorbell_.try_wait(tally.y)) ? tally.x : get();
   }
 
  private:
-  ptx::Mbarrier bell_;
+  ptx::Mbarrier doorbell_;
   uint2 tally_;
 };
 
@@ -158,7 +157,7 @@ struct alignas(16) WideQueues {
   uint32_t consumed[kMaxStreams];  // how many entries each stream's first warp is done with
   /// The cluster's other core writes an entry's number plus one here, once it has a slot for that entry.
   uint32_t granted[kQueueEntries];
-  uint32_t departures;  // how many load units have exited
+  uint32_t exited;  // how many load units have exited
 
   /// For the whole block, before Queues::init.
   __device__ __forceinline__ void init(uint32_t warps_per_stream) {
@@ -171,15 +170,15 @@ struct alignas(16) WideQueues {
       tasks[threadIdx.x].taken[0].init(warps_per_stream);
       consumed[threadIdx.x] = 0;
     }
-    if (threadIdx.x == 0) departures = 0;
+    if (threadIdx.x == 0) exited = 0;
   }
 
-  __device__ void depart() {
-    ptx::as_one([&] { BlockWord(departures).fetch_add(1, cuda::memory_order_release); });
+  __device__ void count_exit() {
+    ptx::as_one([&] { BlockWord(exited).fetch_add(1, cuda::memory_order_release); });
   }
 
-  __device__ bool have_load_units_left() {
-    return BlockWord(departures).load(cuda::memory_order_acquire) == kLoadUnits;
+  __device__ bool have_load_units_exited() {
+    return BlockWord(exited).load(cuda::memory_order_acquire) == kLoadUnits;
   }
 
  private:

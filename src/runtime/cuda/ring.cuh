@@ -36,7 +36,7 @@ class RingCursor {
 template <class Watcher>
 __device__ __forceinline__ void await_slot(const Launch& launch, uint32_t entry, Watcher& watch,
                                            uint32_t stream = 0) {
-  watch.until(Obstacle::kSlot, local_memory().queues.streams[stream].released,
+  watch.until(WaitReason::kSlot, local_memory().queues.streams[stream].released,
               entry - (stream == kVectorStream ? kQueueEntries : launch.slots));
 }
 
@@ -44,14 +44,15 @@ __device__ __forceinline__ void await_slot(const Launch& launch, uint32_t entry,
 template <class Watcher>
 __device__ __forceinline__ void await_far_slot(const Launch& launch, uint32_t entry, Watcher& watch,
                                                uint32_t stream = 0) {
-  constexpr uint32_t kNap = 8;  // entries
+  constexpr uint32_t kParkAhead = 8;  // entries
   const uint32_t& consumed = wide_queues().consumed[stream];
-  watch.until(Obstacle::kSlot, [&] {
+  watch.until(WaitReason::kSlot, [&] {
     const uint32_t before = ptx::load_relaxed_shared(consumed);
     const bool is_near = ptx::all(reached(before, entry + 1 - kQueueEntries));
     // try_wait parks the warp only if its result is used.
-    return is_near || (ptx::all(local_memory().queues.streams[stream].released.try_wait(before + kNap)) &&
-                       reached(ptx::load_relaxed_shared(consumed), entry + 1 - kQueueEntries));
+    return is_near ||
+           (ptx::all(local_memory().queues.streams[stream].released.try_wait(before + kParkAhead)) &&
+            reached(ptx::load_relaxed_shared(consumed), entry + 1 - kQueueEntries));
   });
   await_slot(launch, entry, watch, stream);
 }

@@ -13,9 +13,9 @@ namespace headrace::gpu {
 class WarpRegisters {
  public:
   static constexpr uint32_t kClaimPc = kRegisters;
-  static constexpr uint32_t kLetters = kClaimPc + 1;  // for each stream: its mailbox's messages so far
+  static constexpr uint32_t kMessages = kClaimPc + 1;  // for each stream: its mailbox's messages so far
   static constexpr uint32_t kCursor =
-      kLetters + kMaxStreams;  // for each stream: its first group with tasks left
+      kMessages + kMaxStreams;  // for each stream: its first group with tasks left
 
   /// Zeroes the program's registers, and keeps the state of claims.
   __device__ void clear() { own_ = lane_id() < kRegisters ? 0 : own_; }
@@ -75,7 +75,7 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
       const ControlFields& read = uop.control;
       const LinkedTensor table = core.tensors[read.table];
       const int64_t row = int64_t{read.row} + registers.get(read.src);
-      if (row < 0 || row >= table.layout.rows) watch.fault(Obstacle::kBadAddress);
+      if (row < 0 || row >= table.layout.rows) watch.fault(WaitReason::kBadAddress);
       if constexpr (requires { unit.before_read(); }) unit.before_read();
       registers.set(read.dst, element_of(table, step, static_cast<uint32_t>(row), read.col));
     } else if (kClaims && uop.opcode == Opcode::kClaim) {
@@ -87,7 +87,7 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
     pc += distance;
     if (distance > 0 || ptx::all(cuda::ptx::get_sreg_clock() - checked < kBusyCycles)) continue;
     checked = cuda::ptx::get_sreg_clock();
-    watch.check(size == 0 ? Obstacle::kNothing : Obstacle::kLoop, ++checks % kChecksBeforeHost == 0);
+    watch.check(size == 0 ? WaitReason::kNothing : WaitReason::kLoop, ++checks % kChecksBeforeHost == 0);
   }
 }
 

@@ -12,8 +12,8 @@
 namespace headrace::gpu {
 
 template <class Build>
-class StoreUnit : MemoryUnit<Build, NoFarewell> {
-  using Base = MemoryUnit<Build, NoFarewell>;
+class StoreUnit : MemoryUnit<Build, NoExitHook> {
+  using Base = MemoryUnit<Build, NoExitHook>;
   using Base::core_, Base::fields, Base::request_, Base::tracer_, Base::uop_, Base::watch_;
 
  public:
@@ -41,7 +41,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
       } else {
         store_rows(uop_.opcode == Opcode::kStoreHandoff);
       }
-      announce(is_bulky);
+      signal_done(is_bulky);
       tracer_.finish(request_);
     }
   }
@@ -53,7 +53,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
   /// Returns once the place has been read. A lane takes each row.
   __device__ __forceinline__ void start_bulk_stores() {
     this->check_index();
-    watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
+    watch_.until(WaitReason::kResult, queues_.tokens, request_.ticket);
     tracer_.ready();
     ptx::fence_shared_for_copies();
     ptx::fence_global_for_copies();
@@ -72,8 +72,8 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
   __device__ __forceinline__ void store_rows(bool handoff) {
     const Teams teams(kWarpSize, fields().rows);
     const uint32_t granules = this->row_granules(), rank = teams.rank_of(lane_id());
-    const uint32_t stand_in = handoff ? kWrittenNan : kUnwritten;
-    const auto written = [&](uint32_t word) { return word == kUnwritten ? stand_in : word; };
+    const uint32_t substitute = handoff ? kWrittenNan : kUnwritten;
+    const auto written = [&](uint32_t word) { return word == kUnwritten ? substitute : word; };
     this->check_index();
 
 #pragma unroll 1
@@ -89,7 +89,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
         for (uint32_t i = rank; i < end; i += teams.size())
           ptx::store_relaxed(idle + i, {kUnwritten, kUnwritten, kUnwritten, kUnwritten});
       }
-      watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
+      watch_.until(WaitReason::kResult, queues_.tokens, request_.ticket);
       if (done == 0) tracer_.ready();
       uint32_t i = rank;
       if (Build::kWide && !handoff) {
@@ -113,15 +113,14 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     const uint32_t step = request_.step + fields().next;
     const uint32_t first_row = static_cast<uint32_t>(layout.first_row(step, request_.plane)) + request_.row;
     const uint32_t first_line = request_.col * this->element_bytes() / kLineBytes;
-    // The copy engine stores whole panels, which may overwrite a row's padding but not another task's
-    // columns.
+    // The copy engine stores whole panels, so it may overwrite only a row's padding.
     const bool ends_row = request_.col + fields().cols == layout.cols;
     const uint32_t whole_lines = ends_row ? request_.entries : this->row_granules() / kLineGranules;
     RingCursor slot(core_.launch, request_.slot);
 #pragma unroll 1
     for (uint32_t number = 0; number < request_.entries; ++number, slot.advance(1)) {
       const uint32_t entry = request_.entry + number;
-      watch_.until(Obstacle::kResult, wide_queues().filled, panels_++);
+      watch_.until(WaitReason::kResult, wide_queues().filled, panels_++);
       if (number == 0) {
         tracer_.ready();
         ptx::fence_global_for_copies();  // after ordinary accesses to what the panels replace
@@ -136,11 +135,12 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
       } else {
         store_part({slot.data()}, number, step);
       }
-      if (lane_id() < kComputeWarps / Build::kStreams) queues_.released[entry].arrive();  // on behalf of the compute warps
+      // Releases the slot on behalf of the compute warps.
+      if (lane_id() < kComputeWarps / Build::kStreams) queues_.released[entry].arrive();
       __syncwarp();
     }
     ptx::as_one([] { ptx::await_stored(); });
-    watch_.until(Obstacle::kResult, queues_.tokens, request_.ticket);
+    watch_.until(WaitReason::kResult, queues_.tokens, request_.ticket);
   }
 
   /// Eight lanes take each row of a panel.
@@ -174,10 +174,10 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
     for (uint32_t j = 0; j < kBatch; ++j) write(j, batch[j]);
   }
 
-  __device__ __forceinline__ void announce(bool is_on_its_way) {
+  __device__ __forceinline__ void signal_done(bool is_in_flight) {
     stores_ = stores_.plus(1);
     queues_.stores.publish(stores_);
-    if (is_on_its_way) {
+    if (is_in_flight) {
       ptx::await_stored();
       __syncwarp();
     }
@@ -189,7 +189,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
   /// The last store unit to arrive tells the host that the step has closed, and checks for a cancellation.
   __device__ __forceinline__ void close_step() {
     const DeviceWord closings(core_.launch.status->closings);
-    if (core_.launch.is_silent) {  // the kernel's end then orders its stores
+    if (core_.launch.skips_host) {  // the kernel's end then orders its stores
       ptx::as_one([&] { closings.fetch_add(1, cuda::memory_order_relaxed); });
       return;
     }
@@ -200,7 +200,7 @@ class StoreUnit : MemoryUnit<Build, NoFarewell> {
       last = before + 1 == closings_before(next_step, Build::kStreams);
       if (last) HostWord(core_.launch.host->closed_steps).store(next_step, cuda::memory_order_release);
     });
-    if (!ptx::all(!last)) watch_.check(Obstacle::kNothing, true);
+    if (!ptx::all(!last)) watch_.check(WaitReason::kNothing, true);
   }
 
   StreamQueues& queues_;

@@ -46,7 +46,8 @@ uint8_t tiles_in_flight(const Program& program, const TensorDecl& tensor) {
 /// L2.
 std::vector<bool> reread_tensors(const Program& program) {
   std::vector<bool> reread(program.tensors.size());
-  std::map<std::tuple<uint16_t, uint16_t, uint8_t>, uint64_t> halves;  // counts half elements, as two cores share a multicast
+  // By tensor and plane. The unit is half an element, since two cores share each multicast.
+  std::map<std::tuple<uint16_t, uint16_t, uint8_t>, uint64_t> halves;
   for (uint32_t number = 0; number < program.codes(); ++number) {
     for (const Uop& uop : program.code(number).memory) {
       const MemoryFields& load = uop.memory;
@@ -79,9 +80,9 @@ TensorTables::TensorTables(const Program& program)
   }
 }
 
-void TensorTables::point(size_t id, std::string_view name, Borrowed memory) {
+void TensorTables::point(size_t id, std::string_view name, ExternalBuffer memory) {
   LinkedTensor tensor = tensors_[id];
-  if (memory == Borrowed{tensor.data, tensor.pitch}) return;
+  if (memory == ExternalBuffer{tensor.data, tensor.pitch}) return;
   tensor.data = memory.data;
   tensor.pitch = memory.pitch;
   if (tensor.tile != TileShape{}) maps_[id] = encode_map(name, tensor, tensor.tile);

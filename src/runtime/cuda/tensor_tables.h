@@ -14,7 +14,7 @@ class TensorTables {
   /// No tensor has memory at first.
   explicit TensorTables(const Program& program);
 
-  void point(size_t id, std::string_view name, Borrowed memory);
+  void point(size_t id, std::string_view name, ExternalBuffer memory);
 
   const std::vector<LinkedTensor>& tensors() const { return tensors_; }
   const std::vector<TensorMap>& maps() const { return maps_; }

@@ -17,11 +17,11 @@ using HostWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
 /// doing, calls the ExitHook and exits, so no caller has a failure to handle. An ExitHook may also have
 ///   before_exit()  which is called before the warp records anything
 ///   may_exit()     until which the warp keeps waiting. Once it holds, the wait gets one more try.
-template <class Farewell>
+template <class ExitHook>
 class Watch {
  public:
-  __device__ Watch(const Launch& launch, uint32_t unit, Farewell farewell = {})
-      : launch_(launch), unit_(unit), farewell_(farewell) {}
+  __device__ Watch(const Launch& launch, uint32_t unit, ExitHook exit_hook = {})
+      : launch_(launch), unit_(unit), exit_hook_(exit_hook) {}
 
   __device__ void at(uint32_t step, uint32_t pc) {
     step_ = step;
@@ -29,80 +29,80 @@ class Watch {
   }
 
   /// Spins until `ready` holds in every lane. `seen` is read after it, for the report.
-  /// An idle unit (Obstacle::kNothing) has no deadline.
+  /// An idle unit (WaitReason::kNothing) has no deadline.
   template <class Ready>
-  __device__ __forceinline__ void until(Obstacle obstacle, Ready ready, const int32_t& seen = 0,
+  __device__ __forceinline__ void until(WaitReason reason, Ready ready, const int32_t& seen = 0,
                                         int32_t wanted = 0) {
     uint32_t began = cuda::ptx::get_sreg_clock(), periods = 0;
-    bool may_leave = !kAsksLeave;
+    bool may_exit = !kHookDelaysExit;
 #pragma unroll 1
     while (!ptx::all(ready())) {
       const uint32_t now = cuda::ptx::get_sreg_clock();
       if (ptx::all(now - began < kCheckCycles)) continue;
       began = now;
-      if (obstacle != Obstacle::kNothing) periods += 1;
+      if (reason != WaitReason::kNothing) periods += 1;
       // Reads of host memory queue behind each other, so only a wait that is far too long makes them.
       const Ending ending =
           periods > launch_.deadline_periods ? Ending::kDeadline : read_ending(periods % 256 == 255);
-      if (ending != Ending::kRunning && may_leave) leave(ending, obstacle, seen, wanted);
-      if constexpr (kAsksLeave) may_leave = Farewell::may_leave();
+      if (ending != Ending::kRunning && may_exit) leave(ending, reason, seen, wanted);
+      if constexpr (kHookDelaysExit) may_exit = ExitHook::may_exit();
     }
   }
 
   /// The first try is kept clear of the loop's set-up, since it usually succeeds.
   template <uint32_t kSize>
-  __device__ __forceinline__ void until(Obstacle obstacle, BarrierRing<kSize>& ring, uint32_t item) {
-    if (!ptx::all(ring.try_wait(item))) until(obstacle, [&] { return ring.try_wait(item); });
+  __device__ __forceinline__ void until(WaitReason reason, BarrierRing<kSize>& ring, uint32_t item) {
+    if (!ptx::all(ring.try_wait(item))) until(reason, [&] { return ring.try_wait(item); });
   }
 
   /// Returns the count, which may be past the target.
-  __device__ __forceinline__ uint32_t until(Obstacle obstacle, EventCount& count, uint32_t target) {
+  __device__ __forceinline__ uint32_t until(WaitReason reason, EventCount& count, uint32_t target) {
     uint32_t seen = 0;
-    until(obstacle, [&] { return reached(seen = count.poll(target), target); });
+    until(reason, [&] { return reached(seen = count.poll(target), target); });
     return seen;
   }
 
   /// For a unit that is busy rather than waiting. A read of host memory takes microseconds.
-  __device__ __forceinline__ void check(Obstacle doing, bool from_host) {
+  __device__ __forceinline__ void check(WaitReason doing, bool from_host) {
     const Ending ending = read_ending(from_host);
     if (ending != Ending::kRunning) leave(ending, doing, 0, 0);
   }
 
-  [[noreturn]] __device__ __forceinline__ void fault(Obstacle what, int32_t seen = 0, int32_t wanted = 0) {
+  [[noreturn]] __device__ __forceinline__ void fault(WaitReason what, int32_t seen = 0, int32_t wanted = 0) {
     leave(Ending::kFault, what, seen, wanted);
   }
 
  private:
-  static constexpr bool kAsksLeave = requires { Farewell::may_leave(); };
+  static constexpr bool kHookDelaysExit = requires { ExitHook::may_exit(); };
 
   __device__ __forceinline__ Ending read_ending(bool from_host) const {
     uint32_t& word = from_host ? launch_.host->cancel : launch_.status->ending;
     return static_cast<Ending>(ptx::from_lane(0, HostWord(word).load(cuda::memory_order_relaxed)));
   }
 
-  [[noreturn]] __device__ __forceinline__ void leave(Ending ending, Obstacle obstacle, int32_t seen,
+  [[noreturn]] __device__ __forceinline__ void leave(Ending ending, WaitReason reason, int32_t seen,
                                                      int32_t wanted) {
-    if constexpr (requires { Farewell::settle(); }) Farewell::settle();
-    report_and_exit(launch_, unit_, {obstacle, pc_, step_, seen, wanted}, ending, farewell_);
+    if constexpr (requires { ExitHook::before_exit(); }) ExitHook::before_exit();
+    report_and_exit(launch_, unit_, {reason, pc_, step_, seen, wanted}, ending, exit_hook_);
   }
 
   /// The first unit to get here sets the launch's ending. The function is not inlined, since a copy at every
   /// wait would crowd the instruction cache, and it never returns, since that would cost spills.
   [[noreturn]] __device__ __noinline__ static void report_and_exit(const Launch& launch, uint32_t unit,
                                                                    UnitRecord record, Ending ending,
-                                                                   Farewell farewell) {
+                                                                   ExitHook exit_hook) {
     ptx::as_one([&] {
       launch.records[blockIdx.x * kUnitsPerCore + unit] = record;
       if (atomicCAS(&launch.status->ending, 0, static_cast<uint32_t>(ending)) == 0)
         HostWord(launch.host->ended_early).store(1, cuda::memory_order_relaxed);
     });
-    farewell();
+    exit_hook();
     ptx::exit();
   }
 
   const Launch& launch_;
   uint32_t unit_;
-  Farewell farewell_;
+  ExitHook exit_hook_;
   uint32_t step_ = 0, pc_ = 0;
 };
 
@@ -115,7 +115,7 @@ __device__ __forceinline__ uint32_t closings_before(uint32_t step, uint32_t stre
 template <class Watcher>
 __device__ __forceinline__ void await_closing(const Launch& launch, uint32_t step, uint32_t streams,
                                               Watcher& watch) {
-  watch.until(Obstacle::kPreviousStep, [&] {
+  watch.until(WaitReason::kPreviousStep, [&] {
     return reached(DeviceWord(launch.status->closings).load(cuda::memory_order_acquire),
                    closings_before(step, streams));
   });
@@ -128,7 +128,7 @@ struct AwaitCluster {
   }
 };
 
-struct NoFarewell {
+struct NoExitHook {
   __device__ void operator()() const {}
 };
 

@@ -17,7 +17,7 @@ class [[nodiscard]] Copy : Wait {
   /// `far` is the end in global memory.
   template <class T>
   HEADRACE_ASYNC Copy(Kind kind, uint32_t slot, std::span<T> far, Site where)
-      : Wait{Obstacle::kCopy, where, &has_landed},
+      : Wait{WaitReason::kCopy, where, &has_landed},
         far_(const_cast<std::remove_const_t<T>*>(far.data())),  // only a store writes to it
         bytes_(far.size_bytes()),
         slot_(slot),

@@ -191,7 +191,7 @@ class [[nodiscard]] Polled : protected Wait {
  private:
   friend Self;
 
-  HEADRACE_ASYNC Polled(Obstacle what, Site where) : Wait{what, where, &is_ready} {}
+  HEADRACE_ASYNC Polled(WaitReason what, Site where) : Wait{what, where, &is_ready} {}
   HEADRACE_ASYNC static bool is_ready(Wait& wait) {
     return static_cast<Self&>(static_cast<Polled&>(wait)).poll();
   }

@@ -13,7 +13,7 @@ using Site = std::source_location;
 
 /// A condition that the executor polls. Copies and counters can wake nobody, so nothing has a waker.
 struct Wait {
-  Obstacle obstacle;
+  WaitReason reason;
   Site site;
   bool (*is_over)(Wait&) = nullptr;  // null if the task only waits for its turn
   uint32_t seen = 0, wanted = 0;     // for the report

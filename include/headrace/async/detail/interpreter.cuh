@@ -1,4 +1,4 @@
-// The interpreter with an executor in the place of each core's scout, which is the block's last warp.
+// The interpreter with an executor in the place of each core's prefetch warp, which is the block's last warp.
 #pragma once
 
 #include <cstdint>

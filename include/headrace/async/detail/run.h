@@ -15,11 +15,11 @@ constexpr uint32_t kExecutorBytes = 2048;  // of shared memory, for each
 constexpr uint32_t kDequeCells = 128;
 
 enum class Ending : uint32_t { kRunning, kDone, kDeadline, kExhausted, kBadCopy, kBusySlot, kAbandoned };
-enum class Obstacle : uint32_t { kTurn, kItem, kRoom, kCounter, kSlot, kCopy };
+enum class WaitReason : uint32_t { kYield, kItem, kRoom, kCounter, kSlot, kCopy };
 
 /// A line of a task, and what it was doing there.
 struct Record {
-  Obstacle obstacle;
+  WaitReason reason;
   uint32_t executor;
   uint32_t seen, wanted;
   uint32_t line;

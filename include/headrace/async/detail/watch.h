@@ -55,7 +55,7 @@ class Watch {
  private:
   /// The host cannot read the device's strings, so the record gets a copy of the file's name.
   HEADRACE_ASYNC void write(Record& record, const Wait& wait) const {
-    record.obstacle = wait.obstacle;
+    record.reason = wait.reason;
     record.executor = self_;
     record.seen = wait.seen;
     record.wanted = wait.wanted;

@@ -10,13 +10,13 @@ namespace headrace {
 
 /// The kernel moves whole granules or lines, and would overrun a row that ends inside one. Such a *ragged*
 /// tensor is staged: it is copied to or from a padded buffer in the launch's CUDA stream.
-struct Loan {
+struct ExternalUse {
   size_t tensor;
   uint32_t alignment;  // of the array's start and pitch, unless it is staged
   bool is_staged;
 };
 
 /// Has an item for each external tensor. Throws InputError if a ragged one is too large to copy cheaply.
-std::vector<Loan> plan_loans(const Program& program, const Bindings& bindings);
+std::vector<ExternalUse> plan_external_buffers(const Program& program, const Bindings& bindings);
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-#include "compiler/wishes.h"
+#include "compiler/constraints.h"
 
 #include <set>
 
@@ -26,16 +26,17 @@ void require_placing(const Node& node, const Home& home, const Choice& choice) {
 
 }  // namespace
 
-void require_wishes(const Draft& draft, const CompileOptions& options) {
+void require_constraints(const Candidate& candidate, const CompileOptions& options) {
   std::set<std::string> names;
-  for (const Node& node : draft.graph.nodes()) names.insert(node.name);
-  for (uint32_t number = 0; number < draft.graph.nodes().size(); ++number) {
-    const Node& node = draft.graph[Value{number}];
-    const Home& home = draft.homes[Value{number}];
+  for (const Node& node : candidate.graph.nodes()) names.insert(node.name);
+  for (const Value value : values_of(candidate.graph)) {
+    const Node& node = candidate.graph[value];
+    const Home& home = candidate.homes[value];
     const auto pinned = options.pinned.find(node.name);
-    if (pinned == options.pinned.end() || home.where == Where::kNowhere) continue;
-    require(node.op || pinned->second.wish == Traits{}, "`{}` cannot be cut: it is an input", node.name);
-    if (pinned->second.insists) require_path(node, home, pinned->second.path);
+    if (pinned == options.pinned.end() || home.where == Where::kUnused) continue;
+    require(node.op || pinned->second.constraint == Traits{}, "`{}` cannot be cut: it is an input",
+            node.name);
+    if (pinned->second.forces_path) require_path(node, home, pinned->second.path);
     // Under split-K the sum has the matmul's name, but the placement applies to the parts.
     if (!names.contains(node.name + ".part0")) require_placing(node, home, pinned->second);
   }

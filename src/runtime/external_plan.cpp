@@ -1,4 +1,4 @@
-#include "runtime/loan_plan.h"
+#include "runtime/external_plan.h"
 
 #include <algorithm>
 
@@ -28,12 +28,12 @@ std::vector<uint32_t> units_of(const Program& program) {
 
 }  // namespace
 
-std::vector<Loan> plan_loans(const Program& program, const Bindings& bindings) {
+std::vector<ExternalUse> plan_external_buffers(const Program& program, const Bindings& bindings) {
   const std::vector<uint32_t> units = units_of(program);
-  std::vector<Loan> loans;
+  std::vector<ExternalUse> uses;
   for (size_t id = 0; id < program.tensors.size(); ++id) {
     const TensorDecl& tensor = program.tensors[id];
-    if (!is_borrowed(tensor, bindings)) continue;
+    if (!is_external(tensor, bindings)) continue;
     const uint32_t element = bytes_of(tensor.layout.dtype);
     const uint64_t row_bytes = uint64_t{tensor.layout.cols} * element;
     const bool is_ragged = row_bytes % units[id] != 0;
@@ -41,9 +41,9 @@ std::vector<Loan> plan_loans(const Program& program, const Bindings& bindings) {
         !is_ragged || tensor.layout.rows * row_bytes <= kMostStagedBytes,
         "`{}` has {} columns; expected a multiple of {}, which a GPU needs of such an array of over {} KiB",
         tensor.name, tensor.layout.cols, units[id] / element, kMostStagedBytes >> 10);
-    loans.push_back({id, std::min(units[id], kGranuleBytes), is_ragged});
+    uses.push_back({id, std::min(units[id], kGranuleBytes), is_ragged});
   }
-  return loans;
+  return uses;
 }
 
 }  // namespace headrace

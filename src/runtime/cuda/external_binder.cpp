@@ -1,4 +1,4 @@
-#include "runtime/cuda/loans.h"
+#include "runtime/cuda/external_binder.h"
 
 #include <algorithm>
 #include <utility>
@@ -21,7 +21,7 @@ void upload(std::byte* to, std::span<const std::byte> from, cudaStream_t stream)
   }
 }
 
-void copy(Borrowed to, Borrowed from, const Layout& layout, cudaStream_t stream) {
+void copy(ExternalBuffer to, ExternalBuffer from, const Layout& layout, cudaStream_t stream) {
   check(
       cudaMemcpy2DAsync(to.data, to.pitch, from.data, from.pitch,
                         size_t{layout.cols} * bytes_of(layout.dtype), layout.rows, cudaMemcpyDefault, stream),
@@ -30,7 +30,8 @@ void copy(Borrowed to, Borrowed from, const Layout& layout, cudaStream_t stream)
 
 }  // namespace
 
-Loans::Loans(Card& card, const Program& program, const Bindings& bindings, TensorTables tables)
+ExternalBinder::ExternalBinder(Card& card, const Program& program, const Bindings& bindings,
+                               TensorTables tables)
     : program_(program),
       tables_(std::move(tables)),
       maps_bytes_(std::span(tables_.maps()).size_bytes()),
@@ -38,18 +39,19 @@ Loans::Loans(Card& card, const Program& program, const Bindings& bindings, Tenso
       versions_(kVersions),
       memory_(card, kVersions * version_bytes_, Residence::kDevice) {
   const ContextGuard guard = card.select();  // for the tensor maps
-  for (const Loan& loan : plan_loans(program, bindings)) {
-    const TensorDecl& tensor = program.tensors[loan.tensor];
-    if (loan.is_staged) {
-      staged_.push_back({loan.tensor, Allocation(card, tensor.layout.bytes(), Residence::kDevice)});
-      tables_.point(loan.tensor, tensor.name, {staged_.back().padded.get(), tensor.layout.pitch()});
+  for (const ExternalUse& use : plan_external_buffers(program, bindings)) {
+    const TensorDecl& tensor = program.tensors[use.tensor];
+    if (use.is_staged) {
+      staged_.push_back({use.tensor, Allocation(card, tensor.layout.bytes(), Residence::kDevice)});
+      tables_.point(use.tensor, tensor.name, {staged_.back().padded.get(), tensor.layout.pitch()});
     } else {
-      direct_.push_back(loan);
+      direct_.push_back(use);
     }
   }
 }
 
-void Loans::borrow(std::span<const Borrowed> arrays, cudaStream_t stream, Launch& launch) {
+void ExternalBinder::before_launch(std::span<const ExternalBuffer> arrays, cudaStream_t stream,
+                                   Launch& launch) {
   const size_t version = version_for(arrays, stream);
   launch.maps = reinterpret_cast<const TensorMap*>(maps_of(version));
   launch.tensors = reinterpret_cast<const LinkedTensor*>(tensors_of(version));
@@ -60,16 +62,16 @@ void Loans::borrow(std::span<const Borrowed> arrays, cudaStream_t stream, Launch
   }
 }
 
-void Loans::give_back(std::span<const Borrowed> arrays, cudaStream_t stream) const {
+void ExternalBinder::after_launch(std::span<const ExternalBuffer> arrays, cudaStream_t stream) const {
   for (const auto& [id, padded] : staged_) {
     const LinkedTensor& tensor = tables_.tensors()[id];
     if (tensor.stored) copy(arrays[id], {padded.get(), tensor.pitch}, tensor.layout, stream);
   }
 }
 
-size_t Loans::version_for(std::span<const Borrowed> arrays, cudaStream_t stream) {
+size_t ExternalBinder::version_for(std::span<const ExternalBuffer> arrays, cudaStream_t stream) {
   const auto known = std::ranges::find_if(
-      versions_, [&](const std::vector<Borrowed>& own) { return std::ranges::equal(own, arrays); });
+      versions_, [&](const std::vector<ExternalBuffer>& own) { return std::ranges::equal(own, arrays); });
   if (known != versions_.end()) return known - versions_.begin();
 
   for (const auto [id, alignment, is_staged] : direct_) {

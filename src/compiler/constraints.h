@@ -5,6 +5,6 @@
 namespace headrace::compiler {
 
 /// Throws InputError if the candidate does not do something that a schedule asks of a node.
-void require_wishes(const Draft& draft, const CompileOptions& options);
+void require_constraints(const Candidate& candidate, const CompileOptions& options);
 
 }  // namespace headrace::compiler

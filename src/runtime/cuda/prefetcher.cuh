@@ -12,9 +12,9 @@
 namespace headrace::gpu {
 
 /// Only a core with one stream has a warp to spare for this.
-class Scout {
+class Prefetcher {
  public:
-  __device__ Scout(const Core& core, uint32_t size) : core_(core), size_(size), watch_(core.launch) {}
+  __device__ Prefetcher(const Core& core, uint32_t size) : core_(core), size_(size), watch_(core.launch) {}
 
   __device__ __forceinline__ void run() {
     sequence(core_, core_.memory, 0, size_, registers_, watch_, *this);
@@ -32,13 +32,13 @@ class Scout {
 #pragma unroll 1
     for (uint32_t runs = ptx::ballot(entries != 0 && takes_slots(uop.opcode)); runs != 0; runs &= runs - 1) {
       const uint32_t lane = ptx::lanes_before_first((runs >> lane_id() & 1) != 0);
-      follow({.pc = pc + lane,
-              .step = step,
-              .plane = static_cast<uint16_t>(ptx::from_lane<uint32_t>(lane, own.plane)),
-              .row = ptx::from_lane(lane, own.row),
-              .col = ptx::from_lane(lane, own.col),
-              .entry = ptx::from_lane(lane, own.entry),
-              .entries = ptx::from_lane(lane, own.entries)});
+      prefetch_run({.pc = pc + lane,
+                    .step = step,
+                    .plane = static_cast<uint16_t>(ptx::from_lane<uint32_t>(lane, own.plane)),
+                    .row = ptx::from_lane(lane, own.row),
+                    .col = ptx::from_lane(lane, own.col),
+                    .entry = ptx::from_lane(lane, own.entry),
+                    .entries = ptx::from_lane(lane, own.entries)});
     }
     return count;
   }
@@ -52,13 +52,13 @@ class Scout {
   static constexpr uint32_t kTriesBeforeCheck = 64;
 
   /// Exits without a report. The control unit reports a fault when it reaches the same µop.
-  struct Bystander {
+  struct SilentWatch {
     const Launch& launch;
 
-    __device__ explicit Bystander(const Launch& watched) : launch(watched) {}
+    __device__ explicit SilentWatch(const Launch& watched) : launch(watched) {}
     __device__ static void at(uint32_t /*step*/, uint32_t /*pc*/) {}
-    __device__ static void fault(Obstacle /*what*/) { ptx::exit(); }
-    __device__ void check(Obstacle /*doing*/ = Obstacle::kNothing, bool /*from_host*/ = false) const {
+    __device__ static void fault(WaitReason /*what*/) { ptx::exit(); }
+    __device__ void check(WaitReason /*doing*/ = WaitReason::kNothing, bool /*from_host*/ = false) const {
       if (ptx::all(DeviceWord(launch.status->ending).load(cuda::memory_order_relaxed) != 0)) ptx::exit();
     }
   };
@@ -70,14 +70,14 @@ class Scout {
     return ptx::all(reached(ptx::load_relaxed_shared(latest), entry));
   }
 
-  __device__ __forceinline__ void follow(const Request& run) {
+  __device__ __forceinline__ void prefetch_run(const Request& run) {
     const Uop uop = core_.memory[run.pc];
     const LinkedTensor tensor = core_.tensors[uop.memory.tensor];
     // Results of this step are in L2 already, and the slabs that it will pick are not known yet.
     if ((uop.opcode == Opcode::kLoadTiles && tensor.stored) || uop.opcode == Opcode::kLoadPicked) return;
     if (uop.opcode == Opcode::kLoadPages) before_read();
     const uint32_t bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
-    const uint32_t period = bytes * core_.launch.scout_tile_ns / kTileBytes;
+    const uint32_t period = bytes * core_.launch.prefetch_tile_ns / kTileBytes;
 
 #pragma unroll 1
     for (uint32_t first = 0; first < run.entries; first += kWarpSize) {
@@ -87,20 +87,20 @@ class Scout {
 #pragma unroll 1
       for (uint32_t lane = 0; lane < min(run.entries - first, kWarpSize); ++lane) {
         const Box box{ptx::from_lane(lane, own.row), ptx::from_lane(lane, own.line)};
-        if (!await_turn(run.entry + first + lane, period)) continue;
+        if (!await_due(run.entry + first + lane, period)) continue;
         ptx::as_one([&] { ptx::prefetch_box(&core_.launch.maps[uop.memory.tensor], box.row, box.line); });
       }
     }
   }
 
   /// Waits until a tile is due, and returns whether to prefetch it, which is so unless its load has started.
-  __device__ __forceinline__ bool await_turn(uint32_t entry, uint32_t period) {
-    const uint32_t hindmost = ptx::from_lane(tiles_ - core_.launch.scout_tiles, own_entry_);
+  __device__ __forceinline__ bool await_due(uint32_t entry, uint32_t period) {
+    const uint32_t oldest = ptx::from_lane(tiles_ - core_.launch.prefetch_tiles, own_entry_);
     own_entry_ = lane_id() == tiles_++ % kWarpSize ? entry : own_entry_;
     EventCount& allocated = local_memory().queues.streams[0].allocated;
-    if (!ptx::all(reached(allocated.get(), hindmost + 1))) {
+    if (!ptx::all(reached(allocated.get(), oldest + 1))) {
 #pragma unroll 1
-      for (uint32_t tries = 1; !ptx::all(reached(allocated.poll(hindmost + 1), hindmost + 1)); ++tries) {
+      for (uint32_t tries = 1; !ptx::all(reached(allocated.poll(oldest + 1), oldest + 1)); ++tries) {
         if (tries % kTriesBeforeCheck == 0) watch_.check();
       }
       due_ = now();
@@ -120,7 +120,7 @@ class Scout {
 
   const Core& core_;
   uint32_t size_;
-  Bystander watch_;
+  SilentWatch watch_;
   WarpRegisters registers_;
   uint32_t entries_ = 0, tiles_ = 0;
   uint32_t own_entry_ = -kQueueEntries;  // of the latest tiles, one a lane
