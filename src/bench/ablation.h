@@ -1,5 +1,5 @@
 // The experiments of "VDCores: Resource Decoupled Programming and Execution for Asynchronous GPUs", with one
-// switch between each figure and the next. docs/ablation.md describes them.
+// switch between each figure and the next. docs/internals/ablation.md describes them.
 #pragma once
 
 #include <string>
