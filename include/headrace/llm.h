@@ -85,7 +85,7 @@ struct Generation {
   std::vector<float> logits;   // [tokens.size(), vocab_size], before temperature and filters
   uint32_t cached_tokens = 0;  // how much of the prompt was already in the KV cache
   std::string trace;           // the latest decode step, as the content of a trace file
-  /// For each token its own, and then those of the likeliest in order. They too are of the plain logits.
+  /// For each token, its own log-probability and then those of the likeliest, all from the plain logits.
   std::vector<std::vector<Logprob>> logprobs;
 };
 
@@ -113,7 +113,7 @@ class LLM {
 
   Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options = {});
 
-  /// Answers up to 64 prompts at a time, as far as the KV cache holds them.
+  /// Runs up to 64 prompts at a time, as far as the KV cache holds them.
   std::vector<Generation> generate_all(std::span<const std::vector<int32_t>> prompts,
                                        const GenerateOptions& options = {});
 

@@ -9,7 +9,7 @@
 
 #include <type_traits>
 
-#include "checkpoint/config.h"
+#include "models/config.h"
 #include "checkpoint/generation_config.h"
 #include "job.h"
 

@@ -1,4 +1,4 @@
-// A model that answers many requests at once, on a thread of its own. Both LLM and the server are built on
+// A model that serves many requests at once, on a thread of its own. Both LLM and the server are built on
 // it.
 #include "engine/service.h"
 
@@ -35,7 +35,7 @@ struct Served {
       return running != nullptr ? running->is_interrupted() : loader.cancelled();
     };
     model.emplace(*opened.device, folder, options,
-                  serving ? llm::Demand{.roomy_contexts = serving->rows} : llm::Demand{});
+                  serving ? llm::Demand{.wanted_contexts = serving->rows} : llm::Demand{});
     running = &service.emplace(*model, serving ? serving->rows : llm::kMaxBatch, [&](llm::Engine& engine) {
       if (serving) {
         engine.load_all(serving->adapters);
@@ -52,12 +52,12 @@ struct Served {
   std::optional<llm::Service> service;
 };
 
-// What Python holds of things that threads of ours share.
+// The handles below are Python's references to objects that C++ threads share.
 
 struct ServiceHandle {
   bool is_usable() const { return shared != nullptr && shared->process == getpid(); }
 
-  /// Call it with the interpreter lock. The copy keeps the service alive without.
+  /// The caller holds the interpreter lock. The copy keeps the service alive once that is released.
   std::shared_ptr<Served> served() const {
     require(shared != nullptr, "the model has been closed");
     require(
@@ -77,7 +77,7 @@ struct ServiceHandle {
   std::shared_ptr<Served> shared;
 };
 
-/// It must go only to a service of the model that it was loaded for.
+/// An adapter must go only to a service of the model that it was loaded for.
 struct AdapterHandle {
   std::shared_ptr<const llm::Adapter> adapter;
 };
@@ -91,8 +91,8 @@ struct SettingsHandle {
 };
 
 /// The choices for one prompt, checked and not yet submitted.
-struct AnswersHandle {
-  std::vector<llm::Answer> answers;
+struct RequestsHandle {
+  std::vector<llm::RequestState> requests;
 };
 
 std::unique_ptr<Job> load(const path& folder, const LLMOptions& options,
@@ -118,24 +118,24 @@ SettingsHandle resolve(const ServiceHandle& self, const GenerateOptions& options
   return {self.served()->model->resolve(options, fallbacks)};
 }
 
-AnswersHandle check(const ServiceHandle& self, const std::vector<int32_t>& prompt,
+RequestsHandle check(const ServiceHandle& self, const std::vector<int32_t>& prompt,
                     const SettingsHandle& settings, const AdapterHandle* adapter, bool guided, uint32_t n) {
   return self.unlocked([&](Served& served) {
-    AnswersHandle checked;
+    RequestsHandle checked;
     for (uint32_t choice = 0; choice < n; ++choice) {
-      checked.answers.push_back(served.running->check(
+      checked.requests.push_back(served.running->check(
           {prompt, settings.settings, adapter != nullptr ? adapter->adapter : nullptr, guided, choice}));
     }
     return checked;
   });
 }
 
-void submit(const ServiceHandle& self, const std::vector<AnswersHandle*>& checked,
+void submit(const ServiceHandle& self, const std::vector<RequestsHandle*>& checked,
             const MailboxHandle& handle) {
-  std::vector<llm::Answer> answers;
-  for (AnswersHandle* each : checked)
-    std::ranges::move(std::exchange(each->answers, {}), std::back_inserter(answers));
-  self.served()->running->submit(std::move(answers), handle.mailbox);
+  std::vector<llm::RequestState> requests;
+  for (RequestsHandle* each : checked)
+    std::ranges::move(std::exchange(each->requests, {}), std::back_inserter(requests));
+  self.served()->running->submit(std::move(requests), handle.mailbox);
 }
 
 void allow(const ServiceHandle& self, llm::RequestId id, const nb::bytes& mask) {
@@ -176,7 +176,7 @@ void bind_values(nb::module_& module) {
   nb::class_<Status>(module, "Status")
       .def_prop_ro("running", [](const Status& self) { return self.load.running; })
       .def_prop_ro("waiting", [](const Status& self) { return self.load.waiting; })
-      .def_prop_ro("pauses", [](const Status& self) { return self.load.pauses; })
+      .def_prop_ro("pauses", [](const Status& self) { return self.load.preemptions; })
       .def_ro("pages", &Status::pages)
       .def_ro("free_pages", &Status::free_pages)
       .def_ro("seconds_stuck", &Status::seconds_stuck)
@@ -184,9 +184,9 @@ void bind_values(nb::module_& module) {
   nb::class_<SettingsHandle>(module, "Resolved").def_prop_ro("min_tokens", [](const SettingsHandle& self) {
     return self.settings->min_tokens.value_or(0);
   });
-  nb::class_<AnswersHandle>(module, "Answers").def_prop_ro("ids", [](const AnswersHandle& self) {
+  nb::class_<RequestsHandle>(module, "Answers").def_prop_ro("ids", [](const RequestsHandle& self) {
     std::vector<llm::RequestId> ids;
-    for (const llm::Answer& answer : self.answers) ids.push_back(answer.id());
+    for (const llm::RequestState& request : self.requests) ids.push_back(request.id());
     return ids;
   });
   const nb::class_<AdapterHandle> opaque(module, "Adapter");
@@ -219,7 +219,7 @@ void bind_service(nb::module_& module) {
   module.def(
       "load_adapter",
       [](const path& folder, const path& model) {
-        return AdapterHandle{llm::load_adapter(folder, llm::read_config(model))};
+        return AdapterHandle{llm::load_adapter(folder, llm::weights_of(llm::read_config(model)))};
       },
       nb::call_guard<nb::gil_scoped_release>());
 }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/input_file.h"
 #include "isa/require.h"
 
 namespace headrace::llm {
@@ -81,6 +82,8 @@ Json Json::parse(std::string_view text, std::string_view source) {
   require(document->root.is_object(), "{}: must hold a JSON object", source);
   return {document, &document->root, ""};
 }
+
+Json Json::read(const std::filesystem::path& path) { return parse(read_text(path), path.string()); }
 
 const nlohmann::json& Json::object() const {
   if (!is_object()) refuse("it must be an object");

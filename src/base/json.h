@@ -1,8 +1,9 @@
-// Typed reading of JSON that a stranger wrote.
+// Typed reading of untrusted JSON.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -20,10 +21,11 @@ class Json {
  public:
   /// The document must be an object. `source` names it in messages.
   static Json parse(std::string_view text, std::string_view source);
+  static Json read(const std::filesystem::path& path);
 
   Json operator[](const std::string& key) const;
   std::vector<std::string> keys() const;
-  /// Of a member of a small document, in the order of its `text`.
+  /// The keys in the order that `text` has them, for a top-level member of a small document.
   std::vector<std::string> keys_as_in(std::string_view text) const;
   std::vector<Json> items() const;
 
@@ -42,6 +44,10 @@ class Json {
   double number(double least, double most) const;
   std::string string() const;
 
+  /// An integer from 1 to `most`, or `fallback` if the key is absent. A null is refused.
+  uint32_t size_or(uint32_t fallback, uint32_t most) const {
+    return is_absent() ? fallback : static_cast<uint32_t>(integer(1, most));
+  }
   bool boolean_or(bool fallback) const { return is_given() ? boolean() : fallback; }
   double number_or(double fallback, double least, double most) const {
     return is_given() ? number(least, most) : fallback;

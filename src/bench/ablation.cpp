@@ -102,7 +102,7 @@ class Ablation {
     std::vector<uint32_t> lengths(8, kContext);
     lengths[0] = std::min(16384U, config_.max_positions);
     const std::vector<int32_t> adaptive =
-        llm::share_parts(llm::split_rule(config_, machine_), lengths, llm::page_rows(config_));
+        llm::assign_splits(llm::split_rule(config_, machine_), lengths, llm::page_rows(config_));
     if (adaptive.empty()) return;
     std::vector<int32_t> fixed;
     while (fixed.size() < adaptive.size())

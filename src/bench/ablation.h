@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/stopwatch.h"
-#include "checkpoint/config.h"
+#include "models/config.h"
 
 namespace headrace::bench {
 

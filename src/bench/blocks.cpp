@@ -6,15 +6,13 @@
 #include "check/check.h"
 #include "isa/footprint.h"
 #include "isa/require.h"
-#include "models/step.h"
-#include "ops/attention/op.h"
+#include "models/family.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
 #include "ops/matmul/op.h"
 #include "ops/matvec/op.h"
 #include "ops/rms_norm/op.h"
-#include "ops/rope/op.h"
 
 namespace headrace::bench {
 
@@ -23,58 +21,47 @@ using enum DType;
 namespace {
 
 constexpr uint32_t kMostGemmSide = 1 << 18, kMostTokens = 1 << 16;
-constexpr uint32_t kHeads = 32, kKvHeads = 8, kHead = 128;
+constexpr uint32_t kHeads = 32, kKvHeads = 8, kHeadDim = 128;
 
 }  // namespace
 
-Workload qkv_and_rope(const llm::Config& config) {
-  Graph g;
-  const uint32_t layers = config.layers, width = config.heads * config.head,
-                 kv = config.kv_heads * config.head;
-  const TensorId norm = g.tensor("attention_norm", {.planes = layers, .cols = width});
-  const TensorId queries = g.tensor("q_weight", {.planes = layers, .rows = width, .cols = width});
-  const TensorId keys = g.tensor("k_weight", {.planes = layers, .rows = kv, .cols = width});
-  const TensorId values = g.tensor("v_weight", {.planes = layers, .rows = kv, .cols = width});
-  const TensorId cache = g.tensor(llm::tensors::kCache, llm::cache_layout(config, 1));
-  const Value positions = g.input("positions", {.dtype = kI32}), slots = g.input("slots", {.dtype = kI32});
-  const Value frequencies = g.input("frequencies", llm::frequencies_layout(config));
+Workload qkv_and_rope(llm::Config config) {
+  config.hidden = config.q_width();
+  config.qkv_bias = false;
+  llm::Weights weights;
+  std::vector<std::pair<llm::Param, llm::Attention>> layers;
+  while (layers.size() < config.layers)
+    layers.emplace_back(weights.norm("attention_norm", "", config.hidden), llm::llama_attention(weights, config));
 
-  Value x = g.input("x", {.cols = width});
-  for (uint32_t layer = 0; layer < layers; ++layer) {
-    const Value normed = ops::rms_norm(g, x, g.plane(norm, layer), config.norm_eps, kBf16);
-    const auto rotated = [&](const std::string& name, TensorId weights) {
-      const Value product = g.named(name + "_product", ops::matvec(g, normed, g.plane(weights, layer), kF32));
-      return g.named(name, ops::rope(g, product, positions, frequencies, kBf16, ops::Pairs::kAdjacent));
-    };
-    x = rotated("q", queries);
-    const Value k = rotated("k", keys),
-                v = g.named("v", ops::matvec(g, normed, g.plane(values, layer), kBf16));
-    ops::append(g, k, v, {.data = g.plane(cache, layer), .slots = slots}, config.head);
+  llm::StepBuilder step{config};
+  const TensorId cache = step.tensor(llm::tensors::kCache, llm::cache_layout(config, 1));
+  step.cache.positions = step.input("positions", {.dtype = kI32});
+  step.cache.slots = step.input("slots", {.dtype = kI32});
+  step.frequencies = step.input("frequencies", llm::frequencies_layout(config));
+  Value x = step.input("x", {.cols = config.hidden});
+  for (const auto& [norm, attention] : layers) {
+    const auto [q, k, v] = attention.project(step, step.rms_norm(norm, x, kBf16));
+    step.cache.data = step.graph.plane(cache, norm.plane);
+    ops::append(step.graph, k, v, step.cache, config.head_dim);
+    x = q;
   }
-  g.output("y", x);
-  return {std::move(g), {{"positions", {128}}}};
+  step.graph.output("y", x);
+  return {std::move(step.graph), {{"positions", {128}}}};
 }
 
-Workload mlp_block(const llm::Config& config) {
-  Graph g;
-  const Layout wide{.planes = config.layers, .rows = config.intermediate, .cols = config.hidden};
-  const TensorId norm = g.tensor("mlp_norm", {.planes = config.layers, .cols = config.hidden});
-  const TensorId gate = g.tensor("gate_weight", wide), up = g.tensor("up_weight", wide);
-  const TensorId down =
-      g.tensor("down_weight", {.planes = config.layers, .rows = wide.cols, .cols = wide.rows});
+Workload mlp_block(llm::Config config) {
+  config.mlp_bias = false;
+  llm::Weights weights;
+  std::vector<std::pair<llm::Param, llm::GatedMlp>> layers;
+  while (layers.size() < config.layers)
+    layers.emplace_back(weights.norm("mlp_norm", "", config.hidden), llm::llama_mlp(weights, config));
 
-  Value x = g.input("x", {.cols = config.hidden});
-  for (uint32_t layer = 0; layer < config.layers; ++layer) {
-    const auto product = [&](const std::string& name, Value input, TensorId weights) {
-      return g.named(name + "_product", ops::matvec(g, input, g.plane(weights, layer), kF32));
-    };
-    const Value normed = ops::rms_norm(g, x, g.plane(norm, layer), config.norm_eps, kBf16);
-    const Value gated = product("gate", normed, gate);
-    const Value hidden = g.named("hidden", ops::swiglu(g, gated, product("up", normed, up), kBf16));
-    x = g.named("residual", ops::add(g, x, product("down", hidden, down), kBf16));
-  }
-  g.output("y", x);
-  return {std::move(g)};
+  llm::StepBuilder step{config};
+  Value x = step.input("x", {.cols = config.hidden});
+  for (const auto& [norm, mlp] : layers)
+    x = step.graph.named("residual", ops::add(step.graph, x, mlp(step, step.rms_norm(norm, x, kBf16)), kBf16));
+  step.graph.output("y", x);
+  return {std::move(step.graph)};
 }
 
 Workload embedding_and_norm(const llm::Config& config) {
@@ -109,20 +96,20 @@ Workload gemm(uint32_t m, uint32_t n, uint32_t k, DType dtype) {
 Workload causal_attention(uint32_t tokens, uint32_t cached) {
   require(tokens >= 1 && tokens <= kMostTokens && cached <= kMostTokens,
           "attention is timed for up to {} tokens", kMostTokens);
-  const uint32_t page_rows = attention_tile(kHead).rows, pages = ceil_div(cached + tokens, page_rows);
+  const uint32_t page_rows = attention_tile(kHeadDim).rows, pages = ceil_div(cached + tokens, page_rows);
   Graph g;
-  const Value q = g.input("q", {.rows = tokens, .cols = kHeads * kHead});
-  const Value k = g.input("k", {.rows = tokens, .cols = kKvHeads * kHead});
-  const Value v = g.input("v", {.rows = tokens, .cols = kKvHeads * kHead});
-  const ops::KvCache cache{g.input("cache", {.rows = pages * page_rows, .cols = 2 * kKvHeads * kHead}),
+  const Value q = g.input("q", {.rows = tokens, .cols = kHeads * kHeadDim});
+  const Value k = g.input("k", {.rows = tokens, .cols = kKvHeads * kHeadDim});
+  const Value v = g.input("v", {.rows = tokens, .cols = kKvHeads * kHeadDim});
+  const ops::KvCache cache{g.input("cache", {.rows = pages * page_rows, .cols = 2 * kKvHeads * kHeadDim}),
                            g.input("pages", {.dtype = kI32, .cols = pages}),
                            g.input("positions", {.dtype = kI32, .rows = tokens}),
                            g.input("slots", {.dtype = kI32, .rows = tokens})};
-  g.output("attended", g.named("attended", ops::attention_rows(g, q, k, v, cache, kHead, 0)));
+  g.output("attended", g.named("attended", ops::attention_rows(g, q, k, v, cache, kHeadDim, 0)));
   return {.graph = std::move(g),
           .tables = sequence_tables(cached, tokens, page_rows),
           .deviation = 1,
-          .flops = 4.0 * kHeads * kHead * tokens * (cached + tokens / 2.0)};
+          .flops = 4.0 * kHeads * kHeadDim * tokens * (cached + tokens / 2.0)};
 }
 
 Chatter make_chatter(uint32_t cores) {

@@ -1,4 +1,4 @@
-// What is timed alone. Nodes have the names that they have in a model.
+// Pieces of a model that are timed alone. Nodes have the names that they have in a model.
 #pragma once
 
 #include "bench/workload.h"
@@ -7,10 +7,10 @@ namespace headrace::bench {
 
 /// For each layer: a norm, the three projections, RoPE, and the update of the cache. The queries are the next
 /// layer's input.
-Workload qkv_and_rope(const llm::Config& config);
+Workload qkv_and_rope(llm::Config config);
 
 /// For each layer: a norm, gate and up, SwiGLU, down, and the residual sum.
-Workload mlp_block(const llm::Config& config);
+Workload mlp_block(llm::Config config);
 
 /// One row of the embedding table and its norm.
 Workload embedding_and_norm(const llm::Config& config);

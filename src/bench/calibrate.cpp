@@ -32,25 +32,23 @@ std::vector<llm::Config> made_up_models() {
        .layers = 12,
        .heads = 12,
        .kv_heads = 4,
-       .head = 64,
+       .head_dim = 64,
        .qkv_bias = true},
-      {.hidden = 1024, .intermediate = 4096, .layers = 12, .heads = 8, .kv_heads = 4, .head = 128},
-      {.hidden = 1536,
+      {.hidden = 1024, .intermediate = 4096, .layers = 12, .heads = 8, .kv_heads = 4, .head_dim = 128},
+      {.family = &llm::kQwen3, .hidden = 1536,
        .intermediate = 5120,
        .layers = 8,
        .heads = 12,
        .kv_heads = 6,
-       .head = 128,
-       .qk_norm = true},
-      {.hidden = 2048,
+       .head_dim = 128},
+      {.family = &llm::kQwen3, .hidden = 2048,
        .intermediate = 7168,
        .layers = 12,
        .heads = 16,
        .kv_heads = 4,
-       .head = 128,
-       .qk_norm = true},
-      {.hidden = 3072, .intermediate = 7168, .layers = 8, .heads = 48, .kv_heads = 8, .head = 64},
-      {.hidden = 5120, .intermediate = 13312, .layers = 4, .heads = 40, .kv_heads = 8, .head = 128}};
+       .head_dim = 128},
+      {.hidden = 3072, .intermediate = 7168, .layers = 8, .heads = 48, .kv_heads = 8, .head_dim = 64},
+      {.hidden = 5120, .intermediate = 13312, .layers = 4, .heads = 40, .kv_heads = 8, .head_dim = 128}};
   for (llm::Config& model : models) {
     model.vocab = 16 * model.hidden;
     model.norm_eps = 1e-5F;
@@ -64,13 +62,13 @@ Probe probe_of(const llm::Config& model, const Machine& machine, uint32_t batch,
                bool handoffs, bool prefetch) {
   const std::vector<uint32_t> lengths(batch, context);
   const std::vector<int32_t> owners =
-      llm::share_parts(llm::split_rule(model, machine), lengths, llm::page_rows(model));
+      llm::assign_splits(llm::split_rule(model, machine), lengths, llm::page_rows(model));
   return {
       .name = fmt::format("hidden {}, batch {}, context {}, {} cores, {}{}", model.hidden, batch, context,
                           machine.cores, handoffs ? "handoffs" : "counters", prefetch ? ", prefetch" : ""),
       .work = decode_step(model, lengths, owners),
       .machine = machine,
-      .options = {.positions = llm::longest_part(owners, lengths),
+      .options = {.positions = llm::longest_split(owners, lengths),
                   .refine = false,
                   .prefetch = prefetch,
                   .handoffs = handoffs}};
@@ -143,6 +141,7 @@ void fit_others(Stopwatch& stopwatch, Costs& costs) {
     traced.add(*stopwatch.trace(work, compile(work.graph, machine, {.costs = costs, .prefetch = false})));
   }
   llm::Config mixture = made_up_models()[1];
+  mixture.family = &llm::kQwen3Moe;
   mixture.experts = {.count = 96, .top = 6, .intermediate = 256, .layers = {1, 2, 3}};
   for (const uint32_t batch : {1, 8}) {
     const Workload work = decode_step(mixture, std::vector<uint32_t>(batch, 128));

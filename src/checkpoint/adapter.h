@@ -5,30 +5,31 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "checkpoint/config.h"
+#include "checkpoint/weight.h"
 
 namespace headrace::llm {
 
 constexpr uint32_t kMaxRanks = 512;
 
 struct Adapter {
-  /// In bf16. A projection gains the transpose of expand, times shrink.
+  /// A and B in bf16. A linear layer's matrix gains transpose(expand) x shrink.
   struct Factors {
-    uint32_t rank = 0;             // 0: the adapter leaves this one alone
+    uint32_t rank = 0;             // 0: the adapter does not change this layer
     std::vector<uint16_t> shrink;  // [rank, inputs]
     std::vector<uint16_t> expand;  // [rank, outputs], scaled, with the outputs in the device's order
   };
 
-  uint64_t id = 0;                                      // that no other load has had, and never 0
-  uint32_t rank = 0;                                    // the largest
+  uint64_t id = 0;                                      // unique to this load, and never 0
+  uint32_t rank = 0;                                    // the largest of any layer
   std::map<std::string, std::vector<Factors>> factors;  // by Weight::name, for each of its planes
 };
 
 /// Reads adapter_config.json and adapter_model.safetensors. Throws InputError unless every tensor that
-/// inference reads can be applied to the model as PEFT would.
-std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, const Config& config);
+/// inference reads can be applied to the model's `weights` as PEFT would.
+std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, std::span<const Weight> weights);
 
 }  // namespace headrace::llm

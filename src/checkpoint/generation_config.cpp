@@ -16,7 +16,7 @@
 namespace headrace::llm {
 namespace {
 
-// The settings of transformers that change an answer and are not built, by the value that turns each off.
+// The settings of transformers that change the output and are not built, by the value that turns each off.
 constexpr std::array kOffAtOne{"encoder_repetition_penalty", "guidance_scale", "num_beams",
                                "num_return_sequences", "typical_p"};
 constexpr std::array kOffAtZero{"bad_words_ids",
@@ -36,10 +36,10 @@ constexpr std::array kOffAtZero{"bad_words_ids",
                                 "watermarking_config"};
 constexpr std::array kOffAtNull{"forced_bos_token_id", "forced_eos_token_id"};
 
-/// transformers once wrote this default of its own into every config. It is no wish of the checkpoint's.
+/// transformers once wrote this default of its own into every config. The checkpoint does not mean it.
 constexpr uint32_t kUnstatedMaxLength = 20;
 
-/// The file, seen through the overrides.
+/// The keys of the file, with the overrides applied.
 class Keys {
  public:
   Keys(Json file, Json overrides) : file_(std::move(file)), overrides_(std::move(overrides)) {}
@@ -114,9 +114,7 @@ std::vector<std::string> unsupported_settings(Keys& keys) {
   return found;
 }
 
-Json read_json(const std::filesystem::path& path) { return Json::parse(read_text(path), path.string()); }
-
-uint64_t fresh_seed() {
+uint64_t random_seed() {
   std::random_device entropy;
   return std::uniform_int_distribution<uint64_t>()(entropy);
 }
@@ -153,10 +151,10 @@ GenerationConfig parse_generation_config(const Json& config, const Json& generat
 
 GenerationConfig read_generation_config(const std::filesystem::path& folder, std::string_view overrides,
                                         uint32_t vocab) {
-  const Json config = read_json(folder / "config.json");
+  const Json config = Json::read(folder / "config.json");
   const std::filesystem::path path = folder / "generation_config.json";
   return parse_generation_config(
-      config, is_present(path) ? read_json(path) : config,
+      config, is_present(path) ? Json::read(path) : config,
       Json::parse(overrides.empty() ? "{}" : overrides, "override_generation_config"), vocab);
 }
 
@@ -188,7 +186,7 @@ Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions
 ops::SampleSettings sample_settings_of(const GenerateOptions& settings, uint32_t choice) {
   return ops::sample_settings(settings.temperature.value_or(0), settings.top_k.value_or(0),
                               settings.top_p.value_or(1),
-                              settings.seed ? *settings.seed + choice : fresh_seed());
+                              settings.seed ? *settings.seed + choice : random_seed());
 }
 
 }  // namespace headrace::llm

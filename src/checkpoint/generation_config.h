@@ -14,7 +14,7 @@
 
 namespace headrace::llm {
 
-/// It holds only what the file states.
+/// Only what generation_config.json states.
 struct GenerationConfig {
   GenerateOptions defaults;  // whose stop_tokens are the end tokens
   std::optional<bool> do_sample;
@@ -22,7 +22,7 @@ struct GenerationConfig {
   std::vector<std::string> stop_strings;           // for a caller that has the tokenizer
   std::vector<std::string> unsupported;            // "FILE: KEY is VALUE", for each that is not built
 
-  /// Throws InputError if the file asks for an answer that we would not give.
+  /// Throws InputError if the file asks for a way of generating that is not built.
   void require_supported(bool has_tokenizer) const;
 };
 
@@ -40,7 +40,7 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, std
 Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions options,
                  const GenerateOptions& fallbacks = {});
 
-/// What the device's draw needs. Each choice of a request has the seed plus its number.
+/// The settings of the device's sampler. Each choice of a request uses the seed plus its own number.
 ops::SampleSettings sample_settings_of(const GenerateOptions& settings, uint32_t choice = 0);
 
 }  // namespace headrace::llm

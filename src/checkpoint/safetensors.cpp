@@ -1,8 +1,12 @@
 #include "checkpoint/safetensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
+#include <ranges>
 #include <tuple>
 
 #include "base/json.h"
@@ -47,7 +51,7 @@ StoredTensor parse_tensor(const Json& entry, uint64_t data_start, uint64_t data_
     tensor.shape.push_back(static_cast<uint64_t>(dimension.integer(0, UINT32_MAX)));
     if (__builtin_mul_overflow(bytes, tensor.shape.back(), &bytes)) shape.refuse("its size exceeds 64 bits");
   }
-  if (tensor.shape.size() > kMaxRank) shape.refuse(fmt::format("the limit is {} dimensions", kMaxRank));
+  if (tensor.shape.size() > kMaxDimensions) shape.refuse(fmt::format("the limit is {} dimensions", kMaxDimensions));
 
   const Json offsets = entry["data_offsets"];
   const std::vector<Json> ends = offsets.items();
@@ -105,6 +109,35 @@ std::map<std::string, StoredTensor> read_safetensors(const InputFile& file) {
   }
   require_end_to_end(tensors, data_start, file);
   return tensors;
+}
+
+void FileTensor::require_shape(const std::vector<uint64_t>& expected, std::string_view who_implies) const {
+  require(shape == expected, "{}: tensor {} has shape {}, but {} {}", file->name(), name, shape, who_implies, expected);
+}
+
+std::string canonical_name(std::string_view stored) {
+  // A wrapper may hold any module, so these may stand anywhere in a name. `default` is PEFT's name for an
+  // adapter.
+  constexpr auto kWrappers =
+      std::to_array<std::string_view>({"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module",
+                                       "_checkpoint_wrapped_module", "default"});
+  std::string name;
+  for (const auto range : std::views::split(stored, '.')) {
+    const std::string_view part(range.begin(), range.end());
+    if (std::ranges::count(kWrappers, part) != 0) continue;
+    if (name.empty() && (part == "model" || part == "base_model")) continue;
+    name.append(".").append(part);
+  }
+  return name.starts_with(".lm_head.") ? name.substr(1) : "model" + name;
+}
+
+void add_tensors(const std::filesystem::path& path, TensorIndex& index) {
+  const auto file = std::make_shared<const InputFile>(path);
+  for (const auto& [name, tensor] : read_safetensors(*file)) {
+    const auto [entry, is_new] = index.try_emplace(canonical_name(name), FileTensor{tensor, name, file});
+    require(is_new, "{}: tensor {} is also in {}, as {}", path.string(), name, entry->second.file->name(),
+            entry->second.name);
+  }
 }
 
 std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,7 +13,7 @@
 
 namespace headrace::llm {
 
-constexpr size_t kMaxRank = 8;
+constexpr size_t kMaxDimensions = 8;
 
 enum class StoredType : uint8_t { kBf16, kF16, kF32 };
 
@@ -26,6 +27,25 @@ struct StoredTensor {
 
 /// Reads the header. Throws InputError unless the tensors have their shapes' sizes and fill the file.
 std::map<std::string, StoredTensor> read_safetensors(const InputFile& file);
+
+/// A tensor with the open file that holds it.
+struct FileTensor : StoredTensor {
+  std::string name;  // as stored
+  std::shared_ptr<const InputFile> file;
+
+  /// Throws InputError unless the shape is `expected`. `who_implies` is as in "config.json implies".
+  void require_shape(const std::vector<uint64_t>& expected, std::string_view who_implies) const;
+};
+
+/// Tensors by their canonical_name().
+using TensorIndex = std::map<std::string, FileTensor, std::less<>>;
+
+/// The name that a stored tensor has in the bare causal model. Drops what wrappers such as DDP, FSDP,
+/// torch.compile and PEFT add, and restores the `model.` that a base model lacks.
+std::string canonical_name(std::string_view stored);
+
+/// Adds the tensors of a file. Throws InputError if the index has one of them already.
+void add_tensors(const std::filesystem::path& path, TensorIndex& index);
 
 /// All elements of a tensor, exactly.
 std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor);

@@ -12,7 +12,7 @@ namespace headrace::llm {
 
 struct Setting {
   const char* name;
-  const char* key;  // in generation_config.json; null if that has no say
+  const char* key;  // in generation_config.json; null if that file cannot set it
   const char* help;
   double least = 0, most = 0;  // of a number, or of each bias
 };

@@ -9,10 +9,10 @@
 namespace headrace::llm {
 namespace {
 
-/// The tensor cores take as long for fewer.
+/// The tensor cores take as long for fewer ranks as for this many.
 constexpr uint32_t kLeastRanks = kPanelRows;
 
-/// A factor's rows, and then zeros.
+/// Fills the pages with a factor's rows, and then with zeros.
 void write_pages(std::span<const uint16_t> factor, std::span<const int32_t> pages, uint32_t layer,
                  Buffer& to) {
   std::vector<uint16_t> page(size_t{kPageRanks} * to.layout().cols);
@@ -32,7 +32,7 @@ uint32_t total_rank(const Adapters& adapters) {
   return total;
 }
 
-BankShape Bank::shape_for(const Adapters& adapters, BankShape present) {
+PoolShape AdapterPool::shape_for(const Adapters& adapters, PoolShape present) {
   present.ranks = std::max({present.ranks, std::bit_ceil(total_rank(adapters)), kLeastRanks});
   for (const auto& [id, adapter] : adapters) {
     for (const auto& [name, layers] : adapter->factors) present.weights.insert(name);
@@ -40,53 +40,63 @@ BankShape Bank::shape_for(const Adapters& adapters, BankShape present) {
   return present;
 }
 
-Bank::Bank(const Model& model, const BankShape& shape)
+AdapterPool::AdapterPool(const Model& model, const PoolShape& shape)
     : shape_(shape), free_pages_(shape.ranks / kPageRanks) {
   std::iota(free_pages_.begin(), free_pages_.end(), 0);
-  for (const Weight& factor : factors_of(model.config(), shape)) {
-    buffers_[factor.name] = model.device().allocate(factor.layout, Residence::kDevice);
-    buffers_[factor.name]->fill_random(0, 0, 0);  // a tall step multiplies by the free pages too
+  for (const Weight& weight : weights_of(model.config())) {
+    if (!shape.weights.contains(weight.name)) continue;
+    for (size_t i = 0; const TensorDecl& factor : factors_of(weight, shape.ranks)) {
+      const auto& buffer = buffers_[factor.name] = model.device().allocate(factor.layout, Residence::kDevice);
+      buffer->fill_random(0, 0, 0);  // zeros, since a large step multiplies by the free pages too
+      factors_[weight.name][i++] = buffer.get();
+    }
   }
 }
 
-void Bank::seat(const Adapters& needed) {
-  turn_ += 1;
-  for (auto& [id, seat] : seats_) {
-    if (needed.contains(id)) seat.turn = turn_;
+void AdapterPool::load(const Adapters& needed) {
+  clock_ += 1;
+  for (auto& [id, resident] : residents_) {
+    if (needed.contains(id)) resident.last_needed = clock_;
   }
   for (const auto& [id, adapter] : needed) {
-    if (seats_.contains(id)) continue;
+    if (residents_.contains(id)) continue;
     const uint32_t count = ceil_div(adapter->rank, kPageRanks);
     while (free_pages_.size() < count) {
-      const auto idlest =
-          std::ranges::min_element(seats_, {}, [](const auto& seat) { return seat.second.turn; });
-      ensure(idlest != seats_.end() && idlest->second.turn != turn_,
-             "the bank has room for a batch's adapters");
-      free_pages_.insert(free_pages_.end(), idlest->second.pages.begin(), idlest->second.pages.end());
-      seats_.erase(idlest);
+      const auto oldest =
+          std::ranges::min_element(residents_, {}, [](const auto& resident) { return resident.second.last_needed; });
+      ensure(oldest != residents_.end() && oldest->second.last_needed != clock_,
+             "the pool has room for a batch's adapters");
+      free_pages_.insert(free_pages_.end(), oldest->second.pages.begin(), oldest->second.pages.end());
+      residents_.erase(oldest);
     }
     const std::vector<int32_t> pages(free_pages_.end() - count, free_pages_.end());
     write(*adapter, pages);
     free_pages_.resize(free_pages_.size() - count);
-    seats_[id] = {pages, turn_};
+    residents_[id] = {pages, clock_};
   }
 }
 
-void Bank::write(const Adapter& adapter, std::span<const int32_t> pages) {
+void AdapterPool::write(const Adapter& adapter, std::span<const int32_t> pages) {
   const Adapter::Factors none;
-  for (const std::string& name : shape_.weights) {
-    Buffer &shrinks = *buffers_.at(shrink_of(name)), &expands = *buffers_.at(expand_of(name));
+  for (const auto& [name, buffers] : factors_) {
     const auto found = adapter.factors.find(name);
-    for (uint32_t layer = 0; layer < shrinks.layout().planes; ++layer) {
+    for (uint32_t layer = 0; layer < buffers[0]->layout().planes; ++layer) {
       const Adapter::Factors& own = found == adapter.factors.end() ? none : found->second[layer];
-      write_pages(own.shrink, pages, layer, shrinks);
-      write_pages(own.expand, pages, layer, expands);
+      write_pages(own.shrink, pages, layer, *buffers[0]);
+      write_pages(own.expand, pages, layer, *buffers[1]);
     }
   }
 }
 
-std::span<const int32_t> Bank::pages_of(uint64_t adapter) const {
-  return adapter == 0 ? std::span<const int32_t>() : seats_.at(adapter).pages;
+StepExtension AdapterPool::extension(const Lora& lora) const {
+  const auto tables = [this, lora](const StepShape& shape, std::span<const Sequence* const> sequences) {
+    PagesBySequence pages(sequences.size());
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      if (const uint64_t id = sequences[i]->adapter(); id != 0) pages[i] = residents_.at(id).pages;
+    }
+    return lora.tables(shape, pages);
+  };
+  return {std::make_shared<Lora>(lora), buffers_, tables};
 }
 
 }  // namespace headrace::llm

@@ -8,53 +8,49 @@
 #include <vector>
 
 #include "checkpoint/adapter.h"
-#include "engine/model.h"
+#include "engine/step_runner.h"
 #include "models/lora.h"
 
 namespace headrace::llm {
 
-/// By their ids.
+/// Adapters by their ids.
 using Adapters = std::map<uint64_t, std::shared_ptr<const Adapter>>;
 
-/// With each in whole pages.
+/// The sum of their ranks, each rounded up to whole pages.
 uint32_t total_rank(const Adapters& adapters);
 
-/// Pages of ranks. An adapter has the same ones in both factors of every projection and layer, with zeros
-/// where it has a lower rank or none.
-class Bank {
+/// The pool is divided into pages of ranks. An adapter has the same pages in both factors of every linear
+/// layer, with zeros where it has a lower rank or none.
+class AdapterPool {
  public:
   /// Throws InputError if the device has no room.
-  Bank(const Model& model, const BankShape& shape);
+  AdapterPool(const Model& model, const PoolShape& shape);
 
-  /// The least that has room for the adapters, and for all that `present` has room for.
-  static BankShape shape_for(const Adapters& adapters, BankShape present);
+  /// The smallest shape that has room for the adapters, and for all that `present` has room for.
+  static PoolShape shape_for(const Adapters& adapters, PoolShape present);
 
-  const BankShape& shape() const { return shape_; }
-  const Bindings& buffers() const { return buffers_; }
+  const PoolShape& shape() const { return shape_; }
 
-  /// Writes those that it lacks, over the ones that were needed longest ago.
-  void seat(const Adapters& needed);
+  /// Loads the adapters that are not in the pool yet, and evicts the least recently needed to make room.
+  void load(const Adapters& needed);
 
-  /// Of an adapter that it holds, or none for 0.
-  std::span<const int32_t> pages_of(uint64_t adapter) const;
+  /// What steps need to apply the pool's adapters through `lora`. It must not outlive the pool.
+  StepExtension extension(const Lora& lora) const;
 
  private:
-  struct Seat {
+  struct Resident {
     std::vector<int32_t> pages;
-    uint64_t turn = 0;  // in which it was last needed
+    uint64_t last_needed = 0;  // by clock_
   };
 
   void write(const Adapter& adapter, std::span<const int32_t> pages);
 
-  BankShape shape_;
+  PoolShape shape_;
   Bindings buffers_;
-  std::map<uint64_t, Seat> seats_;
+  std::map<std::string, std::array<Buffer*, 2>> factors_;  // the shrink and the expand, by Weight::name
+  std::map<uint64_t, Resident> residents_;  // by Adapter::id
   std::vector<int32_t> free_pages_;
-  uint64_t turn_ = 0;
+  uint64_t clock_ = 0;  // counts the calls of load()
 };
-
-inline Adaptation adaptation_of(const Bank* bank, uint32_t listed = 0) {
-  return bank == nullptr ? Adaptation{} : Adaptation{bank->shape(), listed};
-}
 
 }  // namespace headrace::llm

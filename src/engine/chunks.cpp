@@ -8,9 +8,9 @@
 namespace headrace::llm {
 namespace {
 
-/// In the time that the arithmetic takes for a row.
+/// The time of a chunk, in units of one row's arithmetic.
 double cost_of(const ChunkRule& rule, uint32_t rows) {
-  // Matvec does less with a row than matmul, and every step has its dependencies.
+  // A row costs more in matvec than on the tensor cores, and every step also waits on its dependencies.
   const double arithmetic = rows == kChunkRows.front() ? 2.0 * rows : rows;
   return std::hypot(arithmetic, rule.free_rows) + rule.free_rows / 8;
 }

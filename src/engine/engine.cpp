@@ -2,169 +2,169 @@
 
 #include <algorithm>
 #include <iterator>
-#include <ranges>
 #include <utility>
 
 namespace headrace::llm {
 
-Engine::Engine(Model& model, Client client, uint32_t most_rows)
-    : model_(model), client_(std::move(client)), most_rows_(most_rows), plain_(model) {
+Engine::Engine(Model& model, Callbacks callbacks, uint32_t most_rows)
+    : model_(model), callbacks_(std::move(callbacks)), most_rows_(most_rows), plain_(model) {
   require_batch(most_rows);
 }
 
-/// The bank has room for any one adapter. A larger one would slow the tall steps of those who never fill it.
+/// The pool gets room for any one adapter. A larger pool would slow every large step, even if it never filled.
 void Engine::load_all(const Adapters& expected) {
   plain_.load_all(most_rows_);
   if (expected.empty()) return;
-  BankShape shape;
+  PoolShape shape;
   uint32_t most_rank = 0;
   for (const auto& adapter : expected) {
-    shape = Bank::shape_for({adapter}, shape);
+    shape = AdapterPool::shape_for({adapter}, shape);
     most_rank = std::max(most_rank, total_rank({adapter}));
   }
   try {
-    shape_bank(shape);
+    reshape_pool(shape);
     adapted_->load_all(most_rows_, most_rank);
   } catch (const InputError&) {
-    drop_bank();  // there may yet be room for what a request needs
+    drop_pool();  // there may yet be room for what a request needs
   }
 }
 
-void Engine::submit(Answer answer) {
-  if (answer.tokens_left() == 0) return client_.hear({.id = answer.id(), .finish = FinishReason::kLength});
-  waiting_.emplace_back(std::move(answer), model_.pages());
+void Engine::submit(RequestState request) {
+  if (request.tokens_left() == 0) return callbacks_.on_event({.id = request.id(), .finish = FinishReason::kLength});
+  waiting_.emplace_back(std::move(request), model_.pages());
 }
 
 Engine::Entry* Engine::find(RequestId id) {
   for (std::list<Entry>* entries : {&running_, &waiting_}) {
-    const auto found = std::ranges::find(*entries, id, [](const Entry& entry) { return entry.answer.id(); });
+    const auto found = std::ranges::find(*entries, id, [](const Entry& entry) { return entry.request.id(); });
     if (found != entries->end()) return &*found;
   }
   return nullptr;
 }
 
 void Engine::cancel(RequestId id) {
-  if (Entry* const entry = find(id)) entry->has_ended = true;
+  if (Entry* const entry = find(id)) entry->status = Status::kEnded;
   remove_ended();
 }
 
 void Engine::allow(RequestId id, TokenMask mask) {
-  if (Entry* const entry = find(id)) report(*entry, entry->answer.allow(std::move(mask)));
+  if (Entry* const entry = find(id)) report(*entry, entry->request.allow(std::move(mask)));
   remove_ended();
 }
 
 bool Engine::advance() {
-  // A prompt that has had a share may need another, or have a successor.
-  const bool has_read = read_prompts();
-  return decode(has_read ? 1 : UINT32_MAX) || has_read;
+  // After a prefill there may be more to prefill, so the iteration has only one decode step.
+  const bool has_prefilled = prefill();
+  return decode(has_prefilled ? 1 : UINT32_MAX) || has_prefilled;
 }
 
-void Engine::pause_all() {
+void Engine::preempt_all() {
   remove_ended();
-  while (!running_.empty()) pause(std::prev(running_.end()));
+  while (!running_.empty()) preempt(std::prev(running_.end()));
 }
 
 std::vector<RequestId> Engine::drop_all(bool trust_cache) {
   running_.splice(running_.end(), waiting_);
   std::vector<RequestId> ids;
   for (Entry& entry : running_) {
-    ids.push_back(entry.answer.id());
-    entry.has_ended = true;
+    ids.push_back(entry.request.id());
+    entry.status = Status::kEnded;
   }
   remove_ended();
-  if (!trust_cache) model_.pages().forget();
+  if (!trust_cache) model_.pages().clear_prefix_cache();
   return ids;
 }
 
-/// Takes the head of the queue, if there is room for it in the batch.
+/// Moves the head of the queue into the batch, if there is room for it.
 bool Engine::admit() {
   if (waiting_.empty() || running_.size() == most_rows_) return false;
   Entry& entry = waiting_.front();
-  const std::shared_ptr<const Adapter>& adapter = entry.answer.adapter();
+  const std::shared_ptr<const Adapter>& adapter = entry.request.adapter();
   Adapters needed = running_adapters();
   if (adapter) needed.emplace(adapter->id, adapter);
   if (total_rank(needed) > kMaxRanks) return false;
 
-  // With a page to spare for each other request, it is not paused at once.
-  if (!entry.sequence.resume(entry.known().first(entry.shuns_cache ? 0 : entry.known().size()),
-                             entry.answer.tokens().size(), running_.size(),
+  // A page is left for each running request, so that this one is not pre-empted at once.
+  const bool bypasses = entry.prefix_cache == PrefixCache::kBypassed;
+  if (!entry.sequence.reuse_prefix(bypasses ? std::span<const int32_t>() : entry.to_prefill(),
+                             entry.request.tokens().size(), running_.size(),
                              std::bind_front(&Model::copy_page, &model_))) {
     return false;
   }
-  entry.answer.admit(entry.sequence.length());
-  entry.has_borrowed = entry.sequence.length() > 0;
+  entry.request.admit(entry.sequence.length());
+  if (!bypasses) entry.prefix_cache = entry.sequence.length() > 0 ? PrefixCache::kHit : PrefixCache::kMissed;
   running_.splice(running_.end(), waiting_, waiting_.begin());
-  if (adapter) try_for(entry, [&] { seat(needed); });
+  if (adapter) try_for(entry, [&] { load_adapters(needed); });
   return true;
 }
 
 Adapters Engine::running_adapters() const {
   Adapters adapters;
   for (const Entry& entry : running_) {
-    if (entry.answer.adapter()) adapters.emplace(entry.sequence.adapter(), entry.answer.adapter());
+    if (entry.request.adapter()) adapters.emplace(entry.sequence.adapter(), entry.request.adapter());
   }
   return adapters;
 }
 
-/// Banks and their programs are made on demand. If the device has no room for one, that fails the entry which
-/// needs it and no other. The entry is then gone.
+/// Adapter pools and their programs are made on demand. If the device has no room for one, only the request
+/// that needs it fails. This then returns false, and `entry` no longer exists.
 bool Engine::try_for(Entry& entry, const std::function<void()>& work) {
   try {
     work();
     return true;
   } catch (const InputError& error) {
-    if (!entry.answer.adapter()) throw;
-    report(entry, Event{.id = entry.answer.id(), .error = error.what()});
+    if (!entry.request.adapter()) throw;
+    report(entry, Event{.id = entry.request.id(), .error = error.what()});
     remove_ended();
-    // The bank may have grown for it, or gone to make room.
-    drop_bank();
-    if (const Adapters others = running_adapters(); !others.empty()) seat(others);
+    // The pool may have grown for the failed request, or have been dropped to make room.
+    drop_pool();
+    if (const Adapters others = running_adapters(); !others.empty()) load_adapters(others);
     return false;
   }
 }
 
-void Engine::drop_bank() {
+void Engine::drop_pool() {
   latest_ = nullptr;
   adapted_.reset();
-  bank_.reset();
+  pool_.reset();
 }
 
-void Engine::shape_bank(const BankShape& shape) {
-  if (bank_ && shape == bank_->shape()) return;
-  drop_bank();
-  bank_.emplace(model_, shape);
-  adapted_.emplace(model_, &*bank_);
+void Engine::reshape_pool(const PoolShape& shape) {
+  if (pool_ && shape == pool_->shape()) return;
+  drop_pool();
+  pool_.emplace(model_, shape);
+  adapted_.emplace(model_, *pool_);
 }
 
-void Engine::seat(const Adapters& needed) {
-  shape_bank(Bank::shape_for(needed, bank_ ? bank_->shape() : BankShape{}));
-  bank_->seat(needed);
+void Engine::load_adapters(const Adapters& needed) {
+  reshape_pool(AdapterPool::shape_for(needed, pool_ ? pool_->shape() : PoolShape{}));
+  pool_->load(needed);
 }
 
-/// One prompt is read at a time, so that the next finds in the cache what they have in common. While others
-/// wait for a token, a turn has about one step of prompts.
-bool Engine::read_prompts() {
+/// Prefills one prompt at a time, so that the next finds their common prefix in the cache. While other
+/// requests wait for a token, an iteration has about one prefill step.
+bool Engine::prefill() {
   const Prefill& limits = plain_.prefill();
-  const bool is_alone = std::ranges::all_of(running_, &Entry::is_reading);
-  const uint32_t share = is_alone ? limits.most_rows() : limits.fair_rows();
+  const bool is_alone = std::ranges::all_of(running_, &Entry::is_prefilling);
+  const uint32_t budget = is_alone ? limits.most_rows() : limits.shared_rows();
   uint32_t spent = 0;
-  while (spent < share) {
-    if (running_.empty() || !running_.back().is_reading()) {
+  while (spent < budget) {
+    if (running_.empty() || !running_.back().is_prefilling()) {
       if (admit()) continue;
       break;
     }
     Entry& entry = running_.back();
-    std::span<const int32_t> unread = entry.known().subspan(entry.sequence.length());
-    if (spent > 0 && unread.size() > share - spent) break;
+    std::span<const int32_t> remaining = entry.to_prefill().subspan(entry.sequence.length());
+    if (spent > 0 && remaining.size() > budget - spent) break;
 
-    Prefill& prefill = (entry.answer.adapter() ? *adapted_ : plain_).prefill();
-    unread = unread.first(std::min<size_t>(unread.size(), share));
-    if (!try_for(entry, [&] { prefill.run(entry.sequence, unread); })) continue;
-    entry.sequence.reserve(entry.answer.tokens().size());  // what dead rows gave back
-    entry.sequence.publish();
+    Prefill& steps = (entry.request.adapter() ? *adapted_ : plain_).prefill();
+    remaining = remaining.first(std::min<size_t>(remaining.size(), budget));
+    if (!try_for(entry, [&] { steps.run(entry.sequence, remaining); })) continue;
+    entry.sequence.reserve(entry.request.tokens().size());  // run() frees the pages past the prompt if it pads
+    entry.sequence.cache_full_pages();
     // However short it is, a step reads all the weights.
-    for (const uint32_t rows : prefill.chunks()) spent += std::max(rows, limits.fair_rows() / 4);
-    if (client_.has_news()) break;
+    for (const uint32_t rows : steps.chunks()) spent += std::max(rows, limits.shared_rows() / 4);
+    if (callbacks_.should_yield()) break;
   }
   return spent > 0;
 }
@@ -175,43 +175,43 @@ bool Engine::decode(uint32_t most_steps) {
   uint32_t steps = most_steps, longest = 0;
   for (Entry& entry : running_) {
     if (!entry.is_decoding()) continue;
-    Answer& answer = entry.answer;
+    RequestState& request = entry.request;
     entries.push_back(&entry);
-    rows.push_back({&entry.sequence, answer.tokens().back(), answer.sampling(), answer.logits_wanted()});
-    steps = std::min(steps, answer.draws_on_host() ? 1 : answer.tokens_left());
+    rows.push_back({&entry.sequence, request.tokens().back(), request.sampling(), request.logits_wanted()});
+    steps = std::min(steps, request.draws_on_host() ? 1 : request.tokens_left());
     longest = std::max(longest, entry.sequence.length());
   }
   if (rows.empty()) return false;
 
   const auto has_pages = [&] {
-    size_t lacking = 0;
-    for (const Decode::Row& row : rows) lacking += row.sequence->lacks(row.sequence->length() + steps);
-    return lacking <= model_.pages().free_pages();
+    size_t missing = 0;
+    for (const Decode::Row& row : rows) missing += row.sequence->missing_pages(row.sequence->length() + steps);
+    return missing <= model_.pages().free_pages();
   };
-  steps = std::min(steps, stretch_from(longest));
+  steps = std::min(steps, multi_step_limit(longest));
   while (steps > 1 && !has_pages()) steps /= 2;
   if (!has_pages()) {
-    pause(std::prev(running_.end()));
+    preempt(std::prev(running_.end()));
     decode(1);
     return true;
   }
 
-  // The youngest that has an adapter, if any has.
-  Entry& user = *std::ranges::max(std::views::reverse(entries), {},
-                                  [](Entry* entry) { return entry->sequence.adapter() != 0; });
-  Programs& programs = user.answer.adapter() ? *adapted_ : plain_;
+  // If the device has no room for the program, the youngest request with an adapter is the one to fail.
+  const auto with_adapter = std::find_if(entries.rbegin(), entries.rend(), [](Entry* entry) { return entry->sequence.adapter() != 0; });
+  Entry& user = with_adapter != entries.rend() ? **with_adapter : *entries.back();
+  Programs& programs = user.request.adapter() ? *adapted_ : plain_;
   if (!try_for(user, [&] { latest_ = &programs.decode(rows.size(), total_rank(running_adapters())); }))
     return true;
   latest_->run(rows, steps, [&](std::span<const int32_t> tokens) {
     for (size_t i = 0; i < tokens.size(); ++i) take(*entries[i], tokens[i]);
-    return std::ranges::all_of(entries, &Entry::is_decoding) && !client_.has_news();
+    return std::ranges::all_of(entries, &Entry::is_decoding) && !callbacks_.should_yield();
   });
   for (const Decode::Row& row : rows) {
     row.sequence->unreserve();
-    row.sequence->publish();
+    row.sequence->cache_full_pages();
   }
   for (auto entry = running_.begin(); entry != running_.end();) {
-    if (const auto own = entry++; own->must_redo) pause(own);
+    if (const auto own = entry++; own->status == Status::kMustRecompute) preempt(own);
   }
   remove_ended();
   return true;
@@ -219,34 +219,38 @@ bool Engine::decode(uint32_t most_steps) {
 
 void Engine::take(Entry& entry, int32_t drawn) {
   if (drawn == ops::kNoToken) {
-    // One NaN in a chunk of a prompt spoils the rows before it too, which others may have found in the cache.
+    // One NaN in a prefill chunk also spoils the rows before it, which may be in the prefix cache by now.
     entry.sequence.truncate(0);
-    model_.pages().forget();
-    entry.must_redo = entry.shuns_cache = entry.has_borrowed;
+    model_.pages().clear_prefix_cache();
+    if (entry.prefix_cache == PrefixCache::kHit) {
+      entry.prefix_cache = PrefixCache::kBypassed;
+      entry.status = Status::kMustRecompute;
+      return;
+    }
   }
-  if (!entry.must_redo) report(entry, entry.answer.take(drawn));
+  report(entry, entry.request.take(drawn));
 }
 
-void Engine::pause(std::list<Entry>::iterator entry) {
+void Engine::preempt(std::list<Entry>::iterator entry) {
   entry->sequence.release();
-  entry->answer.rewind();
-  entry->must_redo = false;
+  entry->request.rewind();
+  entry->status = Status::kActive;
   waiting_.splice(waiting_.begin(), running_, entry);
-  pauses_ += 1;
+  preemptions_ += 1;
 }
 
 void Engine::report(Entry& entry, std::optional<Event> event) {
   if (!event) return;
-  entry.has_ended = event->is_last();
-  client_.hear(std::move(*event));
+  if (event->is_last()) entry.status = Status::kEnded;
+  callbacks_.on_event(std::move(*event));
 }
 
 void Engine::remove_ended() {
   for (std::list<Entry>* entries : {&running_, &waiting_}) {
     for (Entry& entry : *entries) {
-      if (entry.has_ended) entry.sequence.release();
+      if (entry.status == Status::kEnded) entry.sequence.release();
     }
-    std::erase_if(*entries, std::mem_fn(&Entry::has_ended));
+    std::erase_if(*entries, [](const Entry& entry) { return entry.status == Status::kEnded; });
   }
 }
 

@@ -8,7 +8,6 @@
 #include <cmath>
 #include <deque>
 
-#include "checkpoint/weights.h"
 #include "compiler/compile.h"
 #include "engine/decode.h"
 #include "engine/session.h"
@@ -30,7 +29,7 @@ uint64_t weight_bytes(const Config& config) {
   return bytes;
 }
 
-/// Of the experts that no row of a batch chooses, if they choose at random.
+/// The bytes of the experts that no row of a batch chooses, if they choose at random.
 uint64_t unread_expert_bytes(const Config& config, uint32_t batch) {
   double bytes = 0;
   for (const Weight& weight : weights_of(config)) {
@@ -41,7 +40,7 @@ uint64_t unread_expert_bytes(const Config& config, uint32_t batch) {
   return std::llround(bytes);
 }
 
-/// The mean over kBenchSteps steps, with the sequences at first of these lengths.
+/// The mean bytes that kBenchSteps steps read, if the sequences start at these lengths.
 uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) {
   const auto batch = static_cast<uint32_t>(firsts.size());
   uint64_t cached_rows = 0;
@@ -63,9 +62,10 @@ double predicted_ms(const Model& model, std::span<const uint32_t> live) {
   contexts.resize(batch_for(live.size()));
   const Config& config = model.config();
   const Machine machine = model.device().machine();
-  const std::vector<int32_t> owners = share_parts(split_rule(config, machine), contexts, page_rows(config));
-  return 1e-6 * predict(decode_graph(config, model.capacity(), contexts.size(), owners.size()), machine,
-                        {.costs = model.costs()}, longest_part(owners, contexts));
+  const std::vector<int32_t> sequence_ids = assign_splits(split_rule(config, machine), contexts, page_rows(config));
+  const StepShape shape{.sequences = batch_for(live.size()), .kv_splits = static_cast<uint32_t>(sequence_ids.size())};
+  return 1e-6 * predict(step_graph(config, model.capacity(), shape), machine,
+                        {.costs = model.costs()}, longest_split(sequence_ids, contexts));
 }
 
 ModelBench describe(const Model& model, const OpenedDevice& opened, std::string trace) {
@@ -82,7 +82,7 @@ Graph prefill_graph(const Config& config, uint32_t rows) {
   require(std::ranges::count(kChunkRows, rows) != 0, "a chunk of a prompt has {} tokens, not {}",
           fmt::join(kChunkRows, " or "), rows);
   const uint32_t context = std::max(std::min(config.max_positions, kCompiledContext), rows);
-  return prefill_graph(config, capacity_for(config, context, {}), rows);
+  return step_graph(config, capacity_for(config, context, {}), {.new_tokens = rows});
 }
 
 PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens) {
@@ -90,7 +90,7 @@ PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions
   require(tokens >= 1 && tokens <= INT32_MAX, "there are {} tokens, but must be from 1 to {}", tokens,
           INT32_MAX);
   const OpenedDevice opened = open_device(options.device, options.threads);
-  // With room for the dead rows of the last chunk, as a model that goes on to answer has.
+  // Leave room for the last chunk's padding, as a model that goes on to decode has.
   const uint32_t room =
       std::min(round_up(tokens, std::min(std::bit_ceil(tokens), kChunkRows.back())) + kPanelRows,
                read_config(folder).max_positions);
@@ -117,7 +117,7 @@ Graph decode_graph(const Config& config, uint32_t batch) {
   require_batch(batch);
   const Capacity capacity =
       capacity_for(config, std::min(config.max_positions, kCompiledContext), {.sequences = batch});
-  return decode_graph(config, capacity, batch);
+  return step_graph(config, capacity, {.sequences = batch});
 }
 
 DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/config.h"
+#include "models/config.h"
 #include "graph/graph.h"
 #include "headrace/llm.h"
 
@@ -16,7 +16,7 @@ namespace headrace::llm {
 /// The decode step of `batch` sequences, with a KV cache of up to 4,096 positions for each.
 Graph decode_graph(const Config& config, uint32_t batch);
 
-/// Likewise for a chunk of a prompt. Throws InputError unless `rows` is one of kChunkRows.
+/// The prefill step of a chunk. Throws InputError unless `rows` is one of kChunkRows.
 Graph prefill_graph(const Config& config, uint32_t rows);
 
 /// What both benchmarks report.
@@ -32,8 +32,8 @@ struct PrefillBench : ModelBench {
   std::vector<uint32_t> chunks;
 };
 
-/// Times the reading of `tokens` tokens into an empty cache by the host's clock: the median of a few, after
-/// one that compiles. The trace is of the last of the tallest steps.
+/// Times the prefill of `tokens` tokens into an empty cache by the host's clock: the median of a few, after
+/// one that compiles. The trace is of the last of the largest chunks.
 PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens);
 
 /// The trace is of the last step.

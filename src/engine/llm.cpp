@@ -7,13 +7,13 @@
 namespace headrace {
 namespace {
 
-/// Refuses what it can before the weights are read, and gives the adapter.
+/// Refuses what it can before the weights are read, and returns the adapter, if there is one.
 std::shared_ptr<const llm::Adapter> read_small_files(const std::filesystem::path& folder,
                                                      const LLMOptions& options) {
   const llm::Config config = llm::read_config(folder);
   llm::read_generation_config(folder, options.override_generation_config, config.vocab)
       .require_supported(/*has_tokenizer=*/false);
-  return options.lora.empty() ? nullptr : llm::load_adapter(options.lora, config);
+  return options.lora.empty() ? nullptr : llm::load_adapter(options.lora, llm::weights_of(config));
 }
 
 }  // namespace

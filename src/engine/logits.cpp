@@ -7,7 +7,7 @@
 namespace headrace::llm {
 namespace {
 
-// Both lose every draw, and stay finite at the least temperature. If a mask allows only suppressed tokens, as
+// Both values lose every draw, and stay finite at the least temperature. If a mask allows only suppressed tokens, as
 // at the end of a schema that is shorter than min_tokens, the mask decides.
 constexpr float kSuppressed = -1e29F, kMasked = -1e30F;
 
@@ -42,7 +42,7 @@ void keep_allowed(std::span<float> logits, const TokenMask& allowed) {
   }
 }
 
-/// Probabilities are those after the temperature.
+/// Applies min_p to the probabilities that the temperature gives.
 void keep_likely(std::span<float> logits, float min_p, float temperature) {
   const float least = std::ranges::max(logits) + temperature * std::log(min_p);
   for (float& logit : logits) logit = logit < least ? kMasked : logit;

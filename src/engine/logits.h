@@ -13,11 +13,11 @@ namespace headrace::llm {
 /// Bit i % 8 of byte i / 8 stands for token i.
 using TokenMask = std::vector<uint8_t>;
 
-/// What the next token follows.
+/// The tokens before the one to be drawn.
 struct History {
   std::span<const int32_t> tokens;  // the prompt's, and then the output's
   size_t prompt_length = 0;
-  bool may_stop = true;  // or else the output is still too short
+  bool may_stop = true;  // false while the output is shorter than min_tokens
 
   std::span<const int32_t> output() const { return tokens.subspan(prompt_length); }
 };
@@ -29,7 +29,7 @@ bool needs_processing(const GenerateOptions& settings, const History& history);
 void process_logits(std::span<float> logits, const GenerateOptions& settings, const History& history,
                     const std::optional<TokenMask>& allowed);
 
-/// That of `token`, and then those of the `likeliest` tokens in order.
+/// The log-probability of `token`, and then those of the `likeliest` tokens in order.
 std::vector<Logprob> logprobs_of(std::span<const float> logits, int32_t token, uint32_t likeliest);
 
 }  // namespace headrace::llm

@@ -4,19 +4,18 @@
 #include <optional>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/weights.h"
 #include "engine/target.h"
 #include "isa/require.h"
+#include "models/family.h"
 #include "models/step.h"
 
 namespace headrace::llm {
 namespace {
 
-/// A product with such a matrix keeps the scale of its input, so activations stay finite at any depth.
-void randomise(const Weight& weight, uint64_t seed, Buffer& buffer) {
-  const float deviation =
-      weight.kind == WeightKind::kMatrix ? 1 / std::sqrt(static_cast<float>(weight.part_cols())) : 0.1F;
-  buffer.fill_random(seed, weight.kind == WeightKind::kNorm ? 1 : 0, deviation);
+/// A matmul with such a matrix keeps the scale of its input, so activations stay finite at any depth.
+void randomise(const Weight& weight, Buffer& buffer) {
+  const float deviation = weight.is_vector() ? 0.1F : 1 / std::sqrt(static_cast<float>(weight.slice_cols()));
+  buffer.fill_random(std::hash<std::string>()(weight.name), weight.kind == WeightKind::kNorm ? 1 : 0, deviation);
 }
 
 }  // namespace
@@ -31,15 +30,16 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
       config_(read_config(folder)),
       generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)) {
   std::optional<Checkpoint> checkpoint;
-  if (!options.random_weights) {
-    checkpoint.emplace(folder, config_, [this] { check_interrupt(); });
-    config_ = checkpoint->config();
+  if (!options.random_weights) checkpoint.emplace(folder, [this] { check_interrupt(); });
+  if (checkpoint && config_.tied) config_.tied = checkpoint->tie_head();
+  const std::vector<Weight> weights = weights_of(config_);
+  if (checkpoint) {
+    checkpoint->match(weights, config_.family->model_type);
     notices_ = checkpoint->notices();
   }
   capacity_ = plan_capacity(config_, options, demand, device.free_bytes());
   pages_ = PagePool(capacity_.pages, page_rows(config_));
 
-  const std::vector<Weight> weights = weights_of(config_);
   uint64_t done = 0, total = 0;
   for (const Weight& weight : weights) total += weight.layout.bytes();
   for (const Weight& weight : weights) {
@@ -50,7 +50,7 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
     if (checkpoint) {
       checkpoint->upload(weight, buffer);
     } else {
-      randomise(weight, buffers_.size(), buffer);
+      randomise(weight, buffer);
     }
   }
   allocate(tensors::kFrequencies, frequencies_layout(config_))
@@ -76,10 +76,10 @@ void Model::copy_page(int32_t from, int32_t to, uint32_t rows) {
   }
 }
 
-Program Model::compile(const Graph& graph, std::string_view shape) const {
+Program Model::compile(const Graph& graph, std::string_view key) const {
   progress_("compiling", compiled_, 0);
   Program program = compile_tuned(graph, device_,
-                                  {.costs = costs_, .check_interrupt = [this] { check_interrupt(); }}, shape);
+                                  {.costs = costs_, .check_interrupt = [this] { check_interrupt(); }}, key);
   compiled_ += 1;
   progress_("compiling", compiled_, compiled_);
   return program;

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/config.h"
 #include "checkpoint/generation_config.h"
 #include "compiler/costs.h"
 #include "engine/pages.h"
@@ -44,8 +43,8 @@ class Model {
 
   const Costs& costs() const { return costs_; }
 
-  /// For the device, and from the user's cache if it is there. So is the schedule, if `shape` has been tuned.
-  Program compile(const Graph& graph, std::string_view shape = {}) const;
+  /// Compiles for the device through the user's cache, with the schedule that was tuned for `key` if any.
+  Program compile(const Graph& graph, std::string_view key) const;
 
   LLMInfo info(const std::string& passed_over) const;
   bool traces() const { return traces_; }

@@ -9,12 +9,12 @@
 namespace headrace::llm {
 
 PagePool::PagePool(uint32_t pages, uint32_t page_rows) : page_rows_(page_rows), states_(pages) {
-  for (auto page = static_cast<int32_t>(pages) - 1; page > kSparePage; --page) blank_.push_back(page);
+  for (auto page = static_cast<int32_t>(pages) - 1; page > kNullPage; --page) blank_.push_back(page);
 }
 
 int32_t PagePool::take() {
   ensure(free_pages() > 0, "a page is free");
-  if (blank_.empty()) withdraw(idle_.begin()->second);
+  if (blank_.empty()) evict(idle_.begin()->second);
   const int32_t page = blank_.back();
   blank_.pop_back();
   states_[page].users = 1;
@@ -35,12 +35,13 @@ void PagePool::give_back(int32_t page) {
   }
 }
 
-PagePool::Prefix PagePool::publish(int32_t page, Prefix prefix, std::span<const int32_t> tokens) {
+PagePool::Prefix PagePool::add_to_prefix_cache(int32_t page, Prefix prefix, std::span<const int32_t> tokens) {
   Index::key_type key(prefix, std::vector(tokens.begin(), tokens.end()));
-  // Twins lead to the same pages, so that none is lost with either. An idle one only takes up room.
-  const auto twin = index_.find(key);
-  states_[page].next = twin == index_.end() ? ++clock_ : states_[twin->second].next;
-  if (twin != index_.end() && states_[twin->second].users == 0) withdraw(twin->second);
+  // Pages with equal content get the same successors, so that evicting one of them loses none of those.
+  // An idle duplicate only takes up room.
+  const auto duplicate = index_.find(key);
+  states_[page].next = duplicate == index_.end() ? ++clock_ : states_[duplicate->second].next;
+  if (duplicate != index_.end() && states_[duplicate->second].users == 0) evict(duplicate->second);
   states_[page].entry = index_.emplace(std::move(key), page);
   return states_[page].next;
 }
@@ -48,75 +49,75 @@ PagePool::Prefix PagePool::publish(int32_t page, Prefix prefix, std::span<const 
 PagePool::Match PagePool::find(Prefix prefix, std::span<const int32_t> tokens) const {
   tokens = tokens.first(std::min<size_t>(tokens.size(), page_rows_));
   Match best;
-  const auto weigh = [&](const Index::value_type& entry) {
+  const auto consider = [&](const Index::value_type& entry) {
     const auto& [key, page] = entry;
     const auto rows = static_cast<uint32_t>(std::ranges::mismatch(tokens, key.second).in1 - tokens.begin());
     if (key.first == prefix && rows > best.rows) best = {page, rows, states_[page].next};
   };
   // In sorted order, the longest common prefix is with a neighbour.
   const auto after = index_.upper_bound({prefix, {tokens.begin(), tokens.end()}});
-  if (after != index_.begin()) weigh(*std::prev(after));
-  if (after != index_.end()) weigh(*after);
+  if (after != index_.begin()) consider(*std::prev(after));
+  if (after != index_.end()) consider(*after);
   return best;
 }
 
 int32_t PagePool::branch(const Match& match) {
   const Page& page = states_[match.page];
-  if (page.users == 0 && (*page.entry)->first.second.size() == match.rows) withdraw(match.page);
+  if (page.users == 0 && (*page.entry)->first.second.size() == match.rows) evict(match.page);
   return take();
 }
 
-void PagePool::forget() {
-  while (!index_.empty()) withdraw(index_.begin()->second);
+void PagePool::clear_prefix_cache() {
+  while (!index_.empty()) evict(index_.begin()->second);
 }
 
-void PagePool::withdraw(int32_t page) {
+void PagePool::evict(int32_t page) {
   index_.erase(*std::exchange(states_[page].entry, std::nullopt));
   if (states_[page].users != 0) return;
   idle_.erase({states_[page].idle_since, page});
   blank_.push_back(page);
 }
 
-int32_t Sequence::slot(uint32_t position) const {
+int32_t Sequence::kv_slot(uint32_t position) const {
   const uint32_t rows = pool_.page_rows();
   return pages_.at(position / rows) * static_cast<int32_t>(rows) + static_cast<int32_t>(position % rows);
 }
 
-size_t Sequence::lacks(uint32_t length) const {
+size_t Sequence::missing_pages(uint32_t length) const {
   return std::max<size_t>(ceil_div(length, pool_.page_rows()), pages_.size()) - pages_.size();
 }
 
 void Sequence::reserve(uint32_t length) {
-  require(lacks(length) <= pool_.free_pages(),
+  require(missing_pages(length) <= pool_.free_pages(),
           "a sequence of {} tokens needs {} pages of the KV cache, but can have {}", length,
-          pages_.size() + lacks(length), pages_.size() + pool_.free_pages());
-  while (lacks(length) > 0) pages_.push_back(pool_.take());
+          pages_.size() + missing_pages(length), pages_.size() + pool_.free_pages());
+  while (missing_pages(length) > 0) pages_.push_back(pool_.take());
 }
 
 void Sequence::truncate(uint32_t length) {
   if (length == 0) {
-    published_ = 0;
+    cached_ = 0;
     prefix_ = adapter_;
   }
-  ensure(length >= published_, "no published page is written again");
+  ensure(length >= cached_, "no page in the prefix cache is written again");
   tokens_.resize(std::min(length, this->length()));
-  // From the last, which is then the first to be taken: it is of no use without those before it.
+  // The last page is freed first, and so evicted first, since it is of no use without those before it.
   while (pages_.size() > ceil_div(this->length(), pool_.page_rows())) {
     pool_.give_back(pages_.back());
     pages_.pop_back();
   }
 }
 
-bool Sequence::resume(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy) {
-  ensure(pages_.empty(), "only an empty sequence resumes");
+bool Sequence::reuse_prefix(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy) {
+  ensure(pages_.empty(), "only an empty sequence reuses a prefix");
   PagePool::Match match = pool_.find(prefix_, tokens);
-  for (; match.rows == pool_.page_rows(); match = pool_.find(prefix_, tokens.subspan(published_))) {
+  for (; match.rows == pool_.page_rows(); match = pool_.find(prefix_, tokens.subspan(cached_))) {
     pool_.share(match.page);
     pages_.push_back(match.page);
     prefix_ = match.next;
-    published_ += match.rows;
+    cached_ += match.rows;
   }
-  if (lacks(length) + margin > pool_.free_pages()) {
+  if (missing_pages(length) + margin > pool_.free_pages()) {
     truncate(0);
     return false;
   }
@@ -124,20 +125,20 @@ bool Sequence::resume(std::span<const int32_t> tokens, uint32_t length, size_t m
     pages_.push_back(pool_.branch(match));
     if (pages_.back() != match.page) copy(match.page, pages_.back(), match.rows);
   }
-  tokens_.assign(tokens.begin(), tokens.begin() + published_ + match.rows);
+  tokens_.assign(tokens.begin(), tokens.begin() + cached_ + match.rows);
   reserve(length);
   return true;
 }
 
-void Sequence::publish() {
-  for (const uint32_t rows = pool_.page_rows(); published_ + rows <= length(); published_ += rows)
-    prefix_ = pool_.publish(pages_[published_ / rows], prefix_, tokens().subspan(published_, rows));
+void Sequence::cache_full_pages() {
+  for (const uint32_t rows = pool_.page_rows(); cached_ + rows <= length(); cached_ += rows)
+    prefix_ = pool_.add_to_prefix_cache(pages_[cached_ / rows], prefix_, tokens().subspan(cached_, rows));
 }
 
 void Sequence::release() {
-  publish();
-  if (published_ < length())
-    pool_.publish(pages_[published_ / pool_.page_rows()], prefix_, tokens().subspan(published_));
+  cache_full_pages();
+  if (cached_ < length())
+    pool_.add_to_prefix_cache(pages_[cached_ / pool_.page_rows()], prefix_, tokens().subspan(cached_));
   truncate(0);
 }
 

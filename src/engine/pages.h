@@ -12,19 +12,19 @@
 
 namespace headrace::llm {
 
-/// A page that has been *published* is never written again. Any sequence that starts with the same tokens may
-/// use it, and once none does, it keeps its content until its room is needed.
+/// The KV pages, and the prefix cache. A page in the prefix cache is never written again. Any sequence that
+/// starts with the same tokens may use it, and once none does, it is idle until it is evicted.
 class PagePool {
  public:
-  /// Never handed out. Rows of a step that hold no token write their keys and values here.
-  static constexpr int32_t kSparePage = 0;
+  /// Never handed out. Padding rows write their keys and values here.
+  static constexpr int32_t kNullPage = 0;
 
-  /// Stands for all that a page's content depends on, but for its own tokens. For a first page that is the
+  /// Identifies all that a page's content depends on, except its own tokens. For a first page that is the
   /// adapter's id, or 0. Later ones get a serial number rather than a hash, so no two can collide.
   using Prefix = uint64_t;
 
   struct Match {
-    int32_t page = kSparePage;
+    int32_t page = kNullPage;
     uint32_t rows = 0;
     Prefix next = 0;  // of the page after it
   };
@@ -35,22 +35,23 @@ class PagePool {
   PagePool& operator=(PagePool&&) = default;
 
   uint32_t page_rows() const { return page_rows_; }
-  /// Those that no sequence uses, published or not.
+  /// The pages that no sequence uses, whether they are blank or idle.
   size_t free_pages() const { return blank_.size() + idle_.size(); }
 
-  /// A blank page, or else the one that has been idle longest. One must be free.
+  /// Takes a blank page, or else evicts the one that has been idle longest. One must be free.
   int32_t take();
   void share(int32_t page);
   void give_back(int32_t page);
 
-  /// Returns the prefix of the page after it.
-  Prefix publish(int32_t page, Prefix prefix, std::span<const int32_t> tokens);
-  /// The published page that has the most of these tokens' first rows.
+  /// Adds a page to the prefix cache, and returns the prefix of the page after it.
+  Prefix add_to_prefix_cache(int32_t page, Prefix prefix, std::span<const int32_t> tokens);
+  /// The cached page that shares the longest start with `tokens`.
   Match find(Prefix prefix, std::span<const int32_t> tokens) const;
-  /// Takes a page in which to go on from a match: the same, if nothing is lost by that. One must be free.
+  /// Takes a page in which to continue a partial match: the matched page itself, if that loses no cached
+  /// token. One page must be free.
   int32_t branch(const Match& match);
-  /// Withdraws every page, for when the cache may hold wrong values.
-  void forget();
+  /// Empties the prefix cache, for when it may hold wrong values.
+  void clear_prefix_cache();
 
  private:
   using Index = std::multimap<std::pair<Prefix, std::vector<int32_t>>, int32_t>;
@@ -62,7 +63,7 @@ class PagePool {
     std::optional<Index::iterator> entry;
   };
 
-  void withdraw(int32_t page);
+  void evict(int32_t page);
 
   uint32_t page_rows_ = 1;
   std::vector<Page> states_;
@@ -73,12 +74,12 @@ class PagePool {
 };
 
 /// The tokens whose keys and values are in the cache, and the pages that hold them or are reserved for
-/// those to come. A token is appended only once its step has closed, so a cancelled step leaves no trace.
+/// those to come. A token is appended only once its step has completed, so a cancelled step leaves no trace.
 class Sequence {
  public:
   using CopyRows = std::function<void(int32_t from_page, int32_t to_page, uint32_t rows)>;
 
-  /// `adapter` is the id of the one that its keys and values are computed with, or 0.
+  /// `adapter` is the id of the adapter that its keys and values are computed with, or 0.
   explicit Sequence(PagePool& pool, uint64_t adapter = 0)
       : pool_(pool), adapter_(adapter), prefix_(adapter) {}
   Sequence(const Sequence&) = delete;
@@ -91,25 +92,25 @@ class Sequence {
   std::span<const int32_t> pages() const { return pages_; }
 
   /// The row of the cache for a reserved position.
-  int32_t slot(uint32_t position) const;
+  int32_t kv_slot(uint32_t position) const;
 
   /// How many more pages it needs for `length` positions in all.
-  size_t lacks(uint32_t length) const;
-  /// Takes those. Throws InputError if the pool has too few.
+  size_t missing_pages(uint32_t length) const;
+  /// Takes those pages. Throws InputError if the pool has too few.
   void reserve(uint32_t length);
   /// Gives back the pages that hold no token.
   void unreserve() { truncate(length()); }
   void append(int32_t token) { tokens_.push_back(token); }
   /// Forgets all but the first `length` tokens, and gives back the pages that they do not need. It keeps all
-  /// its published pages, or none.
+  /// its pages that are in the prefix cache, or none.
   void truncate(uint32_t length);
 
-  /// Gives an empty sequence as many of `tokens` as the pool has, and reserves `length` positions, which are
+  /// Gives an empty sequence as many of `tokens` as the prefix cache has, and reserves `length` positions, which are
   /// more. If that would not leave `margin` pages free, it stays empty and returns false.
-  bool resume(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy);
-  /// Offers its full pages to others.
-  void publish();
-  /// Leaves all its tokens to others, and becomes empty.
+  bool reuse_prefix(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy);
+  /// Adds its full pages to the prefix cache.
+  void cache_full_pages();
+  /// Adds all its pages to the prefix cache, and becomes empty.
   void release();
 
  private:
@@ -117,7 +118,7 @@ class Sequence {
   uint64_t adapter_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> pages_;
-  uint32_t published_ = 0;   // tokens
+  uint32_t cached_ = 0;   // the tokens in the prefix cache
   PagePool::Prefix prefix_;  // of the page after those
 };
 

@@ -1,34 +1,23 @@
 #include "engine/prefill.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <vector>
 
-#include "models/step.h"
-
 namespace headrace::llm {
 
-std::string prefill_shape(const Config& config, uint32_t rows) {
-  const Experts& experts = config.experts;
-  return fmt::format("prefill-{}x{}x{}-{}x{}x{}", rows, config.hidden, config.intermediate, config.heads,
-                     config.kv_heads, config.head) +
-         (experts.layers.empty() ? "" : fmt::format("-{}x{}", experts.count, experts.intermediate));
-}
-
-Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced, const Bank* bank)
+Prefill::Prefill(Model& model, const std::optional<ChunkRule>& rule, bool traced, StepExtension extension)
     : model_(model),
-      bank_(bank),
+      extension_(std::move(extension)),
       rule_(rule.value_or(chunk_rule(model.costs(), model.device().machine()))),
       traced_(traced) {
   rule_.most_rows = std::min(rule_.most_rows, most_chunk_rows(model.config()));
   if (model.device().machine().streams != 1) rule_.most_rows = 0;
 }
 
-uint32_t Prefill::fair_rows() const {
-  // The least whose arithmetic outlasts the reading of the weights, so that little is wasted.
+uint32_t Prefill::shared_rows() const {
+  // The smallest chunk whose arithmetic takes longer than reading the weights, so that little is wasted.
   return std::min(std::max(std::bit_ceil(static_cast<uint32_t>(1.5 * rule_.free_rows)), kChunkRows[1]),
                   most_rows());
 }
@@ -41,10 +30,9 @@ void Prefill::load_all() {
 }
 
 bool Prefill::load(uint32_t rows) {
-  if (pipelines_.contains(rows)) return true;
+  if (runners_.contains(rows)) return true;
   try {
-    const Graph graph = prefill_graph(model_.config(), model_.capacity(), rows, adaptation_of(bank_));
-    pipelines_.try_emplace(rows, model_, bank_, graph, traced_, prefill_shape(model_.config(), rows));
+    runners_.try_emplace(rows, model_, StepShape{.new_tokens = rows}, extension_, traced_);
     return true;
   } catch (const InputError&) {
     if (rows == kChunkRows.front()) throw;
@@ -75,33 +63,33 @@ void Prefill::plan(const Sequence& sequence, uint32_t tokens) {
 }
 
 void Prefill::run_chunks(Sequence& sequence, std::span<const int32_t> tokens, uint32_t rows) {
-  Pipeline& pipeline = pipelines_.at(rows);
+  StepRunner& runner = runners_.at(rows);
   const uint32_t start = sequence.length(), steps = ceil_div<uint32_t>(tokens.size(), rows);
-  // Dead rows come after the live ones, which so never see them. A few fit the spare page, and more take the
-  // positions that the sequence has yet to reach.
-  const bool is_tall = rows != kChunkRows.front();
-  const auto placed = static_cast<uint32_t>(is_tall ? size_t{steps} * rows : tokens.size());
-  const uint32_t spare_slot = PagePool::kSparePage * model_.pages().page_rows();
+  // Padding rows come after the real ones, so causal attention hides them. Those of the smallest chunk write
+  // to the null page. Those of a larger one write to positions that the sequence has yet to reach.
+  const bool is_large = rows != kChunkRows.front();
+  const auto placed = static_cast<uint32_t>(is_large ? size_t{steps} * rows : tokens.size());
+  const uint32_t null_slot = PagePool::kNullPage * model_.pages().page_rows();
   sequence.reserve(start + placed);
-  pipeline.write_sequences(std::array<const Sequence*, 1>{&sequence});
+  runner.write_sequences(std::array<const Sequence*, 1>{&sequence});
 
   const auto prepare = [&](uint32_t first, uint32_t count) {
-    std::vector<int32_t> ids, positions, slots;
+    std::vector<int32_t> ids, positions, kv_slots;
     for (uint32_t i = first * rows; i < (first + count) * rows; ++i) {
       ids.push_back(i < tokens.size() ? tokens[i] : tokens.back());
       positions.push_back(static_cast<int32_t>(start + i));
-      slots.push_back(i < placed ? sequence.slot(start + i) : static_cast<int32_t>(spare_slot + i % rows));
+      kv_slots.push_back(i < placed ? sequence.kv_slot(start + i) : static_cast<int32_t>(null_slot + i % rows));
     }
-    pipeline.write(tensors::kTokens, ids);
-    pipeline.write(tensors::kPositions, positions);
-    pipeline.write(tensors::kSlots, slots);
+    runner.write(tensors::kTokens, ids);
+    runner.write(tensors::kPositions, positions);
+    runner.write(tensors::kKvSlots, kv_slots);
   };
   const auto collect = [&](uint32_t step) {
     for (size_t i = size_t{step} * rows; i < std::min(size_t{step + 1} * rows, tokens.size()); ++i)
       sequence.append(tokens[i]);
     return true;
   };
-  pipeline.run({.steps = steps, .lockstep = is_tall, .prepare = prepare, .collect = collect});
+  runner.run({.steps = steps, .lockstep = is_large, .prepare = prepare, .collect = collect});
   if (placed > tokens.size()) sequence.unreserve();
 }
 

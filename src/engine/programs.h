@@ -11,22 +11,26 @@
 
 namespace headrace::llm {
 
-/// All the steps of a model, or of a model and a bank of adapters. Each is compiled when it is first needed.
+/// All the steps of a model, with or without an adapter pool. Each is compiled when it is first needed.
 class Programs {
  public:
-  explicit Programs(Model& model, const Bank* bank = nullptr)
-      : model_(model), bank_(bank), prefill_(model, std::nullopt, false, bank) {}
+  explicit Programs(Model& model) : model_(model), prefill_(model) {}
+  Programs(Model& model, const AdapterPool& pool)
+      : model_(model), pool_(&pool), prefill_(model, {}, false, pool.extension({pool.shape(), pool.shape().ranks})) {}
 
   Prefill& prefill() { return prefill_; }
 
-  /// For rows whose adapters have this many ranks together.
+  /// The decode step for this many rows, whose adapters have this many ranks together.
   Decode& decode(uint32_t rows, uint32_t ranks = 0) {
     const uint32_t batch = batch_for(rows);
-    const uint32_t listed = bank_ != nullptr && lists_ranks(batch) ? listed_for(ranks, bank_->shape()) : 0;
-    return decodes_.try_emplace({batch, listed}, model_, batch, std::nullopt, bank_, listed).first->second;
+    const Lora lora(pool_ != nullptr ? pool_->shape() : PoolShape{}, ranks);
+    const std::pair key(batch, lora.listed_ranks({.sequences = batch}));
+    if (!decodes_.contains(key))
+      decodes_.try_emplace(key, model_, batch, std::nullopt, pool_ != nullptr ? pool_->extension(lora) : StepExtension{});
+    return decodes_.at(key);
   }
 
-  /// For batches of up to `most_rows`, each with an adapter of up to `most_rank`.
+  /// Compiles now for batches of up to `most_rows` rows, each with an adapter of up to `most_rank`.
   void load_all(uint32_t most_rows, uint32_t most_rank = 0) {
     for (uint32_t rows = 1; rows <= batch_for(most_rows); rows *= 2) {
       for (uint32_t ranks = 0; ranks <= rows * most_rank; ranks += kPageRanks) decode(rows, ranks);
@@ -36,7 +40,7 @@ class Programs {
 
  private:
   Model& model_;
-  const Bank* bank_;
+  const AdapterPool* pool_ = nullptr;
   Prefill prefill_;
   std::map<std::pair<uint32_t, uint32_t>, Decode> decodes_;  // by batch and listed ranks
 };

@@ -9,7 +9,7 @@
 
 namespace headrace::llm {
 
-Answer::Answer(const Model& model, RequestId id, Request request)
+RequestState::RequestState(const Model& model, RequestId id, Request request)
     : id_(id),
       request_(std::move(request)),
       sampling_(sample_settings_of(settings(), request_.choice)),
@@ -27,35 +27,35 @@ Answer::Answer(const Model& model, RequestId id, Request request)
       prompt_length_, end);
 }
 
-void Answer::admit(uint32_t cached_tokens) {
+void RequestState::admit(uint32_t cached_tokens) {
   if (cached_tokens_) return;
   cached_tokens_ = cached_tokens;
   queued_seconds_ = std::chrono::duration<float>(Clock::now() - made_).count();
 }
 
-std::vector<float>* Answer::logits_wanted() {
+std::vector<float>* RequestState::logits_wanted() {
   return settings().logits || settings().logprobs || draws_on_host() ? &logits_ : nullptr;
 }
 
-std::optional<Event> Answer::take(int32_t drawn) {
+std::optional<Event> RequestState::take(int32_t drawn) {
   return drawn != ops::kNoToken && draws_on_host() ? draw() : append(drawn);
 }
 
-std::optional<Event> Answer::allow(TokenMask mask) {
+std::optional<Event> RequestState::allow(TokenMask mask) {
   if (std::ranges::all_of(mask, [](uint8_t bits) { return bits == 0; }))
     return Event{.id = id_, .error = "the guide allows no token"};
   allowed_ = std::move(mask);
   return awaits_mask() ? draw() : std::nullopt;
 }
 
-std::optional<Event> Answer::draw() {
+std::optional<Event> RequestState::draw() {
   if (request_.guided && !allowed_) return std::nullopt;
   std::vector<float> processed = logits_;
   process_logits(processed, settings(), history(), std::exchange(allowed_, std::nullopt));
   return append(cpu::draw_token(processed, sampling_, static_cast<int32_t>(tokens_.size() - 1)));
 }
 
-Event Answer::append(int32_t token) {
+Event RequestState::append(int32_t token) {
   if (token == ops::kNoToken) return {.id = id_, .error = not_finite_at(tokens_.size() - 1)};
   tokens_.push_back(token);
   Event event{.id = id_,

@@ -23,10 +23,10 @@ struct Request {
   Settings settings;  // from Model::resolve
   std::shared_ptr<const Adapter> adapter;
   bool guided = false;  // each token must be one that Engine::allow has named
-  uint32_t choice = 0;  // its number among the answers to one prompt
+  uint32_t choice = 0;  // its number among the choices for one prompt
 };
 
-/// What has become of a request. Its last event has `finish` or `error`, unless it is cancelled.
+/// A token of a request, or its end. A request's last event has `finish` or `error`, unless it is cancelled.
 struct Event {
   RequestId id = 0;
   std::optional<int32_t> token;
@@ -40,10 +40,11 @@ struct Event {
   bool is_last() const { return finish || !error.empty(); }
 };
 
-class Answer {
+/// The tokens of a request so far, and how the next is drawn.
+class RequestState {
  public:
-  /// Throws InputError if the request is at fault. It reads only what is constant in the model.
-  Answer(const Model& model, RequestId id, Request request);
+  /// Throws InputError if the request is invalid. It reads only what is constant in the model.
+  RequestState(const Model& model, RequestId id, Request request);
 
   RequestId id() const { return id_; }
   const std::shared_ptr<const Adapter>& adapter() const { return request_.adapter; }
@@ -55,7 +56,7 @@ class Answer {
   std::span<const int32_t> tokens() const { return tokens_; }
   uint32_t tokens_left() const { return end_ - static_cast<uint32_t>(tokens_.size()); }
 
-  /// It has joined the batch. Only the first call counts.
+  /// Notes that the request has joined the batch. Only the first call counts.
   void admit(uint32_t cached_tokens);
 
   /// Where a step is to leave the logits, if they are needed.
@@ -66,7 +67,7 @@ class Answer {
   std::optional<Event> take(int32_t drawn);
   std::optional<Event> allow(TokenMask mask);
   bool awaits_mask() const { return !logits_.empty(); }
-  /// The step for the latest token will run again.
+  /// Drops the pending logits, since the step for the latest token will run again.
   void rewind() { logits_.clear(); }
 
  private:
@@ -82,8 +83,8 @@ class Answer {
   ops::SampleSettings sampling_;
   std::vector<int32_t> tokens_;
   size_t prompt_length_;
-  uint64_t earliest_end_ = 0;  // the least that tokens_ must have before an end token
-  uint32_t end_ = 0;           // the most that tokens_ may have
+  uint64_t earliest_end_ = 0;  // the length that tokens_ must have before an end token
+  uint32_t end_ = 0;           // the greatest length that tokens_ may have
   Clock::time_point made_ = Clock::now();
   std::optional<uint32_t> cached_tokens_;
   float queued_seconds_ = 0;

@@ -7,7 +7,7 @@ namespace headrace::llm {
 
 Service::Service(Model& model, uint32_t most_rows, const std::function<void(Engine&)>& warm_up)
     : model_(model),
-      engine_(model, {std::bind_front(&Service::hear, this), std::bind_front(&Service::has_news, this)},
+      engine_(model, {std::bind_front(&Service::on_event, this), std::bind_front(&Service::should_yield, this)},
               most_rows),
       status_{.pages = model.pages().free_pages(), .free_pages = model.pages().free_pages()} {
   if (warm_up) warm_up(engine_);
@@ -20,11 +20,11 @@ Service::~Service() {
   thread_.join();
 }
 
-void Service::submit(std::vector<Answer> answers, std::shared_ptr<Mailbox> mailbox) {
-  post([this, answers = std::move(answers), mailbox = std::move(mailbox)]() mutable {
-    for (Answer& answer : answers) {
-      mailboxes_[answer.id()] = mailbox;
-      engine_.submit(std::move(answer));
+void Service::submit(std::vector<RequestState> requests, std::shared_ptr<Mailbox> mailbox) {
+  post([this, requests = std::move(requests), mailbox = std::move(mailbox)]() mutable {
+    for (RequestState& request : requests) {
+      mailboxes_[request.id()] = mailbox;
+      engine_.submit(std::move(request));
     }
   });
 }
@@ -58,17 +58,17 @@ Service::Status Service::status() const {
   return status;
 }
 
-void Service::post(std::function<void()> errand) {
+void Service::post(std::function<void()> command) {
   const std::scoped_lock lock(mutex_);
-  errands_.push_back(std::move(errand));
+  commands_.push_back(std::move(command));
   posted_.notify_one();
 }
 
-std::string Service::ask(std::function<std::string()> question) {
-  const auto task = std::make_shared<std::packaged_task<std::string()>>(std::move(question));
-  std::future<std::string> answer = task->get_future();
+std::string Service::ask(std::function<std::string()> query) {
+  const auto task = std::make_shared<std::packaged_task<std::string()>>(std::move(query));
+  std::future<std::string> result = task->get_future();
   post([task] { (*task)(); });
-  return answer.get();
+  return result.get();
 }
 
 void Service::work() {
@@ -76,13 +76,13 @@ void Service::work() {
     std::unique_lock lock(mutex_);
     note_progress();
     latest_step_.reset();
-    posted_.wait(lock, [&] { return is_busy || !errands_.empty(); });
+    posted_.wait(lock, [&] { return is_busy || !commands_.empty(); });
     note_progress();
-    const auto errands = std::exchange(errands_, {});
+    const auto commands = std::exchange(commands_, {});
     lock.unlock();
 
-    for (const auto& errand : errands) guarded(errand);
-    is_busy = true;  // also if the turn is cut short
+    for (const auto& command : commands) guarded(command);
+    is_busy = true;  // also if the iteration is cut short
     if (!stops_) guarded([&] { is_busy = engine_.advance(); });
   }
 }
@@ -92,13 +92,13 @@ void Service::guarded(const std::function<void()>& work) {
     work();
   } catch (const Interrupted& interrupted) {
     report_ = interrupted.what();
-    engine_.pause_all();
+    engine_.preempt_all();
   } catch (const std::exception& error) {
     {
       const std::scoped_lock lock(mutex_);
       status_.failure = error.what();
     }
-    for (const RequestId id : engine_.drop_all(false)) hear({.id = id, .error = error.what()});
+    for (const RequestId id : engine_.drop_all(false)) on_event({.id = id, .error = error.what()});
   }
 }
 
@@ -106,7 +106,7 @@ void Service::forget(RequestId id) {
   if (mailboxes_.erase(id) > 0) engine_.cancel(id);
 }
 
-void Service::hear(Event event) {
+void Service::on_event(Event event) {
   const auto found = mailboxes_.find(event.id);
   if (found == mailboxes_.end()) return;  // it had its last event in the step that then failed
   const bool is_last = event.is_last();
@@ -114,13 +114,13 @@ void Service::hear(Event event) {
   if (is_last) mailboxes_.erase(found);
 }
 
-bool Service::has_news() {
+bool Service::should_yield() {
   const std::scoped_lock lock(mutex_);
   note_progress();
-  return !errands_.empty();
+  return !commands_.empty();
 }
 
-/// Needs the lock.
+/// The caller holds mutex_.
 void Service::note_progress() {
   latest_step_ = Clock::now();
   status_.load = engine_.load();

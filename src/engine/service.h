@@ -24,8 +24,8 @@ class Service {
   struct Status {
     Engine::Load load;
     size_t pages = 0, free_pages = 0;
-    double seconds_stuck = 0;  // since a step last closed, while there is work
-    std::string failure;       // the latest error that ended every request; later ones try again
+    double seconds_stuck = 0;  // since a step last completed, while there is work
+    std::string failure;       // the latest error that ended every request; later requests are still taken
   };
 
   /// Calls `warm_up`, which may compile steps ahead of their need, and then has the model to itself.
@@ -35,34 +35,34 @@ class Service {
   /// Cuts the running step short. Requests get no more events.
   ~Service();
 
-  /// Gives the request an id. Throws InputError if it is at fault.
-  Answer check(Request request) { return {model_, ++checked_, std::move(request)}; }
-  /// They join the queue together, so that the steps that they share do not depend on the clock.
-  void submit(std::vector<Answer> answers, std::shared_ptr<Mailbox> mailbox);
+  /// Gives the request an id. Throws InputError if it is invalid.
+  RequestState check(Request request) { return {model_, ++checked_, std::move(request)}; }
+  /// The requests join the queue together, so that the steps which they share do not depend on timing.
+  void submit(std::vector<RequestState> requests, std::shared_ptr<Mailbox> mailbox);
   void cancel(RequestId id);
   void allow(RequestId id, TokenMask mask);
 
-  /// For the model's LLMOptions::interrupted.
+  /// The value for the model's LLMOptions::interrupted.
   bool is_interrupted() const { return interruptions_ > 0; }
   /// Cuts the running step short, and waits for the device to leave it. These requests end, and the others go
   /// on. Returns the report of what the device was waiting for.
   std::string interrupt(std::vector<RequestId> ids);
-  /// Of the latest decode step. It waits for the engine's turn to end.
+  /// The trace of the latest decode step. It waits for the engine's iteration to end.
   std::string trace();
 
-  /// As of the latest step.
+  /// The status after the latest step.
   Status status() const;
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  void post(std::function<void()> errand);
-  std::string ask(std::function<std::string()> question);
+  void post(std::function<void()> command);
+  std::string ask(std::function<std::string()> query);
   void work();
   void guarded(const std::function<void()>& work);
   void forget(RequestId id);
-  void hear(Event event);
-  bool has_news();
+  void on_event(Event event);
+  bool should_yield();
   void note_progress();
 
   Model& model_;
@@ -72,11 +72,11 @@ class Service {
 
   mutable std::mutex mutex_;  // for the next four
   std::condition_variable posted_;
-  std::vector<std::function<void()>> errands_;
+  std::vector<std::function<void()>> commands_;
   Status status_;
   std::optional<Clock::time_point> latest_step_;  // empty while the thread sleeps
 
-  // The thread's own.
+  // Only the engine's thread uses these.
   std::unordered_map<RequestId, std::shared_ptr<Mailbox>> mailboxes_;
   bool stops_ = false;
   std::string report_;  // of the step that was cut short

@@ -10,8 +10,8 @@ namespace headrace::llm {
 Session::Session(Model& model, std::shared_ptr<const Adapter> adapter)
     : model_(model),
       adapter_(std::move(adapter)),
-      engine_(model, {.hear = [this](const Event& event) { hear(event); },
-                      .has_news = [this] { return !call_->unwanted.empty(); }}) {
+      engine_(model, {.on_event = [this](const Event& event) { on_event(event); },
+                      .should_yield = [this] { return !call_->cancelled.empty(); }}) {
   if (!adapter_) engine_.programs().decode(1);
 }
 
@@ -23,30 +23,30 @@ Generation Session::stream(std::span<const int32_t> prompt, const GenerateOption
 std::vector<Generation> Session::generate_all(std::span<const std::vector<int32_t>> prompts,
                                               const GenerateOptions& options,
                                               const std::function<bool(int32_t)>& on_token) {
-  require(call_ == nullptr, "the model is already generating");  // and this is its callback
+  require(call_ == nullptr, "the model is already generating");  // so this call comes from its callback
   const Settings settings = model_.resolve(options);
-  std::vector<Answer> answers;
+  std::vector<RequestState> requests;
   for (const std::vector<int32_t>& prompt : prompts) {
     try {
-      answers.emplace_back(model_, answers.size(), Request{prompt, settings, adapter_});
+      requests.emplace_back(model_, requests.size(), Request{prompt, settings, adapter_});
     } catch (const InputError& error) {
       if (prompts.size() == 1) throw;
-      refuse("prompt {}: {}", answers.size(), error.what());
+      refuse("prompt {}: {}", requests.size(), error.what());
     }
   }
 
   Call call{on_token, std::vector<Generation>(prompts.size())};
   call_ = &call;
   try {
-    for (Answer& answer : answers) engine_.submit(std::move(answer));
+    for (RequestState& request : requests) engine_.submit(std::move(request));
     while (engine_.advance()) {
-      for (const RequestId id : std::exchange(call.unwanted, {})) engine_.cancel(id);
+      for (const RequestId id : std::exchange(call.cancelled, {})) engine_.cancel(id);
     }
   } catch (const DeviceError&) {
-    abandon(false);
+    abandon(/*trust_cache=*/false);
     throw;
   } catch (...) {
-    abandon(true);
+    abandon(/*trust_cache=*/true);
     throw;
   }
   call_ = nullptr;
@@ -56,7 +56,7 @@ std::vector<Generation> Session::generate_all(std::span<const std::vector<int32_
   return std::move(call.results);
 }
 
-void Session::hear(const Event& event) {
+void Session::on_event(const Event& event) {
   if (!event.error.empty()) throw DeviceError(event.error);
   if (!event.token) return;
   Generation& result = call_->results[event.id];
@@ -66,7 +66,7 @@ void Session::hear(const Event& event) {
   result.cached_tokens = event.cached_tokens;
   if (call_->on_token && !call_->on_token(*event.token)) {
     result.finish_reason = FinishReason::kCancelled;
-    call_->unwanted.push_back(event.id);
+    call_->cancelled.push_back(event.id);
   }
   if (event.finish == FinishReason::kStop) result.finish_reason = FinishReason::kStop;
 }

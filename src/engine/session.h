@@ -20,7 +20,7 @@ class Session {
   Generation stream(std::span<const int32_t> prompt, const GenerateOptions& options,
                     const std::function<bool(int32_t)>& on_token);
 
-  /// See LLM::generate_all. If `on_token` returns false, that answer ends.
+  /// See LLM::generate_all. If `on_token` returns false, that request ends.
   std::vector<Generation> generate_all(std::span<const std::vector<int32_t>> prompts,
                                        const GenerateOptions& options,
                                        const std::function<bool(int32_t)>& on_token = {});
@@ -33,10 +33,10 @@ class Session {
   struct Call {
     const std::function<bool(int32_t)>& on_token;
     std::vector<Generation> results;
-    std::vector<RequestId> unwanted;
+    std::vector<RequestId> cancelled;
   };
 
-  void hear(const Event& event);
+  void on_event(const Event& event);
   void abandon(bool trust_cache);
 
   Model& model_;

@@ -29,16 +29,16 @@ Costs costs_of(const Device& device) {
 
 Schedule read_schedule(const std::filesystem::path& path) { return {read_text(path), path.string()}; }
 
-std::filesystem::path tuned_path(const Device& device, std::string_view shape) {
-  return ProgramCache::of_user().tuned_path(device.name(), device.machine(), shape);
+std::filesystem::path tuned_path(const Device& device, std::string_view key) {
+  return ProgramCache::of_user().tuned_path(device.name(), device.machine(), key);
 }
 
 Program compile_tuned(const Graph& graph, const Device& device, const CompileOptions& options,
-                      std::string_view shape, bool* is_tuned) {
+                      std::string_view key, bool* is_tuned) {
   const ProgramCache cache = ProgramCache::of_user();
   try {
     if (const auto schedule =
-            shape.empty() ? std::nullopt : cache.tuned_schedule(device.name(), device.machine(), shape)) {
+            key.empty() ? std::nullopt : cache.tuned_schedule(device.name(), device.machine(), key)) {
       schedule->require_nodes(graph);
       Program program = cache.compile(graph, device.machine(), schedule->applied_to(options));
       if (is_tuned != nullptr) *is_tuned = true;
@@ -47,7 +47,7 @@ Program compile_tuned(const Graph& graph, const Device& device, const CompileOpt
   } catch (const Interrupted&) {
     throw;
   } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
-    // The checker's refusal too. Like all damage to the cache, it costs only time.
+    // A tuned schedule that fails, even in the checker, is ignored like any other damage to the cache.
   }
   return cache.compile(graph, device.machine(), options);
 }

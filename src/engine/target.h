@@ -10,22 +10,22 @@
 
 namespace headrace::llm {
 
-/// Of the nearest device that has a description built in.
+/// The costs of the most similar device that has a built-in description.
 const Costs& built_in_costs(const Device& device);
 
 /// Reads what `headrace calibrate` wrote. Throws InputError, naming the file.
 Costs read_costs(const std::filesystem::path& path);
 
-/// From the file that $HEADRACE_MACHINE names, or else built in.
+/// The costs from the file that $HEADRACE_MACHINE names, or else built in.
 Costs costs_of(const Device& device);
 
 Schedule read_schedule(const std::filesystem::path& path);
 
 /// Where `headrace tune` keeps its result. It is empty if the user's cache is off.
-std::filesystem::path tuned_path(const Device& device, std::string_view shape);
+std::filesystem::path tuned_path(const Device& device, std::string_view key);
 
-/// Through the user's cache, and by the schedule that it has for `shape`, unless that is of no use.
+/// Compiles through the user's cache, with the schedule that was tuned for `key`, if that still compiles.
 Program compile_tuned(const Graph& graph, const Device& device, const CompileOptions& options,
-                      std::string_view shape, bool* is_tuned = nullptr);
+                      std::string_view key, bool* is_tuned = nullptr);
 
 }  // namespace headrace::llm

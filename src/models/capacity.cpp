@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <string>
 
-#include "checkpoint/weights.h"
 #include "isa/footprint.h"
 #include "isa/require.h"
+#include "models/step.h"
 
 namespace headrace::llm {
 namespace {
 
-/// For programs, their tables and their activations.
+/// Memory kept free for programs, their tables and their activations.
 constexpr uint64_t kWorkingBytes = 64 << 20;
 
-/// For a server's logits and tall chunks, and for a bank of adapters.
+/// Memory kept free for a server's logits and long prefill chunks, and for the adapter pool.
 constexpr uint64_t kServingBytes = uint64_t{4} << 30;
 
 std::string size_text(uint64_t bytes) {
@@ -33,13 +33,13 @@ uint32_t context_within(const Config& config, uint64_t bytes, uint32_t sequences
 
 }  // namespace
 
-uint32_t page_rows(const Config& config) { return attention_tile(config.head).rows; }
+uint32_t page_rows(const Config& config) { return attention_tile(config.head_dim).rows; }
 
 uint64_t kv_row_bytes(const Config& config) { return cache_layout(config, 1).pitch(); }
 
 Layout cache_layout(const Config& config, uint32_t pages) {
   return {
-      .planes = config.layers, .rows = pages * page_rows(config), .cols = config.kv_heads * 2 * config.head};
+      .planes = config.layers, .rows = pages * page_rows(config), .cols = 2 * config.kv_width()};
 }
 
 Capacity capacity_for(const Config& config, uint32_t context, const Demand& demand) {
@@ -71,10 +71,10 @@ Capacity plan_capacity(const Config& config, const LLMOptions& options, const De
 
   Capacity capacity = capacity_for(config, context, demand);
   const uint64_t spendable = std::min(budget, room - std::min(room / 2, kServingBytes));
-  const auto roomy = std::min<uint64_t>(
-      {uint64_t{demand.roomy_contexts} * ceil_div(context, page_rows(config)) + 1,
+  const auto wanted = std::min<uint64_t>(
+      {uint64_t{demand.wanted_contexts} * ceil_div(context, page_rows(config)) + 1,
        spendable / cache_layout(config, 1).bytes(), INT32_MAX / page_rows(config) / config.layers});
-  capacity.pages = std::max(capacity.pages, static_cast<uint32_t>(roomy));
+  capacity.pages = std::max(capacity.pages, static_cast<uint32_t>(wanted));
   const uint64_t cache_bytes = cache_layout(config, capacity.pages).bytes();
   const uint32_t tokens = (capacity.pages - 1) * page_rows(config);
   require(options.kv_memory == 0 || cache_bytes <= options.kv_memory,

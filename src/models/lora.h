@@ -1,71 +1,57 @@
-// How the graph of a step applies adapters, and the tables that say which to which rows.
+// How the graph of a step applies adapters, and the tables that say which adapter each sequence uses.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
+#include <array>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "checkpoint/weights.h"
-#include "graph/graph.h"
 #include "isa/footprint.h"
-#include "ops/low_rank/op.h"
+#include "models/step.h"
 
 namespace headrace::llm {
 
-/// A bank gives out its ranks in pages of this many.
+/// The adapter pool gives out ranks in pages of this many.
 constexpr uint32_t kPageRanks = kExpandPageRanks;
 
-namespace tensors {
-constexpr const char* kShrinkPages = "shrink_pages";  // an ops::RankList, with the next two
-constexpr const char* kExpandPages = "expand_pages";
-constexpr const char* kLiveRanks = "live_ranks";
-constexpr const char* kRankMask = "rank_mask";  // f32 [sequences, listed]: 1 for its own ranks, or else 0
-}  // namespace tensors
+/// The room in the adapter pool, for all adapters together.
+struct PoolShape {
+  uint32_t ranks = 0;
+  std::set<std::string> weights;  // the linear layers that any of them changes
 
-struct Adaptation {
-  BankShape bank;        // of no ranks, for a step without adapters
-  uint32_t listed = 0;   // the most ranks that the rows of a step use together, if they are few; 0: all
-  bool overlaps = true;  // false, for experiments: a base product waits until its shrink is over
+  bool operator==(const PoolShape&) const = default;
 };
 
-/// Whether a step reads only the pages that it lists. A taller one multiplies by the whole bank.
-constexpr bool lists_ranks(uint32_t rows) { return rows <= kMatvecMaxRows; }
+/// The pool's two tensors for a linear layer: the shrink [ranks, inputs] and the expand [ranks, outputs].
+std::array<TensorDecl, 2> factors_of(const Weight& weight, uint32_t ranks);
 
-/// The length of a program's list decides how many cores shrink. Each length is a program, so there are few.
-inline uint32_t listed_for(uint32_t ranks, const BankShape& bank) {
-  uint32_t listed = 2 * kPageRanks;
-  while (listed < ranks) listed *= 4;
-  return std::min(listed, bank.ranks);
-}
+/// The pages of the pool that each sequence of a step uses.
+using PagesBySequence = std::vector<std::span<const int32_t>>;
 
-class LowRank {
+/// A step of up to 16 rows reads only the pages that its tables list. A larger one multiplies by the whole
+/// pool on the tensor cores. Either way a mask keeps only the ranks of each row's own adapter.
+class Lora final : public LinearHook {
  public:
-  /// Declares the tables.
-  LowRank(Graph& graph, const Adaptation& adaptation, uint32_t sequences, uint32_t rows);
+  /// `step_ranks` is the most that the rows of a step use together. Without `overlaps`, which is for
+  /// experiments, a base matmul waits until its shrink is over.
+  Lora(PoolShape pool, uint32_t step_ranks, bool overlaps = true);
 
-  /// `base`, plus what the adapters add to a projection of x. The nodes' names start with `name`.
-  Value adapted(const std::string& name, Value base, Value x, Value shrinks, Value expands,
-                DType result) const;
+  /// The ranks that the list of such a step has room for. That decides how many cores shrink. Each length
+  /// needs a program of its own, so there are few lengths.
+  uint32_t listed_ranks(const StepShape& shape) const;
+
+  void declare_inputs(StepBuilder& step) const override;
+  bool changes(const Weight& weight) const override { return pool_.weights.contains(weight.name); }
+  Value apply(StepBuilder& step, const Linear& layer, Value x, Value y, DType result) const override;
+
+  /// The step's list and mask. Unless `shares_pages`, a page is listed again for each sequence that uses it.
+  Tables tables(const StepShape& shape, const PagesBySequence& sequences, bool shares_pages = true) const;
 
  private:
-  Graph& graph_;
-  bool is_listed_, overlaps_;
-  ops::RankList list_;
-  Value mask_{};
+  PoolShape pool_;
+  uint32_t step_ranks_;
+  bool overlaps_;
 };
-
-struct RankTables {
-  std::vector<int32_t> list;  // of pages, as `expand` takes them
-  int32_t live = 0;
-  std::vector<float> mask;
-
-  std::vector<int32_t> shrink_pages() const;
-};
-
-/// For sequences that use these pages of the bank each. With `whole`, the list is all pages in their order.
-/// Otherwise it has those in use, each once.
-RankTables compose(std::span<const std::span<const int32_t>> sequences, uint32_t listed, bool whole);
 
 }  // namespace headrace::llm

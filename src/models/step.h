@@ -1,51 +1,54 @@
-// A decoder-only transformer as graphs. The supported architectures differ only in their Config.
+// A whole model: its weights, and the graph of one step.
 #pragma once
 
-#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
 
-#include "checkpoint/config.h"
-#include "graph/graph.h"
+#include "models/blocks.h"
 #include "models/capacity.h"
-#include "models/lora.h"
 
 namespace headrace::llm {
 
 constexpr uint32_t kMaxBatch = 64;
-constexpr uint32_t kMaxChunkRows = 2048;
 
-/// The copies of each tensor that changes from step to step.
+/// A tensor that changes from step to step is a ring of this many copies.
 constexpr uint32_t kRingSteps = 64;
 
-/// The graphs' tensors, besides those of weights_of(), factors_of() and LowRank.
+/// The names of a step's tensors, besides its weights and those of its hook.
 namespace tensors {
 constexpr const char* kCache = "kv_cache";           // cache_layout()
-constexpr const char* kFrequencies = "frequencies";  // f32 [1, head / 2]
+constexpr const char* kFrequencies = "frequencies";  // f32 [1, head_dim / 2]
 constexpr const char* kPages = "pages";              // i32 [sequences, pages of a whole context]
 constexpr const char* kTokens = "tokens";            // a ring of i32 [rows, 1], as are the next three
 constexpr const char* kPositions = "positions";
-constexpr const char* kSlots = "slots";
+constexpr const char* kKvSlots = "slots";
 constexpr const char* kSampled = "sampled";
 constexpr const char* kSettings = "settings";     // an ops::SampleSettings for each row
 constexpr const char* kLogits = "logits";         // f32 [rows, vocab]
-constexpr const char* kPartPages = "part_pages";  // an ops::KvParts, with the next two; the spans are a ring
-constexpr const char* kSpans = "spans";
-constexpr const char* kOwners = "owners";
+constexpr const char* kSplitPages = "part_pages";  // this and the next two are an ops::KvParts
+constexpr const char* kSplitSpans = "spans";  // a ring
+constexpr const char* kSplitSequences = "owners";
 }  // namespace tensors
+
+/// The 32-bit words of some of a step's tensors, by name.
+using Tables = std::map<std::string, std::vector<int32_t>>;
+
+std::vector<Weight> weights_of(const Config& config);
 
 Layout frequencies_layout(const Config& config);
 
 /// Throws InputError unless a decode step can have this many rows.
 void require_batch(uint32_t batch);
 
-/// One token of each of `batch` sequences. The tokens drawn are the next step's input.
-/// If `parts` is not zero, layers without a window attend in that many parts.
-Graph decode_graph(const Config& config, const Capacity& capacity, uint32_t batch, uint32_t parts = 0,
-                   const Adaptation& adaptation = {});
-
-/// Consecutive tokens of one sequence. Its only effect is on the cache.
-Graph prefill_graph(const Config& config, const Capacity& capacity, uint32_t rows,
-                    const Adaptation& adaptation = {});
-
+/// The most new tokens that a prefill step of this model can have.
 uint32_t most_chunk_rows(const Config& config);
+
+/// A decode step samples a token for each sequence, and feeds it to the next step. A prefill step has no
+/// head, and only fills the KV cache.
+Graph step_graph(const Config& config, const Capacity& capacity, const StepShape& shape, const LinearHook* hook = nullptr);
+
+/// The name under which `headrace tune` keeps a schedule for such a step. It is empty for a decode step.
+std::string tuning_key(const Config& config, const StepShape& shape);
 
 }  // namespace headrace::llm

@@ -1,6 +1,7 @@
 #include "checkpoint/adapter.h"
 
 #include "checkpoint/adapter_config.h"
+#include "models/step.h"
 #include "support/adapters.h"
 
 namespace headrace::llm {
@@ -56,9 +57,9 @@ TEST(AdapterConfig, TakesWhatIsPlainLoraAtInference) {
 }
 
 TEST(AdapterFile, MayHaveTheNamesOfAWrappedOrBaseModel) {
-  const Config config = parse_config(config_of("llama2"), "llama2");
+  const std::vector<Weight> weights = weights_of(parse_config(config_of("llama2"), "llama2"));
   TestAdapter adapter("llama2", 4, {"q_proj"});
-  const Adapter::Factors expected = load_adapter(adapter.path(), config)->factors.at("q_weight").at(0);
+  const Adapter::Factors expected = load_adapter(adapter.path(), weights)->factors.at("q_weight").at(0);
   const TestTensors bare = adapter.tensors;
   for (const auto& [from, to] : {std::pair{"", "module."},
                                  {"model.model.", "model._orig_mod.model."},
@@ -68,29 +69,29 @@ TEST(AdapterFile, MayHaveTheNamesOfAWrappedOrBaseModel) {
     adapter.tensors.clear();
     for (const auto& [name, tensor] : bare) adapter.tensors[replaced(name, from, to)] = tensor;
     adapter.save();
-    const Adapter::Factors found = load_adapter(adapter.path(), config)->factors.at("q_weight").at(0);
+    const Adapter::Factors found = load_adapter(adapter.path(), weights)->factors.at("q_weight").at(0);
     EXPECT_TRUE(found.shrink == expected.shrink && found.expand == expected.expand) << to;
   }
 }
 
 TEST(AdapterFile, WhatAFolderHoldsInItsPlaceIsNamed) {
-  const Config config = parse_config(config_of("llama2"), "llama2");
-  EXPECT_THAT([&] { load_adapter(TestCheckpoint(config_of("llama2")).path(), config); },
+  const std::vector<Weight> weights = weights_of(parse_config(config_of("llama2"), "llama2"));
+  EXPECT_THAT([&] { load_adapter(TestCheckpoint(config_of("llama2")).path(), weights); },
               is_refused("whole model"));
   const TestAdapter adapter("llama2", 4, {"q_proj"});
   rename(adapter.path() / "adapter_model.safetensors", adapter.path() / "adapter_model.bin");
-  EXPECT_THAT([&] { load_adapter(adapter.path(), config); },
+  EXPECT_THAT([&] { load_adapter(adapter.path(), weights); },
               is_refused("adapter_model.bin", "save_pretrained"));
 }
 
 TEST(AdapterFile, HasEveryTensorAppliedOrIsRefused) {
-  const Config config = parse_config(config_of("llama2"), "llama2");
+  const std::vector<Weight> weights = weights_of(parse_config(config_of("llama2"), "llama2"));
   const auto loading = [&](const std::function<void(TestAdapter&)>& damage) {
-    return [&config, damage] {
+    return [&weights, damage] {
       TestAdapter adapter("llama2", 4, {"q_proj"});
       damage(adapter);
       adapter.save();
-      load_adapter(adapter.path(), config);
+      load_adapter(adapter.path(), weights);
     };
   };
   for (const std::string name : {"base_model.model.lm_head.lora_A.weight", "base_model.model.lm_head.weight",

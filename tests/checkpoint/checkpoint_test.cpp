@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/json.h"
+#include "models/step.h"
 #include "runtime/cpu/device.h"
 #include "support/checkpoints.h"
 
@@ -19,9 +20,17 @@ const std::string kHeadName(kStoredHead);
 const std::string kEmbeddingName(kStoredEmbedding);
 const std::string kUp = "model.layers.1.mlp.up_proj.weight";
 
-Checkpoint open(const TempFolder& folder) {
-  return {folder.path(), read_config(folder.path()), [] {}};
-}
+/// A checkpoint that has been matched with the model of its folder.
+struct Opened : Checkpoint {
+  explicit Opened(const TempFolder& folder, Config read) : Checkpoint(folder.path(), [] {}), config(std::move(read)) {
+    config.tied = config.tied && tie_head();
+    match(weights_of(config), "test");
+  }
+
+  Config config;
+};
+
+Opened open(const TempFolder& folder) { return Opened(folder, read_config(folder.path())); }
 
 auto opening(const TempFolder& folder) {
   return [&folder] { open(folder); };
@@ -44,16 +53,16 @@ std::vector<float> reordered(const std::string& name, const TestTensors& tensors
 }
 
 /// Expects that what reaches a device is `tensors`.
-void expect_weights(Checkpoint checkpoint, const TestTensors& tensors) {
+void expect_weights(Opened checkpoint, const TestTensors& tensors) {
   const auto device = open_cpu_device(1);
-  for (const Weight& weight : weights_of(checkpoint.config())) {
+  for (const Weight& weight : weights_of(checkpoint.config)) {
     const auto buffer = device->allocate(weight.layout, Residence::kDevice);
     checkpoint.upload(weight, *buffer);
     std::vector<uint16_t> found(weight.bytes() / 2);
     buffer->read(0, std::as_writable_bytes(std::span(found)));
     std::vector<uint16_t> expected;
-    for (const std::string& name : weight.stored_names) {
-      for (const float value : reordered(name, tensors, checkpoint.config().head))
+    for (const Slice& slice : weight.planes) {
+      for (const float value : reordered(slice.tensor(), tensors, checkpoint.config.head_dim))
         expected.push_back(to_bf16(value));
     }
     EXPECT_TRUE(found == expected) << weight.name;
@@ -97,7 +106,7 @@ TEST_F(Files, EachTensorHasItsOwnTypeAndNarrowingIsNoticed) {
   size_t count = 0;
   for (auto& [name, tensor] : tensors) tensor.dtype = std::array{"BF16", "F16", "F32"}[count++ % 3];
   tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {{3}, {1, 2, 3}};
-  const Checkpoint checkpoint = open(rewritten());
+  const Opened checkpoint = open(rewritten());
   expect_weights(checkpoint, tensors);
   EXPECT_THAT(checkpoint.notices(), ElementsAre(HasSubstr("F16 and F32 weights are rounded to bf16")));
 }
@@ -217,8 +226,8 @@ TEST_F(Files, ATiedTableLoadsUnderEitherNameOrBoth) {
   for (const std::string& dropped : {std::string(), kHeadName, kEmbeddingName}) {
     tensors = both;
     tensors.erase(dropped);
-    const Checkpoint checkpoint = open(rewritten());
-    EXPECT_TRUE(checkpoint.config().tied);
+    const Opened checkpoint = open(rewritten());
+    EXPECT_TRUE(checkpoint.config.tied);
     EXPECT_THAT(checkpoint.notices(), IsEmpty());
     expect_weights(checkpoint, both);
   }
@@ -226,8 +235,8 @@ TEST_F(Files, ATiedTableLoadsUnderEitherNameOrBoth) {
 
 TEST_F(Files, AHeadThatDiffersFromItsTiedEmbeddingIsUsed) {
   tie();
-  const Checkpoint checkpoint = open(rewritten());
-  EXPECT_FALSE(checkpoint.config().tied);
+  const Opened checkpoint = open(rewritten());
+  EXPECT_FALSE(checkpoint.config.tied);
   EXPECT_THAT(checkpoint.notices(), ElementsAre(HasSubstr("lm_head.weight differs")));
 }
 
@@ -279,14 +288,14 @@ TEST_F(Files, AFileThatChangesWhileItLoadsIsNamed) {
   for (const std::string& bytes : {same_size, same_size.substr(0, same_size.size() / 2), std::string()}) {
     rewritten();
     last_write_time(path, last_write_time(path) - std::chrono::hours(1));  // the clock may not tick in a test
-    const Checkpoint checkpoint = open(folder);
+    const Opened checkpoint = open(folder);
     folder.write("model.safetensors", bytes);
     EXPECT_THAT([&] { expect_weights(checkpoint, tensors); }, is_refused(path.string(), "changed while"));
   }
 }
 
 TEST_F(Files, AFileThatIsReplacedOrDeletedWhileItLoadsGivesItsOwnWeights) {
-  const Checkpoint checkpoint = open(folder);
+  const Opened checkpoint = open(folder);
   folder.write("next", "other weights");
   rename(folder.path() / "next", folder.path() / "model.safetensors");
   expect_weights(checkpoint, tensors);

@@ -66,7 +66,7 @@ class DelayingDevice final : public Device {
 std::pair<std::vector<int32_t>, std::vector<float>> decode_round(Model& model, uint32_t batch, uint32_t parts,
                                                                  uint32_t steps) {
   constexpr uint32_t kLogitSteps = 10;
-  Decode decode(model, batch, SplitRule{.parts = parts});
+  Decode decode(model, batch, SplitRule{.splits = parts});
   std::deque<Sequence> sequences;
   std::vector<Decode::Row> rows;
   rows.reserve(batch);

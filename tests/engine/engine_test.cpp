@@ -38,16 +38,16 @@ class Batching : public DeviceTest {
     name_ = name;
     const TestCheckpoint folder(config_of(name), tensors.empty() ? hashed_weights(config_of(name)) : tensors);
     model_.emplace(device(), folder.path(), LLMOptions{.max_context = kContext},
-                   Demand{.roomy_contexts = contexts});
+                   Demand{.wanted_contexts = contexts});
     pages_ = model_->pages().free_pages();
-    const auto hear = [this](const Event& event) {
+    const auto on_event = [this](const Event& event) {
       Record& record = records_.at(event.id);
       EXPECT_FALSE(record.last.is_last());
       if (event.token) record.tokens.push_back(*event.token);
       record.logits.insert(record.logits.end(), event.logits.begin(), event.logits.end());
       record.last = event;
     };
-    engine_.emplace(*model_, Engine::Client{hear, [this] { return is_hurried_; }}, rows);
+    engine_.emplace(*model_, Engine::Callbacks{on_event, [this] { return is_hurried_; }}, rows);
   }
 
   RequestId submit(std::vector<int32_t> prompt, uint32_t tokens, std::shared_ptr<const Adapter> adapter = {},
@@ -60,7 +60,7 @@ class Batching : public DeviceTest {
                                           .logits = wants_logits_,
                                           .logit_bias = std::move(bias)}),
                          std::move(adapter), guided}});
-    engine_->submit(Answer(*model_, id, records_.back().request));
+    engine_->submit(RequestState(*model_, id, records_.back().request));
     return id;
   }
 
@@ -98,7 +98,7 @@ class Batching : public DeviceTest {
   std::optional<Engine> engine_;
   std::vector<Record> records_;
   size_t pages_ = 0;
-  bool is_hurried_ = false;  // a turn has one decode step
+  bool is_hurried_ = false;  // an iteration has one decode step
   bool wants_logits_ = true;
 };
 HEADRACE_ON_EVERY_DEVICE(Batching);
@@ -137,7 +137,7 @@ TEST_P(Batching, WhenPagesRunOutTheYoungestIsComputedAgain) {
   start(1);
   for (uint64_t i = 0; i < 3; ++i) submit(prompt_of(i, 120), 16);
   finish();
-  EXPECT_GT(engine_->load().pauses, 0);
+  EXPECT_GT(engine_->load().preemptions, 0);
   for (const Record& record : records_) EXPECT_THAT(record.tokens, SizeIs(16));
   expect_each_as_alone();
 }
@@ -147,7 +147,7 @@ TEST_P(Batching, QueuedLaunchesDrawWhatSingleStepsDraw) {
   std::vector<int32_t> stepped;
   for (const bool wants_logits : {true, false}) {
     wants_logits_ = wants_logits;
-    model_->pages().forget();
+    model_->pages().clear_prefix_cache();
     records_.clear();
     for (uint32_t i = 0; i < 3; ++i) submit(prompt_of(i, 50), 20 + 7 * i);
     finish();
@@ -179,7 +179,7 @@ TEST_P(Batching, ALongPromptLetsOthersDecodeAndCanBeCancelledHalfway) {
   engine_->advance();
   EXPECT_THAT(records_[0].tokens, SizeIs(2));
   // A Hopper's share is as long as this prompt.
-  EXPECT_THAT(records_[longer].tokens, SizeIs(engine_->programs().prefill().fair_rows() < 499 ? 0 : 1));
+  EXPECT_THAT(records_[longer].tokens, SizeIs(engine_->programs().prefill().shared_rows() < 499 ? 0 : 1));
   engine_->cancel(longer);
   EXPECT_EQ(pages_ - model_->pages().free_pages(), 1);
   finish();
@@ -245,7 +245,7 @@ TEST_P(Batching, MixesAdaptersAndRanks) {
   const TestAdapter folders[] = {
       {name_, 16}, {name_, 3, {"q_proj", "v_proj"}}, {name_, 70, {"down_proj"}}, {name_, 8, {"layers.1."}}};
   for (const TestAdapter& folder : folders)
-    submit(prompt_of(0, 140), 4, load_adapter(folder.path(), model_->config()));
+    submit(prompt_of(0, 140), 4, load_adapter(folder.path(), weights_of(model_->config())));
   submit(prompt_of(0, 140), 4);
   finish();
   Loaded base(device(), name_);
@@ -262,9 +262,9 @@ TEST_P(Batching, AnAdapterWaitsForRoomAndHasACacheOfItsOwn) {
   start(2);
   is_hurried_ = true;
   const TestAdapter folder(kServedModel, 300, {"v_proj"});
-  const auto first = load_adapter(folder.path(), model_->config());
+  const auto first = load_adapter(folder.path(), weights_of(model_->config()));
   submit(prompt_of(0, 10), 3, first);
-  submit(prompt_of(0, 10), 3, load_adapter(folder.path(), model_->config()));
+  submit(prompt_of(0, 10), 3, load_adapter(folder.path(), weights_of(model_->config())));
   submit(prompt_of(0, 10), 3, first);
   engine_->advance();
   EXPECT_EQ(engine_->load().running, 1);
@@ -275,13 +275,13 @@ TEST_P(Batching, AnAdapterWaitsForRoomAndHasACacheOfItsOwn) {
   for (const Record& record : records_) EXPECT_LE(error_of(record, merged), 2);
 }
 
-// The bank has 128 ranks, so the third takes the pages of the first, which later gets others.
+// The pool has 128 ranks, so the third takes the pages of the first, which later gets others.
 TEST_P(Batching, AdaptersTakeOverThePagesOfIdleOnes) {
   start(4);
   const TestAdapter folders[] = {
       {kServedModel, 40}, {kServedModel, 20, {"up_proj"}}, {kServedModel, 90, {"k_proj"}}};
   std::vector<std::shared_ptr<const Adapter>> adapters;
-  for (const TestAdapter& folder : folders) adapters.push_back(load_adapter(folder.path(), model_->config()));
+  for (const TestAdapter& folder : folders) adapters.push_back(load_adapter(folder.path(), weights_of(model_->config())));
   const std::vector<std::vector<size_t>> batches{{0, 1}, {1, 2, 2}, {0}, {1, 0}};
   for (const std::vector<size_t>& batch : batches) {
     for (const size_t i : batch) submit(prompt_of(records_.size(), 10), 3, adapters[i]);
@@ -294,11 +294,11 @@ TEST_P(Batching, AdaptersTakeOverThePagesOfIdleOnes) {
   }
 }
 
-TEST_P(Batching, ATallBatchMixesAdaptersToo) {
+TEST_P(Batching, ALargeBatchMixesAdaptersToo) {
   start(20);
   const TestAdapter folders[] = {{kServedModel, 16}, {kServedModel, 24, {"o_proj"}}};
-  const std::array adapters{load_adapter(folders[0].path(), model_->config()),
-                            load_adapter(folders[1].path(), model_->config())};
+  const std::array adapters{load_adapter(folders[0].path(), weights_of(model_->config())),
+                            load_adapter(folders[1].path(), weights_of(model_->config()))};
   for (uint32_t i = 0; i < 20; ++i) submit(prompt_of(i, 1), 3, adapters[i % 2]);
   finish();
   for (size_t kind = 0; kind < 2; ++kind) {
@@ -337,9 +337,9 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   const auto cpu = open_cpu_device(1);
   Cramped device(*cpu);
   Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
-  const auto small = load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), model.config());
-  const auto large = load_adapter(TestAdapter(kServedModel, 490, {"v_proj"}).path(), model.config());
-  // The large one's bank, and the masks of its programs for a prompt and for three rows.
+  const auto small = load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), weights_of(model.config()));
+  const auto large = load_adapter(TestAdapter(kServedModel, 490, {"v_proj"}).path(), weights_of(model.config()));
+  // The large one's pool, and the masks of its programs for a prompt and for three rows.
   for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 1U}, {DType::kF32, 4U}}) {
     device.refuses = [&](const Layout& layout) {
       return layout.dtype == dtype && layout.rows == rows && (rows == 512 || layout.cols == 512);
@@ -347,14 +347,14 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
     std::map<RequestId, Event> last;
     Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }});
     for (RequestId id = 0; const auto& adapter : {decltype(small)(), small, large}) {
-      engine.submit(Answer(
+      engine.submit(RequestState(
           model, id, {prompt_of(id + rows, 5), model.resolve({.max_tokens = id == 0 ? 20U : 8U}), adapter}));
       engine.advance();
       id += 1;
     }
     while (engine.advance()) {
     }
-    engine.submit(Answer(model, 3, {prompt_of(9, 5), model.resolve({.max_tokens = 2}), small}));
+    engine.submit(RequestState(model, 3, {prompt_of(9, 5), model.resolve({.max_tokens = 2}), small}));
     while (engine.advance()) {
     }
     EXPECT_EQ(last[3].finish, FinishReason::kLength) << rows;
@@ -368,15 +368,15 @@ TEST(Engine, LoadsNothingMoreForAdaptersThatItExpected) {
   const auto cpu = open_cpu_device(1);
   Cramped device(*cpu);
   Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
-  const std::array adapters{load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), model.config()),
-                            load_adapter(TestAdapter(kServedModel, 20, {"up_proj"}).path(), model.config())};
+  const std::array adapters{load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), weights_of(model.config())),
+                            load_adapter(TestAdapter(kServedModel, 20, {"up_proj"}).path(), weights_of(model.config()))};
   std::map<RequestId, Event> last;
   Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }}, 2);
   engine.load_all({{adapters[0]->id, adapters[0]}, {adapters[1]->id, adapters[1]}});
 
   device.refuses = [](const Layout&) { return true; };
   for (RequestId id = 0; id < 3; ++id)
-    engine.submit(Answer(model, id, {prompt_of(id, 5), model.resolve({.max_tokens = 4}), adapters[id % 2]}));
+    engine.submit(RequestState(model, id, {prompt_of(id, 5), model.resolve({.max_tokens = 4}), adapters[id % 2]}));
   while (engine.advance()) {
   }
   for (RequestId id = 0; id < 3; ++id) EXPECT_EQ(last[id].finish, FinishReason::kLength) << last[id].error;

@@ -35,11 +35,11 @@ TEST(Capacity, FollowsTheOptions) {
 }
 
 TEST(Capacity, HoldsMoreContextsIfTheMemoryIsThere) {
-  EXPECT_EQ(plan(80 * kGiB, {.max_context = 64}, {.roomy_contexts = 8}).pages, 8 * 2 + 1);
-  EXPECT_EQ(plan(80 * kGiB, {.max_context = 4096, .kv_memory = kGiB}, {.roomy_contexts = 8}).pages,
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 64}, {.wanted_contexts = 8}).pages, 8 * 2 + 1);
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 4096, .kv_memory = kGiB}, {.wanted_contexts = 8}).pages,
             8192 / 32);
   // However much it is offered, it leaves 4 GiB to work in.
-  EXPECT_NEAR(plan(27 * kGiB, {.max_context = 4096, .kv_memory = 100 * kGiB}, {.roomy_contexts = 64}).pages,
+  EXPECT_NEAR(plan(27 * kGiB, {.max_context = 4096, .kv_memory = 100 * kGiB}, {.wanted_contexts = 64}).pages,
               2048, 10);
 }
 
@@ -60,7 +60,7 @@ TEST(Pages, ASequenceCannotTakeMoreThanIsFree) {
   EXPECT_EQ(pool.free_pages(), 2);
 }
 
-TEST(Pages, NoSlotIsSharedOrSpareAndNoPageIsLost) {
+TEST(Pages, NoSlotIsSharedOrNullAndNoPageIsLost) {
   constexpr uint32_t kRows = 4;
   constexpr uint32_t kLongest = 20;
   constexpr uint32_t kPages = 3 * kLongest / kRows;
@@ -79,7 +79,7 @@ TEST(Pages, NoSlotIsSharedOrSpareAndNoPageIsLost) {
       for (const Sequence& sequence : sequences) {
         pages += sequence.pages().size();
         for (uint32_t position = 0; position < sequence.length(); ++position) {
-          const int32_t slot = sequence.slot(position);
+          const int32_t slot = sequence.kv_slot(position);
           RC_ASSERT(slots.insert(slot).second);
           RC_ASSERT(slot >= int32_t{kRows} && slot < int32_t{(kPages + 1) * kRows});
         }
@@ -110,17 +110,17 @@ TEST(Pages, ASequenceSeesOnlyItsOwnPastWhateverOthersDo) {
       std::vector<int32_t> tokens(bits / 4 % 11);
       if (!tokens.empty()) tokens[bits / 64 % tokens.size()] = static_cast<int32_t>(bits >> 20 & 1);
       changed.release();
-      if ((bits >> 24) % 16 == 0) pool.forget();
-      if ((bits >> 32) % 4 != 0 && changed.resume(tokens, tokens.size() + 1, 0, copy)) {
+      if ((bits >> 24) % 16 == 0) pool.clear_prefix_cache();
+      if ((bits >> 32) % 4 != 0 && changed.reuse_prefix(tokens, tokens.size() + 1, 0, copy)) {
         for (uint32_t position = changed.length(); position < tokens.size(); ++position) {
           changed.append(tokens[position]);
-          cache[changed.slot(position)] = content(changed, position);
+          cache[changed.kv_slot(position)] = content(changed, position);
         }
-        changed.publish();
+        changed.cache_full_pages();
       }
       for (const Sequence& sequence : sequences) {
         for (uint32_t position = 0; position < sequence.length(); ++position)
-          RC_ASSERT(cache[sequence.slot(position)] == content(sequence, position));
+          RC_ASSERT(cache[sequence.kv_slot(position)] == content(sequence, position));
       }
     }
     for (Sequence& sequence : sequences) sequence.release();
@@ -132,7 +132,7 @@ TEST(Pages, TheLongestIdleGoFirstAndFromTheirEnd) {
   PagePool pool(5, 2);
   const auto cached_of = [&](const std::vector<int32_t>& tokens) {
     Sequence sequence(pool);
-    EXPECT_TRUE(sequence.resume(tokens, tokens.size() + 1, 0, [](auto...) {}));
+    EXPECT_TRUE(sequence.reuse_prefix(tokens, tokens.size() + 1, 0, [](auto...) {}));
     const uint32_t cached = sequence.length();
     while (sequence.length() < tokens.size()) sequence.append(tokens[sequence.length()]);
     sequence.release();

@@ -110,13 +110,13 @@ TEST_P(Prefills, TokenByTokenPassesAtTheSameEdges) {
   }
 }
 
-TEST_P(Prefills, TheEndOfTheContextLeavesNoRoomForDeadRows) {
+TEST_P(Prefills, TheEndOfTheContextLeavesNoRoomForPaddingRows) {
   load("qwen3_long", 162);
   EXPECT_LE(gate_share_after({161}), 1);
   EXPECT_THAT(prefill_->chunks(), ElementsAre(128, 16, 16, 16));
 }
 
-TEST_P(Prefills, DeadRowsGiveTheirPagesBack) {
+TEST_P(Prefills, PaddingRowsGiveTheirPagesBack) {
   load("qwen3_long");
   const size_t free_pages = model_->pages().free_pages();
   Sequence sequence(model_->pages());

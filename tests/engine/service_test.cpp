@@ -10,9 +10,9 @@ constexpr std::chrono::minutes kPatience{1};
 
 struct Client {
   RequestId submit(const Request& request) const {
-    const Answer answer = service.check(request);
-    service.submit({answer}, mailbox);
-    return answer.id();
+    const RequestState state = service.check(request);
+    service.submit({state}, mailbox);
+    return state.id();
   }
 
   /// Takes events until a request has had its last.
@@ -73,7 +73,7 @@ TEST(Service, AnInterruptionEndsOneRequestAndLeavesAnotherAllItsTokens) {
     }
   }
   service.interrupt({});
-  service.interrupt({});  // after which the status is of a turn that began with both gone
+  service.interrupt({});  // after which the status is of an iteration that began with both gone
   EXPECT_EQ(service.status().load.running + service.status().load.waiting, 0);
 }
 

@@ -6,7 +6,7 @@ endif()
 
 foreach(reader adapter config program safetensors trace)
   add_executable(${reader}_fuzz ${reader}_fuzz.cpp)
-  target_link_libraries(${reader}_fuzz PRIVATE headrace_checkpoint headrace_isa headrace_trace)
+  target_link_libraries(${reader}_fuzz PRIVATE headrace_models headrace_isa headrace_trace)
   target_compile_options(${reader}_fuzz PRIVATE -fsanitize=fuzzer)
   target_link_options(${reader}_fuzz PRIVATE -fsanitize=fuzzer)
   set_target_properties(${reader}_fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

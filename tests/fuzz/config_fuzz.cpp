@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/config.h"
+#include "models/config.h"
 #include "checkpoint/generation_config.h"
 #include "isa/require.h"
 
@@ -13,7 +13,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const llm::Config config = llm::parse_config(text, "config.json");
     ensure(config.heads % config.kv_heads == 0, "heads come in whole groups");
     ensure(config.windows.size() == config.layers, "each layer has a window");
-    ensure(config.rope_frequencies.size() == config.head / 2, "each pair has a frequency");
+    ensure(config.rope_frequencies.size() == config.head_dim / 2, "each pair has a frequency");
     ensure(std::ranges::all_of(config.rope_frequencies, [](float value) { return std::isnormal(value); }),
            "frequencies are finite and not zero");
     const llm::Json json = llm::Json::parse(text, "config.json");

@@ -110,11 +110,11 @@ TEST_P(Accuracy, EachRowOfABatchPassesAtItsOwnPosition) {
   EXPECT_THAT([&] { Decode(model, 65); }, is_refused("batch is 65", "64"));
 }
 
-TEST_P(Accuracy, AttentionInParts) {
+TEST_P(Accuracy, AttentionInKvSplits) {
   for (const std::string name : {"qwen2_mixed", "qwen3", "qwen2_large_biases"}) {
     SCOPED_TRACE(name);
     Model model(device(), TestCheckpoint(config_of(name)).path(), {.max_context = 72}, {.sequences = 3});
-    for (const uint32_t batch : {1, 3}) expect_rows_to_pass(model, reference_of(name), batch, {.parts = 7});
+    for (const uint32_t batch : {1, 3}) expect_rows_to_pass(model, reference_of(name), batch, {.splits = 7});
   }
 }
 

@@ -1,4 +1,4 @@
-#include "checkpoint/config.h"
+#include "models/config.h"
 
 #include "checkpoint/generation_config.h"
 #include "support/checkpoints.h"
@@ -23,16 +23,16 @@ auto reading(const std::string& type, const std::string& members) {
 TEST(Config, AbsentKeysTakeTheArchitecturesDefaults) {
   const Config llama = config_with("llama", R"("num_attention_heads": 64)");
   EXPECT_EQ(llama.kv_heads, 64);
-  EXPECT_EQ(llama.head, 64);
+  EXPECT_EQ(llama.head_dim, 64);
   EXPECT_EQ(llama.max_positions, 2048);
   EXPECT_FLOAT_EQ(llama.norm_eps, 1e-6F);
   EXPECT_FLOAT_EQ(llama.rope_frequencies.at(16), 0.01F);
-  EXPECT_FALSE(llama.tied || llama.qkv_bias || llama.mlp_bias || llama.qk_norm);
+  EXPECT_FALSE(llama.tied || llama.qkv_bias || llama.mlp_bias);
 
   EXPECT_EQ(config_with("mistral").kv_heads, 8);
   EXPECT_EQ(config_with("qwen2", R"("num_attention_heads": 64)").kv_heads, 32);
   EXPECT_EQ(config_with("qwen2", R"("num_attention_heads": 64, "num_key_value_heads": null)").kv_heads, 64);
-  EXPECT_EQ(config_with("qwen3", R"("hidden_size": 2048)").head, 128);
+  EXPECT_EQ(config_with("qwen3", R"("hidden_size": 2048)").head_dim, 128);
 }
 
 TEST(Config, Qwen2HasBiasesOnQkvAlone) {
@@ -118,7 +118,7 @@ TEST(Config, WholeNumbersMayBeWrittenAsFloats) {
 
 TEST(Config, TakesABaseModelAndAWrappedOne) {
   for (const std::string name : {"Qwen3Model", "FSDPQwen3ForCausalLM"})
-    EXPECT_TRUE(config_with("qwen3", R"("architectures": [")" + name + "\"]").qk_norm);
+    EXPECT_TRUE(config_with("qwen3", R"("architectures": [")" + name + "\"]").family == &kQwen3);
 }
 
 TEST(Config, KnowsQuantisationWhereverItIsStated) {
@@ -164,7 +164,7 @@ TEST(Config, RefusesWhatIsNotAConfig) {
 TEST(Config, IgnoresAByteOrderMarkCrlfAndBracketsInStrings) {
   const std::string text =
       "\xEF\xBB\xBF{\r\n\"model_type\": \"qwen3\",\r\n\"note\": \"\\\"" + std::string(50, '[') + "\"}\r\n";
-  EXPECT_TRUE(parse_config(text, "config.json").qk_norm);
+  EXPECT_TRUE(parse_config(text, "config.json").family == &kQwen3);
 }
 
 }  // namespace

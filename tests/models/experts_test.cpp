@@ -155,8 +155,8 @@ TEST(MixtureChunks, AreShortAndTunedApartFromDenseOnes) {
   const Config config = parse_config(config_of(kMixture), kMixture);
   Config dense = config;
   dense.experts = {};
-  EXPECT_NE(prefill_shape(config, 128), prefill_shape(dense, 128));
-  EXPECT_THAT([&] { prefill_graph(config, {.context = 512, .pages = 8}, 512); }, is_refused("at most 256"));
+  EXPECT_NE(tuning_key(config, {.new_tokens = 128}), tuning_key(dense, {.new_tokens = 128}));
+  EXPECT_THAT([&] { step_graph(config, {.context = 512, .pages = 8}, {.new_tokens = 512}); }, is_refused("at most 256"));
 }
 
 TEST(MixtureConfig, FindsTheSparseLayersAndRefusesWhatCannotRun) {

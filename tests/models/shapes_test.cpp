@@ -48,16 +48,16 @@ INSTANTIATE_TEST_SUITE_P(, DenseModels,
 TEST_P(DenseModels, PassTheCheckerWhenTheyDecode) {
   for (const uint32_t batch : {1U, 5U, 16U, 32U, kMaxBatch}) {
     SCOPED_TRACE(fmt::format("batch {}", batch));
-    expect_to_pass(decode_graph(config_, capacity_, batch));
+    expect_to_pass(step_graph(config_, capacity_, {.sequences = batch}));
   }
 }
 
-TEST_P(DenseModels, PassTheCheckerWithAttentionInParts) {
-  expect_to_pass(decode_graph(config_, capacity_, 2, 7));
+TEST_P(DenseModels, PassTheCheckerWithAttentionInKvSplits) {
+  expect_to_pass(step_graph(config_, capacity_, {.sequences = 2, .kv_splits = 7}));
 }
 
 TEST_P(DenseModels, PassTheCheckerWhenTheyPrefill) {
-  for (const uint32_t rows : {16, 128}) expect_to_pass(prefill_graph(config_, capacity_, rows));
+  for (const uint32_t rows : {16, 128}) expect_to_pass(step_graph(config_, capacity_, {.new_tokens = rows}));
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include "base/input_file.h"
 #include "base/json.h"
 #include "checkpoint/safetensors.h"
-#include "checkpoint/weights.h"
+#include "models/step.h"
 #include "isa/require.h"
 
 namespace headrace::llm {
@@ -33,16 +33,16 @@ uint16_t to_f16(float value) {
   return static_cast<uint16_t>((bits >> 16 & 0x8000) | (((bits & 0x7FFFFFFF) >> 13) - ((127 - 15) << 10)));
 }
 
-TestTensor hashed_tensor(const StoredPart& part, const Weight& weight, bool large_biases) {
-  const uint32_t rows = weight.part_rows(), cols = weight.part_cols();
-  const bool is_matrix = weight.kind == WeightKind::kMatrix;
-  TestTensor tensor{.shape = part.shape};
+TestTensor hashed_tensor(const Slice& slice, const Weight& weight, bool large_biases) {
+  const uint64_t cols = slice.shape.back(), rows = slice.shape.size() == 1 ? 1 : slice.shape[0];
+  const bool is_matrix = !weight.is_vector();
+  TestTensor tensor{.shape = slice.shape};
   const float scale = is_matrix ? std::ldexp(1.0F, 1 - static_cast<int>(std::bit_width(cols) - 1) / 2) : 1;
   const bool raised = large_biases && (weight.name == "q_bias" || weight.name == "k_bias");
   const bool silenced = large_biases && weight.name == "k_weight";
 
   uint64_t key = 0;
-  for (const char c : part.name) key = mix(key + c);
+  for (const char c : slice.tensor()) key = mix(key + c);
   for (uint32_t i = 0; i < rows * cols; ++i) {
     const auto bits = static_cast<int>(mix(key + i) >> 56);
     float value = static_cast<float>(bits - 128) / 128 * scale;
@@ -84,10 +84,7 @@ TestTensors hashed_weights(std::string_view config) {
   const bool large_biases = Json::parse(config, "config.json")["test_large_biases"].is_truthy();
   TestTensors tensors;
   for (const Weight& weight : weights_of(parse_config(config, "config.json"))) {
-    for (uint32_t plane = 0; plane < weight.layout.planes; ++plane) {
-      for (const StoredPart& part : weight.stored_parts(plane))
-        tensors[part.name] = hashed_tensor(part, weight, large_biases);
-    }
+    for (const Slice& slice : weight.slices()) tensors[slice.tensor()] = hashed_tensor(slice, weight, large_biases);
   }
   return tensors;
 }

@@ -3,31 +3,39 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <string>
 #include <string_view>
 #include <vector>
 
 namespace headrace::llm {
 
+struct Family;
+
+#define HEADRACE_FAMILY(family) extern const Family family;
+#include "models/families/list.inc"
+#undef HEADRACE_FAMILY
+
 struct Experts {
-  uint32_t count = 0, top = 0;   // and how many of them a token chooses
-  uint32_t intermediate = 0;     // of each
-  bool normalises = false;       // the weights of the chosen
-  std::vector<uint32_t> layers;  // that have them in place of an MLP, in order
+  uint32_t count = 0;            // in a layer
+  uint32_t top = 0;              // that a token chooses
+  uint32_t intermediate = 0;     // the width of one expert
+  bool normalises = false;       // whether the chosen experts' weights are scaled to a sum of 1
+  std::vector<uint32_t> layers;  // that have experts in place of an MLP, in order
 };
 
 struct Config {
-  std::string model_type;
+  const Family* family = &kLlama;
   uint32_t vocab = 0, hidden = 0, intermediate = 0, layers = 0;
-  uint32_t heads = 0, kv_heads = 0, head = 0;
+  uint32_t heads = 0, kv_heads = 0, head_dim = 0;
   uint32_t max_positions = 0;
   float norm_eps = 0;
   bool tied = false;  // the embedding table is also the output head
   bool qkv_bias = false, output_bias = false, mlp_bias = false;
-  bool qk_norm = false;
   std::vector<uint32_t> windows;        // for each layer, the keys that a query sees; 0 means all
-  std::vector<float> rope_frequencies;  // [head / 2], in radians a position, with any scaling applied
+  std::vector<float> rope_frequencies;  // [head_dim / 2], in radians a position, with any scaling applied
   Experts experts;
+
+  uint32_t q_width() const { return heads * head_dim; }
+  uint32_t kv_width() const { return kv_heads * head_dim; }
 };
 
 /// Absent keys take the defaults of transformers for that architecture. Throws InputError, with a

@@ -1,11 +1,11 @@
-#include "checkpoint/rope_config.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <numbers>
 #include <string>
 #include <string_view>
+
+#include "models/family.h"
 
 namespace headrace::llm {
 namespace {
@@ -38,7 +38,7 @@ void scale_as_llama3(std::vector<double>& frequencies, const Json& rope, double 
 
 }  // namespace
 
-std::vector<float> rope_frequencies(const Json& config, uint32_t head, uint32_t max_positions) {
+std::vector<float> rope_frequencies(const Json& config, uint32_t head_dim, uint32_t max_positions) {
   // The order of preference among keys is that of transformers.
   const Json nested = config["rope_scaling"].is_truthy() ? config["rope_scaling"] : config["rope_parameters"];
   const bool is_nested = nested.is_given();
@@ -61,8 +61,8 @@ std::vector<float> rope_frequencies(const Json& config, uint32_t head, uint32_t 
 
   const double theta = setting("rope_theta").number_or(kDefaultTheta, 1, kLargest);
   const double slowdown = kind == "linear" ? rope["factor"].number(kSmallest, kLargest) : 1;
-  std::vector<double> frequencies(head / 2);
-  for (uint32_t i = 0; i < head / 2; ++i) frequencies[i] = std::pow(theta, -2.0 * i / head) / slowdown;
+  std::vector<double> frequencies(head_dim / 2);
+  for (uint32_t i = 0; i < head_dim / 2; ++i) frequencies[i] = std::pow(theta, -2.0 * i / head_dim) / slowdown;
   if (kind == "llama3") {
     const std::string key = "original_max_position_embeddings";
     scale_as_llama3(frequencies, rope,

@@ -1,0 +1,182 @@
+#include "models/config.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/input_file.h"
+#include "checkpoint/folder.h"
+#include "isa/require.h"
+#include "models/family.h"
+
+namespace headrace::llm {
+namespace {
+
+constexpr uint32_t kMaxLayers = 1024;
+constexpr uint32_t kMaxHeads = 1024;
+constexpr uint32_t kMaxWidth = 1 << 20;
+constexpr uint32_t kMaxVocab = 1 << 22;
+constexpr uint32_t kMaxPositions = 1 << 24;  // RoPE takes a position as a float32
+
+constexpr std::array kFamilies{
+#define HEADRACE_FAMILY(family) &(family),
+#include "models/families/list.inc"
+#undef HEADRACE_FAMILY
+};
+
+/// A size for which null has a meaning of its own.
+uint32_t nullable_size(const Json& value, uint32_t if_absent, uint32_t if_null, uint32_t most) {
+  return value.is_absent() || value.is_given() ? value.size_or(if_absent, most) : if_null;
+}
+
+/// A base model will do if its embedding is tied, which its tensors decide. FSDP renames the class that it
+/// wraps.
+bool is_language_model(std::string_view class_name, const Family& family) {
+  if (class_name.starts_with("FSDP")) class_name.remove_prefix(4);
+  const std::string stem(family.class_stem);
+  return class_name == stem + "ForCausalLM" || class_name == stem + "Model";
+}
+
+const Family& family_of(const Json& json) {
+  const std::string type = json["model_type"].string();
+  const auto* found = std::ranges::find(kFamilies, type, &Family::model_type);
+  if (found == kFamilies.end()) {
+    std::vector<std::string_view> types(kFamilies.size());
+    std::ranges::transform(kFamilies, types.begin(), &Family::model_type);
+    json["model_type"].refuse(fmt::format("the supported architectures are {} and {}",
+                                          fmt::join(types.begin(), types.end() - 1, ", "), types.back()));
+  }
+  const Family& family = **found;
+  if (!json["architectures"].is_given()) return family;
+  for (const Json& name : json["architectures"].items()) {
+    if (!is_language_model(name.string(), family))
+      name.refuse(fmt::format("of the {} models only {}ForCausalLM is supported", type, family.class_stem));
+  }
+  return family;
+}
+
+constexpr std::string_view kNotQuantised =
+    "quantised weights are not supported; use the model in bf16, f16 or f32";
+
+/// ModelOpt also writes its settings for a model that it has left as it was, with no algorithm.
+bool states_quantisation(const Json& settings) {
+  if (!settings.is_truthy()) return false;
+  if (!settings.is_object() || settings["quant_algo"].is_absent()) return true;
+  return settings["quant_algo"].is_truthy() || settings["kv_cache_quant_algo"].is_truthy();
+}
+
+void refuse_quantisation(const Json& json) {
+  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
+    if (states_quantisation(json[key])) json[key].refuse(kNotQuantised);
+  }
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    const std::string type = json[key].is_string() ? json[key].string() : "";
+    for (const char* narrow : {"float8", "float4", "int"}) {
+      if (type.find(narrow) != std::string::npos) json[key].refuse(kNotQuantised);
+    }
+  }
+}
+
+/// ModelOpt, AutoGPTQ, AutoAWQ and others may leave config.json as it was, and write a file of their own.
+void refuse_quantisation_files(const std::filesystem::path& folder) {
+  for (const char* name :
+       {"hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"}) {
+    const std::filesystem::path path = folder / name;
+    if (!is_present(path)) continue;
+    const Json json = Json::read(path);
+    require(!states_quantisation(json["quantization"].is_given() ? json["quantization"] : json),
+            "{}: says that the model is quantised, but {}", path.string(), kNotQuantised);
+  }
+}
+
+/// Keys by which checkpoints of these types ask for arithmetic that we do not do.
+void refuse_variants(const Json& json) {
+  for (const char* key : {"rope_interleaved", "use_mrope", "no_rope_layers", "attention_chunk_size",
+                          "dual_chunk_attention_config", "attn_logit_softcapping", "final_logit_softcapping",
+                          "add_cross_attention", "is_encoder_decoder", "pruned_heads", "per_layer_config"}) {
+    if (json[key].is_truthy()) json[key].refuse("that feature is not supported");
+  }
+  if (!json["is_causal"].boolean_or(true)) json["is_causal"].refuse("only causal attention is supported");
+  const Json activation = json["hidden_act"];
+  if (!activation.is_absent() && activation.string() != "silu" && activation.string() != "swish") {
+    activation.refuse("only silu is supported");
+  }
+}
+
+void read_heads(const Json& json, const Defaults& defaults, Config& config) {
+  config.heads = json["num_attention_heads"].size_or(32, kMaxHeads);
+  const Json kv_heads = json["num_key_value_heads"];
+  config.kv_heads =
+      nullable_size(kv_heads, defaults.kv_heads > 0 ? defaults.kv_heads : config.heads, config.heads, kMaxHeads);
+  if (config.heads % config.kv_heads != 0) {
+    kv_heads.refuse(fmt::format("{} does not divide num_attention_heads, {}", config.kv_heads, config.heads));
+  }
+  const uint32_t derived = config.hidden / config.heads;
+  config.head_dim = nullable_size(json["head_dim"], defaults.head_dim > 0 ? defaults.head_dim : derived, derived, kMaxWidth);
+  if (config.head_dim != 64 && config.head_dim != 128) {
+    json["head_dim"].refuse(fmt::format("the head size must be 64 or 128, not {}", config.head_dim));
+  }
+}
+
+}  // namespace
+
+uint32_t sliding_window(const Json& json, uint32_t if_absent) {
+  return nullable_size(json["sliding_window"], if_absent, 0, INT32_MAX);
+}
+
+void set_windows(const Json& json, uint32_t window, uint32_t first, Config& config) {
+  config.windows.assign(config.layers, 0);
+  const Json types = json["layer_types"];
+  const std::vector<Json> items = types.is_given() ? types.items() : std::vector<Json>{};
+  if (types.is_given() && items.size() != config.layers) {
+    types.refuse(fmt::format("it must have an entry for each of {} layers", config.layers));
+  }
+  for (uint32_t layer = 0; layer < config.layers; ++layer) {
+    bool slides = layer >= first;
+    if (types.is_given()) {
+      const std::string type = items[layer].string();
+      slides = type == "sliding_attention";
+      if (!slides && type != "full_attention") {
+        items[layer].refuse("the supported types are full_attention and sliding_attention");
+      }
+      if (slides && window == 0) items[layer].refuse("no sliding_window is in force");
+    }
+    if (slides && window < config.max_positions) config.windows[layer] = window;
+  }
+}
+
+Config parse_config(std::string_view text, std::string_view source) {
+  const Json json = Json::parse(text, source);
+  const Family& family = family_of(json);
+  refuse_variants(json);
+
+  const Defaults& defaults = family.defaults;
+  Config config{
+      .family = &family,
+      .vocab = json["vocab_size"].size_or(defaults.vocab, kMaxVocab),
+      .hidden = json["hidden_size"].size_or(defaults.hidden, kMaxWidth),
+      .intermediate = json["intermediate_size"].size_or(defaults.intermediate, kMaxWidth),
+      .layers = json["num_hidden_layers"].size_or(defaults.layers, kMaxLayers),
+      .max_positions = json["max_position_embeddings"].size_or(defaults.max_positions, kMaxPositions),
+      .norm_eps = static_cast<float>(json["rms_norm_eps"].number_or(defaults.norm_eps, 0, 1)),
+      .tied = json["tie_word_embeddings"].boolean_or(false),
+  };
+  read_heads(json, defaults, config);
+  family.read_config(json, config);
+  for (const char* key : {"num_experts", "num_local_experts"}) {
+    if (json[key].is_truthy() && config.experts.count == 0) json[key].refuse("that feature is not supported");
+  }
+  config.rope_frequencies = rope_frequencies(json, config.head_dim, config.max_positions);
+  refuse_quantisation(json);  // last, since its advice helps only if nothing else stands in the way
+  return config;
+}
+
+Config read_config(const std::filesystem::path& folder) {
+  const std::filesystem::path path = model_file(folder, kConfigFile);
+  Config config = parse_config(read_text(path), path.string());
+  refuse_quantisation_files(folder);
+  return config;
+}
+
+}  // namespace headrace::llm

@@ -1,0 +1,47 @@
+// What a file in families/ defines, and what it can build on.
+#pragma once
+
+#include <string_view>
+
+#include "base/json.h"
+#include "models/blocks.h"
+
+namespace headrace::llm {
+
+/// The values that transformers gives to keys which config.json leaves out.
+struct Defaults {
+  uint32_t vocab = 0, hidden = 4096, intermediate = 0, layers = 32, max_positions = 0;
+  uint32_t kv_heads = 0, head_dim = 0;  // 0: derived from the other sizes
+  double norm_eps = 1e-6;
+};
+
+struct Family {
+  std::string_view model_type;
+  std::string_view class_stem;  // the class in transformers, without "ForCausalLM"
+  Defaults defaults;
+  /// Reads the family's own keys, after the common sizes. It refuses the variants that are not built.
+  void (*read_config)(const Json& json, Config& config);
+  /// Declares the weights of one decoder layer, and returns what the layer computes with them.
+  Block (*layer)(Weights& weights, const Config& config, uint32_t layer);
+};
+
+/// The key `sliding_window`, or 0 if it is null.
+uint32_t sliding_window(const Json& json, uint32_t if_absent = 4096);
+
+/// Gives `window` to the layers that `layer_types` marks, or without that key to those from `first` on.
+void set_windows(const Json& json, uint32_t window, uint32_t first, Config& config);
+
+/// The head_dim / 2 frequencies that a config.json asks for, in either of its layouts: `rope_theta` beside
+/// `rope_scaling`, or both in `rope_parameters`.
+std::vector<float> rope_frequencies(const Json& config, uint32_t head_dim, uint32_t max_positions);
+
+// The parts of one family that others inherit.
+Attention llama_attention(Weights& weights, const Config& config);
+GatedMlp llama_mlp(Weights& weights, const Config& config);
+/// Declares Llama's two norms, and puts them before `attention` and `mlp`.
+Block llama_layer_of(Weights& weights, const Config& config, const Attention& attention, Block mlp);
+Block llama_layer(Weights& weights, const Config& config, uint32_t layer);
+void set_qwen2_windows(const Json& json, Config& config);
+Attention qwen3_attention(Weights& weights, const Config& config);
+
+}  // namespace headrace::llm

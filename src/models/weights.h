@@ -1,0 +1,50 @@
+// How a family declares its weights.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/weight.h"
+
+namespace headrace::llm {
+
+/// One layer's plane of a weight. It is valid for as long as the Weights that declared it.
+struct Param {
+  Weight* weight = nullptr;  // null: the model has no such weight
+  uint32_t plane = 0;
+};
+
+struct Linear {
+  std::string name;  // starts the names of its nodes, as in q_product
+  Param matrix, bias;
+};
+
+/// In each method, `name` is the weight's name in graphs, and `module` is where a checkpoint has it within
+/// the current scope. Each declaration of a name adds a plane to that weight, so all must have one shape.
+class Weights {
+ public:
+  /// Sets the prefix of the modules to come, such as "model.layers.3.".
+  void set_scope(std::string prefix) { scope_ = std::move(prefix); }
+
+  Linear linear(const std::string& name, const std::string& module, uint32_t outputs, uint32_t inputs, bool bias = false);
+  /// Linear layers without biases that one module holds, one below the other. `parts` has the name and the
+  /// outputs of each. On the device they are separate weights.
+  std::vector<Linear> fused(const std::string& module, const std::vector<std::pair<std::string, uint32_t>>& parts, uint32_t inputs);
+  Param matrix(const std::string& name, const std::string& module, uint32_t rows, uint32_t cols);
+  Param norm(const std::string& name, const std::string& module, uint32_t width);
+  /// One projection of all experts. A checkpoint has it as `module` in each expert, or else as `rows` rows
+  /// from `first_row` on of each matrix in `stack`, which is [experts, all rows, cols].
+  Param experts(const std::string& name, const std::string& module, Slice stack, uint32_t first_row, uint32_t rows, bool side_by_side = false);
+
+  std::vector<Weight> all() const { return {weights_.begin(), weights_.end()}; }
+
+ private:
+  Param add_plane(const Weight& weight, Slice slice);
+
+  std::string scope_;
+  std::deque<Weight> weights_;
+};
+
+}  // namespace headrace::llm
