@@ -1,6 +1,7 @@
 // Every family of models. Each is defined in a file of its own in this folder.
 HEADRACE_FAMILY(kLlama)
 HEADRACE_FAMILY(kMistral)
+HEADRACE_FAMILY(kPhi3)
 HEADRACE_FAMILY(kQwen2)
 HEADRACE_FAMILY(kQwen3)
 HEADRACE_FAMILY(kQwen3Moe)
