@@ -26,7 +26,7 @@ _CLASS_TOKENS = {
 }
 
 # By model_type: the class whatever the files say, and the class where they name none.
-_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": "", "mixtral": "", "ministral": ""}
+_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": "", "mixtral": "", "ministral": "", "phi3": ""}
 _DEFAULT_CLASS = dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
 
 # The classes for which vocab.json and merges.txt are a whole tokenizer.

@@ -67,6 +67,7 @@ TEST_P(Accuracy, Llama3WithScaledRopeInGroupsOf4) { expect_gate("llama3"); }
 TEST_P(Accuracy, LlamaWithEveryBiasAndOddSizesInAGroupOf8) { expect_gate("llama_biased"); }
 TEST_P(Accuracy, SmolLm2InGroupsOf3) { expect_gate("smollm2"); }
 TEST_P(Accuracy, MistralWithAWindow) { expect_gate("mistral"); }
+TEST_P(Accuracy, Phi3WithFusedProjectionsAndAWindow) { expect_gate("phi3"); }
 TEST_P(Accuracy, Qwen2WithItsWindowOffInAGroupOf7) { expect_gate("qwen2"); }
 TEST_P(Accuracy, Qwen2WithBiasesInTheHundreds) { expect_gate("qwen2_large_biases"); }
 TEST_P(Accuracy, Qwen2WithMixedLayerTypes) { expect_gate("qwen2_mixed"); }
@@ -91,6 +92,7 @@ TEST_P(Accuracy, TheGateCatchesAWrongConfig) {
   EXPECT_GT(with_config("llama_biased", "4.0", "3.0"), 2);
   EXPECT_GT(with_config("llama2", "0.01", "0.00001"), 2);
   EXPECT_GT(with_config("mistral", R"("sliding_window": 8)", R"("sliding_window": 9)"), 2);
+  EXPECT_GT(with_config("phi3", R"("sliding_window": 8)", R"("sliding_window": null)"), 2);
   EXPECT_GT(with_config("qwen2", "false", "true"), 2);
   EXPECT_GT(with_config("qwen2_mixed", "full_attention", "sliding_attention"), 2);
 }
@@ -99,6 +101,13 @@ TEST_P(Accuracy, TheGateCatchesOneLostBiasOrNorm) {
   EXPECT_GT(with_constant("qwen2", "model.layers.0.self_attn.k_proj.bias", 0), 2);
   EXPECT_GT(with_constant("llama_biased", "model.layers.0.mlp.up_proj.bias", 0), 2);
   EXPECT_GT(with_constant("qwen3", "model.layers.0.self_attn.q_norm.weight", 1), 2);
+}
+
+TEST_P(Accuracy, TheGateCatchesSwappedPartsOfAFusedProjection) {
+  TestTensors tensors = hashed_weights(config_of("phi3"));
+  std::vector<float>& gate_up = tensors.at("model.layers.1.mlp.gate_up_proj.weight").values;
+  std::ranges::rotate(gate_up, gate_up.begin() + std::ssize(gate_up) / 2);
+  EXPECT_GT(gate_share_of("phi3", TestCheckpoint(config_of("phi3"), tensors)), 2);
 }
 
 TEST_P(Accuracy, EachRowOfABatchPassesAtItsOwnPosition) {

@@ -105,6 +105,25 @@ TEST(Config, RefusesByKey) {
   EXPECT_THAT(reading("qwen2_moe", ""), is_refused(R"(model_type is "qwen2_moe")"));
 }
 
+TEST(Config, Phi3HasItsOwnDefaultsAndRefusesItsOtherVariants) {
+  const std::string medium = R"("hidden_size": 5120, "num_attention_heads": 40)";
+  const Config config = config_with("phi3", medium);
+  EXPECT_EQ(config.kv_heads, 40);
+  EXPECT_FLOAT_EQ(config.norm_eps, 1e-5F);
+  EXPECT_THAT(config.windows, Each(0));
+
+  EXPECT_THAT(reading("phi3", ""), is_refused("head_dim", "not 96"));
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("rope_scaling": {"type": "longrope", "long_factor": [1], "short_factor": [1]})",
+       "rope_scaling.type"},
+      {R"("rope_scaling": {"type": "su"})", "rope_scaling.type"},
+      {R"("partial_rotary_factor": 0.75)", "partial_rotary_factor"},
+      {R"("layer_types": [])", "layer_types"},
+  };
+  for (const auto& [members, key] : cases)
+    EXPECT_THAT(reading("phi3", medium + ", " + members), is_refused(key));
+}
+
 TEST(Config, WholeNumbersMayBeWrittenAsFloats) {
   const Config config = config_with("llama", R"("num_hidden_layers": 20.0, "vocab_size": 1e4)");
   EXPECT_EQ(config.layers, 20);

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from checkpoints import write_model
+from checkpoints import EOS, VOCAB, write_model
 from headrace import LLM, InputError
 
 REASON = "the live comparison needs torch, transformers and peft"
@@ -64,6 +64,18 @@ def errors(model, adapter, device, prompt, tokens):
 def test_each_kind_of_adapter_meets_the_gate(tmp_path, device, name):
     model = write_model(tmp_path / "model")
     save_adapter(model, tmp_path / "a", **ADAPTERS[name])
+    ours, theirs, without = errors(model, tmp_path / "a", device, list(range(3, 153)), 24)
+    assert ours <= 2 * theirs < without / 2
+
+
+def test_an_adapter_on_fused_projections_meets_the_gate(tmp_path, device):
+    model = write_model(tmp_path / "model")  # for its tokenizer
+    sizes = {"hidden_size": 512, "intermediate_size": 192, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Phi3Config(vocab_size=VOCAB, pad_token_id=None, eos_token_id=EOS, **sizes, **heads)
+    torch.manual_seed(0)
+    transformers.Phi3ForCausalLM(config).to(torch.bfloat16).save_pretrained(model)
+    save_adapter(model, tmp_path / "a", **ADAPTERS["rslora"], rank_pattern={"qkv_proj": 24})
     ours, theirs, without = errors(model, tmp_path / "a", device, list(range(3, 153)), 24)
     assert ours <= 2 * theirs < without / 2
 

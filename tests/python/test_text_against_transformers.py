@@ -72,6 +72,7 @@ def test_each_class_reads_its_settings(tmp_path, name, tokenizer_class, settings
         ("llama", "prepend", ...),
         ("llama", "byte level", "LlamaTokenizerFast"),
         ("mistral", "prepend", "LlamaTokenizer"),
+        ("phi3", "prepend", "LlamaTokenizer"),
         ("qwen2", "byte level", "LlamaTokenizerFast"),
         ("qwen3", "byte level", ...),
         ("qwen3", "byte level", "PreTrainedTokenizerFast"),
