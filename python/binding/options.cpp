@@ -9,9 +9,9 @@
 
 #include <type_traits>
 
-#include "models/config.h"
 #include "checkpoint/generation_config.h"
 #include "job.h"
+#include "models/config.h"
 
 namespace headrace::python {
 namespace {

@@ -119,7 +119,7 @@ SettingsHandle resolve(const ServiceHandle& self, const GenerateOptions& options
 }
 
 RequestsHandle check(const ServiceHandle& self, const std::vector<int32_t>& prompt,
-                    const SettingsHandle& settings, const AdapterHandle* adapter, bool guided, uint32_t n) {
+                     const SettingsHandle& settings, const AdapterHandle* adapter, bool guided, uint32_t n) {
   return self.unlocked([&](Served& served) {
     RequestsHandle checked;
     for (uint32_t choice = 0; choice < n; ++choice) {

@@ -31,7 +31,8 @@ Workload qkv_and_rope(llm::Config config) {
   llm::Weights weights;
   std::vector<std::pair<llm::Param, llm::Attention>> layers;
   while (layers.size() < config.layers)
-    layers.emplace_back(weights.norm("attention_norm", "", config.hidden), llm::llama_attention(weights, config));
+    layers.emplace_back(weights.norm("attention_norm", "", config.hidden),
+                        llm::llama_attention(weights, config));
 
   llm::StepBuilder step{config};
   const TensorId cache = step.tensor(llm::tensors::kCache, llm::cache_layout(config, 1));
@@ -59,7 +60,8 @@ Workload mlp_block(llm::Config config) {
   llm::StepBuilder step{config};
   Value x = step.input("x", {.cols = config.hidden});
   for (const auto& [norm, mlp] : layers)
-    x = step.graph.named("residual", ops::add(step.graph, x, mlp(step, step.rms_norm(norm, x, kBf16)), kBf16));
+    x = step.graph.named("residual",
+                         ops::add(step.graph, x, mlp(step, step.rms_norm(norm, x, kBf16)), kBf16));
   step.graph.output("y", x);
   return {std::move(step.graph)};
 }

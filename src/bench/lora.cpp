@@ -24,7 +24,8 @@ uint32_t pages_of(const Mix& mix) { return ceil_div(mix.rank, llm::kPageRanks); 
 
 /// The pool has room for an adapter in each row, on every linear layer.
 llm::PoolShape pool_of(const llm::Config& config, const Mix& mix) {
-  llm::PoolShape pool = llm::AdapterPool::shape_for({}, {.ranks = std::bit_ceil(batch_of(mix) * pages_of(mix) * llm::kPageRanks)});
+  llm::PoolShape pool = llm::AdapterPool::shape_for(
+      {}, {.ranks = std::bit_ceil(batch_of(mix) * pages_of(mix) * llm::kPageRanks)});
   for (const llm::Weight& weight : llm::weights_of(config)) {
     if (weight.kind == llm::WeightKind::kLinear) pool.weights.insert(weight.name);
   }
@@ -41,7 +42,8 @@ llm::Tables tables_of(const llm::Lora& lora, const Mix& mix) {
   std::iota(pages.begin(), pages.end(), 0);
   llm::PagesBySequence rows;
   for (size_t adapter = 0; adapter < mix.rows.size(); ++adapter)
-    rows.insert(rows.end(), mix.rows[adapter], std::span(pages).subspan(adapter * pages_of(mix), pages_of(mix)));
+    rows.insert(rows.end(), mix.rows[adapter],
+                std::span(pages).subspan(adapter * pages_of(mix), pages_of(mix)));
   return lora.tables({.sequences = batch_of(mix)}, rows, !mix.is_fixed);
 }
 
@@ -56,7 +58,8 @@ Workload adapters_alone(const llm::Config& config, const Mix& mix) {
     if (lora.changes(weight)) weights[weight.name] = weight;
   }
   for (const auto& [projection, input] : kInputs) {
-    for (const TensorDecl& factor : llm::factors_of(weights.at(projection + "_weight"), pool.ranks)) step.tensor(factor.name, factor.layout);
+    for (const TensorDecl& factor : llm::factors_of(weights.at(projection + "_weight"), pool.ranks))
+      step.tensor(factor.name, factor.layout);
   }
   std::map<std::string, Value> results;
   for (const auto& [name, weight] : weights)

@@ -37,7 +37,8 @@ Workload decode_step(const llm::Config& config, std::span<const uint32_t> length
   }
   if (!sequence_ids.empty()) llm::append_spans(sequence_ids, lengths, page_rows, tables[kSplitSpans]);
   work.graph =
-      llm::step_graph(config, {.context = context, .pages = pages}, {.sequences = batch, .kv_splits = static_cast<uint32_t>(sequence_ids.size())}, hook);
+      llm::step_graph(config, {.context = context, .pages = pages},
+                      {.sequences = batch, .kv_splits = static_cast<uint32_t>(sequence_ids.size())}, hook);
   return work;
 }
 
@@ -56,8 +57,9 @@ Workload prefill_step(llm::Config config, uint32_t rows, uint32_t layers) {
   config.layers = std::min(config.layers, layers);
   std::erase_if(config.experts.layers, [&](uint32_t layer) { return layer >= layers; });
   const uint32_t page_rows = llm::page_rows(config);
-  Workload work{llm::step_graph(config, {.context = rows, .pages = ceil_div(rows, page_rows)}, {.new_tokens = rows}),
-                sequence_tables(0, rows, page_rows)};
+  Workload work{
+      llm::step_graph(config, {.context = rows, .pages = ceil_div(rows, page_rows)}, {.new_tokens = rows}),
+      sequence_tables(0, rows, page_rows)};
   work.shape = llm::tuning_key(config, {.new_tokens = rows});
   for (uint32_t row = 0; row < rows; ++row)
     work.tables[llm::tensors::kTokens].push_back(static_cast<int32_t>(mix(row) % config.vocab));

@@ -13,7 +13,7 @@ namespace headrace::bench {
 /// Every step has the same tables. Other inputs are zero if they are i32, and otherwise random.
 struct Workload {
   Graph graph;
-  llm::Tables tables;  // one copy of each
+  llm::Tables tables;   // one copy of each
   float deviation = 0;  // of the random inputs; 0: such that a matmul keeps its input's scale
   double flops = 0;     // of a step, if they are of interest
   std::string shape;    // names it among the results of tuning

@@ -55,7 +55,8 @@ class FactorReader {
   }
 
  private:
-  std::vector<uint16_t> read_scaled(const std::string& name, const std::vector<uint64_t>& shape, double scale) {
+  std::vector<uint16_t> read_scaled(const std::string& name, const std::vector<uint64_t>& shape,
+                                    double scale) {
     require(tensors_.contains(name), "{}: tensor {} is missing", source_, name);
     read_.insert(name);
     const FileTensor& tensor = tensors_.at(name);
@@ -77,7 +78,8 @@ class FactorReader {
 
 }  // namespace
 
-std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, std::span<const Weight> weights) {
+std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder,
+                                            std::span<const Weight> weights) {
   static std::atomic<uint64_t> loads = 0;
   const std::filesystem::path json = adapter_file(folder, kAdapterConfigFile);
   const AdapterConfig config = parse_adapter_config(read_text(json), json.string());
@@ -91,7 +93,8 @@ std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder,
       Adapter::Factors factors = reader.read(weight, weight.planes[plane], config);
       if (factors.rank == 0) continue;
       adapter->rank = std::max(adapter->rank, factors.rank);
-      adapter->factors.try_emplace(weight.name, weight.layout.planes).first->second[plane] = std::move(factors);
+      adapter->factors.try_emplace(weight.name, weight.layout.planes).first->second[plane] =
+          std::move(factors);
     }
   }
   reader.require_all_read();

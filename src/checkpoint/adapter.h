@@ -30,6 +30,7 @@ struct Adapter {
 
 /// Reads adapter_config.json and adapter_model.safetensors. Throws InputError unless every tensor that
 /// inference reads can be applied to the model's `weights` as PEFT would.
-std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder, std::span<const Weight> weights);
+std::shared_ptr<const Adapter> load_adapter(const std::filesystem::path& folder,
+                                            std::span<const Weight> weights);
 
 }  // namespace headrace::llm

@@ -61,7 +61,8 @@ std::span<T> first_of(std::vector<T>& buffer, size_t count) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder, std::function<void()> poll) : poll_(std::move(poll)) {
+Checkpoint::Checkpoint(const std::filesystem::path& folder, std::function<void()> poll)
+    : poll_(std::move(poll)) {
   const std::filesystem::path index = folder / kIndexFile;
   const std::optional<Json> weight_map =
       is_present(index) ? std::optional(Json::read(index)["weight_map"]) : std::nullopt;
@@ -128,7 +129,8 @@ void Checkpoint::match(std::span<const Weight> weights, std::string_view model_t
     return weight.experts != 0 && tensors_.contains(weight.planes[0].tensor());
   });
   std::vector<Slice> slices;
-  for (const Weight& weight : weights) std::ranges::move(weight.slices(stacks_experts_), std::back_inserter(slices));
+  for (const Weight& weight : weights)
+    std::ranges::move(weight.slices(stacks_experts_), std::back_inserter(slices));
   std::set<std::string> expected;
   for (const Slice& slice : slices) expected.insert(slice.tensor());
 

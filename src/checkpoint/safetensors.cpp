@@ -51,7 +51,8 @@ StoredTensor parse_tensor(const Json& entry, uint64_t data_start, uint64_t data_
     tensor.shape.push_back(static_cast<uint64_t>(dimension.integer(0, UINT32_MAX)));
     if (__builtin_mul_overflow(bytes, tensor.shape.back(), &bytes)) shape.refuse("its size exceeds 64 bits");
   }
-  if (tensor.shape.size() > kMaxDimensions) shape.refuse(fmt::format("the limit is {} dimensions", kMaxDimensions));
+  if (tensor.shape.size() > kMaxDimensions)
+    shape.refuse(fmt::format("the limit is {} dimensions", kMaxDimensions));
 
   const Json offsets = entry["data_offsets"];
   const std::vector<Json> ends = offsets.items();
@@ -112,7 +113,8 @@ std::map<std::string, StoredTensor> read_safetensors(const InputFile& file) {
 }
 
 void FileTensor::require_shape(const std::vector<uint64_t>& expected, std::string_view who_implies) const {
-  require(shape == expected, "{}: tensor {} has shape {}, but {} {}", file->name(), name, shape, who_implies, expected);
+  require(shape == expected, "{}: tensor {} has shape {}, but {} {}", file->name(), name, shape, who_implies,
+          expected);
 }
 
 std::string canonical_name(std::string_view stored) {

@@ -62,8 +62,8 @@ void AdapterPool::load(const Adapters& needed) {
     if (residents_.contains(id)) continue;
     const uint32_t count = ceil_div(adapter->rank, kPageRanks);
     while (free_pages_.size() < count) {
-      const auto oldest =
-          std::ranges::min_element(residents_, {}, [](const auto& resident) { return resident.second.last_needed; });
+      const auto oldest = std::ranges::min_element(
+          residents_, {}, [](const auto& resident) { return resident.second.last_needed; });
       ensure(oldest != residents_.end() && oldest->second.last_needed != clock_,
              "the pool has room for a batch's adapters");
       free_pages_.insert(free_pages_.end(), oldest->second.pages.begin(), oldest->second.pages.end());

@@ -12,7 +12,8 @@ std::string not_finite_at(uint32_t position) {
       position);
 }
 
-Decode::Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule, const StepExtension& extension)
+Decode::Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule,
+               const StepExtension& extension)
     : batch_(batch),
       vocab_(model.config().vocab),
       page_rows_(page_rows(model.config())),
@@ -58,11 +59,11 @@ void Decode::run(std::span<const Row> rows, uint32_t steps, const TokenCallback&
     current_ = sequence_ids.empty() ? &unsplit_ : &*split_;
     std::fill(tokens.begin() + std::ssize(rows), tokens.end(), tokens[0]);
     write_rows(rows, tokens, sequence_ids);
-    current_->run(
-        {.steps = std::min(steps, limit),
-         .lockstep = lockstep,
-         .prepare = [&](uint32_t first, uint32_t count) { write_steps(rows, sequence_ids, starts, first, count); },
-         .collect = collect});
+    current_->run({.steps = std::min(steps, limit),
+                   .lockstep = lockstep,
+                   .prepare = [&](uint32_t first,
+                                  uint32_t count) { write_steps(rows, sequence_ids, starts, first, count); },
+                   .collect = collect});
   }
 }
 

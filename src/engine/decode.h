@@ -16,8 +16,8 @@
 namespace headrace::llm {
 
 /// A multi-step run ends when the longest sequence reaches a multiple of 256. There the device drains, and
-/// the KV splits are assigned again. So the splits, and with them every bit of a result, depend on the lengths
-/// alone and not on where a run began.
+/// the KV splits are assigned again. So the splits, and with them every bit of a result, depend on the
+/// lengths alone and not on where a run began.
 constexpr uint32_t multi_step_limit(uint32_t longest) { return 256 - longest % 256; }
 
 /// The rows of the program that the engine runs for this many sequences. The rest are padding.
@@ -40,7 +40,8 @@ class Decode {
   using TokenCallback = std::function<bool(std::span<const int32_t>)>;
 
   /// Without a `rule`, it takes the one that suits the device.
-  Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule = {}, const StepExtension& extension = {});
+  Decode(Model& model, uint32_t batch, const std::optional<SplitRule>& rule = {},
+         const StepExtension& extension = {});
 
   /// Runs up to `steps` steps, each of which appends its inputs to the sequences. A row whose logits are not
   /// finite gets ops::kNoToken, and if `on_tokens` goes on from there, this throws DeviceError.
@@ -54,7 +55,8 @@ class Decode {
  private:
   /// The length of each row of the batch after `more` steps. Padding rows stay at position 0.
   std::vector<uint32_t> lengths_of(std::span<const Row> rows, uint32_t more = 0) const;
-  /// These write the tables that hold for a whole multi-step run, and those of its steps [first, first + count).
+  /// These write the tables that hold for a whole multi-step run, and those of its steps [first, first +
+  /// count).
   void write_rows(std::span<const Row> rows, std::span<const int32_t> tokens,
                   std::span<const int32_t> sequence_ids);
   void write_steps(std::span<const Row> rows, std::span<const int32_t> sequence_ids,

@@ -11,7 +11,8 @@ Engine::Engine(Model& model, Callbacks callbacks, uint32_t most_rows)
   require_batch(most_rows);
 }
 
-/// The pool gets room for any one adapter. A larger pool would slow every large step, even if it never filled.
+/// The pool gets room for any one adapter. A larger pool would slow every large step, even if it never
+/// filled.
 void Engine::load_all(const Adapters& expected) {
   plain_.load_all(most_rows_);
   if (expected.empty()) return;
@@ -30,7 +31,8 @@ void Engine::load_all(const Adapters& expected) {
 }
 
 void Engine::submit(RequestState request) {
-  if (request.tokens_left() == 0) return callbacks_.on_event({.id = request.id(), .finish = FinishReason::kLength});
+  if (request.tokens_left() == 0)
+    return callbacks_.on_event({.id = request.id(), .finish = FinishReason::kLength});
   waiting_.emplace_back(std::move(request), model_.pages());
 }
 
@@ -87,8 +89,8 @@ bool Engine::admit() {
   // A page is left for each running request, so that this one is not pre-empted at once.
   const bool bypasses = entry.prefix_cache == PrefixCache::kBypassed;
   if (!entry.sequence.reuse_prefix(bypasses ? std::span<const int32_t>() : entry.to_prefill(),
-                             entry.request.tokens().size(), running_.size(),
-                             std::bind_front(&Model::copy_page, &model_))) {
+                                   entry.request.tokens().size(), running_.size(),
+                                   std::bind_front(&Model::copy_page, &model_))) {
     return false;
   }
   entry.request.admit(entry.sequence.length());
@@ -160,7 +162,8 @@ bool Engine::prefill() {
     Prefill& steps = (entry.request.adapter() ? *adapted_ : plain_).prefill();
     remaining = remaining.first(std::min<size_t>(remaining.size(), budget));
     if (!try_for(entry, [&] { steps.run(entry.sequence, remaining); })) continue;
-    entry.sequence.reserve(entry.request.tokens().size());  // run() frees the pages past the prompt if it pads
+    entry.sequence.reserve(
+        entry.request.tokens().size());  // run() frees the pages past the prompt if it pads
     entry.sequence.cache_full_pages();
     // However short it is, a step reads all the weights.
     for (const uint32_t rows : steps.chunks()) spent += std::max(rows, limits.shared_rows() / 4);
@@ -185,7 +188,8 @@ bool Engine::decode(uint32_t most_steps) {
 
   const auto has_pages = [&] {
     size_t missing = 0;
-    for (const Decode::Row& row : rows) missing += row.sequence->missing_pages(row.sequence->length() + steps);
+    for (const Decode::Row& row : rows)
+      missing += row.sequence->missing_pages(row.sequence->length() + steps);
     return missing <= model_.pages().free_pages();
   };
   steps = std::min(steps, multi_step_limit(longest));
@@ -197,7 +201,8 @@ bool Engine::decode(uint32_t most_steps) {
   }
 
   // If the device has no room for the program, the youngest request with an adapter is the one to fail.
-  const auto with_adapter = std::find_if(entries.rbegin(), entries.rend(), [](Entry* entry) { return entry->sequence.adapter() != 0; });
+  const auto with_adapter = std::find_if(entries.rbegin(), entries.rend(),
+                                         [](Entry* entry) { return entry->sequence.adapter() != 0; });
   Entry& user = with_adapter != entries.rend() ? **with_adapter : *entries.back();
   Programs& programs = user.request.adapter() ? *adapted_ : plain_;
   if (!try_for(user, [&] { latest_ = &programs.decode(rows.size(), total_rank(running_adapters())); }))

@@ -67,9 +67,13 @@ class Engine {
         : request(std::move(own)), sequence(pool, request.adapter() ? request.adapter()->id : 0) {}
 
     /// All but the last token, which goes through the decode step since only that has the head.
-    std::span<const int32_t> to_prefill() const { return request.tokens().first(request.tokens().size() - 1); }
+    std::span<const int32_t> to_prefill() const {
+      return request.tokens().first(request.tokens().size() - 1);
+    }
     bool is_prefilling() const { return sequence.length() < to_prefill().size(); }
-    bool is_decoding() const { return status == Status::kActive && !is_prefilling() && !request.awaits_mask(); }
+    bool is_decoding() const {
+      return status == Status::kActive && !is_prefilling() && !request.awaits_mask();
+    }
 
     RequestState request;
     Sequence sequence;

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
 #include "graph/graph.h"
 #include "headrace/llm.h"
+#include "models/config.h"
 
 namespace headrace::llm {
 

@@ -23,7 +23,7 @@ SplitRule split_rule(const Config& config, const Machine& machine) {
 }
 
 std::vector<int32_t> assign_splits(const SplitRule& rule, std::span<const uint32_t> lengths,
-                                 uint32_t page_rows) {
+                                   uint32_t page_rows) {
   struct Share {
     uint32_t pages = 0, splits = 1;
 
@@ -50,13 +50,13 @@ std::vector<int32_t> assign_splits(const SplitRule& rule, std::span<const uint32
 uint32_t longest_split(std::span<const int32_t> sequence_ids, std::span<const uint32_t> lengths) {
   uint32_t longest = 0;
   for (int32_t row = 0; row < std::ssize(lengths); ++row)
-    longest =
-        std::max(longest, ceil_div(lengths[row], std::max<uint32_t>(std::ranges::count(sequence_ids, row), 1)));
+    longest = std::max(longest,
+                       ceil_div(lengths[row], std::max<uint32_t>(std::ranges::count(sequence_ids, row), 1)));
   return longest;
 }
 
-void append_spans(std::span<const int32_t> sequence_ids, std::span<const uint32_t> lengths, uint32_t page_rows,
-                  std::vector<int32_t>& spans) {
+void append_spans(std::span<const int32_t> sequence_ids, std::span<const uint32_t> lengths,
+                  uint32_t page_rows, std::vector<int32_t>& spans) {
   for (size_t split = 0; split < sequence_ids.size(); ++split) {
     const uint64_t length = lengths[sequence_ids[split]], pages = ceil_div<uint64_t>(length, page_rows);
     const uint64_t splits = std::ranges::count(sequence_ids, sequence_ids[split]);

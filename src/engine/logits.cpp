@@ -7,8 +7,8 @@
 namespace headrace::llm {
 namespace {
 
-// Both values lose every draw, and stay finite at the least temperature. If a mask allows only suppressed tokens, as
-// at the end of a schema that is shorter than min_tokens, the mask decides.
+// Both values lose every draw, and stay finite at the least temperature. If a mask allows only suppressed
+// tokens, as at the end of a schema that is shorter than min_tokens, the mask decides.
 constexpr float kSuppressed = -1e29F, kMasked = -1e30F;
 
 template <class List>

@@ -15,7 +15,8 @@ namespace {
 /// A matmul with such a matrix keeps the scale of its input, so activations stay finite at any depth.
 void randomise(const Weight& weight, Buffer& buffer) {
   const float deviation = weight.is_vector() ? 0.1F : 1 / std::sqrt(static_cast<float>(weight.slice_cols()));
-  buffer.fill_random(std::hash<std::string>()(weight.name), weight.kind == WeightKind::kNorm ? 1 : 0, deviation);
+  buffer.fill_random(std::hash<std::string>()(weight.name), weight.kind == WeightKind::kNorm ? 1 : 0,
+                     deviation);
 }
 
 }  // namespace
@@ -78,8 +79,8 @@ void Model::copy_page(int32_t from, int32_t to, uint32_t rows) {
 
 Program Model::compile(const Graph& graph, std::string_view key) const {
   progress_("compiling", compiled_, 0);
-  Program program = compile_tuned(graph, device_,
-                                  {.costs = costs_, .check_interrupt = [this] { check_interrupt(); }}, key);
+  Program program =
+      compile_tuned(graph, device_, {.costs = costs_, .check_interrupt = [this] { check_interrupt(); }}, key);
   compiled_ += 1;
   progress_("compiling", compiled_, compiled_);
   return program;

@@ -108,7 +108,8 @@ void Sequence::truncate(uint32_t length) {
   }
 }
 
-bool Sequence::reuse_prefix(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy) {
+bool Sequence::reuse_prefix(std::span<const int32_t> tokens, uint32_t length, size_t margin,
+                            const CopyRows& copy) {
   ensure(pages_.empty(), "only an empty sequence reuses a prefix");
   PagePool::Match match = pool_.find(prefix_, tokens);
   for (; match.rows == pool_.page_rows(); match = pool_.find(prefix_, tokens.subspan(cached_))) {

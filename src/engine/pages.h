@@ -105,8 +105,8 @@ class Sequence {
   /// its pages that are in the prefix cache, or none.
   void truncate(uint32_t length);
 
-  /// Gives an empty sequence as many of `tokens` as the prefix cache has, and reserves `length` positions, which are
-  /// more. If that would not leave `margin` pages free, it stays empty and returns false.
+  /// Gives an empty sequence as many of `tokens` as the prefix cache has, and reserves `length` positions,
+  /// which are more. If that would not leave `margin` pages free, it stays empty and returns false.
   bool reuse_prefix(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy);
   /// Adds its full pages to the prefix cache.
   void cache_full_pages();
@@ -118,7 +118,7 @@ class Sequence {
   uint64_t adapter_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> pages_;
-  uint32_t cached_ = 0;   // the tokens in the prefix cache
+  uint32_t cached_ = 0;      // the tokens in the prefix cache
   PagePool::Prefix prefix_;  // of the page after those
 };
 

@@ -78,7 +78,8 @@ void Prefill::run_chunks(Sequence& sequence, std::span<const int32_t> tokens, ui
     for (uint32_t i = first * rows; i < (first + count) * rows; ++i) {
       ids.push_back(i < tokens.size() ? tokens[i] : tokens.back());
       positions.push_back(static_cast<int32_t>(start + i));
-      kv_slots.push_back(i < placed ? sequence.kv_slot(start + i) : static_cast<int32_t>(null_slot + i % rows));
+      kv_slots.push_back(i < placed ? sequence.kv_slot(start + i)
+                                    : static_cast<int32_t>(null_slot + i % rows));
     }
     runner.write(tensors::kTokens, ids);
     runner.write(tensors::kPositions, positions);

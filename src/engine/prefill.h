@@ -29,7 +29,8 @@ class Prefill {
   /// Loads every size now, so that no run waits for the compiler.
   void load_all();
 
-  /// Appends `tokens` to the sequence. If it throws, the tokens of the steps that completed have been appended.
+  /// Appends `tokens` to the sequence. If it throws, the tokens of the steps that completed have been
+  /// appended.
   void run(Sequence& sequence, std::span<const int32_t> tokens);
 
   /// The sizes of the latest run's steps.

@@ -16,7 +16,9 @@ class Programs {
  public:
   explicit Programs(Model& model) : model_(model), prefill_(model) {}
   Programs(Model& model, const AdapterPool& pool)
-      : model_(model), pool_(&pool), prefill_(model, {}, false, pool.extension({pool.shape(), pool.shape().ranks})) {}
+      : model_(model),
+        pool_(&pool),
+        prefill_(model, {}, false, pool.extension({pool.shape(), pool.shape().ranks})) {}
 
   Prefill& prefill() { return prefill_; }
 
@@ -26,7 +28,8 @@ class Programs {
     const Lora lora(pool_ != nullptr ? pool_->shape() : PoolShape{}, ranks);
     const std::pair key(batch, lora.listed_ranks({.sequences = batch}));
     if (!decodes_.contains(key))
-      decodes_.try_emplace(key, model_, batch, std::nullopt, pool_ != nullptr ? pool_->extension(lora) : StepExtension{});
+      decodes_.try_emplace(key, model_, batch, std::nullopt,
+                           pool_ != nullptr ? pool_->extension(lora) : StepExtension{});
     return decodes_.at(key);
   }
 

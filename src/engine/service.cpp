@@ -7,7 +7,8 @@ namespace headrace::llm {
 
 Service::Service(Model& model, uint32_t most_rows, const std::function<void(Engine&)>& warm_up)
     : model_(model),
-      engine_(model, {std::bind_front(&Service::on_event, this), std::bind_front(&Service::should_yield, this)},
+      engine_(model,
+              {std::bind_front(&Service::on_event, this), std::bind_front(&Service::should_yield, this)},
               most_rows),
       status_{.pages = model.pages().free_pages(), .free_pages = model.pages().free_pages()} {
   if (warm_up) warm_up(engine_);

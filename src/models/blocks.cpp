@@ -22,7 +22,8 @@ using enum DType;
 Value rotated(StepBuilder& step, const Linear& projection, Param norm, Value x) {
   x = step.linear(projection, x, kF32);
   if (norm.weight != nullptr) x = step.rms_norm(norm, x, kF32);
-  return step.graph.named(projection.name, ops::rope(step.graph, x, step.cache.positions, step.frequencies, kBf16, ops::Pairs::kAdjacent));
+  return step.graph.named(projection.name, ops::rope(step.graph, x, step.cache.positions, step.frequencies,
+                                                     kBf16, ops::Pairs::kAdjacent));
 }
 
 Value attend(StepBuilder& step, Value q, Value k, Value v) {
@@ -30,15 +31,19 @@ Value attend(StepBuilder& step, Value q, Value k, Value v) {
   const uint32_t head_dim = step.config.head_dim, window = step.config.windows[step.layer_index];
   const uint32_t new_tokens = step.shape.new_tokens;
   if (new_tokens > kAttentionMaxFresh) return ops::attention_rows(g, q, k, v, step.cache, head_dim, window);
-  if (!step.kv_splits || window != 0) return ops::attention(g, q, k, v, step.cache, {head_dim, window, new_tokens});
-  const Value splits = g.named("attended_parts", ops::attention_part(g, q, k, v, step.cache, *step.kv_splits, head_dim));
+  if (!step.kv_splits || window != 0)
+    return ops::attention(g, q, k, v, step.cache, {head_dim, window, new_tokens});
+  const Value splits =
+      g.named("attended_parts", ops::attention_part(g, q, k, v, step.cache, *step.kv_splits, head_dim));
   return ops::merge(g, splits, step.kv_splits->owners, step.shape.rows(), head_dim);
 }
 
 /// Selects the matrices of the `chosen` experts.
 Value picked(StepBuilder& step, Param experts, Value chosen) {
   const Weight& weight = *experts.weight;
-  return step.graph.named(weight.name + "_picked", ops::pick(step.graph, step.read(experts), chosen, {step.config.experts.intermediate, weight.side_by_side}));
+  return step.graph.named(weight.name + "_picked",
+                          ops::pick(step.graph, step.read(experts), chosen,
+                                    {step.config.experts.intermediate, weight.side_by_side}));
 }
 
 /// Runs the experts as one wide MLP over all rows. A few rows read only the experts that they choose. Up to
@@ -47,8 +52,9 @@ Value as_wide_mlp(StepBuilder& step, const MixtureOfExperts& block, Value x, Val
   Graph& g = step.graph;
   const Experts& experts = step.config.experts;
   const bool picks = step.shape.rows() <= kMatvecMaxRows;
-  const ops::Routing routing{experts.top, experts.normalises,
-                             picks ? std::min(experts.count, step.shape.rows() * experts.top) : experts.count};
+  const ops::Routing routing{
+      experts.top, experts.normalises,
+      picks ? std::min(experts.count, step.shape.rows() * experts.top) : experts.count};
   const Value weights = g.named("expert_weights", ops::route_weights(g, logits, routing));
   const Value chosen = picks ? g.named("chosen", ops::route_experts(g, logits, routing)) : Value{};
   const auto project = [&](Param projection, Value input) {
@@ -67,12 +73,15 @@ Value as_grouped_matmuls(StepBuilder& step, const MixtureOfExperts& block, Value
   const ops::Routing routing{experts.top, experts.normalises};
   const Value weights = g.named("expert_weights", ops::choose_weights(g, logits, routing));
   const Value chosen = g.named("chosen", ops::choose_experts(g, logits, routing));
-  const auto list = [&](const std::string& name, DealList which) { return g.named(name, ops::deal(g, chosen, experts.count, which)); };
+  const auto list = [&](const std::string& name, DealList which) {
+    return g.named(name, ops::deal(g, chosen, experts.count, which));
+  };
   const Value groups = list("slot_experts", DealList::kExperts);
   const Value dispatched = g.named("dealt", ops::gather(g, x, list("dealt_tokens", DealList::kTokens)));
   const Value gate = picked(step, block.gate, groups), up = picked(step, block.up, groups);
   const Value hidden = g.named("expert_hidden", ops::grouped_matmul(g, dispatched, gate, up, kBf16));
-  const Value down = g.named("down_experts_product", ops::grouped_matmul(g, hidden, picked(step, block.down, groups), {}, kBf16));
+  const Value down = g.named("down_experts_product",
+                             ops::grouped_matmul(g, hidden, picked(step, block.down, groups), {}, kBf16));
   const Value returned = g.named("returned", ops::gather(g, down, list("dealt_rows", DealList::kRows)));
   return g.named("combined", ops::combine(g, returned, weights, kF32));
 }
@@ -90,13 +99,15 @@ Value StepBuilder::input(const std::string& name, const Layout& layout) {
 Value StepBuilder::linear(const Linear& layer, Value x, DType result) {
   const bool is_hooked = hook != nullptr && hook->changes(*layer.matrix.weight);
   const bool has_bias = layer.bias.weight != nullptr;
-  Value y = graph.named(layer.name + "_product", ops::matvec(graph, x, read(layer.matrix), is_hooked || has_bias ? kF32 : result));
+  Value y = graph.named(layer.name + "_product",
+                        ops::matvec(graph, x, read(layer.matrix), is_hooked || has_bias ? kF32 : result));
   if (is_hooked) y = hook->apply(*this, layer, x, y, has_bias ? kF32 : result);
   return has_bias ? graph.named(layer.name + "_biased", ops::add(graph, y, read(layer.bias), result)) : y;
 }
 
 Value StepBuilder::rms_norm(Param weight, Value x, DType result) {
-  return graph.named(weight.weight->name + "ed", ops::rms_norm(graph, x, read(weight), config.norm_eps, result));
+  return graph.named(weight.weight->name + "ed",
+                     ops::rms_norm(graph, x, read(weight), config.norm_eps, result));
 }
 
 void Attention::interleave_heads(uint32_t head_dim) const {
@@ -106,7 +117,8 @@ void Attention::interleave_heads(uint32_t head_dim) const {
 }
 
 std::array<Value, 3> Attention::project(StepBuilder& step, Value x) const {
-  return {rotated(step, q, q_norm, x), rotated(step, k, k_norm, x), step.graph.named(v.name, step.linear(v, x, kBf16))};
+  return {rotated(step, q, q_norm, x), rotated(step, k, k_norm, x),
+          step.graph.named(v.name, step.linear(v, x, kBf16))};
 }
 
 Value Attention::operator()(StepBuilder& step, Value x) const {

@@ -38,8 +38,7 @@ uint32_t page_rows(const Config& config) { return attention_tile(config.head_dim
 uint64_t kv_row_bytes(const Config& config) { return cache_layout(config, 1).pitch(); }
 
 Layout cache_layout(const Config& config, uint32_t pages) {
-  return {
-      .planes = config.layers, .rows = pages * page_rows(config), .cols = 2 * config.kv_width()};
+  return {.planes = config.layers, .rows = pages * page_rows(config), .cols = 2 * config.kv_width()};
 }
 
 Capacity capacity_for(const Config& config, uint32_t context, const Demand& demand) {

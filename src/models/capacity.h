@@ -12,7 +12,7 @@ namespace headrace::llm {
 /// What the cache must hold at one time.
 struct Demand {
   uint32_t sequences = 1;
-  uint32_t length = 0;          // positions in each; 0: the whole context
+  uint32_t length = 0;           // positions in each; 0: the whole context
   uint32_t wanted_contexts = 0;  // whole contexts that it should hold if the memory is there
 };
 

@@ -107,13 +107,14 @@ void refuse_variants(const Json& json) {
 void read_heads(const Json& json, const Defaults& defaults, Config& config) {
   config.heads = json["num_attention_heads"].size_or(32, kMaxHeads);
   const Json kv_heads = json["num_key_value_heads"];
-  config.kv_heads =
-      nullable_size(kv_heads, defaults.kv_heads > 0 ? defaults.kv_heads : config.heads, config.heads, kMaxHeads);
+  config.kv_heads = nullable_size(kv_heads, defaults.kv_heads > 0 ? defaults.kv_heads : config.heads,
+                                  config.heads, kMaxHeads);
   if (config.heads % config.kv_heads != 0) {
     kv_heads.refuse(fmt::format("{} does not divide num_attention_heads, {}", config.kv_heads, config.heads));
   }
   const uint32_t derived = config.hidden / config.heads;
-  config.head_dim = nullable_size(json["head_dim"], defaults.head_dim > 0 ? defaults.head_dim : derived, derived, kMaxWidth);
+  config.head_dim = nullable_size(json["head_dim"], defaults.head_dim > 0 ? defaults.head_dim : derived,
+                                  derived, kMaxWidth);
   if (config.head_dim != 64 && config.head_dim != 128) {
     json["head_dim"].refuse(fmt::format("the head size must be 64 or 128, not {}", config.head_dim));
   }

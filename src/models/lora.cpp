@@ -15,7 +15,8 @@ namespace {
 
 using enum DType;
 
-constexpr const char* kRankMask = "rank_mask";  // f32 [sequences, listed]: 1 for a sequence's ranks, or else 0
+constexpr const char* kRankMask =
+    "rank_mask";  // f32 [sequences, listed]: 1 for a sequence's ranks, or else 0
 constexpr const char* kShrinkPages = "shrink_pages";  // this and the next two are an ops::RankList
 constexpr const char* kExpandPages = "expand_pages";
 constexpr const char* kLiveRanks = "live_ranks";
@@ -26,11 +27,14 @@ bool lists_pages(const StepShape& shape) { return shape.rows() <= kMatvecMaxRows
 
 std::array<TensorDecl, 2> factors_of(const Weight& weight, uint32_t ranks) {
   const Layout& base = weight.layout;
-  return {TensorDecl{.name = weight.name + "_shrink", .layout = {.planes = base.planes, .rows = ranks, .cols = base.cols}},
-          TensorDecl{.name = weight.name + "_expand", .layout = {.planes = base.planes, .rows = ranks, .cols = base.rows}}};
+  return {TensorDecl{.name = weight.name + "_shrink",
+                     .layout = {.planes = base.planes, .rows = ranks, .cols = base.cols}},
+          TensorDecl{.name = weight.name + "_expand",
+                     .layout = {.planes = base.planes, .rows = ranks, .cols = base.rows}}};
 }
 
-Lora::Lora(PoolShape pool, uint32_t step_ranks, bool overlaps) : pool_(std::move(pool)), step_ranks_(step_ranks), overlaps_(overlaps) {}
+Lora::Lora(PoolShape pool, uint32_t step_ranks, bool overlaps)
+    : pool_(std::move(pool)), step_ranks_(step_ranks), overlaps_(overlaps) {}
 
 uint32_t Lora::listed_ranks(const StepShape& shape) const {
   uint32_t listed = 2 * kPageRanks;
@@ -55,7 +59,8 @@ Value Lora::apply(StepBuilder& step, const Linear& layer, Value x, Value y, DTyp
   const Value expands = g.plane(step.tensor(expand.name, expand.layout), layer.matrix.plane);
   const Value mask = step.inputs.at(kRankMask);
   if (lists_pages(step.shape)) {
-    const ops::RankList list{step.inputs.at(kShrinkPages), step.inputs.at(kExpandPages), step.inputs.at(kLiveRanks)};
+    const ops::RankList list{step.inputs.at(kShrinkPages), step.inputs.at(kExpandPages),
+                             step.inputs.at(kLiveRanks)};
     const Value shrunk = named("_shrunk", ops::shrink(g, x, mask, shrinks, list));
     return named("_adapted", ops::expand(g, y, shrunk, expands, list, result, overlaps_));
   }
@@ -67,7 +72,8 @@ Value Lora::apply(StepBuilder& step, const Linear& layer, Value x, Value y, DTyp
 
 Tables Lora::tables(const StepShape& shape, const PagesBySequence& sequences, bool shares_pages) const {
   const uint32_t listed = listed_ranks(shape);
-  std::vector<int32_t> mask(size_t{shape.sequences} * listed), list(lists_pages(shape) ? 0 : listed / kPageRanks);
+  std::vector<int32_t> mask(size_t{shape.sequences} * listed),
+      list(lists_pages(shape) ? 0 : listed / kPageRanks);
   std::iota(list.begin(), list.end(), 0);
   for (size_t row = 0; row < sequences.size(); ++row) {
     for (const int32_t page : sequences[row]) {

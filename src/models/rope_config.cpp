@@ -62,7 +62,8 @@ std::vector<float> rope_frequencies(const Json& config, uint32_t head_dim, uint3
   const double theta = setting("rope_theta").number_or(kDefaultTheta, 1, kLargest);
   const double slowdown = kind == "linear" ? rope["factor"].number(kSmallest, kLargest) : 1;
   std::vector<double> frequencies(head_dim / 2);
-  for (uint32_t i = 0; i < head_dim / 2; ++i) frequencies[i] = std::pow(theta, -2.0 * i / head_dim) / slowdown;
+  for (uint32_t i = 0; i < head_dim / 2; ++i)
+    frequencies[i] = std::pow(theta, -2.0 * i / head_dim) / slowdown;
   if (kind == "llama3") {
     const std::string key = "original_max_position_embeddings";
     scale_as_llama3(frequencies, rope,

@@ -38,7 +38,8 @@ Value declare_inputs(StepBuilder& step, const Capacity& capacity) {
   const auto [sequences, new_tokens, splits] = step.shape;
   const uint32_t table_width = ceil_div(capacity.context, page_rows(step.config));
   // A long prefill step takes long enough for the host to keep up without a ring.
-  const Layout ring{.dtype = kI32, .copies = new_tokens > kAttentionMaxFresh ? 1 : kRingSteps, .rows = step.shape.rows()};
+  const Layout ring{
+      .dtype = kI32, .copies = new_tokens > kAttentionMaxFresh ? 1 : kRingSteps, .rows = step.shape.rows()};
   const Value tokens = g.input(tensors::kTokens, ring);
   step.cache.positions = g.input(tensors::kPositions, ring);
   step.cache.slots = g.input(tensors::kKvSlots, ring);
@@ -47,9 +48,10 @@ Value declare_inputs(StepBuilder& step, const Capacity& capacity) {
   step.cache_tensor = g.tensor(tensors::kCache, cache_layout(step.config, capacity.pages));
   if (step.hook != nullptr) step.hook->declare_inputs(step);
   if (splits != 0) {
-    step.kv_splits = {g.input(tensors::kSplitPages, {.dtype = kI32, .rows = splits, .cols = table_width}),
-                      g.input(tensors::kSplitSpans, {.dtype = kI32, .copies = kRingSteps, .rows = splits, .cols = 2}),
-                      g.input(tensors::kSplitSequences, {.dtype = kI32, .rows = splits})};
+    step.kv_splits = {
+        g.input(tensors::kSplitPages, {.dtype = kI32, .rows = splits, .cols = table_width}),
+        g.input(tensors::kSplitSpans, {.dtype = kI32, .copies = kRingSteps, .rows = splits, .cols = 2}),
+        g.input(tensors::kSplitSequences, {.dtype = kI32, .rows = splits})};
   }
   return tokens;
 }
@@ -59,7 +61,8 @@ Value sample(StepBuilder& step, const Decoder& decoder, Value x) {
   Graph& g = step.graph;
   x = step.rms_norm(decoder.final_norm, x, kBf16);
   const Value logits = g.named(tensors::kLogits, ops::matvec(g, x, step.read(decoder.head), kF32));
-  const Value settings = g.input(tensors::kSettings, {.dtype = kI32, .rows = step.shape.rows(), .cols = kSampleSettingsWords});
+  const Value settings =
+      g.input(tensors::kSettings, {.dtype = kI32, .rows = step.shape.rows(), .cols = kSampleSettingsWords});
   const Value sampled = g.named(tensors::kSampled, ops::sample(g, logits, settings, step.cache.positions));
   g.output(tensors::kLogits, logits);
   g.output(tensors::kSampled, sampled, kRingSteps);
@@ -82,10 +85,12 @@ uint32_t most_chunk_rows(const Config& config) {
   return config.experts.layers.empty() || can_dispatch(config.experts) ? UINT32_MAX : kMostUndispatched;
 }
 
-Graph step_graph(const Config& config, const Capacity& capacity, const StepShape& shape, const LinearHook* hook) {
+Graph step_graph(const Config& config, const Capacity& capacity, const StepShape& shape,
+                 const LinearHook* hook) {
   require_batch(shape.sequences);
-  require(shape.new_tokens <= most_chunk_rows(config), "a chunk of this model with experts has at most {} tokens, not {}",
-          most_chunk_rows(config), shape.new_tokens);
+  require(shape.new_tokens <= most_chunk_rows(config),
+          "a chunk of this model with experts has at most {} tokens, not {}", most_chunk_rows(config),
+          shape.new_tokens);
   const Decoder decoder(config);
   StepBuilder step{config, shape, hook};
   const Value tokens = declare_inputs(step, capacity);
@@ -98,8 +103,8 @@ Graph step_graph(const Config& config, const Capacity& capacity, const StepShape
 std::string tuning_key(const Config& config, const StepShape& shape) {
   if (shape.new_tokens == 1) return "";
   const Experts& experts = config.experts;
-  return fmt::format("prefill-{}x{}x{}-{}x{}x{}", shape.new_tokens, config.hidden, config.intermediate, config.heads,
-                     config.kv_heads, config.head_dim) +
+  return fmt::format("prefill-{}x{}x{}-{}x{}x{}", shape.new_tokens, config.hidden, config.intermediate,
+                     config.heads, config.kv_heads, config.head_dim) +
          (experts.layers.empty() ? "" : fmt::format("-{}x{}", experts.count, experts.intermediate));
 }
 

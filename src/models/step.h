@@ -24,10 +24,10 @@ constexpr const char* kTokens = "tokens";            // a ring of i32 [rows, 1],
 constexpr const char* kPositions = "positions";
 constexpr const char* kKvSlots = "slots";
 constexpr const char* kSampled = "sampled";
-constexpr const char* kSettings = "settings";     // an ops::SampleSettings for each row
-constexpr const char* kLogits = "logits";         // f32 [rows, vocab]
+constexpr const char* kSettings = "settings";      // an ops::SampleSettings for each row
+constexpr const char* kLogits = "logits";          // f32 [rows, vocab]
 constexpr const char* kSplitPages = "part_pages";  // this and the next two are an ops::KvParts
-constexpr const char* kSplitSpans = "spans";  // a ring
+constexpr const char* kSplitSpans = "spans";       // a ring
 constexpr const char* kSplitSequences = "owners";
 }  // namespace tensors
 
@@ -46,7 +46,8 @@ uint32_t most_chunk_rows(const Config& config);
 
 /// A decode step samples a token for each sequence, and feeds it to the next step. A prefill step has no
 /// head, and only fills the KV cache.
-Graph step_graph(const Config& config, const Capacity& capacity, const StepShape& shape, const LinearHook* hook = nullptr);
+Graph step_graph(const Config& config, const Capacity& capacity, const StepShape& shape,
+                 const LinearHook* hook = nullptr);
 
 /// The name under which `headrace tune` keeps a schedule for such a step. It is empty for a decode step.
 std::string tuning_key(const Config& config, const StepShape& shape);

@@ -9,43 +9,57 @@ namespace headrace::llm {
 Param Weights::add_plane(const Weight& weight, Slice slice) {
   const auto found = std::ranges::find(weights_, weight.name, &Weight::name);
   Weight& own = found != weights_.end() ? *found : weights_.emplace_back(weight);
-  ensure(own.layout.rows == weight.layout.rows && own.layout.cols == weight.layout.cols, "a weight has one shape in all layers");
+  ensure(own.layout.rows == weight.layout.rows && own.layout.cols == weight.layout.cols,
+         "a weight has one shape in all layers");
   slice.module.insert(0, scope_);
   own.planes.push_back(std::move(slice));
   own.layout.planes = static_cast<uint32_t>(own.planes.size());
   return {&own, own.layout.planes - 1};
 }
 
-Linear Weights::linear(const std::string& name, const std::string& module, uint32_t outputs, uint32_t inputs, bool bias) {
+Linear Weights::linear(const std::string& name, const std::string& module, uint32_t outputs, uint32_t inputs,
+                       bool bias) {
   Linear layer = fused(module, {{name, outputs}}, inputs)[0];
-  if (bias) layer.bias = add_plane({name + "_bias", WeightKind::kBias, {.cols = outputs}}, {module, "bias", {outputs}});
+  if (bias)
+    layer.bias =
+        add_plane({name + "_bias", WeightKind::kBias, {.cols = outputs}}, {module, "bias", {outputs}});
   return layer;
 }
 
-std::vector<Linear> Weights::fused(const std::string& module, const std::vector<std::pair<std::string, uint32_t>>& parts, uint32_t inputs) {
+std::vector<Linear> Weights::fused(const std::string& module,
+                                   const std::vector<std::pair<std::string, uint32_t>>& parts,
+                                   uint32_t inputs) {
   Slice slice{module, "weight", {0, inputs}};
   for (const auto& [name, outputs] : parts) slice.shape[0] += outputs;
   std::vector<Linear> layers;
   for (const auto& [name, outputs] : parts) {
-    layers.push_back({name, add_plane({name + "_weight", WeightKind::kLinear, {.rows = outputs, .cols = inputs}}, slice)});
+    layers.push_back(
+        {name, add_plane({name + "_weight", WeightKind::kLinear, {.rows = outputs, .cols = inputs}}, slice)});
     slice.first_row += outputs;
   }
   return layers;
 }
 
 Param Weights::matrix(const std::string& name, const std::string& module, uint32_t rows, uint32_t cols) {
-  return add_plane({name, WeightKind::kMatrix, {.rows = rows, .cols = cols}}, {module, "weight", {rows, cols}});
+  return add_plane({name, WeightKind::kMatrix, {.rows = rows, .cols = cols}},
+                   {module, "weight", {rows, cols}});
 }
 
 Param Weights::norm(const std::string& name, const std::string& module, uint32_t width) {
   return add_plane({name, WeightKind::kNorm, {.cols = width}}, {module, "weight", {width}});
 }
 
-Param Weights::experts(const std::string& name, const std::string& module, Slice stack, uint32_t first_row, uint32_t rows, bool side_by_side) {
+Param Weights::experts(const std::string& name, const std::string& module, Slice stack, uint32_t first_row,
+                       uint32_t rows, bool side_by_side) {
   const auto count = static_cast<uint32_t>(stack.shape[0]), cols = static_cast<uint32_t>(stack.shape[2]);
   const Layout layout{.rows = side_by_side ? rows : count * rows, .cols = side_by_side ? count * cols : cols};
   stack.first_row = first_row;
-  return add_plane({.name = name, .layout = layout, .experts = count, .side_by_side = side_by_side, .expert_module = module}, std::move(stack));
+  return add_plane({.name = name,
+                    .layout = layout,
+                    .experts = count,
+                    .side_by_side = side_by_side,
+                    .expert_module = module},
+                   std::move(stack));
 }
 
 }  // namespace headrace::llm

@@ -28,15 +28,18 @@ class Weights {
   /// Sets the prefix of the modules to come, such as "model.layers.3.".
   void set_scope(std::string prefix) { scope_ = std::move(prefix); }
 
-  Linear linear(const std::string& name, const std::string& module, uint32_t outputs, uint32_t inputs, bool bias = false);
+  Linear linear(const std::string& name, const std::string& module, uint32_t outputs, uint32_t inputs,
+                bool bias = false);
   /// Linear layers without biases that one module holds, one below the other. `parts` has the name and the
   /// outputs of each. On the device they are separate weights.
-  std::vector<Linear> fused(const std::string& module, const std::vector<std::pair<std::string, uint32_t>>& parts, uint32_t inputs);
+  std::vector<Linear> fused(const std::string& module,
+                            const std::vector<std::pair<std::string, uint32_t>>& parts, uint32_t inputs);
   Param matrix(const std::string& name, const std::string& module, uint32_t rows, uint32_t cols);
   Param norm(const std::string& name, const std::string& module, uint32_t width);
   /// One projection of all experts. A checkpoint has it as `module` in each expert, or else as `rows` rows
   /// from `first_row` on of each matrix in `stack`, which is [experts, all rows, cols].
-  Param experts(const std::string& name, const std::string& module, Slice stack, uint32_t first_row, uint32_t rows, bool side_by_side = false);
+  Param experts(const std::string& name, const std::string& module, Slice stack, uint32_t first_row,
+                uint32_t rows, bool side_by_side = false);
 
   std::vector<Weight> all() const { return {weights_.begin(), weights_.end()}; }
 

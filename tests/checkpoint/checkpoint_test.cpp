@@ -22,7 +22,8 @@ const std::string kUp = "model.layers.1.mlp.up_proj.weight";
 
 /// A checkpoint that has been matched with the model of its folder.
 struct Opened : Checkpoint {
-  explicit Opened(const TempFolder& folder, Config read) : Checkpoint(folder.path(), [] {}), config(std::move(read)) {
+  explicit Opened(const TempFolder& folder, Config read)
+      : Checkpoint(folder.path(), [] {}), config(std::move(read)) {
     config.tied = config.tied && tie_head();
     match(weights_of(config), "test");
   }

@@ -281,7 +281,8 @@ TEST_P(Batching, AdaptersTakeOverThePagesOfIdleOnes) {
   const TestAdapter folders[] = {
       {kServedModel, 40}, {kServedModel, 20, {"up_proj"}}, {kServedModel, 90, {"k_proj"}}};
   std::vector<std::shared_ptr<const Adapter>> adapters;
-  for (const TestAdapter& folder : folders) adapters.push_back(load_adapter(folder.path(), weights_of(model_->config())));
+  for (const TestAdapter& folder : folders)
+    adapters.push_back(load_adapter(folder.path(), weights_of(model_->config())));
   const std::vector<std::vector<size_t>> batches{{0, 1}, {1, 2, 2}, {0}, {1, 0}};
   for (const std::vector<size_t>& batch : batches) {
     for (const size_t i : batch) submit(prompt_of(records_.size(), 10), 3, adapters[i]);
@@ -337,8 +338,10 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   const auto cpu = open_cpu_device(1);
   Cramped device(*cpu);
   Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
-  const auto small = load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), weights_of(model.config()));
-  const auto large = load_adapter(TestAdapter(kServedModel, 490, {"v_proj"}).path(), weights_of(model.config()));
+  const auto small =
+      load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), weights_of(model.config()));
+  const auto large =
+      load_adapter(TestAdapter(kServedModel, 490, {"v_proj"}).path(), weights_of(model.config()));
   // The large one's pool, and the masks of its programs for a prompt and for three rows.
   for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 1U}, {DType::kF32, 4U}}) {
     device.refuses = [&](const Layout& layout) {
@@ -368,15 +371,17 @@ TEST(Engine, LoadsNothingMoreForAdaptersThatItExpected) {
   const auto cpu = open_cpu_device(1);
   Cramped device(*cpu);
   Model model(device, TestCheckpoint(config_of(kServedModel)).path(), {});
-  const std::array adapters{load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), weights_of(model.config())),
-                            load_adapter(TestAdapter(kServedModel, 20, {"up_proj"}).path(), weights_of(model.config()))};
+  const std::array adapters{
+      load_adapter(TestAdapter(kServedModel, 4, {"v_proj"}).path(), weights_of(model.config())),
+      load_adapter(TestAdapter(kServedModel, 20, {"up_proj"}).path(), weights_of(model.config()))};
   std::map<RequestId, Event> last;
   Engine engine(model, {[&](const Event& event) { last[event.id] = event; }, [] { return true; }}, 2);
   engine.load_all({{adapters[0]->id, adapters[0]}, {adapters[1]->id, adapters[1]}});
 
   device.refuses = [](const Layout&) { return true; };
   for (RequestId id = 0; id < 3; ++id)
-    engine.submit(RequestState(model, id, {prompt_of(id, 5), model.resolve({.max_tokens = 4}), adapters[id % 2]}));
+    engine.submit(
+        RequestState(model, id, {prompt_of(id, 5), model.resolve({.max_tokens = 4}), adapters[id % 2]}));
   while (engine.advance()) {
   }
   for (RequestId id = 0; id < 3; ++id) EXPECT_EQ(last[id].finish, FinishReason::kLength) << last[id].error;

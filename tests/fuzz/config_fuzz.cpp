@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "models/config.h"
 #include "checkpoint/generation_config.h"
 #include "isa/require.h"
+#include "models/config.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace headrace;

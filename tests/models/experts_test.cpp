@@ -156,7 +156,8 @@ TEST(MixtureChunks, AreShortAndTunedApartFromDenseOnes) {
   Config dense = config;
   dense.experts = {};
   EXPECT_NE(tuning_key(config, {.new_tokens = 128}), tuning_key(dense, {.new_tokens = 128}));
-  EXPECT_THAT([&] { step_graph(config, {.context = 512, .pages = 8}, {.new_tokens = 512}); }, is_refused("at most 256"));
+  EXPECT_THAT([&] { step_graph(config, {.context = 512, .pages = 8}, {.new_tokens = 512}); },
+              is_refused("at most 256"));
 }
 
 TEST(MixtureConfig, FindsTheSparseLayersAndRefusesWhatCannotRun) {

@@ -10,8 +10,8 @@
 #include "base/input_file.h"
 #include "base/json.h"
 #include "checkpoint/safetensors.h"
-#include "models/step.h"
 #include "isa/require.h"
+#include "models/step.h"
 
 namespace headrace::llm {
 namespace {
@@ -84,7 +84,8 @@ TestTensors hashed_weights(std::string_view config) {
   const bool large_biases = Json::parse(config, "config.json")["test_large_biases"].is_truthy();
   TestTensors tensors;
   for (const Weight& weight : weights_of(parse_config(config, "config.json"))) {
-    for (const Slice& slice : weight.slices()) tensors[slice.tensor()] = hashed_tensor(slice, weight, large_biases);
+    for (const Slice& slice : weight.slices())
+      tensors[slice.tensor()] = hashed_tensor(slice, weight, large_biases);
   }
   return tensors;
 }

@@ -13,9 +13,10 @@ Attention llama_attention(Weights& weights, const Config& config) {
 }
 
 GatedMlp llama_mlp(Weights& weights, const Config& config) {
-  return {.gate = weights.linear("gate", "mlp.gate_proj", config.intermediate, config.hidden, config.mlp_bias),
-          .up = weights.linear("up", "mlp.up_proj", config.intermediate, config.hidden, config.mlp_bias),
-          .down = weights.linear("down", "mlp.down_proj", config.hidden, config.intermediate, config.mlp_bias)};
+  return {
+      .gate = weights.linear("gate", "mlp.gate_proj", config.intermediate, config.hidden, config.mlp_bias),
+      .up = weights.linear("up", "mlp.up_proj", config.intermediate, config.hidden, config.mlp_bias),
+      .down = weights.linear("down", "mlp.down_proj", config.hidden, config.intermediate, config.mlp_bias)};
 }
 
 Block llama_layer_of(Weights& weights, const Config& config, const Attention& attention, Block mlp) {
@@ -41,6 +42,10 @@ void read_llama(const Json& json, Config& config) {
 
 }  // namespace
 
-constinit const Family kLlama{"llama", "Llama", {.vocab = 32000, .intermediate = 11008, .max_positions = 2048}, read_llama, llama_layer};
+constinit const Family kLlama{"llama",
+                              "Llama",
+                              {.vocab = 32000, .intermediate = 11008, .max_positions = 2048},
+                              read_llama,
+                              llama_layer};
 
 }  // namespace headrace::llm

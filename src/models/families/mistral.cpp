@@ -8,6 +8,11 @@ void read_mistral(const Json& json, Config& config) { set_windows(json, sliding_
 
 }  // namespace
 
-constinit const Family kMistral{"mistral", "Mistral", {.vocab = 32000, .intermediate = 14336, .max_positions = 131072, .kv_heads = 8}, read_mistral, llama_layer};
+constinit const Family kMistral{
+    "mistral",
+    "Mistral",
+    {.vocab = 32000, .intermediate = 14336, .max_positions = 131072, .kv_heads = 8},
+    read_mistral,
+    llama_layer};
 
 }  // namespace headrace::llm

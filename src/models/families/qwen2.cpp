@@ -18,6 +18,11 @@ void read_qwen2(const Json& json, Config& config) {
 
 }  // namespace
 
-constinit const Family kQwen2{"qwen2", "Qwen2", {.vocab = 151936, .intermediate = 22016, .max_positions = 32768, .kv_heads = 32}, read_qwen2, llama_layer};
+constinit const Family kQwen2{
+    "qwen2",
+    "Qwen2",
+    {.vocab = 151936, .intermediate = 22016, .max_positions = 32768, .kv_heads = 32},
+    read_qwen2,
+    llama_layer};
 
 }  // namespace headrace::llm

@@ -23,6 +23,11 @@ void read_qwen3(const Json& json, Config& config) {
 
 }  // namespace
 
-constinit const Family kQwen3{"qwen3", "Qwen3", {.vocab = 151936, .intermediate = 22016, .max_positions = 32768, .kv_heads = 32, .head_dim = 128}, read_qwen3, qwen3_layer};
+constinit const Family kQwen3{
+    "qwen3",
+    "Qwen3",
+    {.vocab = 151936, .intermediate = 22016, .max_positions = 32768, .kv_heads = 32, .head_dim = 128},
+    read_qwen3,
+    qwen3_layer};
 
 }  // namespace headrace::llm

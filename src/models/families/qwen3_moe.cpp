@@ -36,7 +36,8 @@ uint32_t count_of_experts(const Json& json) {
 
 void read_qwen3_moe(const Json& json, Config& config) {
   config.qkv_bias = config.output_bias = json["attention_bias"].boolean_or(false);
-  if (json["layer_types"].is_given()) json["layer_types"].refuse("the qwen3_moe architecture has no such key");
+  if (json["layer_types"].is_given())
+    json["layer_types"].refuse("the qwen3_moe architecture has no such key");
   set_windows(json, json["use_sliding_window"].boolean_or(false) ? sliding_window(json) : 0, 0, config);
 
   Experts& experts = config.experts;
@@ -54,11 +55,21 @@ void read_qwen3_moe(const Json& json, Config& config) {
   const uint32_t step = json["decoder_sparse_step"].size_or(1, INT32_MAX);
   for (uint32_t layer = step - 1; layer < config.layers; layer += step) experts.layers.push_back(layer);
   if (!json["mlp_only_layers"].is_given()) return;
-  for (const Json& dense : json["mlp_only_layers"].items()) std::erase(experts.layers, dense.integer(0, INT32_MAX));
+  for (const Json& dense : json["mlp_only_layers"].items())
+    std::erase(experts.layers, dense.integer(0, INT32_MAX));
 }
 
 }  // namespace
 
-constinit const Family kQwen3Moe{"qwen3_moe", "Qwen3Moe", {.vocab = 151936, .hidden = 2048, .intermediate = 6144, .layers = 24, .max_positions = 32768, .kv_heads = 4}, read_qwen3_moe, qwen3_moe_layer};
+constinit const Family kQwen3Moe{"qwen3_moe",
+                                 "Qwen3Moe",
+                                 {.vocab = 151936,
+                                  .hidden = 2048,
+                                  .intermediate = 6144,
+                                  .layers = 24,
+                                  .max_positions = 32768,
+                                  .kv_heads = 4},
+                                 read_qwen3_moe,
+                                 qwen3_moe_layer};
 
 }  // namespace headrace::llm
