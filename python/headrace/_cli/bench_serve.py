@@ -87,7 +87,8 @@ async def _times(url: str, options: argparse.Namespace) -> list[list[float]]:
 
     async def ask(session: aiohttp.ClientSession) -> list[float]:
         prompt = draw.choices(range(_TOKEN_IDS), k=options.prompt)
-        body = {"prompt": prompt, "max_tokens": options.tokens, "ignore_eos": True, "stream": True}
+        settings = {"max_tokens": options.tokens, "ignore_eos": True, "temperature": 0}
+        body = {"prompt": prompt, "stream": True, **settings}
         times = [time.perf_counter()]
         async with session.post(f"{url}/v1/completions", json=body) as response:
             async for line in response.content:
