@@ -6,12 +6,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "bench/ablation.h"
-#include "bench/blocks.h"
 #include "bench/calibrate.h"
 #include "bench/lora.h"
 #include "bench/overlap.h"
-#include "bench/rate.h"
 #include "bench/tune.h"
+#include "bench/workload.h"
 #include "device.h"
 #include "engine/target.h"
 #include "runtime/open.h"

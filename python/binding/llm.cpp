@@ -9,8 +9,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "compiler/cache.h"
-#include "engine/chunks.h"
 #include "engine/inspect.h"
+#include "engine/prefill.h"
 #include "engine/target.h"
 #include "isa/text.h"
 #include "job.h"
@@ -22,26 +22,28 @@ namespace {
 
 using std::filesystem::path;
 
+/// Starts `work(options)`, with options whose `interrupted` is true once the job is cancelled.
+template <class Work>
+std::unique_ptr<Job> start_with(const LLMOptions& options, Work work) {
+  return Job::start([=](Job& job) {
+    LLMOptions hooked = options;
+    hooked.interrupted = [&] { return job.cancelled(); };
+    return work(hooked);
+  });
+}
+
 std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options, uint32_t batch,
                                   std::vector<uint32_t> contexts) {
   llm::require_batch(batch);
   contexts.resize(batch, contexts.at(0));
-  return Job::start([=](Job& job) {
-    LLMOptions hooked = options;
-    hooked.interrupted = [&] { return job.cancelled(); };
-    return llm::bench_decode(folder, hooked, contexts);
-  });
+  return start_with(options, [=](const LLMOptions& own) { return llm::bench_decode(folder, own, contexts); });
 }
 
 std::unique_ptr<Job> bench_prefill(const path& folder, const LLMOptions& options, uint32_t tokens) {
-  return Job::start([=](Job& job) {
-    LLMOptions hooked = options;
-    hooked.interrupted = [&] { return job.cancelled(); };
-    return llm::bench_prefill(folder, hooked, tokens);
-  });
+  return start_with(options, [=](const LLMOptions& own) { return llm::bench_prefill(folder, own, tokens); });
 }
 
-/// Gives the program, the dump and the explanation. `cores` is 0 for a whole card, or for this machine's
+/// Returns the program, the dump and the explanation. `cores` is 0 for a whole card, or for this machine's
 /// CPUs. `tokens` is 0 for a decode step. `dump_after` may be empty. If it is absent, so are the last two,
 /// and the program may come from the cache.
 std::tuple<std::string, std::string, std::string> compile_step(
@@ -55,7 +57,7 @@ std::tuple<std::string, std::string, std::string> compile_step(
   if (description) options.costs = llm::read_costs(*description);
 
   const llm::Config config = llm::read_config(folder);
-  const Graph graph = tokens != 0 ? llm::prefill_graph(config, tokens) : llm::decode_graph(config, batch);
+  const Graph graph = llm::example_graph(config, batch, tokens);
   CompileReport report{.dump_after = dump_after.value_or("")};
   const Program program =
       dump_after || schedule

@@ -127,11 +127,8 @@ std::vector<Json> Json::items() const {
 }
 
 bool Json::is_given() const { return !is_absent() && !value_->is_null(); }
-
 bool Json::is_array() const { return !is_absent() && value_->is_array(); }
-
 bool Json::is_object() const { return !is_absent() && value_->is_object(); }
-
 bool Json::is_string() const { return !is_absent() && value_->is_string(); }
 
 bool Json::is_truthy() const {

@@ -1,6 +1,6 @@
 headrace_library(bench
-  SOURCES ablation.cpp blocks.cpp calibrate.cpp jobs.cpp lora.cpp overlap.cpp rate.cpp stopwatch.cpp
-          trace_costs.cpp tune.cpp workload.cpp
+  SOURCES ablation.cpp calibrate.cpp jobs.cpp lora.cpp overlap.cpp stopwatch.cpp trace_costs.cpp tune.cpp
+          workload.cpp
   LINKS headrace_engine)
 
 if(HEADRACE_HAS_CUDA)

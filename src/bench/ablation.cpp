@@ -6,8 +6,8 @@
 #include <cmath>
 #include <ranges>
 
-#include "bench/blocks.h"
 #include "bench/cuda/rivals.h"
+#include "bench/workload.h"
 #include "compiler/compile.h"
 #include "engine/kv_splits.h"
 #include "engine/target.h"
@@ -159,12 +159,12 @@ class Ablation {
   }
 
   void memory_core() {
-    const Chatter chatter = make_chatter(machine_.cores);
-    const std::unique_ptr<Executable> loop = load_single_loop(chatter.program, stopwatch_.bind(chatter.work));
+    const SmallLoads loads = small_loads(machine_.cores);
+    const std::unique_ptr<Executable> loop = load_single_loop(loads.program, stopwatch_.bind(loads.work));
     if (!loop) return;
     begin("memory core", "million µops a second on each core");
-    add("a single loop", chatter.uops * 1e3 / stopwatch_.time(*loop));
-    add("pipelined", chatter.uops * 1e3 / stopwatch_.time(chatter.work, chatter.program));
+    add("a single loop", loads.uops * 1e3 / stopwatch_.time(*loop));
+    add("pipelined", loads.uops * 1e3 / stopwatch_.time(loads.work, loads.program));
   }
 
   Stopwatch& stopwatch_;

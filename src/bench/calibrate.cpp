@@ -8,10 +8,10 @@
 #include <cmath>
 #include <functional>
 
-#include "bench/blocks.h"
 #include "bench/jobs.h"
 #include "bench/lora.h"
 #include "bench/trace_costs.h"
+#include "bench/workload.h"
 #include "compiler/compile.h"
 #include "engine/kv_splits.h"
 #include "engine/target.h"

@@ -11,7 +11,7 @@ namespace {
 
 using enum DType;
 
-/// A graph whose tensors have its name in theirs, so that it shares none.
+/// A graph whose tensors' names start with its own, so that it shares no tensor with another.
 class Job {
  public:
   explicit Job(std::string name) : job_{.name = std::move(name)} {}
@@ -36,7 +36,7 @@ class Job {
   NamedGraph job_;
 };
 
-NamedGraph product(const std::string& name, uint32_t m, uint32_t n, uint32_t k) {
+NamedGraph matmul_of(const std::string& name, uint32_t m, uint32_t n, uint32_t k) {
   Job job(name);
   return job.yielding(job.times(job.input("x", m, k), "w", n));
 }
@@ -54,9 +54,9 @@ NamedGraph branch(uint32_t number, uint32_t side) {
 
 }  // namespace
 
-NamedGraph JobSets::gemm() const { return product("gemm", side_, side_, side_); }
+NamedGraph JobSets::gemm() const { return matmul_of("gemm", side_, side_, side_); }
 NamedGraph JobSets::softmax(uint32_t rows) const { return softmax_of(rows, side_); }
-NamedGraph JobSets::stream(uint32_t rows) const { return product("stream", 1, rows, side_); }
+NamedGraph JobSets::stream(uint32_t rows) const { return matmul_of("stream", 1, rows, side_); }
 
 std::vector<JobSet> JobSets::contests(const Rows& rows) const {
   JobSet branches{"branches"};
@@ -68,7 +68,7 @@ std::vector<JobSet> JobSets::contests(const Rows& rows) const {
           {"all three", {gemm(), softmax(rows.softmax), stream(rows.stream)}}};
 }
 
-JobSet JobSets::least() { return {"overhead", {product("gemm", 128, 128, 64), softmax_of(1, 64)}}; }
+JobSet JobSets::least() { return {"overhead", {matmul_of("gemm", 128, 128, 64), softmax_of(1, 64)}}; }
 
 JobSet JobSets::short_beside_long(uint32_t long_rows) const {
   constexpr uint32_t kWidth = 256;

@@ -1,4 +1,4 @@
-// Independent graphs to run together. Their sizes follow the number of cores, and are as named from 16 on.
+// Independent graphs to run together. The sizes below hold from 16 cores on; fewer get smaller jobs.
 #pragma once
 
 #include <string>
@@ -15,7 +15,7 @@ struct JobSet {
 
 class JobSets {
  public:
-  /// A softmax and a matvec have this many rows of data, and of weights.
+  /// The rows of a softmax's input, and of a matvec's weights.
   struct Rows {
     uint32_t softmax = 0, stream = 0;
   };
@@ -27,7 +27,7 @@ class JobSets {
   NamedGraph softmax(uint32_t rows) const;
   NamedGraph stream(uint32_t rows) const;
 
-  /// Of the right order for each to take as long as the GEMM.
+  /// A first guess at the rows with which each takes as long as the GEMM.
   Rows usual_rows() const { return {4 * side_, 16 * side_}; }
 
   /// The GEMM beside each of the others, 64 branches of a 256³ GEMM and SiLU, and the first three together.
@@ -36,7 +36,7 @@ class JobSets {
   /// A GEMM and a softmax of one task each, whose time is nearly all overhead.
   static JobSet least();
 
-  /// A chain of four small products, the last of which is `short.y`, beside a long matvec.
+  /// A chain of four small matmuls, the last of which is `short.y`, beside a long matvec.
   JobSet short_beside_long(uint32_t long_rows) const;
 
  private:

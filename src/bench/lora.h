@@ -1,6 +1,6 @@
-// Adapters' flows as the engine composes them for a batch, beside the fixed schedule of "S-LoRA: Serving
+// Times adapters as the engine applies them to a batch, beside the fixed schedule of "S-LoRA: Serving
 // Thousands of Concurrent LoRA Adapters". There each row has a shrink and an expand of its own, and neither
-// overlaps the base product. Both run on the same handlers.
+// overlaps the base matmul. Both run on the same handlers.
 #pragma once
 
 #include <cstdint>

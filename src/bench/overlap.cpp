@@ -1,7 +1,6 @@
 #include "bench/overlap.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <numeric>
 #include <ranges>
@@ -42,7 +41,7 @@ Compiled compiled(const Graph& graph, const Machine& machine, const CompileOptio
   return {std::move(program), {std::string(name_of(options.policy)), report.sharing, us, us}};
 }
 
-/// The rows with which the two other jobs take as long as the GEMM.
+/// The rows with which the softmax and the matvec each take as long as the GEMM.
 template <class Time>
 JobSets::Rows matched_rows(const JobSets& sets, const Time& time) {
   const double gemm = time(sets.gemm());
@@ -97,38 +96,24 @@ class Bench {
   }
 
  private:
-  static std::unique_ptr<Executable> load(Stopwatch& stopwatch, const Graph& graph, const Program& program) {
-    return stopwatch.device().load(program, stopwatch.bind({graph}), {});
-  }
-
   Round apart(std::span<const NamedGraph> jobs, const Machine& machine, bool on_two_streams = false) {
     Round round;
     for (const NamedGraph& job : jobs) {
       Stopwatch& own = on_two_streams && round.size() % 2 == 1 ? *second_ : stopwatch_;
-      round.push_back(load(own, job.graph, compile(job.graph, machine, {.costs = costs_})));
+      round.push_back(own.load({job.graph}, compile(job.graph, machine, {.costs = costs_})));
     }
     return round;
   }
 
-  /// In µs: the median of the later runs, by when a card has settled at its power limit.
+  /// The µs that a round takes, once a card has settled at its power limit.
   double time(std::span<const std::unique_ptr<Executable>> round) {
     const auto run = [&](uint32_t rounds) {
-      const auto start = std::chrono::steady_clock::now();
       for (uint32_t done = 0; done < rounds; ++done) {
         for (const auto& executable : round) executable->launch(1);
       }
       for (const auto& executable : round) stopwatch_.finish(*executable);
-      return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
-             rounds;
     };
-    const double run_us = second_ != nullptr ? 40e3 : 2e3;
-    run(1);
-    const auto rounds = static_cast<uint32_t>(std::ceil(run_us / run(2)));
-    std::array<double, 8> times{};
-    for (double& us : times) us = run(rounds);
-    const auto later = std::span(times).last(5);
-    std::ranges::sort(later);
-    return later[2];
+    return 1e-3 * median_step_ns(run, second_ != nullptr ? 40e6 : 2e6, /*probe_steps=*/2, /*warm_ups=*/3);
   }
 
   /// A program for all the cores leaves no room for another, so this also tries half of them for each.
@@ -151,19 +136,18 @@ class Bench {
     const Graph graph = together(set.jobs);
     for (const Policy policy : kContenders) {
       auto [program, way] = compiled(graph, machine_, options_for(policy, graph, costs_));
-      way.us = time(std::array{load(stopwatch_, graph, program)});
+      way.us = time(std::array{stopwatch_.load({graph}, program)});
       result.ways.push_back(std::move(way));
     }
     return result;
   }
 
-  /// The step is a launch's only one, so that none of its work is done ahead.
+  /// Traces a launch of one step, so that none of its work is done ahead.
   std::unique_ptr<trace::Timeline> traced(const Graph& graph, const CompileOptions& options,
                                           bool has_ceiling = false) {
     Device& device = stopwatch_.device();
     const Program program = compile(graph, machine_, options);
-    const auto executable =
-        device.load(program, stopwatch_.bind({graph}), {.trace_events = trace::events_per_unit(program)});
+    const auto executable = stopwatch_.load({graph}, program, /*traced=*/true);
     for (int launch = 0; launch < 8; ++launch) stopwatch_.run(*executable, 1);
     return std::make_unique<trace::Timeline>(trace::Recording{
         device.name(), has_ceiling ? device.measure_read_ceiling() * 1e-9 : 1, program, executable->trace()});

@@ -12,7 +12,7 @@ namespace headrace::bench {
 /// One way to run a set of jobs.
 struct Way {
   std::string name;     // "back to back", "two streams", or a policy
-  std::string sharing;  // what that came to
+  std::string sharing;  // how the jobs ended up sharing the cores
   double us = 0;
   double predicted_us = 0;  // by the timetable; 0 if it has none
 };
@@ -32,8 +32,8 @@ struct Latency {
 struct OverlapBench {
   std::vector<Contest> contests;
   std::vector<Latency> latencies;
-  double both_busy =
-      0;  // in a traced step of the first pair: the share of the cores' time in which both streams compute
+  /// In a traced step of the first pair, the share of the cores' time in which both streams compute.
+  double both_busy = 0;
   std::string trace;  // of that step, if it was asked for
 };
 

@@ -9,6 +9,22 @@
 
 namespace headrace::bench {
 
+double median_step_ns(const std::function<void(uint32_t)>& run, double run_ns, uint32_t probe_steps,
+                      uint32_t warm_ups) {
+  const auto time = [&](uint32_t steps) {
+    const auto start = std::chrono::steady_clock::now();
+    run(steps);
+    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count() / steps;
+  };
+  run(1);
+  const auto steps = static_cast<uint32_t>(std::ceil(run_ns / time(probe_steps)));
+  for (uint32_t i = 0; i < warm_ups; ++i) run(steps);
+  std::array<double, 5> times{};
+  for (double& ns : times) ns = time(steps);
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
 CompileOptions Stopwatch::compile_options(const Costs& costs) const {
   const auto check_interrupt = [this] {
     if (interrupted_ && interrupted_()) throw Interrupted("");
@@ -33,7 +49,7 @@ const Bindings& Stopwatch::bind(const Workload& work) {
       for (uint32_t copy = 0; copy < layout.copies; ++copy)
         buffer->write(layout.first_row(copy, 0), std::as_bytes(std::span(table)));
     } else if (is_new) {
-      // A row is near one, as a norm's weight is, and a product with a matrix keeps its input's scale.
+      // A vector's values are near 1, as a norm's are. A matmul with a matrix keeps its input's scale.
       buffer->fill_random(
           std::hash<std::string>()(tensor.name), layout.rows == 1 ? 1 : 0,
           work.deviation != 0 ? work.deviation : 1 / std::sqrt(static_cast<float>(layout.cols)));
@@ -53,18 +69,12 @@ void Stopwatch::finish(Executable& executable) {
   } while (!executable.wait(executable.launched(), std::chrono::milliseconds(20)));
 }
 
+std::unique_ptr<Executable> Stopwatch::load(const Workload& work, const Program& program, bool traced) {
+  return device_.load(program, bind(work), {.trace_events = traced ? trace::events_per_unit(program) : 0});
+}
+
 double Stopwatch::time(Executable& executable, double launch_ns) {
-  const auto launch = [&](uint32_t steps) {
-    const auto start = std::chrono::steady_clock::now();
-    run(executable, steps);
-    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count() / steps;
-  };
-  launch(1);
-  const auto steps = static_cast<uint32_t>(std::ceil(launch_ns / launch(4)));
-  std::array<double, 5> times{};
-  for (double& time : times) time = launch(steps);
-  std::ranges::sort(times);
-  return times[times.size() / 2];
+  return median_step_ns([&](uint32_t steps) { run(executable, steps); }, launch_ns, 4);
 }
 
 double Stopwatch::time_sustained(Executable& executable) {
@@ -73,13 +83,8 @@ double Stopwatch::time_sustained(Executable& executable) {
   return time(executable, kLaunchNs);
 }
 
-double Stopwatch::time(const Workload& work, const Program& program) {
-  return time(*device_.load(program, bind(work), {}));
-}
-
 std::unique_ptr<trace::Timeline> Stopwatch::trace(const Workload& work, const Program& program) {
-  const std::unique_ptr<Executable> executable =
-      device_.load(program, bind(work), {.trace_events = trace::events_per_unit(program)});
+  const std::unique_ptr<Executable> executable = load(work, program, /*traced=*/true);
   run(*executable, 8);
   return std::make_unique<trace::Timeline>(
       trace::Recording{.device = device_.name(), .program = program, .step = executable->trace()});

@@ -6,9 +6,10 @@
 #include <map>
 #include <set>
 
-#include "compiler/schedule.h"
+#include "engine/target.h"
 #include "graph/op.h"
 #include "isa/require.h"
+#include "trace/file.h"
 
 namespace headrace::bench {
 namespace {
@@ -16,9 +17,9 @@ namespace {
 constexpr size_t kMostCuts = 3, kFinalists = 3;
 constexpr double kHopeless = 1.25;    // times the best prediction
 constexpr double kLeastGain = 0.005;  // any less may be noise
-constexpr double kHeatNs = 4e6, kFinalNs = 30e6;
+constexpr double kFirstRoundNs = 4e6, kFinalNs = 30e6;
 
-/// Rewrites, in which `{0}` stands for the name of each product of a group.
+/// Rewrites, in which `{0}` stands for the name of each matmul of a group.
 using Recipe = std::vector<std::string>;
 
 struct Group {
@@ -42,8 +43,8 @@ std::vector<Group> groups_of(const Graph& graph) {
   return groups;
 }
 
-/// Each of `recipes` with each of `rewrites`.
-std::vector<Recipe> times(const std::vector<Recipe>& recipes, const std::set<std::string>& rewrites) {
+/// Extends each of `recipes` by each of `rewrites` in turn.
+std::vector<Recipe> crossed(const std::vector<Recipe>& recipes, const std::set<std::string>& rewrites) {
   std::vector<Recipe> all;
   for (const Recipe& recipe : recipes) {
     for (const std::string& rewrite : rewrites) {
@@ -63,8 +64,9 @@ class Tuner {
     const std::vector<Group> groups = groups_of(work_.graph);
     require(!groups.empty(), "there is nothing to tune: no product has rows enough for the tensor cores");
     for (const Group& group : groups) {
-      // What the compiler would choose by itself stays in the running.
-      std::vector<Recipe> finalists = best_of(with_pipelines(best_cuts(group)), kFinalists, group, kHeatNs);
+      // What the compiler would choose by itself remains a candidate.
+      std::vector<Recipe> finalists =
+          best_of(with_pipelines(best_cuts(group)), kFinalists, group, kFirstRoundNs);
       const double before = time({}, group, kFinalNs);
       finalists = best_of(finalists, 1, group, kFinalNs);
       if (!finalists.empty() && time(finalists[0], group, kFinalNs) < (1 - kLeastGain) * before)
@@ -120,13 +122,13 @@ class Tuner {
 
   std::vector<Recipe> with_pipelines(std::vector<Recipe> recipes) const {
     if (machine_.cluster == 1)
-      return times(recipes, {"", "reorder {0} 1"});  // the rest is all the same to a CPU
-    recipes = times(recipes, {"pipeline {0} 1", "pipeline {0} 2"});
-    recipes = times(recipes, {"", "multicast {0} off"});
-    recipes = times(recipes, {"", "reorder {0} 8"});
+      return crossed(recipes, {"", "reorder {0} 1"});  // the rest is all the same to a CPU
+    recipes = crossed(recipes, {"pipeline {0} 1", "pipeline {0} 2"});
+    recipes = crossed(recipes, {"", "multicast {0} off"});
+    recipes = crossed(recipes, {"", "reorder {0} 8"});
     // Fewer cores, each with as many tasks, stay in step and so share more of their loads.
     const uint32_t even = std::bit_floor(machine_.cores);
-    return times(recipes, {"", even == machine_.cores ? "" : fmt::format("place {{0}} 0:{}", even)});
+    return crossed(recipes, {"", even == machine_.cores ? "" : fmt::format("place {{0}} 0:{}", even)});
   }
 
   /// Nanoseconds a step, or infinity if the schedule is refused or its program has been timed at this length.
@@ -136,7 +138,7 @@ class Tuner {
       const Program program = compile(work_.graph, machine_, options_with(recipe, group));
       if (seen != nullptr && std::ranges::count(*seen, program) != 0) return INFINITY;
       if (seen != nullptr) seen->push_back(program);
-      return stopwatch_.time(*stopwatch_.device().load(program, stopwatch_.bind(work_), {}), launch_ns);
+      return stopwatch_.time(*stopwatch_.load(work_, program), launch_ns);
     } catch (const InputError&) {
       if (recipe.empty()) throw;
       return INFINITY;
@@ -165,6 +167,23 @@ class Tuner {
 };
 
 }  // namespace
+
+Rate measure_rate(Stopwatch& stopwatch, const Workload& work, const std::optional<Schedule>& schedule,
+                  bool traced) {
+  Device& device = stopwatch.device();
+  const Costs costs = llm::costs_of(device);
+  Rate rate;
+  const Program program =
+      schedule ? schedule->compile(work.graph, device.machine(), stopwatch.compile_options(costs))
+               : llm::compile_tuned(work.graph, device, stopwatch.compile_options(costs), work.shape,
+                                    &rate.is_tuned);
+  const std::unique_ptr<Executable> executable = stopwatch.load(work, program, traced);
+  const double ns = stopwatch.time_sustained(*executable);
+  rate.ms = ns * 1e-6;
+  rate.tflops = work.flops / ns * 1e-3;
+  rate.trace = trace::capture(device, program, *executable);
+  return rate;
+}
 
 Tuning tune(Stopwatch& stopwatch, const Workload& work, const Costs& costs) {
   return Tuner(stopwatch, work, costs).run();

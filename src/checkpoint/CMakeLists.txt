@@ -1,3 +1,3 @@
 headrace_library(checkpoint
-  SOURCES adapter.cpp adapter_config.cpp checkpoint.cpp folder.cpp generation_config.cpp safetensors.cpp settings.cpp
+  SOURCES adapter.cpp checkpoint.cpp folder.cpp generation_config.cpp safetensors.cpp
   LINKS headrace_base)

@@ -3,15 +3,28 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/weight.h"
 
 namespace headrace::llm {
+
+struct ModuleSettings {
+  uint32_t rank = 0;
+  double scale = 0;
+};
+
+/// What adapter_config.json says of each module, given a name such as model.layers.0.self_attn.q_proj.
+using AdapterConfig = std::function<ModuleSettings(const std::string& module)>;
+
+/// Throws InputError, with a message that starts `source:` and names the key, for anything but plain LoRA.
+AdapterConfig parse_adapter_config(std::string_view text, std::string_view source);
 
 constexpr uint32_t kMaxRanks = 512;
 

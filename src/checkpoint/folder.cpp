@@ -28,8 +28,7 @@ constexpr std::string_view kOtherFormat =
 constexpr Clue kModelClues[] = {
     {"", "adapter_config.json",
      "belongs to a LoRA adapter; give its base_model_name_or_path as the model, and this folder as the "
-     "adapter "
-     "(--lora)"},
+     "adapter (--lora)"},
     {kWeightsFile, "model-*-of-*.safetensors",
      "is a shard; fetch model.safetensors.index.json, which lists them"},
     {kWeightsFile, "pytorch_model*.bin",
@@ -52,11 +51,13 @@ constexpr Clue kAdapterClues[] = {
 };
 
 std::filesystem::path file_in(const std::filesystem::path& folder, std::string_view name,
-                              std::span<const Clue> clues) {
+                              std::string_view config_file, std::span<const Clue> clues) {
+  std::error_code error;
+  require(!is_regular_file(folder, error), "{}: is a file; give the folder that holds {}", folder.string(),
+          config_file);
   const std::filesystem::path path = folder / name;
   if (is_present(path)) return path;
   std::set<std::string> names;
-  std::error_code error;
   for (std::filesystem::directory_iterator entry(folder, error), end; entry != end; entry.increment(error))
     names.insert(entry->path().filename().string());
   for (const Clue& clue : clues) {
@@ -74,18 +75,13 @@ std::filesystem::path file_in(const std::filesystem::path& folder, std::string_v
 
 std::filesystem::path model_file(const std::filesystem::path& folder, std::string_view name) {
   std::error_code error;
-  if (is_regular_file(folder, error)) {
-    require(folder.extension() != ".gguf", "{}: {}", folder.string(), kOtherFormat);
-    refuse("{}: is a file; give the folder that holds {}", folder.string(), kConfigFile);
-  }
-  return file_in(folder, name, kModelClues);
+  require(folder.extension() != ".gguf" || !is_regular_file(folder, error), "{}: {}", folder.string(),
+          kOtherFormat);
+  return file_in(folder, name, kConfigFile, kModelClues);
 }
 
 std::filesystem::path adapter_file(const std::filesystem::path& folder, std::string_view name) {
-  std::error_code error;
-  require(!is_regular_file(folder, error), "{}: is a file; give the folder that holds {}", folder.string(),
-          kAdapterConfigFile);
-  return file_in(folder, name, kAdapterClues);
+  return file_in(folder, name, kAdapterConfigFile, kAdapterClues);
 }
 
 }  // namespace headrace::llm

@@ -35,6 +35,9 @@ GenerationConfig parse_generation_config(const Json& config, const Json& generat
 GenerationConfig read_generation_config(const std::filesystem::path& folder, std::string_view overrides,
                                         uint32_t vocab);
 
+/// Throws InputError if a setting is out of range.
+void require_in_range(const GenerateOptions& options, uint32_t vocab);
+
 /// Each setting is the caller's, or else the checkpoint's, or else that of `fallbacks`, which are the
 /// defaults of an interface. Throws InputError if one is out of range.
 Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions options,

@@ -49,10 +49,4 @@ void for_each_setting(Visit visit) {
 /// Options that have been checked, and completed from the checkpoint's. The choices of a request share them.
 using Settings = std::shared_ptr<const GenerateOptions>;
 
-/// Throws InputError if a setting is out of range.
-void require_in_range(const GenerateOptions& options, uint32_t vocab);
-
-/// Gives each empty setting the value that it has in `defaults`.
-void fill_in(GenerateOptions& options, const GenerateOptions& defaults);
-
 }  // namespace headrace::llm

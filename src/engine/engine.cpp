@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <utility>
 
 namespace headrace::llm {
 
@@ -11,8 +10,7 @@ Engine::Engine(Model& model, Callbacks callbacks, uint32_t most_rows)
   require_batch(most_rows);
 }
 
-/// The pool gets room for any one adapter. A larger pool would slow every large step, even if it never
-/// filled.
+/// The pool gets room for any one adapter. A larger pool would slow large steps even if it never filled.
 void Engine::load_all(const Adapters& expected) {
   plain_.load_all(most_rows_);
   if (expected.empty()) return;

@@ -10,7 +10,7 @@
 
 #include "compiler/compile.h"
 #include "engine/decode.h"
-#include "engine/session.h"
+#include "engine/prefill.h"
 #include "isa/require.h"
 #include "models/step.h"
 #include "runtime/open.h"
@@ -18,25 +18,18 @@
 namespace headrace::llm {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr uint32_t kCompiledContext = 4096;
 
 /// Warming up ends after this long or after kBenchSteps, whichever is sooner.
 constexpr std::chrono::milliseconds kWarmUp{500};
 
-uint64_t weight_bytes(const Config& config) {
-  uint64_t bytes = 0;
-  for (const Weight& weight : weights_of(config)) bytes += weight.bytes();
-  return bytes;
-}
-
-/// The bytes of the experts that no row of a batch chooses, if they choose at random.
-uint64_t unread_expert_bytes(const Config& config, uint32_t batch) {
+/// The mean bytes of weights that a step reads if each expert is read with this probability.
+uint64_t weight_bytes(const Config& config, double expert_share = 1) {
   double bytes = 0;
-  for (const Weight& weight : weights_of(config)) {
-    if (weight.experts != 0)
-      bytes += static_cast<double>(weight.bytes()) *
-               std::pow(1 - static_cast<double>(config.experts.top) / weight.experts, batch);
-  }
+  for (const Weight& weight : weights_of(config))
+    bytes += static_cast<double>(weight.bytes()) * (weight.experts != 0 ? expert_share : 1);
   return std::llround(bytes);
 }
 
@@ -50,9 +43,11 @@ uint64_t bytes_per_step(const Config& config, std::span<const uint32_t> firsts) 
         cached_rows += window > 0 ? std::min(position, window - 1) : position;
     }
   }
+  // The chance that one row leaves out an expert, if rows choose at random.
+  const double unchosen = 1 - static_cast<double>(config.experts.top) / std::max(config.experts.count, 1U);
   // A table that serves only as the embedding is read one row for each sequence.
   const uint64_t unread_rows = config.tied ? 0 : config.vocab - std::min(batch, config.vocab);
-  return weight_bytes(config) - unread_expert_bytes(config, batch) -
+  return weight_bytes(config, 1 - std::pow(unchosen, batch)) -
          unread_rows * config.hidden * bytes_of(DType::kBf16) +
          cached_rows * kv_row_bytes(config) / kBenchSteps;
 }
@@ -80,15 +75,16 @@ ModelBench describe(const Model& model, const OpenedDevice& opened, std::string 
 
 }  // namespace
 
-Graph prefill_graph(const Config& config, uint32_t rows) {
-  require(std::ranges::count(kChunkRows, rows) != 0, "a chunk of a prompt has {} tokens, not {}",
-          fmt::join(kChunkRows, " or "), rows);
-  const uint32_t context = std::max(std::min(config.max_positions, kCompiledContext), rows);
-  return step_graph(config, capacity_for(config, context, {}), {.new_tokens = rows});
+Graph example_graph(const Config& config, uint32_t batch, uint32_t tokens) {
+  require(tokens == 0 || std::ranges::count(kChunkRows, tokens) != 0,
+          "a chunk of a prompt has {} tokens, not {}", fmt::join(kChunkRows, " or "), tokens);
+  const StepShape shape = tokens == 0 ? StepShape{.sequences = batch} : StepShape{.new_tokens = tokens};
+  require_batch(shape.sequences);
+  const uint32_t context = std::max(std::min(config.max_positions, kCompiledContext), tokens);
+  return step_graph(config, capacity_for(config, context, {.sequences = shape.sequences}), shape);
 }
 
 PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens) {
-  using Clock = std::chrono::steady_clock;
   require(tokens >= 1 && tokens <= INT32_MAX, "there are {} tokens, but must be from 1 to {}", tokens,
           INT32_MAX);
   const OpenedDevice opened = open_device(options.device, options.threads);
@@ -115,16 +111,8 @@ PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions
   return {describe(model, opened, prefill.trace()), times[times.size() / 2], prefill.chunks()};
 }
 
-Graph decode_graph(const Config& config, uint32_t batch) {
-  require_batch(batch);
-  const Capacity capacity =
-      capacity_for(config, std::min(config.max_positions, kCompiledContext), {.sequences = batch});
-  return step_graph(config, capacity, {.sequences = batch});
-}
-
 DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
                          std::span<const uint32_t> contexts) {
-  using Clock = std::chrono::steady_clock;
   const auto batch = static_cast<uint32_t>(contexts.size());
   require_batch(batch);
   std::vector<uint32_t> firsts;
@@ -162,13 +150,6 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
   return {describe(model, opened, decode.trace()), elapsed.count() / kBenchSteps,
           predicted_ms(model, contexts), bytes_per_step(config, firsts),
           device.measure_read_ceiling() * 1e-9};
-}
-
-std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,
-                                 std::span<const int32_t> tokens, uint32_t prefilled) {
-  const OpenedDevice opened = open_device(options.device, options.threads);
-  Model model(*opened.device, folder, options);
-  return Session(model).forced_logits(tokens, prefilled);
 }
 
 }  // namespace headrace::llm

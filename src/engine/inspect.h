@@ -1,4 +1,4 @@
-// Ways to look at a model other than generating from it: its program, its speed and its logits.
+// Ways to look at a model other than generating from it: its program and its speed.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,10 @@
 
 namespace headrace::llm {
 
-/// The decode step of `batch` sequences, with a KV cache of up to 4,096 positions for each.
-Graph decode_graph(const Config& config, uint32_t batch);
-
-/// The prefill step of a chunk. Throws InputError unless `rows` is one of kChunkRows.
-Graph prefill_graph(const Config& config, uint32_t rows);
+/// A step with a KV cache of up to 4,096 positions for each sequence. It decodes `batch` sequences if
+/// `tokens` is 0. Otherwise it prefills that many tokens, and throws InputError unless that is one of
+/// kChunkRows.
+Graph example_graph(const Config& config, uint32_t batch, uint32_t tokens = 0);
 
 /// What both benchmarks report.
 struct ModelBench {
@@ -51,10 +50,5 @@ constexpr uint32_t kBenchSteps = 128;
 /// near.
 DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
                          std::span<const uint32_t> contexts);
-
-/// Feeds `tokens` to the model: the first `prefilled` as a prompt, and each other through a decode step.
-/// Returns those steps' logits, [tokens.size() - prefilled, vocab].
-std::vector<float> forced_logits(const std::filesystem::path& folder, const LLMOptions& options,
-                                 std::span<const int32_t> tokens, uint32_t prefilled);
 
 }  // namespace headrace::llm

@@ -24,12 +24,11 @@ void randomise(const Weight& weight, Buffer& buffer) {
 Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptions& options,
              const Demand& demand)
     : device_(device),
-      interrupted_(options.interrupted),
-      progress_(options.progress ? options.progress : [](std::string_view, uint64_t, uint64_t) {}),
-      traces_(options.trace),
+      options_(options),
       costs_(costs_of(device)),
       config_(read_config(folder)),
       generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)) {
+  if (!options_.progress) options_.progress = [](std::string_view, uint64_t, uint64_t) {};
   std::optional<Checkpoint> checkpoint;
   if (!options.random_weights) checkpoint.emplace(folder, [this] { check_interrupt(); });
   if (checkpoint && config_.tied) config_.tied = checkpoint->tie_head();
@@ -45,7 +44,7 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
   for (const Weight& weight : weights) total += weight.layout.bytes();
   for (const Weight& weight : weights) {
     check_interrupt();
-    progress_("loading", done, total);
+    options_.progress("loading", done, total);
     done += weight.layout.bytes();
     Buffer& buffer = allocate(weight.name, weight.layout);
     if (checkpoint) {
@@ -78,11 +77,11 @@ void Model::copy_page(int32_t from, int32_t to, uint32_t rows) {
 }
 
 Program Model::compile(const Graph& graph, std::string_view key) const {
-  progress_("compiling", compiled_, 0);
+  options_.progress("compiling", compiled_, 0);
   Program program =
       compile_tuned(graph, device_, {.costs = costs_, .check_interrupt = [this] { check_interrupt(); }}, key);
   compiled_ += 1;
-  progress_("compiling", compiled_, compiled_);
+  options_.progress("compiling", compiled_, compiled_);
   return program;
 }
 

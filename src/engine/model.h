@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <span>
 #include <string>
 #include <utility>
@@ -47,8 +46,8 @@ class Model {
   Program compile(const Graph& graph, std::string_view key) const;
 
   LLMInfo info(const std::string& passed_over) const;
-  bool traces() const { return traces_; }
-  bool interrupted() const { return interrupted_ && interrupted_(); }
+  bool traces() const { return options_.trace; }
+  bool interrupted() const { return options_.interrupted && options_.interrupted(); }
 
   /// Throws InputError unless the tokens are in the vocabulary and fit the context.
   void require_prompt(std::span<const int32_t> tokens) const;
@@ -58,10 +57,8 @@ class Model {
   Buffer& allocate(const std::string& name, const Layout& layout);
 
   Device& device_;
-  std::function<bool()> interrupted_;
-  decltype(LLMOptions::progress) progress_;
+  LLMOptions options_;
   mutable uint32_t compiled_ = 0;  // programs so far
-  bool traces_;
   Costs costs_;
   Config config_;
   GenerationConfig generation_config_;

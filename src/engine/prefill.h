@@ -1,17 +1,35 @@
+// Prefill: how a prompt is cut into chunks, and the steps that put them into the KV cache.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "engine/chunks.h"
+#include "compiler/costs.h"
 #include "engine/model.h"
 #include "engine/step_runner.h"
+#include "isa/footprint.h"
 
 namespace headrace::llm {
+
+/// The rows that a chunk can have. Each size is a program.
+constexpr std::array<uint32_t, 6> kChunkRows{kAttentionMaxFresh, 128, 256, 512, 1024, 2048};
+
+struct ChunkRule {
+  double free_rows = 0;    // the rows whose arithmetic takes as long as a step needs to read the weights
+  uint32_t most_rows = 0;  // a larger chunk gains nothing
+};
+
+ChunkRule chunk_rule(const Costs& costs, const Machine& machine);
+
+/// The quickest chunks for `tokens`, from the largest down. The last is filled up with padding. Unless that
+/// chunk has the smallest size, its padding takes KV positions too, so all rows together must fit `room`.
+std::vector<uint32_t> chunks_for(const ChunkRule& rule, uint32_t tokens, uint32_t room);
 
 /// Puts known tokens into the cache, one chunk in each step. Each size of chunk is compiled when it is first
 /// needed.

@@ -15,9 +15,30 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/mailbox.h"
+#include "engine/request.h"
 
 namespace headrace::llm {
+
+/// Where a service's thread leaves events for another thread.
+class Mailbox {
+ public:
+  Mailbox();
+  Mailbox(const Mailbox&) = delete;
+  Mailbox& operator=(const Mailbox&) = delete;
+  ~Mailbox();
+
+  void put(Event event);
+  /// All that have come, in order. If none has, it waits for at most `patience`.
+  std::vector<Event> take(std::chrono::milliseconds patience = {});
+
+  /// For an event loop: it is readable while there are events to take.
+  int descriptor() const { return descriptor_; }
+
+ private:
+  int descriptor_;
+  std::mutex mutex_;
+  std::vector<Event> events_;
+};
 
 class Service {
  public:

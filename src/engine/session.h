@@ -25,7 +25,9 @@ class Session {
                                        const GenerateOptions& options,
                                        const std::function<bool(int32_t)>& on_token = {});
 
-  /// See forced_logits in inspect.h. It uses neither the adapter nor anything of an earlier request.
+  /// Feeds `tokens` to the model: the first `prefilled` as a prompt, and each other through a decode step.
+  /// Returns those steps' logits, [tokens.size() - prefilled, vocab].
+  /// It uses neither the adapter nor the prefix cache.
   std::vector<float> forced_logits(std::span<const int32_t> tokens, uint32_t prefilled);
 
  private:

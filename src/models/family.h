@@ -31,10 +31,6 @@ uint32_t sliding_window(const Json& json, uint32_t if_absent = 4096);
 /// Gives `window` to the layers that `layer_types` marks, or without that key to those from `first` on.
 void set_windows(const Json& json, uint32_t window, uint32_t first, Config& config);
 
-/// The head_dim / 2 frequencies that a config.json asks for, in either of its layouts: `rope_theta` beside
-/// `rope_scaling`, or both in `rope_parameters`.
-std::vector<float> rope_frequencies(const Json& config, uint32_t head_dim, uint32_t max_positions);
-
 // The parts of one family that others inherit.
 Attention llama_attention(Weights& weights, const Config& config);
 GatedMlp llama_mlp(Weights& weights, const Config& config);

@@ -1,6 +1,5 @@
 #include "checkpoint/adapter.h"
 
-#include "checkpoint/adapter_config.h"
 #include "models/step.h"
 #include "support/adapters.h"
 

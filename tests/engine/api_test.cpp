@@ -4,7 +4,6 @@
 #include "headrace/llm.h"
 #include "isa/text.h"
 #include "support/checkpoints.h"
-#include "support/loaded.h"
 
 namespace headrace::llm {
 namespace {
@@ -54,23 +53,16 @@ TEST(Llm, TakesTheCheckpointsSettingsAndRefusesThoseThatItCannotApply) {
   EXPECT_THAT(answer.logprobs, testing::AllOf(testing::SizeIs(5), testing::Each(testing::SizeIs(3))));
 }
 
-TEST(Inspect, ForcedLogitsAreThoseOfTheDecodedPositions) {
-  const Reference reference = reference_of("llama2");
-  const std::vector<float> logits =
-      forced_logits(TestCheckpoint(config_of("llama2")).path(), kOnCpu, reference.tokens, 71);
-  EXPECT_LE(relative_error(logits, reference.logits[71]), 2 * reference.bf16_error);
-}
-
 TEST(Inspect, CompilesAnEightBillionModelFromItsConfig) {
   const Config config = parse_config(
       R"({"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256})",
       "8B");
   for (const uint32_t sms : {1, 2, 7, 78, 114, 132}) {
-    const Program program = compile(decode_graph(config, 1), Machine::hopper(sms));
+    const Program program = compile(example_graph(config, 1), Machine::hopper(sms));
     EXPECT_EQ(program.cores.size(), sms);
     EXPECT_TRUE(parse_program(to_text(program), "8B") == program);
   }
-  EXPECT_THAT([&] { decode_graph(config, 0); }, is_refused("batch is 0"));
+  EXPECT_THAT([&] { example_graph(config, 0); }, is_refused("batch is 0"));
 }
 
 TEST(Inspect, BenchCountsTheBytesThatAStepMustRead) {

@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "checkpoint/adapter.h"
-#include "checkpoint/adapter_config.h"
 #include "isa/require.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
