@@ -157,6 +157,8 @@ class LLM:
         prompts = prompt if is_list else [prompt]
         if each is not None and not (is_list and len(each) == len(prompts)):
             raise InputError("`each` takes a list of prompts, and needs one dict of settings for each")
+        if not all(isinstance(own, Mapping) for own in each or ()):
+            raise InputError("`each` must be a list of dicts, and {} stands for no settings")
         keywords = [{**settings, **own} for own in each or [Keywords()] * len(prompts)]
         prepared = []
         for i, own in enumerate(keywords):

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from headrace._output import Guide
+
+# Any thread may receive their events. Each has one at a time, so the events stay in order.
+_GUIDED_STREAMS: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -60,6 +65,7 @@ class Call:
         self._events: deque[_core.Event] = deque()
         self._logprobs: defaultdict[int, list[Logprob]] = defaultdict(list)
         self._logits: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+        self._mask_errors: list[Exception] = []
         self._run = Run(model.service, prepared, self._mailbox)
         self._cancel = weakref.finalize(self, self._run.cancel)
 
@@ -106,10 +112,35 @@ class Call:
 
     def _wait(self, model: Model) -> None:
         with model.stages:
-            while not (events := self._mailbox.wait()):
+            while not (self._events or self._receive(self._mailbox.wait())):
                 model.service.status()  # which raises in a forked process, where no event would ever come
                 model.stages.update()
+                if self._mask_errors:
+                    raise self._mask_errors[0]
+                self._drive_unread_streams()
+
+    def _receive(self, events: list[_core.Event]) -> bool:
+        """Keeps the events for the reader, and starts each guided choice's next mask."""
         self._events += events
+        for event in events:
+            choice = self._run.open.get(event.id)
+            if choice and choice.guide and not (event.is_last or event.error):
+                GUIDE_THREADS.submit(self._send_mask, choice.guide, event)
+        return bool(events)
+
+    def _send_mask(self, guide: Guide, event: _core.Event) -> None:
+        try:
+            self._run.allow(event.id, guide.mask_after(event.token))
+        except Exception as error:
+            self._mask_errors.append(error)
+
+    def _drive_unread_streams(self) -> None:
+        """A guided stream that nobody reads gets no masks, and may hold the pages that this call needs."""
+        for reference in _GUIDED_STREAMS.valuerefs():
+            if (other := reference()) and other is not self and other._model is self._model:
+                events = other._mailbox.take()
+                while other._receive(events) and not self._receive(self._mailbox.take()):
+                    events = other._mailbox.wait()
 
     def _push(self, event: _core.Event) -> Piece | None:
         if piece := self._run.push(event):
@@ -118,9 +149,6 @@ class Call:
                 self._logprobs[choice.number].append(piece.logprob)
             if choice.prompt.wants_logits and choice.tokens:
                 self._logits[choice.number].append(event.logits)
-            if choice.guide and not piece.finish:
-                mask = GUIDE_THREADS.submit(choice.guide.mask_after, event.token).result()
-                self._run.allow(choice.number, mask)
         return piece
 
 
@@ -130,6 +158,8 @@ class Stream:
     def __init__(self, model: Model, prepared: Prepared) -> None:
         [self._choice] = prepared.choices
         self._call = Call(model, [prepared])
+        if self._choice.guide:
+            _GUIDED_STREAMS[id(self._call)] = self._call
         self.output_ids = self._choice.tokens  # those whose text has been yielded
         self.thought = ""  # what the latest of them added to the reasoning
 

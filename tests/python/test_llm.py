@@ -26,6 +26,7 @@ from checkpoints import (
 )
 from command import PATIENCE, terminal
 from headrace import LLM, DeviceError, Graph, InputError
+from headrace._output import Guide
 
 
 def test_answers_text_through_the_template(parrot, device):
@@ -285,3 +286,32 @@ def test_think_overrides_the_template_s_own_default_either_way(model):
     llm = LLM(model)
     for think, prompt in ((None, "?"), (True, "True"), (False, "False")):
         assert llm.generate("Hi", think=think, max_tokens=1).prompt_ids == ids_of(prompt)
+
+
+def test_a_constrained_stream_that_nobody_reads_holds_up_no_later_call(parrot):
+    llm = LLM(parrot)
+    with llm.stream("Hi", structured_outputs={"regex": "a{300}"}) as stream, ThreadPoolExecutor(1) as pool:
+        first = next(stream)
+        whole_cache = pool.submit(llm.generate, [5] * (llm.max_context - 1), ignore_eos=True)
+        try:
+            assert len(whole_cache.result(PATIENCE).output_ids) == 1
+            assert (len(stream.output_ids), first + "".join(stream)) == (1, "a" * 300)
+        finally:
+            stream.close()  # or else a failure would leave the pool waiting
+
+
+def test_a_mask_that_fails_ends_its_call_with_the_cause(parrot, monkeypatch):
+    def fail(guide, token):
+        raise InputError("too many alternatives")
+
+    llm = LLM(parrot)
+    stream = llm.stream("Hi", structured_outputs={"regex": "a{9}"})
+    monkeypatch.setattr(Guide, "mask_after", fail)
+    with pytest.raises(InputError, match="too many alternatives"):
+        stream.result()
+    assert llm.generate("Hi").text == "Hi 🦙!"
+
+
+def test_each_takes_only_dicts(parrot):
+    with pytest.raises(InputError, match="list of dicts"):
+        LLM(parrot).generate(["a", "b"], [None, {"max_tokens": 1}])
