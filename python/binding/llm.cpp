@@ -24,7 +24,7 @@ using std::filesystem::path;
 
 /// Starts `work(options)`, with options whose `interrupted` is true once the job is cancelled.
 template <class Work>
-std::unique_ptr<Job> start_with(const LLMOptions& options, Work work) {
+std::unique_ptr<Job> start_with(const LLMOptions& options, const Work& work) {
   return Job::start([=](Job& job) {
     LLMOptions hooked = options;
     hooked.interrupted = [&] { return job.cancelled(); };

@@ -158,6 +158,7 @@ void bind_values(nb::module_& module) {
       .def_prop_ro("logprobs",
                    [](const Event& self) {
                      std::vector<std::pair<int32_t, float>> pairs;
+                     pairs.reserve(self.logprobs.size());
                      for (const auto [token, value] : self.logprobs) pairs.emplace_back(token, value);
                      return pairs;
                    })
@@ -186,6 +187,7 @@ void bind_values(nb::module_& module) {
   });
   nb::class_<RequestsHandle>(module, "Answers").def_prop_ro("ids", [](const RequestsHandle& self) {
     std::vector<llm::RequestId> ids;
+    ids.reserve(self.requests.size());
     for (const llm::RequestState& request : self.requests) ids.push_back(request.id());
     return ids;
   });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 
 namespace headrace::llm {
 
@@ -199,9 +200,10 @@ bool Engine::decode(uint32_t most_steps) {
   }
 
   // If the device has no room for the program, the youngest request with an adapter is the one to fail.
-  const auto with_adapter = std::find_if(entries.rbegin(), entries.rend(),
-                                         [](Entry* entry) { return entry->sequence.adapter() != 0; });
-  Entry& user = with_adapter != entries.rend() ? **with_adapter : *entries.back();
+  const auto youngest_first = std::views::reverse(entries);
+  const auto with_adapter =
+      std::ranges::find_if(youngest_first, [](Entry* entry) { return entry->sequence.adapter() != 0; });
+  Entry& user = with_adapter != youngest_first.end() ? **with_adapter : *entries.back();
   Programs& programs = user.request.adapter() ? *adapted_ : plain_;
   if (!try_for(user, [&] { latest_ = &programs.decode(rows.size(), total_rank(running_adapters())); }))
     return true;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "isa/footprint.h"
+#include "isa/require.h"
 #include "ops/attention_rows/op.h"
 #include "ops/deal/op.h"
 #include "ops/elementwise/op.h"
@@ -122,6 +123,7 @@ std::array<Value, 3> Attention::project(StepBuilder& step, Value x) const {
 }
 
 Value Attention::operator()(StepBuilder& step, Value x) const {
+  ensure(q.matrix.weight->rope_head_dim != 0, "the family has called interleave_heads");
   const auto [queries, keys, values] = project(step, x);
   step.cache.data = step.graph.plane(step.cache_tensor, step.layer_index);
   const Value attended = step.graph.named("attended", attend(step, queries, keys, values));
