@@ -53,11 +53,12 @@ void measure_all(Config config, const Options& options) {
 
   for (const uint32_t batch : {1, 8, 16}) {
     const Capacity capacity = capacity_for(config, kContext, {.sequences = batch});
-    measure(fmt::format("decode, batch {}", batch), decode_graph(config, capacity, batch), options);
+    measure(fmt::format("decode, batch {}", batch), step_graph(config, capacity, {.sequences = batch}),
+            options);
   }
   for (const uint32_t rows : {16, 128, 2048})
     measure(fmt::format("prefill, {} rows", rows),
-            prefill_graph(config, capacity_for(config, kContext, {}), rows), options);
+            step_graph(config, capacity_for(config, kContext, {}), {.new_tokens = rows}), options);
 }
 
 }  // namespace

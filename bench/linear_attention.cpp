@@ -12,7 +12,7 @@
 
 #include "compiler/compile.h"
 #include "headrace/operator_library.h"
-#include "ops/apply.h"
+#include "ops/apply/op.h"
 #include "runtime/open.h"
 
 namespace headrace {

@@ -11,7 +11,7 @@ install(TARGETS headrace headrace_internal headrace_options ${libraries} EXPORT 
 install(EXPORT headrace NAMESPACE headrace:: FILE headrace-targets.cmake DESTINATION ${package_folder})
 
 install(DIRECTORY include/ TYPE INCLUDE)
-install(DIRECTORY src/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/headrace/internal
+install(DIRECTORY src/ ${HEADRACE_GENERATED}/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/headrace/internal
   FILES_MATCHING PATTERN *.h PATTERN *.cuh)
 
 configure_package_config_file(cmake/headrace-config.cmake.in headrace-config.cmake

@@ -1,7 +1,11 @@
+# The headers that src/ops writes, as if they were in src/.
+set(HEADRACE_GENERATED ${PROJECT_BINARY_DIR}/generated)
+
 # What every target of ours shares.
 add_library(headrace_options INTERFACE)
 target_include_directories(headrace_options INTERFACE
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>
+  $<BUILD_INTERFACE:${HEADRACE_GENERATED}>)
 target_link_libraries(headrace_options INTERFACE fmt::fmt)
 set(warnings
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>

@@ -15,7 +15,6 @@ using namespace headrace;  // NOLINT(google-global-names-in-headers)
 
 struct Exchange {
   static constexpr auto kName = "exchange";
-  static constexpr uint8_t kOpcode = 33;
   static constexpr std::array kInputs{"x", "outbox", "inbox"};
 
   static Shape infer(op::Shapes in, DType /*result*/) {

@@ -13,7 +13,6 @@ using namespace headrace;  // NOLINT(google-global-names-in-headers)
 
 struct LinearAttention {
   static constexpr auto kName = "linear_attention";
-  static constexpr uint8_t kOpcode = 32;
   static constexpr std::array kInputs{"state", "q", "k", "v"};
 
   float decay = 1;

@@ -3,14 +3,13 @@
 // An operator is a struct, whose members are the fields of its instruction:
 //
 //   static constexpr auto kName = "scale";
-//   static constexpr uint8_t kOpcode = 32;              from op::kFirstOpcode on
 //   static constexpr std::array kInputs{"x"};
 //   void fields(auto field) { field("by", by); }        floats, and unsigned integers or enumerations
 //
 //   Shape infer(op::Shapes, DType result);              it may set the fields that the inputs decide
 //   op::Tilings tilings() const;                        optional
-//   op::Footprint footprint(Region piece) const;
-//   void reference(op::Matrices, Matrix out) const;
+//   static constexpr bool kWide = true;                 optional: its GPU handler needs the wide kernel's
+//   registers op::Footprint footprint(Region piece) const; void reference(op::Matrices, Matrix out) const;
 //
 //   void run(op::Cpu& on) const;                        computes on.piece
 //   HEADRACE_HANDLER void run(op::Gpu auto& on) const;
@@ -26,6 +25,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "headrace/error.h"
@@ -39,10 +39,21 @@
 #define HEADRACE_HANDLER inline
 #endif
 
+/// For the body of fields(): gives each member its own name.
+#define HEADRACE_FIELDS(field, ...) ::headrace::op::name_fields(field, #__VA_ARGS__, __VA_ARGS__)
+
 namespace headrace::op {
 
-/// The opcodes below this are those of the built-in operators.
-constexpr uint8_t kFirstOpcode = 32;
+/// Calls `field(name, member)` for each member, with the next of the names, between which there are commas.
+void name_fields(auto& field, std::string_view names, auto&... members) {
+  const auto next_name = [&] {
+    const std::string_view name = names.substr(0, names.find(','));
+    names =
+        names.substr(name.size() < names.size() ? names.find_first_not_of(", ", name.size()) : name.size());
+    return name;
+  };
+  (field(next_name(), members), ...);
+}
 
 /// An instruction has this many words, of 4 bytes. Each input takes one, and the struct has the rest.
 constexpr uint32_t kWords = 6;
@@ -154,7 +165,7 @@ struct Cpu {
 };
 
 /// What a GPU handler works on. It has the functions of Cpu, and its views and tiles also have get4(), and
-/// the views set4(), for columns that are multiples of 4. isa/operator_gpu.cuh defines it.
+/// the views set4(), for columns that are multiples of 4. ops/apply/gpu.cuh defines it.
 template <class On>
 concept Gpu = On::kLanes == 32;
 

@@ -14,7 +14,7 @@ namespace headrace::graph {
 
 /// Loads a module that headrace_add_operators() made, for good, so that Graph::apply() and the text form know
 /// its operators. Loading one again does nothing. Throws InputError, and adds none of them, if it was built
-/// against another Headrace or if a name or an opcode is taken.
+/// against another Headrace or if a name is taken.
 void load_operators(const std::string& path);
 
 /// A use of an operator, with inputs that are uniform from `least` to `most`.

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "api/builder.h"
-#include "isa/operator.h"
+#include "isa/operands.h"
 #include "isa/require.h"
 
 namespace headrace::graph {

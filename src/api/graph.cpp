@@ -30,7 +30,7 @@ NodeId copy_of(headrace::Graph& graph, NodeId node, std::string_view op) {
 }
 
 /// The tensor cores can give a result to one output, and to nothing else of the caller's.
-bool may_be_product(const Node& node) { return node.op->grain().heavy; }
+bool may_be_product(const Node& node) { return node.op->grain.heavy; }
 
 }  // namespace
 

@@ -30,16 +30,16 @@ void require_complete(const headrace::Graph& graph) {
 enum class Tiles : uint8_t { kMatvec, kPanels, kTransposed };
 
 bool is_on_tensor_cores(const Node& node) {
-  return node.op && (node.op->name() == "matmul" ||
-                     (node.op->name() == "matvec" && node.op->prefers_decomposition(node.shape)));
+  return node.op &&
+         (node.op->name == "matmul" || (node.op->name == "matvec" && node.op->prefers_decomposition));
 }
 
 /// Those in which a node may read an input.
 std::optional<Tiles> tiles_of(const headrace::Graph& graph, const Node& node, size_t input) {
   if (is_on_tensor_cores(node))
-    return input == 1 && node.op->attributes().contains("transposed") ? Tiles::kTransposed : Tiles::kPanels;
-  if (node.op->name() == "matvec") return Tiles::kMatvec;
-  const bool is_addend = node.op->name() == "add" && is_on_tensor_cores(graph[node.inputs[1 - input]]);
+    return input == 1 && node.op->attributes.contains("transposed") ? Tiles::kTransposed : Tiles::kPanels;
+  if (node.op->name == "matvec") return Tiles::kMatvec;
+  const bool is_addend = node.op->name == "add" && is_on_tensor_cores(graph[node.inputs[1 - input]]);
   return is_addend ? std::optional(Tiles::kPanels) : std::nullopt;
 }
 

@@ -1,34 +1,38 @@
-// The kernel of a module of operators, included as operator_module.h is, once for each value of
-// HEADRACE_TRACED. It is the wide one, which has every handler, so one serves for all programs.
+// The kernels of a module of operators. It is included as operator_module.h is, once for each value of
+// HEADRACE_TRACED. They have the built-in handlers too, so one that is wide and one that is not serve for all
+// programs of one stream.
 #pragma once
 
 #include <string>
 
 #include "headrace/error.h"
-#include "ops/gpu_handlers.cuh"
-#include "runtime/cuda/interpreter.cuh"
+#include "runtime/cuda/kernel.cuh"
 
 namespace headrace {
 
-/// A kernel's address means something only to this module's copy of the CUDA runtime, and its handle to any.
+template <class Build>
+Kernel module_kernel() {
+  using All = ops::BuiltIn::With<HEADRACE_OPERATORS>;
+  using Handlers = ops::HandlerSet<All, All>;
+  Kernel kernel = gpu::kernel_of<Build, Handlers>();
+  // A kernel's address means something only to this module's copy of the CUDA runtime, and its handle to any.
+  kernel.entry = []() -> const void* {
+    cudaKernel_t handle = nullptr;
+    const cudaError_t status =
+        cudaGetKernel(&handle, reinterpret_cast<const void*>(&gpu::interpret<Build, Handlers>));
+    if (status == cudaSuccess) return handle;
+    throw DeviceError(std::string("CUDA failed to load the kernel of " HEADRACE_LIBRARY ": ") +
+                      cudaGetErrorString(status));
+  };
+  return kernel;
+}
+
 template <bool kTraced>
-const void* module_kernel() {
-  const auto kernel =
-      &gpu::interpret<gpu::BuildFor<1, kTraced, true>, ops::WideHandlersWith<HEADRACE_OPERATORS>>;
-  cudaKernel_t handle = nullptr;
-  const cudaError_t status = cudaGetKernel(&handle, reinterpret_cast<const void*>(kernel));
-  if (status == cudaSuccess) return handle;
-  throw DeviceError(std::string("CUDA failed to load the kernel of " HEADRACE_LIBRARY ": ") +
-                    cudaGetErrorString(status));
+void add_module_kernels(std::vector<Kernel>& kernels) {
+  kernels.push_back(module_kernel<gpu::BuildFor<1, kTraced, false>>());
+  kernels.push_back(module_kernel<gpu::BuildFor<1, kTraced, true>>());
 }
 
-template const void* module_kernel<HEADRACE_TRACED>();
-
-#if !HEADRACE_TRACED
-// NOLINTNEXTLINE(misc-definitions-in-headers)
-bool module_has_gpu_handler(uint8_t opcode) {
-  return op::ApplyHandler<HEADRACE_OPERATORS>::has_handler(opcode);
-}
-#endif
+template void add_module_kernels<HEADRACE_TRACED>(std::vector<Kernel>&);
 
 }  // namespace headrace

@@ -8,8 +8,8 @@
 
 #include "api/builder.h"
 #include "compiler/fingerprint.h"
-#include "isa/operator.h"
 #include "isa/require.h"
+#include "ops/apply/instance.h"
 #include "runtime/conformance.h"
 #include "runtime/open.h"
 
@@ -38,7 +38,7 @@ void load_operators(const std::string& path) {
   OperatorLibrary library;
   describe(&library);
   try {
-    register_operators(std::move(library));
+    register_operators(ops::completed(std::move(library)));
   } catch (const InputError& error) {
     refuse("cannot load the operators in `{}`: {}", path, error.what());
   }

@@ -3,14 +3,13 @@
 #pragma once
 
 #include "compiler/fingerprint.h"
-#include "isa/describe.h"
+#include "ops/describe.h"
 
 namespace headrace {
 
 // In operator_kernel.cuh.
 template <bool kTraced>
-const void* module_kernel();
-bool module_has_gpu_handler(uint8_t opcode);
+void add_module_kernels(std::vector<Kernel>& kernels);
 
 }  // namespace headrace
 
@@ -22,12 +21,10 @@ extern "C" [[gnu::visibility("default")]] const char* headrace_fingerprint() {
 }
 
 extern "C" [[gnu::visibility("default")]] void headrace_describe(headrace::OperatorLibrary* library) {
-  *library = headrace::describe_library<HEADRACE_OPERATORS>(HEADRACE_LIBRARY);
+  *library = headrace::ops::describe(HEADRACE_LIBRARY, headrace::ops::OperatorList<HEADRACE_OPERATORS>{});
 #ifdef HEADRACE_HAS_KERNELS
-  library->kernel = [](bool traced) {
-    return traced ? headrace::module_kernel<true>() : headrace::module_kernel<false>();
-  };
-  library->has_gpu_handler = headrace::module_has_gpu_handler;
+  headrace::add_module_kernels<false>(library->kernels);
+  headrace::add_module_kernels<true>(library->kernels);
 #endif
 }
 

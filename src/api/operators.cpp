@@ -2,12 +2,11 @@
 #include <cmath>
 
 #include "api/builder.h"
-#include "graph/expect.h"
-#include "isa/footprint.h"
-#include "ops/apply.h"
+#include "graph/op.h"
+#include "ops/apply/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
-#include "ops/general.h"
+#include "ops/general/op.h"
 #include "ops/matmul/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
@@ -73,16 +72,8 @@ NodeId factor(headrace::Graph& graph, std::string_view op, Nodes in, uint32_t k,
   return x.shape.dtype == weights.shape.dtype ? in[0] : ops::cast(graph, in[0], weights.shape.dtype);
 }
 
-/// The operators for a row hold it whole in the arena. A longer one goes through reductions.
-constexpr uint32_t kLongestSoftmax = 16384, kLongestNorm = 8192;
-
-NodeId long_softmax(headrace::Graph& graph, NodeId a, Type result) {
-  expect_floats("softmax", graph[a], result);
-  const NodeId shifted =
-      ops::binary(graph, "sub", a, ops::reduce(graph, "max", a, 1, Type::kF32), Type::kF32);
-  const NodeId weights = ops::unary(graph, "exp", shifted, Type::kF32);
-  return ops::binary(graph, "div", weights, ops::reduce(graph, "sum", weights, 1, Type::kF32), result);
-}
+/// The µop holds a row whole in the arena. A longer one goes through reductions.
+constexpr uint32_t kLongestNorm = 8192;
 
 NodeId long_rms_norm(headrace::Graph& graph, NodeId x, NodeId weight, float eps, Type result) {
   expect_floats("rms_norm", graph[x], result);
@@ -135,7 +126,7 @@ Value Graph::matmul(const Value& x, const Value& weights, Result dtype) {
   return builder().build("matmul", {x, weights}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
     const headrace::Shape shape = graph[in[1]].shape;
     const NodeId first = factor(graph, "matmul", in, shape.rows, result);
-    if (shape.dtype == Type::kBf16 && shape.rows % transposed_panel().rows == 0)
+    if (shape.dtype == Type::kBf16 && shape.rows % ops::transposed_panel().rows == 0)
       return ops::transposed_matmul(graph, first, in[1], result);
     return ops::matmul(graph, first, ops::transpose(graph, in[1]), result);
   });
@@ -160,7 +151,6 @@ Value Graph::gather(const Value& table, const Value& indices) {
 
 Value Graph::softmax(const Value& a, Result dtype) {
   return builder().build("softmax", {a}, dtype, [](headrace::Graph& graph, Nodes in, Type result) {
-    if (graph[in[0]].shape.cols > kLongestSoftmax) return long_softmax(graph, in[0], result);
     return ops::softmax(graph, in[0], result);
   });
 }

@@ -15,7 +15,6 @@
 #include "compiler/compile.h"
 #include "engine/kv_splits.h"
 #include "engine/target.h"
-#include "isa/footprint.h"
 #include "models/capacity.h"
 
 namespace headrace::bench {
@@ -111,7 +110,7 @@ std::vector<Knob> all_knobs() {
   knobs.emplace_back([](Costs& c, double factor) {
     for (Terms& uop : c.uops) uop.front() *= factor;
   });
-  knobs.emplace_back([](Costs& c, double factor) { c.of(Opcode::kMatvec).back() *= factor; });
+  knobs.emplace_back([](Costs& c, double factor) { c.of("matvec").back() *= factor; });
   return knobs;
 }
 
@@ -128,7 +127,7 @@ Costs rounded(Costs costs) {
 
 /// The µops that no plain decode step has, from traces of steps with adapters or experts, and of chunks of
 /// prompts in tasks of both widths.
-void fit_others(Stopwatch& stopwatch, Costs& costs) {
+void fit_others(Stopwatch& stopwatch, const TraceCosts& probed, Costs& costs) {
   const Machine machine = stopwatch.device().machine();
   const uint32_t rows = std::clamp(std::bit_ceil(machine.cores) * 4, 256U, 1024U);
   TraceCosts traced;
@@ -153,16 +152,15 @@ void fit_others(Stopwatch& stopwatch, Costs& costs) {
   for (const Workload& work :
        {prefill_step(mixture, 256, 3), Workload{sets.softmax(sets.usual_rows().softmax / 4).graph}})
     traced.add(*stopwatch.trace(work, compile(work.graph, machine, {.costs = costs, .refine = false})));
-  Costs all;
+  Costs all = costs;
   traced.fit(all);
-  for (const Opcode opcode :
-       {Opcode::kMatmul, Opcode::kAttentionRows, Opcode::kShrink, Opcode::kExpand, Opcode::kRoute,
-        Opcode::kWeigh, Opcode::kSoftmax, Opcode::kChoose, Opcode::kDeal, Opcode::kCombine})
-    costs.of(opcode) = all.of(opcode);
-  // Registered operators differ, so this is a guess: half as fast as `add`, and tiles as a product takes
-  // them.
-  costs.of(Opcode::kApply) = {costs.of(Opcode::kAdd)[0], 2 * costs.of(Opcode::kAdd)[1],
-                              costs.of(Opcode::kMatvec)[2]};
+  for (const std::string_view line : cost_lines()) {
+    if (!probed.has_seen(line)) costs.of(line) = all.of(line);
+  }
+  costs.of("copy") = costs.of("mul") = costs.of("add");  // they share its handler
+  // The operators of this line differ, so it is a guess: half as fast as `add`, with a matvec's time for a
+  // tile.
+  costs.of("apply") = {costs.of("add")[0], 2 * costs.of("add")[1], costs.of("matvec")[2]};
 }
 
 }  // namespace
@@ -228,10 +226,8 @@ Calibration calibrate(Stopwatch& stopwatch) {
     if (program.prefetch_bytes == 0) traced.add(*stopwatch.trace(probe.work, program));
   }
   traced.fit(costs);
-  // No probe has these, and their handler is that of `add`.
-  costs.of(Opcode::kCopy) = costs.of(Opcode::kMul) = costs.of(Opcode::kAdd);
   costs = fit_to_steps(costs, probes);
-  fit_others(stopwatch, costs);
+  fit_others(stopwatch, traced, costs);
   costs = rounded(costs);
 
   std::string table;

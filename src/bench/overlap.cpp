@@ -8,7 +8,6 @@
 #include "bench/jobs.h"
 #include "compiler/compile.h"
 #include "engine/target.h"
-#include "isa/footprint.h"
 #include "isa/limits.h"
 #include "isa/require.h"
 #include "trace/file.h"

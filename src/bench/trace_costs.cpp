@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "isa/address.h"
+#include "isa/registry.h"
 
 namespace headrace::bench {
 
@@ -38,8 +39,8 @@ void TraceCosts::add(const trace::Timeline& timeline) {
     const bool is_first = span.uop->recv != 0 || span.previous == nullptr;
     if (is_first) add_edge(span);
     const Nanos begin = is_first ? span.ready : span.previous->finish;
-    uops_[span.uop->opcode].add(uop_terms(*span.uop, span.event->entries - span.uop->recv),
-                                static_cast<double>(span.finish - begin - span.event->stalled));
+    uops_[info_of(*span.uop).name].add(uop_terms(*span.uop, span.event->entries - span.uop->recv),
+                                       static_cast<double>(span.finish - begin - span.event->stalled));
   }
 }
 
@@ -65,7 +66,7 @@ void TraceCosts::add_edge(const Span& first) {
 }
 
 void TraceCosts::fit(Costs& costs) const {
-  for (const auto& [opcode, samples] : uops_) costs.of(opcode) = samples.fit();
+  for (const auto& [mnemonic, samples] : uops_) costs.of(mnemonic) = samples.fit();
   if (!handoffs_.empty()) costs.handoff = handoffs_.fit();
   if (!counters_.empty()) costs.counter = counters_.fit();
 }

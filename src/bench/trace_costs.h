@@ -28,11 +28,12 @@ class TraceCosts {
 
   /// Sets those that were seen.
   void fit(Costs& costs) const;
+  bool has_seen(std::string_view mnemonic) const { return uops_.contains(mnemonic); }
 
  private:
   void add_edge(const trace::Span& first);
 
-  std::map<Opcode, Samples> uops_;
+  std::map<std::string_view, Samples> uops_;
   Samples handoffs_, counters_;
 };
 

@@ -31,8 +31,7 @@ std::vector<Group> groups_of(const Graph& graph) {
   std::map<Value, Group> by_input;
   std::set<std::string> seen;
   for (const Node& node : graph.nodes()) {
-    if (!node.op || std::ranges::none_of(node.op->decompositions(node.shape), &Decomposition::is_wide))
-      continue;
+    if (!node.op || std::ranges::none_of(node.op->decompositions(), &Decomposition::is_wide)) continue;
     if (!seen.insert(node.name).second) continue;
     by_input[node.inputs[0]].names.push_back(node.name);
     by_input[node.inputs[0]].node = &node;
@@ -99,7 +98,7 @@ class Tuner {
 
   std::vector<Recipe> best_cuts(const Group& group) {
     std::vector<Recipe> cuts;
-    for (const Decomposition& offer : group.node->op->decompositions(group.node->shape)) {
+    for (const Decomposition& offer : group.node->op->decompositions()) {
       const auto [rows, cols, parts, depth] = offer.traits;
       if (offer.is_wide && depth == 1)
         cuts.push_back(

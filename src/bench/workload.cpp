@@ -7,15 +7,16 @@
 
 #include "check/check.h"
 #include "engine/kv_splits.h"
-#include "isa/footprint.h"
 #include "isa/require.h"
 #include "models/family.h"
+#include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
 #include "ops/matmul/op.h"
 #include "ops/matvec/op.h"
 #include "ops/rms_norm/op.h"
+#include "ops/sample/op.h"
 #include "ops/sample/rule.h"
 
 namespace headrace::bench {
@@ -46,7 +47,7 @@ Workload decode_step(const llm::Config& config, std::span<const uint32_t> length
   const auto batch = static_cast<uint32_t>(lengths.size());
   const uint32_t page_rows = llm::page_rows(config), context = std::ranges::max(lengths) + 1;
   const uint32_t width = ceil_div(context, page_rows);
-  const auto greedy = std::bit_cast<std::array<int32_t, kSampleSettingsWords>>(ops::SampleSettings{});
+  const auto greedy = std::bit_cast<std::array<int32_t, ops::kSampleSettingsWords>>(ops::SampleSettings{});
 
   Workload work;
   auto& tables = work.tables;
@@ -158,7 +159,7 @@ Workload gemm(uint32_t m, uint32_t n, uint32_t k, DType dtype) {
 Workload causal_attention(uint32_t tokens, uint32_t cached) {
   require(tokens >= 1 && tokens <= kMostTokens && cached <= kMostTokens,
           "attention is timed for up to {} tokens", kMostTokens);
-  const uint32_t page_rows = attention_tile(kHeadDim).rows, pages = ceil_div(cached + tokens, page_rows);
+  const uint32_t page_rows = ops::attention_tile(kHeadDim).rows, pages = ceil_div(cached + tokens, page_rows);
   Graph g;
   const Value q = g.input("q", {.rows = tokens, .cols = kHeads * kHeadDim});
   const Value k = g.input("k", {.rows = tokens, .cols = kKvHeads * kHeadDim});

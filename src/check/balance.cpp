@@ -3,8 +3,9 @@
 #include <deque>
 
 #include "check/clock.h"
-#include "check/handlers.h"
+#include "check/tiles.h"
 #include "isa/address.h"
+#include "isa/registry.h"
 
 namespace headrace::check {
 namespace {
@@ -26,7 +27,7 @@ void pair_entries(Step& step, StreamEvents& stream) {
                    {{&taker, "takes"}, {&load, "sends"}}});
     }
     Taker tiles(step, taker, taken);
-    if (const auto takes = handler_of(taker.uop->opcode).takes) takes(tiles);
+    if (const auto takes = info_of(*taker.uop).takes) takes(*taker.uop, tiles);
     taken = taker.queue_end = tiles.finish();
   }
   if (taken == stream.queue.size()) return;

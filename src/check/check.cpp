@@ -5,15 +5,29 @@
 
 #include "check/balance.h"
 #include "check/cluster.h"
-#include "check/operators.h"
 #include "check/schedule.h"
 #include "check/unroll.h"
+#include "isa/operands.h"
 
 namespace headrace {
 namespace {
 
 constexpr std::array<std::string_view, 7> kRuleNames{"out of bounds",  "unbalanced",   "deadlock",    "race",
                                                      "undefined data", "wrong result", "cannot prove"};
+
+/// The proof cannot see what a store operator does with a link, so no load or store may touch one.
+void expect_private_links(check::Step& step) {
+  const std::vector<bool> linked = linked_tensors(step.program);
+  for (const check::CoreEvents& core : step.cores) {
+    for (const check::Event& event : core.memory) {
+      for (const uint16_t id : {event.memory().tensor, event.memory().index}) {
+        if (id == kNone || !linked[id]) continue;
+        step.refuse(fault_at(event, Rule::kUnproved, "`{}` is a link, which only store operators may touch",
+                             step.program.tensors[id].name));
+      }
+    }
+  }
+}
 
 }  // namespace
 

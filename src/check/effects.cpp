@@ -4,9 +4,8 @@
 #include <bit>
 #include <map>
 
-#include "check/handlers.h"
 #include "isa/address.h"
-#include "isa/operator.h"
+#include "isa/operands.h"
 
 namespace headrace::check {
 namespace {
@@ -16,10 +15,9 @@ Operand place_of(const Event& event) {
   return {event.is_store() ? "from" : "to", fields.place, fields.rows, fields.cols};
 }
 
-bool is_in_place(const Uop& uop, const Operand& operand) {
-  return handler_of(uop.opcode).works_in_place && operand.rows == uop.compute.rows &&
-         operand.cols == uop.compute.cols &&
-         std::bit_cast<uint32_t>(operand.place) == std::bit_cast<uint32_t>(uop.compute.out);
+bool is_in_place(const Uop& uop, const Operand& operand, const Operand& out) {
+  return info_of(uop).works_in_place && operand.rows == out.rows && operand.cols == out.cols &&
+         std::bit_cast<uint32_t>(operand.place) == std::bit_cast<uint32_t>(out.place);
 }
 
 /// Puts the inputs that came as tiles among those from the arena.
@@ -66,13 +64,13 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery
   std::vector<Piece> inputs;
   for (const Operand& operand : operands) {
     if (operand.access != Access::kRead) continue;
-    inputs.push_back(arena.read(event, clock, operand, is_in_place(*event.uop, operand)));
+    inputs.push_back(arena.read(event, clock, operand, is_in_place(*event.uop, operand, operands.front())));
   }
   add_tiles(deliveries, inputs);
 
   const Piece result = values_.compute(event, inputs);
   event.node = result.node;
-  if (gives_tiles(event.uop->opcode)) given_[&event] = result;
+  if (info_of(*event.uop).gives_tiles) given_[&event] = result;
   for (const Operand& operand : operands) {
     if (operand.access == Access::kRead) continue;
     arena.write(event, clock, operand, operand.access == Access::kWrite ? result : Piece{});
@@ -84,7 +82,7 @@ void Effects::store(Event& event, const Clock& before_token, const Clock& clock)
   const Piece index = event.memory().index != kNone ? planes_.read_index(event, before_token) : Piece{};
   Piece piece = event.filler != nullptr ? given_.extract(event.filler).mapped()
                                         : arena_of(event).read(event, clock, place_of(event));
-  if (event.uop->has_operator()) piece = stored_via(event, piece);
+  if (info_of(*event.uop).store != nullptr) piece = stored_via(event, piece);
   event.node = piece.node;
   planes_.write(event, clock, piece);
   values_.store(event, piece, index);
@@ -93,15 +91,18 @@ void Effects::store(Event& event, const Clock& before_token, const Clock& clock)
 
 Piece Effects::stored_via(const Event& store, const Piece& piece) {
   std::vector<Piece> inputs{piece};
-  for (size_t link = 0; link + 1 < operator_of(*store.uop).inputs.size(); ++link)
-    inputs.push_back(values_.source(store.memory().link(link), 0));
+  for (const uint16_t link : links_of(*store.uop)) inputs.push_back(values_.source(link, 0));
   return values_.compute(store, inputs);
 }
 
 void Effects::bound_index(const Event& load, const Piece& index) {
   const TensorDecl& tensor = step_.tensor_of(load);
-  const auto limit = index.node == kNoNode ? std::nullopt : limit_of(step_.program, index.node);
-  if (limit && *limit <= tensor.layout.rows) return;
+  if (index.node != kNoNode) {
+    const NodeDecl& node = step_.program.nodes[index.node];
+    const OpcodeInfo* const info = find_operator(node.op);
+    if (info != nullptr && info->bound != nullptr && info->bound(step_.program, node) <= tensor.layout.rows)
+      return;
+  }
   step_.note(fault_at(load, Rule::kBounds, "nothing keeps the elements of {} below the {} rows of `{}`",
                       step_.node_text(index.node), tensor.layout.rows, tensor.name));
 }

@@ -12,8 +12,6 @@ std::string wrong_field(std::string_view key, const auto& actual, const auto& wa
 
 uint64_t bit(size_t number) { return number < 64 ? uint64_t{1} << number : 0; }
 
-constexpr ComputeFields kNoFields;
-
 }  // namespace
 
 Shape shape_of(const Program& program, uint32_t node) {
@@ -25,10 +23,6 @@ Shape shape_of(const Program& program, uint32_t node) {
 
 Fit::Fit(Step& step, const Event& own, uint32_t node, std::span<const Piece> inputs)
     : event(own),
-      uop(event.uop->is_memory() ? kNoFields : event.uop->compute),
-      first(event.first),
-      last(event.last),
-      select(event.select),
       tables(step.tables),
       row(inputs[0].row),
       col(inputs[0].col),
@@ -42,11 +36,11 @@ Shape Fit::shape(uint32_t input) const {
 }
 
 const Attributes& Fit::attributes() {
-  for (const auto& [key, value] : node_.attributes) attribute(key);
+  for (const auto& [key, value] : node_.attributes) value_of(key);
   return node_.attributes;
 }
 
-double Fit::attribute(std::string_view key) {
+double Fit::value_of(std::string_view key) {
   const auto found = node_.attributes.find(key);
   if (found == node_.attributes.end()) return 0;
   seen_attributes_ |= bit(std::distance(node_.attributes.begin(), found));
@@ -54,13 +48,13 @@ double Fit::attribute(std::string_view key) {
 }
 
 uint32_t Fit::whole(std::string_view attribute) {
-  const double value = this->attribute(attribute);
+  const double value = value_of(attribute);
   if (value >= 0 && value <= INT32_MAX && value == std::trunc(value)) return static_cast<uint32_t>(value);
   expect(false, fmt::format("the node's `{}` is not a whole number from 0 to {}", attribute, INT32_MAX));
   return 0;
 }
 
-float Fit::real(std::string_view attribute) { return static_cast<float>(this->attribute(attribute)); }
+float Fit::real(std::string_view attribute) { return static_cast<float>(value_of(attribute)); }
 
 bool Fit::account_for(uint32_t input) {
   seen_inputs_ |= bit(input);
@@ -77,14 +71,14 @@ Term Fit::element(uint32_t input, uint32_t table_row, uint32_t table_col) {
 }
 
 void Fit::needs(uint32_t input, uint32_t from_row, uint32_t from_col) {
-  needs(input, {has(input).node, from_row, from_col});
+  needs_piece(input, {has(input).node, from_row, from_col});
 }
 
-void Fit::needs_repeated(uint32_t input, uint32_t from_row, uint32_t from_col) {
-  needs(input, {has(input).node, from_row, from_col, uop.rows > 1});
+void Fit::needs_broadcast(uint32_t input, uint32_t rows) {
+  shape(input).rows == 1 ? needs_piece(input, {has(input).node, 0, col, rows > 1}) : needs(input);
 }
 
-void Fit::needs(uint32_t input, Piece wanted) {
+void Fit::needs_piece(uint32_t input, Piece wanted) {
   if (!account_for(input)) return;
   if (input >= inputs_.size()) {
     expect(false, "it has nothing of " + step_.node_text(node_.inputs[input]));
@@ -107,8 +101,8 @@ void Fit::field(std::string_view key, float actual, float wanted) {
   if (actual != wanted) expect(false, wrong_field(key, actual, wanted));
 }
 
-void Fit::field(std::string_view key, Term actual, Term wanted) {
-  if (actual != wanted) expect(false, wrong_field(key, tables.text(actual), tables.text(wanted)));
+void Fit::field(std::string_view key, Register actual, Term wanted) {
+  if (term(actual) != wanted) expect(false, wrong_field(key, tables.text(term(actual)), tables.text(wanted)));
 }
 
 void Fit::expect(bool condition, std::string_view otherwise) {

@@ -1,4 +1,4 @@
-// The words in which handlers.cpp says what a µop computes.
+// What an operator's matches() uses to say which part of a node its µop computes.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "check/step.h"
+#include "isa/operator.h"
 
 namespace headrace::check {
 
@@ -19,8 +20,6 @@ class Fit {
   Fit(Step& step, const Event& own, uint32_t node, std::span<const Piece> inputs);
 
   const Event& event;
-  const ComputeFields& uop;
-  const Term first, last, select;  // the µop's registers of those names
   Tables& tables;
   uint32_t row, col;  // the corner of the result, which is that of input 0 unless the rule sets it
 
@@ -40,21 +39,27 @@ class Fit {
   /// Of the tensor that a load reads.
   const Layout& loaded() const { return step_.tensor_of(event).layout; }
   Piece has(uint32_t input) const { return input < inputs_.size() ? inputs_[input] : Piece{}; }
-  /// The µop must have the input from this element on, or else that one row for each of its own.
+  Term term(Register field) const { return (*event.registers)[field]; }
+  /// The µop must have the input from this element on.
   void needs(uint32_t input, uint32_t from_row, uint32_t from_col);
-  void needs_repeated(uint32_t input, uint32_t from_row, uint32_t from_col);
+  /// Likewise from the result's own corner.
+  void needs(uint32_t input) { needs(input, row, col); }
+  /// Likewise, unless the input has one row. The µop must then have that for each of its `rows`.
+  void needs_broadcast(uint32_t input, uint32_t rows);
   void starts_on(uint32_t cols);
   void field(std::string_view key, uint32_t actual, uint32_t wanted);
   void field(std::string_view key, float actual, float wanted);
-  void field(std::string_view key, Term actual, Term wanted);
+  void field(std::string_view key, Register actual, Term wanted);
+  /// The field must equal the node's attribute of its name.
+  void attribute(std::string_view key, uint32_t actual) { field(key, actual, whole(key)); }
   void expect(bool condition, std::string_view otherwise);
 
   /// Once the rule has run. It is empty if the µop fits.
   std::string mismatch();
 
  private:
-  double attribute(std::string_view key);
-  void needs(uint32_t input, Piece wanted);
+  double value_of(std::string_view key);
+  void needs_piece(uint32_t input, Piece wanted);
   bool account_for(uint32_t input);
 
   const Step& step_;

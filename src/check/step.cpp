@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "isa/operator.h"
+#include "isa/registry.h"
 
 namespace headrace::check {
 
@@ -36,7 +36,7 @@ Finding Step::finding() const {
     if (event->node != kNoNode) facts.push_back("for " + node_text(event->node));
     if (event->uop->kind() == UopKind::kLoad && event->time != 0) {
       const Event& taker = cores[event->core].streams[event->stream].compute[(event->time - 1) / 2];
-      facts.push_back(fmt::format("taken by `{}`", mnemonic_of(*taker.uop)));
+      facts.push_back(fmt::format("taken by `{}`", info_of(*taker.uop).name));
     }
     if (!role.empty()) facts.push_back(role);
     finding.notes.push_back({site, fmt::format("{}", fmt::join(facts, ", "))});

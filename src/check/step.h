@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
@@ -53,6 +54,8 @@ struct Piece {
   bool operator==(const Piece&) const = default;
 };
 
+using Registers = std::array<Term, kRegisters>;
+
 /// One execution of a µop. A load of tiles is one event, however many they are.
 struct Event {
   /// A number of entries that the tables set.
@@ -65,9 +68,9 @@ struct Event {
 
   // From unroll().
   uint32_t plane = 0, row = 0, col = 0;
-  Term first, last;      // the registers of those names; of a load.tiles, `last` is how often it repeats
-  Term select;           // likewise
-  uint32_t entries = 0;  // that a load or a store.tiles puts in its queue
+  Term first, last;  // of a load.pages, its registers; of a load.tiles, `last` is how often it repeats
+  const Registers* registers = nullptr;  // of a compute µop that has a field for one
+  uint32_t entries = 0;                  // that a load or a store.tiles puts in its queue
 
   // From balance_queues().
   int32_t time = 0;                       // by when its accesses are over, on its timeline in clock.h
@@ -127,6 +130,7 @@ class Step {
   const Program& program;
   Tables& tables;
   std::vector<CoreEvents> cores;
+  std::deque<Registers> saved_registers;  // for Event::registers
 
   const TensorDecl& tensor_of(const Event& event) const { return program.tensors[event.memory().tensor]; }
   bool is_pooled(const Event& event) const { return event.core >= program.cores.size(); }

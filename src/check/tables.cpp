@@ -6,6 +6,7 @@
 
 #include "isa/control.h"
 #include "isa/fields.h"
+#include "isa/registry.h"
 
 namespace headrace::check {
 namespace {
@@ -87,7 +88,7 @@ std::string Tables::text(Term term) const {
   if (symbol.opcode == Opcode::kRead) {
     return fmt::format("{}[{}, {}]{}", program_.tensors[symbol.table].name, symbol.row, symbol.col, offset);
   }
-  return fmt::format("{}({}, {}){}", info_of(symbol.opcode).mnemonic, text(symbol.left), text(symbol.right),
+  return fmt::format("{}({}, {}){}", info_of(symbol.opcode).name, text(symbol.left), text(symbol.right),
                      offset);
 }
 

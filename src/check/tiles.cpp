@@ -2,18 +2,12 @@
 
 #include "check/unroll.h"
 #include "isa/address.h"
+#include "isa/registry.h"
 
 namespace headrace::check {
 
 Taker::Taker(Step& step, const Event& event, uint32_t position)
-    : word(*event.uop),
-      uop(word.compute),
-      first(event.first),
-      last(event.last),
-      step_(step),
-      event_(event),
-      queue_(step.stream_of(event).queue),
-      position_(position) {}
+    : step_(step), event_(event), queue_(step.stream_of(event).queue), position_(position) {}
 
 void Taker::expect(DType dtype, TileShape shape) {
   dtype_ = dtype;
@@ -48,7 +42,8 @@ void Taker::column(uint8_t input, Rect part) {
   }
 }
 
-void Taker::pages(uint8_t input, Term from, Term to, uint32_t col, uint32_t cols) {
+void Taker::pages(uint8_t input, Register first, Register last, uint32_t col, uint32_t cols) {
+  const Term from = (*event_.registers)[first], to = (*event_.registers)[last];
   if (from.is_constant() && to.is_constant() && pages_of(from.offset, to.offset, shape_.rows).count == 0)
     return;
   Event& load = front(Opcode::kLoadPages, shape_);
@@ -109,7 +104,8 @@ void Taker::reads_behind(uint32_t reads, uint32_t frees) const {
        {{&event_, "may still be reading it"}, {queue_[position_ - 1], "may refill it"}}});
 }
 
-void Taker::repeat(Term times, const std::function<void()>& pass) {
+void Taker::repeat(Register count, const std::function<void()>& pass) {
+  const Term times = (*event_.registers)[count];
   if (position_ == queue_.size() || queue_[position_]->entries != Event::kAnyNumber) {
     for (int32_t left = value_of(step_, event_, times); left > 0; --left) pass();
     return;
@@ -139,7 +135,7 @@ Event& Taker::front(Opcode opcode, TileShape shape, uint32_t weave) {
   const bool suits = opcode == Opcode::kLoadPages ? tensor.tile.serves_for(shape) : tensor.tile == shape;
   if (sent != opcode || !suits || tensor.layout.dtype != dtype_) {
     mismatch(fmt::format("the µop takes {} tiles of {}x{} from a `{}`, but the queue has something else next",
-                         name_of(dtype_), shape.rows, shape.cols, info_of(opcode).mnemonic));
+                         name_of(dtype_), shape.rows, shape.cols, info_of(opcode).name));
   }
   if (load.memory().weave != weave)
     mismatch(

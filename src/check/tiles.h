@@ -1,4 +1,4 @@
-// The words in which handlers.cpp says which tiles a µop takes.
+// What an operator's takes() uses to say which tiles its µop takes.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "check/step.h"
+#include "isa/operator.h"
 
 namespace headrace::check {
 
@@ -18,18 +19,14 @@ class Taker {
   /// `position` is that of the next load in the queue.
   Taker(Step& step, const Event& event, uint32_t position);
 
-  const Uop& word;
-  const ComputeFields& uop;
-  const Term first, last;  // the µop's registers of those names
-
   /// The kind of tile that the calls after this one take.
   void expect(DType dtype, TileShape shape);
   /// The tiles, from the top, that cover a part of an input which is at most one tile wide. The part is
   /// counted from the corner of what the µop has of that input.
   void column(uint8_t input, Rect part);
-  /// Some columns of the pages of positions [from, to) of an input, whose page table is the next one. The
+  /// Some columns of the pages of positions [first, last) of an input, whose page table is the next one. The
   /// tiles may be wider than those that are expected.
-  void pages(uint8_t input, Term from, Term to, uint32_t col, uint32_t cols);
+  void pages(uint8_t input, Register first, Register last, uint32_t col, uint32_t cols);
   /// A part of an input that is one tile tall or one tile wide.
   struct Run {
     uint8_t input = 0;
@@ -50,7 +47,7 @@ class Taker {
   /// once it is `frees` steps on.
   void reads_behind(uint32_t reads, uint32_t frees) const;
 
-  void repeat(Term times, const std::function<void()>& pass);
+  void repeat(Register count, const std::function<void()>& pass);
 
   /// Returns the position after the loads that were taken.
   uint32_t finish() const;

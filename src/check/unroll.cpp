@@ -4,6 +4,7 @@
 
 #include "isa/address.h"
 #include "isa/control.h"
+#include "isa/registry.h"
 
 namespace headrace::check {
 namespace {
@@ -114,11 +115,12 @@ class Unroller {
 
   void work(const Uop& uop, Term times) {
     Event& event = begin(uop);
-    if (uop.opcode == Opcode::kApply) return;  // it has no registers
     if (!uop.is_memory()) {
-      event.first = term(uop.compute.first);
-      event.last = term(uop.compute.last);
-      event.select = term(uop.compute.select);
+      for (const Field& field : info_of(uop).fields) {
+        if (field.syntax != Syntax::kRegister) continue;
+        term(field.get(uop));  // refuses one that is lost
+        if (event.registers == nullptr) event.registers = &step_.saved_registers.emplace_back(registers_);
+      }
       return;
     }
     locate(event);
@@ -156,8 +158,8 @@ class Unroller {
 
   void page(Event& event) const {
     const MemoryFields& fields = event.memory();
-    event.first = term(fields.first);
-    event.last = term(fields.last);
+    event.first = term(fields.positions.first);
+    event.last = term(fields.positions.last);
     event.entries = event.first.is_constant() && event.last.is_constant()
                         ? pages_of(event.first.offset, event.last.offset, fields.rows).count
                         : Event::kAnyNumber;

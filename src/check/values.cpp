@@ -4,10 +4,8 @@
 
 #include <algorithm>
 
-#include "check/handlers.h"
+#include "check/fit.h"
 #include "isa/operands.h"
-#include "isa/operator.h"
-#include "isa/validate_meaning.h"
 
 namespace headrace::check {
 namespace {
@@ -22,15 +20,34 @@ uint64_t hash_of(const Attributes& fields) {
   return hash;
 }
 
-// Of the attributes that a µop repeats in its fields: a registered operator's, and a norm's `eps`.
-
+/// Of those attributes that a µop repeats in its fields.
 uint64_t hash_of(const NodeDecl& node) {
-  return node.op == "rms_norm" || !is_native_operator(node.op) ? hash_of(node.attributes) : 0;
+  const OpcodeInfo* const info = find_operator(node.op);
+  Attributes repeated = node.attributes;
+  std::erase_if(repeated, [&](const auto& attribute) {
+    return info == nullptr || std::ranges::count(info->attributes, attribute.first, &Field::key) == 0;
+  });
+  return hash_of(repeated);
 }
 
-uint64_t hash_of(const Uop& uop) {
-  if (uop.opcode == Opcode::kRmsNorm) return hash_of(Attributes{{"eps", uop.compute.scalar}});
-  return uop.has_operator() ? hash_of(Instance::of(uop).attributes()) : 0;
+/// The rule of an indexed `load`.
+void matches_gather(Fit& f) {
+  f.row = f.has(1).row;
+  f.needs(0, 0, f.col);
+  f.needs(1, f.row, 0);
+}
+
+/// The rule of a `load.picked`.
+void matches_pick(const MemoryFields& load, Fit& f) {
+  f.attribute("span", load.slabs.span);
+  f.attribute("across", load.slabs.across);
+  f.needs(0, 0, 0);
+  f.needs(1, 0, 0);
+  // The runtimes count the slabs from the tensor's shape.
+  f.expect(f.loaded().rows == f.shape(0).rows && f.loaded().cols == f.shape(0).cols,
+           "its tensor is not the whole of the node's matrix");
+  f.row = load.row;
+  f.col = load.col;
 }
 
 uint64_t with_input(uint64_t hash, uint32_t node) { return mix(mix(hash) + node); }
@@ -101,9 +118,9 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
   if (!has_graph()) return {};
   const Uop& uop = *event.uop;
   const std::string_view load = uop.opcode == Opcode::kLoadPicked ? "pick" : "gather";
-  const std::string_view op = uop.kind() == UopKind::kLoad ? load : mnemonic_of(uop);
+  const std::string_view op = uop.kind() == UopKind::kLoad ? load : info_of(uop).name;
   const DType dtype = uop.is_memory() ? step_.tensor_of(event).layout.dtype : result_type(uop);
-  if (uop.opcode == Opcode::kCopy && dtype == uop.compute.a.dtype()) return inputs[0];
+  if (op == "copy" && dtype == operands_of(uop).back().place.dtype()) return inputs[0];
 
   std::optional<Fault> near_miss;
   const auto try_node = [&](uint32_t number) -> Piece {
@@ -117,7 +134,11 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
       return {};
 
     Fit fit(step_, event, number, inputs);
-    handler_of(uop.opcode).computes(fit);
+    if (uop.kind() == UopKind::kLoad) {
+      op == "pick" ? matches_pick(uop.memory, fit) : matches_gather(fit);
+    } else {
+      info_of(uop).matches(uop, fit);
+    }
     const std::string mismatch = fit.mismatch();
     if (mismatch.empty()) return {number, fit.row, fit.col};
     near_miss = fault_at(event, Rule::kMeaning, "the µop computes no part of {}: {}", step_.node_text(number),
@@ -125,7 +146,7 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
     return {};
   };
 
-  uint64_t hash = hash_of(uop);
+  uint64_t hash = hash_of(attributes_of(uop));
   for (const Piece& input : inputs) hash = with_input(hash, input.node);
   if (const auto found = candidates_.find(hash); found != candidates_.end()) {
     for (const uint32_t number : found->second) {

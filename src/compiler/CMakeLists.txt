@@ -12,4 +12,4 @@ headrace_library(compiler
           encode.cpp estimate.cpp events.cpp explain.cpp fingerprint.cpp flows.cpp fuse.cpp hoist.cpp jobs.cpp lower.cpp
           multicast.cpp needs.cpp overlay.cpp place.cpp private_file.cpp prune.cpp refine.cpp rewrite.cpp roll.cpp
           schedule.cpp slots.cpp tile.cpp timetable.cpp waves.cpp
-  LINKS headrace_check headrace_graph)
+  LINKS headrace_ops)

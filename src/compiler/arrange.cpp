@@ -12,7 +12,6 @@
 #include "compiler/place.h"
 #include "compiler/timetable.h"
 #include "compiler/waves.h"
-#include "graph/outside.h"
 #include "isa/require.h"
 
 namespace headrace::compiler {
@@ -33,7 +32,7 @@ bool has_root(const Candidate& candidate, bool (*test)(const Op& op)) {
                              [&](const Tiling& tiling) { return test(*candidate.graph[tiling.root].op); });
 }
 
-bool uses_tensor_cores(const Op& op) { return op.grain().gives_tiles(); }
+bool uses_tensor_cores(const Op& op) { return op.grain.gives_tiles(); }
 
 /// Divides the cores by `weights`, in whole clusters. Each nonzero weight gets some, if there are enough.
 std::vector<Partition> partitions_by(const std::vector<double>& weights, const Machine& machine) {
@@ -82,7 +81,7 @@ class Arranger {
 
   Arrangement by_cost(std::vector<Trial>& trials) const {
     // An expert should not wait for the tokens of the others.
-    if (has_root(refined_, [](const Op& op) { return op.takes_picked() && uses_tensor_cores(op); }))
+    if (has_root(refined_, [](const Op& op) { return op.takes_picked && uses_tensor_cores(op); }))
       return queues(Policy::kQueues);
     Arrangement staged(refined_);
     if (jobs_ == 1 || !has_root(refined_, uses_tensor_cores)) return staged;
@@ -105,7 +104,7 @@ class Arranger {
     std::vector<Candidate> candidates;
     // The kernels of operators from outside are built for one stream.
     const bool may_split = has_root(refined_, uses_tensor_cores) && refined_.plan.options().slots == 0 &&
-                           !has_outside_operator(original_);
+                           !original_.has_outside_operator();
     for (const uint32_t slots : slots_taken) {
       Machine machine = refined_.machine;
       machine.vector_bytes = piece_budget(machine) / kLineBytes * kLineBytes + slots * kTileBytes;

@@ -11,7 +11,6 @@
 #include "compiler/dump.h"
 #include "compiler/fingerprint.h"
 #include "compiler/private_file.h"
-#include "graph/outside.h"
 #include "headrace/error.h"
 #include "isa/fields.h"
 #include "isa/limits.h"
@@ -102,7 +101,7 @@ Program ProgramCache::compile(const Graph& graph, const Machine& machine,
                               const CompileOptions& options) const {
   const fs::path folder = private_folder(folder_);
   // An operator from outside may have changed since, and no key would show it.
-  if (folder.empty() || !options.check || has_outside_operator(graph))
+  if (folder.empty() || !options.check || graph.has_outside_operator())
     return headrace::compile(graph, machine, options);
   const std::string key = key_of(graph, machine, options), preamble = preamble_for(key);
   const fs::path path = folder / (digest(key) + std::string(kExtension));

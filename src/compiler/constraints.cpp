@@ -18,7 +18,7 @@ void require_path(const Node& node, const Home& home, Path path) {
 
 void require_placing(const Node& node, const Home& home, const Choice& choice) {
   if (choice.column == 0 && choice.cores == 0 && !choice.multicast && !choice.claimed) return;
-  require(choice.multicast != true || (node.op && node.op->grain().gives_tiles()),
+  require(choice.multicast != true || (node.op && node.op->grain.gives_tiles()),
           "`{}` cannot multicast: it does not run on the tensor cores", node.name);
   require(home.where == Where::kGlobal, "`{}` has no tasks of its own: it is {}", node.name,
           node.op ? "fused into what uses it" : "an input");

@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "isa/footprint.h"
 #include "isa/operands.h"
 #include "isa/text_scanner.h"
 
@@ -20,7 +19,7 @@ struct Entry {
   std::string_view name;
   std::span<double> values;
   double least = 0;
-  std::optional<Opcode> opcode{};  // of the line for a compute µop, which a description may lack
+  bool is_uop = false;  // a description may lack such a line
 };
 
 std::vector<Entry> entries_of(Costs& costs) {
@@ -39,10 +38,7 @@ std::vector<Entry> entries_of(Costs& costs) {
                              {"split", costs.split},
                              {"handoff", std::span(costs.handoff).first(kEdgeTerms)},
                              {"counter", std::span(costs.counter).first(kEdgeTerms)}};
-  for (const OpcodeInfo& info : kOpcodes) {
-    if (info.kind == UopKind::kCompute)
-      entries.push_back({info.mnemonic, costs.of(info.opcode), 0, info.opcode});
-  }
+  for (const std::string_view line : cost_lines()) entries.push_back({line, costs.of(line), 0, true});
   return entries;
 }
 
@@ -61,20 +57,30 @@ void read_entry(Scanner& line, std::vector<Entry>& left) {
 
 }  // namespace
 
+const std::vector<std::string_view>& cost_lines() {
+  static const auto lines = [] {
+    std::vector<std::string_view> names;
+    for (const OpcodeInfo* info : all_opcodes()) {
+      if (info->signature != nullptr && info->is_built_in() && !info->short_form) names.push_back(info->name);
+    }
+    names.emplace_back("apply");
+    return names;
+  }();
+  return lines;
+}
+
+size_t cost_line_of(std::string_view mnemonic) {
+  const std::vector<std::string_view>& lines = cost_lines();
+  return std::find(lines.begin(), lines.end() - 1, mnemonic) - lines.begin();
+}
+
 Terms uop_terms(const Uop& uop, uint32_t tiles) {
-  if (gives_tiles(uop.opcode)) {
-    const bool is_double =
-        uop.opcode == Opcode::kMatmul && weight_panels(ProductFields::of(uop.compute)) == 2;
-    return {1, 0, static_cast<double>(tiles), 0, is_double ? static_cast<double>(tiles) : 0};
-  }
+  const Signature signature(uop);
   double bytes = 0;
-  for (const Operand& operand : operands_of(uop))
+  for (const Operand& operand : signature.operands)
     bytes += static_cast<double>(operand.rows) * static_cast<double>(operand.row_bytes());
-  const ComputeFields& fields = uop.compute;
   const double all = tiles;
-  if (uop.opcode == Opcode::kApply) return {1, bytes / 1024, all};
-  const bool is_matvec = uop.opcode == Opcode::kMatvec || uop.opcode == Opcode::kShrink;
-  return {1, bytes / 1024, all, all * fields.rows, is_matvec && !matvec_is_plain(fields) ? all : 0};
+  return {1, bytes / 1024, all, all * signature.rows_per_tile, signature.has_slow_tiles ? all : 0};
 }
 
 Terms edge_terms(uint64_t bytes, uint32_t rows) {
@@ -92,23 +98,24 @@ std::string to_text(const Costs& costs) {
   return text;
 }
 
-Costs parse_costs(std::string_view text, std::string_view source, Terms (*fallback)(const Costs&, Opcode)) {
+Costs parse_costs(std::string_view text, std::string_view source,
+                  Terms (*fallback)(const Costs&, std::string_view)) {
   Costs costs;
   std::vector<Entry> left = entries_of(costs);
   uint32_t number = 0;
   try {
     kMachineFormat.read_lines(text, number, [&](Scanner& line) { read_entry(line, left); });
-    for (const Entry& entry : left) require(entry.opcode.has_value(), "`{}` is missing", entry.name);
+    for (const Entry& entry : left) require(entry.is_uop, "`{}` is missing", entry.name);
   } catch (const InputError& error) {
     refuse("{}:{}: {}", source, number, error.what());
   }
-  for (const Entry& entry : left) costs.of(*entry.opcode) = fallback(costs, *entry.opcode);
+  for (const Entry& entry : left) costs.of(entry.name) = fallback(costs, entry.name);
   return costs;
 }
 
-Terms nearest_built_in(const Costs& costs, Opcode opcode) {
+Terms nearest_built_in(const Costs& costs, std::string_view line) {
   const auto distance = [&](const Costs* other) { return std::abs(other->memory_rate - costs.memory_rate); };
-  return std::ranges::min({&Costs::cpu(), &Costs::h100(), &Costs::h200()}, {}, distance)->of(opcode);
+  return std::ranges::min({&Costs::cpu(), &Costs::h100(), &Costs::h200()}, {}, distance)->of(line);
 }
 
 }  // namespace headrace

@@ -6,12 +6,13 @@
 #include <numeric>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "isa/uop.h"
 
 namespace headrace {
 
-/// The cost model is linear: a time is the dot matmul of counts and of the nanoseconds for each.
+/// The cost model is linear: a time is the dot product of counts and of the nanoseconds for each.
 using Terms = std::array<double, 5>;
 
 inline double dot(const Terms& a, const Terms& b) {
@@ -19,13 +20,17 @@ inline double dot(const Terms& a, const Terms& b) {
 }
 
 /// The counts of a compute µop: 1, the KiB of its places, its tiles, its tiles times its rows, and its slow
-/// tiles. Tiles are slow in a matvec that is not plain, and in a matmul with two panels of weights. A µop on
-/// the tensor cores has no term for rows, since it takes as long for any number.
+/// tiles. Its Signature gives the last two.
 Terms uop_terms(const Uop& uop, uint32_t tiles);
 
 /// An *edge* is the latency from one task's last compute µop to the first of a task that needs its result.
 /// Its counts are 1, the KiB that the second task loads into its arena, and the most rows of any such load.
 Terms edge_terms(uint64_t bytes, uint32_t rows);
+
+/// The names of the lines for compute µops: each built-in mnemonic, and last `apply`, for all other
+/// operators.
+const std::vector<std::string_view>& cost_lines();
+size_t cost_line_of(std::string_view mnemonic);
 
 struct Costs {
   double cores = 1, local_bytes = 0;  // for simulations only; a device reports its own
@@ -43,10 +48,11 @@ struct Costs {
   double claim_ns = 0;                // extra time for a claimed task
   std::array<double, 2> split{1, 1};  // the slowdown of matrix and of vector µops in a split core
   Terms handoff{}, counter{};
-  std::array<Terms, kOpcodes.size()> uops{};
+  std::vector<Terms> uops = std::vector<Terms>(cost_lines().size());
 
-  Terms& of(Opcode opcode) { return uops[static_cast<size_t>(opcode)]; }
-  const Terms& of(Opcode opcode) const { return uops[static_cast<size_t>(opcode)]; }
+  /// An operator that has no line of its own has that of `apply`.
+  Terms& of(std::string_view mnemonic) { return uops[cost_line_of(mnemonic)]; }
+  const Terms& of(std::string_view mnemonic) const { return uops[cost_line_of(mnemonic)]; }
 
   bool operator==(const Costs&) const = default;
 
@@ -60,11 +66,11 @@ struct Costs {
 std::string to_text(const Costs& costs);
 
 /// What a compute µop costs on the built-in device whose memory is most like that of `costs`.
-Terms nearest_built_in(const Costs& costs, Opcode opcode);
+Terms nearest_built_in(const Costs& costs, std::string_view line);
 
 /// `fallback` supplies each compute µop that has no line. Throws InputError, with a message that starts
 /// `source:line:`.
 Costs parse_costs(std::string_view text, std::string_view source,
-                  Terms (*fallback)(const Costs&, Opcode) = nearest_built_in);
+                  Terms (*fallback)(const Costs&, std::string_view) = nearest_built_in);
 
 }  // namespace headrace

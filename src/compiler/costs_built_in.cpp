@@ -6,7 +6,7 @@ namespace {
 
 /// A µop that has no line of its own is taken to cost as much as `apply`.
 Costs built_in(std::string_view text) {
-  return parse_costs(text, "built-in", [](const Costs& own, Opcode) { return own.of(Opcode::kApply); });
+  return parse_costs(text, "built-in", [](const Costs& own, std::string_view) { return own.of("apply"); });
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "compiler/events.h"
 
-#include "isa/footprint.h"
-
 namespace headrace::compiler {
 
 Events::Events(const Graph& graph, const std::vector<Task>& tasks, bool by_band) : bands_(graph) {

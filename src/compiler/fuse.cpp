@@ -22,19 +22,18 @@ PerNode<Uses> find_uses(const Graph& graph) {
   for (auto number = static_cast<uint32_t>(graph.nodes().size()); number-- > 0;) {
     const Node& node = graph[Value{number}];
     Uses& own = uses[Value{number}];
-    own.global |= !node.sinks.empty() || (node.op && node.op->updates());
+    own.global |= !node.sinks.empty() || (node.op && node.op->updates);
     if (own.count == 0 && !own.global) continue;
-    own.global |= node.op && (node.op->grain().gives_tiles() || node.op->stores_itself());
+    own.global |= node.op && (node.op->grain.gives_tiles() || node.op->stores_itself);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Node& input = graph[node.inputs[i]];
       const Reach reach = node.op->reach(i);
       Uses& use = uses[node.inputs[i]];
       use.count += 1;
-      use.in_step &=
-          reach == Reach::kPointwise && input.op && node.op->grain().cols <= input.op->grain().cols;
+      use.in_step &= reach == Reach::kPointwise && input.op && node.op->grain.cols <= input.op->grain.cols;
       use.global |= reach == Reach::kTiles;
       if (reach == Reach::kRows)
-        use.most_rows = std::max(use.most_rows, std::min(node.op->grain().rows, input.shape.rows));
+        use.most_rows = std::max(use.most_rows, std::min(node.op->grain.rows, input.shape.rows));
     }
   }
   return uses;
@@ -76,7 +75,7 @@ class Fuser {
     for (const Value input : node.inputs) operators += fused_operators_[input];
 
     Home& home = homes_[value];
-    home = {node.op && !node.op->picking() ? Where::kGlobal : Where::kSource, uses.global,
+    home = {node.op && !node.op->picking ? Where::kGlobal : Where::kSource, uses.global,
             path == Path::kTiles && uses.most_rows != 0, uses.count == 1};
     if (node.op && path == Path::kArena && !uses.global && operators < kMaxFusedOperators) {
       home.where = Where::kArena;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "isa/require.h"
+#include "ops/elementwise/op.h"
 
 namespace headrace::compiler {
 namespace {
@@ -26,13 +27,13 @@ class TaskLowering final : public Lowering {
 
     const Node& root = graph_[task_.root];
     const Place result = lower_node(task_.root, task_.region);
-    const bool gives_tiles = root.op->grain().gives_tiles();
+    const bool gives_tiles = root.op->grain.gives_tiles();
     const Opcode opcode = gives_tiles ? Opcode::kStoreTiles : Opcode::kStore;
     // A task knows that the arena is free only when its operands land, so it needs at least one operand.
     if (task_.operands.empty() && !gives_tiles) {
       load(std::ranges::find_if(task_.body, &Uop::is_memory, &MemoryUop::uop)->data, {.rows = 1, .cols = 1});
     }
-    if (root.op->updates() || root.op->stores_itself()) return;
+    if (root.op->updates || root.op->stores_itself) return;
     store(opcode, {.data = task_.root}, fields_of(task_.region, result));
     for (const Sink& sink : root.sinks)
       store(opcode, {.data = task_.root, .sink = sink}, fields_of(task_.region, result));
@@ -44,7 +45,7 @@ class TaskLowering final : public Lowering {
     const bool local = homes_[value].where == Where::kArena;
     Region whole = region;
     if (local) {
-      const uint32_t grain = node.op->grain().cols;
+      const uint32_t grain = node.op->grain.cols;
       whole.col = region.col / grain * grain;
       whole.cols = std::min(round_up(region.col + region.cols, grain), node.shape.cols) - whole.col;
     }
@@ -89,8 +90,8 @@ class TaskLowering final : public Lowering {
     return scratch_;
   }
 
-  void compute(Opcode opcode, const ComputeFields& fields) override {
-    task_.compute.emplace_back(opcode, fields);
+  void emit(std::string_view name, std::span<const std::byte> fields) override {
+    task_.compute.push_back(make_uop(name, fields));
   }
 
   void control(Opcode opcode, const ControlFields& fields, bool memory_only) override {
@@ -111,8 +112,8 @@ class TaskLowering final : public Lowering {
       add_to_body({Opcode::kLoadTiles, fields}, input_of(input), tile);
       return;
     }
-    fields.set_span(static_cast<uint16_t>(picking->span));
-    fields.set_across(picking->across);
+    fields.slabs.span = static_cast<uint16_t>(picking->span);
+    fields.slabs.across = picking->across ? 1 : 0;
     add_to_body({Opcode::kLoadPicked, fields}, node.inputs[0], tile).index = node.inputs[1];
   }
 
@@ -121,15 +122,14 @@ class TaskLowering final : public Lowering {
       load_tiles(run.input, run.region, run.tile, run.tile.rows);
       MemoryFields& fields = task_.body.back().uop.memory;
       fields.weave = static_cast<uint8_t>(runs.size());
-      fields.next = &run == &runs.back() ? 0 : 1;
+      fields.more = &run == &runs.back() ? 0 : 1;
     }
   }
 
   void load_pages(const Pages& pages) override {
     MemoryFields fields =
         indexed_fields_of(pages.table, {pages.table_row, pages.tile.rows, pages.col, pages.cols}, {});
-    fields.first = pages.first;
-    fields.last = pages.last;
+    fields.positions = {pages.first, pages.last};
     add_to_body({Opcode::kLoadPages, fields}, input_of(pages.input), pages.tile).positions = pages.positions;
   }
 
@@ -235,7 +235,7 @@ class TaskLowering final : public Lowering {
     // A store waits for a compute µop's token, so a task with no arithmetic gets a dummy copy.
     if (task_.compute.empty()) {
       const Place copy = allocate(fields.place.dtype(), {.rows = 1, .cols = 1});
-      compute(Opcode::kCopy, {.out = copy, .a = fields.place, .rows = 1, .cols = 1});
+      compute(ops::Elementwise{.out = copy, .a = fields.place, .rows = 1, .cols = 1});
     }
     store.uop = {opcode, fields};
     task_.results.push_back(store);
@@ -263,13 +263,13 @@ void refuse_unfit(const Graph& graph, const Task& task, const Machine& machine) 
   refuse(
       "`{}` ({}, {} columns) cannot fit: its least piece needs {} bytes of arena and {} operands, and a "
       "stream has {} and {}",
-      node.name, node.op->name(), node.shape.cols, task.arena_bytes, task.operands.size(),
+      node.name, node.op->name, node.shape.cols, task.arena_bytes, task.operands.size(),
       arena_budget(machine), kQueueEntries);
 }
 
 Grain fused_grain(const Graph& graph, const Homes& homes, Value root) {
   const Node& node = graph[root];
-  Grain grain = node.op->grain();
+  Grain grain = node.op->grain;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
     if (homes[node.inputs[i]].where != Where::kArena || node.op->reach(i) != Reach::kPointwise) continue;
     const Grain inner = fused_grain(graph, homes, node.inputs[i]);

@@ -38,7 +38,7 @@ bool takes_alike(const Program& program, const Uop& a, const Uop& b) {
     const TensorDecl& tensor = program.tensors[fields.tensor];
     uint32_t tiles = panels_across(fields.cols, tensor.layout.dtype);
     if (walks_tiles(uop.opcode)) tiles = TileWalk(fields, tensor.tile).count();
-    return std::tuple(uop.opcode, tiles, fields.weave, fields.first, fields.last);
+    return std::tuple(uop.opcode, tiles, fields.weave, fields.positions.first, fields.positions.last);
   };
   return form(a) == form(b);
 }
@@ -74,7 +74,7 @@ void multicast(const Graph& graph, const Machine& machine, const Plan& plan, con
     }
   }
   for (const Task& task : tasks) {
-    if (!is_wide(task.results.front().uop) || wants_multicast(task.root) != true ||
+    if (task.results.front().uop.opcode != Opcode::kStoreTiles || wants_multicast(task.root) != true ||
         shared.contains(task.root))
       continue;
     refuse("`{}` cannot multicast: {}", graph[task.root].name,

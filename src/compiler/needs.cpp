@@ -17,17 +17,17 @@ Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
 
 Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {
   constexpr size_t kPerKib = 1;  // of the terms
-  Terms each = costs.of(opcode);
-  // On tall results, handlers vectorise and are as fast per KiB as rms_norm. Softmax and apply do not change.
-  if (root.shape.is_tall() && opcode != Opcode::kSoftmax && opcode != Opcode::kApply)
-    each[kPerKib] = std::min(each[kPerKib], costs.of(Opcode::kRmsNorm)[kPerKib]);
+  Terms each = costs.of(info_of(opcode).name);
+  // On tall results, most handlers vectorise and are as fast per KiB as rms_norm.
+  if (root.shape.is_tall() && !info_of(opcode).has_one_rate)
+    each[kPerKib] = std::min(each[kPerKib], costs.of("rms_norm")[kPerKib]);
   return each;
 }
 
 Needs needs_of(const Graph& graph, const Task& task, const CompileOptions& options) {
   Needs needs;
   std::vector<uint32_t> tiles(task.compute.size());  // by the pc of their consumer
-  const bool has_tensor_cores = graph[task.root].op->grain().gives_tiles();
+  const bool has_tensor_cores = graph[task.root].op->grain.gives_tiles();
   task.for_each_load([&](const MemoryUop& load) {
     const Run run = run_of(graph, load, options.positions);
     tiles[load.consumer] += run.tiles;

@@ -81,7 +81,7 @@ class Changes {
   void add_paths(Value value, bool may_stream) {
     const Node& node = draft_.graph[value];
     const Home home = draft_.homes[value];
-    if (node.op && (node.op->grain().gives_tiles() || node.op->picking())) return;
+    if (node.op && (node.op->grain.gives_tiles() || node.op->picking)) return;
     const auto offer = [&](Path path) { add({.keys = {node_key(node)}, .path = path}); };
     // A root that runs beside its consumer costs almost nothing, whereas fused, every task would repeat it.
     if (home.where == Where::kGlobal && !home.is_needed_globally && !early_.contains(value))
@@ -96,9 +96,9 @@ class Changes {
     const Choice choice = draft_.plan.of(original);
     const std::string& current = choice.decomposition;
     if (!current.empty()) offers_[""].insert(node_key(original));
-    const bool wants_wide = original.op->prefers_decomposition(original.shape) && original.shape.is_tall();
+    const bool wants_wide = original.op->prefers_decomposition && original.shape.is_tall();
     Traits previous;
-    for (const Decomposition& offered : original.op->decompositions(original.shape)) {
+    for (const Decomposition& offered : original.op->decompositions()) {
       if (choice.constraint.depth != 0 && offered.traits.depth != choice.constraint.depth) continue;
       // The cost model cannot tell pipeline depths apart, so only the first is tried.
       previous.depth = offered.traits.depth;
@@ -115,7 +115,7 @@ class Changes {
     if (original != originals_.end()) add_decompositions(*original->second);
     if (original != originals_.end() && !node.absorbed.empty()) {
       for (const Value input : original->second->inputs) {
-        if (original_[input].op && original_[input].op->prefers_decomposition(node.shape))
+        if (original_[input].op && original_[input].op->prefers_decomposition)
           add_decompositions(original_[input]);
       }
     }

@@ -28,7 +28,7 @@ bool meets(const Traits& offered, const Traits& constraint) {
     if (offer.traits.depth != 0) depths.insert(offer.traits.depth);
   }
   require(!parts.empty(), "`{}` ({}) cannot be cut in such a way; only a product can, by its own name",
-          node.name, node.op->name());
+          node.name, node.op->name);
   refuse("`{}` cannot be cut so; it offers tasks of {}, parts along K of {}, and depths of {}", node.name,
          tasks, parts, depths);
 }
@@ -57,7 +57,7 @@ class Rewriter {
   }
 
  private:
-  bool is_too_large(const Op& op) const { return machine_.is_split() && op.grain().both_units; }
+  bool is_too_large(const Op& op) const { return machine_.is_split() && op.grain.both_units; }
 
   /// What the schedule asks of a node, without the path, which `absorbable_` already accounts for.
   Choice asked_of(const Node& node) const {
@@ -70,7 +70,7 @@ class Rewriter {
   std::optional<Value> absorbed(Graph& copy, const Node& node) const {
     if (!can_give_tiles(node)) return std::nullopt;
     for (const Value input : node.inputs) {
-      if (!absorbable_.contains(input)) continue;
+      if (!absorbable_.contains(input) || !copy[input].op->absorb) continue;
       // An input for which the schedule asks something different must remain a node of its own.
       const Choice own = asked_of(copy[input]);
       std::vector<bool> absorbable;
@@ -78,9 +78,9 @@ class Rewriter {
         const Choice asked = asked_of(copy[other]);
         absorbable.push_back(absorbable_.contains(other) && (asked == Choice{} || asked == own));
       }
-      const auto result = copy[input].op->absorb(copy, node, absorbable);
+      const auto result = copy[input].op->absorb(copy, node, input == node.inputs[0] ? 0 : 1, absorbable);
       if (!result || is_too_large(*copy[*result].op)) continue;
-      const uint32_t cols = copy[*result].op->grain().cols;
+      const uint32_t cols = copy[*result].op->grain.cols;
       require(own.constraint.cols == 0 || own.constraint.cols == cols,
               "`{0}` has tiles of {1} columns while it takes in `{2}`; `store {0}` keeps the two apart",
               copy[input].name, cols, node.name);
@@ -91,9 +91,9 @@ class Rewriter {
 
   std::optional<Value> decomposed(Graph& copy, const Node& node, const Choice& choice) const {
     const bool is_open = choice.decomposition.empty(), has_constraint = choice.constraint != Traits{};
-    if (is_open && !has_constraint && !node.op->prefers_decomposition(node.shape) && !is_too_large(*node.op))
+    if (is_open && !has_constraint && !node.op->prefers_decomposition && !is_too_large(*node.op))
       return std::nullopt;
-    std::vector<Decomposition> offers = node.op->decompositions(node.shape);
+    std::vector<Decomposition> offers = node.op->decompositions();
     std::erase_if(offers, [&](const Decomposition& offer) {
       return !can_run(machine_, offer) || (offer.is_wide && !can_give_tiles(node));
     });

@@ -10,7 +10,6 @@
 #include "graph/graph.h"
 #include "graph/op.h"
 #include "isa/address.h"
-#include "isa/footprint.h"
 #include "isa/machine.h"
 
 namespace headrace::compiler {

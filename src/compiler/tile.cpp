@@ -189,10 +189,10 @@ class Tiler {
 
   void cut_to_tiles(Cut& cut) const {
     const Node& node = graph_[cut.root];
-    require(machine_.streams == 1, "`{}` ({}) needs a machine of one stream", node.name, node.op->name());
+    require(machine_.streams == 1, "`{}` ({}) needs a machine of one stream", node.name, node.op->name);
     require(!machine_.is_split() || !cut.grain.both_units, "`{}` ({}) needs both execution units", node.name,
-            node.op->name());
-    require(can_give_tiles(node), "`{}` ({}) can go to one output at most", node.name, node.op->name());
+            node.op->name);
+    require(can_give_tiles(node), "`{}` ({}) can go to one output at most", node.name, node.op->name);
     cut.strips = cut.grains;
     cut.is_fixed = true;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "isa/require.h"
+#include "ops/matvec/op.h"
 
 namespace headrace::llm {
 
@@ -49,7 +50,7 @@ void Decode::run(std::span<const Row> rows, uint32_t steps, const TokenCallback&
   };
 
   // A large batch changes every few steps, and would cancel its queued launches each time.
-  const bool lockstep = batch_ > kMatvecMaxRows ||
+  const bool lockstep = batch_ > ops::kMatvecMaxRows ||
                         std::ranges::any_of(rows, [](const Row& row) { return row.logits != nullptr; });
   while (steps > 0) {
     const std::vector<uint32_t> starts = lengths_of(rows);

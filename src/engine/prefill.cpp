@@ -18,7 +18,7 @@ double cost_of(const ChunkRule& rule, uint32_t rows) {
 
 ChunkRule chunk_rule(const Costs& costs, const Machine& machine) {
   const double to_read = static_cast<double>(kTileBytes) * machine.cores / costs.memory_rate;
-  const double to_multiply = dot(costs.of(Opcode::kMatmul), {0, 0, 1.5, 0, 1.5});  // with half a panel of x
+  const double to_multiply = dot(costs.of("matmul"), {0, 0, 1.5, 0, 1.5});  // with half a panel of x
   const double free_rows = std::min(kPanelRows * to_read / std::max(to_multiply, 1.0), 1e6);
   return {free_rows, std::max(std::bit_ceil(static_cast<uint32_t>(8 * free_rows)), 512U)};
 }

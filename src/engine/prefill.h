@@ -13,12 +13,13 @@
 #include "compiler/costs.h"
 #include "engine/model.h"
 #include "engine/step_runner.h"
-#include "isa/footprint.h"
+#include "isa/layout.h"
+#include "ops/attention/op.h"
 
 namespace headrace::llm {
 
 /// The rows that a chunk can have. Each size is a program.
-constexpr std::array<uint32_t, 6> kChunkRows{kAttentionMaxFresh, 128, 256, 512, 1024, 2048};
+constexpr std::array<uint32_t, 6> kChunkRows{ops::kAttentionMaxFresh, 128, 256, 512, 1024, 2048};
 
 struct ChunkRule {
   double free_rows = 0;    // the rows whose arithmetic takes as long as a step needs to read the weights

@@ -25,6 +25,13 @@ const TensorDecl* Graph::find_tensor(const std::string& name) const {
   return found != ids_.end() ? &(*this)[found->second] : nullptr;
 }
 
+bool Graph::has_outside_operator() const {
+  return std::ranges::any_of(nodes_, [](const Node& node) {
+    const OpcodeInfo* const info = node.op ? find_operator(node.op->name) : nullptr;
+    return info != nullptr && !info->is_built_in();
+  });
+}
+
 TensorId Graph::tensor(const std::string& name, const Layout& layout) {
   return declare(name, Role::kInput, layout);
 }
@@ -40,23 +47,26 @@ Value Graph::plane(TensorId tensor, uint32_t number) {
   return static_cast<Value>(nodes_.size() - 1);
 }
 
+Value Graph::add(Op op, std::vector<Value> inputs, const Shape& shape, std::string absorbed) {
+  return add(std::make_shared<const Op>(std::move(op)), std::move(inputs), shape, std::move(absorbed));
+}
+
 Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape,
                  std::string absorbed) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Node& input = (*this)[inputs[i]];
     if (input.op) {
-      require(!input.op->updates(), "{}: `{}` has no result", op->name(), input.name);
-      require(!input.op->picking() || (op->reach(i) == Reach::kTiles && op->takes_picked()),
-              "{}: `{}` can only be the weights of a matvec or a grouped product", op->name(), input.name);
-      require(op->reach(i) != Reach::kTable, "{}: `{}` must be an input of the graph", op->name(),
-              input.name);
+      require(!input.op->updates, "{}: `{}` has no result", op->name, input.name);
+      require(!input.op->picking || (op->reach(i) == Reach::kTiles && op->takes_picked),
+              "{}: `{}` can only be the weights of a matvec or a grouped product", op->name, input.name);
+      require(op->reach(i) != Reach::kTable, "{}: `{}` must be an input of the graph", op->name, input.name);
     } else {
-      require(!updated_.contains(input.plane), "{}: `{}` is used after its update in the same step",
-              op->name(), input.name);
+      require(!updated_.contains(input.plane), "{}: `{}` is used after its update in the same step", op->name,
+              input.name);
     }
   }
-  if (const auto updated = op->updates()) updated_.insert((*this)[inputs.at(*updated)].plane);
-  nodes_.push_back({.name = std::string(op->name()),
+  if (const auto updated = op->updates) updated_.insert((*this)[inputs.at(*updated)].plane);
+  nodes_.push_back({.name = std::string(op->name),
                     .shape = shape,
                     .op = std::move(op),
                     .inputs = std::move(inputs),
@@ -66,8 +76,8 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
 
 Node& Graph::computed(Value value, const char* purpose) {
   Node& node = nodes_.at(static_cast<size_t>(value));
-  require(node.op && !node.op->updates() && !node.op->picking(),
-          "{} needs a computed value, which `{}` is not", purpose, node.name);
+  require(node.op && !node.op->updates && !node.op->picking, "{} needs a computed value, which `{}` is not",
+          purpose, node.name);
   return node;
 }
 

@@ -14,7 +14,7 @@
 
 namespace headrace {
 
-class Op;
+struct Op;
 
 /// A matrix in a graph: the number of the node that yields it.
 enum class Value : uint32_t {};
@@ -62,6 +62,7 @@ class Graph {
   /// Writes a computed value to the next step's copy of an input, which needs two copies or more.
   void feed(Value input, Value value);
 
+  Value add(Op op, std::vector<Value> inputs, const Shape& shape, std::string absorbed = {});
   Value add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape,
             std::string absorbed = {});
   /// Names a value in programs and reports. Like values of different layers should share a name.
@@ -77,6 +78,8 @@ class Graph {
 
   const Node& operator[](Value value) const { return nodes_.at(static_cast<size_t>(value)); }
   const TensorDecl& operator[](TensorId id) const { return tensors_.at(static_cast<size_t>(id)); }
+  /// Whether a node has an operator from a module.
+  bool has_outside_operator() const;
   /// Null if there is none.
   const TensorDecl* find_tensor(const std::string& name) const;
   const std::vector<Node>& nodes() const { return nodes_; }

@@ -1,4 +1,4 @@
-// What an operator tells the evaluator and the compiler about itself.
+// What a node's operator tells the evaluator and the compiler, and the checks for its shape rule.
 #pragma once
 
 #include <cstddef>
@@ -12,10 +12,8 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "isa/layout.h"
-#include "isa/matrix.h"
-#include "isa/meaning.h"
-#include "isa/uop.h"
+#include "isa/registry.h"
+#include "isa/require.h"
 
 namespace headrace {
 
@@ -112,7 +110,9 @@ class Lowering {
   /// Room that lasts for one compute µop.
   virtual Place scratch(uint32_t bytes) = 0;
 
-  virtual void compute(Opcode opcode, const ComputeFields& fields) = 0;
+  /// Adds the compute µop that an operator's struct describes.
+  void compute(const auto& uop) { emit(name_of_uop(uop), std::as_bytes(std::span(&uop, 1))); }
+  virtual void emit(std::string_view name, std::span<const std::byte> fields) = 0;
   /// Control µops run on the memory core, and on the compute core too unless `memory_only`.
   virtual void control(Opcode opcode, const ControlFields& fields, bool memory_only) = 0;
   virtual void read(uint8_t dst, size_t table, uint32_t row, uint32_t col) = 0;
@@ -135,59 +135,75 @@ class Lowering {
   ~Lowering() = default;
 };
 
-class Op {
- public:
-  Op() = default;
-  Op(const Op&) = delete;
-  Op& operator=(const Op&) = delete;
-  virtual ~Op() = default;
+using Matrices = std::span<const Matrix>;
 
-  virtual std::string_view name() const = 0;
+/// An operator in a graph, with all of its parameters bound.
+struct Op {
+  std::string_view name;
   /// All that the result depends on besides the inputs, for the checker.
-  virtual Attributes attributes() const { return {}; }
-  virtual Reach reach(size_t input) const = 0;
-  virtual Grain grain() const = 0;
-  /// For a result of this shape.
-  virtual std::vector<Decomposition> decompositions(const Shape& /*shape*/) const { return {}; }
+  Attributes attributes;
+  /// For each input. The last one also stands for any inputs after it.
+  std::vector<Reach> reaches;
+  Grain grain;
 
-  /// Whether the first wide one of those is better than the operator itself, where the machine can run it.
-  virtual bool prefers_decomposition(const Shape& /*shape*/) const { return false; }
-
-  /// Adds one node that does the work of `user` and of its inputs that are `spent`, which nothing else needs,
-  /// if the operator can. It is the operator of one of those.
-  virtual std::optional<Value> absorb(Graph& /*graph*/, const Node& /*user*/,
-                                      const std::vector<bool>& /*spent*/) const {
-    return std::nullopt;
-  }
-
-  /// The input that the operator writes in place. Such an operator's own result is not a value.
-  virtual std::optional<size_t> updates() const { return std::nullopt; }
-
-  /// Whether a µop of the operator's own stores its result, which so can have neither a sink nor a handoff.
-  virtual bool stores_itself() const { return false; }
-
-  /// If the result is only those slabs of input 0 that input 1 lists. It is then never computed: the
-  /// operators that use it load its tiles from where they lie.
-  virtual std::optional<Picking> picking() const { return std::nullopt; }
-
-  /// Whether the operator's weights may be picked.
-  virtual bool takes_picked() const { return false; }
-
-  /// The reference, in float32. Throws InputError for an index out of range.
-  virtual void evaluate(std::span<const Matrix> inputs, const Matrix& result) const = 0;
-
+  /// The reference, in float32. `out` starts as zeros. Throws InputError for an index out of range.
+  std::function<void(Matrices in, const Matrix& out)> evaluate;
   /// Emits the µops for a region whose columns start and end on the grain, or at the node's edge.
-  virtual Place lower(Lowering& lowering, const Region& region) const = 0;
+  std::function<Place(Lowering&, const Region&)> lower;
+
+  std::function<std::vector<Decomposition>()> decompositions = [] { return std::vector<Decomposition>(); };
+  /// The first wide one of those is better than the operator itself, where the machine can run it.
+  bool prefers_decomposition = false;
+
+  /// If given, it tries to fuse `user` with its input number `own`, which has this operator, and adds one
+  /// node for both. It may also take in other inputs that are `spent`, which means that nothing else needs
+  /// them.
+  std::function<std::optional<Value>(Graph&, const Node& user, size_t own, const std::vector<bool>& spent)>
+      absorb;
+
+  /// The input that it writes in place. Such an operator's own result is not a value.
+  std::optional<size_t> updates;
+  /// A µop of its own stores the result, which so can have neither a sink nor a handoff.
+  bool stores_itself = false;
+  /// Set if the result is only those slabs of input 0 that input 1 lists. It is then never computed: the
+  /// operators that use it load its tiles from where they lie.
+  std::optional<Picking> picking;
+  /// Its weights may be such a result.
+  bool takes_picked = false;
+
+  Reach reach(size_t input) const { return input < reaches.size() ? reaches[input] : reaches.back(); }
 };
 
 inline std::optional<Picking> picking_of(const Node& node) {
-  return node.op ? node.op->picking() : std::nullopt;
+  return node.op ? node.op->picking : std::nullopt;
 }
 
-/// The decomposition that puts another operator in a node's place.
-inline Decomposition replaced_by(std::string label, const std::shared_ptr<const Op>& op, Traits traits = {}) {
+/// The decomposition that puts the operator from `make()` in a node's place.
+Decomposition replaced_by(std::string label, auto make, Traits traits = {}) {
   return {std::move(label),
-          [op](Graph& graph, const Node& node) { return graph.add(op, node.inputs, node.shape); }, traits};
+          [make](Graph& graph, const Node& node) { return graph.add(make(), node.inputs, node.shape); },
+          traits};
+}
+
+inline void expect_shape(std::string_view op, const Node& operand, const Shape& expected) {
+  const Shape& shape = operand.shape;
+  require(shape == expected, "{}: `{}` is {} [{}, {}]; expected {} [{}, {}]", op, operand.name,
+          name_of(shape.dtype), shape.rows, shape.cols, name_of(expected.dtype), expected.rows,
+          expected.cols);
+}
+
+inline void expect_floats(std::string_view op, const Node& operand, DType result) {
+  require(operand.shape.dtype != DType::kI32, "{}: `{}` is i32; expected bf16 or f32", op, operand.name);
+  require(result != DType::kI32, "{}: the result must be bf16 or f32", op);
+}
+
+/// The precondition that every element of a table is from 0 to `limit` - 1.
+inline InRange all_below(const Graph& graph, Value table, uint32_t limit) {
+  const Shape& shape = graph[table].shape;
+  return {.table = graph.table(table),
+          .rows = shape.rows,
+          .cols = shape.cols,
+          .most = static_cast<int32_t>(limit - 1)};
 }
 
 }  // namespace headrace

@@ -15,7 +15,7 @@ std::set<TensorId> written_by(const Graph& graph) {
   std::set<TensorId> written;
   for (const Node& node : graph.nodes()) {
     for (const Sink& sink : node.sinks) written.insert(sink.tensor);
-    if (const auto input = node.op ? node.op->updates() : std::nullopt)
+    if (const auto input = node.op ? node.op->updates : std::nullopt)
       written.insert(graph[node.inputs[*input]].plane.tensor);
   }
   return written;

@@ -31,7 +31,7 @@ HEADRACE_PORTABLE uint32_t entry_stride(const MemoryFields& fields) {
 }
 
 HEADRACE_PORTABLE bool is_woven_with_next(const MemoryFields& fields) {
-  return fields.weave != 0 && fields.next != 0;
+  return fields.weave != 0 && fields.more != 0;
 }
 
 /// The entries that the control unit allocates at a run of this many tiles. Each load of a weave takes its
@@ -92,7 +92,7 @@ class PickedTile {
  public:
   /// `corner` counts from the picked tensor's own.
   HEADRACE_PORTABLE PickedTile(const MemoryFields& fields, Corner corner)
-      : across_(fields.across()), span_(fields.span()), corner_(corner) {}
+      : across_(fields.slabs.across != 0), span_(fields.slabs.span), corner_(corner) {}
 
   /// The element of the index that has its slab.
   HEADRACE_PORTABLE uint32_t slot() const { return (across_ ? corner_.col : corner_.row) / span_; }

@@ -1,7 +1,7 @@
 // What a compute handler on the CPU may use.
 //
-// A handler is a function of its µop's fields and a Context. One that takes tiles is a coroutine that
-// returns Task. It never synchronises and never forms a global address. Padding, a tile's overhang and
+// A handler is a function `run` of its operator's struct and a Context. One that takes tiles is a coroutine
+// that returns Task. It never synchronises and never forms a global address. Padding, a tile's overhang and
 // the scratch may hold anything, NaN included, and the order of every sum is fixed by the fields alone.
 #pragma once
 
@@ -10,8 +10,7 @@
 #include <cstdint>
 
 #include "isa/cpu_task.h"
-#include "isa/footprint.h"
-#include "isa/uop.h"
+#include "isa/operator.h"
 
 namespace headrace::cpu {
 
@@ -31,17 +30,11 @@ struct Matrix {
     return reinterpret_cast<T*>(data + index * pitch);
   }
 
+  op::CpuView view() const { return {data, pitch, dtype == DType::kBf16}; }
+
   /// An element of the first row of a bf16 or f32 matrix.
-  float get(uint32_t col) const {
-    return dtype == DType::kBf16 ? from_bf16(row<uint16_t>(0)[col]) : row<float>(0)[col];
-  }
-  void set(uint32_t col, float value) const {
-    if (dtype == DType::kBf16) {
-      row<uint16_t>(0)[col] = to_bf16(value);
-    } else {
-      row<float>(0)[col] = value;
-    }
-  }
+  float get(uint32_t col) const { return view().get(0, col); }
+  void set(uint32_t col, float value) const { view().set(0, col, value); }
 };
 
 /// Room for the sums of a matmul, and for a step of its operands in float32.

@@ -40,10 +40,11 @@ class [[nodiscard]] Task {
   std::coroutine_handle<> handle() const { return handle_; }
   bool done() const { return !handle_ || handle_.done(); }
 
-  /// A task that never has to wait is a plain call, so the stack stays flat without tail calls.
+  /// An empty task is done. One that never has to wait is a plain call, so the stack stays flat without tail
+  /// calls.
   bool await_ready() const {
-    handle_.resume();
-    return handle_.done();
+    if (handle_) handle_.resume();
+    return done();
   }
   void await_suspend(std::coroutine_handle<> caller) const { handle_.promise().caller = caller; }
   void await_resume() const {}

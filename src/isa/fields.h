@@ -1,10 +1,10 @@
-// The opcode table's `fields` column, resolved to positions in the µop word. The printer, the parser and
-// the validator all walk these lists, so that none of them needs to hear of a new opcode.
+// Where a µop's fields lie in its word, and how each is written. The printer, the parser and the validator
+// all walk these lists, so none of them names an operator.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <span>
+#include <initializer_list>
 #include <string_view>
 #include <vector>
 
@@ -26,45 +26,39 @@ enum class Syntax : uint8_t {
   kOperand,     // r2+3
   kCompare,     // <=
   kElement,     // table[r1+3, 0]
-  kOperator,    // layer_norm
   kTensor,      // inbox=name
 };
 
 struct Field {
+  struct Bytes {
+    uint32_t offset, count;
+  };
+
+  /// Some fields, such as a region, cover several members.
+  constexpr Field(std::string_view name, Syntax kind, std::initializer_list<Bytes> members)
+      : key(name), syntax(kind), offset(members.begin()->offset), bytes(members.begin()->count) {
+    for (const Bytes member : members) mask |= ((uint64_t{1} << member.count) - 1) << member.offset;
+  }
+
   std::string_view key;
-  Syntax syntax = Syntax::kNumber;
-  uint32_t offset = 0, bytes = 0;  // of its first member, in the word
-  uint64_t mask = 0;               // a bit for each byte of the word that it covers
+  Syntax syntax;
+  uint32_t offset, bytes;  // of its first member, in the word
+  uint64_t mask = 0;       // a bit for each byte of the word that it covers
 
   uint32_t get(const Uop& uop) const;
   void set(Uop& uop, uint32_t value) const;
+  /// Of a number or a float.
+  double value(const Uop& uop) const;
 };
 
-/// An opcode's fields in the order of the text form, with those that steer the queues last.
-std::span<const Field> fields_of(Opcode opcode);
+/// The fields of MemoryFields and ControlFields that have these keys, between which there are spaces.
+std::vector<Field> machine_fields(std::string_view keys);
 
-/// Likewise, with those of the µop's operator if it has one that is registered.
-std::span<const Field> fields_of(const Uop& uop);
-
-struct OperatorInfo;
-
-/// The fields of an operator's µops, and where in their words its struct lies.
-std::vector<Field> fields_for(const OperatorInfo& info);
-uint32_t parameters_offset(const OperatorInfo& info);
-
-/// A µop with every field at its default.
-Uop blank_uop(Opcode opcode);
-
-/// `uop` with the defaults restored in all that its opcode's fields do not cover, jumps included.
-Uop used_part(const Uop& uop);
+/// Adds those of `stream`, `recv` and `send` that a kind of µop has.
+void add_queue_fields(UopKind kind, std::vector<Field>& fields);
 
 /// Whether the text may leave a field of this µop out. A place that is in use has no natural default.
 bool is_optional(const Field& field, const Uop& uop);
-
-/// Whether a memory or compute µop has the field first, and without its key.
-inline bool is_bare(const Field& field) {
-  return field.syntax == Syntax::kOperator || field.syntax == Syntax::kRegion;
-}
 
 /// A number in a program's header.
 struct Setting {
@@ -72,7 +66,7 @@ struct Setting {
   uint32_t Program::* member;
 };
 
-inline constexpr std::array kSettings{
+inline constexpr std::array kHeaderSettings{
     Setting{"slots", &Program::slots},
     Setting{"slot_bytes", &Program::slot_bytes},
     Setting{"arena_bytes", &Program::arena_bytes},

@@ -1,11 +1,11 @@
-// The contract of a GPU handler. It is a type with
+// The contract of a GPU handler. It is the struct `Gpu` within an operator, which has
 //
-//   static constexpr bool handles(Opcode);
-//   template <class Context> static void run(Context&, Opcode, const ComputeFields&);
+//   template <class Context> static void run(Context&, const Op& uop);
 //
 // and all threads of a stream call `run` together, once its operands are in the arena. The context has
 //
 //   kWarps, kThreads                     the size of the stream
+//   kWide                                whether the kernel is a wide one, and so meant for many rows
 //   thread(), warp(), lane()             the caller's position in it
 //   sync()                               a barrier among them; another follows the handler
 //   reg(index)                           a register of the stream
@@ -17,8 +17,7 @@
 //   await_tiles(first, count)            waits for some of them
 //   tile(number)                         one that has landed; the handler may write to it
 //   release_tiles(count)                 the oldest, once nothing reads them, the tensor cores included
-//   await_result(), give_tile()          in their place, around filling a panel of the result, which is tile
-//   0
+//   await_result(), give_tile()          before and after filling tile 0 with a panel of the result
 //
 // A handler waits for nothing else and forms no global address. If the launch ends early, sync() and
 // the waits for tiles do not return.
@@ -27,8 +26,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "isa/footprint.h"
-#include "isa/uop.h"
+#include "isa/operator.h"
 #include "ptx/matrix.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/warp.cuh"
@@ -118,14 +116,6 @@ struct View {
     } else {
       as<float4>(row)[col / 4] = values;
     }
-  }
-};
-
-template <class... Handlers>
-struct HandlerSet {
-  template <class Context>
-  __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
-    ((Handlers::handles(uop.opcode) && (Handlers::run(context, uop.opcode, uop.compute), true)) || ...);
   }
 };
 

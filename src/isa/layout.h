@@ -39,4 +39,11 @@ struct TileShape {
   bool operator==(const TileShape&) const = default;
 };
 
+/// A *panel* is the tile of the tensor cores: one line of 128 rows.
+constexpr uint32_t kPanelRows = kTileBytes / kLineBytes;
+
+HEADRACE_PORTABLE constexpr TileShape panel(DType dtype) {
+  return {kPanelRows, kLineBytes / bytes_of(dtype)};
+}
+
 }  // namespace headrace

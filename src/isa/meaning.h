@@ -20,8 +20,7 @@ using Attributes = std::map<std::string, double, std::less<>>;
 enum AppendInput : uint8_t { kAppendKeys, kAppendValues, kAppendCache, kAppendSlots, kAppendInputs };
 
 /// A node of the graph. A source has no `op`, and stands for a plane as it is when the step begins. Any
-/// other has a compute µop's mnemonic, `gather`, `pick` or `append`, and the inputs of that function in ops/;
-/// or else the name and inputs of a registered operator.
+/// other has an operator's name, or `gather`, `pick` or `append`, and the inputs of that function in ops/.
 struct NodeDecl {
   uint16_t tensor = 0;  // of a source
   uint32_t plane = 0;

@@ -1,118 +1,85 @@
-// The registry of operators: the rows of the opcode table that are not known when it is compiled. Their µops
-// are `apply` and `store.via`, whose words name one by its own opcode.
+// What an operator's declaration is made of. docs/operators.md is the manual.
+//
+// An operator is a struct, whose data members are the fields of its µop, in 44 bytes or less:
+//
+//   static constexpr Mnemonic kMnemonics[];       its name and properties
+//   void fields(auto field);                      names the members, in the order of the text form
+//   void signature(Signature&) const;             the limits on its fields, and the shapes of its places
+//   void matches(check::Fit&) const;              the checker's rule: which part of a node it computes
+//   struct Gpu;                                   its GPU handler, as in isa/gpu_handler.cuh
+//
+// Its CPU handler is a function `run(const Op&, cpu::Context&)`, as in isa/cpu_handler.h. These are optional:
+//
+//   Variant variant;                              with several mnemonics, the number of the µop's own
+//   void takes(check::Taker&) const;              the tiles that it takes from its queue, in order
+//   bool omits(std::string_view place) const;     whether the text may leave that place out
+//   static uint64_t bound(const Program&, const NodeDecl&);   what each element of an i32 result is below
+//   static Value add(ops::Call&);                 adds it to a graph, for Graph::apply()
+//
+// headrace/operator.h has a shorter form, from which ops/apply derives all of this.
 #pragma once
 
-#include <array>
-#include <cstddef>
 #include <cstdint>
-#include <span>
-#include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
 #include "headrace/operator.h"
-#include "isa/program.h"
+#include "isa/uop.h"
 
 namespace headrace {
 
-/// The rows or the columns of a piece, as a word holds them. No arena has room for more rows.
-constexpr uint32_t kLargestPiece = UINT16_MAX;
+class Graph;
+class Signature;
+enum class Value : uint32_t;
+struct NodeDecl;
+struct Picking;
+struct Program;
 
-/// The bytes of an operator's struct.
-using Parameters = std::array<std::byte, 4 * op::kWords>;
+namespace check {
+class Fit;
+class Taker;
+}  // namespace check
 
-/// An operator without its type. describe.h makes one.
-struct OperatorInfo {
-  struct Member {
-    std::string_view name;
-    uint32_t offset = 0, bytes = 0;
-    bool is_real = false;
-  };
+namespace cpu {
+class Context;
+class Task;
+}  // namespace cpu
 
+namespace ops {
+class Call;
+}
+
+/// A field that names one of the stream's registers.
+struct Register {
+  uint8_t number;
+
+  HEADRACE_PORTABLE constexpr Register(uint8_t own = 0) : number(own) {}
+  HEADRACE_PORTABLE constexpr operator uint8_t() const { return number; }
+};
+
+/// A field that is 0 or 1. Unlike a bool, it can hold the other values that validation has to refuse.
+struct Flag {
+  uint8_t byte;
+
+  HEADRACE_PORTABLE constexpr Flag(bool is_set = false) : byte(is_set ? 1 : 0) {}
+  HEADRACE_PORTABLE constexpr operator bool() const { return byte != 0; }
+};
+
+/// The name of a µop, and what holds for it whatever its fields are.
+struct Mnemonic {
   std::string_view name;
-  uint8_t opcode = 0;
-  std::vector<std::string_view> inputs;
-  std::vector<Member> members;
-  Parameters defaults{};
-
-  Shape (*infer)(Parameters&, op::Shapes, DType result) = nullptr;
-  op::Tilings (*tilings)(const Parameters&) = nullptr;
-  op::Footprint (*footprint)(const Parameters&, Region piece) = nullptr;
-  void (*reference)(const Parameters&, op::Matrices, Matrix out) = nullptr;
-  void (*take)(const Parameters&, op::Cpu&, const op::CpuTile&) = nullptr;
-  void (*run)(const Parameters&, op::Cpu&) = nullptr;
-  bool (*store)(const Parameters&, op::Store&) = nullptr;
-
-  bool is_built_in() const { return opcode < op::kFirstOpcode; }
-  bool is_store() const { return store != nullptr; }
+  /// Its handlers read each element before they write it, so `out` may be the place of an operand of its
+  /// shape.
+  bool works_in_place = false;
+  /// Only the wide kernel has its GPU handler, which may use wgmma and hold several tiles.
+  bool is_wide = false;
+  /// Its result leaves as panels, for a store.tiles. Such a µop is wide.
+  bool gives_tiles = false;
+  /// Its GPU handler needs all the compute warps, so it cannot run on a core with two streams.
+  bool needs_both_units = false;
+  /// It costs as much for each byte of a tall result as of a short one. Most handlers have a faster path.
+  bool has_one_rate = false;
+  /// A field that equals the node's attribute of that name. The checker looks nodes up by it.
+  std::string_view attribute{};
 };
-
-/// Operators that were built together.
-struct OperatorLibrary {
-  std::string name;
-  std::vector<OperatorInfo> operators;
-  /// The wide interpreter with their GPU handlers, if they were built for the GPU.
-  const void* (*kernel)(bool traced) = nullptr;
-  bool (*has_gpu_handler)(uint8_t opcode) = nullptr;
-};
-
-/// In ops/general.
-OperatorLibrary built_in_operators();
-
-/// Adds all of them for good, or else none and throws InputError. Any thread may call it at any time.
-void register_operators(OperatorLibrary library);
-
-/// Null if there is none such.
-const OperatorInfo* find_operator(uint8_t opcode);
-const OperatorInfo* find_operator(std::string_view name);
-
-/// These throw InputError if there is none such.
-const OperatorInfo& operator_named(std::string_view name);
-const OperatorInfo& operator_of(const Uop& uop);
-
-const OperatorLibrary& library_of(const OperatorInfo& info);
-
-/// For each tensor of a valid program, whether it is a link of some store operator.
-std::vector<bool> linked_tensors(const Program& program);
-
-/// The name of a µop's operator, or else its mnemonic.
-std::string_view mnemonic_of(const Uop& uop);
-
-/// An operator with values for its fields.
-struct Instance {
-  const OperatorInfo* info = nullptr;
-  Parameters parameters{};
-
-  /// From a word.
-  static Instance of(const Uop& uop);
-  /// With these fields, and the others zero. Throws InputError for a wrong name or value.
-  static Instance of(const OperatorInfo& info, const Attributes& attributes);
-
-  uint32_t bits(const OperatorInfo::Member& member) const;
-  double value(const OperatorInfo::Member& member) const;
-  /// The fields that are not zero.
-  Attributes attributes() const;
-
-  /// Sets the fields that the inputs decide, and returns the result's shape. Throws InputError if the
-  /// operator does not take these inputs.
-  Shape infer(op::Shapes inputs, DType result);
-
-  op::Tilings tilings() const;
-  /// Throws InputError if the footprint is outside the inputs, or breaks the rules of op::Need.
-  op::Footprint footprint(const Region& piece, op::Shapes inputs) const;
-  /// That of an `apply`, whose inputs might be of any size.
-  static op::Footprint footprint_of(const Uop& uop);
-
-  /// The word for a piece. A streamed input's place has only its type.
-  OperatorFields word(const Region& piece, Place out, std::span<const Place> inputs, Place scratch) const;
-};
-
-/// Fields that the caller gives, and defaults for the rest. Throws InputError if the inputs decide otherwise.
-std::pair<Instance, Shape> instantiate(std::string_view name, op::Shapes inputs, const Attributes& given,
-                                       DType result);
-
-/// The least region around `piece` that a tiling allows, in a result of this shape.
-Region widened(const Region& piece, const op::Tiling& tiling, const Shape& shape);
 
 }  // namespace headrace

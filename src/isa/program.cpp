@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "headrace/operator.h"
-#include "isa/operands.h"
+#include "isa/registry.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -31,32 +30,26 @@ void link_loops(std::span<Uop> stream) {
 
 std::vector<bool> stored_tensors(const Program& program) {
   std::vector<bool> stored(program.tensors.size());
-  for (uint32_t number = 0; number < program.codes(); ++number) {
-    for (const Uop& uop : program.code(number).memory) {
-      if (uop.kind() == UopKind::kStore) stored.at(uop.memory.tensor) = true;
-    }
-  }
+  program.for_each_uop([&](const Uop& uop) {
+    if (uop.kind() == UopKind::kStore) stored.at(uop.memory.tensor) = true;
+  });
   return stored;
 }
 
-bool is_wide(const Uop& uop) {
-  return gives_tiles(uop.opcode) || uop.opcode == Opcode::kStoreTiles ||
-         uop.opcode == Opcode::kLoadMulticast ||
-         (uop.opcode == Opcode::kApply && uop.operator_code() >= op::kFirstOpcode) ||
-         (uop.opcode >= Opcode::kChoose && uop.opcode <= Opcode::kCombine) ||
-         (uop.is_memory() && uop.memory.weave != 0);
+Demands demands_of(const Program& program) {
+  Demands demands{.slot_ring = program.cluster != 1, .pools = !program.tasks.empty()};
+  for (const TensorDecl& tensor : program.tensors) demands.many_rows |= tensor.layout.overlaid;
+  program.for_each_uop([&](const Uop& uop) {
+    const OpcodeInfo* const info = find_opcode(uop.opcode);  // the program may not be valid
+    demands.many_rows |= info != nullptr && info->is_wide;
+    demands.slot_ring |= uop.opcode == Opcode::kStoreTiles || (uop.is_memory() && uop.memory.weave != 0);
+  });
+  return demands;
 }
 
 bool is_wide(const Program& program) {
-  const auto has_wide = [](const std::vector<Uop>& section) {
-    return std::ranges::any_of(section, [](const Uop& uop) { return is_wide(uop); });
-  };
-  return program.cluster != 1 || !program.tasks.empty() ||
-         std::ranges::any_of(program.tensors,
-                             [](const TensorDecl& tensor) { return tensor.layout.overlaid; }) ||
-         std::ranges::any_of(program.cores, [&](const CoreProgram& core) {
-           return has_wide(core.memory) || std::ranges::any_of(core.compute, has_wide);
-         });
+  const auto [slot_ring, pools, many_rows] = demands_of(program);
+  return slot_ring || pools || many_rows;
 }
 
 std::string code_name(const Program& program, uint32_t number) {

@@ -76,6 +76,16 @@ struct Program {
     return number < cores.size() ? cores[number] : tasks[number - cores.size()];
   }
 
+  /// In all sections of all that code.
+  void for_each_uop(auto visit) const {
+    for (uint32_t number = 0; number < codes(); ++number) {
+      for (const Uop& uop : code(number).memory) visit(uop);
+      for (const std::vector<Uop>& section : code(number).compute) {
+        for (const Uop& uop : section) visit(uop);
+      }
+    }
+  }
+
   uint32_t pools() const { return tasks.empty() ? 0 : tasks.back().pool + 1; }
 
   bool operator==(const Program&) const = default;
@@ -88,11 +98,20 @@ void link_loops(std::span<Uop> stream);
 /// For each tensor, whether any µop stores to it.
 std::vector<bool> stored_tensors(const Program& program);
 
-/// Whether a µop is one for the tensor cores, or feeds or drains them, or applies an operator from outside.
-bool is_wide(const Uop& uop);
+/// What a program asks of a core that the decode kernel does not have.
+struct Demands {
+  /// Slots that are taken in the order of the queue, for weaves, multicasts and the panels of results.
+  bool slot_ring = false;
+  /// Tasks that cores claim as they run.
+  bool pools = false;
+  /// Handlers and copies that are made for many rows: a wide operator's, or those of an overlaid tensor.
+  bool many_rows = false;
+};
 
-/// A *wide* program has such a µop, a cluster, an overlaid tensor or a pool. Every entry of its first
-/// stream's queue takes a slot. If it has a second stream, it is *split*.
+Demands demands_of(const Program& program);
+
+/// A *wide* program has any of those. Every entry of its first stream's queue takes a slot. If it has a
+/// second stream, it is *split*.
 bool is_wide(const Program& program);
 
 /// `core 3` or `task 7`.

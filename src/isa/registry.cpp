@@ -1,3 +1,5 @@
+#include "isa/registry.h"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -6,8 +8,6 @@
 #include <mutex>
 #include <set>
 
-#include "isa/fields.h"
-#include "isa/operator.h"
 #include "isa/require.h"
 #include "isa/validate_meaning.h"
 #include "isa/validate_uop.h"
@@ -15,140 +15,163 @@
 namespace headrace {
 namespace {
 
+constexpr size_t kFirstStore = static_cast<size_t>(Opcode::kFirstStoreOperator),
+                 kFirstCompute = static_cast<size_t>(Opcode::kFirstOperator),
+                 kFirstControl = static_cast<size_t>(Opcode::kLoop);
+
 /// Rows are only ever added, so readers take no lock.
 class Registry {
  public:
-  struct Row {
-    const OperatorInfo* info;
-    const OperatorLibrary* library;
-    std::vector<Field> fields;
-  };
-
   /// It outlives the static objects that might still hold a program.
   static Registry& get() {
     static Registry& registry = *new Registry;
     return registry;
   }
 
-  const Row* find(uint8_t opcode) const { return by_opcode_[opcode].load(std::memory_order_acquire); }
+  const OpcodeInfo* find(size_t opcode) const { return rows_[opcode].load(std::memory_order_acquire); }
 
-  std::vector<const OperatorInfo*> all() const {
-    std::vector<const OperatorInfo*> infos;
-    for (uint32_t opcode = 0; opcode < by_opcode_.size(); ++opcode) {
-      if (const Row* row = find(opcode)) infos.push_back(row->info);
+  const OpcodeInfo* find(std::string_view name) const {
+    for (const size_t first : {kFirstCompute, kFirstStore}) {
+      for (size_t opcode = first; opcode < kFirstControl && find(opcode) != nullptr; ++opcode) {
+        if (find(opcode)->name == name) return find(opcode);
+      }
     }
-    return infos;
+    return nullptr;
   }
+
+  const OperatorLibrary& built_in() const { return *find(kFirstCompute)->library; }
 
   void add(OperatorLibrary library) {
     const std::scoped_lock lock(mutex_);
-    for (const OperatorInfo& info : library.operators) {
-      check_names(info, library);
-      for (const OperatorLibrary& known : libraries_) check_clashes(info, library, known);
-      check_clashes(info, library, library);
-      require(!info.is_built_in() || libraries_.empty(),
-              "`{}` of {} has opcode {}, but those below {} are reserved", info.name, library.name,
-              info.opcode, op::kFirstOpcode);
+    size_t next_store = next_store_, next_compute = next_compute_;
+    size_t in_kernel = kFirstCompute + (libraries_.empty() ? 0 : built_in().operators.size());
+    std::set<std::string_view> names;
+    for (OpcodeInfo& info : library.operators) {
+      const bool is_store = info.store != nullptr;
+      info.opcode = info.blank.opcode = static_cast<Opcode>(is_store ? next_store++ : next_compute++);
+      if (!is_store) info.kernel_opcode = static_cast<Opcode>(in_kernel++);
+      require(next_store <= kFirstCompute && next_compute <= kFirstControl,
+              "no opcode is left for `{}` of {}", info.name, library.name);
+      add_queue_fields(info.blank.kind(), info.fields);
+      require(names.insert(info.name).second, "{} has two operators called `{}`", library.name, info.name);
+      check_names(info, library.name);
     }
-    const OperatorLibrary& kept = libraries_.emplace_back(std::move(library));
-    for (const OperatorInfo& info : kept.operators) {
-      by_opcode_[info.opcode].store(&rows_.emplace_back(Row{&info, &kept, fields_for(info)}),
-                                    std::memory_order_release);
+    next_store_ = next_store;
+    next_compute_ = next_compute;
+    OperatorLibrary& kept = libraries_.emplace_back(std::move(library));
+    for (OpcodeInfo& info : kept.operators) {
+      info.library = &kept;
+      publish(info);
     }
   }
 
  private:
-  Registry() { add(built_in_operators()); }
+  Registry() {
+    for (const auto& [opcode, mnemonic, fields] : kMachineOpcodes) {
+      OpcodeInfo& info = machine_rows_.emplace_back();
+      info.name = mnemonic;
+      info.opcode = info.kernel_opcode = opcode;
+      info.blank =
+          kind_of(opcode) == UopKind::kControl ? Uop(opcode, ControlFields{}) : Uop(opcode, MemoryFields{});
+      info.fields = machine_fields(fields);
+      add_queue_fields(kind_of(opcode), info.fields);
+      publish(info);
+    }
+    add(built_in_operators());
+  }
 
-  static void check_names(const OperatorInfo& info, const OperatorLibrary& library) {
+  void publish(const OpcodeInfo& info) {
+    rows_[static_cast<size_t>(info.opcode)].store(&info, std::memory_order_release);
+  }
+
+  void check_names(const OpcodeInfo& info, std::string_view library) const {
     validate_name(info.name);
-    require(!is_native_operator(info.name), "`{0}` of {1} and the built-in `{0}` have the same name",
-            info.name, library.name);
+    const OpcodeInfo* const other = find(info.name);
+    require(other == nullptr && !is_data_movement(info.name),
+            "`{0}` of {1} and `{0}` of {2} have the same name", info.name, library,
+            other != nullptr ? other->library->name : "Headrace");
     std::set<std::string_view> keys{"name", "to", "next"};  // of a node's line
-    for (const Field& field : fields_for(info)) {
+    for (const Field& field : info.fields) {
       validate_name(field.key);
       require(keys.insert(field.key).second,
-              "`{}` of {} cannot have an input or field `{}`: that name is taken", info.name, library.name,
+              "`{}` of {} cannot have an input or field `{}`: that name is taken", info.name, library,
               field.key);
     }
   }
 
-  static void check_clashes(const OperatorInfo& info, const OperatorLibrary& own,
-                            const OperatorLibrary& others) {
-    for (const OperatorInfo& other : others.operators) {
-      if (&other == &info) continue;
-      require(other.name != info.name, "`{0}` of {1} and `{0}` of {2} have the same name", info.name,
-              own.name, others.name);
-      require(other.opcode != info.opcode, "`{}` of {} and `{}` of {} both have opcode {}", info.name,
-              own.name, other.name, others.name, info.opcode);
-    }
-  }
-
   std::mutex mutex_;
+  std::deque<OpcodeInfo> machine_rows_;
   std::deque<OperatorLibrary> libraries_;
-  std::deque<Row> rows_;
-  std::array<std::atomic<const Row*>, UINT8_MAX + 1> by_opcode_{};
+  size_t next_store_ = kFirstStore, next_compute_ = kFirstCompute;
+  std::array<std::atomic<const OpcodeInfo*>, UINT8_MAX + 1> rows_{};
 };
-
-/// Of a µop that has an operator of its own kind.
-const Registry::Row* row_of(const Uop& uop) {
-  if (!uop.has_operator()) return nullptr;
-  const Registry::Row* const row = Registry::get().find(uop.operator_code());
-  return row != nullptr && row->info->is_store() == uop.is_memory() ? row : nullptr;
-}
 
 }  // namespace
 
+bool OpcodeInfo::is_built_in() const { return library == nullptr || library == &Registry::get().built_in(); }
+
 void register_operators(OperatorLibrary library) { Registry::get().add(std::move(library)); }
 
-const OperatorInfo* find_operator(uint8_t opcode) {
-  const Registry::Row* const row = Registry::get().find(opcode);
-  return row != nullptr ? row->info : nullptr;
+const OpcodeInfo* find_opcode(Opcode opcode) { return Registry::get().find(static_cast<size_t>(opcode)); }
+
+const OpcodeInfo* find_operator(std::string_view name) { return Registry::get().find(name); }
+
+const OpcodeInfo& info_of(Opcode opcode) {
+  const OpcodeInfo* const info = find_opcode(opcode);
+  require(info != nullptr, "unknown opcode {}", static_cast<int>(opcode));
+  return *info;
 }
 
-const OperatorInfo* find_operator(std::string_view name) {
-  const std::vector<const OperatorInfo*> infos = Registry::get().all();
-  const auto found = std::ranges::find(infos, name, &OperatorInfo::name);
-  return found != infos.end() ? *found : nullptr;
-}
-
-const OperatorInfo& operator_named(std::string_view name) {
-  if (const OperatorInfo* info = find_operator(name)) return *info;
+const OpcodeInfo& operator_named(std::string_view name) {
+  if (const OpcodeInfo* info = find_operator(name); info != nullptr && info->add != nullptr) return *info;
   std::vector<std::string_view> names;
-  for (const OperatorInfo* info : Registry::get().all()) names.push_back(info->name);
+  for (const OpcodeInfo* info : all_opcodes()) {
+    if (info->add != nullptr) names.push_back(info->name);
+  }
   refuse("there is no operator `{}`; those that are loaded are {}", name, fmt::join(names, ", "));
 }
 
-const OperatorInfo& operator_of(const Uop& uop) {
-  const Registry::Row* const row = row_of(uop);
-  require(row != nullptr, "no operator that `{}` takes has opcode {}", info_of(uop.opcode).mnemonic,
-          uop.operator_code());
-  return *row->info;
+Opcode opcode_of(std::string_view name) {
+  const OpcodeInfo* const info = find_operator(name);
+  ensure(info != nullptr, "every operator that is lowered is listed");
+  return info->opcode;
 }
 
-const OperatorLibrary& library_of(const OperatorInfo& info) {
-  return *Registry::get().find(info.opcode)->library;
-}
-
-std::vector<bool> linked_tensors(const Program& program) {
-  std::vector<bool> linked(program.tensors.size());
-  for (uint32_t number = 0; number < program.codes(); ++number) {
-    for (const Uop& uop : program.code(number).memory) {
-      for (size_t link = 0; uop.has_operator() && link + 1 < operator_of(uop).inputs.size(); ++link)
-        linked[uop.memory.link(link)] = true;
-    }
+std::vector<const OpcodeInfo*> all_opcodes() {
+  std::vector<const OpcodeInfo*> infos;
+  for (size_t opcode = 0; opcode <= UINT8_MAX; ++opcode) {
+    if (const OpcodeInfo* info = Registry::get().find(opcode)) infos.push_back(info);
   }
-  return linked;
+  return infos;
 }
 
-std::string_view mnemonic_of(const Uop& uop) {
-  const Registry::Row* const row = row_of(uop);
-  return row != nullptr ? row->info->name : info_of(uop.opcode).mnemonic;
+Uop used_part(const Uop& uop) {
+  const OpcodeInfo& info = info_of(uop);
+  uint64_t used = 0;
+  for (const Field& field : info.fields) used |= field.mask;
+
+  Uop part = info.blank;
+  const auto from = std::as_bytes(std::span(&uop, 1));
+  const auto to = std::as_writable_bytes(std::span(&part, 1));
+  for (size_t i = 0; i < sizeof(Uop); ++i) {
+    if ((used >> i & 1) != 0) to[i] = from[i];
+  }
+  return part;
 }
 
-std::span<const Field> fields_of(const Uop& uop) {
-  const Registry::Row* const row = row_of(uop);
-  return row != nullptr ? row->fields : fields_of(uop.opcode);
+Attributes attributes_of(const Uop& uop) {
+  Attributes attributes;
+  for (const Field& field : info_of(uop).attributes) {
+    if (field.value(uop) != 0) attributes.emplace(field.key, field.value(uop));
+  }
+  return attributes;
+}
+
+Uop make_uop(std::string_view name, std::span<const std::byte> fields) {
+  Uop uop;
+  uop.opcode = opcode_of(name);
+  std::ranges::copy(fields, uop.compute);
+  return used_part(uop);
 }
 
 }  // namespace headrace

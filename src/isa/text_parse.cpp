@@ -4,6 +4,7 @@
 
 #include "isa/fields.h"
 #include "isa/limits.h"
+#include "isa/registry.h"
 #include "isa/require.h"
 #include "isa/text.h"
 #include "isa/text_meaning.h"
@@ -37,7 +38,7 @@ class Parser {
  private:
   void statement(Scanner& line) {
     const std::string_view word = line.name("a directive or a µop");
-    if (const auto* info = std::ranges::find(kOpcodes, word, &OpcodeInfo::mnemonic); info != kOpcodes.end()) {
+    if (const OpcodeInfo* const info = parse_mnemonic(word, line)) {
       uop(info->opcode, line);
     } else if (word == "core") {
       core(line);
@@ -56,9 +57,10 @@ class Parser {
   void declaration(std::string_view word, Scanner& line) {
     if (const auto* role = std::ranges::find(kRoleNames, word); role != kRoleNames.end()) {
       tensor(static_cast<Role>(role - kRoleNames.begin()), line);
-    } else if (const auto* setting = std::ranges::find(kSettings, word, &Setting::name);
-               setting != kSettings.end()) {
-      const Site site{.part = Part::kSetting, .index = static_cast<uint32_t>(setting - kSettings.begin())};
+    } else if (const auto* setting = std::ranges::find(kHeaderSettings, word, &Setting::name);
+               setting != kHeaderSettings.end()) {
+      const Site site{.part = Part::kSetting,
+                      .index = static_cast<uint32_t>(setting - kHeaderSettings.begin())};
       require(lines_.emplace(site, line_number_).second, "`{}` is given twice", word);
       program_.*setting->member = line.number();
     } else if (word == "require") {
@@ -175,7 +177,7 @@ class Parser {
   }
 
   void uop(Opcode opcode, Scanner& line) {
-    const std::string_view mnemonic = info_of(opcode).mnemonic;
+    const std::string_view mnemonic = info_of(opcode).name;
     require(stream_ != nullptr, "`{}` is outside a `memory` or `compute` section", mnemonic);
     require(++uops_ <= kMaxUops, "too many µops; the limit is {}", kMaxUops);
     if (opcode == Opcode::kEnd || opcode == Opcode::kContinueIf) {

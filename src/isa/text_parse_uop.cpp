@@ -6,8 +6,6 @@
 #include <bit>
 #include <vector>
 
-#include "isa/fields.h"
-#include "isa/operator.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -16,7 +14,11 @@ namespace {
 class UopParser {
  public:
   UopParser(Opcode opcode, Scanner& line, const Program& program, const Names& names)
-      : uop_(blank_uop(opcode)), fields_(fields_of(opcode)), line_(line), program_(program), names_(names) {}
+      : uop_(info_of(opcode).blank),
+        fields_(info_of(opcode).fields),
+        line_(line),
+        program_(program),
+        names_(names) {}
 
   Uop parse() {
     if (uop_.kind() == UopKind::kControl) {
@@ -39,9 +41,8 @@ class UopParser {
   }
 
   void keyed() {
-    size_t bare = 0;
-    while (is_bare(fields_[bare])) value(fields_[bare++]);
-    const std::span<const Field> keys = fields_of(uop_).subspan(bare);
+    if (uop_.is_memory()) region(uop_.memory);
+    const std::span<const Field> keys = fields_.subspan(uop_.is_memory() ? 1 : 0);
     uint64_t given = 0;
     while (!line_.done()) {
       const Field& field = find(keys, line_.name("a field"));
@@ -60,7 +61,7 @@ class UopParser {
     }
   }
 
-  std::string_view mnemonic() const { return mnemonic_of(uop_); }
+  std::string_view mnemonic() const { return info_of(uop_).name; }
 
   const Field& find(std::span<const Field> fields, std::string_view key) const {
     const auto found = std::ranges::find(fields, key, &Field::key);
@@ -84,16 +85,8 @@ class UopParser {
       case Syntax::kRegion: return region(uop_.memory);
       case Syntax::kOperand: return operand(uop_.control);
       case Syntax::kElement: return element(uop_.control);
-      case Syntax::kOperator: return field.set(uop_, operator_code());
       case Syntax::kTensor: return field.set(uop_, id(names_.tensors, "tensor"));
     }
-  }
-
-  uint8_t operator_code() {
-    const OperatorInfo& info = operator_named(line_.name("an operator"));
-    require(info.is_store() == uop_.is_memory(), "the µop of `{}` is `{}`", info.name,
-            info_of(info.is_store() ? Opcode::kStoreVia : Opcode::kApply).mnemonic);
-    return info.opcode;
   }
 
   uint16_t id(const Names::Ids& ids, std::string_view what) {
@@ -206,6 +199,19 @@ class UopParser {
 };
 
 }  // namespace
+
+const OpcodeInfo* parse_mnemonic(std::string_view word, Scanner& line) {
+  const auto* const own = std::ranges::find(kMachineOpcodes, word, &MachineOpcode::mnemonic);
+  if (own != kMachineOpcodes.end()) return &info_of(own->opcode);
+  if (word != "apply" && word != "store.via") {
+    const OpcodeInfo* const info = find_operator(word);
+    return info != nullptr && info->prefix.empty() ? info : nullptr;
+  }
+  const OpcodeInfo& info = operator_named(line.name("an operator"));
+  require(info.prefix == word, "the µop of `{}` is `{}`", info.name,
+          info.prefix.empty() ? info.name : info.prefix);
+  return &info;
+}
 
 Uop parse_uop(Opcode opcode, Scanner& line, const Program& program, const Names& names) {
   return UopParser(opcode, line, program, names).parse();

@@ -3,8 +3,7 @@
 #include <bit>
 #include <iterator>
 
-#include "isa/fields.h"
-#include "isa/operator.h"
+#include "isa/registry.h"
 #include "isa/text.h"
 #include "isa/text_meaning.h"
 #include "isa/text_scanner.h"
@@ -56,10 +55,6 @@ std::string value_text(const Program& program, const Uop& uop, const Field& fiel
     case Syntax::kPlace: return place_text(std::bit_cast<Place>(value));
     case Syntax::kDependency: return name_at(program.dependencies, value);
     case Syntax::kTensor: return name_at(program.tensors, value);
-    case Syntax::kOperator: {
-      const OperatorInfo* const info = find_operator(static_cast<uint8_t>(value));
-      return info != nullptr ? std::string(info->name) : fmt::format("?{}", value);
-    }
     case Syntax::kIndex: return fmt::format("{}[{}]", name_at(program.tensors, value), uop.memory.index_row);
     case Syntax::kRegion: return region_text(program, uop.memory);
     case Syntax::kOperand: return sum_text(uop.control.reg, uop.control.immediate);
@@ -73,9 +68,9 @@ std::string value_text(const Program& program, const Uop& uop, const Field& fiel
 
 /// A control µop's fields are positional, with commas between them except around a comparison.
 std::string control_text(const Program& program, const Uop& uop) {
-  std::string line(info_of(uop.opcode).mnemonic);
+  std::string line(info_of(uop).name);
   bool comma = false;
-  for (const Field& field : fields_of(uop.opcode)) {
+  for (const Field& field : info_of(uop).fields) {
     const bool compares = field.syntax == Syntax::kCompare;
     line += comma && !compares ? ", " : " ";
     line += value_text(program, uop, field);
@@ -120,12 +115,12 @@ void append_section(std::string& text, const Program& program, std::string_view 
 std::string to_text(const Program& program, const Uop& uop) {
   if (uop.kind() == UopKind::kControl) return control_text(program, uop);
 
-  const Uop blank = blank_uop(uop.opcode);
-  std::string line(info_of(uop.opcode).mnemonic);
-  for (const Field& field : fields_of(uop)) {
-    if (is_optional(field, uop) && field.get(uop) == field.get(blank)) continue;
+  const OpcodeInfo& info = info_of(uop);
+  std::string line = fmt::format("{}{}{}", info.prefix, info.prefix.empty() ? "" : " ", info.name);
+  for (const Field& field : info.fields) {
+    if (is_optional(field, uop) && field.get(uop) == field.get(info.blank)) continue;
     line += ' ';
-    if (is_bare(field)) {
+    if (field.syntax == Syntax::kRegion) {
       line += value_text(program, uop, field);
     } else if (field.syntax == Syntax::kFlag && field.get(uop) == 1) {
       line += field.key;
@@ -139,7 +134,7 @@ std::string to_text(const Program& program, const Uop& uop) {
 std::string to_text(const Program& program) {
   std::string text = kProgramFormat.first_line();
   const Program blank;
-  for (const auto& [name, member] : kSettings) {
+  for (const auto& [name, member] : kHeaderSettings) {
     if (program.*member != blank.*member) text += fmt::format("{} {}\n", name, program.*member);
   }
   if (!program.tensors.empty()) text += '\n';

@@ -1,4 +1,4 @@
-// The µop word. opcodes.h says which fields each opcode uses; the others keep their defaults.
+// The µop word. opcodes.h says which fields each memory and control µop uses; the others keep their defaults.
 #pragma once
 
 #include <cstddef>
@@ -42,80 +42,52 @@ class Place {
 
 /// The fields of a load or a store. Its region starts at
 ///   tensor[plane + plane_scale * r(plane_reg)][row + r(row_reg)][col + r(col_reg)]
-/// in this step's copy of the tensor, and the address is formed in 64 bits.
+/// in this step's copy of the tensor, and the address is formed in 64 bits. No opcode has two members of a
+/// union.
 struct MemoryFields {
+  /// Of a load.picked: a slab has `span` rows, or columns if `across`.
+  struct Slabs {
+    uint16_t span;
+    uint8_t across;
+  };
+
+  /// Of a load.pages: the registers that hold its range.
+  struct Positions {
+    uint8_t first, last;
+  };
+
   uint32_t row = 0, col = 0, rows = 0, cols = 0;
-  Place place{};
+  union {
+    Place place{};
+    Slabs slabs;
+  };
   uint16_t tensor = 0, plane = 0;
   uint16_t index = kNone;  // an i32 tensor, read by the unit once the µop's waits are over
-  uint16_t index_row = 0;
+  union {
+    uint16_t index_row = 0;
+    uint16_t first_link;  // of a store operator, as are `second_link` and `parameters`
+  };
   uint16_t wait = kNone;    // starts once this dependency's counter for the plane is complete
   uint16_t signal = kNone;  // adds one to this dependency's counter for the plane, when done
-  uint16_t block = 0;
+  union {
+    uint16_t block = 0;
+    uint16_t second_link;
+  };
   uint8_t plane_reg = 0, plane_scale = 1, row_reg = 0, col_reg = 0;
-  uint8_t first = 0, last = 0;  // registers
+  union {
+    Positions positions{};
+    uint16_t parameters;
+  };
   uint8_t flow = 0;
   /// If n > 0, starts once the stream's n-th latest store in program order has read its place.
   /// Steps follow on from each other here, and a store before the first counts as done.
   uint8_t after = 0;
-  /// Of a store, 1: the region is in the next step's copy. Of a woven load, 1: the next µop is woven with it.
-  uint8_t next = 0;
+  union {
+    uint8_t next = 0;  // of a store, 1: the region is in the next step's copy
+    uint8_t more;      // of a woven load, 1: the next µop is woven with it
+  };
   /// If not zero, the load is one of this many in a row, whose tiles enter the queue by turns.
   uint8_t weave = 0;
-
-  /// A load.picked has no registers of its own, and keeps this in their place.
-  HEADRACE_PORTABLE uint32_t span() const { return first | uint32_t{last} << 8; }
-  void set_span(uint16_t span) {
-    first = static_cast<uint8_t>(span);
-    last = static_cast<uint8_t>(span >> 8);
-  }
-
-  /// Nor has it a place, and there it says whether its slabs lie side by side.
-  HEADRACE_PORTABLE bool across() const { return bits_as<uint32_t>(place) != 0; }
-  void set_across(bool across) { place = bits_as<Place>(uint32_t{across}); }
-
-  /// A store.via has its operator's opcode in `after`, its fields in `block`, and its links here.
-  uint16_t link(size_t number) const { return number == 0 ? index_row : static_cast<uint16_t>(span()); }
-  void set_link(size_t number, uint16_t id) { number == 0 ? void(index_row = id) : set_span(id); }
-};
-
-/// The fields of a compute µop. Tiles are no field: handlers take them from the stream's queue.
-struct ComputeFields {
-  Place out{}, a{}, b{}, c{}, scratch{};
-  uint32_t rows = 0, cols = 0, depth = 0, block = 0;
-  float scalar = 0;
-  uint8_t first = 0, last = 0, select = 0;  // registers
-  uint8_t streamed = 0;
-};
-
-/// Another reading of those words, for `matmul`, which has no places.
-struct ProductFields {
-  DType operands = DType::kBf16, result = DType::kBf16, addend = DType::kBf16;
-  uint8_t gated = 0, adds = 0, async = 0, hold = 0, transposed = 0;
-  uint8_t unused[12] = {};
-  uint32_t rows = 0, cols = 0, depth = 0;
-  uint8_t unused_too[12] = {};
-
-  HEADRACE_PORTABLE static ProductFields of(const ComputeFields& fields) {
-    return bits_as<ProductFields>(fields);
-  }
-};
-static_assert(offsetof(ProductFields, rows) == offsetof(ComputeFields, rows));
-
-/// And another, for `apply`.
-struct OperatorFields {
-  Place out{}, scratch{};
-  uint32_t row = 0, col : 24 = 0;  // the corner of its piece of the result
-  uint32_t opcode : 8 = 0;         // the operator's own
-  uint16_t rows = 0, cols = 0;
-  uint32_t words[6] = {};  // a place for each input, and then the operator's struct
-
-  HEADRACE_PORTABLE static OperatorFields of(const ComputeFields& fields) {
-    return bits_as<OperatorFields>(fields);
-  }
-
-  HEADRACE_PORTABLE Region piece() const { return {row, rows, col, cols}; }
-  HEADRACE_PORTABLE Place input(size_t number) const { return bits_as<Place>(words[number]); }
 };
 
 enum class Compare : uint8_t { kEq, kNe, kLt, kLe, kGt, kGe };
@@ -142,28 +114,40 @@ struct alignas(16) Uop {
   uint8_t stream = 0;  // of a memory µop: the compute stream that it serves
   union {
     MemoryFields memory;
-    ComputeFields compute;
-    ProductFields product;
-    OperatorFields applied;
+    std::byte compute[44];  // the operator's struct; see isa/operator.h
     ControlFields control;
   };
 
   HEADRACE_PORTABLE Uop() : control{} {}
   HEADRACE_PORTABLE Uop(Opcode op, const MemoryFields& fields) : opcode(op), memory(fields) {}
-  HEADRACE_PORTABLE Uop(Opcode op, const ComputeFields& fields) : opcode(op), compute(fields) {}
   HEADRACE_PORTABLE Uop(Opcode op, const ControlFields& fields) : opcode(op), control(fields) {}
 
   HEADRACE_PORTABLE UopKind kind() const { return kind_of(opcode); }
   HEADRACE_PORTABLE bool is_memory() const { return kind() == UopKind::kLoad || kind() == UopKind::kStore; }
 
-  bool has_operator() const { return opcode == Opcode::kApply || opcode == Opcode::kStoreVia; }
-  uint8_t operator_code() const { return is_memory() ? memory.after : OperatorFields::of(compute).opcode; }
+  /// The fields of a compute µop.
+  template <class Op>
+  const Op& as() const {
+    return *reinterpret_cast<const Op*>(compute);
+  }
+  template <class Op>
+  Op& as() {
+    return *reinterpret_cast<Op*>(compute);
+  }
+
+  /// Likewise on a GPU, where a µop is in registers.
+  template <class Op>
+  HEADRACE_PORTABLE Op copy_as() const {
+    Op op;
+    memcpy(static_cast<void*>(&op), compute, sizeof op);
+    return op;
+  }
 
   // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): equal means the same words
   bool operator==(const Uop& other) const { return std::memcmp(this, &other, sizeof(Uop)) == 0; }
 };
 
-static_assert(sizeof(MemoryFields) == 44 && sizeof(ComputeFields) == 44 && sizeof(ControlFields) == 44);
+static_assert(sizeof(MemoryFields) == 44 && sizeof(ControlFields) == 44);
 static_assert(sizeof(Uop) == 48 && std::is_trivially_copyable_v<Uop>);
 
 }  // namespace headrace

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "isa/address.h"
-#include "isa/fields.h"
 #include "isa/limits.h"
+#include "isa/registry.h"
 #include "isa/require.h"
 #include "isa/validate_meaning.h"
 #include "isa/validate_sharing.h"
@@ -78,8 +78,8 @@ class Validator {
 
  private:
   void check_setting(uint32_t Program::* member, uint32_t least, uint32_t most, uint32_t step = 1) {
-    const auto* setting = std::ranges::find(kSettings, member, &Setting::member);
-    site_ = {.part = Part::kSetting, .index = static_cast<uint32_t>(setting - kSettings.begin())};
+    const auto* setting = std::ranges::find(kHeaderSettings, member, &Setting::member);
+    site_ = {.part = Part::kSetting, .index = static_cast<uint32_t>(setting - kHeaderSettings.begin())};
     const uint32_t value = program_.*member;
     check_count(fmt::format("`{}`", setting->name), value, least, most);
     require(value % step == 0, "`{}` is {}, but must be a multiple of {}", setting->name, value, step);
@@ -166,11 +166,9 @@ class Validator {
     const bool computes = site_.part == Part::kCompute;
     for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
       const Uop& uop = stream[site_.index];
-      require(static_cast<size_t>(uop.opcode) < kOpcodes.size(), "unknown opcode {}",
-              static_cast<int>(uop.opcode));
+      const OpcodeInfo& info = info_of(uop);
       require(uop.kind() == UopKind::kControl || uop.is_memory() != computes,
-              "`{}` belongs in a `{}` section", info_of(uop.opcode).mnemonic,
-              computes ? "memory" : "compute");
+              "`{}` belongs in a `{}` section", info.name, computes ? "memory" : "compute");
       validate_uop(program_, uop);
       if (is_wide_ && program_.streams > 1) validate_split(uop, computes ? site_.stream : uop.stream);
       if (!is_wide_ && uop.opcode == Opcode::kLoad && uop.memory.index != kNone)
@@ -190,11 +188,11 @@ class Validator {
     for (site_.index = 0; site_.index < stream.size(); ++site_.index) {
       if (!walks_tiles(stream[site_.index].opcode)) continue;
       const MemoryFields& load = stream[site_.index].memory;
-      require(load.weave != 0 || load.next == 0, "`more` needs `weave`");
+      require(load.weave != 0 || load.more == 0, "`more` needs `weave`");
       if (load.weave == 0) continue;
       require(uint64_t{tiles_of(load)} * load.weave <= INT32_MAX, "the weave has over {} tiles", INT32_MAX);
       require(units.insert(load.flow % kLoadUnits).second, "the loads of a weave need a load unit each");
-      if (load.next == 0) {
+      if (load.more == 0) {
         require(units.size() == load.weave, "`weave` is {}, but the weave has {} loads", load.weave,
                 units.size());
         units.clear();
@@ -214,7 +212,7 @@ class Validator {
       const Uop& uop = stream[site_.index];
       if (uop.kind() != UopKind::kControl || uop.opcode == Opcode::kClaim) continue;
       if (uop.opcode == Opcode::kEnd || uop.opcode == Opcode::kContinueIf) {
-        require(!open.empty(), "`{}` outside a loop", info_of(uop.opcode).mnemonic);
+        require(!open.empty(), "`{}` outside a loop", info_of(uop).name);
         if (uop.opcode == Opcode::kEnd) open.pop_back();
         continue;
       }
@@ -242,8 +240,7 @@ class Validator {
       const Uop& uop = stream[site_.index];
       require(uop.kind() != UopKind::kControl || uop.control.jump == expected[site_.index].control.jump,
               "the jump is not the one that link_loops gives");
-      require(uop == expected[site_.index], "a field that `{}` does not use is set",
-              info_of(uop.opcode).mnemonic);
+      require(uop == expected[site_.index], "a field that `{}` does not use is set", info_of(uop).name);
     }
   }
 
@@ -264,9 +261,9 @@ class Validator {
 
 std::string locate(const Program& program, const Site& site) {
   const auto uop = [&](const std::string& section, std::span<const Uop> stream) {
-    const auto opcode = static_cast<size_t>(stream[site.index].opcode);
+    const OpcodeInfo* const info = find_opcode(stream[site.index].opcode);
     return fmt::format("{}, {}, µop {} ({})", code_name(program, site.core), section, site.index,
-                       opcode < kOpcodes.size() ? kOpcodes[opcode].mnemonic : "?");
+                       info != nullptr ? info->name : "?");
   };
   switch (site.part) {
     case Part::kTensor: return fmt::format("tensor `{}`", program.tensors[site.index].name);

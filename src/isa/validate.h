@@ -31,7 +31,7 @@ struct Site {
 
   Part part = Part::kProgram;
   uint32_t core = 0, stream = 0;  // `core` is as in Program::code
-  uint32_t index = 0;             // in kSettings, among the declarations of its kind, or in the stream
+  uint32_t index = 0;             // in kHeaderSettings, among the declarations of its kind, or in the stream
 
   auto operator<=>(const Site&) const = default;
 };

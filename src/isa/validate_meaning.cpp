@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "isa/limits.h"
-#include "isa/operator.h"
+#include "isa/registry.h"
 #include "isa/require.h"
 #include "isa/validate_uop.h"
 
@@ -34,10 +34,8 @@ void check_attribute(std::string_view key, double value) {
 
 }  // namespace
 
-bool is_native_operator(std::string_view name) {
-  const auto* uop = std::ranges::find(kOpcodes, name, &OpcodeInfo::mnemonic);
-  return name == "gather" || name == "pick" || name == "append" ||
-         (uop != kOpcodes.end() && uop->kind == UopKind::kCompute && uop->opcode != Opcode::kApply);
+bool is_data_movement(std::string_view name) {
+  return name == "gather" || name == "pick" || name == "append";
 }
 
 void validate_precondition(const Program& program, const Precondition& precondition) {
@@ -77,7 +75,7 @@ void NodeValidator::validate(uint32_t number) {
 }
 
 void NodeValidator::check_operator(const NodeDecl& node, uint32_t number) {
-  require(is_native_operator(node.op) || find_operator(node.op) != nullptr, "unknown operator `{}`", node.op);
+  require(is_data_movement(node.op) || find_operator(node.op) != nullptr, "unknown operator `{}`", node.op);
   require(!node.inputs.empty(), "`{}` has no inputs", node.op);
   for (const uint32_t input : node.inputs) {
     require(input < number, "node {} does not come before this one", input);

@@ -8,8 +8,8 @@
 
 namespace headrace {
 
-/// Whether a node may have this operator, without the registry.
-bool is_native_operator(std::string_view name);
+/// Whether nodes of this name are computed by indexed loads and stores, and so have no operator.
+bool is_data_movement(std::string_view name);
 
 void validate_precondition(const Program& program, const Precondition& precondition);
 

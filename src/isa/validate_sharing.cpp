@@ -4,7 +4,6 @@
 #include <span>
 
 #include "isa/address.h"
-#include "isa/footprint.h"
 #include "isa/operands.h"
 #include "isa/pool.h"
 #include "isa/require.h"
@@ -33,10 +32,11 @@ void check_claims(std::span<const Uop> section, uint32_t pools) {
 void validate_split(const Uop& uop, uint32_t stream) {
   require(stream != kVectorStream || !(takes_slots(uop.opcode) || is_matrix_work(uop)),
           "stream {} of a wide program has no µop that can take tiles", kVectorStream);
-  require(uop.opcode != Opcode::kAttentionRows,
-          "`attention_rows` needs both execution units, and so `streams 1`");
-  require(uop.opcode != Opcode::kMatmul || weight_panels(ProductFields::of(uop.compute)) == 1,
-          "with two streams, a `matmul` has at most {} `cols` and is not `gated`", kPanelRows);
+  if (uop.kind() != UopKind::kCompute) return;
+  const OpcodeInfo& info = info_of(uop);
+  require(!info.needs_both_units, "`{}` needs both execution units, and so `streams 1`", info.name);
+  const std::string_view limit = Signature(uop).needs_both_units;
+  require(limit.empty(), "with two streams, a `{}` {}", info.name, limit);
 }
 
 void validate_claims(const Program& program, const CoreProgram& core) {

@@ -5,11 +5,8 @@
 #include <cmath>
 
 #include "isa/address.h"
-#include "isa/fields.h"
-#include "isa/footprint.h"
 #include "isa/limits.h"
 #include "isa/operands.h"
-#include "isa/operator.h"
 #include "isa/require.h"
 
 namespace headrace {
@@ -50,7 +47,6 @@ void check_field(const Program& program, const Uop& uop, const Field& field) {
               value);
       break;
     case Syntax::kCompare: require(value < kCompareNames.size(), "unknown comparison {}", value); break;
-    case Syntax::kOperator: operator_of(uop); break;
     case Syntax::kTensor: check_link(tensor_at(program, value)); break;
     default: break;
   }
@@ -70,7 +66,7 @@ void check_region(const TensorDecl& tensor, const Uop& uop) {
   const Layout& layout = tensor.layout;
   require(f.rows > 0 && f.cols > 0, "the region is empty");
   check_range(tensor, "planes", f.plane_reg, f.plane, 1, layout.planes);
-  if (uop.opcode != Opcode::kLoadPicked || !f.across())
+  if (uop.opcode != Opcode::kLoadPicked || f.slabs.across == 0)
     check_range(tensor, "columns", f.col_reg, f.col, f.cols, layout.cols);
   if (f.index == kNone) check_range(tensor, "rows", f.row_reg, f.row, f.rows, layout.rows);
   if (f.col_reg != 0) return;
@@ -99,7 +95,7 @@ void check_index(const Program& program, const Uop& uop) {
   const bool pages = uop.opcode == Opcode::kLoadPages;
   if (f.index == kNone) {
     require(!pages, "`index` must name the page table");
-    require(f.index_row == 0 || uop.has_operator(), "an index row is set without an index");
+    require(f.index_row == 0 || info_of(uop).store != nullptr, "an index row is set without an index");
     return;
   }
   require(f.row == 0 && f.row_reg == 0, "with `index`, the region's rows must start at 0, with no register");
@@ -112,12 +108,12 @@ void check_picked(const Program& program, const TensorDecl& tensor, const Memory
   require(f.index != kNone, "`index` must name the table of slabs");
   require(f.row_reg == 0 && f.col_reg == 0, "no register may move the rows or the columns of a load.picked");
   require(tensor.tile != TileShape{}, "`{}` is declared without a tile", tensor.name);
-  const bool across = f.across();
+  const bool across = f.slabs.across != 0;
   const uint32_t start = across ? f.col : f.row, tile = across ? tensor.tile.cols : tensor.tile.rows;
   const uint32_t size = across ? tensor.layout.cols : tensor.layout.rows;
-  require(f.span() != 0 && size % f.span() == 0 && f.span() % tile == 0 && start % tile == 0,
+  require(f.slabs.span != 0 && size % f.slabs.span == 0 && f.slabs.span % tile == 0 && start % tile == 0,
           "`span` is {}, but `{}` must be whole slabs, and those and the region's start whole tiles",
-          f.span(), tensor.name);
+          f.slabs.span, tensor.name);
   if (across) check_range(tensor, "rows", 0, f.row, f.rows, tensor.layout.rows);
   const uint64_t end = uint64_t{start} + (across ? f.cols : f.rows);
   const uint32_t limit = across ? kMaxCols : kMaxRows;
@@ -126,7 +122,7 @@ void check_picked(const Program& program, const TensorDecl& tensor, const Memory
   const TensorDecl& table = planar_table(program, f);
   const Layout& layout = table.layout;
   check_range(table, "index rows", 0, f.index_row, 1, layout.rows);
-  check_range(table, "index columns", 0, 0, ceil_div<uint64_t>(end, f.span()), layout.cols);
+  check_range(table, "index columns", 0, 0, ceil_div<uint64_t>(end, f.slabs.span), layout.cols);
 }
 
 void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uop) {
@@ -229,12 +225,16 @@ const TensorDecl& table_at(const Program& program, uint32_t id) {
 }
 
 void validate_uop(const Program& program, const Uop& uop) {
-  for (const Field& field : fields_of(uop)) check_field(program, uop, field);
+  // A signature takes it that the µop's variant is that of its mnemonic.
+  require(uop.kind() != UopKind::kCompute || uop == used_part(uop), "a field that `{}` does not use is set",
+          info_of(uop).name);
+  for (const Field& field : info_of(uop).fields) check_field(program, uop, field);
   if (uop.is_memory()) check_memory(program, uop);
   if (uop.opcode == Opcode::kRead) check_read(program, uop.control);
   for (const Operand& operand : operands_of(uop)) check_operand(program, uop, operand);
   // A handler that finds a place in its queue where it expects a tile reads a slot all the same.
-  require(program.slots > 0 || !takes_tiles(uop), "the µop takes tiles, but `slots` is 0");
+  require(program.slots > 0 || uop.kind() != UopKind::kCompute || !Signature(uop).takes_tiles,
+          "the µop takes tiles, but `slots` is 0");
 }
 
 }  // namespace headrace

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "isa/footprint.h"
+#include "graph/op.h"
 #include "isa/require.h"
+#include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/deal/op.h"
 #include "ops/elementwise/op.h"
@@ -31,7 +32,8 @@ Value attend(StepBuilder& step, Value q, Value k, Value v) {
   Graph& g = step.graph;
   const uint32_t head_dim = step.config.head_dim, window = step.config.windows[step.layer_index];
   const uint32_t new_tokens = step.shape.new_tokens;
-  if (new_tokens > kAttentionMaxFresh) return ops::attention_rows(g, q, k, v, step.cache, head_dim, window);
+  if (new_tokens > ops::kAttentionMaxFresh)
+    return ops::attention_rows(g, q, k, v, step.cache, head_dim, window);
   if (!step.kv_splits || window != 0)
     return ops::attention(g, q, k, v, step.cache, {head_dim, window, new_tokens});
   const Value splits =
@@ -52,12 +54,12 @@ Value picked(StepBuilder& step, Param experts, Value chosen) {
 Value as_wide_mlp(StepBuilder& step, const MixtureOfExperts& block, Value x, Value logits) {
   Graph& g = step.graph;
   const Experts& experts = step.config.experts;
-  const bool picks = step.shape.rows() <= kMatvecMaxRows;
+  const bool picks = step.shape.rows() <= ops::kMatvecMaxRows;
   const ops::Routing routing{
       experts.top, experts.normalises,
       picks ? std::min(experts.count, step.shape.rows() * experts.top) : experts.count};
-  const Value weights = g.named("expert_weights", ops::route_weights(g, logits, routing));
-  const Value chosen = picks ? g.named("chosen", ops::route_experts(g, logits, routing)) : Value{};
+  const Value weights = g.named("expert_weights", ops::route(g, logits, routing, kF32));
+  const Value chosen = picks ? g.named("chosen", ops::route(g, logits, routing, kI32)) : Value{};
   const auto project = [&](Param projection, Value input) {
     const Value matrix = picks ? picked(step, projection, chosen) : step.read(projection);
     return g.named(projection.weight->name + "_product", ops::matvec(g, input, matrix, kF32));
@@ -72,18 +74,18 @@ Value as_grouped_matmuls(StepBuilder& step, const MixtureOfExperts& block, Value
   Graph& g = step.graph;
   const Experts& experts = step.config.experts;
   const ops::Routing routing{experts.top, experts.normalises};
-  const Value weights = g.named("expert_weights", ops::choose_weights(g, logits, routing));
-  const Value chosen = g.named("chosen", ops::choose_experts(g, logits, routing));
-  const auto list = [&](const std::string& name, DealList which) {
+  const Value weights = g.named("expert_weights", ops::choose(g, logits, routing, kF32));
+  const Value chosen = g.named("chosen", ops::choose(g, logits, routing, kI32));
+  const auto list = [&](const std::string& name, ops::DealList which) {
     return g.named(name, ops::deal(g, chosen, experts.count, which));
   };
-  const Value groups = list("slot_experts", DealList::kExperts);
-  const Value dispatched = g.named("dealt", ops::gather(g, x, list("dealt_tokens", DealList::kTokens)));
+  const Value groups = list("slot_experts", ops::DealList::kExperts);
+  const Value dispatched = g.named("dealt", ops::gather(g, x, list("dealt_tokens", ops::DealList::kTokens)));
   const Value gate = picked(step, block.gate, groups), up = picked(step, block.up, groups);
   const Value hidden = g.named("expert_hidden", ops::grouped_matmul(g, dispatched, gate, up, kBf16));
   const Value down = g.named("down_experts_product",
                              ops::grouped_matmul(g, hidden, picked(step, block.down, groups), {}, kBf16));
-  const Value returned = g.named("returned", ops::gather(g, down, list("dealt_rows", DealList::kRows)));
+  const Value returned = g.named("returned", ops::gather(g, down, list("dealt_rows", ops::DealList::kRows)));
   return g.named("combined", ops::combine(g, returned, weights, kF32));
 }
 
@@ -149,8 +151,8 @@ Value PreNormLayer::operator()(StepBuilder& step, Value x) const {
 }
 
 bool can_dispatch(const Experts& experts) {
-  return experts.intermediate % kPanelRows == 0 && experts.top <= kChooseMaxTop &&
-         deal_slots(kMaxChunkRows, experts.top, experts.count) * kPanelRows <= UINT16_MAX;
+  return experts.intermediate % kPanelRows == 0 && experts.top <= ops::kChooseMaxTop &&
+         ops::deal_slots(kMaxChunkRows, experts.top, experts.count) * kPanelRows <= UINT16_MAX;
 }
 
 }  // namespace headrace::llm

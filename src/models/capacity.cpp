@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <string>
 
-#include "isa/footprint.h"
 #include "isa/require.h"
 #include "models/step.h"
+#include "ops/attention/op.h"
 
 namespace headrace::llm {
 namespace {
@@ -33,7 +33,7 @@ uint32_t context_within(const Config& config, uint64_t bytes, uint32_t sequences
 
 }  // namespace
 
-uint32_t page_rows(const Config& config) { return attention_tile(config.head_dim).rows; }
+uint32_t page_rows(const Config& config) { return ops::attention_tile(config.head_dim).rows; }
 
 uint64_t kv_row_bytes(const Config& config) { return cache_layout(config, 1).pitch(); }
 

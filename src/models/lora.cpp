@@ -9,6 +9,7 @@
 #include "ops/elementwise/op.h"
 #include "ops/low_rank/op.h"
 #include "ops/matmul/op.h"
+#include "ops/matvec/op.h"
 
 namespace headrace::llm {
 namespace {
@@ -21,7 +22,7 @@ constexpr const char* kShrinkPages = "shrink_pages";  // this and the next two a
 constexpr const char* kExpandPages = "expand_pages";
 constexpr const char* kLiveRanks = "live_ranks";
 
-bool lists_pages(const StepShape& shape) { return shape.rows() <= kMatvecMaxRows; }
+bool lists_pages(const StepShape& shape) { return shape.rows() <= ops::kMatvecMaxRows; }
 
 }  // namespace
 
@@ -46,8 +47,8 @@ void Lora::declare_inputs(StepBuilder& step) const {
   const uint32_t listed = listed_ranks(step.shape);
   step.input(kRankMask, {.dtype = kF32, .rows = step.shape.sequences, .cols = listed});
   if (!lists_pages(step.shape)) return;
-  step.input(kShrinkPages, {.dtype = kI32, .cols = listed / kShrinkPageRanks});
-  step.input(kExpandPages, {.dtype = kI32, .cols = listed / kExpandPageRanks});
+  step.input(kShrinkPages, {.dtype = kI32, .cols = listed / ops::kShrinkPageRanks});
+  step.input(kExpandPages, {.dtype = kI32, .cols = listed / ops::kExpandPageRanks});
   step.input(kLiveRanks, {.dtype = kI32});
 }
 
@@ -87,7 +88,7 @@ Tables Lora::tables(const StepShape& shape, const PagesBySequence& sequences, bo
 
   const auto live = static_cast<int32_t>(list.size() * kPageRanks);
   list.resize(listed / kPageRanks);
-  constexpr int32_t kShrinkPagesInOne = kPageRanks / kShrinkPageRanks;
+  constexpr int32_t kShrinkPagesInOne = kPageRanks / ops::kShrinkPageRanks;
   std::vector<int32_t> shrink_pages;
   for (const int32_t page : list) {
     for (int32_t i = 0; i < kShrinkPagesInOne; ++i) shrink_pages.push_back(page * kShrinkPagesInOne + i);

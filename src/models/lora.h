@@ -7,13 +7,13 @@
 #include <string>
 #include <vector>
 
-#include "isa/footprint.h"
 #include "models/step.h"
+#include "ops/low_rank/op.h"
 
 namespace headrace::llm {
 
 /// The adapter pool gives out ranks in pages of this many.
-constexpr uint32_t kPageRanks = kExpandPageRanks;
+constexpr uint32_t kPageRanks = ops::kExpandPageRanks;
 
 /// The room in the adapter pool, for all adapters together.
 struct PoolShape {

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "isa/footprint.h"
 #include "isa/require.h"
 #include "models/family.h"
+#include "ops/attention/op.h"
 #include "ops/gather/op.h"
 #include "ops/matvec/op.h"
 #include "ops/sample/op.h"
@@ -38,8 +38,9 @@ Value declare_inputs(StepBuilder& step, const Capacity& capacity) {
   const auto [sequences, new_tokens, splits] = step.shape;
   const uint32_t table_width = ceil_div(capacity.context, page_rows(step.config));
   // A long prefill step takes long enough for the host to keep up without a ring.
-  const Layout ring{
-      .dtype = kI32, .copies = new_tokens > kAttentionMaxFresh ? 1 : kRingSteps, .rows = step.shape.rows()};
+  const Layout ring{.dtype = kI32,
+                    .copies = new_tokens > ops::kAttentionMaxFresh ? 1 : kRingSteps,
+                    .rows = step.shape.rows()};
   const Value tokens = g.input(tensors::kTokens, ring);
   step.cache.positions = g.input(tensors::kPositions, ring);
   step.cache.slots = g.input(tensors::kKvSlots, ring);
@@ -61,8 +62,8 @@ Value sample(StepBuilder& step, const Decoder& decoder, Value x) {
   Graph& g = step.graph;
   x = step.rms_norm(decoder.final_norm, x, kBf16);
   const Value logits = g.named(tensors::kLogits, ops::matvec(g, x, step.read(decoder.head), kF32));
-  const Value settings =
-      g.input(tensors::kSettings, {.dtype = kI32, .rows = step.shape.rows(), .cols = kSampleSettingsWords});
+  const Value settings = g.input(
+      tensors::kSettings, {.dtype = kI32, .rows = step.shape.rows(), .cols = ops::kSampleSettingsWords});
   const Value sampled = g.named(tensors::kSampled, ops::sample(g, logits, settings, step.cache.positions));
   g.output(tensors::kLogits, logits);
   g.output(tensors::kSampled, sampled, kRingSteps);

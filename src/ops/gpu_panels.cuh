@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "isa/footprint.h"
 #include "isa/gpu_handler.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/warpgroup.cuh"

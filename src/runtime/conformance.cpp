@@ -9,8 +9,8 @@
 #include <random>
 
 #include "isa/operands.h"
-#include "isa/operator.h"
 #include "isa/require.h"
+#include "ops/apply/instance.h"
 
 namespace headrace {
 namespace {
@@ -40,8 +40,9 @@ op::CpuView view_in(Bytes& arena, Place place) {
 /// A trial's data, and what the reference makes of it.
 struct Sample {
   explicit Sample(const OperatorTrial& trial) : shapes(trial.inputs) {
-    std::tie(instance, shape) = instantiate(trial.name, shapes, trial.attributes, trial.result);
-    require(!instance.info->is_store(), "`{}` is a store operator, and so has no reference", trial.name);
+    std::tie(instance, shape) =
+        ops::instantiate(operator_named(trial.name), shapes, trial.attributes, trial.result);
+    require(!instance.uop.is_memory(), "`{}` is a store operator, and so has no reference", trial.name);
     require(trial.least <= trial.most, "no value is from {} to {}", trial.least, trial.most);
     std::mt19937_64 random(trial.seed);
     std::uniform_real_distribution<float> uniform(trial.least, trial.most);
@@ -51,7 +52,7 @@ struct Sample {
         element = input.dtype == DType::kBf16 ? from_bf16(to_bf16(uniform(random))) : uniform(random);
     }
     expected = add_matrix(shape);
-    instance.info->reference(instance.parameters, inputs, expected);
+    instance.form().reference(instance.uop, inputs, expected);
     for (const float element : storage.back())
       typical += std::isfinite(element) ? double{element} * element : 0;
     typical = std::sqrt(typical / static_cast<double>(storage.back().size()));
@@ -68,7 +69,7 @@ struct Sample {
   }
 
   std::vector<Shape> shapes;
-  Instance instance;
+  ops::Instance instance;
   Shape shape;
   std::vector<std::vector<float>> storage;
   std::vector<Matrix> inputs;
@@ -100,7 +101,7 @@ class Harness {
     zones_.push_back(top_);
   }
 
-  bool fits() const { return top_ <= room() && piece_.cols <= kLargestPiece; }
+  bool fits() const { return top_ <= room() && piece_.cols <= ops::kLargestPiece; }
 
   std::optional<std::string> find_fault() {
     load();
@@ -138,7 +139,7 @@ class Harness {
   }
 
   bool is_streamed(size_t input) const { return footprint_.inputs[input].is_streamed(); }
-  std::string_view name_of(size_t input) const { return sample_.instance.info->inputs[input]; }
+  std::string_view name_of(size_t input) const { return sample_.instance.form().inputs[input]; }
   static std::string tensor_of(size_t input) { return fmt::format("input{}", input); }
 
   std::string element_text(size_t number) const {
@@ -181,7 +182,8 @@ class Harness {
     whole.after = 0;
     memory.emplace_back(Opcode::kStore, whole).recv = 1;
 
-    uop_ = {Opcode::kApply, bits_as<ComputeFields>(sample_.instance.word(piece_, out_, places_, scratch_))};
+    uop_ = sample_.instance.uop;
+    uop_.as<ops::Applied>() = sample_.instance.word(piece_, out_, places_, scratch_);
     uop_.recv = uop_.send = 1;
     program.cores.push_back({memory, {{uop_}}});
     for (const TensorDecl& tensor : program.tensors)
@@ -263,7 +265,7 @@ std::vector<Region> pieces_of(const op::Tiling& tiling, const Shape& shape, uint
     const uint32_t row = below(shape.rows), col = below(shape.cols);
     pieces.push_back({row, 1 + below(shape.rows - row), col, 1 + below(shape.cols - col)});
   }
-  for (Region& piece : pieces) piece = widened(piece, tiling, shape);
+  for (Region& piece : pieces) piece = ops::widened(piece, tiling, shape);
   return pieces;
 }
 

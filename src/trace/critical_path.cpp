@@ -71,7 +71,7 @@ Cause cause_of_finish(const Span& span, Nanos now) {
       for (const Span* load : span.loads) {
         // A tensor-core µop's later runs of tiles start only as the earlier ones finish, which is not a wait.
         const bool is_in_turn =
-            gives_tiles(span.uop->opcode) && (load->source == nullptr || load->source->finish < span.ready);
+            info_of(*span.uop).gives_tiles && (load->source == nullptr || load->source->finish < span.ready);
         if (takes_slots(load->uop->opcode) && load->ready < now && !is_in_turn)
           cause.consider(load, Stage::kReady, HopKind::kCompute);
       }

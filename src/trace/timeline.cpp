@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "isa/address.h"
-#include "isa/operator.h"
+#include "isa/registry.h"
 #include "isa/require.h"
 #include "trace/tiles.h"
 
@@ -257,7 +257,7 @@ std::string Timeline::name_of(const Span& span) const {
     const Operator tensor = load->uop->memory.tensor;
     if (takes_slots(load->uop->opcode) && std::ranges::count(tensors, tensor) == 0) tensors.push_back(tensor);
   }
-  std::string name(mnemonic_of(*span.uop));
+  std::string name(info_of(*span.uop).name);
   for (const Operator tensor : tensors) name.append(" ").append(name_of(tensor));
   return name;
 }

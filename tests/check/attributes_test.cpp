@@ -42,8 +42,7 @@ TEST(Attributes, APhaseThatNoHandlerTakesIsRefused) {
     EXPECT_THAT([&] { verdict(rope_on(1, pairs), {{"head=32", fields}}); },
                 testing::ThrowsMessage<InputError>(HasSubstr(message)));
   };
-  expect_refusal(ops::Pairs::kAdjacent, "head=32 phase=4",
-                 "`phase` is 4, but must be a multiple of 8 below 32");
+  expect_refusal(ops::Pairs::kAdjacent, "head=32 phase=4", "`phase` is 4, but must be a multiple of 8");
   expect_refusal(ops::Pairs::kAdjacent, "head=32 phase=32", "`phase` is 32");
   expect_refusal(ops::Pairs::kHalves, "head=32 phase=8", "`phase` is 8, but must be a multiple of 32");
 }

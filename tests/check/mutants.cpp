@@ -11,6 +11,7 @@
 #include "isa/address.h"
 #include "isa/operands.h"
 #include "isa/validate.h"
+#include "ops/matmul/op.h"
 
 namespace headrace {
 namespace {
@@ -99,31 +100,32 @@ class Mutator {
   void unweave() {
     if (!is_woven_with_next(memory())) return;
     for (uint32_t i = at_, end = std::min<size_t>(at_ + memory().weave, code_.size()); i < end; ++i)
-      memory_of(code_[i]).weave = memory_of(code_[i]).next = 0;
+      memory_of(code_[i]).weave = memory_of(code_[i]).more = 0;
   }
   void swap_in_weave() {
     if (!is_woven_with_next(memory())) return;
     std::swap(uop(), code_[at_ + 1]);
-    std::swap(memory().next, code_[at_ + 1].memory.next);
+    std::swap(memory().more, code_[at_ + 1].memory.more);
   }
   void flip_overlaid() {
     if (uop().is_memory()) program_.tensors[memory().tensor].layout.overlaid ^= true;
   }
   void change_product() {
-    if (uop().opcode != Opcode::kMatmul) return;
-    ProductFields f = ProductFields::of(uop().compute);
+    if (uop().opcode != opcode_of("matmul")) return;
+    auto& f = uop().as<ops::Matmul>();
     if (below(2) == 0) {
-      *std::array{&f.gated, &f.adds, &f.async, &f.hold}[below(4)] ^= 1;
+      std::array{&f.gated, &f.adds, &f.async, &f.hold}[below(4)]->byte ^= 1;
     } else {
-      DType& type = *std::array{&f.operands, &f.result, &f.addend}[below(3)];
+      DType& type = *std::array{&f.type, &f.out, &f.addend}[below(3)];
       type = type == DType::kF32 ? DType::kBf16 : DType::kF32;
     }
-    uop().compute = bits_as<ComputeFields>(f);
   }
   void change_size() {
-    if (!gives_tiles(uop().opcode)) return;
-    ComputeFields& f = uop().compute;
-    *std::array{&f.rows, &f.cols, &f.depth, &f.block}[below(4)] += nudge(below(2) == 0 ? 1 : 64);
+    if (!info_of(uop()).gives_tiles) return;
+    std::vector<Field> sizes = info_of(uop()).fields;
+    std::erase_if(sizes, [](const Field& field) { return field.syntax != Syntax::kNumber; });
+    const Field& size = sizes[below(sizes.size())];
+    size.set(uop(), size.get(uop()) + nudge(below(2) == 0 ? 1 : 64));
   }
 
   void drop_uop() { code_.erase(code_.begin() + at_); }
@@ -151,12 +153,11 @@ class Mutator {
   }
 
   static std::vector<Place*> places_of(Uop& uop) {
-    ComputeFields& f = uop.compute;
-    if (uop.kind() == UopKind::kControl || operands_of(uop).empty()) return {};
-    if (uop.is_memory()) return {&uop.memory.place};
-    std::vector<Place*> places{&f.out};
-    for (Place* place : {&f.a, &f.b, &f.c, &f.scratch}) {
-      if (place->offset() != 0) places.push_back(place);
+    std::vector<Place*> places;
+    for (const Field& field : info_of(uop).fields) {
+      if (field.syntax != Syntax::kPlace) continue;
+      auto* const place = reinterpret_cast<Place*>(reinterpret_cast<std::byte*>(&uop) + field.offset);
+      if (places.empty() || place->offset() != 0) places.push_back(place);
     }
     return places;
   }

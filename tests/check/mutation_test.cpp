@@ -14,7 +14,6 @@
 #include "compiler/case.h"
 #include "compiler/compile.h"
 #include "headrace/error.h"
-#include "isa/footprint.h"
 #include "isa/text.h"
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
@@ -48,12 +47,12 @@ struct Size {
 };
 
 uint32_t pages_each(const Size& size) {
-  return std::max(kPagesEach, 2 + ceil_div(kCopies * size.span, attention_tile(kHead).rows));
+  return std::max(kPagesEach, 2 + ceil_div(kCopies * size.span, ops::attention_tile(kHead).rows));
 }
 
 /// The sequences have different lengths, and cross the end of a page during the steps.
 ops::KvCache make_tables(Case& c, const Size& size) {
-  const uint32_t page_rows = attention_tile(kHead).rows, rows = size.sequences * size.span;
+  const uint32_t page_rows = ops::attention_tile(kHead).rows, rows = size.sequences * size.span;
   std::vector<int32_t> pages(size_t{size.sequences} * pages_each(size));
   std::iota(pages.rbegin(), pages.rend(), 0);
   const ops::KvCache cache{.pages = c.integers(size.sequences, pages),
@@ -118,7 +117,8 @@ Case make_model(const Size& size) {
     const Value q = ops::rope(g, project("q", normed, 2 * kHead, kF32), cache.positions, frequencies, kBf16);
     const Value k = ops::rope(g, project("k", normed, kHead, kF32), cache.positions, frequencies, kBf16);
     const Value v = project("v", normed, kHead, kBf16);
-    cache.data = plane("cache", layer, size.sequences * kPagesEach * attention_tile(kHead).rows, 2 * kHead);
+    cache.data =
+        plane("cache", layer, size.sequences * kPagesEach * ops::attention_tile(kHead).rows, 2 * kHead);
     const Value attended = size.in_parts ? ops::merge(g, ops::attention_part(g, q, k, v, cache, parts, kHead),
                                                       parts.owners, rows, kHead)
                                          : ops::attention(g, q, k, v, cache, {kHead, size.window, size.span});
@@ -135,19 +135,19 @@ Case make_model(const Size& size) {
     if (size.experts == 0) continue;
     const ops::Routing routing{2, true, 2 * rows};
     const Value scores = project("router", x, size.experts, kF32),
-                chosen = ops::route_experts(g, scores, routing);
+                chosen = ops::route(g, scores, routing, kI32);
     const Value ups = ops::pick(g, plane("ups", layer, size.experts * 64, kWidth), chosen, {64, false});
     const Value downs = ops::pick(g, plane("downs", layer, kWidth, size.experts * 64), chosen, {64, true});
     const Value weighed =
-        ops::weigh(g, ops::matvec(g, x, ups, kF32), ops::route_weights(g, scores, routing), kBf16);
+        ops::weigh(g, ops::matvec(g, x, ups, kF32), ops::route(g, scores, routing, kF32), kBf16);
     x = ops::matvec(g, weighed, downs, kBf16);
   }
 
   const Value logits = ops::matvec(g, x, c.random(kBf16, kVocab, kWidth), kF32);
-  std::vector<int32_t> settings(size_t{rows} * kSampleSettingsWords);
+  std::vector<int32_t> settings(size_t{rows} * ops::kSampleSettingsWords);
   for (uint32_t row = 0; row < rows; ++row) {
     const ops::SampleSettings own = ops::sample_settings(1, row % 2 == 0 ? 20 : 0, 1, row);
-    std::memcpy(&settings[size_t{row} * kSampleSettingsWords], &own, sizeof own);
+    std::memcpy(&settings[size_t{row} * ops::kSampleSettingsWords], &own, sizeof own);
   }
   const Value sampled = ops::sample(g, logits, c.integers(rows, settings), cache.positions);
   g.output("logits", logits, kCopies);
@@ -176,7 +176,7 @@ Case make_wide_model(const Size& size) {
     const Value normed = g.named("normed", ops::rms_norm(g, x, plane("norm", 1, kWidth), 1e-5F, kBf16));
     const Value q = project("q", normed, 2 * kHead, kBf16);
     const Value k = project("k", normed, kHead, kBf16), v = project("v", normed, kHead, kBf16);
-    cache.data = plane("cache", pages_each(size) * attention_tile(kHead).rows, 2 * kHead);
+    cache.data = plane("cache", pages_each(size) * ops::attention_tile(kHead).rows, 2 * kHead);
     const Value attended = g.named("attended", ops::attention_rows(g, q, k, v, cache, kHead, size.window));
     ops::append(g, k, v, cache, kHead);
     x = g.named("mid", ops::add(g, x, project("o", attended, kWidth, kF32), kBf16));
@@ -202,14 +202,14 @@ Case make_jobs(const Size& size) {
       x = g.named("product", ops::matmul(g, x, own, kBf16));
     } else {
       const Value scores = c.random(kF32, size.span, size.experts),
-                  chosen = ops::choose_experts(g, scores, {1});
-      const auto list = [&](DealList which) { return ops::deal(g, chosen, size.experts, which); };
-      const Value dealt = g.named("dealt", ops::gather(g, x, list(DealList::kTokens)));
+                  chosen = ops::choose(g, scores, {1}, kI32);
+      const auto list = [&](ops::DealList which) { return ops::deal(g, chosen, size.experts, which); };
+      const Value dealt = g.named("dealt", ops::gather(g, x, list(ops::DealList::kTokens)));
       const Value product = g.named(
-          "product",
-          ops::grouped_matmul(g, dealt, ops::pick(g, own, list(DealList::kExperts), {64, true}), {}, kBf16));
-      x = ops::combine(g, ops::gather(g, product, list(DealList::kRows)), ops::choose_weights(g, scores, {1}),
-                       kBf16);
+          "product", ops::grouped_matmul(
+                         g, dealt, ops::pick(g, own, list(ops::DealList::kExperts), {64, true}), {}, kBf16));
+      x = ops::combine(g, ops::gather(g, product, list(ops::DealList::kRows)),
+                       ops::choose(g, scores, {1}, kF32), kBf16);
     }
     x = g.named("shares", ops::softmax(g, x, kBf16));
   }

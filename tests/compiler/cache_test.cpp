@@ -23,28 +23,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Another operator, which tells when it is lowered.
-class Watched final : public Op {
- public:
-  Watched(std::shared_ptr<const Op> op, bool& lowered) : op_(std::move(op)), lowered_(lowered) {}
-
-  std::string_view name() const override { return op_->name(); }
-  Attributes attributes() const override { return op_->attributes(); }
-  Reach reach(size_t input) const override { return op_->reach(input); }
-  Grain grain() const override { return op_->grain(); }
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    op_->evaluate(inputs, result);
-  }
-  Place lower(Lowering& lowering, const Region& region) const override {
-    lowered_ = true;
-    return op_->lower(lowering, region);
-  }
-
- private:
-  std::shared_ptr<const Op> op_;
-  bool& lowered_;
-};
-
 struct Request {
   uint32_t outputs = 64;
   float eps = 1e-5F;
@@ -70,7 +48,12 @@ bool compiles(const ProgramCache& cache, const Request& request = {}) {
   bool lowered = false;
   const Graph graph = request.graph();
   const Graph watched = graph.rebuilt([&](Graph& copy, const Node& node) {
-    return copy.add(std::make_shared<Watched>(node.op, lowered), node.inputs, node.shape);
+    Op op = *node.op;
+    op.lower = [&lowered, lower = op.lower](Lowering& lowering, const Region& region) {
+      lowered = true;
+      return lower(lowering, region);
+    };
+    return copy.add(op, node.inputs, node.shape);
   });
   EXPECT_TRUE(cache.compile(watched, request.machine, request.options) ==
               compile(graph, request.machine, request.options));
@@ -113,7 +96,7 @@ TEST_F(Cache, KeepsAnEntryForEachGraphMachineAndOption) {
       [](Request& r) { r.machine.prefetch_bytes += kTileBytes; },
       [](Request& r) { r.machine.streams = 2; },
       [](Request& r) { r.options.costs.memory_rate += 1; },
-      [](Request& r) { r.options.costs.of(Opcode::kMatvec)[0] += 1; },
+      [](Request& r) { r.options.costs.of("matvec")[0] += 1; },
       [](Request& r) { r.options.positions += 1; },
       [](Request& r) { r.options.pinned["rms_norm"].path = Path::kGlobal; },
       [](Request& r) { r.options.pinned["rms_norm"].path = Path::kTiles; },

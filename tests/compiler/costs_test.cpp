@@ -90,7 +90,7 @@ TEST(Description, MayLackOnlyTheLineOfAComputeUop) {
       const std::string name = name_of(*line);
       Entries others = lines;
       std::erase(others, *line);
-      if (name != "claim" && std::ranges::count(kOpcodes, name, &OpcodeInfo::mnemonic) != 0) {
+      if (name != "claim" && std::ranges::count(cost_lines(), name) != 0) {
         EXPECT_TRUE(parse(joined(others)) == costs) << name;
       } else {
         EXPECT_THAT(refusal(joined(others)), AllOf(StartsWith("m:"), HasSubstr("`" + name + "` is missing")));

@@ -32,9 +32,9 @@ std::vector<int32_t> integers_in(const std::vector<float>& words) {
 TEST(Deals, GiveEachExpertItsTokensInOrder) {
   Case c;
   const Value choices = c.integers(3, {0, 3, 3, -1, 0, 1});
-  c.graph.output("tokens", ops::deal(c.graph, choices, 4, DealList::kTokens));
-  c.graph.output("experts", ops::deal(c.graph, choices, 4, DealList::kExperts));
-  c.graph.output("rows", ops::deal(c.graph, choices, 4, DealList::kRows));
+  c.graph.output("tokens", ops::deal(c.graph, choices, 4, ops::DealList::kTokens));
+  c.graph.output("experts", ops::deal(c.graph, choices, 4, ops::DealList::kExperts));
+  c.graph.output("rows", ops::deal(c.graph, choices, 4, ops::DealList::kRows));
   const HostTensors results = c.evaluated();
   const std::vector<int32_t> tokens = integers_in(results.at("tokens"));
   EXPECT_THAT((std::array{tokens[0], tokens[1], tokens[128], tokens[256], tokens[257]}),
@@ -51,7 +51,7 @@ TEST_P(Dealing, ListsAreExactForAnyChoices) {
     std::vector<int32_t> choices(size_t{tokens} * top);
     for (int32_t& choice : choices) choice = static_cast<int32_t>(c.below(experts + 2)) - 1;
     const Value table = c.integers(tokens, choices);
-    for (const DealList list : {DealList::kTokens, DealList::kExperts, DealList::kRows})
+    for (const ops::DealList list : {ops::DealList::kTokens, ops::DealList::kExperts, ops::DealList::kRows})
       c.output(ops::deal(c.graph, table, experts, list));
     c.expect_match(device(), device().machine(), 0);
   }
@@ -65,8 +65,8 @@ TEST_P(Dealing, ChoosesWithTiesAndWithNan) {
     for (float& logit : c.data(logits)) logit = std::round(4 * logit) / 2;
     if (rows > 1) c.data(logits)[experts + 2] = NAN;
     for (const bool normalises : {false, true})
-      c.output(ops::choose_weights(c.graph, logits, {top, normalises}));
-    c.output(ops::choose_experts(c.graph, logits, {top}));
+      c.output(ops::choose(c.graph, logits, {top, normalises}, kF32));
+    c.output(ops::choose(c.graph, logits, {top}, kI32));
     c.expect_match(device(), device().machine(), kFloatTolerance);
   }
 }
@@ -89,20 +89,20 @@ Case dealt_mixture(uint32_t rows, uint32_t hidden, bool alike, uint32_t layers =
   for (uint32_t layer = 0; layer < layers; ++layer) {
     // The layers' choices are inputs, so that no rounding can change them.
     const Value own = g.plane(scores, layer),
-                chosen = g.named("chosen", ops::choose_experts(g, own, {2, true}));
-    const auto list = [&](const char* name, DealList which) {
+                chosen = g.named("chosen", ops::choose(g, own, {2, true}, kI32));
+    const auto list = [&](const char* name, ops::DealList which) {
       return g.named(name, ops::deal(g, chosen, kExperts, which));
     };
-    const Value slots = list("slots", DealList::kExperts);
+    const Value slots = list("slots", ops::DealList::kExperts);
     const auto picked = [&](TensorId id, bool across) {
       return ops::pick(g, g.plane(id, layer), slots, {kSpan, across});
     };
-    const Value dealt = g.named("dealt", ops::gather(g, x, list("tokens", DealList::kTokens)));
+    const Value dealt = g.named("dealt", ops::gather(g, x, list("tokens", ops::DealList::kTokens)));
     const Value wide =
         g.named("hidden", ops::grouped_matmul(g, dealt, picked(gate, false), picked(up, false), kBf16));
     const Value narrow = g.named("down", ops::grouped_matmul(g, wide, picked(down, true), {}, kBf16));
-    x = g.named("combined", ops::combine(g, ops::gather(g, narrow, list("rows", DealList::kRows)),
-                                         ops::choose_weights(g, own, {2, true}), kBf16));
+    x = g.named("combined", ops::combine(g, ops::gather(g, narrow, list("rows", ops::DealList::kRows)),
+                                         ops::choose(g, own, {2, true}, kF32), kBf16));
   }
   c.output(x);
   return c;
@@ -134,7 +134,7 @@ TEST(DealtPrograms, LetAnExpertStartOnItsOwnTokens) {
 
 TEST(DealtPrograms, MayNotGatherByAnIndexThatNothingBounds) {
   Case c;
-  const Value rows = ops::deal(c.graph, c.integers(2, {0, 1}), 2, DealList::kRows);
+  const Value rows = ops::deal(c.graph, c.integers(2, {0, 1}), 2, ops::DealList::kRows);
   c.output(ops::gather(c.graph, c.random(kBf16, 128, 8), rows));
   EXPECT_THAT([&] { compile(c.graph, Machine::hopper(2)); },
               testing::ThrowsMessage<DeviceError>(testing::HasSubstr("below the 128 rows")));

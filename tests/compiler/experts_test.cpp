@@ -35,9 +35,9 @@ TEST(Routing, SharesOutTheSoftmaxAndTakesTheFirstOfEquals) {
   Case c;
   const Value logits = c.random(kF32, 2, 5);
   c.data(logits) = {0, std::log(4.0F), 0, std::log(3.0F), 0, 0, 0, 0, 0, std::log(6.0F)};
-  c.graph.output("shares", ops::route_weights(c.graph, logits, {2, false, 4}));
-  c.graph.output("normalised", ops::route_weights(c.graph, logits, {1, true, 5}));
-  c.graph.output("experts", ops::route_experts(c.graph, logits, {1, true, 3}));
+  c.graph.output("shares", ops::route(c.graph, logits, {2, false, 4}, kF32));
+  c.graph.output("normalised", ops::route(c.graph, logits, {1, true, 5}, kF32));
+  c.graph.output("experts", ops::route(c.graph, logits, {1, true, 3}, kI32));
   const HostTensors results = c.evaluated();
   EXPECT_THAT(results.at("shares"),
               ElementsAre(0, FloatEq(0.4F), FloatEq(0.3F), 0, FloatEq(0.1F), 0, 0, FloatEq(0.6F)));
@@ -61,8 +61,8 @@ TEST_P(Experts, RouteWithTiesAndWithNan) {
     for (float& logit : c.data(logits)) logit = std::round(4 * logit) / 2;
     if (rows > 1) c.data(logits)[experts + 2] = -NAN;
     for (const bool normalises : {false, true})
-      c.output(ops::route_weights(c.graph, logits, {top, normalises, slots}));
-    if (rows <= 16) c.output(ops::route_experts(c.graph, logits, {top, false, slots}));
+      c.output(ops::route(c.graph, logits, {top, normalises, slots}, kF32));
+    if (rows <= 16) c.output(ops::route(c.graph, logits, {top, false, slots}, kI32));
     expect_match(c, kFloatTolerance);
   }
 }
@@ -83,9 +83,9 @@ Case mixture(uint32_t rows, uint32_t hidden, uint32_t span, bool alike) {
   Value x = c.random(kBf16, rows, hidden);
   const ops::Routing routing{kTop, true, std::min(kExperts, rows * kTop)};
   for (uint32_t layer = 0; layer < 2; ++layer) {
-    const Value own = g.plane(scores, layer), chosen = g.named("chosen", ops::route_experts(g, own, routing));
+    const Value own = g.plane(scores, layer), chosen = g.named("chosen", ops::route(g, own, routing, kI32));
     const Value wide = ops::matvec(g, x, ops::pick(g, g.plane(up, layer), chosen, {span, false}), kF32);
-    const Value weighed = ops::weigh(g, wide, ops::route_weights(g, own, routing), kBf16);
+    const Value weighed = ops::weigh(g, wide, ops::route(g, own, routing, kF32), kBf16);
     x = g.named("down",
                 ops::matvec(g, weighed, ops::pick(g, g.plane(down, layer), chosen, {span, true}), kBf16));
   }

@@ -94,8 +94,8 @@ TEST(LowRankFlows, ShrinkHasCoresOfItsOwnAndOnlyExpandWaitsForIt) {
     const auto has = [&](Opcode opcode) {
       return std::ranges::count(core.compute[0], opcode, &Uop::opcode) != 0;
     };
-    EXPECT_FALSE(has(Opcode::kShrink) && has(Opcode::kMatvec));
-    shrinking += has(Opcode::kShrink) ? 1 : 0;
+    EXPECT_FALSE(has(opcode_of("shrink")) && has(opcode_of("matvec")));
+    shrinking += has(opcode_of("shrink")) ? 1 : 0;
   }
   EXPECT_GE(shrinking, 4);
   EXPECT_THAT(on_hopper(), ContainsRegex("load.tiles [^\n]*\n  load.handoff shrunk[^\n]*\n  load.pages"));

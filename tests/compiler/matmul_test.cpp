@@ -10,6 +10,7 @@
 #include "isa/text.h"
 #include "ops/elementwise/op.h"
 #include "ops/matmul/op.h"
+#include "ops/matmul/parts.h"
 #include "ops/rms_norm/op.h"
 #include "support/devices.h"
 

@@ -11,7 +11,6 @@
 #include "compiler/case.h"
 #include "compiler/compile.h"
 #include "graph/op.h"
-#include "isa/footprint.h"
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
@@ -43,7 +42,7 @@ class Operators : public DeviceTest {
   void expect_each_cut_to_match(const Case& c, const std::string& name, float tolerance,
                                 std::set<std::string>& labels) {
     const Node& node = *std::ranges::find(c.graph.nodes(), name, &Node::name);
-    for (const Decomposition& offered : node.op->decompositions(node.shape)) {
+    for (const Decomposition& offered : node.op->decompositions()) {
       SCOPED_TRACE(offered.label);
       labels.insert(offered.label);
       const CompileOptions options{.pinned = {{name, {.decomposition = offered.label}}}, .refine = false};
@@ -196,7 +195,7 @@ struct AttentionSize {
 Case attention_case(const AttentionSize& size) {
   const auto [head, window, span] = size.options;
   const auto sequences = static_cast<uint32_t>(size.starts.size());
-  const uint32_t rows = sequences * span, page_rows = attention_tile(head).rows,
+  const uint32_t rows = sequences * span, page_rows = ops::attention_tile(head).rows,
                  cols = 2 * size.kv_heads * head;
   const uint32_t own_pages = ceil_div(std::ranges::max(size.starts) + span, page_rows);
   std::vector<int32_t> pages(size_t{sequences} * own_pages), positions, slots;
@@ -223,7 +222,7 @@ Case attention_case(const AttentionSize& size) {
                            c.integers(rows, slots)};
   const Value k = c.random(kBf16, rows, cols / 2), v = c.random(kBf16, rows, cols / 2);
   const Value q = c.random(kBf16, rows, size.group * cols / 2, 2);
-  if (span > kAttentionMaxFresh) {
+  if (span > ops::kAttentionMaxFresh) {
     c.output(ops::attention_rows(c.graph, q, k, v, cache, head, window));
   } else if (size.owners.empty()) {
     c.output(ops::attention(c.graph, q, k, v, cache, size.options));

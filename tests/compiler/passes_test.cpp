@@ -12,7 +12,7 @@
 #include "isa/validate.h"
 #include "ops/elementwise/op.h"
 #include "ops/gather/op.h"
-#include "ops/general.h"
+#include "ops/general/op.h"
 #include "ops/matvec/op.h"
 #include "ops/rms_norm/op.h"
 
@@ -97,7 +97,7 @@ TEST(Tile, StartsNoSecondRoundForAFewStrips) {
   g.output("y", ops::transpose(g, g.input("x", {.rows = 384, .cols = 40 * 64})));  // in 40 bands
   std::map<int64_t, uint32_t> cores;  // by their number of pieces
   for (const CoreProgram& core : compile(g, Machine::hopper()).cores)
-    cores[std::ranges::count(core.compute[0], Opcode::kApply, &Uop::opcode)] += 1;
+    cores[std::ranges::count(core.compute[0], opcode_of("transpose"), &Uop::opcode)] += 1;
   EXPECT_EQ(cores, (std::map<int64_t, uint32_t>{{0, 12}, {1, 120}}));
 }
 
@@ -118,9 +118,9 @@ TEST(Hoist, LetsInputsAndSmallResultsLoadWhileTheTaskBeforeRuns) {
 
 TEST(Lower, NormalisesALoadedOperandInPlace) {
   const Program program = compile(mlp_stack(1, 8), Machine::hopper(), {.refine = false});
-  const ComputeFields& norm =
-      std::ranges::find(program.cores[0].compute[0], Opcode::kRmsNorm, &Uop::opcode)->compute;
-  EXPECT_EQ(norm.out.offset(), norm.a.offset());
+  const auto& norm =
+      std::ranges::find(program.cores[0].compute[0], opcode_of("rms_norm"), &Uop::opcode)->as<ops::RmsNorm>();
+  EXPECT_EQ(norm.out.offset(), norm.x.offset());
   EXPECT_LT(program.arena_bytes, 2 * 8 * 2048 * 2);
 }
 

@@ -100,8 +100,8 @@ TEST(Fuse, KeepsAProductSpreadWhenItTakesInRope) {
   Case c;
   c.output(rotated(c, product(c, "q", c.random(kBf16, 1, 64), 128), ops::Pairs::kAdjacent));
   const Program program = compile(c.graph, Machine::hopper(16), {.refine = false});
-  EXPECT_EQ(cores_that_run(Opcode::kMatvec, program), 16);
-  EXPECT_EQ(cores_that_run(Opcode::kRope, program), 16);
+  EXPECT_EQ(cores_that_run(opcode_of("matvec"), program), 16);
+  EXPECT_EQ(cores_that_run(opcode_of("rope"), program), 16);
 }
 
 /// Bytes and µops take next to no time, and an edge of either kind takes `edge_ns`.
@@ -110,7 +110,7 @@ Costs costs_with_edges_of(double edge_ns) {
   costs.memory_rate = costs.cache_rate = costs.shared_rate = costs.core_rate = 1e6;
   costs.step_ns = costs.spread_ns = costs.queue_ns = 0;
   costs.handoff = costs.counter = {edge_ns};
-  costs.uops.fill({1});
+  std::ranges::fill(costs.uops, Terms{1});
   return costs;
 }
 
@@ -121,19 +121,19 @@ TEST(Refine, DeclinesToFuseWhatCostsMoreToRepeatThanAnEdge) {
   const Machine machine = Machine::hopper(64);
   const auto with_edges_of = [](double edge_ns) {
     CompileOptions options{.costs = costs_with_edges_of(edge_ns)};
-    options.costs.of(Opcode::kRmsNorm) = {0, 10'000};  // for each KiB, of which a row has about two
+    options.costs.of("rms_norm") = {0, 10'000};  // for each KiB, of which a row has about two
     return options;
   };
 
   CompileReport report;
   const Program declined = compile(c.graph, machine, with_edges_of(1000), &report);
   EXPECT_THAT(stored(declined), ElementsAre("normed"));
-  EXPECT_EQ(cores_that_run(Opcode::kRmsNorm, declined), 8);
+  EXPECT_EQ(cores_that_run(opcode_of("rms_norm"), declined), 8);
   EXPECT_THAT(report.explanation, testing::ContainsRegex("store and [a-z]+ normed +[0-9.]+ +taken"));
 
   const Program fused = compile(c.graph, machine, with_edges_of(10'000'000));
   EXPECT_THAT(stored(fused), IsEmpty());
-  EXPECT_EQ(cores_that_run(Opcode::kRmsNorm, fused), 64);
+  EXPECT_EQ(cores_that_run(opcode_of("rms_norm"), fused), 64);
 }
 
 TEST(Refine, RepeatsEvenAProductIfThatCostsLessThanAnEdge) {
@@ -141,7 +141,7 @@ TEST(Refine, RepeatsEvenAProductIfThatCostsLessThanAnEdge) {
   c.output(product(c, "y", product(c, "low_rank", c.random(kBf16, 1, 256), 64, kBf16), 1024));
   const Machine machine = Machine::hopper(64);
   CompileOptions options{.costs = costs_with_edges_of(1'000'000)};
-  options.costs.of(Opcode::kMatvec) = {0, 0, 10'000};  // for each tile
+  options.costs.of("matvec") = {0, 0, 10'000};  // for each tile
   EXPECT_THAT(stored(compile(c.graph, machine, options)), IsEmpty());
 
   options.costs.handoff = options.costs.counter = {1000};
@@ -155,11 +155,11 @@ class LongProduct : public testing::Test {
     const Value x = graph_.input("x", {.cols = 16384}),
                 weights = graph_.input("w", {.rows = 16, .cols = 16384});
     graph_.output("y", graph_.named("long", ops::matvec(graph_, x, weights, kF32)));
-    options_.costs.of(Opcode::kMatvec) = {0, 0, 100'000};  // for each tile
+    options_.costs.of("matvec") = {0, 0, 100'000};  // for each tile
   }
 
   size_t busy_cores() const {
-    return cores_that_run(Opcode::kMatvec, compile(graph_, Machine::hopper(), options_));
+    return cores_that_run(opcode_of("matvec"), compile(graph_, Machine::hopper(), options_));
   }
 
   Graph graph_;

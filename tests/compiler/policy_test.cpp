@@ -10,8 +10,9 @@
 #include "compiler/schedule.h"
 #include "isa/text.h"
 #include "ops/elementwise/op.h"
-#include "ops/general.h"
+#include "ops/general/op.h"
 #include "ops/matmul/op.h"
+#include "ops/matvec/op.h"
 #include "ops/softmax/op.h"
 #include "support/devices.h"
 
@@ -104,13 +105,13 @@ TEST_P(Policies, ClaimingChangesNoBit) {
 
 TEST(Pair, SplitsTheCoresForUnlikeJobsAndHalvesThemForLikeOnes) {
   const Program unlike = Jobs().gemm("a", 512, 256, 64).softmax(400, 512).compiled(4, "policy pair");
-  EXPECT_EQ(cores_with(unlike, Opcode::kMatmul).size(), 4);
-  EXPECT_EQ(cores_with(unlike, Opcode::kSoftmax, kVectorStream).size(), 4);
+  EXPECT_EQ(cores_with(unlike, opcode_of("matmul")).size(), 4);
+  EXPECT_EQ(cores_with(unlike, opcode_of("softmax"), kVectorStream).size(), 4);
   EXPECT_EQ(unlike.cluster, 2);
 
   const Program like = Jobs().gemm("a", 512, 256, 64).gemm("b", 1, 512, 512).compiled(4, "policy pair");
-  EXPECT_EQ(cores_with(like, Opcode::kMatmul), (std::set{0U, 1U}));
-  EXPECT_EQ(cores_with(like, Opcode::kMatvec), (std::set{2U, 3U}));
+  EXPECT_EQ(cores_with(like, opcode_of("matmul")), (std::set{0U, 1U}));
+  EXPECT_EQ(cores_with(like, opcode_of("matvec")), (std::set{2U, 3U}));
 }
 
 TEST(Shares, GiveTheLargerJobMoreCores) {
@@ -118,7 +119,7 @@ TEST(Shares, GiveTheLargerJobMoreCores) {
   CompileReport fixed, searched;
   jobs.compiled(16, "policy pair", &fixed);
   const Program program = jobs.compiled(16, "policy shares", &searched);
-  EXPECT_GT(cores_with(program, Opcode::kMatmul).size(), 8);
+  EXPECT_GT(cores_with(program, opcode_of("matmul")).size(), 8);
   EXPECT_LT(searched.timetable_ns, fixed.timetable_ns);
   EXPECT_THAT(searched.explanation, HasSubstr("Policy: shares, cores 1"));
 }
@@ -157,7 +158,7 @@ TEST(Ready, LeavesPredictableTasksPlacedAndPutsShortJobsFirst) {
   EXPECT_TRUE(jobs.compiled(4, "policy ready").tasks.empty());
   const Program whole = jobs.compiled(4, "claim long\nclaim short"),
                 cut = jobs.compiled(4, "claim long\nclaim short\nlongest 5000");
-  EXPECT_EQ(whole.tasks.front().compute[0].front().compute.depth, 64);
+  EXPECT_EQ(whole.tasks.front().compute[0].front().as<ops::Matvec>().k, 64);
   EXPECT_GT(cut.tasks.size(), 4 * whole.tasks.size());
 }
 
@@ -183,7 +184,7 @@ TEST(Tasks, PayForEachRowThatIsCopiedAndForAllOfAnOperatorsBytes) {
   const auto timetable_ns = [&](double per_row, double per_kib) {
     CompileOptions options;
     options.costs.handoff[2] = per_row;
-    options.costs.of(Opcode::kApply)[1] = per_kib;
+    options.costs.of("apply")[1] = per_kib;
     CompileReport report;
     compile(g, Machine::hopper(1), options, &report);
     return report.timetable_ns;

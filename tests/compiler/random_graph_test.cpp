@@ -134,7 +134,7 @@ CompileOptions random_options(Case& c) {
     Choice& choice = options.pinned[node.name];
     choice.path = std::array{Path::kByRule, Path::kArena, Path::kGlobal, Path::kTiles}[c.below(4)];
     if (!node.op) continue;
-    const std::vector<Decomposition> offers = node.op->decompositions(node.shape);
+    const std::vector<Decomposition> offers = node.op->decompositions();
     if (!offers.empty()) choice.decomposition = offers[c.below(offers.size())].label;
   }
   return options;
@@ -191,7 +191,7 @@ TEST_P(RandomGraphs, MatchTheEvaluatorUnderEveryPolicy) {
     for (uint32_t number = 0; number < c.graph.nodes().size(); ++number) {
       if (!c.graph[Value{number}].op) continue;
       const Node& node = c.graph[c.graph.named(fmt::format("n{}", number), Value{number})];
-      const bool has_own_tasks = node.op->name() == "rms_norm" && node.sinks.empty();
+      const bool has_own_tasks = node.op->name == "rms_norm" && node.sinks.empty();
       if (options.policy == Policy::kReady && has_own_tasks)
         options.pinned[node.name] = {.path = Path::kGlobal, .claimed = true};
     }

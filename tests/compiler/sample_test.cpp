@@ -21,7 +21,7 @@ void add_draws(Case& c, Value logits, const std::vector<SampleSettings>& setting
   std::vector<int32_t> words, positions(rows);
   std::iota(positions.begin(), positions.end(), 0);
   for (uint32_t row = 0; row < rows; ++row) {
-    const auto own = bits_as<std::array<int32_t, kSampleSettingsWords>>(settings[row % settings.size()]);
+    const auto own = bits_as<std::array<int32_t, ops::kSampleSettingsWords>>(settings[row % settings.size()]);
     words.insert(words.end(), own.begin(), own.end());
   }
   c.graph.output("tokens",

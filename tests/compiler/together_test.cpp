@@ -51,7 +51,7 @@ TEST_P(Together, GraphsShareWhatTheyReadAndKeepToTheirCores) {
   machine.cores = 2;
   const Program program =
       compile(both, machine, {.pinned = {{"a.c", {.first_core = 1, .cores = 1}}, {"b.c", {.cores = 1}}}});
-  for (const auto& [core, opcode] : {std::pair{0, Opcode::kMatmul}, {1, Opcode::kAdd}})
+  for (const auto& [core, opcode] : {std::pair{0, opcode_of("matmul")}, {1, opcode_of("add")}})
     EXPECT_EQ(std::ranges::count(program.cores[core].compute[0], opcode, &Uop::opcode), 0);
   c.graph = both;
   c.expect_match(device(), program, kBf16Tolerance, 3);

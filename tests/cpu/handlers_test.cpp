@@ -9,18 +9,19 @@
 
 #include "cpu/lone_context.h"
 #include "isa/address.h"
-#include "ops/attention/cpu.h"
-#include "ops/elementwise/cpu.h"
-#include "ops/matvec/cpu.h"
-#include "ops/rms_norm/cpu.h"
-#include "ops/rope/cpu.h"
-#include "ops/sample/cpu.h"
+#include "ops/attention/op.h"
+#include "ops/elementwise/op.h"
+#include "ops/matvec/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "ops/sample/op.h"
 #include "ops/sample/rule.h"
 
 namespace headrace::cpu {
 namespace {
 
 using enum DType;
+using Variant = ops::Elementwise::Variant;
 
 class Handlers : public testing::TestWithParam<int64_t> {
  protected:
@@ -45,21 +46,25 @@ double tolerance(DType dtype, double exact, double magnitude) {
 
 TEST_P(Handlers, ElementwiseMatchesForEveryTailAndType) {
   for (uint32_t cols = 1; cols <= 40; ++cols) {
-    for (const Opcode opcode : {Opcode::kCopy, Opcode::kAdd, Opcode::kMul, Opcode::kSwiglu}) {
+    for (const Variant variant : {Variant::kCopy, Variant::kAdd, Variant::kMul, Variant::kSwiglu}) {
       const auto type = [&](uint32_t bit) { return (cols >> bit & 1) != 0 ? kBf16 : kF32; };
       const Values a = random(2, cols, cols % 3 == 0 ? 300 : 4), b = random(2, cols);
       LoneContext context;
       const Place out = context.place(type(0), 2, cols);
-      elementwise(
-          opcode,
-          {.out = out, .a = context.put(type(1), a), .b = context.put(type(2), b), .rows = 2, .cols = cols},
+      run(ops::Elementwise{.out = out,
+                           .a = context.put(type(1), a),
+                           .b = context.put(type(2), b),
+                           .rows = 2,
+                           .cols = cols,
+                           .variant = variant},
           context);
       for (uint32_t i = 0; i < 2 * cols; ++i) {
         double exact = a.data[i];
-        if (opcode == Opcode::kSwiglu) exact /= 1 + std::exp(-exact);
-        if (opcode != Opcode::kCopy) exact = opcode == Opcode::kAdd ? exact + b.data[i] : exact * b.data[i];
+        if (variant == Variant::kSwiglu) exact /= 1 + std::exp(-exact);
+        if (variant != Variant::kCopy)
+          exact = variant == Variant::kAdd ? exact + b.data[i] : exact * b.data[i];
         ASSERT_NEAR(context.get(out, i / cols, i % cols), exact, tolerance(type(0), exact, std::abs(exact)))
-            << info_of(opcode).mnemonic << " of " << cols << " columns";
+            << ops::Elementwise::kMnemonics[variant].name << " of " << cols << " columns";
       }
       EXPECT_TRUE(std::isnan(context.get(out, 0, round_up(cols, kGranuleBytes / bytes_of(type(0))))));
     }
@@ -77,8 +82,7 @@ TEST_P(Handlers, NarrowingRoundsAsTheScalarRuleDoes) {
   values.cols = values.data.size();
   LoneContext context;
   const Place out = context.place(kBf16, 1, values.cols);
-  elementwise(Opcode::kCopy, {.out = out, .a = context.put(kF32, values), .rows = 1, .cols = values.cols},
-              context);
+  run(ops::Elementwise{.out = out, .a = context.put(kF32, values), .rows = 1, .cols = values.cols}, context);
   for (uint32_t i = 0; i < values.cols; ++i) {
     EXPECT_EQ(context.at(out).row<uint16_t>(0)[i], to_bf16(values(0, i)));
   }
@@ -89,14 +93,14 @@ TEST_P(Handlers, RmsNormMatches) {
     const Values x = random(2, cols), weight = random(1, group);
     LoneContext context;
     const Place out = context.place(kF32, 2, cols);
-    rms_norm({.out = out,
-              .a = context.put(kBf16, x),
-              .b = context.put(kF32, weight),
-              .rows = 2,
-              .cols = cols,
-              .depth = group,
-              .scalar = 0.25F},
-             context);
+    run(ops::RmsNorm{.out = out,
+                     .x = context.put(kBf16, x),
+                     .weight = context.put(kF32, weight),
+                     .rows = 2,
+                     .cols = cols,
+                     .group = group,
+                     .eps = 0.25F},
+        context);
     for (uint32_t i = 0; i < 2 * cols; ++i) {
       const float* first = &x.data[i - i % group];
       const double mean = std::inner_product(first, first + group, first, 0.0) / group;
@@ -118,16 +122,16 @@ TEST_P(Handlers, RopeMatchesInPlaceAndFarIntoTheContext) {
     LoneContext context;
     const Place out = context.put(dtype, x), positions = context.place(kI32, 3, 1);
     for (uint32_t row = 0; row < 3; ++row) *context.at(positions).row<int32_t>(row) = kPositions[row];
-    rope({.out = out,
-          .a = out,
-          .b = positions,
-          .c = context.put(kF32, frequencies),
-          .rows = 3,
-          .cols = cols,
-          .depth = head,
-          .block = phase,
-          .streamed = static_cast<uint8_t>(adjacent)},
-         context);
+    run(ops::Rope{.out = out,
+                  .x = out,
+                  .positions = positions,
+                  .frequencies = context.put(kF32, frequencies),
+                  .rows = 3,
+                  .cols = cols,
+                  .head = head,
+                  .phase = phase,
+                  .adjacent = adjacent != 0},
+        context);
     for (uint32_t row = 0; row < 3; ++row) {
       for (uint32_t col = 0; col < cols; ++col) {
         const uint32_t pair = adjacent != 0 ? (phase + col) % head / 2 : col % (head / 2);
@@ -144,8 +148,8 @@ TEST_P(Handlers, RopeMatchesInPlaceAndFarIntoTheContext) {
 
 Values run_matvec(const Values& x, const Values& weights, uint32_t block, bool streamed) {
   LoneContext context;
-  const ComputeFields fields = stage_matvec(context, x, weights, block, streamed);
-  EXPECT_TRUE(context.run(matvec(fields, context)));
+  const ops::Matvec fields = stage_matvec(context, x, weights, block, streamed);
+  EXPECT_TRUE(context.run(run(fields, context)));
   Values out{x.rows, weights.rows};
   for (uint32_t i = 0; i < out.data.size(); ++i) {
     out.data[i] = context.get(fields.out, i / out.cols, i % out.cols);
@@ -156,7 +160,7 @@ Values run_matvec(const Values& x, const Values& weights, uint32_t block, bool s
 TEST_P(Handlers, MatvecMatchesAndGivesARowTheSameBitsInAnyBatch) {
   for (const uint32_t k : {1, 31, 64, 577, 1024, 2100}) {
     const Values weights = random(37, k);
-    const Values all_x = random(kMatvecMaxRows, k);
+    const Values all_x = random(ops::kMatvecMaxRows, k);
     const Values all = run_matvec(all_x, weights, 16, false);
     for (uint32_t i = 0; i < all.data.size(); ++i) {
       double exact = 0, magnitude = 0;
@@ -213,23 +217,23 @@ TEST_P(Handlers, AttentionMatchesWithNanInTheMaskedRows) {
 
     LoneContext context;
     context.registers = {0, first, last};
-    const TileShape tile = attention_tile(head);
+    const TileShape tile = ops::attention_tile(head);
     const PageRange pages = pages_of(first, last, tile.rows);
     for (uint32_t i = 0; i < pages.count; ++i) {
       context.queue_tile(kBf16, cache, (pages.first + i) * tile.rows, 0, tile);
     }
     const Place keys = context.put(kBf16, recent);
-    const ComputeFields fields{.out = context.place(kBf16, 1, q.cols),
-                               .a = context.put(kBf16, q),
-                               .b = keys,
-                               .c = keys.from(0, head),
-                               .rows = fresh,
-                               .cols = q.cols,
-                               .depth = head,
-                               .scalar = 0.125F,
-                               .first = 1,
-                               .last = 2};
-    ASSERT_TRUE(context.run(attention(Opcode::kAttention, fields, context)));
+    const ops::Attention fields{.out = context.place(kBf16, 1, q.cols),
+                                .q = context.put(kBf16, q),
+                                .k = keys,
+                                .v = keys.from(0, head),
+                                .cols = q.cols,
+                                .head = head,
+                                .fresh = fresh,
+                                .scale = 0.125F,
+                                .first = 1,
+                                .last = 2};
+    ASSERT_TRUE(context.run(run(fields, context)));
 
     for (uint32_t start = 0; start < q.cols; start += head) {
       const std::vector<double> exact = exact_attention(&q.data[start], seen, head);
@@ -244,23 +248,23 @@ TEST_P(Handlers, AttentionPassesOnANanInAKeyThatItSees) {
   Values keys = random(3, 64);
   keys(1, 7) = NAN;
   LoneContext context;
-  const ComputeFields fields{.out = context.place(kBf16, 1, 64),
-                             .a = context.put(kBf16, random(1, 64)),
-                             .b = context.put(kBf16, keys),
-                             .c = context.put(kBf16, random(3, 64)),
-                             .rows = 3,
-                             .cols = 64,
-                             .depth = 64,
-                             .scalar = 1};
+  const ops::Attention fields{.out = context.place(kBf16, 1, 64),
+                              .q = context.put(kBf16, random(1, 64)),
+                              .k = context.put(kBf16, keys),
+                              .v = context.put(kBf16, random(3, 64)),
+                              .cols = 64,
+                              .head = 64,
+                              .fresh = 3,
+                              .scale = 1};
   *context.at(fields.out).row<uint16_t>(0) = 0;
-  ASSERT_TRUE(context.run(attention(Opcode::kAttention, fields, context)));
+  ASSERT_TRUE(context.run(run(fields, context)));
   EXPECT_TRUE(std::isnan(context.get(fields.out, 0, 0)));
 }
 
 int32_t run_sample(const Values& logits, const ops::SampleSettings& settings, int32_t position) {
   LoneContext context;
-  const ComputeFields fields = stage_sample(context, logits, settings, position);
-  EXPECT_TRUE(context.run(sample(fields, context)));
+  const ops::Sample fields = stage_sample(context, logits, settings, position);
+  EXPECT_TRUE(context.run(run(fields, context)));
   return *context.at(fields.out).row<int32_t>(0);
 }
 

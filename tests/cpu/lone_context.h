@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "isa/cpu_handler.h"
+#include "ops/matvec/op.h"
+#include "ops/sample/op.h"
 #include "ops/sample/rule.h"
 #include "runtime/cpu/memory.h"
 
@@ -121,9 +123,9 @@ class LoneContext final : public Context {
 
 // These put a µop's operands and tiles into a context, and return its fields.
 
-inline ComputeFields stage_matvec(LoneContext& context, const Values& x, const Values& weights,
-                                  uint32_t block, bool streamed) {
-  const TileShape tile = matvec_tile(x.cols);
+inline ops::Matvec stage_matvec(LoneContext& context, const Values& x, const Values& weights, uint32_t block,
+                                bool streamed) {
+  const TileShape tile = ops::matvec_tile(x.cols);
   for (uint32_t first = 0; first < weights.rows; first += block) {
     for (uint32_t col = 0; col < x.cols; col += tile.cols) {
       for (uint32_t row = 0; streamed && row < x.rows; row += tile.rows) {
@@ -135,32 +137,32 @@ inline ComputeFields stage_matvec(LoneContext& context, const Values& x, const V
     }
   }
   return {.out = context.place(DType::kF32, x.rows, weights.rows),
-          .a = streamed ? Place{} : context.put(DType::kBf16, x),
-          .scratch = context.scratch(matvec_scratch_bytes(x.rows, block)),
+          .x = streamed ? Place{} : context.put(DType::kBf16, x),
+          .scratch = context.scratch(ops::matvec_scratch_bytes(x.rows, block)),
           .rows = x.rows,
           .cols = weights.rows,
-          .depth = x.cols,
+          .k = x.cols,
           .block = block,
-          .streamed = static_cast<uint8_t>(streamed)};
+          .streamed = streamed};
 }
 
-inline ComputeFields stage_sample(LoneContext& context, const Values& logits,
-                                  const ops::SampleSettings& settings, int32_t position) {
-  const TileShape tile = sample_tile(logits.cols);
+inline ops::Sample stage_sample(LoneContext& context, const Values& logits,
+                                const ops::SampleSettings& settings, int32_t position) {
+  const TileShape tile = ops::sample_tile(logits.cols);
   for (uint32_t pass = 0; pass < settings.passes; ++pass) {
     for (uint32_t col = 0; col < logits.cols; col += tile.cols) {
       context.queue_tile(DType::kF32, logits, 0, col, tile);
     }
   }
-  const ComputeFields fields{.out = context.place(DType::kI32, 1, 1),
-                             .a = context.place(DType::kI32, 1, kSampleSettingsWords),
-                             .b = context.place(DType::kI32, 1, 1),
-                             .scratch = context.scratch(kSampleScratchBytes),
-                             .cols = logits.cols,
-                             .last = 1};
+  const ops::Sample fields{.out = context.place(DType::kI32, 1, 1),
+                           .settings = context.place(DType::kI32, 1, ops::kSampleSettingsWords),
+                           .position = context.place(DType::kI32, 1, 1),
+                           .scratch = context.scratch(ops::kSampleScratchBytes),
+                           .cols = logits.cols,
+                           .passes = 1};
   context.registers[1] = static_cast<int32_t>(settings.passes);
-  *context.at(fields.a).row<ops::SampleSettings>(0) = settings;
-  *context.at(fields.b).row<int32_t>(0) = position;
+  *context.at(fields.settings).row<ops::SampleSettings>(0) = settings;
+  *context.at(fields.position).row<int32_t>(0) = position;
   return fields;
 }
 

@@ -11,17 +11,17 @@
 #include "cuda/lone.h"
 #include "isa/address.h"
 #include "isa/operands.h"
-#include "ops/attention/cpu.h"
-#include "ops/elementwise/cpu.h"
-#include "ops/experts/cpu.h"
-#include "ops/low_rank/cpu.h"
-#include "ops/matvec/cpu.h"
-#include "ops/merge/cpu.h"
-#include "ops/rms_norm/cpu.h"
-#include "ops/rope/cpu.h"
-#include "ops/sample/cpu.h"
+#include "ops/attention/op.h"
+#include "ops/elementwise/op.h"
+#include "ops/experts/op.h"
+#include "ops/low_rank/op.h"
+#include "ops/matvec/op.h"
+#include "ops/merge/op.h"
+#include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "ops/sample/op.h"
 #include "ops/sample/rule.h"
-#include "ops/softmax/cpu.h"
+#include "ops/softmax/op.h"
 #include "runtime/cuda/driver.h"
 #include "support/devices.h"
 
@@ -56,11 +56,11 @@ class LoneHandlers : public DeviceTest {
  protected:
   Values random(uint32_t rows, uint32_t cols) { return cpu::random_values(rows, cols, random_); }
 
-  /// `on_cpu` runs the same µop on `context`, whose tiles repeat after the first `slots`.
-  template <class OnCpu>
-  void expect_agreement(const Uop& uop, LoneContext& context, uint32_t slots, OnCpu on_cpu) {
+  /// The CPU's handler runs on `context`, whose tiles repeat after the first `slots`.
+  void expect_agreement(const auto& fields, LoneContext& context, uint32_t slots) {
+    const Uop uop = make_uop(fields);
     const Bytes before = shared_memory_of(context, slots);
-    on_cpu();
+    EXPECT_TRUE(context.run(info_of(uop).run(uop, context)));
     for (const uint32_t warps : {4, 8}) {
       SCOPED_TRACE(testing::Message() << warps << " warps");
       Bytes after = run(uop, context, slots, before, warps);
@@ -114,15 +114,17 @@ INSTANTIATE_TEST_SUITE_P(, LoneHandlers, testing::Values("cuda"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(LoneHandlers, Elementwise) {
-  for (const Opcode opcode : {Opcode::kCopy, Opcode::kAdd, Opcode::kMul, Opcode::kSwiglu}) {
+  using Variant = ops::Elementwise::Variant;
+  for (const Variant variant : {Variant::kCopy, Variant::kAdd, Variant::kMul, Variant::kSwiglu}) {
     for (const auto& [rows, cols] : {std::pair{1U, 601U}, {5, 77}}) {
       LoneContext context;
-      const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
-                                 .a = context.put(kF32, random(rows, cols)),
-                                 .b = context.put(kBf16, random(rows, cols)),
-                                 .rows = rows,
-                                 .cols = cols};
-      expect_agreement({opcode, fields}, context, 0, [&] { cpu::elementwise(opcode, fields, context); });
+      const ops::Elementwise fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
+                                    .a = context.put(kF32, random(rows, cols)),
+                                    .b = context.put(kBf16, random(rows, cols)),
+                                    .rows = rows,
+                                    .cols = cols,
+                                    .variant = variant};
+      expect_agreement(fields, context, 0);
     }
   }
 }
@@ -137,31 +139,31 @@ TEST_P(LoneHandlers, RmsNormByOneTeamAndByMany) {
                                                 {kBf16, 3, 576, 576},
                                                 {kBf16, 5, 384, 128}}) {
     LoneContext context;
-    const ComputeFields fields{.out = context.place(type, rows, cols),
-                               .a = context.put(kBf16, random(rows, cols)),
-                               .b = context.put(kBf16, random(1, group)),
-                               .scratch = context.scratch(kRmsNormScratchBytes),
-                               .rows = rows,
-                               .cols = cols,
-                               .depth = group,
-                               .scalar = 0.25F};
-    expect_agreement({Opcode::kRmsNorm, fields}, context, 0, [&] { cpu::rms_norm(fields, context); });
+    const ops::RmsNorm fields{.out = context.place(type, rows, cols),
+                              .x = context.put(kBf16, random(rows, cols)),
+                              .weight = context.put(kBf16, random(1, group)),
+                              .scratch = context.scratch(ops::kRmsNormScratchBytes),
+                              .rows = rows,
+                              .cols = cols,
+                              .group = group,
+                              .eps = 0.25F};
+    expect_agreement(fields, context, 0);
   }
 }
 
 TEST_P(LoneHandlers, Rope) {
   for (const auto& [rows, head] : {std::pair{1U, 64U}, {3, 128}, {11, 16}}) {
     LoneContext context;
-    const ComputeFields fields{.out = context.place(kF32, rows, 3 * head),
-                               .a = context.put(kF32, random(rows, 3 * head)),
-                               .b = context.place(kI32, rows, 1),
-                               .c = context.put(kF32, random(1, head / 2)),
-                               .rows = rows,
-                               .cols = 3 * head,
-                               .depth = head};
+    const ops::Rope fields{.out = context.place(kF32, rows, 3 * head),
+                           .x = context.put(kF32, random(rows, 3 * head)),
+                           .positions = context.place(kI32, rows, 1),
+                           .frequencies = context.put(kF32, random(1, head / 2)),
+                           .rows = rows,
+                           .cols = 3 * head,
+                           .head = head};
     for (uint32_t row = 0; row < rows; ++row)
-      *context.at(fields.b).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
-    expect_agreement({Opcode::kRope, fields}, context, 0, [&] { cpu::rope(fields, context); });
+      *context.at(fields.positions).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+    expect_agreement(fields, context, 0);
   }
 }
 
@@ -169,18 +171,18 @@ TEST_P(LoneHandlers, RopeOfAdjacentPairsFromAnyPhase) {
   for (const auto& [rows, head, phase, cols] :
        {std::array{1U, 64U, 0U, 8U}, {1, 64, 56, 24}, {3, 128, 120, 280}, {2, 48, 40, 16}, {11, 16, 8, 40}}) {
     LoneContext context;
-    const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
-                               .a = context.put(rows == 2 ? kBf16 : kF32, random(rows, cols)),
-                               .b = context.place(kI32, rows, 1),
-                               .c = context.put(kF32, random(1, head / 2)),
-                               .rows = rows,
-                               .cols = cols,
-                               .depth = head,
-                               .block = phase,
-                               .streamed = 1};
+    const ops::Rope fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
+                           .x = context.put(rows == 2 ? kBf16 : kF32, random(rows, cols)),
+                           .positions = context.place(kI32, rows, 1),
+                           .frequencies = context.put(kF32, random(1, head / 2)),
+                           .rows = rows,
+                           .cols = cols,
+                           .head = head,
+                           .phase = phase,
+                           .adjacent = true};
     for (uint32_t row = 0; row < rows; ++row)
-      *context.at(fields.b).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
-    expect_agreement({Opcode::kRope, fields}, context, 0, [&] { cpu::rope(fields, context); });
+      *context.at(fields.positions).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+    expect_agreement(fields, context, 0);
   }
 }
 
@@ -196,9 +198,8 @@ TEST_P(LoneHandlers, MatvecOverBlocksColumnsAndTails) {
                                                           {16, 16, 2000, 16, true}}) {
     LoneContext context;
     const Values x = random(rows, k), weights = random(outputs, k);
-    const ComputeFields fields = cpu::stage_matvec(context, x, weights, block, streamed);
-    expect_agreement({Opcode::kMatvec, fields}, context, context.queued_tiles(),
-                     [&] { EXPECT_TRUE(context.run(cpu::matvec(fields, context))); });
+    const ops::Matvec fields = cpu::stage_matvec(context, x, weights, block, streamed);
+    expect_agreement(fields, context, context.queued_tiles());
   }
 }
 
@@ -207,13 +208,18 @@ TEST_P(LoneHandlers, ShrinkOfWhichTheLastPageIsNotLive) {
     LoneContext context;
     context.registers = {0, 8, 32};
     const Values x = random(rows, 1100);
-    ComputeFields fields = cpu::stage_matvec(context, x, random(24, 1100), 24, rows == 16);
-    fields.out = context.place(kBf16, rows, 32);
-    fields.b = context.put(kF32, random(rows, 32));
-    fields.scratch = context.scratch(matvec_scratch_bytes(rows, 32));
-    std::tie(fields.cols, fields.first, fields.last) = std::tuple{32, 1, 2};
-    expect_agreement({Opcode::kShrink, fields}, context, context.queued_tiles(),
-                     [&] { EXPECT_TRUE(context.run(cpu::shrink(fields, context))); });
+    const ops::Matvec product = cpu::stage_matvec(context, x, random(24, 1100), 24, rows == 16);
+    const ops::Shrink fields{.out = context.place(kBf16, rows, 32),
+                             .x = product.x,
+                             .mask = context.put(kF32, random(rows, 32)),
+                             .scratch = context.scratch(ops::matvec_scratch_bytes(rows, 32)),
+                             .rows = rows,
+                             .cols = 32,
+                             .k = product.k,
+                             .streamed = product.streamed,
+                             .first = 1,
+                             .last = 2};
+    expect_agreement(fields, context, context.queued_tiles());
   }
 }
 
@@ -222,19 +228,18 @@ TEST_P(LoneHandlers, ExpandFromAnyPhase) {
     LoneContext context;
     context.registers = {0, 48};
     const Values factors = random(48, phase + cols);
-    for (uint32_t rank = 0; rank < 48; rank += kExpandPageRanks)
-      context.queue_tile(kBf16, factors, rank, 0, expand_tile(phase, cols));
-    const ComputeFields fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
-                               .a = context.put(kF32, random(rows, cols)),
-                               .b = context.put(kBf16, random(rows, 3 * 64)),
-                               .c = bits_as<Place>(3U),
-                               .rows = rows,
-                               .cols = cols,
-                               .depth = 64,
-                               .block = phase,
-                               .last = 1};
-    expect_agreement({Opcode::kExpand, fields}, context, context.queued_tiles(),
-                     [&] { EXPECT_TRUE(context.run(cpu::expand(fields, context))); });
+    for (uint32_t rank = 0; rank < 48; rank += ops::kExpandPageRanks)
+      context.queue_tile(kBf16, factors, rank, 0, ops::expand_tile(phase, cols));
+    const ops::Expand fields{.out = context.place(rows == 1 ? kBf16 : kF32, rows, cols),
+                             .addend = context.put(kF32, random(rows, cols)),
+                             .shrunk = context.put(kBf16, random(rows, 3 * 64)),
+                             .rows = rows,
+                             .cols = cols,
+                             .ranks = 64,
+                             .parts = 3,
+                             .phase = phase,
+                             .last = 1};
+    expect_agreement(fields, context, context.queued_tiles());
   }
 }
 
@@ -242,39 +247,39 @@ TEST_P(LoneHandlers, RouteToWeightsAndToExperts) {
   for (const auto& [type, rows, experts, slots] :
        {std::tuple{kF32, 11U, 200U, 55U}, {kI32, 11, 200, 55}, {kF32, 16, 33, 33}, {kI32, 1, 128, 5}}) {
     LoneContext context;
-    const ComputeFields fields{.out = context.place(type, rows, slots),
-                               .a = context.put(kF32, random(rows, experts)),
-                               .scratch = context.scratch(route_scratch_bytes(rows, experts)),
-                               .rows = rows,
-                               .cols = slots,
-                               .depth = experts,
-                               .block = 5};
-    expect_agreement({Opcode::kRoute, fields}, context, 0, [&] { cpu::route(fields, context); });
+    const ops::Route fields{.out = context.place(type, rows, slots),
+                            .logits = context.put(kF32, random(rows, experts)),
+                            .scratch = context.scratch(ops::route_scratch_bytes(rows, experts)),
+                            .rows = rows,
+                            .slots = slots,
+                            .experts = experts,
+                            .top = 5};
+    expect_agreement(fields, context, 0);
   }
 }
 
 TEST_P(LoneHandlers, SoftmaxByTeamsAndByWarps) {
   for (const auto& [rows, cols] : {std::pair{1U, 4099U}, {3, 130}, {11, 7}}) {
     LoneContext context;
-    const ComputeFields fields{.out = context.place(kF32, rows, cols),
-                               .a = context.put(kBf16, random(rows, cols)),
-                               .scratch = context.scratch(kSoftmaxScratchBytes),
-                               .rows = rows,
-                               .cols = cols};
-    expect_agreement({Opcode::kSoftmax, fields}, context, 0, [&] { cpu::softmax(fields, context); });
+    const ops::Softmax fields{.out = context.place(kF32, rows, cols),
+                              .a = context.put(kBf16, random(rows, cols)),
+                              .scratch = context.scratch(ops::kSoftmaxScratchBytes),
+                              .rows = rows,
+                              .cols = cols};
+    expect_agreement(fields, context, 0);
   }
 }
 
 TEST_P(LoneHandlers, WeighAcrossSlots) {
   LoneContext context;
-  const ComputeFields fields{.out = context.place(kBf16, 5, 136),
-                             .a = context.put(kF32, random(5, 136)),
-                             .b = context.put(kF32, random(5, 4)),
-                             .rows = 5,
-                             .cols = 136,
-                             .depth = 64,
-                             .block = 104};
-  expect_agreement({Opcode::kWeigh, fields}, context, 0, [&] { cpu::weigh(fields, context); });
+  const ops::Weigh fields{.out = context.place(kBf16, 5, 136),
+                          .a = context.put(kF32, random(5, 136)),
+                          .weights = context.put(kF32, random(5, 4)),
+                          .rows = 5,
+                          .cols = 136,
+                          .span = 64,
+                          .phase = 104};
+  expect_agreement(fields, context, 0);
 }
 
 TEST_P(LoneHandlers, AttentionOverPagesAndFreshKeys) {
@@ -282,22 +287,21 @@ TEST_P(LoneHandlers, AttentionOverPagesAndFreshKeys) {
        {std::array{4U, 64U, 1U, 300U}, {7, 128, 16, 170}, {1, 64, 2, 0}}) {
     LoneContext context;
     context.registers = {0, 5, static_cast<int32_t>(last)};
-    const TileShape tile = attention_tile(head);
+    const TileShape tile = ops::attention_tile(head);
     const Values cache = random(320, 2 * head);
     for (uint32_t row = 0; row < last; row += tile.rows) context.queue_tile(kBf16, cache, row, 0, tile);
-    const ComputeFields fields{.out = context.place(kBf16, 1, heads * head),
-                               .a = context.put(kBf16, random(1, heads * head)),
-                               .b = context.put(kBf16, random(fresh, head)),
-                               .c = context.put(kBf16, random(fresh, head)),
-                               .scratch = context.scratch(attention_scratch_bytes(heads, head)),
-                               .rows = fresh,
-                               .cols = heads * head,
-                               .depth = head,
-                               .scalar = 0.125F,
-                               .first = 1,
-                               .last = 2};
-    expect_agreement({Opcode::kAttention, fields}, context, context.queued_tiles(),
-                     [&] { EXPECT_TRUE(context.run(cpu::attention(Opcode::kAttention, fields, context))); });
+    const ops::Attention fields{.out = context.place(kBf16, 1, heads * head),
+                                .q = context.put(kBf16, random(1, heads * head)),
+                                .k = context.put(kBf16, random(fresh, head)),
+                                .v = context.put(kBf16, random(fresh, head)),
+                                .scratch = context.scratch(ops::attention_scratch_bytes(heads, head)),
+                                .cols = heads * head,
+                                .head = head,
+                                .fresh = fresh,
+                                .scale = 0.125F,
+                                .first = 1,
+                                .last = 2};
+    expect_agreement(fields, context, context.queued_tiles());
   }
 }
 
@@ -306,40 +310,39 @@ TEST_P(LoneHandlers, AttentionPartOfOneOfSeveralQueries) {
     LoneContext context;
     context.registers = {0, 0, static_cast<int32_t>(1 - fresh),
                          2};  // one key, whose weight bf16 holds exactly
-    if (fresh == 0) context.queue_tile(kBf16, random(32, 256), 0, 0, attention_tile(128));
-    const ComputeFields fields{.out = context.place(kF32, 1, 3 * part_cols(128)),
-                               .a = context.put(kBf16, random(4, 3 * 128)),
-                               .b = context.put(kBf16, random(4, 128)),
-                               .c = context.put(kBf16, random(4, 128)),
-                               .scratch = context.scratch(attention_scratch_bytes(3, 128)),
-                               .rows = 4,
-                               .cols = 3 * 128,
-                               .depth = 128,
-                               .block = fresh,
-                               .scalar = 0.125F,
-                               .first = 1,
-                               .last = 2,
-                               .select = 3};
-    expect_agreement({Opcode::kAttentionPart, fields}, context, context.queued_tiles(), [&] {
-      EXPECT_TRUE(context.run(cpu::attention(Opcode::kAttentionPart, fields, context)));
-    });
+    if (fresh == 0) context.queue_tile(kBf16, random(32, 256), 0, 0, ops::attention_tile(128));
+    const ops::Attention fields{.out = context.place(kF32, 1, 3 * ops::part_cols(128)),
+                                .q = context.put(kBf16, random(4, 3 * 128)),
+                                .k = context.put(kBf16, random(4, 128)),
+                                .v = context.put(kBf16, random(4, 128)),
+                                .scratch = context.scratch(ops::attention_scratch_bytes(3, 128)),
+                                .rows = 4,
+                                .cols = 3 * 128,
+                                .head = 128,
+                                .fresh = fresh,
+                                .scale = 0.125F,
+                                .first = 1,
+                                .last = 2,
+                                .row = 3,
+                                .variant = ops::Attention::kPart};
+    expect_agreement(fields, context, context.queued_tiles());
   }
 }
 
 TEST_P(LoneHandlers, MergeLeavesOutOtherOwners) {
   constexpr uint32_t kParts = 11, kHeads = 5;
-  Values parts = random(kParts, kHeads * part_cols(64));
+  Values parts = random(kParts, kHeads * ops::part_cols(64));
   std::fill_n(&parts(0, 0), parts.cols, NAN);
   LoneContext context;
-  const ComputeFields fields{.out = context.place(kBf16, 1, kHeads * 64),
-                             .a = context.put(kF32, parts),
-                             .b = context.place(kI32, kParts, 1),
-                             .rows = kParts,
-                             .cols = kHeads * 64,
-                             .depth = 64,
-                             .block = 1};
-  for (uint32_t part = 0; part < kParts; ++part) *context.at(fields.b).row<uint32_t>(part) = part % 3;
-  expect_agreement({Opcode::kMerge, fields}, context, 0, [&] { cpu::merge(fields, context); });
+  const ops::Merge fields{.out = context.place(kBf16, 1, kHeads * 64),
+                          .parts = context.put(kF32, parts),
+                          .owners = context.place(kI32, kParts, 1),
+                          .rows = kParts,
+                          .cols = kHeads * 64,
+                          .head = 64,
+                          .row = 1};
+  for (uint32_t part = 0; part < kParts; ++part) *context.at(fields.owners).row<uint32_t>(part) = part % 3;
+  expect_agreement(fields, context, 0);
 }
 
 TEST_P(LoneHandlers, SampleUnderEachFilter) {
@@ -347,9 +350,8 @@ TEST_P(LoneHandlers, SampleUnderEachFilter) {
   for (const ops::SampleSettings& settings :
        {ops::SampleSettings{}, ops::sample_settings(1, 0, 1, 7), ops::sample_settings(0.5F, 600, 0.5F, 7)}) {
     LoneContext context;
-    const ComputeFields fields = cpu::stage_sample(context, logits, settings, 3);
-    expect_agreement({Opcode::kSample, fields}, context, context.queued_tiles() / settings.passes,
-                     [&] { EXPECT_TRUE(context.run(cpu::sample(fields, context))); });
+    const ops::Sample fields = cpu::stage_sample(context, logits, settings, 3);
+    expect_agreement(fields, context, context.queued_tiles() / settings.passes);
   }
 }
 

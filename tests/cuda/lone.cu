@@ -1,6 +1,7 @@
 #include "cuda/lone.h"
 
-#include "ops/gpu_handlers.cuh"
+#include "ops/all_handlers.cuh"
+#include "ops/handler_set.cuh"
 
 namespace headrace::gpu {
 
@@ -11,6 +12,7 @@ namespace {
 template <uint32_t kStreamWarps>
 struct LoneStream {
   static constexpr uint32_t kWarps = kStreamWarps, kThreads = kWarps * kWarpSize;
+  static constexpr bool kWide = false, kHasSlots = true;
 
   const LoneLaunch& launch;
   uint32_t taken = 0;
@@ -37,7 +39,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) run(const __grid_constant__
   copy(lone_memory, launch.memory);
   __syncthreads();
   LoneStream<kWarps> stream{launch};
-  ops::DecodeHandlers<>::run(stream, launch.uop);
+  ops::HandlerSet<ops::BuiltIn>::run(stream, launch.uop);
   __syncthreads();
   copy(launch.memory, lone_memory);
 }

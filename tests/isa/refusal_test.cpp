@@ -9,6 +9,7 @@
 #include "isa/sample.h"
 #include "isa/text.h"
 #include "isa/validate.h"
+#include "ops/matmul/op.h"
 
 namespace headrace {
 namespace {
@@ -360,7 +361,7 @@ TEST(Refusal, OfWordsThatNoTextGives) {
   expect("link_loops", [](auto&, auto& m) { ++m[2].control.jump; });
   expect("without an `end`", [](auto&, auto& m) { m.resize(3); });
   expect("outside a loop", [](auto&, auto& m) { m.emplace_back(); });
-  expect("unknown opcode", [](auto&, auto& m) { m[0].opcode = static_cast<Opcode>(kOpcodes.size()); });
+  expect("unknown opcode", [](auto&, auto& m) { m[0].opcode = Opcode::kLastOperator; });
   expect("unknown comparison", [](auto&, auto& m) { m[2].control.compare = static_cast<Compare>(6); });
   expect("unknown element type", [](auto&, auto& m) { m[7].memory.place = {static_cast<DType>(3), 0, 0}; });
   expect("no register r16", [](auto&, auto& m) { m[7].memory.col_reg = 16; });
@@ -383,9 +384,9 @@ TEST(Refusal, OfWideWordsThatNoTextGives) {
     EXPECT_THAT([&] { validate(program); }, ThrowsMessage<InputError>(HasSubstr(reason)));
   };
   expect("`store.tiles` does not use", [](auto& core) { core.memory[3].memory.weave = 2; });
-  expect("`matmul` does not use", [](auto& core) { core.compute[0][0].product.unused[0] = 1; });
+  expect("`matmul` does not use", [](auto& core) { core.compute[0][0].compute[43] = std::byte{1}; });
   expect("`out` must be bf16 or f32",
-         [](auto& core) { core.compute[0][0].product.result = static_cast<DType>(200); });
+         [](auto& core) { core.compute[0][0].template as<ops::Matmul>().out = static_cast<DType>(200); });
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "isa/sample.h"
 #include "isa/text.h"
 #include "isa/validate.h"
+#include "ops/rms_norm/op.h"
 
 namespace headrace {
 namespace {
@@ -63,7 +64,7 @@ TEST(RoundTrip, SurvivesAnyValidChangeToWideWords) {
 TEST(RoundTrip, KeepsEveryBitOfAFloat) {
   const auto check = [](uint32_t bits) {
     Program program = sample();
-    program.cores[0].compute[1][4].compute.scalar = std::bit_cast<float>(bits);
+    program.cores[0].compute[1][4].as<ops::RmsNorm>().eps = std::bit_cast<float>(bits);
     return parse_program(to_text(program), "text") == program;
   };
   for (const uint32_t bits : {0x80000000U, 0x00000001U, 0x007FFFFFU, 0x7F7FFFFFU})

@@ -3,7 +3,9 @@
 #include <gmock/gmock.h>
 
 #include "headrace/error.h"
+#include "isa/registry.h"
 #include "isa/sample.h"
+#include "ops/list.h"
 
 namespace headrace {
 namespace {
@@ -19,10 +21,9 @@ TEST(Text, PrintsWhatItRead) {
 
 TEST(Text, TheSamplesHaveEveryOpcode) {
   const std::string all = std::string(kEverything).append(kEverythingWide).append(kEverythingSplit);
-  for (const OpcodeInfo& info : kOpcodes) {
-    if (info.opcode == Opcode::kStoreVia) continue;  // it has no built-in operator
-    EXPECT_THAT(all, testing::HasSubstr("  " + std::string(info.mnemonic)));
-  }
+  for (const OpcodeInfo* info : all_opcodes())
+    EXPECT_THAT(all,
+                testing::HasSubstr("  " + std::string(info->prefix.empty() ? info->name : info->prefix)));
 }
 
 TEST(Text, FieldsLandInTheirMembers) {
@@ -30,9 +31,9 @@ TEST(Text, FieldsLandInTheirMembers) {
   // clang-format off
   Uop tiles(Opcode::kLoadTiles, MemoryFields{.row = 16, .rows = 24, .cols = 2048, .plane = 1, .wait = 0, .block = 24,
                                              .plane_reg = 1, .plane_scale = 2, .row_reg = 3, .flow = 7, .after = 2});
-  const Uop norm(Opcode::kRmsNorm, ComputeFields{.out = {DType::kF32, 0, 0}, .a = {DType::kF32, 0, 0},
-                                                 .b = {DType::kBf16, 64, 0}, .scratch = {DType::kF32, 128, 0},
-                                                 .rows = 1, .cols = 16, .depth = 8, .scalar = 1e-5F});
+  const Uop norm = make_uop(ops::RmsNorm{.out = {DType::kF32, 0, 0}, .x = {DType::kF32, 0, 0},
+                                         .weight = {DType::kBf16, 64, 0}, .scratch = {DType::kF32, 128, 0},
+                                         .rows = 1, .cols = 16, .group = 8, .eps = 1e-5F});
   const Uop skip(Opcode::kContinueIf, ControlFields{.immediate = -3, .jump = 4, .src = 1, .reg = 2,
                                                     .compare = Compare::kLe});
   // clang-format on
@@ -47,18 +48,16 @@ TEST(Text, WideFieldsLandInTheirMembers) {
   const Program program = parse(kEverythingWide);
   const CoreProgram& core = program.cores[0];
   EXPECT_EQ(core.memory[1].memory.weave, 3);
-  EXPECT_EQ(core.memory[1].memory.next, 1);
-  EXPECT_EQ(core.memory[2].memory.next, 0);
+  EXPECT_EQ(core.memory[1].memory.more, 1);
+  EXPECT_EQ(core.memory[2].memory.more, 0);
   // clang-format off
-  const ProductFields sum{.result = DType::kF32, .addend = DType::kF32, .adds = 1, .async = 1, .hold = 1,
-                          .rows = 128, .cols = 256, .depth = 192};
-  const ProductFields gate{.operands = DType::kF32, .gated = 1, .rows = 100, .cols = 64, .depth = 7};
-  const ComputeFields attention{.rows = 100, .cols = 70, .depth = 64, .block = 128, .scalar = 0.125F,
-                                .first = 1, .last = 2};
+  const ops::Matmul sum{.out = DType::kF32, .addend = DType::kF32, .adds = true, .async = true, .hold = true,
+                        .rows = 128, .cols = 256, .k = 192};
+  const ops::Matmul gate{.type = DType::kF32, .gated = true, .rows = 100, .cols = 64, .k = 7};
+  const ops::AttentionRows attention{.rows = 100, .head = 64, .row = 128, .window = 70, .scale = 0.125F,
+                                     .first = 1, .last = 2};
   // clang-format on
-  std::vector<Uop> compute{{Opcode::kMatmul, bits_as<ComputeFields>(sum)},
-                           {Opcode::kMatmul, bits_as<ComputeFields>(gate)},
-                           {Opcode::kAttentionRows, attention}};
+  std::vector<Uop> compute{make_uop(sum), make_uop(gate), make_uop(attention)};
   for (Uop& uop : compute) uop.send = 1;
   compute[1].recv = 1;
   EXPECT_EQ(core.compute[0], compute);

@@ -1,5 +1,5 @@
 // The built-in registered operators, against formulas that share nothing with their own references.
-#include "ops/general.h"
+#include "ops/general/op.h"
 
 #include <gmock/gmock.h>
 
@@ -12,7 +12,7 @@
 #include "check/edited.h"
 #include "compiler/case.h"
 #include "compiler/compile.h"
-#include "ops/apply.h"
+#include "ops/apply/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/general/arithmetic.h"
 #include "ops/matvec/op.h"
@@ -168,7 +168,8 @@ TEST_P(General, Transpose) {
 TEST_P(General, APieceMayBeWiderThanOneWordCanSay) {
   if (GetParam() != "cpu") GTEST_SKIP() << "only a CPU's arena has room";
   Case c;
-  c.output(ops::softmax(c.graph, ops::unary(c.graph, "abs", c.random(kBf16, 1, 66000), kBf16), kBf16));
+  const Value wide = ops::unary(c.graph, "abs", c.random(kBf16, 1, 66000), kBf16);
+  c.output(ops::apply(c.graph, "reduce", {wide}, {{"axis", 1}, {"span", 33000}}, kBf16));
   const Program program = compile(c.graph, device().machine(), {.pinned = {{"abs", {.path = Path::kArena}}}});
   EXPECT_THAT(to_text(program), HasSubstr("col=65528 cols=472"));
   c.expect_match(device(), program, kBf16Tolerance);

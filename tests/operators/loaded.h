@@ -4,7 +4,7 @@
 #include <string>
 
 #include "headrace/operator_library.h"
-#include "isa/operator.h"
+#include "isa/registry.h"
 #include "support/devices.h"
 
 namespace headrace {
@@ -19,7 +19,7 @@ class SampleTest : public DeviceTest {
   void SetUp() override {
     graph::load_operators(samples_path());
     DeviceTest::SetUp();
-    if (on_gpu() && library_of(operator_named("streams")).kernel == nullptr)
+    if (on_gpu() && operator_named("streams").library->kernels.empty())
       GTEST_SKIP() << "needs a build with HEADRACE_GPU_SAMPLES=ON";
   }
 };

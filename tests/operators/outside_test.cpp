@@ -1,6 +1,7 @@
 // Operators that come in a module: loading them, compiling and checking them, and their conformance.
 #include <gmock/gmock.h>
 
+#include <deque>
 #include <fstream>
 #include <functional>
 #include <sstream>
@@ -9,11 +10,11 @@
 #include "compiler/cache.h"
 #include "compiler/case.h"
 #include "compiler/fingerprint.h"
-#include "isa/describe.h"
 #include "operators/loaded.h"
 #include "operators/samples.h"
-#include "ops/apply.h"
-#include "ops/general.h"
+#include "ops/apply/op.h"
+#include "ops/describe.h"
+#include "ops/general/op.h"
 #include "ops/matvec/op.h"
 #include "runtime/conformance.h"
 #include "support/temp_folder.h"
@@ -175,22 +176,24 @@ TEST_F(Module, AStoreThatNeverEndsIsReported) {
 }
 
 TEST_F(Module, AClashNamesBothAndAddsNothing) {
-  const auto add = [](std::string_view name, uint8_t opcode, std::string_view input = "a") {
-    OperatorLibrary library = describe_library<Faulty, Faulty>("mine");
+  const auto add = [](std::string_view name, std::string_view field = "mistake") {
+    OperatorLibrary library = ops::describe("mine", ops::OperatorList<Faulty, Faulty>{});
     library.operators[0].name = "innocent";
-    library.operators[0].opcode = 100;
     library.operators[1].name = name;
-    library.operators[1].opcode = opcode;
-    library.operators[1].inputs = {input};
-    return [library] { register_operators(library); };
+    library.operators[1].attributes[0].key = field;
+    return [library] { register_operators(ops::completed(library)); };
   };
-  expect_refusal("`other` of mine and `streams` of sample_operators both have opcode 200", add("other", 200));
-  expect_refusal("`innocent` of mine and `other` of mine both have opcode 100", add("other", 100));
-  expect_refusal("`other` of mine and `unary` of Headrace both have opcode 0", add("other", 0));
-  expect_refusal("those below 32 are reserved", add("other", 31));
-  expect_refusal("`mirror` of mine and `mirror` of sample_operators have the same name", add("mirror", 101));
-  expect_refusal("`matvec` of mine and the built-in `matvec` have the same name", add("matvec", 101));
-  expect_refusal("cannot have an input or field `rows`", add("other", 101, "rows"));
+  expect_refusal("mine has two operators called `innocent`", add("innocent"));
+  expect_refusal("`mirror` of mine and `mirror` of sample_operators have the same name", add("mirror"));
+  expect_refusal("`matvec` of mine and `matvec` of Headrace have the same name", add("matvec"));
+  expect_refusal("`gather` of mine and `gather` of Headrace have the same name", add("gather"));
+  expect_refusal("cannot have an input or field `rows`", add("other", "rows"));
+
+  OperatorLibrary many = ops::completed(ops::describe("many", ops::OperatorList<Faulty>{}));
+  many.operators.resize(UINT8_MAX, many.operators[0]);
+  std::deque<std::string> names;
+  for (OpcodeInfo& info : many.operators) info.name = names.emplace_back(fmt::format("op{}", names.size()));
+  expect_refusal("no opcode is left", [&] { register_operators(many); });
   EXPECT_EQ(find_operator("innocent"), nullptr);
 }
 

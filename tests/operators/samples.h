@@ -10,7 +10,6 @@ namespace headrace::samples {
 /// out[i, j] = a[i, j] + b[i, j + 64] * by. Both are streamed, in tiles of different shapes.
 struct Streams {
   static constexpr auto kName = "streams";
-  static constexpr uint8_t kOpcode = 200;
   static constexpr std::array kInputs{"a", "b"};
 
   float by = 2;
@@ -48,7 +47,6 @@ struct Streams {
 /// It copies, with one mistake or none.
 struct Faulty {
   static constexpr auto kName = "faulty";
-  static constexpr uint8_t kOpcode = 201;
   static constexpr std::array kInputs{"a"};
 
   enum Mistake : uint8_t {
@@ -99,7 +97,6 @@ struct Faulty {
 /// The sum of each row, whose footprint is `short` columns less than what its handler takes from the tile.
 struct Overhang {
   static constexpr auto kName = "overhang";
-  static constexpr uint8_t kOpcode = 202;
   static constexpr std::array kInputs{"a"};
 
   uint32_t short_by = 0;
@@ -128,7 +125,6 @@ struct Overhang {
 /// A store operator that adds `plus`, and leaves a copy in its link. It gives up once for each row.
 struct Mirror {
   static constexpr auto kName = "mirror";
-  static constexpr uint8_t kOpcode = 203;
   static constexpr std::array kInputs{"x", "copy"};
 
   uint8_t plus = 0, never_ends = 0;

@@ -1,7 +1,7 @@
 // The queues, slots, flows and streams inside one core.
 #include <fmt/format.h>
 
-#include "isa/footprint.h"
+#include "ops/matvec/op.h"
 #include "runtime/rig.h"
 #include "support/devices.h"
 
@@ -46,7 +46,7 @@ class Queues : public DeviceTest {
         matvec out=f32@8192 x=bf16@0 scratch=f32@10240 rows=1 cols={n} k={k} block={block} recv send)",
                         fmt::arg("slots", m.slots), fmt::arg("in_flight", m.in_flight_slots * kTileBytes),
                         fmt::arg("n", m.n), fmt::arg("k", m.k), fmt::arg("block", m.block),
-                        fmt::arg("tile", matvec_tile(m.k).cols)));
+                        fmt::arg("tile", ops::matvec_tile(m.k).cols)));
     const Values x = small_integers(m.k, 1);
     const Values w = small_integers(size_t{m.n} * m.k, 2);
     rig.write("x", x);

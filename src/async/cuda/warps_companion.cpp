@@ -3,6 +3,7 @@
 
 #include "async/companion.h"
 #include "async/cuda/warps.h"
+#include "isa/registry.h"
 #include "isa/require.h"
 #include "isa/text.h"
 #include "runtime/bindings.h"
@@ -15,7 +16,7 @@ namespace {
 class WarpsCompanion final : public ParsedCompanion {
  public:
   WarpsCompanion(Warps& warps, const Options& options, std::string_view text, Entry kernel,
-                 std::span<const bool> handled)
+                 std::span<const std::string_view> handled)
       : ParsedCompanion(text), warps_(warps) {
     Machine machine = warps.card().machine();
     const uint32_t own_bytes = options.slots * options.slot_bytes + kExecutorBytes;
@@ -54,10 +55,10 @@ class WarpsCompanion final : public ParsedCompanion {
   }
 
  private:
-  void require_handlers(std::span<const bool> handled) const {
+  void require_handlers(std::span<const std::string_view> handled) const {
     for (const CoreProgram& core : program_.cores) {
       for (const Uop& uop : core.compute[0]) {
-        require(uop.kind() != UopKind::kCompute || handled[static_cast<size_t>(uop.opcode)],
+        require(uop.kind() != UopKind::kCompute || std::ranges::count(handled, info_of(uop).name) != 0,
                 "the interpreter that runs beside tasks has no handler for `{}`", to_text(program_, uop));
       }
     }
@@ -83,7 +84,7 @@ class WarpsCompanion final : public ParsedCompanion {
 }  // namespace
 
 std::unique_ptr<Companion> load_beside_warps(Host& host, std::string_view text, Entry entry,
-                                             std::span<const bool> handled) {
+                                             std::span<const std::string_view> handled) {
   return std::make_unique<WarpsCompanion>(dynamic_cast<Warps&>(host.backend()), host.options(), text, entry,
                                           handled);
 }

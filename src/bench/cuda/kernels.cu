@@ -1,7 +1,6 @@
 #include "bench/cuda/kernels.h"
 
-#include "ops/gpu_handlers.cuh"
-#include "runtime/cuda/interpreter.cuh"
+#include "runtime/cuda/kernel.cuh"
 
 namespace headrace::bench {
 namespace {
@@ -9,28 +8,36 @@ namespace {
 using namespace gpu;
 
 /// A product with an epilogue has one row and one block, so a thread takes each output.
-struct HandFusedHandler : ops::MatvecHandler {
+struct HandFusedHandlers : ops::Matvec::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode opcode, const ComputeFields& uop) {
-    if (uop.select == kPlain) return MatvecHandler::run(context, opcode, uop);
+  __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
+    if (static_cast<uint32_t>(uop.opcode) != ops::BuiltIn::kOpcode<ops::Matvec>)
+      return ops::HandlerSet<ops::BuiltIn>::run(context, uop);
+    const auto fused = uop.copy_as<FusedMatvec>();
+    fused.epilogue == FusedMatvec::kPlain ? Gpu::run(context, fused.product) : with_epilogue(context, fused);
+  }
 
-    const View b = context.view(uop.b);
+  template <class Context>
+  __device__ __forceinline__ static void with_epilogue(Context& context, const FusedMatvec& fused) {
+    const ops::Matvec& uop = fused.product;
+    const View other = context.view(fused.other);
     auto* const sums = context.view(uop.scratch).template as<float>();
 #pragma unroll 1
-    for (uint32_t product = 0; product < (uop.select == kGate ? 2 : 1); ++product)
-      sum_block(context, uop, uop.cols, product == 0 ? sums : b.as<float>());
+    for (uint32_t product = 0; product < (fused.epilogue == FusedMatvec::kGate ? 2 : 1); ++product)
+      sum_block(context, uop, uop.cols, product == 0 ? sums : other.as<float>());
     context.sync();
 
     const uint32_t col = min(context.thread(), uop.cols - 1);
     float value = total_of<Context>(uop, sums, 0, col);
     const float neighbour = __shfl_xor_sync(kAllLanes, value, 1);
-    if (uop.select == kAddTo) value = b.get(0, col) + value;
-    if (uop.select == kGate) value = ops::swiglu(value, total_of<Context>(uop, b.as<float>(), 0, col));
-    if (uop.select == kRotate) {
-      const View frequencies = context.view(bits_as<Place>(uop.scalar));
-      const float frequency = frequencies.get(0, (8 * uop.first + col) % (8 * uop.last) / 2);
+    if (fused.epilogue == FusedMatvec::kAddTo) value = other.get(0, col) + value;
+    if (fused.epilogue == FusedMatvec::kGate)
+      value = ops::swiglu(value, total_of<Context>(uop, other.as<float>(), 0, col));
+    if (fused.epilogue == FusedMatvec::kRotate) {
+      const float frequency =
+          context.view(fused.frequencies).get(0, (8 * fused.phase + col) % (8 * fused.head) / 2);
       const float2 pair = col % 2 == 0 ? float2{value, neighbour} : float2{neighbour, value};
-      const float2 turned = ops::Turn(*b.as<int32_t>(), frequency).of(pair);
+      const float2 turned = ops::Turn(*other.as<int32_t>(), frequency).of(pair);
       value = col % 2 == 0 ? turned.x : turned.y;
     }
     if (context.thread() < uop.cols) context.view(uop.out).set(0, col, value);
@@ -89,11 +96,12 @@ class SingleLoop {
 }  // namespace
 
 const void* hand_fused_kernel() {
-  return reinterpret_cast<const void*>(&interpret<BuildFor<1, false>, ops::DecodeHandlers<HandFusedHandler>>);
+  return reinterpret_cast<const void*>(&interpret<BuildFor<1, false>, HandFusedHandlers>);
 }
 
 const void* single_loop_kernel() {
-  return reinterpret_cast<const void*>(&interpret<BuildFor<1, false>, ops::DecodeHandlers<>, SingleLoop>);
+  return reinterpret_cast<const void*>(
+      &interpret<BuildFor<1, false>, ops::HandlerSet<ops::BuiltIn>, SingleLoop>);
 }
 
 }  // namespace headrace::bench

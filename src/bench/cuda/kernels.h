@@ -2,17 +2,25 @@
 
 #include <cstdint>
 
+#include "ops/matvec/op.h"
+
 namespace headrace::bench {
 
-/// In the hand-fused kernel, the field `select` of a matvec says what it does with its sums. An epilogue has
-/// only the fields that a matvec leaves free, and `c` is not one: it holds the width.
-enum Epilogue : uint8_t {
-  kPlain,
-  kAddTo,   // adds `b`
-  kRotate,  // RoPE at the position `b`, with the frequencies' place in `scalar`; `first` is the phase and
-            // `last` the head, over 8
-  kGate,    // takes the tiles of two products, with `b` as the second's scratch, and gives their SwiGLU
+/// The hand-fused kernel's reading of a matvec µop. The fields after `product` are zero in a compiled one.
+struct FusedMatvec {
+  enum Epilogue : uint8_t {
+    kPlain,
+    kAddTo,   // adds `other`
+    kRotate,  // RoPE at the position `other`
+    kGate,    // takes the tiles of two products, with `other` as the second's scratch, and gives their SwiGLU
+  };
+
+  ops::Matvec product;
+  Place other, frequencies;
+  Epilogue epilogue = kPlain;
+  uint8_t phase = 0, head = 0;  // of RoPE, over 8
 };
+static_assert(sizeof(FusedMatvec) <= sizeof(Uop::compute));
 
 const void* hand_fused_kernel();
 const void* single_loop_kernel();

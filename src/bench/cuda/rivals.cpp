@@ -4,7 +4,9 @@
 #include <span>
 
 #include "bench/cuda/kernels.h"
-#include "isa/footprint.h"
+#include "isa/registry.h"
+#include "ops/elementwise/op.h"
+#include "ops/rope/op.h"
 #include "runtime/cuda/buffer.h"
 #include "runtime/cuda/executable.h"
 
@@ -21,31 +23,39 @@ bool is_same(Place a, Place b) { return a.offset() == b.offset(); }
 
 /// Makes `fused`, a copy of the first of `uops`, do the work of some that follow. Returns how many it stands
 /// for. `spare` is room for a second scratch.
-size_t fuse_first(std::span<const Uop> uops, Place spare, ComputeFields& fused) {
-  const auto is = [&](size_t i, Opcode opcode) {
-    return i < uops.size() && uops[i].opcode == opcode &&
+size_t fuse_first(std::span<const Uop> uops, Place spare, FusedMatvec& fused) {
+  const auto is = [&](size_t i, std::string_view name) {
+    return i < uops.size() && info_of(uops[i]).name == name &&
            (i == 0 || (uops[i - 1].send == 0 && uops[i].recv == 0));
   };
-  if (!is(0, Opcode::kMatvec) || fused.rows != 1 || fused.cols > fused.block || fused.streamed != 0) return 1;
+  ops::Matvec& product = fused.product;
+  if (!is(0, "matvec") || product.rows != 1 || product.cols > product.block || product.streamed) return 1;
 
-  if (is(1, Opcode::kAdd) && is_same(uops[1].compute.b, fused.out)) {
-    fused.select = kAddTo;
-    fused.b = uops[1].compute.a;
+  if (is(1, "add")) {
+    const auto& add = uops[1].as<ops::Elementwise>();
+    if (!is_same(add.b, product.out)) return 1;
+    product.out = add.out;
+    fused = {product, add.a, {}, FusedMatvec::kAddTo};
     return 2;
   }
-  if (is(1, Opcode::kRope) && is_same(uops[1].compute.a, fused.out) && uops[1].compute.streamed != 0) {
-    const ComputeFields& rope = uops[1].compute;
-    fused.select = kRotate;
-    fused.b = rope.b;
-    fused.scalar = bits_as<float>(rope.c);
-    fused.first = rope.block / 8;
-    fused.last = rope.depth / 8;
+  if (is(1, "rope")) {
+    const auto& rope = uops[1].as<ops::Rope>();
+    if (!is_same(rope.x, product.out) || !rope.adjacent) return 1;
+    product.out = rope.out;
+    fused = {product,
+             rope.positions,
+             rope.frequencies,
+             FusedMatvec::kRotate,
+             static_cast<uint8_t>(rope.phase / 8),
+             static_cast<uint8_t>(rope.head / 8)};
     return 2;
   }
-  if (is(1, Opcode::kMatvec) && is(2, Opcode::kSwiglu) && is_same(uops[1].compute.a, fused.a) &&
-      is_same(uops[2].compute.a, fused.out) && is_same(uops[2].compute.b, uops[1].compute.out)) {
-    fused.select = kGate;
-    fused.b = spare;
+  if (is(1, "matvec") && is(2, "swiglu")) {
+    const auto& up = uops[1].as<ops::Matvec>();
+    const auto& swiglu = uops[2].as<ops::Elementwise>();
+    if (!is_same(up.x, product.x) || !is_same(swiglu.a, product.out) || !is_same(swiglu.b, up.out)) return 1;
+    product.out = swiglu.out;
+    fused = {product, spare, {}, FusedMatvec::kGate};
     return 3;
   }
   return 1;
@@ -55,11 +65,8 @@ std::vector<Uop> fuse_by_hand(std::span<const Uop> uops, Place spare) {
   std::vector<Uop> fused;
   while (!uops.empty()) {
     Uop& uop = fused.emplace_back(uops[0]);
-    const size_t count = uop.kind() == UopKind::kCompute ? fuse_first(uops, spare, uop.compute) : 1;
-    if (count > 1) {
-      uop.compute.out = uops[count - 1].compute.out;
-      uop.send = uops[count - 1].send;
-    }
+    const size_t count = uop.kind() == UopKind::kCompute ? fuse_first(uops, spare, uop.as<FusedMatvec>()) : 1;
+    uop.send = uops[count - 1].send;
     uops = uops.subspan(count);
   }
   link_loops(fused);
@@ -74,9 +81,9 @@ std::unique_ptr<Executable> load_hand_fused(const Program& program, const Bindin
     core.compute[0] = fuse_by_hand(core.compute[0], {DType::kF32, program.arena_bytes, 0});
     // The arena grows only as far as it must, since a slot more or less would be a second switch.
     for (const Uop& uop : core.compute[0]) {
-      if (uop.opcode != Opcode::kMatvec || uop.compute.select != kGate) continue;
-      fused.arena_bytes =
-          std::max(fused.arena_bytes, program.arena_bytes + matvec_scratch_bytes(1, uop.compute.block));
+      if (info_of(uop).name != "matvec" || uop.as<FusedMatvec>().epilogue != FusedMatvec::kGate) continue;
+      fused.arena_bytes = std::max(
+          fused.arena_bytes, program.arena_bytes + ops::matvec_scratch_bytes(1, uop.as<ops::Matvec>().block));
     }
   }
   if (fused == program) return nullptr;

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "isa/footprint.h"
 #include "models/family.h"
+#include "ops/experts/op.h"
 
 namespace headrace::llm {
 namespace {
@@ -28,7 +28,9 @@ Block qwen3_moe_layer(Weights& weights, const Config& config, uint32_t layer) {
 /// transformers writes the count under either key.
 uint32_t count_of_experts(const Json& json) {
   const Json old_key = json["num_experts"], new_key = json["num_local_experts"];
-  const auto count = [](const Json& key) { return static_cast<uint32_t>(key.integer(0, kRouteMaxExperts)); };
+  const auto count = [](const Json& key) {
+    return static_cast<uint32_t>(key.integer(0, ops::kRouteMaxExperts));
+  };
   if (old_key.is_absent()) return new_key.is_absent() ? 128 : count(new_key);
   if (!new_key.is_absent() && count(new_key) != count(old_key)) new_key.refuse("num_experts differs");
   return count(old_key);
@@ -44,7 +46,7 @@ void read_qwen3_moe(const Json& json, Config& config) {
   experts.count = count_of_experts(json);
   if (experts.count == 0) return;
   const Json top = json["num_experts_per_tok"], width = json["moe_intermediate_size"];
-  experts.top = top.size_or(8, kRouteMaxExperts);
+  experts.top = top.size_or(8, ops::kRouteMaxExperts);
   if (experts.top > experts.count)
     top.refuse(fmt::format("a token cannot choose {} of {} experts", experts.top, experts.count));
   experts.intermediate = width.size_or(768, UINT16_MAX);

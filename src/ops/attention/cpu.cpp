@@ -1,12 +1,12 @@
-#include "ops/attention/cpu.h"
-
 #include <algorithm>
 #include <array>
 #include <limits>
 #include <new>
 
 #include "isa/address.h"
+#include "isa/cpu_handler.h"
 #include "ops/attention/cpu_softmax.h"
+#include "ops/attention/op.h"
 #include "ops/matvec/cpu_dots.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -92,13 +92,13 @@ namespace headrace::cpu {
 
 HWY_EXPORT(absorb_scores);
 
-Task attention(Opcode opcode, const ComputeFields& fields, Context& context) {
-  const bool is_part = opcode == Opcode::kAttentionPart;
-  const uint32_t row = std::min<uint32_t>(context.reg(fields.select), fields.rows - 1);
-  const uint32_t head_cols = fields.depth;
-  auto& state = *new (context.workspace()) RunningSoftmax(fields.cols / head_cols, head_cols);
+Task run(const ops::Attention& uop, Context& context) {
+  const bool is_part = uop.variant == ops::Attention::kPart;
+  const uint32_t row = std::min<uint32_t>(context.reg(uop.row), uop.rows - 1);
+  const uint32_t head_cols = uop.head;
+  auto& state = *new (context.workspace()) RunningSoftmax(uop.cols / head_cols, head_cols);
   const WideRows queries{state.queries[0], RunningSoftmax::kMaxCols, state.heads, head_cols};
-  widen({context.at(fields.a).from(row, 0).data, size_t{head_cols} * 2, DType::kBf16}, queries);
+  widen({context.at(uop.q).from(row, 0).data, size_t{head_cols} * 2, DType::kBf16}, queries);
 
   const auto attend = [&](const Matrix& keys, const Matrix& values, uint32_t count,
                           const std::byte* upcoming) {
@@ -106,12 +106,12 @@ Task attention(Opcode opcode, const ComputeFields& fields, Context& context) {
     std::fill_n(scores.data, state.heads * scores.pitch, std::byte{0});
     add_dots(queries, keys, count, scores, upcoming);
     const std::byte* upcoming_values = upcoming != nullptr ? upcoming + 2 * head_cols : values.data;
-    HWY_DYNAMIC_DISPATCH(absorb_scores)(state, values, count, fields.scalar, upcoming_values);
+    HWY_DYNAMIC_DISPATCH(absorb_scores)(state, values, count, uop.scale, upcoming_values);
   };
 
-  const TileShape shape = attention_tile(head_cols);
-  const int32_t first = context.reg(fields.first);
-  const int32_t last = context.reg(fields.last);
+  const TileShape shape = ops::attention_tile(head_cols);
+  const int32_t first = context.reg(uop.first);
+  const int32_t last = context.reg(uop.last);
   const PageRange pages = pages_of(first, last, shape.rows);
   for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
     // Rows outside the range are never read: another core may be appending to them.
@@ -121,13 +121,13 @@ Task attention(Opcode opcode, const ComputeFields& fields, Context& context) {
     const auto end = static_cast<uint32_t>(std::min<int64_t>(last - start, shape.rows));
     attend(tile.from(begin, 0), tile.from(begin, head_cols), end - begin, context.upcoming_tile());
   }
-  if (const uint32_t fresh = is_part ? fields.block : fields.rows; fresh != 0)
-    attend(context.at(fields.b).from(row, 0), context.at(fields.c).from(row, 0), fresh, nullptr);
+  if (uop.fresh != 0)
+    attend(context.at(uop.k).from(row, 0), context.at(uop.v).from(row, 0), uop.fresh, nullptr);
 
-  const Matrix out = context.at(fields.out);
+  const Matrix out = context.at(uop.out);
   for (uint32_t head = 0; head < state.heads; ++head) {
     if (is_part) {
-      state.write_part(head, out.row<float>(0) + head * part_cols(head_cols));
+      state.write_part(head, out.row<float>(0) + head * ops::part_cols(head_cols));
     } else {
       state.write(head, out.row<uint16_t>(0) + head * head_cols);
     }

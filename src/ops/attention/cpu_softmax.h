@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "isa/cpu_handler.h"
+#include "ops/attention/op.h"
 
 namespace headrace::cpu {
 
@@ -24,17 +25,17 @@ struct alignas(64) RunningSoftmax {
   }
 
   void write_part(uint32_t head, float* out) const {
-    std::fill_n(out, part_cols(head_cols), 0.0F);
+    std::fill_n(out, ops::part_cols(head_cols), 0.0F);
     out[head_cols] = largest[head] + std::log(total[head]);
     if (total[head] == 0) return;
     for (uint32_t col = 0; col < head_cols; ++col) out[col] = sums[head][col] / total[head];
   }
 
-  float queries[kAttentionMaxHeads][kMaxCols];
-  float scores[kAttentionMaxHeads][kMaxKeys];  // of the current page, and then its weights
-  float sums[kAttentionMaxHeads][kMaxCols];    // of weight * value
-  float total[kAttentionMaxHeads] = {};        // of the weights
-  float largest[kAttentionMaxHeads];
+  float queries[ops::kAttentionMaxHeads][kMaxCols];
+  float scores[ops::kAttentionMaxHeads][kMaxKeys];  // of the current page, and then its weights
+  float sums[ops::kAttentionMaxHeads][kMaxCols];    // of weight * value
+  float total[ops::kAttentionMaxHeads] = {};        // of the weights
+  float largest[ops::kAttentionMaxHeads];
   uint32_t heads, head_cols;
 };
 static_assert(sizeof(RunningSoftmax) <= kWorkspaceFloats * sizeof(float));

@@ -4,6 +4,7 @@
 
 #include "isa/address.h"
 #include "isa/gpu_handler.cuh"
+#include "ops/attention/op.h"
 
 namespace headrace::ops {
 
@@ -102,33 +103,29 @@ class WarpAttention {
 };
 
 /// Blocks of 16 positions go round the warps, the fresh keys last, and the warps' results are then merged.
-struct AttentionHandler {
-  __device__ static constexpr bool handles(Opcode opcode) {
-    return opcode == Opcode::kAttention || opcode == Opcode::kAttentionPart;
-  }
-
+struct Attention::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode opcode, const ComputeFields& uop) {
-    if (uop.depth == 64) {
-      attend<64>(context, uop, opcode == Opcode::kAttentionPart);
+  __device__ __forceinline__ static void run(Context& context, const Attention& uop) {
+    if (uop.head == 64) {
+      attend<64>(context, uop, uop.variant == kPart);
     } else {
-      attend<128>(context, uop, opcode == Opcode::kAttentionPart);
+      attend<128>(context, uop, uop.variant == kPart);
     }
   }
 
  private:
   template <uint32_t kHead, class Context>
-  __device__ __forceinline__ static void attend(Context& context, const ComputeFields& uop, bool is_part) {
+  __device__ __forceinline__ static void attend(Context& context, const Attention& uop, bool is_part) {
     using Warp = WarpAttention<kHead>;
     constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / Warp::kBlockKeys;
     const uint32_t heads = uop.cols / kHead;
     const int32_t first = max(context.reg(uop.first), 0), last = max(context.reg(uop.last), 0);
     const PageRange pages = pages_of(first, last, kPageRows);
 
-    const uint32_t query = min(static_cast<uint32_t>(context.reg(uop.select)), uop.rows - 1);
-    const auto fresh = static_cast<int32_t>(is_part ? uop.block : uop.rows);
+    const uint32_t query = min(static_cast<uint32_t>(context.reg(uop.row)), uop.rows - 1);
+    const auto fresh = static_cast<int32_t>(uop.fresh);
 
-    Warp warp(context.view(uop.a).row(query), heads, uop.scalar, context.lane());
+    Warp warp(context.view(uop.q).row(query), heads, uop.scale, context.lane());
 #pragma unroll 1
     for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
       const Tile tile = context.next_tile();
@@ -143,8 +140,8 @@ struct AttentionHandler {
       context.release_tile();
     }
     if (fresh != 0 && context.warp() == ceil_div<uint32_t>(last, Warp::kBlockKeys) % Context::kWarps) {
-      warp.add(context.view(uop.b).row(query + warp.key_row(0, fresh)),
-               context.view(uop.c).row(query + warp.value_row(0, fresh)), 0, fresh);
+      warp.add(context.view(uop.k).row(query + warp.key_row(0, fresh)),
+               context.view(uop.v).row(query + warp.value_row(0, fresh)), 0, fresh);
     }
 
     auto* const results = context.view(uop.scratch).template as<float>();

@@ -2,148 +2,165 @@
 
 #include <algorithm>
 
-#include "graph/expect.h"
 #include "graph/op.h"
 #include "ops/attention/reference.h"
 
 namespace headrace::ops {
 namespace {
 
-class Attention final : public Op {
- public:
-  /// `together` divides `group`.
-  Attention(const AttentionOptions& options, uint32_t group, uint32_t together)
-      : head_(options.head),
-        span_(options.span),
-        window_(options.window),
-        group_(group),
-        together_(together) {}
+/// Emits `uop` for all the query heads of one KV head, a few at a time, each with its own load of the pages.
+/// Its `out`, `q` and `cols` are at first those of all the heads.
+void emit_heads(Lowering& lowering, Attention uop, uint32_t kv_head, uint32_t pages_row) {
+  const uint32_t head = uop.head, out_cols = uop.variant == Attention::kPart ? part_cols(head) : head;
+  uop.scale = attention_scale(head);
+  for (uint32_t left = uop.cols / head; left > 0;) {
+    const uint32_t heads = std::min(left, kAttentionMaxHeads);
+    lowering.load_pages(
+        Lowering::Pages::of_head(kCache, kv_head, attention_tile(head), pages_row, uop.first, uop.last));
+    uop.scratch = lowering.scratch(attention_scratch_bytes(heads, head));
+    uop.cols = heads * head;
+    lowering.compute(uop);
+    uop.out = uop.out.from(0, heads * out_cols);
+    uop.q = uop.q.from(0, uop.cols);
+    left -= heads;
+  }
+}
 
-  std::string_view name() const override { return "attention"; }
-  Attributes attributes() const override { return {{"head", head_}, {"span", span_}, {"window", window_}}; }
-  Reach reach(size_t input) const override { return input <= kV ? Reach::kWindow : Reach::kTable; }
-  Grain grain() const override {
-    return {.cols = together_ * head_, .bytes = uint64_t{4} * kTileBytes, .heavy = true};
+/// The node `attention`. A KV head has a `group` of query heads.
+struct WholeAttention : AttentionOptions {
+  uint32_t group = 1;
+
+  /// A grain has `together` heads, which divides the group.
+  Op op(uint32_t together) const {
+    return {.name = "attention",
+            .attributes = {{"head", head}, {"span", span}, {"window", window}},
+            .reaches = {Reach::kWindow, Reach::kWindow, Reach::kWindow, Reach::kTable},
+            .grain = {.cols = together * head, .bytes = uint64_t{4} * kTileBytes, .heavy = true},
+            .evaluate = std::bind_front(&WholeAttention::evaluate, *this),
+            .lower = std::bind_front(&WholeAttention::lower, *this),
+            .decompositions = std::bind_front(&WholeAttention::decompositions, *this)};
   }
 
   /// Across the heads of a group, each piece of which reads the group's pages. For a cut across the context,
   /// which depends on lengths that only tables know, there is attention_part.
-  std::vector<Decomposition> decompositions(const Shape& /*shape*/) const override {
+  std::vector<Decomposition> decompositions() const {
     std::vector<Decomposition> offers;
-    for (uint32_t heads = 1; heads < group_ && heads <= kAttentionMaxHeads; ++heads) {
-      if (group_ % heads != 0) continue;
-      offers.push_back(
-          replaced_by(fmt::format("by heads, {} at a time", heads),
-                      std::make_shared<Attention>(AttentionOptions{head_, window_, span_}, group_, heads)));
+    for (uint32_t heads = 1; heads < group && heads <= kAttentionMaxHeads; ++heads) {
+      if (group % heads == 0)
+        offers.push_back(
+            replaced_by(fmt::format("by heads, {} at a time", heads), [*this, heads] { return op(heads); }));
     }
     return offers;
   }
 
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      for (uint32_t col = 0; col < result.cols; col += head_) {
-        SeenKeys seen(head_, col / head_ / group_);
-        seen.add_history(inputs, {row, row % span_, row / span_, inputs[kPositions].integer(row)}, window_);
-        seen.attend(&inputs[kQ](row, col), &result(row, col));
+  void evaluate(Matrices in, const Matrix& out) const {
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      for (uint32_t col = 0; col < out.cols; col += head) {
+        SeenKeys seen(head, col / head / group);
+        seen.add_history(in, {row, row % span, row / span, in[kPositions].integer(row)}, window);
+        seen.attend(&in[kQ](row, col), &out(row, col));
       }
     }
   }
 
-  Place lower(Lowering& lowering, const Region& region) const override {
+  Place lower(Lowering& lowering, const Region& region) const {
     const Place out = lowering.result();
-    const uint8_t last = lowering.new_register(), first = window_ == 0 ? 0 : lowering.new_register();
-    const uint32_t group_cols = group_ * head_, end = region.col + region.cols;
+    Attention uop{.head = head};
+    uop.last = lowering.new_register();
+    if (window != 0) uop.first = lowering.new_register();
+    const uint32_t group_cols = group * head, end = region.col + region.cols;
     for (uint32_t row = 0; row < region.rows; ++row) {
       for (uint32_t col = region.col; col < end; col = round_up(col + 1, group_cols)) {
-        const Region heads{region.row + row, 1, col, std::min(round_up(col + 1, group_cols), end) - col};
-        lower_heads(lowering, heads, first, last, out.from(row, col - region.col));
+        uop.out = out.from(row, col - region.col);
+        uop.cols = std::min(round_up(col + 1, group_cols), end) - col;
+        lower_group(lowering, uop, region.row + row, col);
       }
     }
     return out;
   }
 
- private:
-  /// The region is one row of heads of one group.
-  void lower_heads(Lowering& lowering, const Region& region, uint8_t first, uint8_t last, Place out) const {
+  void lower_group(Lowering& lowering, Attention uop, uint32_t row, uint32_t col) const {
     // The cached range is worked out first, while the operands are still on their way.
-    const uint32_t row = region.row, kv_head = region.col / head_ / group_;
+    const uint32_t kv_head = col / head / group, earlier = row % span;
     const auto offset = [&](uint8_t dst, int64_t by) {
-      lowering.control(Opcode::kIadd, {.immediate = static_cast<int32_t>(by), .dst = dst, .src = last},
+      lowering.control(Opcode::kIadd, {.immediate = static_cast<int32_t>(by), .dst = dst, .src = uop.last},
                        false);
     };
-    const uint32_t earlier = row % span_;
-    lowering.read(last, kPositions, row, 0);
-    if (window_ != 0) offset(first, 1 - int64_t{window_});
-    if (earlier != 0) offset(last, -int64_t{earlier});
+    lowering.read(uop.last, kPositions, row, 0);
+    if (window != 0) offset(uop.first, 1 - int64_t{window});
+    if (earlier != 0) offset(uop.last, -int64_t{earlier});
 
-    const uint32_t fresh = window_ == 0 ? earlier + 1 : std::min(earlier + 1, window_);
-    const Region fresh_rows{row + 1 - fresh, fresh, kv_head * head_, head_};
-    const Place q = lowering.operand(kQ, region);
-    const Place k = lowering.operand(kK, fresh_rows);
-    const Place v = lowering.operand(kV, fresh_rows);
-    for (uint32_t done = 0; done < region.cols / head_; done += kAttentionMaxHeads) {
-      const uint32_t heads = std::min(region.cols / head_ - done, kAttentionMaxHeads);
-      lowering.load_pages(
-          Lowering::Pages::of_head(kCache, kv_head, attention_tile(head_), row / span_, first, last));
-      lowering.compute(Opcode::kAttention,
-                       {.out = out.from(0, done * head_),
-                        .a = q.from(0, done * head_),
-                        .b = k,
-                        .c = v,
-                        .scratch = lowering.scratch(attention_scratch_bytes(heads, head_)),
-                        .rows = fresh,
-                        .cols = heads * head_,
-                        .depth = head_,
-                        .scalar = attention_scale(head_),
-                        .first = first,
-                        .last = last});
-    }
+    uop.fresh = window == 0 ? earlier + 1 : std::min(earlier + 1, window);
+    const Region fresh{row + 1 - uop.fresh, uop.fresh, kv_head * head, head};
+    uop.q = lowering.operand(kQ, {row, 1, col, uop.cols});
+    uop.k = lowering.operand(kK, fresh);
+    uop.v = lowering.operand(kV, fresh);
+    emit_heads(lowering, uop, kv_head, row / span);
   }
-
-  uint32_t head_, span_, window_;
-  uint32_t group_;     // query heads for each KV head
-  uint32_t together_;  // of those, in a grain
 };
 
-class Append final : public Op {
- public:
-  explicit Append(uint32_t head) : head_(head) {}
-
-  std::string_view name() const override { return "append"; }
-  Attributes attributes() const override { return {{"head", head_}}; }
-  Reach reach(size_t input) const override { return input <= kV ? Reach::kWindow : Reach::kTable; }
-  Grain grain() const override {
-    // Each of a head's two stores takes about as long as reading a tile.
-    return {.rows = kAttentionMaxFresh, .cols = head_, .bytes = uint64_t{2} * kTileBytes};
-  }
-  std::optional<size_t> updates() const override { return kCache; }
-
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      const int32_t slot = inputs[kSlots].integer(row);
-      require(static_cast<uint32_t>(slot) < inputs[kCache].rows, "append: there is no slot {}", slot);
-      for (uint32_t col = 0; col < result.cols; col += head_) {
-        std::copy_n(&inputs[kK](row, col), head_, &inputs[kCache](slot, 2 * col));
-        std::copy_n(&inputs[kV](row, col), head_, &inputs[kCache](slot, 2 * col + head_));
+Op part_op(uint32_t head, uint32_t group, uint32_t queries) {
+  constexpr uint32_t kLastCol = 0, kFirstCol = 1;  // of KvParts::spans
+  const uint32_t group_cols = group * part_cols(head);
+  Op op{.name = "attention_part",
+        .attributes = {{"head", head}},
+        .reaches = {Reach::kWindow, Reach::kWindow, Reach::kWindow, Reach::kTable},
+        .grain = {.cols = group_cols, .bytes = uint64_t{4} * kTileBytes, .heavy = true}};
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    for (uint32_t part = 0; part < out.rows; ++part) {
+      const auto row = static_cast<uint32_t>(in[kOwners].integer(part));
+      require(row < queries, "attention_part: there is no query {}", in[kOwners].integer(part));
+      for (uint32_t number = 0; number < out.cols / part_cols(head); ++number) {
+        SeenKeys seen(head, number / group);
+        const int32_t last = in[kSpans].integer(part, kLastCol);
+        for (int32_t position = in[kSpans].integer(part, kFirstCol); position < last; ++position)
+          seen.add_cached(in[kCache], in[kPages], part, position);
+        if (part < queries) seen.add_fresh(in[kK], in[kV], row);
+        float* const own = &out(part, number * part_cols(head));
+        own[head] = seen.attend(&in[kQ](row, number * head), own);
       }
     }
-  }
-
-  Place lower(Lowering& lowering, const Region& region) const override {
-    const Place k = lowering.operand(kK, region);
-    const Place v = lowering.operand(kV, region);
-    for (uint32_t done = 0; done < region.cols; done += head_) {
-      const uint32_t col = 2 * (region.col + done);
-      lowering.store_indexed(kCache, kSlots, {region.row, region.rows, col, head_}, k.from(0, done));
-      lowering.store_indexed(kCache, kSlots, {region.row, region.rows, col + head_, head_}, v.from(0, done));
+  };
+  // The owner is known only at run time, so a part has every query at hand and picks one.
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    const Place out = lowering.result();
+    Attention uop{.rows = queries, .cols = group * head, .head = head, .variant = Attention::kPart};
+    for (Register* own : {&uop.last, &uop.first, &uop.row}) *own = lowering.new_register();
+    for (uint32_t part = region.row; part < region.row + region.rows; ++part) {
+      for (uint32_t col = 0; col < region.cols; col += group_cols) {
+        const uint32_t kv_head = (region.col + col) / group_cols;
+        lowering.read(uop.last, kSpans, part, kLastCol);
+        lowering.read(uop.first, kSpans, part, kFirstCol);
+        lowering.read(uop.row, kOwners, part, 0);
+        uop.out = out.from(part - region.row, col);
+        uop.q = lowering.operand(kQ, {0, queries, kv_head * uop.cols, uop.cols});
+        uop.k = lowering.operand(kK, {0, queries, kv_head * head, head});
+        uop.v = lowering.operand(kV, {0, queries, kv_head * head, head});
+        uop.fresh = part < queries ? 1 : 0;
+        emit_heads(lowering, uop, kv_head, part);
+      }
     }
-    return {};
-  }
+    return out;
+  };
+  return op;
+}
 
- private:
-  static constexpr size_t kK = 0, kV = 1, kCache = 2, kSlots = 3;
-  uint32_t head_;
-};
+/// Each part's positions have pages, and none of them is written in this step.
+void assume_parts(Graph& graph, const KvCache& cache, const KvParts& parts, uint32_t head, uint32_t queries) {
+  const uint32_t page_rows = attention_tile(head).rows;
+  const uint64_t longest = uint64_t{graph[parts.pages].shape.cols} * page_rows;
+  graph.assume(all_below(graph, parts.pages, graph[cache.data].shape.rows / page_rows));
+  graph.assume(all_below(graph, parts.spans, std::min<uint64_t>(longest, INT32_MAX) + 1));
+  graph.assume(all_below(graph, parts.owners, queries));
+  for (uint32_t part = 0; part < graph[parts.owners].shape.rows; ++part) {
+    graph.assume(Unread{.table = graph.table(cache.slots),
+                        .pages = graph.table(parts.pages),
+                        .lengths = graph.table(parts.spans),
+                        .pages_row = part,
+                        .page_rows = page_rows,
+                        .length_row = part});
+  }
+}
 
 }  // namespace
 
@@ -201,8 +218,25 @@ Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
   const Shape shape = attention_shape("attention", graph, q, k, v, cache, options);
   assume_history(graph, cache, options, rows);
   const uint32_t group = shape.cols / graph[k].shape.cols;
-  return graph.add(std::make_shared<Attention>(options, group, group),
+  return graph.add(WholeAttention{options, group}.op(group),
                    {q, k, v, cache.data, cache.pages, cache.positions}, shape);
+}
+
+Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvParts& parts,
+                     uint32_t head) {
+  constexpr std::string_view kName = "attention_part";
+  const Shape kv = kv_shape(kName, graph, k, v, cache.data, head);
+  const uint32_t cols = round_up(graph[q].shape.cols, kv.cols), count = graph[parts.owners].shape.rows;
+  require(kv.rows <= count, "attention_part: {} queries need as many parts, not {}", kv.rows, count);
+  expect_shape(kName, graph[q], {DType::kBf16, kv.rows, cols});
+  expect_shape(kName, graph[parts.pages], {DType::kI32, count, graph[parts.pages].shape.cols});
+  expect_shape(kName, graph[parts.spans], {DType::kI32, count, 2});
+  expect_shape(kName, graph[parts.owners], {DType::kI32, count, 1});
+  expect_shape(kName, graph[cache.slots], {DType::kI32, kv.rows, 1});
+  assume_parts(graph, cache, parts, head, kv.rows);
+  return graph.add(part_op(head, cols / kv.cols, kv.rows),
+                   {q, k, v, cache.data, parts.pages, parts.spans, parts.owners},
+                   {DType::kF32, count, cols / head * part_cols(head)});
 }
 
 void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head) {
@@ -210,7 +244,36 @@ void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head)
   expect_shape("append", graph[cache.slots], {DType::kI32, shape.rows, 1});
   graph.assume(all_below(graph, cache.slots, graph[cache.data].shape.rows));
   graph.assume(Distinct{graph.table(cache.slots)});
-  graph.add(std::make_shared<Append>(head), {k, v, cache.data, cache.slots}, shape);
+
+  // Each of a head's two stores takes about as long as reading a tile.
+  Op op{.name = "append",
+        .attributes = {{"head", head}},
+        .reaches = {Reach::kWindow, Reach::kWindow, Reach::kTable},
+        .grain = {.rows = kAttentionMaxFresh, .cols = head, .bytes = uint64_t{2} * kTileBytes},
+        .updates = kAppendCache};
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      const int32_t slot = in[kAppendSlots].integer(row);
+      require(static_cast<uint32_t>(slot) < in[kAppendCache].rows, "append: there is no slot {}", slot);
+      for (uint32_t col = 0; col < out.cols; col += head) {
+        std::copy_n(&in[kAppendKeys](row, col), head, &in[kAppendCache](slot, 2 * col));
+        std::copy_n(&in[kAppendValues](row, col), head, &in[kAppendCache](slot, 2 * col + head));
+      }
+    }
+  };
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    const Place keys = lowering.operand(kAppendKeys, region),
+                values = lowering.operand(kAppendValues, region);
+    for (uint32_t done = 0; done < region.cols; done += head) {
+      const uint32_t col = 2 * (region.col + done);
+      lowering.store_indexed(kAppendCache, kAppendSlots, {region.row, region.rows, col, head},
+                             keys.from(0, done));
+      lowering.store_indexed(kAppendCache, kAppendSlots, {region.row, region.rows, col + head, head},
+                             values.from(0, done));
+    }
+    return Place{};
+  };
+  graph.add(op, {k, v, cache.data, cache.slots}, shape);
 }
 
 }  // namespace headrace::ops

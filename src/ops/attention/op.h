@@ -10,12 +10,52 @@
 // output is zero and the log-sum is minus infinity. ops/merge joins the parts.
 #pragma once
 
-#include <cstdint>
-#include <string_view>
-
-#include "graph/graph.h"
+#include "isa/operator.h"
 
 namespace headrace::ops {
+
+constexpr uint32_t kAttentionMaxHeads = 8;
+constexpr uint32_t kAttentionMaxFresh = 16;
+
+/// One page of one KV head: each row is a position's key and then its value.
+HEADRACE_PORTABLE constexpr TileShape attention_tile(uint32_t head) {
+  return {kTileBytes / (4 * head), 2 * head};
+}
+
+/// A head's result from a part of its keys: its output, the log of its sum of exp(score), and three zeros.
+HEADRACE_PORTABLE constexpr uint32_t part_cols(uint32_t head) { return head + 4; }
+
+/// From each warp for each head: an output, its largest score and its sum of weights, and padding.
+HEADRACE_PORTABLE uint32_t attention_scratch_bytes(uint32_t heads, uint32_t head) {
+  return kComputeWarps * heads * (head + 4) * 4;
+}
+
+/// The inputs of attention's nodes. In place of positions, attention_part has spans and owners.
+enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions, kSpans = kPositions, kOwners };
+
+struct Attention {
+  enum Variant : uint8_t { kWhole, kPart };
+  static constexpr Mnemonic kMnemonics[]{{.name = "attention"}, {.name = "attention_part"}};
+
+  Place out, q, k, v, scratch;
+  uint32_t rows = 0, cols = 0, head = 0, fresh = 0;
+  float scale = 0;
+  Register first, last, row;
+  Variant variant = kWhole;
+
+  void fields(auto field) {
+    if (variant == kWhole)
+      return HEADRACE_FIELDS(field, out, q, k, v, scratch, fresh, cols, head, scale, first, last);
+    HEADRACE_FIELDS(field, out, q, k, v, scratch, rows, cols, head, fresh, scale, first, last, row);
+  }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  void takes(check::Taker& t) const;
+  struct Gpu;
+
+  /// The part of matches() that attention_rows shares. Returns the column of k and v for the query heads.
+  uint32_t matches_heads(check::Fit& f) const;
+};
 
 /// A paged KV cache and the tables that place a step's rows in it. All are inputs of the graph.
 struct KvCache {
@@ -66,3 +106,7 @@ void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& 
 void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+Task run(const ops::Attention& uop, Context& context);
+}

@@ -7,16 +7,13 @@
 #include <span>
 #include <vector>
 
-#include "isa/footprint.h"
 #include "isa/matrix.h"
 #include "isa/require.h"
+#include "ops/attention/op.h"
 
 namespace headrace::ops {
 
 inline float attention_scale(uint32_t head) { return 1 / std::sqrt(static_cast<float>(head)); }
-
-/// The inputs of attention's nodes.
-enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions };
 
 struct Query {
   uint32_t row = 0;

@@ -1,10 +1,10 @@
-#include "ops/attention_rows/cpu.h"
-
 #include <algorithm>
 #include <limits>
 #include <new>
 
 #include "isa/address.h"
+#include "isa/cpu_handler.h"
+#include "ops/attention_rows/op.h"
 #include "ops/matmul/cpu_blocks.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -19,9 +19,9 @@ namespace {
 
 /// Turns the scores of `keys` keys into weights, and rescales the totals and the sums to match. Row r sees
 /// key j if j - r is from `least` to `most`.
-void weigh_columns(const ComputeFields& uop, Column* scores, uint32_t keys, int32_t least, int32_t most,
+void weigh_columns(const ops::AttentionRows& uop, Column* scores, uint32_t keys, int32_t least, int32_t most,
                    Column& largests, Column& totals, Column* sums) {
-  const Vector scale = hn::Set(kF32, uop.scalar),
+  const Vector scale = hn::Set(kF32, uop.scale),
                unseen = hn::Set(kF32, -std::numeric_limits<float>::infinity());
   for (uint32_t row = 0; row < uop.rows; row += kLanes) {
     const Vector before = hn::Load(kF32, &largests.rows[row]);
@@ -44,7 +44,7 @@ void weigh_columns(const ComputeFields& uop, Column* scores, uint32_t keys, int3
     }
     hn::Store(largest, kF32, &largests.rows[row]);
     hn::Store(total, kF32, &totals.rows[row]);
-    for (uint32_t col = 0; col < uop.depth; ++col)
+    for (uint32_t col = 0; col < uop.head; ++col)
       hn::Store(hn::Mul(hn::Load(kF32, &sums[col].rows[row]), decay), kF32, &sums[col].rows[row]);
   }
 }
@@ -63,7 +63,7 @@ namespace {
 /// One head's attention over the keys seen so far.
 class RowAttention {
  public:
-  explicit RowAttention(const ComputeFields& uop) : uop_(uop) {
+  explicit RowAttention(const ops::AttentionRows& uop) : uop_(uop) {
     // Finite, so that a row which has seen no key yet has weights of zero.
     std::ranges::fill(largests_.rows, -1e30F);
   }
@@ -74,20 +74,20 @@ class RowAttention {
 
   /// Keys are numbered from the step's first row, and these are from `start` on.
   void take_keys(const Matrix& keys, uint32_t count, int64_t start) {
-    widen_block(keys, count, uop_.depth, block_[0], kMostCols);
+    widen_block(keys, count, uop_.head, block_[0], kMostCols);
     std::fill_n(scores_, round_up(count, kSumsAtOnce), Column{});
-    add_products(scores_, count, {block_[0], kMostCols, 1}, queries_, uop_.depth, uop_.rows);
+    add_products(scores_, count, {block_[0], kMostCols, 1}, queries_, uop_.head, uop_.rows);
     const auto near = [](int64_t distance) {
       return static_cast<int32_t>(std::clamp<int64_t>(distance, -1024, 1024));
     };
-    const int64_t most = uop_.block - start, least = uop_.cols == 0 ? INT32_MIN : most + 1 - uop_.cols;
+    const int64_t most = uop_.row - start, least = uop_.window == 0 ? INT32_MIN : most + 1 - uop_.window;
     HWY_DYNAMIC_DISPATCH(weigh_columns)(uop_, scores_, count, near(least), near(most), largests_, totals_,
                                         sums_);
   }
 
   void take_values(const Matrix& values, uint32_t count) {
-    widen_block(values, count, uop_.depth, block_[0], kMostCols);
-    add_products(sums_, uop_.depth, {block_[0], 1, kMostCols}, scores_, count, uop_.rows);
+    widen_block(values, count, uop_.head, block_[0], kMostCols);
+    add_products(sums_, uop_.head, {block_[0], 1, kMostCols}, scores_, count, uop_.rows);
   }
 
   void write(const Matrix& out, uint32_t first, uint32_t cols) {
@@ -100,27 +100,27 @@ class RowAttention {
  private:
   static constexpr uint32_t kMostCols = 128;
 
-  Column queries_[kMostCols] = {}, sums_[kMostCols] = {}, scores_[kBlockKeys] = {};
+  Column queries_[kMostCols] = {}, sums_[kMostCols] = {}, scores_[ops::kBlockKeys] = {};
   Column largests_{}, totals_{};
-  float block_[kBlockKeys][kMostCols] = {};
-  const ComputeFields& uop_;
+  float block_[ops::kBlockKeys][kMostCols] = {};
+  const ops::AttentionRows& uop_;
 };
 static_assert(sizeof(RowAttention) <= kWorkspaceFloats * sizeof(float));
 
 }  // namespace
 
-Task attention_rows(const ComputeFields& fields, Context& context) {
+Task run(const ops::AttentionRows& uop, Context& context) {
   constexpr TileShape kPanel = panel(DType::kBf16);
-  const uint32_t head = fields.depth;
-  auto& attention = *new (context.workspace()) RowAttention(fields);
+  const uint32_t head = uop.head;
+  auto& attention = *new (context.workspace()) RowAttention(uop);
   for (uint32_t col = 0; col < head; col += kPanel.cols) {
     const Matrix queries = co_await context.next_tile(kPanel, DType::kBf16);
     attention.set_queries(queries, col, kPanel.cols);
   }
 
-  const TileShape page_shape = attention_tile(head);
-  const int64_t first = context.reg(fields.first), last = context.reg(fields.last);
-  const PageRange pages = pages_of(context.reg(fields.first), context.reg(fields.last), page_shape.rows);
+  const TileShape page_shape = ops::attention_tile(head);
+  const int64_t first = context.reg(uop.first), last = context.reg(uop.last);
+  const PageRange pages = pages_of(context.reg(uop.first), context.reg(uop.last), page_shape.rows);
   for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
     const Matrix tile = co_await context.next_tile(page_shape, DType::kBf16);
     // Rows outside the range are never read: another core may be appending to them.
@@ -130,12 +130,12 @@ Task attention_rows(const ComputeFields& fields, Context& context) {
     attention.take_values(tile.from(from - start, head), count);
   }
 
-  const uint32_t end = fields.block + fields.rows;
-  for (uint32_t key = first_fresh_key(fields.block, fields.cols); key < end; key += kBlockKeys) {
-    const uint32_t count = std::min(kBlockKeys, end - key);
-    const Matrix keys = co_await context.next_tile(key_block(head), DType::kBf16);
+  const uint32_t end = uop.row + uop.rows;
+  for (uint32_t key = ops::first_fresh_key(uop.row, uop.window); key < end; key += ops::kBlockKeys) {
+    const uint32_t count = std::min(ops::kBlockKeys, end - key);
+    const Matrix keys = co_await context.next_tile(ops::key_block(head), DType::kBf16);
     attention.take_keys(keys, count, key);
-    const Matrix values = co_await context.next_tile(key_block(head), DType::kBf16);
+    const Matrix values = co_await context.next_tile(ops::key_block(head), DType::kBf16);
     attention.take_values(values, count);
   }
 

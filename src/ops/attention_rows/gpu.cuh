@@ -4,6 +4,7 @@
 
 #include "isa/address.h"
 #include "ops/attention_rows/gpu_softmax.cuh"
+#include "ops/attention_rows/op.h"
 
 namespace headrace::ops {
 
@@ -13,10 +14,10 @@ namespace headrace::ops {
 template <uint32_t kHead, class Context>
 class RowAttention {
  public:
-  __device__ __forceinline__ RowAttention(Context& context, const ComputeFields& uop)
+  __device__ __forceinline__ RowAttention(Context& context, const AttentionRows& uop)
       : context_(context),
-        softmax_(static_cast<int32_t>(uop.block + context.warp() * kWarpRows),
-                 uop.cols == 0 ? INT32_MAX : static_cast<int32_t>(uop.cols), uop.scalar, context.lane()) {
+        softmax_(static_cast<int32_t>(uop.row + context.warp() * kWarpRows),
+                 uop.window == 0 ? INT32_MAX : static_cast<int32_t>(uop.window), uop.scale, context.lane()) {
     constexpr uint32_t kPanels = kHead / panel(DType::kBf16).cols;
     context.await_tiles(0, kPanels);
 #pragma unroll
@@ -153,12 +154,10 @@ class RowAttention {
   RowSoftmax<kHead> softmax_;
 };
 
-struct AttentionRowsHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kAttentionRows; }
-
+struct AttentionRows::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    if (uop.depth == 64) {
+  __device__ __forceinline__ static void run(Context& context, const AttentionRows& uop) {
+    if (uop.head == 64) {
       attend<64>(context, uop);
     } else {
       attend<128>(context, uop);
@@ -167,12 +166,12 @@ struct AttentionRowsHandler {
 
  private:
   template <uint32_t kHead, class Context>
-  __device__ __forceinline__ static void attend(Context& context, const ComputeFields& uop) {
+  __device__ __forceinline__ static void attend(Context& context, const AttentionRows& uop) {
     constexpr uint32_t kPageRows = attention_tile(kHead).rows;
     const int32_t first = max(context.reg(uop.first), 0), last = max(context.reg(uop.last), 0);
     const PageRange pages = pages_of(first, last, kPageRows);
-    const auto from = static_cast<int32_t>(first_fresh_key(uop.block, uop.cols));
-    const auto to = static_cast<int32_t>(uop.block + uop.rows);
+    const auto from = static_cast<int32_t>(first_fresh_key(uop.row, uop.window));
+    const auto to = static_cast<int32_t>(uop.row + uop.rows);
 
     RowAttention<kHead, Context> attention(context, uop);
     attention.template sweep<true>(static_cast<int32_t>(pages.first * kPageRows) - last, {first - last, 0},

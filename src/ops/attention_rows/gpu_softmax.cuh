@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <cstdint>
 
+#include "ops/attention_rows/op.h"
 #include "ops/gpu_panels.cuh"
 
 namespace headrace::ops {

@@ -1,44 +1,43 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/deal/op.h"
 #include "ops/deal/table.h"
 
 namespace headrace::ops {
 
 /// The bits are the same in whatever order the threads set them.
-struct DealHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kDeal; }
-
+struct Deal::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+  __device__ __forceinline__ static void run(Context& context, const Deal& uop) {
     const DealTable table(uop, context.view(uop.scratch).template as<uint32_t>());
     for_each_cell(context, 1, table.words(),
                   [&](uint32_t /*row*/, uint32_t word) { table.bits()[word] = 0; });
     __syncwarp();
     context.sync();
 #pragma unroll 1
-    for (uint32_t done = 0; done < uop.rows; done += kPanelRows) {
+    for (uint32_t done = 0; done < uop.tokens; done += kPanelRows) {
       const Tile tile = context.next_tile();
-      for_each_cell(context, min(kPanelRows, uop.rows - done), deal_top(uop), [&](uint32_t row, uint32_t i) {
+      for_each_cell(context, min(kPanelRows, uop.tokens - done), uop.top, [&](uint32_t row, uint32_t i) {
         const uint32_t expert =
             reinterpret_cast<const uint32_t*>(tile.row(row, kPanelRows).granule(i / 4))[i % 4];
-        if (expert < uop.depth) atomicOr(&table.word(done + row, expert), 1U << (done + row) % 32);
+        if (expert < uop.experts) atomicOr(&table.word(done + row, expert), 1U << (done + row) % 32);
       });
       context.release_tile();
     }
     context.sync();
 
-    for_each_cell(context, 1, uop.depth, [&](uint32_t /*row*/, uint32_t expert) {
+    for_each_cell(context, 1, uop.experts, [&](uint32_t /*row*/, uint32_t expert) {
       table.first_slots()[expert + 1] = table.slots_of(expert);
     });
     __syncwarp();
     context.sync();
-    if (context.warp() == 0) add_up(table.first_slots(), uop.depth, context.lane());
+    if (context.warp() == 0) add_up(table.first_slots(), uop.experts, context.lane());
     context.sync();
 
     const View out = context.view(uop.out);
-    for_each_cell(context, 1, uop.cols, [&](uint32_t /*row*/, uint32_t i) {
-      *(table.is_row() ? out.as<uint32_t>() + i : out.as<uint32_t>(i)) = table.entry(uop.block + i);
+    for_each_cell(context, 1, uop.count, [&](uint32_t /*row*/, uint32_t i) {
+      *(table.is_row() ? out.as<uint32_t>() + i : out.as<uint32_t>(i)) = table.entry(uop.first + i);
     });
     __syncwarp();
   }
@@ -57,18 +56,16 @@ struct DealHandler {
   }
 };
 
-struct CombineHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kCombine; }
-
+struct Combine::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    const View out = context.view(uop.out), a = context.view(uop.a), weights = context.view(uop.b);
+  __device__ __forceinline__ static void run(Context& context, const Combine& uop) {
+    const View out = context.view(uop.out), a = context.view(uop.a), weights = context.view(uop.weights);
     for_each_cell(context, uop.rows, ceil_div(uop.cols, 4U), [&](uint32_t row, uint32_t four) {
       float4 sum{};
 #pragma unroll 4
-      for (uint32_t i = 0; i < uop.depth; ++i) {
+      for (uint32_t i = 0; i < uop.top; ++i) {
         const float weight = weights.as<float>(row)[i];
-        const float4 any = a.get4(row * uop.depth + i, 4 * four), x = weight == 0 ? float4{} : any;
+        const float4 any = a.get4(row * uop.top + i, 4 * four), x = weight == 0 ? float4{} : any;
         sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
       }
       out.set4(row, 4 * four, sum);

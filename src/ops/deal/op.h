@@ -13,10 +13,52 @@
 // weights [rows, top]. A row whose weight is zero counts as zero.
 #pragma once
 
-#include "graph/graph.h"
-#include "isa/footprint.h"
+#include "ops/experts/op.h"
 
 namespace headrace::ops {
+
+enum class DealList : uint8_t { kTokens, kExperts, kRows };
+
+constexpr uint32_t kDealMaxTokens = 4096;
+
+/// The most slots of kPanelRows that any choices can take.
+HEADRACE_PORTABLE uint32_t deal_slots(uint32_t tokens, uint32_t top, uint32_t experts) {
+  const uint32_t loosest = (tokens * top + experts * (kPanelRows - 1)) / kPanelRows;
+  const uint32_t fullest = experts * ceil_div(tokens, kPanelRows);
+  return loosest < fullest ? loosest : fullest;
+}
+
+/// For each expert, a bit for each token and the number of its first slot; and the number of all slots.
+HEADRACE_PORTABLE uint32_t deal_scratch_bytes(uint32_t tokens, uint32_t experts) {
+  return ((ceil_div(tokens, 32U) + 1) * experts + 1) * 4;
+}
+
+struct Deal {
+  static constexpr Mnemonic kMnemonics[]{{.name = "deal", .is_wide = true}};
+
+  Place out, scratch;
+  uint32_t count = 0, first = 0, tokens = 0, top = 0, experts = 0;
+  DealList list = DealList::kTokens;
+
+  void fields(auto field) { HEADRACE_FIELDS(field, out, scratch, count, first, tokens, top, experts, list); }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  void takes(check::Taker& t) const;
+  static uint64_t bound(const Program& program, const NodeDecl& node);
+  struct Gpu;
+};
+
+struct Combine {
+  static constexpr Mnemonic kMnemonics[]{{.name = "combine", .is_wide = true}};
+
+  Place out, a, weights;
+  uint32_t rows = 0, cols = 0, top = 0;
+
+  void fields(auto field) { HEADRACE_FIELDS(field, out, a, weights, rows, cols, top); }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  struct Gpu;
+};
 
 Value deal(Graph& graph, Value choices, uint32_t experts, DealList list);
 
@@ -24,3 +66,8 @@ Value deal(Graph& graph, Value choices, uint32_t experts, DealList list);
 Value combine(Graph& graph, Value a, Value weights, DType result);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+Task run(const ops::Deal& uop, Context& context);
+void run(const ops::Combine& uop, Context& context);
+}  // namespace headrace::cpu

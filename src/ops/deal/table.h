@@ -4,18 +4,14 @@
 #include <bit>
 #include <cstdint>
 
-#include "isa/footprint.h"
+#include "ops/deal/op.h"
 
 namespace headrace::ops {
 
 class DealTable {
  public:
-  HEADRACE_PORTABLE DealTable(const ComputeFields& uop, uint32_t* scratch)
-      : scratch_(scratch),
-        tokens_(uop.rows),
-        experts_(uop.depth),
-        top_(deal_top(uop)),
-        list_(static_cast<DealList>(uop.streamed)) {}
+  HEADRACE_PORTABLE DealTable(const Deal& uop, uint32_t* scratch)
+      : scratch_(scratch), tokens_(uop.tokens), experts_(uop.experts), top_(uop.top), list_(uop.list) {}
 
   /// Which tokens have chosen each expert.
   HEADRACE_PORTABLE uint32_t* bits() const { return scratch_; }

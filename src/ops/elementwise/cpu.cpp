@@ -1,6 +1,7 @@
-#include "ops/elementwise/cpu.h"
-
 #include <cstring>
+
+#include "isa/cpu_handler.h"
+#include "ops/elementwise/op.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/elementwise/cpu.cpp"
@@ -12,18 +13,20 @@ HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE Vector apply(Opcode opcode, Vector a, Vector b) {
-  switch (opcode) {
-    case Opcode::kAdd: return hn::Add(a, b);
-    case Opcode::kMul: return hn::Mul(a, b);
-    case Opcode::kSwiglu: return hn::Mul(hn::Div(a, hn::Add(hn::Set(kF32, 1.0F), exp(hn::Neg(a)))), b);
+using Variant = ops::Elementwise::Variant;
+
+HWY_INLINE Vector apply(Variant variant, Vector a, Vector b) {
+  switch (variant) {
+    case Variant::kAdd: return hn::Add(a, b);
+    case Variant::kMul: return hn::Mul(a, b);
+    case Variant::kSwiglu: return hn::Mul(hn::Div(a, hn::Add(hn::Set(kF32, 1.0F), exp(hn::Neg(a)))), b);
     default: return a;
   }
 }
 
-void map_row(Opcode opcode, Matrix out, Matrix a, Matrix b, uint32_t cols) {
+void map_row(Variant variant, Matrix out, Matrix a, Matrix b, uint32_t cols) {
   for (uint32_t col = 0; col < cols; col += kLanes) {
-    store(apply(opcode, load(a, col, cols), load(b, col, cols)), out, col, cols);
+    store(apply(variant, load(a, col, cols), load(b, col, cols)), out, col, cols);
   }
 }
 
@@ -36,15 +39,15 @@ namespace headrace::cpu {
 
 HWY_EXPORT(map_row);
 
-void elementwise(Opcode opcode, const ComputeFields& fields, Context& context) {
-  const Matrix out = context.at(fields.out);
-  const Matrix a = context.at(fields.a);
-  const Matrix b = opcode == Opcode::kCopy ? a : context.at(fields.b);
-  for (uint32_t row = 0; row < fields.rows; ++row) {
-    if (opcode == Opcode::kCopy && out.dtype == a.dtype) {
-      std::memmove(out.row<void>(row), a.row<void>(row), size_t{fields.cols} * bytes_of(a.dtype));
+void run(const ops::Elementwise& uop, Context& context) {
+  const Matrix out = context.at(uop.out);
+  const Matrix a = context.at(uop.a);
+  const Matrix b = uop.variant == ops::Elementwise::kCopy ? a : context.at(uop.b);
+  for (uint32_t row = 0; row < uop.rows; ++row) {
+    if (uop.variant == ops::Elementwise::kCopy && out.dtype == a.dtype) {
+      std::memmove(out.row<void>(row), a.row<void>(row), size_t{uop.cols} * bytes_of(a.dtype));
     } else {
-      HWY_DYNAMIC_DISPATCH(map_row)(opcode, out.from(row, 0), a.from(row, 0), b.from(row, 0), fields.cols);
+      HWY_DYNAMIC_DISPATCH(map_row)(uop.variant, out.from(row, 0), a.from(row, 0), b.from(row, 0), uop.cols);
     }
   }
 }

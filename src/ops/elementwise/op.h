@@ -1,9 +1,32 @@
 // Elementwise arithmetic in float32 on bf16 or f32 operands. A `b` of one row is repeated for each row.
 #pragma once
 
-#include "graph/graph.h"
+#include "isa/operator.h"
 
 namespace headrace::ops {
+
+/// `copy` has no `b`, and also takes i32. `swiglu` is silu(a) * b, and calls its operands `gate` and `up`.
+struct Elementwise {
+  enum Variant : uint8_t { kCopy, kAdd, kMul, kSwiglu };
+  static constexpr Mnemonic kMnemonics[]{{.name = "copy", .works_in_place = true},
+                                         {.name = "add", .works_in_place = true},
+                                         {.name = "mul", .works_in_place = true},
+                                         {.name = "swiglu", .works_in_place = true}};
+
+  Place out, a, b;
+  uint32_t rows = 0, cols = 0;
+  Variant variant = kCopy;
+
+  void fields(auto field) {
+    field("out", out);
+    field(variant == kSwiglu ? "gate" : "a", a);
+    if (variant != kCopy) field(variant == kSwiglu ? "up" : "b", b);
+    HEADRACE_FIELDS(field, rows, cols);
+  }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  struct Gpu;
+};
 
 Value cast(Graph& graph, Value a, DType result);
 Value add(Graph& graph, Value a, Value b, DType result);
@@ -12,3 +35,7 @@ Value mul(Graph& graph, Value a, Value b, DType result);
 Value swiglu(Graph& graph, Value gate, Value up, DType result);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+void run(const ops::Elementwise& uop, Context& context);
+}

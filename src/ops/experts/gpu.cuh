@@ -1,31 +1,40 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/experts/op.h"
 #include "ops/experts/rank.h"
 
 namespace headrace::ops {
 
-/// A warp takes a row, and its lanes the experts in turn. The rows' weights then meet in scratch.
-struct RouteHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRoute; }
-
+/// A warp takes a row, and its lanes the experts in turn.
+struct Route::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+  __device__ __forceinline__ static void run(Context& context, const Route& uop) {
+    if constexpr (Context::kWide) {
+      if (uop.variant == kChoose) return choose(context, uop);
+    }
+    route(context, uop);
+  }
+
+ private:
+  /// The rows' weights meet in scratch.
+  template <class Context>
+  __device__ __forceinline__ static void route(Context& context, const Route& uop) {
     auto* const weights = context.view(uop.scratch).template as<float>();
     const View out = context.view(uop.out);
-    const bool lists = uop.out.dtype() == DType::kI32;
+    const bool lists = uop.lists();
     const uint32_t out_rows = lists ? 1 : uop.rows, lane = context.lane();
-    for_each_cell(context, out_rows, uop.cols,
+    for_each_cell(context, out_rows, uop.slots,
                   [&](uint32_t row, uint32_t slot) { out.as<int32_t>(row)[slot] = lists ? -1 : 0; });
     __syncwarp();
 #pragma unroll 1
     for (uint32_t row = context.warp(); row < uop.rows; row += Context::kWarps)
-      choose(uop, uop.block, lane, context.view(uop.a).template as<float>(row), weights + row * uop.depth);
+      find_weights(uop, lane, context.view(uop.logits).template as<float>(row), weights + row * uop.experts);
     context.sync();
 
     // Each warp takes 32 experts, and counts those in use before them.
 #pragma unroll 1
-    for (uint32_t first = context.warp() * kWarpSize; first < uop.depth; first += Context::kThreads) {
+    for (uint32_t first = context.warp() * kWarpSize; first < uop.experts; first += Context::kThreads) {
       uint32_t used = 0, taken = 0;
 #pragma unroll 1
       for (uint32_t start = 0; start <= first; start += kWarpSize) {
@@ -33,38 +42,60 @@ struct RouteHandler {
         used = ptx::ballot(is_used(uop, weights, start + lane));
       }
       const uint32_t expert = first + lane,
-                     slot = uop.cols == uop.depth ? expert : taken + ptx::rank_in(used);
-      const bool is_live = (used >> lane & 1) != 0 && slot < uop.cols;
+                     slot = uop.slots == uop.experts ? expert : taken + ptx::rank_in(used);
+      const bool is_live = (used >> lane & 1) != 0 && slot < uop.slots;
 #pragma unroll 1
       for (uint32_t row = 0; row < out_rows; ++row) {
         if (is_live)
-          out.as<float>(row)[slot] = lists ? __uint_as_float(expert) : weights[row * uop.depth + expert];
+          out.as<float>(row)[slot] = lists ? __uint_as_float(expert) : weights[row * uop.experts + expert];
         __syncwarp();
       }
     }
   }
 
- protected:
+  /// Each warp packs the weights that it has found.
+  template <class Context>
+  __device__ __forceinline__ static void choose(Context& context, const Route& uop) {
+    float* const weights = context.view(uop.scratch).template as<float>() + context.warp() * uop.experts;
+    const bool lists = uop.lists();
+    const uint32_t lane = context.lane();
+#pragma unroll 1
+    for (uint32_t row = context.warp(); row < uop.rows; row += Context::kWarps) {
+      find_weights(uop, lane, context.view(uop.logits).template as<float>(row), weights);
+      auto* const out = context.view(uop.out).template as<uint32_t>(row);
+      uint32_t taken = 0;
+#pragma unroll 1
+      for (uint32_t start = 0; start < uop.experts; start += kWarpSize) {
+        const uint32_t bits = start + lane < uop.experts ? __float_as_uint(weights[start + lane]) : 0;
+        const uint32_t used = ptx::ballot(bits != 0);
+        if (bits != 0) out[taken + ptx::rank_in(used)] = lists ? start + lane : bits;
+        taken += __popc(used);
+        __syncwarp();
+      }
+      if (lane >= taken && lane < uop.top) out[lane] = lists ? UINT32_MAX : 0;
+      __syncwarp();
+    }
+  }
+
   static constexpr uint32_t kEach = kRouteMaxExperts / kWarpSize;
 
-  __device__ __forceinline__ static bool is_used(const ComputeFields& uop, const float* weights,
-                                                 uint32_t expert) {
+  __device__ __forceinline__ static bool is_used(const Route& uop, const float* weights, uint32_t expert) {
     uint32_t bits = 0;
 #pragma unroll 4
     for (uint32_t row = 0; row < uop.rows; ++row)
-      bits |= __float_as_uint(weights[row * uop.depth + min(expert, uop.depth - 1)]);
-    return bits != 0 && expert < uop.depth;
+      bits |= __float_as_uint(weights[row * uop.experts + min(expert, uop.experts - 1)]);
+    return bits != 0 && expert < uop.experts;
   }
 
-  __device__ __forceinline__ static void choose(const ComputeFields& uop, uint32_t top, uint32_t lane,
-                                                const float* logits, float* weights) {
+  __device__ __forceinline__ static void find_weights(const Route& uop, uint32_t lane, const float* logits,
+                                                      float* weights) {
     uint32_t ranks[kEach];  // zero once chosen
 #pragma unroll
     for (uint32_t i = 0; i < kEach; ++i)
-      ranks[i] = i * kWarpSize + lane < uop.depth ? rank_of_logit(logits[i * kWarpSize + lane]) : 0;
+      ranks[i] = i * kWarpSize + lane < uop.experts ? rank_of_logit(logits[i * kWarpSize + lane]) : 0;
     uint32_t chosen = 0, likeliest = 0;  // a bit for each of the lane's experts; and the first of all
 #pragma unroll 1
-    for (uint32_t round = 0; round < top; ++round) {
+    for (uint32_t round = 0; round < uop.top; ++round) {
       uint32_t best = 0, first = kRouteMaxExperts;
 #pragma unroll
       for (const uint32_t rank : ranks) best = max(best, rank);
@@ -80,61 +111,31 @@ struct RouteHandler {
 
     const float largest = logits[likeliest];
     const auto share_of = [&](uint32_t start) {
-      return ptx::exp(logits[min(start + lane, uop.depth - 1)] - largest);
+      return ptx::exp(logits[min(start + lane, uop.experts - 1)] - largest);
     };
     const auto is_chosen = [&](uint32_t start) { return (chosen >> start / kWarpSize & 1) != 0; };
     float total = 0;
 #pragma unroll 2
-    for (uint32_t start = 0; start < uop.depth; start += kWarpSize) {
+    for (uint32_t start = 0; start < uop.experts; start += kWarpSize) {
       const float share = share_of(start);
-      total += is_chosen(start) || (uop.streamed == 0 && start + lane < uop.depth) ? share : 0;
+      total += is_chosen(start) || (!uop.normalises && start + lane < uop.experts) ? share : 0;
     }
     const float scale = ptx::reciprocal(lanes_sum(total));
 #pragma unroll 2
-    for (uint32_t start = 0; start < uop.depth; start += kWarpSize) {
+    for (uint32_t start = 0; start < uop.experts; start += kWarpSize) {
       const float weight = share_of(start) * scale;
-      if (start + lane < uop.depth) weights[start + lane] = is_chosen(start) ? weight : 0;
+      if (start + lane < uop.experts) weights[start + lane] = is_chosen(start) ? weight : 0;
     }
     __syncwarp();
   }
 };
 
-/// A warp takes a row, and packs the weights that it has found.
-struct ChooseHandler : RouteHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kChoose; }
-
+struct Weigh::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    float* const weights = context.view(uop.scratch).template as<float>() + context.warp() * uop.depth;
-    const bool lists = uop.out.dtype() == DType::kI32;
-    const uint32_t lane = context.lane();
-#pragma unroll 1
-    for (uint32_t row = context.warp(); row < uop.rows; row += Context::kWarps) {
-      choose(uop, uop.cols, lane, context.view(uop.a).template as<float>(row), weights);
-      auto* const out = context.view(uop.out).template as<uint32_t>(row);
-      uint32_t taken = 0;
-#pragma unroll 1
-      for (uint32_t start = 0; start < uop.depth; start += kWarpSize) {
-        const uint32_t bits = start + lane < uop.depth ? __float_as_uint(weights[start + lane]) : 0;
-        const uint32_t used = ptx::ballot(bits != 0);
-        if (bits != 0) out[taken + ptx::rank_in(used)] = lists ? start + lane : bits;
-        taken += __popc(used);
-        __syncwarp();
-      }
-      if (lane >= taken && lane < uop.cols) out[lane] = lists ? UINT32_MAX : 0;
-      __syncwarp();
-    }
-  }
-};
-
-struct WeighHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kWeigh; }
-
-  template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    const View out = context.view(uop.out), a = context.view(uop.a), weights = context.view(uop.b);
+  __device__ __forceinline__ static void run(Context& context, const Weigh& uop) {
+    const View out = context.view(uop.out), a = context.view(uop.a), weights = context.view(uop.weights);
     for_each_cell(context, uop.rows, uop.cols / 4, [&](uint32_t row, uint32_t four) {
-      const float weight = weights.as<float>(row)[(uop.block + 4 * four) / uop.depth];
+      const float weight = weights.as<float>(row)[(uop.phase + 4 * four) / uop.span];
       const float4 x = weight == 0 ? float4{} : a.get4(row, 4 * four);
       out.set4(row, 4 * four, {weight * x.x, weight * x.y, weight * x.z, weight * x.w});
     });

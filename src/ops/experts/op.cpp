@@ -4,10 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "graph/expect.h"
-#include "isa/footprint.h"
+#include "graph/op.h"
 #include "isa/limits.h"
 #include "ops/experts/rank.h"
+#include "ops/matvec/op.h"
 
 namespace headrace::ops {
 namespace {
@@ -29,225 +29,96 @@ std::vector<float> weights_of(const Routing& routing, std::span<const float> log
   return weights;
 }
 
-class Route final : public Op {
- public:
-  Route(const Routing& routing, const Shape& logits, bool lists)
-      : routing_(routing), logits_(logits), lists_(lists) {}
-
-  std::string_view name() const override { return "route"; }
-  Attributes attributes() const override {
-    return {{"normalises", routing_.normalises ? 1 : 0}, {"slots", routing_.slots}, {"top", routing_.top}};
+/// The reference for rows that share `out`'s slots. Unless the slots are `packed`, slot e is for expert e.
+void fill_slots(const Routing& routing, const Matrix& logits, const Matrix& out, bool lists, bool packed) {
+  std::vector<std::vector<float>> weights;
+  weights.reserve(logits.rows);
+  for (uint32_t row = 0; row < logits.rows; ++row)
+    weights.push_back(weights_of(routing, {&logits(row, 0), logits.cols}));
+  if (lists) std::fill_n(out.data, out.cols, bits_as<float>(-1));
+  for (uint32_t expert = 0, taken = 0; expert < logits.cols; ++expert) {
+    if (std::ranges::all_of(weights, [&](const std::vector<float>& row) { return row[expert] == 0; }))
+      continue;
+    const uint32_t slot = packed ? taken++ : expert;
+    for (uint32_t row = 0; row < out.rows; ++row)
+      out(row, slot) = lists ? bits_as<float>(expert) : weights[row][expert];
   }
-  Reach reach(size_t /*input*/) const override { return Reach::kWindow; }
-  Grain grain() const override {
-    return {.rows = kMatvecMaxRows,
-            .cols = round_up(routing_.slots, 8U),
-            .bytes = uint64_t{4} * logits_.cols,
-            .heavy = logits_.rows > kMatvecMaxRows};
-  }
+}
 
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    std::vector<std::vector<float>> weights;
-    weights.reserve(logits_.rows);
-    for (uint32_t row = 0; row < logits_.rows; ++row)
-      weights.push_back(weights_of(routing_, {&inputs[0](row, 0), logits_.cols}));
-    if (lists_) std::fill_n(result.data, result.cols, bits_as<float>(-1));
-    for (uint32_t expert = 0, taken = 0; expert < logits_.cols; ++expert) {
-      if (std::ranges::all_of(weights, [&](const std::vector<float>& row) { return row[expert] == 0; }))
-        continue;
-      const uint32_t slot = routing_.slots == logits_.cols ? expert : taken++;
-      for (uint32_t row = 0; row < result.rows; ++row)
-        result(row, slot) = lists_ ? bits_as<float>(expert) : weights[row][expert];
-    }
-  }
-
-  Place lower(Lowering& lowering, const Region& region) const override {
-    const bool needs_all = lists_ || routing_.slots != logits_.cols;
-    const Region logits{region.row, lists_ ? logits_.rows : region.rows, 0, logits_.cols};
-    require(!needs_all || logits.rows == logits_.rows, "route: the slots depend on all {} rows",
-            logits_.rows);
-    const Place from = lowering.operand(0, logits), out = lowering.result();
-    for (uint32_t row = 0; row < logits.rows; row += kMatvecMaxRows) {
-      const uint32_t rows = std::min(kMatvecMaxRows, logits.rows - row);
-      lowering.compute(Opcode::kRoute, {.out = out.from(row, 0),
-                                        .a = from.from(row, 0),
-                                        .scratch = lowering.scratch(route_scratch_bytes(rows, logits.cols)),
-                                        .rows = rows,
-                                        .cols = routing_.slots,
-                                        .depth = logits.cols,
-                                        .block = routing_.top,
-                                        .streamed = static_cast<uint8_t>(routing_.normalises)});
-    }
-    return out;
-  }
-
- private:
-  Routing routing_;
-  Shape logits_;
-  bool lists_;
-};
-
-class Choose final : public Op {
- public:
-  Choose(const Routing& routing, uint32_t experts, bool lists)
-      : routing_(routing), experts_(experts), lists_(lists) {}
-
-  std::string_view name() const override { return "choose"; }
-  Attributes attributes() const override {
-    return {{"normalises", routing_.normalises ? 1 : 0}, {"top", routing_.top}};
-  }
-  Reach reach(size_t /*input*/) const override { return Reach::kWindow; }
-  Grain grain() const override {
-    return {.rows = 4 * kComputeWarps, .cols = kChooseMaxTop, .bytes = uint64_t{4} * experts_, .heavy = true};
-  }
-
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      const std::vector<float> weights = weights_of(routing_, {&inputs[0](row, 0), experts_});
-      std::fill_n(&result(row, 0), result.cols, lists_ ? bits_as<float>(-1) : 0);
-      for (uint32_t expert = 0, taken = 0; expert < experts_; ++expert) {
-        if (weights[expert] != 0) result(row, taken++) = lists_ ? bits_as<float>(expert) : weights[expert];
-      }
-    }
-  }
-
-  Place lower(Lowering& lowering, const Region& region) const override {
-    const Place logits = lowering.operand(0, {region.row, region.rows, 0, experts_}), out = lowering.result();
-    lowering.compute(Opcode::kChoose,
-                     {.out = out,
-                      .a = logits,
-                      .scratch = lowering.scratch(route_scratch_bytes(kComputeWarps, experts_)),
-                      .rows = region.rows,
-                      .cols = routing_.top,
-                      .depth = experts_,
-                      .streamed = static_cast<uint8_t>(routing_.normalises)});
-    return out;
-  }
-
- private:
-  Routing routing_;
-  uint32_t experts_;
-  bool lists_;
-};
-
-class Pick final : public Op {
- public:
-  explicit Pick(const Picking& picking) : picking_(picking) {}
-
-  std::string_view name() const override { return "pick"; }
-  Attributes attributes() const override {
-    return {{"across", picking_.across ? 1 : 0}, {"span", picking_.span}};
-  }
-  Reach reach(size_t input) const override { return input == 0 ? Reach::kTable : Reach::kTiles; }
-  Grain grain() const override { return {}; }
-  std::optional<Picking> picking() const override { return picking_; }
-
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    const auto [span, across] = picking_;
-    const Matrix& matrix = inputs[0];
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      for (uint32_t col = 0; col < result.cols; ++col) {
-        const uint32_t along = across ? col : row, slab = inputs[1].integer(0, along / span);
-        if (slab >= (across ? matrix.cols : matrix.rows) / span) continue;
-        result(row, col) =
-            across ? matrix(row, slab * span + col % span) : matrix(slab * span + row % span, col);
-      }
-    }
-  }
-
-  Place lower(Lowering& /*lowering*/, const Region& /*region*/) const override {
-    refuse("pick: its result can only be loaded as tiles");
-  }
-
- private:
-  Picking picking_;
-};
-
-class Weigh final : public Op {
- public:
-  Weigh(uint32_t span, uint32_t rows) : span_(span), rows_(rows) {}
-
-  std::string_view name() const override { return "weigh"; }
-  Attributes attributes() const override { return {{"span", span_}}; }
-  Reach reach(size_t input) const override { return input == 0 ? Reach::kPointwise : Reach::kWindow; }
-  Grain grain() const override { return {.bytes = uint64_t{2} * kGranuleBytes}; }
-
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      for (uint32_t col = 0; col < result.cols; ++col) {
-        const float weight = inputs[1](row, col / span_);
-        result(row, col) = weight == 0 ? 0 : weight * inputs[0](row, col);
-      }
-    }
-  }
-
-  Place lower(Lowering& lowering, const Region& region) const override {
-    constexpr uint32_t kGranuleSlots = kGranuleBytes / sizeof(float);
-    const uint32_t first = region.col / span_ / kGranuleSlots * kGranuleSlots;
-    Region slots{region.row, region.rows, first, ceil_div(region.col + region.cols, span_) - first};
-    // If the weights are computed here, that takes all the rows, and is done while the tiles of `a` arrive.
-    if (rows_ <= kMatvecMaxRows) slots = {0, rows_, slots.col, slots.cols};
-    const Place weights = lowering.operand(1, slots).from(region.row - slots.row, 0);
-    const Place a = lowering.operand(0, region), out = lowering.result();
-    lowering.compute(Opcode::kWeigh, {.out = out,
-                                      .a = a,
-                                      .b = weights,
-                                      .rows = region.rows,
-                                      .cols = region.cols,
-                                      .depth = span_,
-                                      .block = region.col - first * span_});
-    return out;
-  }
-
- private:
-  uint32_t span_, rows_;
-};
-
-void expect_logits(std::string_view op, const Node& logits, uint32_t top) {
+/// What the nodes of both variants share.
+Op routing_op(std::string_view name, const Node& logits, const Routing& routing) {
   const auto [dtype, rows, experts] = logits.shape;
-  expect_shape(op, logits, {kF32, rows, experts});
-  require(experts <= kRouteMaxExperts, "{}: there are {} experts; the limit is {}", op, experts,
+  expect_shape(name, logits, {kF32, rows, experts});
+  require(experts <= kRouteMaxExperts, "{}: there are {} experts; the limit is {}", name, experts,
           kRouteMaxExperts);
-  require(top >= 1 && top <= experts, "{}: a row cannot choose {} of {}", op, top, experts);
-}
-
-Value choose(Graph& graph, Value logits, const Routing& routing, bool lists) {
-  expect_logits("choose", graph[logits], routing.top);
-  require(routing.top <= kChooseMaxTop, "choose: a row has {} choices; the limit is {}", routing.top,
-          kChooseMaxTop);
-  const Shape shape = graph[logits].shape;
-  return graph.add(std::make_shared<Choose>(routing, shape.cols, lists), {logits},
-                   {lists ? kI32 : kF32, shape.rows, routing.top});
-}
-
-Value route(Graph& graph, Value logits, const Routing& routing, bool lists) {
-  const auto [dtype, rows, experts] = graph[logits].shape;
-  expect_logits("route", graph[logits], routing.top);
-  require(
-      routing.slots == experts || (routing.slots < experts && routing.slots >= uint64_t{rows} * routing.top),
-      "route: {} rows that choose {} of {} cannot have {} slots", rows, routing.top, experts, routing.slots);
-  require(rows <= kMatvecMaxRows || (!lists && routing.slots == experts),
-          "route: at most {} rows can share slots", kMatvecMaxRows);
-  return graph.add(std::make_shared<Route>(routing, graph[logits].shape, lists), {logits},
-                   {lists ? kI32 : kF32, lists ? 1 : rows, routing.slots});
+  require(routing.top >= 1 && routing.top <= experts, "{}: a row cannot choose {} of {}", name, routing.top,
+          experts);
+  return {.name = name,
+          .attributes = {{"normalises", routing.normalises}, {"top", routing.top}},
+          .reaches = {Reach::kWindow}};
 }
 
 }  // namespace
 
-Value route_weights(Graph& graph, Value logits, const Routing& routing) {
-  return route(graph, logits, routing, false);
+Value route(Graph& graph, Value logits, const Routing& routing, DType result) {
+  const uint32_t rows = graph[logits].shape.rows, experts = graph[logits].shape.cols, slots = routing.slots;
+  const bool lists = result == kI32;
+  Op op = routing_op("route", graph[logits], routing);
+  require(slots == experts || (slots < experts && slots >= uint64_t{rows} * routing.top),
+          "route: {} rows that choose {} of {} cannot have {} slots", rows, routing.top, experts, slots);
+  const bool needs_all_rows = lists || slots != experts;
+  require(rows <= kMatvecMaxRows || !needs_all_rows, "route: at most {} rows can share slots",
+          kMatvecMaxRows);
+
+  op.attributes["slots"] = slots;
+  op.grain = {.rows = kMatvecMaxRows,
+              .cols = round_up(slots, 8U),
+              .bytes = uint64_t{4} * experts,
+              .heavy = rows > kMatvecMaxRows};
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    fill_slots(routing, in[0], out, lists, slots != experts);
+  };
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    const uint32_t count = lists ? rows : region.rows;
+    require(!needs_all_rows || count == rows, "route: the slots depend on all {} rows", rows);
+    const Place from = lowering.operand(0, {region.row, count, 0, experts}), out = lowering.result();
+    Route uop{.slots = slots, .experts = experts, .top = routing.top, .normalises = routing.normalises};
+    for (uint32_t row = 0; row < count; row += kMatvecMaxRows) {
+      uop.out = out.from(row, 0);
+      uop.logits = from.from(row, 0);
+      uop.rows = std::min(kMatvecMaxRows, count - row);
+      uop.scratch = lowering.scratch(route_scratch_bytes(uop.rows, experts));
+      lowering.compute(uop);
+    }
+    return out;
+  };
+  return graph.add(op, {logits}, {lists ? kI32 : kF32, lists ? 1 : rows, slots});
 }
 
-Value route_experts(Graph& graph, Value logits, const Routing& routing) {
-  return route(graph, logits, routing, true);
-}
+Value choose(Graph& graph, Value logits, const Routing& routing, DType result) {
+  const uint32_t experts = graph[logits].shape.cols, top = routing.top;
+  Op op = routing_op("choose", graph[logits], routing);
+  require(top <= kChooseMaxTop, "choose: a row has {} choices; the limit is {}", top, kChooseMaxTop);
 
-Value choose_weights(Graph& graph, Value logits, const Routing& routing) {
-  return choose(graph, logits, routing, false);
-}
-
-Value choose_experts(Graph& graph, Value logits, const Routing& routing) {
-  return choose(graph, logits, routing, true);
+  op.grain = {
+      .rows = 4 * kComputeWarps, .cols = kChooseMaxTop, .bytes = uint64_t{4} * experts, .heavy = true};
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    for (uint32_t row = 0; row < out.rows; ++row)
+      fill_slots(routing, {&in[0](row, 0), 1, experts}, {&out(row, 0), 1, top}, result == kI32, true);
+  };
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    Route uop{.rows = region.rows,
+              .experts = experts,
+              .top = top,
+              .normalises = routing.normalises,
+              .variant = Route::kChoose};
+    uop.logits = lowering.operand(0, {region.row, region.rows, 0, experts});
+    uop.out = lowering.result();
+    uop.scratch = lowering.scratch(route_scratch_bytes(kComputeWarps, experts));
+    lowering.compute(uop);
+    return uop.out;
+  };
+  return graph.add(op, {logits}, {result == kI32 ? kI32 : kF32, graph[logits].shape.rows, top});
 }
 
 Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking) {
@@ -260,7 +131,22 @@ Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking) {
   expect_shape("pick", graph[matrix], shape);
   expect_shape("pick", graph[slabs], {kI32, 1, std::min(count, kMaxCols / picking.span)});
   length = count * picking.span;
-  return graph.add(std::make_shared<Pick>(picking), {matrix, slabs}, shape);
+
+  Op op{.name = "pick",
+        .attributes = {{"across", picking.across}, {"span", picking.span}},
+        .reaches = {Reach::kTable, Reach::kTiles},
+        .picking = picking};
+  op.evaluate = [span = picking.span, across = picking.across](Matrices in, const Matrix& out) {
+    out.fill([&](uint32_t row, uint32_t col) {
+      const uint32_t along = across ? col : row, slab = in[1].integer(0, along / span);
+      if (slab >= (across ? in[0].cols : in[0].rows) / span) return 0.0F;
+      return across ? in[0](row, slab * span + col % span) : in[0](slab * span + row % span, col);
+    });
+  };
+  op.lower = [](Lowering& /*lowering*/, const Region& /*region*/) -> Place {
+    refuse("pick: its result can only be loaded as tiles");
+  };
+  return graph.add(op, {matrix, slabs}, shape);
 }
 
 Value weigh(Graph& graph, Value a, Value weights, DType result) {
@@ -270,7 +156,32 @@ Value weigh(Graph& graph, Value a, Value weights, DType result) {
   expect_shape("weigh", graph[weights], {kF32, shape.rows, slots});
   require(shape.cols % (8 * slots) == 0, "weigh: {} columns are not a multiple of 8 for each of {} slots",
           shape.cols, slots);
-  return graph.add(std::make_shared<Weigh>(shape.cols / slots, shape.rows), {a, weights}, shape);
+
+  const uint32_t span = shape.cols / slots;
+  Op op{.name = "weigh",
+        .attributes = {{"span", span}},
+        .reaches = {Reach::kPointwise, Reach::kWindow},
+        .grain = {.bytes = uint64_t{2} * kGranuleBytes}};
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    out.fill([&](uint32_t row, uint32_t col) {
+      const float weight = in[1](row, col / span);
+      return weight == 0 ? 0 : weight * in[0](row, col);
+    });
+  };
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    constexpr uint32_t kGranuleSlots = kGranuleBytes / sizeof(float);
+    const uint32_t first = region.col / span / kGranuleSlots * kGranuleSlots;
+    Region own{region.row, region.rows, first, ceil_div(region.col + region.cols, span) - first};
+    // If the weights are computed here, that takes all the rows, and is done while the tiles of `a` arrive.
+    if (shape.rows <= kMatvecMaxRows) own = {0, shape.rows, own.col, own.cols};
+    Weigh uop{.rows = region.rows, .cols = region.cols, .span = span, .phase = region.col - first * span};
+    uop.weights = lowering.operand(1, own).from(region.row - own.row, 0);
+    uop.a = lowering.operand(0, region);
+    uop.out = lowering.result();
+    lowering.compute(uop);
+    return uop.out;
+  };
+  return graph.add(op, {a, weights}, shape);
 }
 
 }  // namespace headrace::ops

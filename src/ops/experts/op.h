@@ -16,9 +16,48 @@
 // slot has `span` columns, and `a` starts `phase` columns after the first of the weights' slots.
 #pragma once
 
-#include "graph/op.h"
+#include "isa/operator.h"
 
 namespace headrace::ops {
+
+constexpr uint32_t kRouteMaxExperts = 256, kChooseMaxTop = kLineBytes / 4;
+
+/// Each row's weight for each expert.
+HEADRACE_PORTABLE uint32_t route_scratch_bytes(uint32_t rows, uint32_t experts) { return rows * experts * 4; }
+
+struct Route {
+  enum Variant : uint8_t { kRoute, kChoose };
+  static constexpr Mnemonic kMnemonics[]{{.name = "route"}, {.name = "choose", .is_wide = true}};
+
+  Place out, logits, scratch;
+  uint32_t rows = 0, slots = 0, experts = 0, top = 0;
+  Flag normalises;
+  Variant variant = kRoute;
+
+  void fields(auto field) {
+    if (variant == kChoose)
+      return HEADRACE_FIELDS(field, out, logits, scratch, rows, top, experts, normalises);
+    HEADRACE_FIELDS(field, out, logits, scratch, rows, slots, experts, top, normalises);
+  }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  struct Gpu;
+
+  /// Whether `out` gets the experts rather than their weights.
+  HEADRACE_PORTABLE bool lists() const { return out.dtype() == DType::kI32; }
+};
+
+struct Weigh {
+  static constexpr Mnemonic kMnemonics[]{{.name = "weigh"}};
+
+  Place out, a, weights;
+  uint32_t rows = 0, cols = 0, span = 0, phase = 0;
+
+  void fields(auto field) { HEADRACE_FIELDS(field, out, a, weights, rows, cols, span, phase); }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  struct Gpu;
+};
 
 struct Routing {
   uint32_t top = 1;
@@ -26,14 +65,12 @@ struct Routing {
   uint32_t slots = 0;  // all that the rows can choose: the experts, or at least rows x top
 };
 
-/// f32 logits [rows, experts] give f32 [rows, slots]. Over 16 rows need a slot for each expert.
-Value route_weights(Graph& graph, Value logits, const Routing& routing);
-/// Likewise i32 [1, slots], for at most 16 rows.
-Value route_experts(Graph& graph, Value logits, const Routing& routing);
+/// f32 logits [rows, experts] give the weights, f32 [rows, slots], or the experts, i32 [1, slots]. Over 16
+/// rows can only have the weights, with a slot for each expert.
+Value route(Graph& graph, Value logits, const Routing& routing, DType result);
 
-/// f32 logits [rows, experts] give f32 and i32 [rows, top]. `slots` does not count.
-Value choose_weights(Graph& graph, Value logits, const Routing& routing);
-Value choose_experts(Graph& graph, Value logits, const Routing& routing);
+/// Likewise f32 or i32 [rows, top]. `slots` does not count.
+Value choose(Graph& graph, Value logits, const Routing& routing, DType result);
 
 /// The slabs of a bf16 input that `slabs`, i32 [1, n], lists, with zeros for those that it does not have. The
 /// result can only be the weights of a matvec or of a grouped product.
@@ -43,3 +80,8 @@ Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking);
 Value weigh(Graph& graph, Value a, Value weights, DType result);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+void run(const ops::Route& uop, Context& context);
+void run(const ops::Weigh& uop, Context& context);
+}  // namespace headrace::cpu

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "isa/operator.h"
 
 namespace headrace::ops {
 

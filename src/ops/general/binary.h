@@ -10,7 +10,6 @@ namespace headrace::general {
 
 struct Binary {
   static constexpr auto kName = "binary";
-  static constexpr uint8_t kOpcode = 2;
   static constexpr std::array kInputs{"a", "b"};
 
   enum Function : uint8_t { kAdd, kSub, kMul, kDiv, kMaximum, kMinimum };
@@ -19,11 +18,7 @@ struct Binary {
   Function function = kAdd;
   uint8_t a_repeats = 0, b_repeats = 0;  // kRow and kCol
 
-  void fields(auto field) {
-    field("function", function);
-    field("a_repeats", a_repeats);
-    field("b_repeats", b_repeats);
-  }
+  void fields(auto field) { HEADRACE_FIELDS(field, function, a_repeats, b_repeats); }
 
   Shape infer(op::Shapes in, DType result) {
     op::expect(function < kFunctions.size(), "`function` to be below 6");
@@ -51,13 +46,11 @@ struct Binary {
   }
 
   void reference(op::Matrices in, Matrix out) const {
-    for (uint32_t row = 0; row < out.rows; ++row) {
-      for (uint32_t col = 0; col < out.cols; ++col) {
-        const float a = in[0](row % in[0].rows, col % in[0].cols),
-                    b = in[1](row % in[1].rows, col % in[1].cols);
-        out(row, col) = exactly(function, a, b);
-      }
-    }
+    out.fill([&](uint32_t row, uint32_t col) {
+      const float a = in[0](row % in[0].rows, col % in[0].cols),
+                  b = in[1](row % in[1].rows, col % in[1].cols);
+      return exactly(function, a, b);
+    });
   }
 
   HEADRACE_HANDLER void run(auto& on) const {
@@ -89,18 +82,13 @@ struct Binary {
 /// The same functions of each element and one number.
 struct Scalar {
   static constexpr auto kName = "scalar";
-  static constexpr uint8_t kOpcode = 6;
   static constexpr std::array kInputs{"a"};
 
   Binary::Function function = Binary::kAdd;
   uint8_t reversed = 0;  // the number is the left operand
   uint32_t bits = 0;     // of the number, since a float field cannot hold -0, an infinity or NaN
 
-  void fields(auto field) {
-    field("function", function);
-    field("reversed", reversed);
-    field("bits", bits);
-  }
+  void fields(auto field) { HEADRACE_FIELDS(field, function, reversed, bits); }
 
   Shape infer(op::Shapes in, DType result) const {
     op::expect(function < Binary::kFunctions.size(), "`function` to be below 6");
@@ -112,13 +100,10 @@ struct Scalar {
 
   void reference(op::Matrices in, Matrix out) const {
     const auto number = bits_as<float>(bits);
-    for (uint32_t row = 0; row < out.rows; ++row) {
-      for (uint32_t col = 0; col < out.cols; ++col) {
-        const float x = in[0](row, col);
-        out(row, col) =
-            reversed != 0 ? Binary::exactly(function, number, x) : Binary::exactly(function, x, number);
-      }
-    }
+    out.fill([&](uint32_t row, uint32_t col) {
+      const float x = in[0](row, col);
+      return reversed != 0 ? Binary::exactly(function, number, x) : Binary::exactly(function, x, number);
+    });
   }
 
   HEADRACE_HANDLER void run(auto& on) const {

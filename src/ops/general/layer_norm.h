@@ -11,16 +11,12 @@ namespace headrace::general {
 
 struct LayerNorm {
   static constexpr auto kName = "layer_norm";
-  static constexpr uint8_t kOpcode = 3;
   static constexpr std::array kInputs{"x", "weight", "bias"};
 
   float eps = 1e-5F;
   uint32_t width = 0;
 
-  void fields(auto field) {
-    field("eps", eps);
-    field("width", width);
-  }
+  void fields(auto field) { HEADRACE_FIELDS(field, eps, width); }
 
   Shape infer(op::Shapes in, DType result) {
     width = in[0].cols;

@@ -12,7 +12,6 @@ namespace headrace::general {
 
 struct Reduce {
   static constexpr auto kName = "reduce";
-  static constexpr uint8_t kOpcode = 4;
   static constexpr std::array kInputs{"a"};
 
   enum Function : uint8_t { kSum, kMax, kMin };
@@ -24,13 +23,7 @@ struct Reduce {
   uint32_t length = 0;  // of the axis
   float scale = 1;
 
-  void fields(auto field) {
-    field("function", function);
-    field("axis", axis);
-    field("span", span);
-    field("length", length);
-    field("scale", scale);
-  }
+  void fields(auto field) { HEADRACE_FIELDS(field, function, axis, span, length, scale); }
 
   Shape infer(op::Shapes in, DType result) {
     op::expect(function < kFunctions.size(), "`function` to be below 3");
@@ -56,19 +49,17 @@ struct Reduce {
   }
 
   void reference(op::Matrices in, Matrix out) const {
-    for (uint32_t row = 0; row < out.rows; ++row) {
-      for (uint32_t col = 0; col < out.cols; ++col) {
-        const uint32_t first = (axis == 0 ? row : col) * span;
-        double sum = 0;
-        float extreme = start();
-        for (uint32_t i = first; i < std::min<uint64_t>(uint64_t{first} + span, length); ++i) {
-          const float element = axis == 0 ? in[0](i, col) : in[0](row, i);
-          sum += element;
-          extreme = combined(extreme, element);
-        }
-        out(row, col) = static_cast<float>((function == kSum ? sum : extreme) * scale);
+    out.fill([&](uint32_t row, uint32_t col) {
+      const uint32_t first = (axis == 0 ? row : col) * span;
+      double sum = 0;
+      float extreme = start();
+      for (uint32_t i = first; i < std::min<uint64_t>(uint64_t{first} + span, length); ++i) {
+        const float element = axis == 0 ? in[0](i, col) : in[0](row, i);
+        sum += element;
+        extreme = combined(extreme, element);
       }
-    }
+      return (function == kSum ? sum : extreme) * scale;
+    });
   }
 
   HEADRACE_HANDLER void run(auto& on) const {

@@ -6,7 +6,6 @@ namespace headrace::general {
 
 struct Transpose {
   static constexpr auto kName = "transpose";
-  static constexpr uint8_t kOpcode = 5;
   static constexpr std::array kInputs{"a"};
 
   static Shape infer(op::Shapes in, DType result) { return {result, in[0].cols, in[0].rows}; }
@@ -19,9 +18,7 @@ struct Transpose {
   }
 
   static void reference(op::Matrices in, Matrix out) {
-    for (uint32_t i = 0; i < out.rows; ++i) {
-      for (uint32_t j = 0; j < out.cols; ++j) out(i, j) = in[0](j, i);
-    }
+    out.fill([&](uint32_t i, uint32_t j) { return in[0](j, i); });
   }
 
   HEADRACE_HANDLER static void run(auto& on) {

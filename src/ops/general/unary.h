@@ -10,7 +10,6 @@ namespace headrace::general {
 
 struct Unary {
   static constexpr auto kName = "unary";
-  static constexpr uint8_t kOpcode = 0;
   static constexpr std::array kInputs{"a"};
 
   enum Function : uint8_t {
@@ -42,10 +41,7 @@ struct Unary {
   static op::Footprint footprint(Region piece) { return {{{piece}}}; }
 
   void reference(op::Matrices in, Matrix out) const {
-    for (uint32_t row = 0; row < out.rows; ++row) {
-      for (uint32_t col = 0; col < out.cols; ++col)
-        out(row, col) = static_cast<float>(exactly(in[0](row, col)));
-    }
+    out.fill([&](uint32_t row, uint32_t col) { return exactly(in[0](row, col)); });
   }
 
   HEADRACE_HANDLER void run(auto& on) const {
@@ -99,23 +95,17 @@ struct Unary {
 
 struct Affine {
   static constexpr auto kName = "affine";
-  static constexpr uint8_t kOpcode = 1;
   static constexpr std::array kInputs{"a"};
 
   float scale = 1, shift = 0;
 
-  void fields(auto field) {
-    field("scale", scale);
-    field("shift", shift);
-  }
+  void fields(auto field) { HEADRACE_FIELDS(field, scale, shift); }
 
   static Shape infer(op::Shapes in, DType result) { return {result, in[0].rows, in[0].cols}; }
   static op::Footprint footprint(Region piece) { return {{{piece}}}; }
 
   void reference(op::Matrices in, Matrix out) const {
-    for (uint32_t row = 0; row < out.rows; ++row) {
-      for (uint32_t col = 0; col < out.cols; ++col) out(row, col) = std::fma(in[0](row, col), scale, shift);
-    }
+    out.fill([&](uint32_t row, uint32_t col) { return std::fma(in[0](row, col), scale, shift); });
   }
 
   HEADRACE_HANDLER void run(auto& on) const {

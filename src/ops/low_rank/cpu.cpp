@@ -1,8 +1,8 @@
-#include "ops/low_rank/cpu.h"
-
 #include <new>
 
 #include "isa/address.h"
+#include "isa/cpu_handler.h"
+#include "ops/low_rank/op.h"
 #include "ops/matmul/cpu_blocks.h"
 #include "ops/matvec/cpu.h"
 
@@ -10,49 +10,48 @@ namespace headrace::cpu {
 namespace {
 
 struct Workspace {
-  float sums[kMatvecMaxRows][kExpandMaxCols] = {};
-  float page[kExpandPageRanks][kExpandMaxCols] = {};
+  float sums[ops::kMatvecMaxRows][ops::kExpandMaxCols] = {};
+  float page[ops::kExpandPageRanks][ops::kExpandMaxCols] = {};
 };
 static_assert(sizeof(Workspace) <= kWorkspaceFloats * sizeof(float));
 
 }  // namespace
 
-Task shrink(const ComputeFields& fields, Context& context) {
-  ComputeFields product = fields;
-  product.block = fields.cols;
+Task run(const ops::Shrink& uop, Context& context) {
+  const ops::Matvec product = uop.product();
   const uint32_t live =
-      paged_rows(context.reg(fields.first), context.reg(fields.last), kShrinkPageRanks, fields.cols);
+      paged_rows(context.reg(uop.first), context.reg(uop.last), ops::kShrinkPageRanks, uop.cols);
   co_await sum_block(product, context, live, false);
 
-  const Matrix sums = sums_of(product, context), masks = context.at(fields.b), out = context.at(fields.out);
-  for (uint32_t row = 0; row < fields.rows; ++row) {
-    for (uint32_t col = 0; col < fields.cols; ++col) {
+  const Matrix sums = sums_of(product, context), masks = context.at(uop.mask), out = context.at(uop.out);
+  for (uint32_t row = 0; row < uop.rows; ++row) {
+    for (uint32_t col = 0; col < uop.cols; ++col) {
       const float mask = col < live ? masks.row<float>(row)[col] : 0;
       out.from(row, 0).set(col, mask == 0 ? 0 : mask * sums.row<float>(row)[col]);
     }
   }
 }
 
-Task expand(const ComputeFields& fields, Context& context) {
+Task run(const ops::Expand& uop, Context& context) {
   auto& [sums, page] = *new (context.workspace()) Workspace;
-  const Matrix shrunk = context.at(fields.b);
-  const uint32_t live = paged_rows(0, context.reg(fields.last), kExpandPageRanks, fields.depth);
-  for (uint32_t done = 0; done < live; done += kExpandPageRanks) {
-    const Matrix tile = co_await context.next_tile(expand_tile(fields.block, fields.cols), DType::kBf16);
-    widen_block(tile.from(0, fields.block), kExpandPageRanks, fields.cols, page[0], kExpandMaxCols);
-    for (uint32_t row = 0; row < fields.rows; ++row) {
-      for (uint32_t rank = 0; rank < kExpandPageRanks; ++rank) {
+  const Matrix shrunk = context.at(uop.shrunk);
+  const uint32_t live = paged_rows(0, context.reg(uop.last), ops::kExpandPageRanks, uop.ranks);
+  for (uint32_t done = 0; done < live; done += ops::kExpandPageRanks) {
+    const Matrix tile = co_await context.next_tile(ops::expand_tile(uop.phase, uop.cols), DType::kBf16);
+    widen_block(tile.from(0, uop.phase), ops::kExpandPageRanks, uop.cols, page[0], ops::kExpandMaxCols);
+    for (uint32_t row = 0; row < uop.rows; ++row) {
+      for (uint32_t rank = 0; rank < ops::kExpandPageRanks; ++rank) {
         float weight = 0;
-        for (uint32_t part = 0; part < expand_parts(fields); ++part)
-          weight += shrunk.from(row, part * fields.depth).get(done + rank);
+        for (uint32_t part = 0; part < uop.parts; ++part)
+          weight += shrunk.from(row, part * uop.ranks).get(done + rank);
         if (weight == 0) continue;  // as are those of the other rows' adapters
-        for (uint32_t col = 0; col < fields.cols; ++col) sums[row][col] += weight * page[rank][col];
+        for (uint32_t col = 0; col < uop.cols; ++col) sums[row][col] += weight * page[rank][col];
       }
     }
   }
-  for (uint32_t row = 0; row < fields.rows; ++row) {
-    const Matrix addend = context.at(fields.a).from(row, 0), out = context.at(fields.out).from(row, 0);
-    for (uint32_t col = 0; col < fields.cols; ++col) out.set(col, addend.get(col) + sums[row][col]);
+  for (uint32_t row = 0; row < uop.rows; ++row) {
+    const Matrix addend = context.at(uop.addend).from(row, 0), out = context.at(uop.out).from(row, 0);
+    for (uint32_t col = 0; col < uop.cols; ++col) out.set(col, addend.get(col) + sums[row][col]);
   }
 }
 

@@ -16,9 +16,57 @@
 // columns start at `phase`.
 #pragma once
 
-#include "graph/graph.h"
+#include "ops/matvec/op.h"
 
 namespace headrace::ops {
+
+/// The ranks of a page, for `shrink` and for `expand`.
+constexpr uint32_t kShrinkPageRanks = kMatvecTileRows, kExpandPageRanks = 16;
+constexpr uint32_t kExpandMaxCols = 128, kExpandMaxParts = 16;
+
+/// For a result that starts `phase` columns into a line.
+HEADRACE_PORTABLE constexpr TileShape expand_tile(uint32_t phase, uint32_t cols) {
+  return {kExpandPageRanks, round_up(phase + cols, kLineBytes / 2)};
+}
+
+/// The last inputs of both kinds of node.
+enum LowRankInput : uint8_t { kFactors = 2, kFactorPages, kLive };
+
+struct Shrink {
+  static constexpr Mnemonic kMnemonics[]{{.name = "shrink"}};
+
+  Place out, x, mask, scratch;
+  uint32_t rows = 0, cols = 0, k = 0;
+  Flag streamed;
+  Register first, last;
+
+  void fields(auto field) {
+    HEADRACE_FIELDS(field, out, x, mask, scratch, rows, cols, k, streamed, first, last);
+  }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  void takes(check::Taker& t) const;
+  bool omits(std::string_view place) const { return streamed && place == "x"; }
+  struct Gpu;
+
+  HEADRACE_PORTABLE Matvec product() const { return {out, x, scratch, rows, cols, k, cols, 0, streamed}; }
+};
+
+struct Expand {
+  static constexpr Mnemonic kMnemonics[]{{.name = "expand", .works_in_place = true}};
+
+  Place out, addend, shrunk;
+  uint32_t rows = 0, cols = 0, ranks = 0, parts = 0, phase = 0;
+  Register last;
+
+  void fields(auto field) {
+    HEADRACE_FIELDS(field, out, addend, shrunk, rows, cols, ranks, parts, phase, last);
+  }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  void takes(check::Taker& t) const;
+  struct Gpu;
+};
 
 /// Tables of i32, for some number of listed ranks.
 struct RankList {
@@ -36,3 +84,8 @@ Value expand(Graph& graph, Value addend, Value shrunk, Value factors, const Rank
              bool overlaps = true);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+Task run(const ops::Shrink& uop, Context& context);
+Task run(const ops::Expand& uop, Context& context);
+}  // namespace headrace::cpu

@@ -1,10 +1,10 @@
-#include "ops/matmul/cpu.h"
-
 #include <algorithm>
 #include <cmath>
 #include <new>
 
+#include "isa/cpu_handler.h"
 #include "ops/matmul/cpu_blocks.h"
+#include "ops/matmul/op.h"
 
 namespace headrace::cpu {
 namespace {
@@ -35,19 +35,18 @@ void add_columns(const Column* from, uint32_t rows, uint32_t cols, Column* to) {
 
 }  // namespace
 
-Task matmul(const ComputeFields& fields, Context& context) {
-  const ProductFields uop = ProductFields::of(fields);
+Task run(const ops::Matmul& uop, Context& context) {
   auto& [sums, columns, weights] = *new (context.workspace()) Workspace;
 
-  const TileShape shape = panel(uop.operands);
-  for (uint32_t done = 0; done < uop.depth; done += shape.cols) {
-    const uint32_t k = std::min(shape.cols, uop.depth - done);
-    const Matrix x = co_await context.next_tile(shape, uop.operands);
+  const TileShape shape = panel(uop.type);
+  for (uint32_t done = 0; done < uop.k; done += shape.cols) {
+    const uint32_t k = std::min(shape.cols, uop.k - done);
+    const Matrix x = co_await context.next_tile(shape, uop.type);
     to_columns(x, uop.rows, k, columns);
-    for (uint32_t first = 0; first < weight_panels(uop) * kPanelRows; first += kPanelRows) {
-      const uint32_t outputs = std::min(kPanelRows, uop.gated != 0 ? uop.cols : uop.cols - first);
-      const bool transposed = uop.transposed != 0;
-      const Matrix tile = co_await context.next_tile(transposed ? transposed_panel() : shape, uop.operands);
+    for (uint32_t first = 0; first < uop.weight_panels() * kPanelRows; first += kPanelRows) {
+      const uint32_t outputs = std::min(kPanelRows, uop.gated ? uop.cols : uop.cols - first);
+      const bool transposed = uop.transposed;
+      const Matrix tile = co_await context.next_tile(transposed ? ops::transposed_panel() : shape, uop.type);
       const Factors factors = transposed ? Factors{weights, 1, kPanelRows} : Factors{weights, kMostCols, 1};
       if (transposed) {
         widen_block(tile, k, outputs, weights, kPanelRows);
@@ -58,16 +57,16 @@ Task matmul(const ComputeFields& fields, Context& context) {
     }
   }
 
-  if (uop.gated != 0) apply_gates(sums, uop.rows, uop.cols);
-  for (uint32_t col = 0; uop.adds != 0 && col < uop.cols; col += panel(uop.addend).cols) {
+  if (uop.gated) apply_gates(sums, uop.rows, uop.cols);
+  for (uint32_t col = 0; uop.adds && col < uop.cols; col += panel(uop.addend).cols) {
     const uint32_t cols = std::min(panel(uop.addend).cols, uop.cols - col);
     const Matrix addend = co_await context.next_tile(panel(uop.addend), uop.addend);
     to_columns(addend, uop.rows, cols, columns);
     add_columns(columns, uop.rows, cols, &sums[col]);
   }
-  for (uint32_t col = 0; col < uop.cols; col += panel(uop.result).cols) {
-    const Matrix out = co_await context.next_result(uop.result);
-    from_columns(&sums[col], uop.rows, std::min(panel(uop.result).cols, uop.cols - col), out);
+  for (uint32_t col = 0; col < uop.cols; col += panel(uop.out).cols) {
+    const Matrix out = co_await context.next_result(uop.out);
+    from_columns(&sums[col], uop.rows, std::min(panel(uop.out).cols, uop.cols - col), out);
   }
 }
 

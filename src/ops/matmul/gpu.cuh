@@ -4,35 +4,32 @@
 
 #include "ops/elementwise/gpu.cuh"
 #include "ops/gpu_panels.cuh"
+#include "ops/matmul/op.h"
 
 namespace headrace::ops {
 
 /// Each execution unit is a warpgroup, and has 64 rows of x against all the weights. While one waits for its
 /// products, the other's keep the tensor cores busy. In a split core, one has all of x against one panel.
-struct MatmulHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kMatmul; }
-
+struct Matmul::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/,
-                                             const ComputeFields& fields) {
-    const ProductFields uop = ProductFields::of(fields);
+  __device__ __forceinline__ static void run(Context& context, const Matmul& uop) {
     float sums[2 * kPanelSums] = {};
-    if (uop.operands == DType::kF32) {
+    if (uop.type == DType::kF32) {
       multiply<DType::kF32>(context, uop, sums);
-    } else if (uop.transposed != 0) {
+    } else if (uop.transposed) {
       run_steps<DType::kBf16, 1, true>(context, uop, sums);
     } else {
       multiply<DType::kBf16>(context, uop, sums);
     }
-    if (Context::kWarps == kComputeWarps && uop.gated != 0) {
+    if (Context::kWarps == kComputeWarps && uop.gated) {
 #pragma unroll
       for (uint32_t i = 0; i < kPanelSums; ++i) sums[i] = swiglu(sums[i], sums[kPanelSums + i]);
-    } else if (uop.adds != 0 && uop.addend == DType::kF32) {
+    } else if (uop.adds && uop.addend == DType::kF32) {
       add_panels<DType::kF32>(context, sums, uop.cols);
-    } else if (uop.adds != 0) {
+    } else if (uop.adds) {
       add_panels<DType::kBf16>(context, sums, uop.cols);
     }
-    if (uop.result == DType::kF32) {
+    if (uop.out == DType::kF32) {
       give_panels<DType::kF32>(context, sums, uop.cols);
     } else {
       give_panels<DType::kBf16>(context, sums, uop.cols);
@@ -44,21 +41,21 @@ struct MatmulHandler {
   static constexpr uint32_t kPanelSums = kPanelRows / 2;
 
   template <DType kType, class Context>
-  __device__ __forceinline__ static void multiply(Context& context, const ProductFields& uop,
+  __device__ __forceinline__ static void multiply(Context& context, const Matmul& uop,
                                                   float (&sums)[2 * kPanelSums]) {
     if constexpr (Context::kWarps == kComputeWarps) {
-      if (weight_panels(uop) == 2) return run_steps<kType, 2>(context, uop, sums);
+      if (uop.weight_panels() == 2) return run_steps<kType, 2>(context, uop, sums);
     }
     run_steps<kType, 1>(context, uop, sums);
   }
 
   template <DType kType, uint32_t kWeights, bool kTransposed = false, class Context>
-  __device__ __forceinline__ static void run_steps(Context& context, const ProductFields& uop,
+  __device__ __forceinline__ static void run_steps(Context& context, const Matmul& uop,
                                                    float (&sums)[2 * kPanelSums]) {
     constexpr uint32_t kTiles = 1 + kWeights, kBands = kComputeWarps / Context::kWarps;
     const uint32_t own_rows = context.warp() / 4 * (kTileBytes / 2);
     uint32_t held = 0;
-    auto left = static_cast<int32_t>(uop.depth * bytes_of(kType));
+    auto left = static_cast<int32_t>(uop.k * bytes_of(kType));
     ptx::pin(sums);
 #pragma unroll 1
     do {
@@ -83,9 +80,9 @@ struct MatmulHandler {
       }
       ptx::commit_products();
       ptx::await_products<1>();
-      if (uop.async == 0) ptx::await_products<0>();
-      context.release_tiles(uop.hold != 0 ? held : kTiles);
-      held = uop.hold != 0 ? kTiles : 0;
+      if (!uop.async) ptx::await_products<0>();
+      context.release_tiles(uop.hold ? held : kTiles);
+      held = uop.hold ? kTiles : 0;
       left -= kLineBytes;
     } while (left > 0);
     ptx::await_products<0>();

@@ -1,11 +1,9 @@
 #include "ops/matmul/op.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
-#include "graph/expect.h"
-#include "isa/footprint.h"
+#include "graph/op.h"
 #include "ops/matmul/parts.h"
 #include "ops/matvec/op.h"
 
@@ -18,10 +16,14 @@ constexpr uint32_t kTasksInColumn = 16;
 /// A part along K must have work enough to pay for storing its sums.
 constexpr uint32_t kLeastPartSteps = 4;
 
-/// A second step under way hides a wait, and keeps its slots from the loads. That pays only if they are few.
+/// A second step in flight hides a wait, but holds slots that loads could use. That pays only for narrow
+/// tasks.
 uint32_t usual_depth(uint32_t cols) { return cols == kPanelRows ? 2 : 1; }
 
+/// A node's product, and the shape of its tasks.
 struct Form {
+  static constexpr size_t kX = 0, kWeights = 1, kThird = 2;
+
   DType operands = DType::kBf16, result = DType::kF32;
   Span span;
   uint32_t cols = 2 * kPanelRows;  // of a task
@@ -29,108 +31,90 @@ struct Form {
   bool gated = false;
   std::optional<DType> addend;
   bool transposed = false;
-};
 
-class Matmul final : public Op {
- public:
-  explicit Matmul(const Form& form) : form_(form) {}
-
-  std::string_view name() const override { return "matmul"; }
-
-  Attributes attributes() const override {
-    if (form_.transposed) return {{"transposed", 1}};
-    return form_.gated ? Attributes{{"gated", 1}} : form_.span.attributes();
-  }
-
-  Reach reach(size_t /*input*/) const override { return Reach::kTiles; }
-
-  Grain grain() const override {
-    return {.rows = kPanelRows,
-            .cols = form_.cols,
-            .bytes = uint64_t{kPanelRows + form_.cols} * form_.span.k * bytes_of(form_.operands),
-            .heavy = true,
-            .column = kTasksInColumn,
-            .both_units = form_.gated || form_.cols > kPanelRows};
-  }
-
-  std::vector<Decomposition> decompositions(const Shape& /*shape*/) const override {
-    return form_.transposed ? std::vector<Decomposition>() : on_tensor_cores(form_.operands, form_.span.k);
+  Op op() const {
+    Op op{.name = "matmul",
+          .attributes = gated ? Attributes{{"gated", 1}} : span.attributes(),
+          .reaches = {Reach::kTiles},
+          .grain = {.rows = kPanelRows,
+                    .cols = cols,
+                    .bytes = uint64_t{kPanelRows + cols} * span.k * bytes_of(operands),
+                    .heavy = true,
+                    .column = kTasksInColumn,
+                    .both_units = gated || cols > kPanelRows},
+          .evaluate = std::bind_front(&Form::evaluate, *this),
+          .lower = std::bind_front(&Form::lower, *this),
+          .absorb = std::bind_front(&Form::absorb, *this)};
+    if (transposed) op.attributes = {{"transposed", 1}};
+    if (!transposed) op.decompositions = std::bind_front(on_tensor_cores, operands, span.k);
+    return op;
   }
 
   /// A sum or a SwiGLU is then done on the sums while they are in registers. Neither may skip a rounding.
-  std::optional<Value> absorb(Graph& graph, const Node& user, const std::vector<bool>& spent) const override {
+  std::optional<Value> absorb(Graph& graph, const Node& user, size_t own,
+                              const std::vector<bool>& spent) const {
     const auto is_plain = [&](size_t input) {
-      const auto* op = dynamic_cast<const Matmul*>(graph[user.inputs[input]].op.get());
-      return spent[input] && op != nullptr && op->form_.result == DType::kF32 && !op->form_.span.partial &&
-             !op->form_.gated && !op->form_.addend && (!op->form_.transposed || user.op->name() == "add");
+      const Node& node = graph[user.inputs[input]];
+      return spent[input] && node.op->name == "matmul" && node.shape.dtype == DType::kF32 &&
+             node.inputs.size() == 2 &&
+             (node.op->attributes.empty() ||
+              (node.op->attributes.contains("transposed") && user.op->name == "add"));
     };
     if (user.inputs.size() != 2) return std::nullopt;
-    const size_t own = graph[user.inputs[0]].op.get() == this ? 0 : 1;
     const Node &product = graph[user.inputs[own]], &other = graph[user.inputs[1 - own]];
     if (!is_plain(own) || other.shape.rows != user.shape.rows || product.shape.rows != user.shape.rows)
       return std::nullopt;
 
-    Form form = form_;
+    Form form = *this;
     form.result = user.shape.dtype;
     std::vector<Value> inputs = product.inputs;
-    if (user.op->name() == "add") {
+    if (user.op->name == "add") {
       form.addend = other.shape.dtype;
       inputs.push_back(user.inputs[1 - own]);
-    } else if (user.op->name() == "swiglu" && own == 0 && is_plain(1) && other.inputs[kX] == inputs[kX]) {
+    } else if (user.op->name == "swiglu" && own == 0 && is_plain(1) && other.inputs[kX] == inputs[kX]) {
       form.gated = true;
       form.cols = kPanelRows;
       inputs.push_back(other.inputs[kWeights]);
     } else {
       return std::nullopt;
     }
-    return graph.add(std::make_shared<Matmul>(form), std::move(inputs), user.shape, product.name);
+    return graph.add(form.op(), std::move(inputs), user.shape, product.name);
   }
 
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      for (uint32_t col = 0; col < result.cols; ++col) {
-        float sum = form_.span.dot(inputs[kX], row, inputs[kWeights], col, form_.transposed);
-        if (form_.gated)
-          sum = sum / (1 + std::exp(-sum)) * form_.span.dot(inputs[kX], row, inputs[kThird], col);
-        result(row, col) = form_.addend ? sum + inputs[kThird](row, col) : sum;
-      }
-    }
+  void evaluate(Matrices in, const Matrix& out) const {
+    out.fill([&](uint32_t row, uint32_t col) {
+      float sum = span.dot(in[kX], row, in[kWeights], col, transposed);
+      if (gated) sum = sum / (1 + std::exp(-sum)) * span.dot(in[kX], row, in[kThird], col);
+      return addend ? sum + in[kThird](row, col) : sum;
+    });
   }
 
-  Place lower(Lowering& lowering, const Region& region) const override {
+  Place lower(Lowering& lowering, const Region& region) const {
     std::vector<Lowering::Run> runs;
     const auto add_run = [&](size_t input, uint32_t row, uint32_t rows) {
-      runs.push_back({input, {row, rows, form_.span.from, form_.span.k}, panel(form_.operands)});
+      runs.push_back({input, {row, rows, span.from, span.k}, panel(operands)});
     };
     add_run(kX, region.row, region.rows);
     for (uint32_t done = 0; done < region.cols; done += kPanelRows)
       add_run(kWeights, region.col + done, std::min(kPanelRows, region.cols - done));
-    if (form_.transposed)
-      runs.back() = {kWeights, {0, form_.span.k, region.col, region.cols}, transposed_panel()};
-    if (form_.gated) add_run(kThird, region.col, region.cols);
+    if (transposed) runs.back() = {kWeights, {0, span.k, region.col, region.cols}, transposed_panel()};
+    if (gated) add_run(kThird, region.col, region.cols);
     lowering.load_woven(runs);
-    if (form_.addend) lowering.load_tiles(kThird, region, panel(*form_.addend), kPanelRows);
+    if (addend) lowering.load_tiles(kThird, region, panel(*addend), kPanelRows);
 
-    const auto overlaps = static_cast<uint8_t>(form_.depth > 1);
-    lowering.compute(Opcode::kMatmul, std::bit_cast<ComputeFields>(ProductFields{
-                                          .operands = form_.operands,
-                                          .result = form_.result,
-                                          .addend = form_.addend.value_or(DType::kBf16),
-                                          .gated = static_cast<uint8_t>(form_.gated),
-                                          .adds = static_cast<uint8_t>(form_.addend.has_value()),
-                                          .async = overlaps,
-                                          .hold = overlaps,
-                                          .transposed = static_cast<uint8_t>(form_.transposed),
-                                          .rows = region.rows,
-                                          .cols = region.cols,
-                                          .depth = form_.span.k}));
+    lowering.compute(Matmul{.type = operands,
+                            .out = result,
+                            .addend = addend.value_or(DType::kBf16),
+                            .gated = gated,
+                            .adds = addend.has_value(),
+                            .async = depth > 1,
+                            .hold = depth > 1,
+                            .transposed = transposed,
+                            .rows = region.rows,
+                            .cols = region.cols,
+                            .k = span.k});
     return {};
   }
-
- private:
-  static constexpr size_t kX = 0, kWeights = 1, kThird = 2;
-
-  Form form_;
 };
 
 Decomposition decomposition_of(const Form& whole, uint32_t parts) {
@@ -138,11 +122,11 @@ Decomposition decomposition_of(const Form& whole, uint32_t parts) {
     Form form = whole;
     if (parts == 1) {
       form.result = node.shape.dtype;
-      return graph.add(std::make_shared<Matmul>(form), node.inputs, node.shape);
+      return graph.add(form.op(), node.inputs, node.shape);
     }
     return sum_of_parts(graph, node, parts, panel(form.operands).cols, [&](const Span& span) {
       form.span = span;
-      return std::make_shared<Matmul>(form);
+      return form.op();
     });
   };
   std::string label = fmt::format("in tiles of {}x{}", kPanelRows, whole.cols);
@@ -172,7 +156,7 @@ Value matmul(Graph& graph, Value x, Value weights, DType result) {
   expect_floats("matmul", graph[x], result);
   expect_shape("matmul", graph[weights], {operands, shape.cols, k});
   if (operands == DType::kBf16) return matvec(graph, x, weights, result);
-  return graph.add(std::make_shared<Matmul>(Form{operands, result, {.k = k}}), {x, weights}, shape);
+  return graph.add(Form{operands, result, {.k = k}}.op(), {x, weights}, shape);
 }
 
 Value transposed_matmul(Graph& graph, Value x, Value weights, DType result) {
@@ -182,7 +166,7 @@ Value transposed_matmul(Graph& graph, Value x, Value weights, DType result) {
   expect_shape("matmul", graph[x], {DType::kBf16, shape.rows, k});
   expect_shape("matmul", graph[weights], {DType::kBf16, k, shape.cols});
   const Form form{.result = result, .span = {.k = k}, .cols = kPanelRows, .transposed = true};
-  return graph.add(std::make_shared<Matmul>(form), {x, weights}, shape);
+  return graph.add(form.op(), {x, weights}, shape);
 }
 
 }  // namespace headrace::ops

@@ -14,11 +14,33 @@
 // weights if it has the attribute `gated`, and otherwise the addend.
 #pragma once
 
-#include <vector>
+#include <optional>
 
-#include "graph/op.h"
+#include "isa/operator.h"
 
 namespace headrace::ops {
+
+/// A step of a matmul's weights, if they are `transposed`.
+HEADRACE_PORTABLE constexpr TileShape transposed_panel() { return {kLineBytes / 2, kPanelRows}; }
+
+struct Matmul {
+  static constexpr Mnemonic kMnemonics[]{{.name = "matmul", .is_wide = true, .gives_tiles = true}};
+
+  DType type = DType::kBf16, out = DType::kBf16, addend = DType::kBf16;
+  Flag gated, adds, async, hold, transposed;
+  uint32_t rows = 0, cols = 0, k = 0;
+
+  void fields(auto field) {
+    HEADRACE_FIELDS(field, rows, cols, k, type, out, gated, adds, addend, async, hold, transposed);
+  }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  void takes(check::Taker& t) const;
+  struct Gpu;
+
+  /// In each step.
+  HEADRACE_PORTABLE uint32_t weight_panels() const { return gated || cols > kPanelRows ? 2 : 1; }
+};
 
 /// x [rows, k] and weights [n, k], both bf16 or both f32, give [rows, n]. A few rows of bf16 make a matvec.
 Value matmul(Graph& graph, Value x, Value weights, DType result);
@@ -30,7 +52,8 @@ Value transposed_matmul(Graph& graph, Value x, Value weights, DType result);
 /// for each slot. With `second`, which is picked likewise, that is gated. The node has the pick's attributes.
 Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> second, DType result);
 
-/// The ways to run a product over `k` columns as matmul µops, the usual one first.
-std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k);
-
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+Task run(const ops::Matmul& uop, Context& context);
+}

@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <functional>
-#include <memory>
 
 #include "graph/op.h"
 #include "ops/elementwise/op.h"
@@ -36,7 +35,7 @@ inline uint32_t start_of_part(uint32_t part, uint32_t parts, uint32_t k, uint32_
 /// A product as partial ones in float32, which start on multiples of `grain`, and their sum from the first
 /// on.
 inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32_t grain,
-                          const std::function<std::shared_ptr<const Op>(const Span&)>& product_over) {
+                          const std::function<Op(const Span&)>& product_over) {
   const uint32_t k = graph[node.inputs[0]].shape.cols;
   Value sum{};
   for (uint32_t part = 0; part < parts; ++part) {
@@ -52,5 +51,8 @@ inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32
   }
   return sum;
 }
+
+/// The ways to run a product over `k` columns as matmul µops, the usual one first.
+std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k);
 
 }  // namespace headrace::ops

@@ -124,7 +124,7 @@ HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, Prefetch ahea
 
 template <uint32_t kRows>
 HWY_INLINE void add_rows(WideRows x, Matrix weights, uint32_t count, Matrix sums, Prefetch ahead) {
-  constexpr uint32_t kCount = std::bit_floor(std::min(kAccumulators / kRows, kMatvecTileRows));
+  constexpr uint32_t kCount = std::bit_floor(std::min(kAccumulators / kRows, ops::kMatvecTileRows));
   uint32_t j = 0;
   for (; j + kCount <= count; j += kCount, ahead.first += kCount * weights.pitch) {
     add_block<kRows, kCount>(x, weights.from(j, 0), sums.from(0, j), ahead);

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "isa/cpu_handler.h"
+#include "ops/matvec/op.h"
 
 namespace headrace::cpu {
 

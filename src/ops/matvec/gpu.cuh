@@ -1,6 +1,7 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/matvec/op.h"
 
 namespace headrace::ops {
 
@@ -95,11 +96,9 @@ class MatvecShare {
 /// The warps split each tile by lines of 64 columns. A warp keeps its lines of x in registers for a whole
 /// column of tiles, so a tile costs one read of shared memory. Its sums wait in scratch, as
 /// [warp][tile of the block][row of x][row of the tile], until the block ends and they are added in order.
-struct MatvecHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kMatvec; }
-
+struct Matvec::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+  __device__ __forceinline__ static void run(Context& context, const Matvec& uop) {
     auto* const sums = context.view(uop.scratch).template as<float>();
 #pragma unroll 1
     for (uint32_t done = 0; done < uop.cols; done += uop.block) {
@@ -113,11 +112,11 @@ struct MatvecHandler {
 
  protected:
   template <class Context>
-  __device__ __forceinline__ static void sum_block(Context& context, const ComputeFields& uop,
-                                                   uint32_t outputs, float* sums) {
+  __device__ __forceinline__ static void sum_block(Context& context, const Matvec& uop, uint32_t outputs,
+                                                   float* sums) {
     float* const own_sums = sums + context.warp() * uop.block * uop.rows;
     const uint32_t tiles = ceil_div(outputs, kMatvecTileRows);
-    if (matvec_is_plain(uop)) {
+    if (uop.is_plain()) {
       multiply<true>(context, uop, tiles, own_sums);
     } else {
       multiply<false>(context, uop, tiles, own_sums);
@@ -125,7 +124,7 @@ struct MatvecHandler {
   }
 
   template <class Context>
-  __device__ __forceinline__ static float total_of(const ComputeFields& uop, const float* sums, uint32_t row,
+  __device__ __forceinline__ static float total_of(const Matvec& uop, const float* sums, uint32_t row,
                                                    uint32_t output) {
     const float* sum = sums + (output / 8 * uop.rows + row) * 8 + output % 8;
     float total = 0;
@@ -137,21 +136,21 @@ struct MatvecHandler {
  private:
   /// A plain product's loops have no branch for anything else.
   template <bool kPlain, class Context>
-  __device__ __forceinline__ static void multiply(Context& context, const ComputeFields& uop, uint32_t tiles,
+  __device__ __forceinline__ static void multiply(Context& context, const Matvec& uop, uint32_t tiles,
                                                   float* own_sums) {
     using Share = MatvecShare<Context::kWarps, kPlain>;
-    const uint32_t lane = context.lane(), width = matvec_width(uop);
+    const uint32_t lane = context.lane(), width = uop.tile_cols();
     const bool tall = !kPlain && uop.rows > 8;
     const bool has_top = lane / 4 < uop.rows, has_bottom = lane / 4 + 8 < uop.rows;
-    const View place = context.view(uop.a);
+    const View place = context.view(uop.x);
 
 #pragma unroll 1
-    for (uint32_t col = 0; col < uop.depth; col += width) {
-      const uint32_t cols = min(uop.depth - col, width);
+    for (uint32_t col = 0; col < uop.k; col += width) {
+      const uint32_t cols = min(uop.k - col, width);
       // Rows of x past the last need no mask: they only reach sums that are never stored.
       const auto load_x = [&](uint32_t first_row) {
         Share x(context.warp(), lane, cols);
-        if (uop.streamed != 0) {
+        if (uop.streamed) {
           x.template load<Share::kAsX>(context.next_tile().row(lane % 8, kMatvecTileRows));
           context.release_tile();
         } else {
@@ -180,7 +179,7 @@ struct MatvecHandler {
   }
 
   template <class Context>
-  __device__ __forceinline__ static void add_up(Context& context, const ComputeFields& uop, const float* sums,
+  __device__ __forceinline__ static void add_up(Context& context, const Matvec& uop, const float* sums,
                                                 uint32_t first_output, uint32_t outputs) {
     const View out = context.view(uop.out);
     for_each_cell(context, uop.rows, outputs, [&](uint32_t row, uint32_t output) {

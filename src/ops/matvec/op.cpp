@@ -2,133 +2,114 @@
 
 #include <algorithm>
 
-#include "graph/expect.h"
 #include "graph/op.h"
-#include "isa/footprint.h"
-#include "ops/matmul/op.h"
 #include "ops/matmul/parts.h"
 
 namespace headrace::ops {
 namespace {
 
-/// How a product is cut.
-struct Cut {
+/// A node's product, and how it is cut into tasks.
+struct MatvecCut {
+  static constexpr size_t kX = 0, kWeights = 1;
+
+  uint32_t all_rows = 0;
+  std::optional<Picking> picking;  // of the weights
   Span span;
   uint32_t rows = kMatvecMaxRows;  // of x, in a grain
   uint32_t block = 0;              // 0: by the rows
   uint32_t widest = UINT32_MAX;
-};
 
-class Matvec final : public Op {
- public:
-  Matvec(const Cut& cut, const std::optional<Picking>& picking) : cut_(cut), picking_(picking) {}
-
-  std::string_view name() const override { return "matvec"; }
-  Attributes attributes() const override { return cut_.span.attributes(); }
-
-  Reach reach(size_t input) const override {
-    if (input == kWeights) return Reach::kTiles;
-    return may_stream() ? Reach::kRows : Reach::kWindow;
+  Op op() const {
+    return {.name = "matvec",
+            .attributes = span.attributes(),
+            .reaches = {may_stream() ? Reach::kRows : Reach::kWindow, Reach::kTiles},
+            .grain = {.rows = rows,
+                      .cols = kMatvecTileRows,
+                      .bytes = uint64_t{2} * kMatvecTileRows * span.k,
+                      .widest = widest,
+                      .heavy = true,
+                      .apart = span.partial},
+            .evaluate = std::bind_front(&MatvecCut::evaluate, *this),
+            .lower = std::bind_front(&MatvecCut::lower, *this),
+            .decompositions = std::bind_front(&MatvecCut::decompositions, *this),
+            .prefers_decomposition = prefers_tensor_cores(),
+            .takes_picked = true};
   }
-  bool takes_picked() const override { return true; }
-  Grain grain() const override {
-    return {.rows = cut_.rows,
-            .cols = kMatvecTileRows,
-            .bytes = uint64_t{2} * kMatvecTileRows * cut_.span.k,
-            .widest = cut_.widest,
-            .heavy = true,
-            .apart = cut_.span.partial};
+
+  /// Each further band of rows would read the weights again.
+  bool prefers_tensor_cores() const { return all_rows > kMatvecMaxRows && !picking; }
+
+  /// A cut along K is to make x fit the arena. But with many slabs, even a part of it is too large.
+  bool may_stream() const { return !span.partial || picking.has_value(); }
+
+  /// No tile may span two slabs.
+  uint32_t width() const {
+    uint32_t width = kMatvecTileCols;
+    while (picking && picking->across && picking->span % width != 0) width -= kLineBytes / 2;
+    return width;
   }
 
   /// The grain is a cut along N already. A finer one takes less of the arena, and so leaves more slots.
-  std::vector<Decomposition> decompositions(const Shape& shape) const override {
+  std::vector<Decomposition> decompositions() const {
     std::vector<Decomposition> offers;
-    if (prefers_decomposition(shape)) offers = on_tensor_cores(DType::kBf16, cut_.span.k);
-    const auto offer = [&](std::string label, const Cut& cut, const Traits& traits) {
-      offers.push_back(replaced_by(std::move(label), std::make_shared<Matvec>(cut, picking_), traits));
+    if (prefers_tensor_cores()) offers = on_tensor_cores(DType::kBf16, span.k);
+    const auto offer = [&](std::string label, uint32_t grain_rows, uint32_t own_block, uint32_t most_cols,
+                           Traits traits) {
+      const MatvecCut cut{all_rows, picking, span, grain_rows, own_block, most_cols};
+      offers.push_back(replaced_by(std::move(label), [cut] { return cut.op(); }, traits));
     };
-    const uint32_t rows = std::min(shape.rows, kMatvecMaxRows);
-    if (shape.rows > 8) offer("along M", {.span = cut_.span, .rows = 8}, {.rows = 8, .parts = 1});
-    for (const uint32_t block : {32, 64, 128}) {
-      if (shape.rows > 2)
-        offer(fmt::format("in blocks of {}", block), {.span = cut_.span, .block = block}, {});
+    if (all_rows > 8) offer("along M", 8, 0, UINT32_MAX, {.rows = 8, .parts = 1});
+    for (const uint32_t size : {32, 64, 128}) {
+      if (all_rows > 2) offer(fmt::format("in blocks of {}", size), kMatvecMaxRows, size, UINT32_MAX, {});
     }
-    offer("along N in tasks of 256", {.span = cut_.span, .block = 32, .widest = 256}, {rows, 256, 1});
+    offer("along N in tasks of 256", kMatvecMaxRows, 32, 256, {std::min(all_rows, kMatvecMaxRows), 256, 1});
     // Each part is at least a tile wide, so that all have the tiles of the whole.
-    for (uint32_t parts = 2; parts <= std::min(cut_.span.k / width(), 8U); parts *= 2) {
-      const auto build = [parts, picking = picking_, grain = width()](Graph& graph, const Node& node) {
-        return sum_of_parts(graph, node, parts, grain,
-                            [&](const Span& span) { return std::make_shared<Matvec>(Cut{span}, picking); });
+    for (uint32_t parts = 2; parts <= std::min(span.k / width(), 8U); parts *= 2) {
+      const auto build = [parts, whole = *this](Graph& graph, const Node& node) {
+        return sum_of_parts(graph, node, parts, whole.width(), [&](const Span& part) {
+          return MatvecCut{whole.all_rows, whole.picking, part}.op();
+        });
       };
       offers.push_back({fmt::format("along K in {}", parts), build, {.parts = parts}});
     }
     return offers;
   }
 
-  /// Each further band of rows would read the weights again.
-  bool prefers_decomposition(const Shape& shape) const override {
-    return shape.rows > kMatvecMaxRows && !picking_;
+  void evaluate(Matrices in, const Matrix& out) const {
+    out.fill([&](uint32_t row, uint32_t col) { return span.dot(in[kX], row, in[kWeights], col); });
   }
 
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      for (uint32_t col = 0; col < result.cols; ++col)
-        result(row, col) = cut_.span.dot(inputs[kX], row, inputs[kWeights], col);
-    }
-  }
-
-  Place lower(Lowering& lowering, const Region& region) const override {
+  Place lower(Lowering& lowering, const Region& region) const {
     require(region.rows <= kMatvecMaxRows, "matvec: a µop takes {} rows, not {}", kMatvecMaxRows,
             region.rows);
-    const bool streamed = may_stream() && lowering.is_tiled(kX);
+    Matvec uop{.rows = region.rows, .cols = region.cols, .k = span.k};
+    uop.width = static_cast<uint16_t>(width() % kMatvecTileCols);
+    uop.streamed = may_stream() && lowering.is_tiled(kX);
     // A taller block reads x less often and takes more scratch. Reading a streamed x costs bandwidth.
-    const uint32_t usual = streamed || region.rows <= 8 ? 64 : 32, tallest = region.rows <= 2 ? 128 : usual;
-    const uint32_t block =
-        std::min(round_up(region.cols, kMatvecTileRows), cut_.block != 0 ? cut_.block : tallest);
-    const TileShape tile = matvec_tile(cut_.span.k, width());
+    const uint32_t usual = uop.streamed || region.rows <= 8 ? 64 : 32,
+                   tallest = region.rows <= 2 ? 128 : usual;
+    uop.block = std::min(round_up(region.cols, kMatvecTileRows), block != 0 ? block : tallest);
+    const TileShape tile = matvec_tile(span.k, width());
 
-    Place x;
-    if (streamed) {
-      for (uint32_t done = 0; done < region.cols; done += block) {
-        for (uint32_t col = cut_.span.from, end = col + cut_.span.k; col < end; col += tile.cols) {
+    if (uop.streamed) {
+      for (uint32_t done = 0; done < region.cols; done += uop.block) {
+        for (uint32_t col = span.from, end = col + span.k; col < end; col += tile.cols) {
           const uint32_t cols = std::min(tile.cols, end - col);
           lowering.load_tiles(kX, {region.row, region.rows, col, cols}, tile, kMatvecMaxRows);
-          lowering.load_tiles(kWeights, {region.col + done, std::min(block, region.cols - done), col, cols},
-                              tile, block);
+          lowering.load_tiles(kWeights,
+                              {region.col + done, std::min(uop.block, region.cols - done), col, cols}, tile,
+                              uop.block);
         }
       }
     } else {
-      x = lowering.operand(kX, {region.row, region.rows, cut_.span.from, cut_.span.k});
-      lowering.load_tiles(kWeights, {region.col, region.cols, cut_.span.from, cut_.span.k}, tile, block);
+      uop.x = lowering.operand(kX, {region.row, region.rows, span.from, span.k});
+      lowering.load_tiles(kWeights, {region.col, region.cols, span.from, span.k}, tile, uop.block);
     }
-    const Place out = lowering.result();
-    lowering.compute(Opcode::kMatvec, {.out = out,
-                                       .a = x,
-                                       .c = bits_as<Place>(width() % kMatvecTileCols),
-                                       .scratch = lowering.scratch(matvec_scratch_bytes(region.rows, block)),
-                                       .rows = region.rows,
-                                       .cols = region.cols,
-                                       .depth = cut_.span.k,
-                                       .block = block,
-                                       .streamed = static_cast<uint8_t>(streamed)});
-    return out;
+    uop.out = lowering.result();
+    uop.scratch = lowering.scratch(matvec_scratch_bytes(region.rows, uop.block));
+    lowering.compute(uop);
+    return uop.out;
   }
-
- private:
-  static constexpr size_t kX = 0, kWeights = 1;
-
-  /// A cut along K is to make x fit the arena. But with many slabs, even a part of it is too large.
-  bool may_stream() const { return !cut_.span.partial || picking_.has_value(); }
-
-  /// No tile may span two slabs.
-  uint32_t width() const {
-    uint32_t width = kMatvecTileCols;
-    while (picking_ && picking_->across && picking_->span % width != 0) width -= kLineBytes / 2;
-    return width;
-  }
-
-  Cut cut_;
-  std::optional<Picking> picking_;  // of the weights
 };
 
 }  // namespace
@@ -139,7 +120,7 @@ Value matvec(Graph& graph, Value x, Value weights, DType result) {
   expect_floats("matvec", graph[x], result);
   expect_shape("matvec", graph[x], {DType::kBf16, shape.rows, k});
   expect_shape("matvec", graph[weights], {DType::kBf16, shape.cols, k});
-  return graph.add(std::make_shared<Matvec>(Cut{{.k = k}}, picking_of(graph[weights])), {x, weights}, shape);
+  return graph.add(MatvecCut{shape.rows, picking_of(graph[weights]), {.k = k}}.op(), {x, weights}, shape);
 }
 
 }  // namespace headrace::ops

@@ -8,12 +8,50 @@
 // A node with the attributes `from` and `k` is a partial sum, over that many columns from that one on.
 #pragma once
 
-#include "graph/graph.h"
+#include "isa/operator.h"
 
 namespace headrace::ops {
+
+constexpr uint32_t kMatvecMaxRows = 16;
+constexpr uint32_t kMatvecTileRows = 8;
+constexpr uint32_t kMatvecTileCols = 1024;
+
+/// With `width`, no tile is wider than that.
+HEADRACE_PORTABLE constexpr TileShape matvec_tile(uint32_t k, uint32_t width = kMatvecTileCols) {
+  return {kMatvecTileRows, k < width ? round_up(k, kLineBytes / 2) : width};
+}
+
+/// A partial sum from each warp for each output of a block.
+HEADRACE_PORTABLE uint32_t matvec_scratch_bytes(uint32_t rows, uint32_t block) {
+  return kComputeWarps * rows * block * 4;
+}
+
+struct Matvec {
+  static constexpr Mnemonic kMnemonics[]{{.name = "matvec"}};
+
+  Place out, x, scratch;
+  uint32_t rows = 0, cols = 0, k = 0, block = 0;
+  uint16_t width = 0;  // 0: kMatvecTileCols
+  Flag streamed;
+
+  void fields(auto field) { HEADRACE_FIELDS(field, out, x, scratch, rows, cols, k, block, streamed, width); }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  void takes(check::Taker& t) const;
+  bool omits(std::string_view place) const { return streamed && place == "x"; }
+  struct Gpu;
+
+  HEADRACE_PORTABLE uint32_t tile_cols() const { return width == 0 ? kMatvecTileCols : width; }
+  /// A *plain* product has whole lines and at most 8 rows of x, and a GPU has faster loops for it.
+  HEADRACE_PORTABLE bool is_plain() const { return rows <= 8 && k % (kLineBytes / 2) == 0; }
+};
 
 /// x [rows, k] and weights [n, k], both bf16, give [rows, n]. With more rows than a µop takes, the compiler
 /// makes it a matmul.
 Value matvec(Graph& graph, Value x, Value weights, DType result);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+Task run(const ops::Matvec& uop, Context& context);
+}

@@ -1,18 +1,18 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/merge/op.h"
 
 namespace headrace::ops {
 
 /// A thread takes each column. Parts are left out by selection, so that their loads overlap.
-struct MergeHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kMerge; }
-
+struct Merge::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    const View out = context.view(uop.out), parts = context.view(uop.a), owners = context.view(uop.b);
-    const auto is_own = [&](uint32_t part) { return *owners.as<uint32_t>(part) == uop.block; };
-    const uint32_t head = uop.depth;
+  __device__ __forceinline__ static void run(Context& context, const Merge& uop) {
+    const View out = context.view(uop.out), parts = context.view(uop.parts),
+               owners = context.view(uop.owners);
+    const auto is_own = [&](uint32_t part) { return *owners.as<uint32_t>(part) == uop.row; };
+    const uint32_t head = uop.head;
 
 #pragma unroll 1
     for (uint32_t col = context.thread(); col < uop.cols; col += Context::kThreads) {

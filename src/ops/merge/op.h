@@ -3,13 +3,27 @@
 // `row`, each with the weight exp(its log-sum). What the others hold does not affect the result.
 #pragma once
 
-#include <cstdint>
-
-#include "graph/graph.h"
+#include "ops/attention/op.h"
 
 namespace headrace::ops {
+
+struct Merge {
+  static constexpr Mnemonic kMnemonics[]{{.name = "merge"}};
+
+  Place out, parts, owners;
+  uint32_t rows = 0, cols = 0, head = 0, row = 0;
+
+  void fields(auto field) { HEADRACE_FIELDS(field, out, parts, owners, rows, cols, head, row); }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  struct Gpu;
+};
 
 /// Joins the parts that each of `rows` queries owns. Each needs a part that saw a key.
 Value merge(Graph& graph, Value parts, Value owners, uint32_t rows, uint32_t head);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+void run(const ops::Merge& uop, Context& context);
+}

@@ -1,6 +1,7 @@
-#include "ops/rms_norm/cpu.h"
-
 #include <cmath>
+
+#include "isa/cpu_handler.h"
+#include "ops/rms_norm/op.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/rms_norm/cpu.cpp"
@@ -33,14 +34,14 @@ namespace headrace::cpu {
 
 HWY_EXPORT(normalize_group);
 
-void rms_norm(const ComputeFields& fields, Context& context) {
+void run(const ops::RmsNorm& uop, Context& context) {
   const auto normalize = HWY_DYNAMIC_DISPATCH(normalize_group);
-  const Matrix out = context.at(fields.out);
-  const Matrix x = context.at(fields.a);
-  const Matrix weight = context.at(fields.b);
-  for (uint32_t row = 0; row < fields.rows; ++row) {
-    for (uint32_t col = 0; col < fields.cols; col += fields.depth) {
-      normalize(out.from(row, col), x.from(row, col), weight, fields.depth, fields.scalar);
+  const Matrix out = context.at(uop.out);
+  const Matrix x = context.at(uop.x);
+  const Matrix weight = context.at(uop.weight);
+  for (uint32_t row = 0; row < uop.rows; ++row) {
+    for (uint32_t col = 0; col < uop.cols; col += uop.group) {
+      normalize(out.from(row, col), x.from(row, col), weight, uop.group, uop.eps);
     }
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/rms_norm/op.h"
 
 namespace headrace::ops {
 
@@ -51,13 +52,11 @@ struct Bf16Chunk {
 };
 
 /// A team of warps takes each group of each row.
-struct RmsNormHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRmsNorm; }
-
+struct RmsNorm::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+  __device__ __forceinline__ static void run(Context& context, const RmsNorm& uop) {
     const auto is_bf16 = [](Place place) { return place.dtype() == DType::kBf16; };
-    if (is_bf16(uop.out) && is_bf16(uop.a) && is_bf16(uop.b) && uop.depth % Bf16Chunk::kCols == 0) {
+    if (is_bf16(uop.out) && is_bf16(uop.x) && is_bf16(uop.weight) && uop.group % Bf16Chunk::kCols == 0) {
       normalise<Bf16Chunk>(context, uop);
     } else {
       normalise<AnyChunk>(context, uop);
@@ -66,10 +65,10 @@ struct RmsNormHandler {
 
  private:
   template <class Chunk, class Context>
-  __device__ __forceinline__ static void normalise(Context& context, const ComputeFields& uop) {
-    const View out = context.view(uop.out), x = context.view(uop.a), weight = context.view(uop.b);
+  __device__ __forceinline__ static void normalise(Context& context, const RmsNorm& uop) {
+    const View out = context.view(uop.out), x = context.view(uop.x), weight = context.view(uop.weight);
     auto* const warp_squares = context.view(uop.scratch).template as<float>();
-    const uint32_t width = uop.depth, groups = width == uop.cols ? 1 : uop.cols / width,
+    const uint32_t width = uop.group, groups = width == uop.cols ? 1 : uop.cols / width,
                    items = uop.rows * groups;
     const Teams teams(Context::kWarps, items);
     const uint32_t first = Chunk::kCols * (teams.rank_of(context.warp()) * kWarpSize + context.lane());
@@ -96,7 +95,7 @@ struct RmsNormHandler {
         }
       }
 
-      const float scale = rsqrtf(__fdividef(squares, static_cast<float>(width)) + uop.scalar);
+      const float scale = rsqrtf(__fdividef(squares, static_cast<float>(width)) + uop.eps);
 #pragma unroll 1
       for (uint32_t col = first; col < end; col += stride)
         Chunk(x, row, start + col).write_times(scale, Chunk(weight, 0, col), out, row, start + col);

@@ -2,55 +2,9 @@
 
 #include <cmath>
 
-#include "graph/expect.h"
 #include "graph/op.h"
-#include "isa/footprint.h"
 
 namespace headrace::ops {
-namespace {
-
-class RmsNorm final : public Op {
- public:
-  RmsNorm(uint32_t group, float eps) : group_(group), eps_(eps) {}
-
-  std::string_view name() const override { return "rms_norm"; }
-  Attributes attributes() const override { return {{"eps", eps_}}; }
-  Reach reach(size_t input) const override { return input == 0 ? Reach::kPointwise : Reach::kWindow; }
-  Grain grain() const override { return {.cols = round_up(group_, 8U), .bytes = uint64_t{4} * group_}; }
-
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    const Matrix &x = inputs[0], &weight = inputs[1];
-    for (uint32_t row = 0; row < x.rows; ++row) {
-      for (uint32_t start = 0; start < x.cols; start += group_) {
-        float squares = 0;
-        for (uint32_t i = 0; i < group_; ++i) squares += x(row, start + i) * x(row, start + i);
-        const float scale = 1 / std::sqrt(squares / static_cast<float>(group_) + eps_);
-        for (uint32_t i = 0; i < group_; ++i)
-          result(row, start + i) = x(row, start + i) * scale * weight(0, i);
-      }
-    }
-  }
-
-  Place lower(Lowering& lowering, const Region& region) const override {
-    const Place weight = lowering.operand(1, {0, 1, 0, group_});
-    const auto [x, out] = lowering.operand_and_result(0);
-    lowering.compute(Opcode::kRmsNorm, {.out = out,
-                                        .a = x,
-                                        .b = weight,
-                                        .scratch = lowering.scratch(kRmsNormScratchBytes),
-                                        .rows = region.rows,
-                                        .cols = region.cols,
-                                        .depth = group_,
-                                        .scalar = eps_});
-    return out;
-  }
-
- private:
-  uint32_t group_;
-  float eps_;
-};
-
-}  // namespace
 
 Value rms_norm(Graph& graph, Value x, Value weight, float eps, DType result) {
   expect_floats("rms_norm", graph[x], result);
@@ -61,7 +15,31 @@ Value rms_norm(Graph& graph, Value x, Value weight, float eps, DType result) {
   require(group == shape.cols || (shape.cols % group == 0 && group % 8 == 0),
           "rms_norm: `{}` has {} columns; expected {}, or a multiple of 8 that divides it",
           graph[weight].name, group, shape.cols);
-  return graph.add(std::make_shared<RmsNorm>(group, eps), {x, weight}, shape);
+
+  Op op{.name = "rms_norm",
+        .attributes = {{"eps", eps}},
+        .reaches = {Reach::kPointwise, Reach::kWindow},
+        .grain = {.cols = round_up(group, 8U), .bytes = uint64_t{4} * group}};
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      for (uint32_t start = 0; start < out.cols; start += group) {
+        float squares = 0;
+        for (uint32_t i = 0; i < group; ++i) squares += in[0](row, start + i) * in[0](row, start + i);
+        const float scale = 1 / std::sqrt(squares / static_cast<float>(group) + eps);
+        for (uint32_t i = 0; i < group; ++i)
+          out(row, start + i) = in[0](row, start + i) * scale * in[1](0, i);
+      }
+    }
+  };
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    RmsNorm uop{.rows = region.rows, .cols = region.cols, .group = group, .eps = eps};
+    uop.weight = lowering.operand(1, {0, 1, 0, group});
+    std::tie(uop.x, uop.out) = lowering.operand_and_result(0);
+    uop.scratch = lowering.scratch(kRmsNormScratchBytes);
+    lowering.compute(uop);
+    return uop.out;
+  };
+  return graph.add(op, {x, weight}, shape);
 }
 
 }  // namespace headrace::ops

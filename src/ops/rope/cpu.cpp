@@ -1,7 +1,8 @@
-#include "ops/rope/cpu.h"
-
 #include <array>
 #include <numbers>
+
+#include "isa/cpu_handler.h"
+#include "ops/rope/op.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/rope/cpu.cpp"
@@ -21,17 +22,17 @@ HWY_INLINE float within_half_a_turn(double angle) {
 }
 
 /// The sines are what takes time, so only they are in vectors.
-void rotate_row(const ComputeFields& fields, const Matrix& out, const Matrix& x, float position,
+void rotate_row(const ops::Rope& uop, const Matrix& out, const Matrix& x, float position,
                 const float* frequencies) {
   constexpr uint32_t kPairs = 16;
-  const uint32_t half = fields.depth / 2, pairs = fields.cols / 2;
-  const bool adjacent = fields.streamed != 0;
+  const uint32_t half = uop.head / 2, pairs = uop.cols / 2;
+  const bool adjacent = uop.adjacent;
   for (uint32_t first = 0; first < pairs; first += kPairs) {
     const uint32_t count = std::min(kPairs, pairs - first);
     std::array<uint32_t, kPairs> cols{};
     std::array<float, kPairs> angles{}, cos{}, sin{};
     for (uint32_t pair = 0; pair < count; ++pair) {
-      const uint32_t i = (fields.block / 2 + first + pair) % half;
+      const uint32_t i = (uop.phase / 2 + first + pair) % half;
       cols[pair] = 2 * (first + pair) - (adjacent ? 0 : i);
       angles[pair] = within_half_a_turn(position * frequencies[i]);
     }
@@ -57,14 +58,14 @@ namespace headrace::cpu {
 
 HWY_EXPORT(rotate_row);
 
-void rope(const ComputeFields& fields, Context& context) {
+void run(const ops::Rope& uop, Context& context) {
   const auto rotate = HWY_DYNAMIC_DISPATCH(rotate_row);
-  const Matrix out = context.at(fields.out);
-  const Matrix x = context.at(fields.a);
-  const float* const frequencies = context.at(fields.c).row<float>(0);
-  for (uint32_t row = 0; row < fields.rows; ++row) {
-    const auto position = static_cast<float>(*context.at(fields.b).row<int32_t>(row));
-    rotate(fields, out.from(row, 0), x.from(row, 0), position, frequencies);
+  const Matrix out = context.at(uop.out);
+  const Matrix x = context.at(uop.x);
+  const float* const frequencies = context.at(uop.frequencies).row<float>(0);
+  for (uint32_t row = 0; row < uop.rows; ++row) {
+    const auto position = static_cast<float>(*context.at(uop.positions).row<int32_t>(row));
+    rotate(uop, out.from(row, 0), x.from(row, 0), position, frequencies);
   }
 }
 

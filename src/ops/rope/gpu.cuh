@@ -1,6 +1,7 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/rope/op.h"
 
 namespace headrace::ops {
 
@@ -28,37 +29,40 @@ __device__ __forceinline__ uint32_t remainder_of(uint32_t number, uint32_t divis
                                 __fdividef(static_cast<float>(number) + 0.5F, static_cast<float>(divisor)));
 }
 
-/// A thread takes each pair.
-struct RopeHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kRope; }
-
+struct Rope::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    const View out = context.view(uop.out), x = context.view(uop.a), positions = context.view(uop.b);
-    const float* const frequencies = context.view(uop.c).template as<float>();
-    const uint32_t half = uop.depth / 2, partner = uop.streamed != 0 ? 1 : half;
+  __device__ __forceinline__ static void run(Context& context, const Rope& uop) {
+    if constexpr (Context::kWide) {
+      if (uop.adjacent && 4 * Context::kThreads % uop.head == 0) return by_columns(context, uop);
+    }
+    by_pairs(context, uop);
+  }
+
+ private:
+  /// A thread takes each pair.
+  template <class Context>
+  __device__ __forceinline__ static void by_pairs(Context& context, const Rope& uop) {
+    const View out = context.view(uop.out), x = context.view(uop.x), positions = context.view(uop.positions);
+    const float* const frequencies = context.view(uop.frequencies).template as<float>();
+    const uint32_t half = uop.head / 2, partner = uop.adjacent ? 1 : half;
     for_each_cell(context, uop.rows, uop.cols / 2, [&](uint32_t row, uint32_t pair) {
-      const uint32_t i = remainder_of(uop.block / 2 + pair, half),
-                     col = 2 * pair - (uop.streamed != 0 ? 0 : i);
+      const uint32_t i = remainder_of(uop.phase / 2 + pair, half), col = 2 * pair - (uop.adjacent ? 0 : i);
       const float2 turned =
           Turn(*positions.as<int32_t>(row), frequencies[i]).of({x.get(row, col), x.get(row, col + partner)});
       out.set(row, col, turned.x);
       out.set(row, col + partner, turned.y);
     });
   }
-};
 
-/// For wide rows of adjacent pairs. A thread takes the same two pairs of several heads, which share their
-/// turns.
-struct TallRopeHandler : RopeHandler {
+  /// For wide rows of adjacent pairs. A thread takes the same two pairs of several heads, which share their
+  /// angles.
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode opcode, const ComputeFields& uop) {
+  __device__ __forceinline__ static void by_columns(Context& context, const Rope& uop) {
     constexpr uint32_t kStride = 4 * Context::kThreads;
-    if (uop.streamed == 0 || kStride % uop.depth != 0) return RopeHandler::run(context, opcode, uop);
-    const View out = context.view(uop.out), x = context.view(uop.a), positions = context.view(uop.b);
+    const View out = context.view(uop.out), x = context.view(uop.x), positions = context.view(uop.positions);
     const uint32_t first = 4 * context.thread();
     const float2 frequencies =
-        context.view(uop.c).template as<float2>()[((uop.block + first) & (uop.depth - 1)) / 4];
+        context.view(uop.frequencies).template as<float2>()[((uop.phase + first) & (uop.head - 1)) / 4];
 #pragma unroll 1
     for (uint32_t row = 0; row < uop.rows; ++row) {
       const int32_t position = *positions.as<int32_t>(row);

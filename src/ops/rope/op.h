@@ -6,11 +6,24 @@
 // multiple of 8, and `phase` says how far into a head it starts.
 #pragma once
 
-#include <cstdint>
-
-#include "graph/graph.h"
+#include "isa/operator.h"
 
 namespace headrace::ops {
+
+struct Rope {
+  static constexpr Mnemonic kMnemonics[]{{.name = "rope"}};
+
+  Place out, x, positions, frequencies;
+  uint32_t rows = 0, cols = 0, head = 0, phase = 0;
+  Flag adjacent;
+
+  void fields(auto field) {
+    HEADRACE_FIELDS(field, out, x, positions, frequencies, rows, cols, head, adjacent, phase);
+  }
+  void signature(Signature& s) const;
+  void matches(check::Fit& f) const;
+  struct Gpu;
+};
 
 enum class Pairs : uint8_t { kHalves, kAdjacent };
 
@@ -18,3 +31,7 @@ Value rope(Graph& graph, Value x, Value positions, Value frequencies, DType resu
            Pairs pairs = Pairs::kHalves);
 
 }  // namespace headrace::ops
+
+namespace headrace::cpu {
+void run(const ops::Rope& uop, Context& context);
+}

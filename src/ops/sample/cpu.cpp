@@ -173,27 +173,27 @@ class Sampler {
   std::map<uint32_t, ops::Tie> ties_;  // the shortlist, by depth
   ops::Candidate best_;
 };
-static_assert(ops::kSampleBins * sizeof(uint64_t) <= kSampleScratchBytes);
+static_assert(ops::kSampleBins * sizeof(uint64_t) <= ops::kSampleScratchBytes);
 
 }  // namespace
 
-Task sample(const ComputeFields& fields, Context& context) {
+Task run(const ops::Sample& uop, Context& context) {
   ops::SampleSettings settings;
-  std::memcpy(&settings, context.at(fields.a).row<void>(0), sizeof settings);
-  Sampler sampler(settings, *context.at(fields.b).row<int32_t>(0),
-                  context.at(fields.scratch).row<uint64_t>(0));
+  std::memcpy(&settings, context.at(uop.settings).row<void>(0), sizeof settings);
+  Sampler sampler(settings, *context.at(uop.position).row<int32_t>(0),
+                  context.at(uop.scratch).row<uint64_t>(0));
 
-  const TileShape shape = sample_tile(fields.cols);
-  const int32_t passes = context.reg(fields.last);
+  const TileShape shape = ops::sample_tile(uop.cols);
+  const int32_t passes = context.reg(uop.passes);
   for (int32_t pass = 0; pass < passes; ++pass) {
     sampler.begin(ops::sample_pass(settings, pass, passes));
-    for (uint32_t first = 0; first < fields.cols; first += shape.cols) {
+    for (uint32_t first = 0; first < uop.cols; first += shape.cols) {
       const Matrix tile = co_await context.next_tile(shape, DType::kF32);
-      sampler.take({tile.row<float>(0), std::min(shape.cols, fields.cols - first)}, first);
+      sampler.take({tile.row<float>(0), std::min(shape.cols, uop.cols - first)}, first);
     }
     sampler.end();
   }
-  *context.at(fields.out).row<int32_t>(0) = sampler.token();
+  *context.at(uop.out).row<int32_t>(0) = sampler.token();
 }
 
 int32_t draw_token(std::span<const float> logits, const ops::SampleSettings& settings, int32_t position) {

@@ -7,9 +7,7 @@
 
 namespace headrace::cpu {
 
-Task sample(const ComputeFields& fields, Context& context);
-
-/// The same draw, from logits that the host has.
+/// The draw of `sample`, from logits that the host has.
 int32_t draw_token(std::span<const float> logits, const ops::SampleSettings& settings, int32_t position);
 
 }  // namespace headrace::cpu

@@ -2,6 +2,7 @@
 
 #include "ops/sample/gpu_logits.cuh"
 #include "ops/sample/gpu_shortlist.cuh"
+#include "ops/sample/op.h"
 
 namespace headrace::ops {
 
@@ -9,10 +10,10 @@ namespace headrace::ops {
 template <class Context>
 class GpuSampler {
  public:
-  __device__ __forceinline__ GpuSampler(Context& context, const ComputeFields& uop)
+  __device__ __forceinline__ GpuSampler(Context& context, const Sample& uop)
       : context_(context),
         scratch_(*context.view(uop.scratch).template as<Scratch>()),
-        settings_(*context.view(uop.a).template as<SampleSettings>()),
+        settings_(*context.view(uop.settings).template as<SampleSettings>()),
         tokens_(uop.cols),
         inverse_temperature_(1 / settings_.temperature) {}
 
@@ -206,13 +207,11 @@ class GpuSampler {
   uint64_t goal_ = 0;  // what the filter still has to reach within coarse_bin_
 };
 
-struct SampleHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kSample; }
-
+struct Sample::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
-    const int32_t position = *context.view(uop.b).template as<int32_t>();
-    const int32_t token = GpuSampler<Context>(context, uop).run(context.reg(uop.last), position);
+  __device__ __forceinline__ static void run(Context& context, const Sample& uop) {
+    const int32_t position = *context.view(uop.position).template as<int32_t>();
+    const int32_t token = GpuSampler<Context>(context, uop).run(context.reg(uop.passes), position);
     if (context.thread() == 0) *context.view(uop.out).template as<int32_t>() = token;
   }
 };

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <vector>
 
-#include "graph/expect.h"
 #include "graph/op.h"
 #include "ops/sample/rule.h"
 
@@ -48,46 +47,6 @@ int32_t draw(std::span<const float> logits, const SampleSettings& settings, int3
   return static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
 }
 
-class Sample final : public Op {
- public:
-  explicit Sample(uint32_t tokens) : tokens_(tokens) {}
-
-  std::string_view name() const override { return "sample"; }
-  Reach reach(size_t input) const override { return input == kLogits ? Reach::kTiles : Reach::kTable; }
-  Grain grain() const override { return {.bytes = uint64_t{4} * tokens_, .heavy = true}; }
-
-  void evaluate(std::span<const Matrix> inputs, const Matrix& result) const override {
-    for (uint32_t row = 0; row < result.rows; ++row) {
-      SampleSettings settings;
-      memcpy(static_cast<void*>(&settings), &inputs[kSettings](row, 0), sizeof settings);
-      result(row, 0) = bits_as<float>(
-          draw({&inputs[kLogits](row, 0), tokens_}, settings, inputs[kPositions].integer(row)));
-    }
-  }
-
-  Place lower(Lowering& lowering, const Region& region) const override {
-    const uint8_t passes = lowering.new_register(), pass = lowering.new_register();
-    const Place out = lowering.result();
-    for (uint32_t row = region.row; row < region.row + region.rows; ++row) {
-      lowering.read(passes, kSettings, row, offsetof(SampleSettings, passes) / 4);
-      lowering.control(Opcode::kLoop, {.dst = pass, .reg = passes}, true);
-      lowering.load_tiles(kLogits, {row, 1, 0, tokens_}, sample_tile(tokens_), 1);
-      lowering.control(Opcode::kEnd, {}, true);
-      lowering.compute(Opcode::kSample, {.out = out.from(row - region.row, 0),
-                                         .a = lowering.operand(kSettings, {row, 1, 0, kSampleSettingsWords}),
-                                         .b = lowering.operand(kPositions, {row, 1, 0, 1}),
-                                         .scratch = lowering.scratch(kSampleScratchBytes),
-                                         .cols = tokens_,
-                                         .last = passes});
-    }
-    return out;
-  }
-
- private:
-  static constexpr size_t kLogits = 0, kSettings = 1, kPositions = 2;
-  uint32_t tokens_;
-};
-
 }  // namespace
 
 Value sample(Graph& graph, Value logits, Value settings, Value positions) {
@@ -95,7 +54,36 @@ Value sample(Graph& graph, Value logits, Value settings, Value positions) {
   expect_shape("sample", graph[logits], {DType::kF32, rows, tokens});
   expect_shape("sample", graph[settings], {DType::kI32, rows, kSampleSettingsWords});
   expect_shape("sample", graph[positions], {DType::kI32, rows, 1});
-  return graph.add(std::make_shared<Sample>(tokens), {logits, settings, positions}, {DType::kI32, rows, 1});
+
+  enum Input : uint8_t { kLogits, kSettings, kPosition };
+  Op op{.name = "sample",
+        .reaches = {Reach::kTiles, Reach::kTable},
+        .grain = {.bytes = uint64_t{4} * tokens, .heavy = true}};
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    for (uint32_t row = 0; row < out.rows; ++row) {
+      SampleSettings own;
+      memcpy(static_cast<void*>(&own), &in[kSettings](row, 0), sizeof own);
+      out(row, 0) = bits_as<float>(draw({&in[kLogits](row, 0), tokens}, own, in[kPosition].integer(row)));
+    }
+  };
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    const uint8_t passes = lowering.new_register(), pass = lowering.new_register();
+    const Place out = lowering.result();
+    for (uint32_t row = region.row; row < region.row + region.rows; ++row) {
+      lowering.read(passes, kSettings, row, offsetof(SampleSettings, passes) / 4);
+      lowering.control(Opcode::kLoop, {.dst = pass, .reg = passes}, true);
+      lowering.load_tiles(kLogits, {row, 1, 0, tokens}, sample_tile(tokens), 1);
+      lowering.control(Opcode::kEnd, {}, true);
+      lowering.compute(Sample{.out = out.from(row - region.row, 0),
+                              .settings = lowering.operand(kSettings, {row, 1, 0, kSampleSettingsWords}),
+                              .position = lowering.operand(kPosition, {row, 1, 0, 1}),
+                              .scratch = lowering.scratch(kSampleScratchBytes),
+                              .cols = tokens,
+                              .passes = passes});
+    }
+    return out;
+  };
+  return graph.add(op, {logits, settings, positions}, {DType::kI32, rows, 1});
 }
 
 }  // namespace headrace::ops

@@ -17,7 +17,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "isa/footprint.h"
+#include "ops/sample/op.h"
 
 namespace headrace::ops {
 

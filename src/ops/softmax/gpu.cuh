@@ -1,15 +1,14 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/softmax/op.h"
 
 namespace headrace::ops {
 
 /// A team of warps takes each row, and reads it three times: for its largest, for its sum, and to write it.
-struct SoftmaxHandler {
-  __device__ static constexpr bool handles(Opcode opcode) { return opcode == Opcode::kSoftmax; }
-
+struct Softmax::Gpu {
   template <class Context>
-  __device__ __forceinline__ static void run(Context& context, Opcode /*opcode*/, const ComputeFields& uop) {
+  __device__ __forceinline__ static void run(Context& context, const Softmax& uop) {
     const View out = context.view(uop.out), a = context.view(uop.a);
     auto* const shared = context.view(uop.scratch).template as<float>();
     const Teams teams(Context::kWarps, uop.rows);

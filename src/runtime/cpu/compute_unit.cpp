@@ -2,20 +2,6 @@
 #include <vector>
 
 #include "isa/operands.h"
-#include "ops/attention/cpu.h"
-#include "ops/attention_rows/cpu.h"
-#include "ops/deal/cpu.h"
-#include "ops/elementwise/cpu.h"
-#include "ops/experts/cpu.h"
-#include "ops/low_rank/cpu.h"
-#include "ops/matmul/cpu.h"
-#include "ops/matvec/cpu.h"
-#include "ops/merge/cpu.h"
-#include "ops/rms_norm/cpu.h"
-#include "ops/rope/cpu.h"
-#include "ops/sample/cpu.h"
-#include "ops/softmax/cpu.h"
-#include "runtime/cpu/apply.h"
 #include "runtime/cpu/core.h"
 #include "runtime/cpu/memory.h"
 #include "runtime/cpu/sequencer.h"
@@ -65,27 +51,7 @@ class ComputeStream final : public Context {
       co_await unit_.yield(WaitReason::kNothing);
       poison_undefined(uop, Access::kScratch);
     }
-    switch (uop.opcode) {
-      case Opcode::kRmsNorm: rms_norm(uop.compute, *this); break;
-      case Opcode::kRope: rope(uop.compute, *this); break;
-      case Opcode::kMatvec: co_await matvec(uop.compute, *this); break;
-      case Opcode::kAttention:
-      case Opcode::kAttentionPart: co_await attention(uop.opcode, uop.compute, *this); break;
-      case Opcode::kMerge: merge(uop.compute, *this); break;
-      case Opcode::kSample: co_await sample(uop.compute, *this); break;
-      case Opcode::kShrink: co_await shrink(uop.compute, *this); break;
-      case Opcode::kExpand: co_await expand(uop.compute, *this); break;
-      case Opcode::kRoute: route(uop.compute, *this); break;
-      case Opcode::kWeigh: weigh(uop.compute, *this); break;
-      case Opcode::kSoftmax: softmax(uop.compute, *this); break;
-      case Opcode::kChoose: choose(uop.compute, *this); break;
-      case Opcode::kDeal: co_await deal(uop.compute, *this); break;
-      case Opcode::kCombine: combine(uop.compute, *this); break;
-      case Opcode::kApply: co_await apply(uop, *this); break;
-      case Opcode::kMatmul: co_await matmul(uop.compute, *this); break;
-      case Opcode::kAttentionRows: co_await attention_rows(uop.compute, *this); break;
-      default: elementwise(uop.opcode, uop.compute, *this);
-    }
+    co_await info_of(uop).run(uop, *this);
     if (core_.fuzz_mode == FuzzMode::kOn) {
       poison_undefined(uop, Access::kScratch);
       poison_undefined(uop, Access::kWrite);

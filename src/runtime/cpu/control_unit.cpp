@@ -38,7 +38,8 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
   if (!request.origin.valid) co_await core.fault(unit, WaitReason::kBadAddress);
 
   if (uop.opcode == Opcode::kLoadPages) {
-    request.pages = pages_of(registers.get(fields.first), registers.get(fields.last), tensor.tile.rows);
+    request.pages = pages_of(registers.get(fields.positions.first), registers.get(fields.positions.last),
+                             tensor.tile.rows);
     request.origin.row = request.pages.first;
   }
   if (fields.after > 0 && fields.after <= stream.stores_dispatched) {

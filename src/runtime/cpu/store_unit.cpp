@@ -3,7 +3,7 @@
 #include <cstring>
 #include <vector>
 
-#include "runtime/cpu/apply.h"
+#include "isa/operands.h"
 #include "runtime/cpu/core.h"
 
 namespace headrace::cpu {
@@ -51,24 +51,23 @@ Task drain_panels(Core& core, Unit& unit, StreamQueues& stream, const Request& r
 /// Calls a store operator's handler until it is done.
 Task store_via(Core& core, Unit& unit, const Request& request) {
   const MemoryFields& fields = request.uop->memory;
-  const Instance instance = Instance::of(*request.uop);
   const auto view_in = [&](uint16_t id, const Origin& origin) {
     const Tensor& tensor = core.globals.tensors[id];
-    return view_of(
-        {tensor.at(request.step, origin.plane, origin.row, origin.col), tensor.pitch, tensor.layout.dtype});
+    return Matrix{tensor.at(request.step, origin.plane, origin.row, origin.col), tensor.pitch,
+                  tensor.layout.dtype}
+        .view();
   };
   op::Store on{.piece = {request.origin.row, fields.rows, request.origin.col, fields.cols},
-               .in = view_of(core.at(fields.place)),
+               .in = core.at(fields.place).view(),
                .out = view_in(fields.tensor, request.origin)};
-  for (size_t link = 0; link + 1 < instance.info->inputs.size(); ++link)
-    on.links[link] = view_in(fields.link(link), {});
+  std::ranges::transform(links_of(*request.uop), on.links, [&](uint16_t id) { return view_in(id, {}); });
 
   // Each wait ends when the handler makes progress, so only a stuck handler reaches the deadline.
   bool is_done = false;
   while (!is_done) {
     const uint64_t before = on.progress;
     co_await unit.until(WaitReason::kOperator, [&] {
-      if (!is_done && on.progress == before) is_done = instance.info->store(instance.parameters, on);
+      if (!is_done && on.progress == before) is_done = info_of(*request.uop).store(*request.uop, on);
       return is_done || on.progress != before;
     });
   }
@@ -98,7 +97,7 @@ Task store(Core& core, Unit& unit, StreamQueues& stream, const Request& request,
   stream.tokens -= request.uop->recv;
   if (!tiled) unit.tracer.ready();
 
-  const bool via = request.uop->has_operator();
+  const bool via = request.uop->opcode >= Opcode::kFirstStoreOperator;
   if (via) co_await store_via(core, unit, request);
   for (uint32_t i = 0; i < fields.rows && !tiled && !via; ++i) {
     const auto* from = core.at(fields.place).row<std::byte>(i);

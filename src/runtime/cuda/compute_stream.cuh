@@ -38,9 +38,10 @@ struct StreamBarrier {
   __device__ __forceinline__ void operator()() const { ptx::named_sync_any<kThreads>(id, true); }
 };
 
-template <class Build, class Handlers>
+template <class Build, class Handlers, bool kIsVectorStream = false>
 class ComputeStream {
  public:
+  static constexpr bool kWide = Build::kWide, kHasSlots = !kIsVectorStream;
   static constexpr uint32_t kWarps = kComputeWarps / Build::kStreams;
   static constexpr uint32_t kThreads = kWarps * kWarpSize;
 

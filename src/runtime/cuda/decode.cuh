@@ -18,7 +18,7 @@ __device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uo
   const bool is_memory = request.pc < size && uop.is_memory();
   const LinkedTensor tensor = core.tensors[is_memory ? fields.tensor : 0];
   const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers);
-  const int32_t first = registers.get(fields.first), last = registers.get(fields.last);
+  const int32_t first = registers.get(fields.positions.first), last = registers.get(fields.positions.last);
 
   request.plane = origin.plane;
   request.row = origin.row;

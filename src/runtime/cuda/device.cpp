@@ -34,7 +34,7 @@ class CudaDevice final : public Device {
     require(program.cores.size() <= machine().cores, "the program has {} cores, but {} ({}) has {} SMs",
             program.cores.size(), id(), name(), machine().cores);
     const ContextGuard guard = card_.select();
-    const void* const kernel = kernel_for(program, options.trace_events != 0);
+    const void* const kernel = kernel_for(program, options.trace_events != 0).entry();
     return std::make_unique<CudaExecutable>(card_, program, bindings, options, kernel);
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "isa/pool.h"
+#include "isa/registry.h"
 #include "isa/require.h"
 #include "runtime/bindings.h"
 #include "runtime/cuda/buffer.h"
@@ -29,6 +30,11 @@ uint32_t hot_pc_of(std::span<const Uop> section) {
     return uop.opcode == Opcode::kLoop ? int64_t{uop.control.immediate} * uop.control.jump : 0;
   };
   return section.size() <= kShortSection ? 0 : std::ranges::max_element(section, {}, runs) - section.begin();
+}
+
+std::vector<Uop> for_kernel(std::vector<Uop> code) {
+  for (Uop& uop : code) uop.opcode = info_of(uop).kernel_opcode;
+  return code;
 }
 
 uint64_t counter_bytes(const Program& program) {
@@ -108,7 +114,7 @@ void Image::link_code(const Program& program) {
       code.insert(code.end(), section.begin(), section.end());
     }
   }
-  launch_.code = upload(code);
+  launch_.code = upload(for_kernel(std::move(code)));
   launch_.cores = upload(cores);
 }
 
@@ -128,7 +134,7 @@ void Image::link_pools(const Program& program) {
   constexpr size_t kDecodedAtOnce = 32;
   pools.code.resize(pools.code.size() + kDecodedAtOnce);
   tickets_.emplace(card_, 2 * groups.size() * sizeof(uint32_t), Residence::kDevice);
-  launch_.pools = {.code = upload(pools.code),
+  launch_.pools = {.code = upload(for_kernel(std::move(pools.code))),
                    .starts = reinterpret_cast<const uint32_t*>(upload(pools.starts)),
                    .groups = upload(groups),
                    .bounds = upload(pools.bounds),

@@ -57,8 +57,7 @@ __device__ __forceinline__ void run_compute_core(const Core& core, const CoreCod
         .run(stream == 0 ? 0 : code.sizes[1], stream == 0 ? code.sizes[1] : code.sizes[2]);
   } else if (constexpr uint32_t kMoved = 32; stream == kVectorStream) {
     ptx::grow_registers_to<kRegisters - kMoved>();
-    ComputeStream<Build, typename Handlers::OnVectorStream>(core, kVectorStream, warp)
-        .run(code.sizes[1], code.sizes[2]);
+    ComputeStream<Build, Handlers, true>(core, kVectorStream, warp).run(code.sizes[1], code.sizes[2]);
   } else {
     ptx::grow_registers_to<kRegisters + kMoved>();
     ComputeStream<Build, Handlers>(core, 0, warp).run(0, code.sizes[1]);

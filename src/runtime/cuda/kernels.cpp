@@ -1,54 +1,65 @@
 #include "runtime/cuda/kernels.h"
 
-#include <map>
+#include <algorithm>
+#include <set>
 
-#include "isa/operator.h"
+#include "isa/registry.h"
 #include "isa/require.h"
-#include "runtime/cuda/launch.h"
 
 namespace headrace::gpu {
 namespace {
 
-/// By opcode.
-std::map<uint8_t, const OperatorInfo*> outside_operators(const Program& program) {
-  std::map<uint8_t, const OperatorInfo*> operators;
-  const auto add = [&](const std::vector<Uop>& section) {
-    for (const Uop& uop : section) {
-      if (uop.has_operator() && !operator_of(uop).is_built_in())
-        operators[uop.operator_code()] = &operator_of(uop);
-    }
-  };
-  for (uint32_t number = 0; number < program.codes(); ++number) {
-    add(program.code(number).memory);
-    for (const std::vector<Uop>& section : program.code(number).compute) add(section);
+bool has_handler(const Kernel& kernel, Opcode opcode) {
+  return std::ranges::count(kernel.handlers, info_of(opcode).name) != 0;
+}
+
+/// The module that all of the program's outside operators are from, or null if it has none.
+const OperatorLibrary* module_of(const std::set<Opcode>& operators) {
+  const OpcodeInfo* first = nullptr;
+  for (const Opcode opcode : operators) {
+    const OpcodeInfo& info = info_of(opcode);
+    if (info.is_built_in()) continue;
+    if (first == nullptr) first = &info;
+    require(info.store == nullptr, "`{}` is a store operator, and those run only on the CPU", info.name);
+    require(info.library == first->library,
+            "`{}` is of {} and `{}` of {}, but a GPU runs the operators of one library in a program",
+            first->name, first->library->name, info.name, info.library->name);
+    require(!info.library->kernels.empty(), "`{}` is of {}, which was built for the CPU only", info.name,
+            info.library->name);
+    require(std::ranges::any_of(info.library->kernels,
+                                [&](const Kernel& own) { return has_handler(own, opcode); }),
+            "`{}` of {} has no handler for the GPU", info.name, info.library->name);
   }
-  return operators;
+  return first != nullptr ? first->library : nullptr;
+}
+
+std::vector<Kernel> built_in_kernels() {
+  std::vector<Kernel> kernels;
+  for (const auto unit : {decode_kernels, wide_kernels, traced_wide_kernels})
+    std::ranges::move(unit(), std::back_inserter(kernels));
+  return kernels;
 }
 
 }  // namespace
 
-const void* kernel_for(const Program& program, bool traced) {
-  const auto operators = outside_operators(program);
-  if (operators.empty()) {
-    if (!is_wide(program)) return interpreter_kernel(program.streams, traced);
-    return traced ? traced_wide_kernel(program.streams) : wide_kernel(program.streams);
-  }
+Kernel kernel_for(const Program& program, bool traced) {
+  std::set<Opcode> operators;
+  program.for_each_uop([&](const Uop& uop) {
+    if (uop.opcode >= Opcode::kFirstStoreOperator && uop.opcode <= Opcode::kLastOperator)
+      operators.insert(uop.opcode);
+  });
+  const OperatorLibrary* const module = module_of(operators);
+  require(module == nullptr || program.streams == 1,
+          "the operators of {} run on a GPU only in programs of one stream",
+          module != nullptr ? module->name : "");
 
-  const OperatorInfo& first = *operators.begin()->second;
-  const OperatorLibrary& library = library_of(first);
-  for (const auto& [opcode, info] : operators) {
-    require(!info->is_store(), "`{}` is a store operator, and those run only on the CPU", info->name);
-    require(&library_of(*info) == &library,
-            "`{}` is of {} and `{}` of {}, but a GPU runs the operators of one library in a program",
-            first.name, library.name, info->name, library_of(*info).name);
-    require(library.kernel != nullptr, "`{}` is of {}, which was built for the CPU only", info->name,
-            library.name);
-    require(library.has_gpu_handler(opcode), "`{}` of {} has no handler for the GPU", info->name,
-            library.name);
-  }
-  require(program.streams == 1, "`{}` of {} runs on a GPU only in programs of one stream", first.name,
-          library.name);
-  return library.kernel(traced);
+  std::vector<Kernel> kernels = module != nullptr ? module->kernels : built_in_kernels();
+  std::erase_if(kernels, [&, wide = is_wide(program)](const Kernel& kernel) {
+    return kernel.is_wide != wide || kernel.streams != program.streams || kernel.is_traced != traced ||
+           !std::ranges::all_of(operators, [&](Opcode opcode) { return has_handler(kernel, opcode); });
+  });
+  require(!kernels.empty(), "no kernel has the handlers for all of the program's operators");
+  return std::ranges::min(kernels, {}, [](const Kernel& kernel) { return kernel.handlers.size(); });
 }
 
 }  // namespace headrace::gpu

@@ -111,11 +111,4 @@ struct Launch {
 
 constexpr uint32_t kBlockThreads = (kComputeWarps + 1 + kLoadUnits + kMaxStreams) * 32;
 
-/// The interpreter for programs of this many streams, to be launched with a Launch.
-const void* interpreter_kernel(uint32_t streams, bool traced);
-
-/// Likewise for wide programs.
-const void* wide_kernel(uint32_t streams);
-const void* traced_wide_kernel(uint32_t streams);
-
 }  // namespace headrace::gpu

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "isa/footprint.h"
 #include "runtime/cuda/in_flight.cuh"
 #include "runtime/cuda/memory_unit.cuh"
 #include "runtime/cuda/ring.cuh"

@@ -8,7 +8,6 @@
 #include <map>
 #include <tuple>
 
-#include "isa/footprint.h"
 #include "runtime/cuda/driver.h"
 
 namespace headrace::gpu {

@@ -5,6 +5,7 @@
 
 #include "headrace/async/detail/root.h"
 #include "ops/elementwise/gpu.cuh"
+#include "ops/handler_set.cuh"
 #include "ops/matvec/gpu.cuh"
 #include "ops/rms_norm/gpu.cuh"
 #include "runtime/cuda/interpreter.cuh"
@@ -47,25 +48,16 @@ struct MemoryCoreWithExecutor {
   }
 };
 
-/// A set of handlers, and a table of it for the host.
-template <class... Handlers>
-struct Handled {
-  using Set = HandlerSet<Handlers...>;
-
-  bool opcodes[256] = {};
-
-  __host__ __device__ constexpr Handled() {
-    for (uint32_t i = 0; i < 256; ++i) opcodes[i] = (Handlers::handles(static_cast<Opcode>(i)) || ...);
-  }
-};
-
 /// Each handler adds seconds to the build of every file that has a Program.
-constexpr Handled<ops::MatvecHandler, ops::ElementwiseHandler, ops::RmsNormHandler> kHandled;
+using Handlers = ops::HandlerSet<ops::OperatorList<ops::Matvec, ops::Elementwise, ops::RmsNorm>>;
+
+inline std::vector<std::string_view> handled_names() {
+  return Handlers::names<gpu::ComputeStream<Build, Handlers>>();
+}
 
 template <class Root>
 Entry interpreter_of() {
-  return reinterpret_cast<Entry>(
-      &gpu::interpret<Build, decltype(kHandled)::Set, MemoryCoreWithExecutor<Root>>);
+  return reinterpret_cast<Entry>(&gpu::interpret<Build, Handlers, MemoryCoreWithExecutor<Root>>);
 }
 
 }  // namespace headrace::async::detail

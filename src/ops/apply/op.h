@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "isa/operator.h"
+
+namespace headrace::ops {
+
+/// A request for an operator by its name.
+class Call {
+ public:
+  Graph& graph;
+  std::string_view name;
+  std::vector<Value> inputs;
+  std::map<std::string, double, std::less<>> attributes;
+  DType result;
+
+  /// Throws InputError unless the call has as many inputs as these, and no attributes but those.
+  void expect(std::initializer_list<std::string_view> input_names,
+              std::initializer_list<std::string_view> keys) const;
+  /// Throws InputError unless it is a finite float32.
+  float real(std::string_view key, float otherwise) const;
+};
+
+/// Adds an operator of the short form, or another that has the member `add`.
+Value apply(Graph& graph, std::string_view name, std::vector<Value> inputs,
+            std::map<std::string, double, std::less<>> attributes, DType result);
+
+}  // namespace headrace::ops

@@ -1,0 +1,70 @@
+// The dispatch from a µop's opcode to its operator's GPU handler.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "ops/apply/gpu.cuh"
+#include "ops/list.h"
+
+namespace headrace::ops {
+
+/// Whether a kind of stream has the handler for a mnemonic. It leaves out what it could never be given.
+template <class Op, class Stream>
+constexpr bool has_handler(const Mnemonic& mnemonic) {
+  constexpr bool kExists =
+      kIsShort<Op> ? op::kTakesOnGpu<Op> || op::kRunsOnGpu<Op> : requires { sizeof(typename Op::Gpu); };
+  return kExists && (Stream::kWide || !mnemonic.is_wide) && (Stream::kHasSlots || !kTakesTiles<Op>) &&
+         (Stream::kWarps == kComputeWarps || !mnemonic.needs_both_units);
+}
+
+template <class Op, class Stream>
+constexpr bool kHasHandler = [] {
+  bool has_any = false;
+  for (const Mnemonic& mnemonic : mnemonics_of<Op>()) has_any |= has_handler<Op, Stream>(mnemonic);
+  return has_any;
+}();
+
+/// The handlers of the operators in `Some`, which have their opcodes in `All`. The gpu.cuh of each must have
+/// been included.
+template <class Some, class All = BuiltIn>
+struct HandlerSet;
+
+template <class... Ops, class All>
+struct HandlerSet<OperatorList<Ops...>, All> {
+  template <class Context>
+  __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
+    static_cast<void>((run_if<Ops>(context, uop) || ...));
+  }
+
+  template <class Stream>
+  static std::vector<std::string_view> names() {
+    std::vector<std::string_view> names;
+    (add_names<Ops, Stream>(names), ...);
+    return names;
+  }
+
+ private:
+  /// An operator's mnemonics have consecutive opcodes, and share one copy of its code.
+  template <class Op, class Context>
+  __device__ __forceinline__ static bool run_if(Context& context, const Uop& uop) {
+    if constexpr (kHasHandler<Op, Context>) {
+      if (static_cast<uint32_t>(uop.opcode) - All::template kOpcode<Op> >= kOpcodeCount<Op>) return false;
+      if constexpr (kIsShort<Op>) {
+        op::run_short<Op>(context, uop.copy_as<Applied>());
+      } else {
+        Op::Gpu::run(context, uop.copy_as<Op>());
+      }
+    }
+    return kHasHandler<Op, Context>;
+  }
+
+  template <class Op, class Stream>
+  static void add_names(std::vector<std::string_view>& names) {
+    for (const Mnemonic& mnemonic : mnemonics_of<Op>()) {
+      if (has_handler<Op, Stream>(mnemonic)) names.push_back(mnemonic.name);
+    }
+  }
+};
+
+}  // namespace headrace::ops

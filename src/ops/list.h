@@ -1,0 +1,37 @@
+// The built-in operators. A new one takes a folder beside the others, and a line here.
+#pragma once
+
+#include "ops/declarations.h"  // each folder's op.h; CMake writes it
+#include "ops/operator_list.h"
+
+namespace headrace::ops {
+
+/// A kernel tests a µop's opcode against these in turn, so the frequent ones come first.
+// clang-format off
+using BuiltIn = OperatorList<
+    Matmul,
+    AttentionRows,
+    Matvec,
+    Elementwise,
+    RmsNorm,
+    Rope,
+    Attention,
+    Merge,
+    Sample,
+    Expand,
+    Shrink,
+    Route,
+    Weigh,
+    Softmax,
+    Deal,
+    Combine,
+    general::Unary,
+    general::Binary,
+    general::Affine,
+    general::LayerNorm,
+    general::Reduce,
+    general::Transpose,
+    general::Scalar>;
+// clang-format on
+
+}  // namespace headrace::ops

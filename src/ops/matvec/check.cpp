@@ -1,0 +1,40 @@
+#include "check/rules.h"
+#include "ops/matvec/op.h"
+
+namespace headrace::ops {
+
+void Matvec::signature(Signature& s) const {
+  s.size(rows, kMatvecMaxRows);
+  s.size(cols, kMaxCols);
+  s.size(k, kMaxCols);
+  s.size(block, UINT16_MAX, kMatvecTileRows);  // as much as the field of load.tiles holds
+  require(width <= kMatvecTileCols && width % (kLineBytes / 2) == 0,
+          "`width` is {}, but must be a multiple of {} up to {}", width, kLineBytes / 2, kMatvecTileCols);
+  s.writes(out, kReal, rows, cols);
+  if (!streamed) s.reads(x, {kBf16}, rows, k);
+  s.scratch(scratch, matvec_scratch_bytes(rows, block));
+  s.rows_per_tile = rows;
+  s.has_slow_tiles = !is_plain();
+}
+
+void Matvec::matches(Fit& f) const {
+  f.col = f.has(1).row;
+  const uint32_t from = f.whole("from"), part = f.whole("k");
+  f.needs(0, f.row, from);
+  f.needs(1, f.col, from);
+  for (const uint32_t input : {0, 1}) f.field("k", k, part == 0 ? f.shape(input).cols : part);
+}
+
+void Matvec::takes(Taker& t) const {
+  const TileShape tile = matvec_tile(k, tile_cols());
+  t.expect(kBf16, tile);
+  for (uint32_t row = 0; row < cols; row += block) {
+    for (uint32_t col = 0; col < k; col += tile.cols) {
+      const uint32_t col_end = std::min(col + tile.cols, k);
+      if (streamed) t.column(0, {0, rows, col, col_end});
+      t.column(1, {row, std::min(row + block, cols), col, col_end});
+    }
+  }
+}
+
+}  // namespace headrace::ops

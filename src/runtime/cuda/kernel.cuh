@@ -1,0 +1,20 @@
+// What a translation unit includes to build a kernel from a set of handlers.
+#pragma once
+
+#include "isa/kernel.h"
+#include "ops/all_handlers.cuh"  // each folder's gpu.cuh; CMake writes it
+#include "ops/handler_set.cuh"
+#include "runtime/cuda/interpreter.cuh"
+
+namespace headrace::gpu {
+
+template <class Build, class Handlers = ops::HandlerSet<ops::BuiltIn>>
+Kernel kernel_of() {
+  return {.entry = [] { return reinterpret_cast<const void*>(&interpret<Build, Handlers>); },
+          .streams = Build::kStreams,
+          .is_wide = Build::kWide,
+          .is_traced = Build::kTraced,
+          .handlers = Handlers::template names<ComputeStream<Build, Handlers>>()};
+}
+
+}  // namespace headrace::gpu
