@@ -127,20 +127,12 @@ struct alignas(16) Uop {
 
   /// The fields of a compute µop.
   template <class Op>
-  const Op& as() const {
+  HEADRACE_PORTABLE const Op& as() const {
     return *reinterpret_cast<const Op*>(compute);
   }
   template <class Op>
   Op& as() {
     return *reinterpret_cast<Op*>(compute);
-  }
-
-  /// Likewise on a GPU, where a µop is in registers.
-  template <class Op>
-  HEADRACE_PORTABLE Op copy_as() const {
-    Op op;
-    memcpy(static_cast<void*>(&op), compute, sizeof op);
-    return op;
   }
 
   // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): equal means the same words

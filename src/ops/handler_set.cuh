@@ -34,7 +34,7 @@ template <class... Ops, class All>
 struct HandlerSet<OperatorList<Ops...>, All> {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
-    static_cast<void>((run_if<Ops>(context, uop) || ...));
+    static_cast<void>(((handles<Ops, Context>(uop.opcode) && (run_one<Ops>(context, uop), true)) || ...));
   }
 
   template <class Stream>
@@ -47,16 +47,18 @@ struct HandlerSet<OperatorList<Ops...>, All> {
  private:
   /// An operator's mnemonics have consecutive opcodes, and share one copy of its code.
   template <class Op, class Context>
-  __device__ __forceinline__ static bool run_if(Context& context, const Uop& uop) {
-    if constexpr (kHasHandler<Op, Context>) {
-      if (static_cast<uint32_t>(uop.opcode) - All::template kOpcode<Op> >= kOpcodeCount<Op>) return false;
-      if constexpr (kIsShort<Op>) {
-        op::run_short<Op>(context, uop.copy_as<Applied>());
-      } else {
-        Op::Gpu::run(context, uop.copy_as<Op>());
-      }
+  __device__ __forceinline__ static bool handles(Opcode opcode) {
+    return kHasHandler<Op, Context> &&
+           static_cast<uint32_t>(opcode) - All::template kOpcode<Op> < kOpcodeCount<Op>;
+  }
+
+  template <class Op, class Context>
+  __device__ __forceinline__ static void run_one(Context& context, const Uop& uop) {
+    if constexpr (kHasHandler<Op, Context> && kIsShort<Op>) {
+      op::run_short<Op>(context, uop.as<Applied>());
+    } else if constexpr (kHasHandler<Op, Context>) {
+      Op::Gpu::run(context, uop.as<Op>());
     }
-    return kHasHandler<Op, Context>;
   }
 
   template <class Op, class Stream>

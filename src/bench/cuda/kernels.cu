@@ -13,7 +13,7 @@ struct HandFusedHandlers : ops::Matvec::Gpu {
   __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
     if (static_cast<uint32_t>(uop.opcode) != ops::BuiltIn::kOpcode<ops::Matvec>)
       return ops::HandlerSet<ops::BuiltIn>::run(context, uop);
-    const auto fused = uop.copy_as<FusedMatvec>();
+    const auto& fused = uop.as<FusedMatvec>();
     fused.epilogue == FusedMatvec::kPlain ? Gpu::run(context, fused.product) : with_epilogue(context, fused);
   }
 

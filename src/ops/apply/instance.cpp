@@ -167,7 +167,7 @@ Applied Instance::word(const Region& piece, Place out, std::span<const Place> in
                piece.col,
                static_cast<uint16_t>(piece.rows),
                static_cast<uint16_t>(piece.cols)};
-  std::ranges::copy(uop.copy_as<Applied>().inputs, word.inputs);
+  std::ranges::copy(uop.as<Applied>().inputs, word.inputs);
   std::ranges::copy(inputs, word.inputs);
   return word;
 }
