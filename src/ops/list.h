@@ -25,6 +25,7 @@ using BuiltIn = OperatorList<
     Softmax,
     Deal,
     Combine,
+    Argmax,
     general::Unary,
     general::Binary,
     general::Affine,

@@ -10,5 +10,5 @@ headrace_add_operators(sample_operators ${only} HEADERS samples.h
 set_target_properties(sample_operators PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 headrace_make_portable(sample_operators DESTINATION . COMPONENT tests)
 
-headrace_test(operators SOURCES general_test.cpp outside_test.cpp LINKS headrace_test_case headrace_api)
+headrace_test(operators SOURCES argmax_test.cpp general_test.cpp outside_test.cpp LINKS headrace_test_case headrace_api)
 add_dependencies(operators_test sample_operators)

@@ -259,7 +259,8 @@ TEST(GeneralRefusals, NameTheOperandAndWhatWasExpected) {
   expect("the axis is 2", [&] { ops::reduce(g, "sum", a, 2, kF32); });
   expect("expected `bias` to be one row", [&] { ops::layer_norm(g, a, row, b, 0, kF32); });
   expect("`scale` is inf; expected a finite", [&] { ops::affine(g, a, INFINITY, 0, kF32); });
-  expect("no operator `fft`; those that are loaded are unary", [&] { ops::apply(g, "fft", {a}, {}, kF32); });
+  expect("no operator `fft`; those that are loaded are argmax, unary",
+         [&] { ops::apply(g, "fft", {a}, {}, kF32); });
   expect("got 1 inputs; expected a, b", [&] { ops::apply(g, "binary", {a}, {}, kF32); });
   expect("no field `slope`; it has scale, shift",
          [&] { ops::apply(g, "affine", {a}, {{"slope", 1}}, kF32); });
