@@ -83,6 +83,16 @@ def other_commands() -> list[list[str]]:
     ]
 
 
+def private_includes() -> list[str]:
+    """Public headers reach those of src/ only through include/headrace/bridge."""
+    headers = [name for name in tracked("include") if not name.startswith("include/headrace/bridge/")]
+    return [
+        f"{name} includes the private header {path}"
+        for name in headers
+        for path in re.findall(r'#include "(?!headrace/)(.*)"', Path(name).read_text())
+    ]
+
+
 def passes(command: list[str]) -> bool:
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     if result.returncode != 0:
@@ -96,7 +106,9 @@ def main() -> int:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = sum(pool.map(passes, commands))
     print(f"{passed} of {len(commands)} lint runs passed")
-    return passed != len(commands)
+    for problem in (problems := private_includes()):
+        print(problem)
+    return passed != len(commands) or bool(problems)
 
 
 if __name__ == "__main__":

@@ -28,10 +28,8 @@
 #include <string_view>
 #include <vector>
 
+#include "headrace/bridge/types.h"
 #include "headrace/error.h"
-#include "isa/layout.h"
-#include "isa/matrix.h"
-#include "isa/shape.h"
 
 #ifdef __CUDACC__
 #define HEADRACE_HANDLER __device__ __forceinline__

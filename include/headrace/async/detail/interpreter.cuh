@@ -4,11 +4,7 @@
 #include <cstdint>
 
 #include "headrace/async/detail/root.h"
-#include "ops/elementwise/gpu.cuh"
-#include "ops/handler_set.cuh"
-#include "ops/matvec/gpu.cuh"
-#include "ops/rms_norm/gpu.cuh"
-#include "runtime/cuda/interpreter.cuh"
+#include "headrace/bridge/interpreter.cuh"
 
 // Every warp keeps the 128 registers that it starts with. In a kernel with indirect calls, ptxas 13.0 either
 // ignores `setmaxnreg` or crashes.

@@ -16,9 +16,7 @@
 #include <utility>
 
 #include "headrace/async/detail/backend.h"
-#include "ptx/copy.cuh"
-#include "ptx/memory.cuh"
-#include "ptx/warp.cuh"
+#include "headrace/bridge/ptx.cuh"
 
 /// Marks a task, and any function that one calls.
 #define HEADRACE_ASYNC __device__
