@@ -1,7 +1,7 @@
 # headrace_add_operators(NAME HEADERS FILE... OPERATORS TYPE... [CPU_ONLY])
 #
-# Makes the module NAME.so, for load_operators() in C++ or Python. It has the operators' CPU handlers, and an
-# interpreter kernel with their GPU handlers, unless Headrace has no CUDA, HEADRACE_CUDA is OFF or CPU_ONLY is given.
+# Makes the module NAME.so, for load_operators() in C++ or Python. It has the operators' CPU handlers, and
+# interpreter kernels with their GPU handlers, unless Headrace has no CUDA, HEADRACE_CUDA is OFF or CPU_ONLY is given.
 # The target's property HEADRACE_DEVICES says which: `cpu`, and perhaps `cuda`.
 function(headrace_add_operators name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "CPU_ONLY" "" "HEADERS;OPERATORS")

@@ -1,12 +1,12 @@
 include(${PROJECT_SOURCE_DIR}/cmake/operators.cmake)
 
-option(HEADRACE_GPU_SAMPLES "Build the tests' operators for the GPU too, which takes two more kernels" OFF)
+option(HEADRACE_GPU_SAMPLES "Build the tests' operators for the GPU too, which takes four more kernels" OFF)
 if(NOT HEADRACE_GPU_SAMPLES)
   set(only CPU_ONLY)
 endif()
-headrace_add_operators(sample_operators ${only} HEADERS samples.h
+headrace_add_operators(sample_operators ${only} HEADERS count_above.h samples.h
   OPERATORS headrace::samples::Streams headrace::samples::Faulty headrace::samples::Overhang
-            headrace::samples::Mirror)
+            headrace::samples::Mirror headrace::samples::CountAbove)
 set_target_properties(sample_operators PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 headrace_make_portable(sample_operators DESTINATION . COMPONENT tests)
 

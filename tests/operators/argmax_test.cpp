@@ -23,7 +23,8 @@ TEST_P(Argmax, MatchesTheEvaluatorForAnyShape) {
   for (uint64_t seed = 0; seed < 8; ++seed) {
     Case c(seed);
     // Long rows of bf16 have ties.
-    c.output(argmax(c.graph, c.random(seed % 2 == 0 ? kBf16 : kF32, 1 + c.below(70), 1 + c.below(seed < 4 ? 40 : 3000))));
+    c.output(argmax(
+        c.graph, c.random(seed % 2 == 0 ? kBf16 : kF32, 1 + c.below(70), 1 + c.below(seed < 4 ? 40 : 3000))));
     c.expect_match(device(), device().machine(), 0);
   }
 }
@@ -34,7 +35,8 @@ TEST_P(Argmax, TakesTheFirstOfEqualsAndCountsNanAsTheLargest) {
   c.data(a) = {-1, 2, 2, -0.0F, 0, -1, INFINITY, NAN, NAN, -INFINITY, -INFINITY, -INFINITY};
   c.graph.output("y", argmax(c.graph, a));
   const auto as_integer = [](int32_t column) { return testing::ResultOf(bits_as<int32_t, float>, column); };
-  EXPECT_THAT(c.run(device(), device().machine()).at("y"), testing::ElementsAre(as_integer(1), as_integer(0), as_integer(1), as_integer(0)));
+  EXPECT_THAT(c.run(device(), device().machine()).at("y"),
+              testing::ElementsAre(as_integer(1), as_integer(0), as_integer(1), as_integer(0)));
 }
 
 TEST(ArgmaxRules, TheCheckerHoldsItToWholeRows) {
@@ -59,7 +61,9 @@ TEST(ArgmaxRules, ItsResultMayIndexATableWithARowForEachColumn) {
 TEST(ArgmaxRules, AWrongCallIsRefused) {
   Graph g;
   const Value x = g.input("x", {.cols = 8}), ids = g.input("ids", {.dtype = kI32});
-  const auto refuses = [](const char* message) { return testing::ThrowsMessage<InputError>(testing::HasSubstr(message)); };
+  const auto refuses = [](const char* message) {
+    return testing::ThrowsMessage<InputError>(testing::HasSubstr(message));
+  };
   EXPECT_THAT([&] { argmax(g, ids); }, refuses("`ids` is i32"));
   EXPECT_THAT([&] { ops::apply(g, "argmax", {x, x}, {}, kF32); }, refuses("got 2 inputs; expected a"));
   EXPECT_THAT([&] { ops::apply(g, "argmax", {x}, {{"axis", 0}}, kF32); }, refuses("no field `axis`"));

@@ -50,6 +50,19 @@ TEST_P(Outside, StreamedInputsOfAnyShapeMatchTheReference) {
   }
 }
 
+TEST_P(Outside, AnOperatorOfTheFullFormHasItsOwnMnemonicAndRule) {
+  Case c;
+  c.output(ops::apply(c.graph, "count_above", {c.random(kBf16, 9, 77)}, {{"limit", 0.5}}, kF32));
+  const Program program = compile(c.graph, device().machine());
+  const std::string text = to_text(program);
+  EXPECT_THAT(text, HasSubstr("  count_above out=i32@"));
+  EXPECT_EQ(parse_program(text, "p"), program);
+  EXPECT_THAT(verdict(text, {{"cols=77 limit=0.5", "cols=77 limit=1"}}),
+              breaks("wrong result", "`limit` is 1"));
+  expect_refusal("`cols` is 0", [&] { verdict(text, {{"cols=77 limit", "limit"}}); });
+  c.expect_match(device(), program, 0);
+}
+
 TEST_P(Outside, ShareAProgramWithTheTensorCores) {
   Case c;
   const Value x = ops::apply(c.graph, "faulty", {c.random(kF32, 130, 64)}, {}, kBf16);
@@ -222,6 +235,18 @@ TEST_F(Module, AFootprintMustBeWithinItsInput) {
   expect_refusal("expected the result to be f32", [&] {
     ops::apply(c.graph, "streams", {c.random(kF32, 2, 8), c.random(kF32, 2, 72)}, {}, kBf16);
   });
+}
+
+TEST_F(Module, ItsOperatorsLeaveAProgramItsPrefetch) {
+  Case c;
+  Value x = c.random(kBf16, 1, 1024);
+  for (int layer = 0; layer < 2; ++layer)
+    x = ops::apply(c.graph, "faulty", {ops::matvec(c.graph, x, c.random(kBf16, 1024, 1024), kF32)}, {},
+                   kBf16);
+  c.output(x);
+  const Program program = compile(c.graph, Machine::hopper(), {.prefetch = true});
+  EXPECT_FALSE(is_wide(program));
+  EXPECT_GT(program.prefetch_bytes, 0);
 }
 
 TEST_F(Module, ItsProgramsAreNotCached) {

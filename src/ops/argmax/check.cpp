@@ -15,6 +15,8 @@ void Argmax::matches(Fit& f) const {
   f.field("cols", cols, f.shape(0).cols);
 }
 
-uint64_t Argmax::bound(const Program& program, const NodeDecl& node) { return check::shape_of(program, node.inputs[0]).cols; }
+uint64_t Argmax::bound(const Program& program, const NodeDecl& node) {
+  return check::shape_of(program, node.inputs[0]).cols;
+}
 
 }  // namespace headrace::ops

@@ -1,5 +1,5 @@
-// The µop: i32 out [rows, 1] = the column of the largest element in each row of a [rows, cols], which is bf16 or
-// f32. Ties go to the first. A NaN counts as the largest, as in PyTorch and NumPy.
+// The µop: i32 out [rows, 1] = the column of the largest element in each row of a [rows, cols], which is bf16
+// or f32. Ties go to the first. A NaN counts as the largest, as in PyTorch and NumPy.
 #pragma once
 
 #include "isa/operator.h"
