@@ -62,6 +62,13 @@ constexpr std::array kOffAtZero{"bad_words_ids",
                                 "watermarking_config"};
 constexpr std::array kOffAtNull{"forced_bos_token_id", "forced_eos_token_id"};
 
+/// Those of them that filter the tokens to sample from, and so leave a greedy answer as it is.
+constexpr auto kSamplingFilters =
+    std::to_array<std::string_view>({"epsilon_cutoff", "eta_cutoff", "top_h", "typical_p"});
+
+constexpr std::string_view kWayOn =
+    R"(to go without, set it to null in override_generation_config (--override-generation-config '{"KEY": null}'))";
+
 /// transformers once wrote this default of its own into every config. The checkpoint does not mean it.
 constexpr uint32_t kUnstatedMaxLength = 20;
 
@@ -105,8 +112,8 @@ TokenIds token_ids(const Json& value, uint32_t vocab) {
 
 /// Some checkpoints turn a count off by -1.
 std::optional<uint32_t> count_of(const Json& value) {
-  if (!value.is_given()) return std::nullopt;
-  return static_cast<uint32_t>(std::max<int64_t>(value.integer(-1, INT32_MAX), 0));
+  const int64_t count = value.is_given() ? value.integer(-1, INT32_MAX) : -1;
+  return count < 0 ? std::nullopt : std::optional(static_cast<uint32_t>(count));
 }
 
 GenerateOptions stated_settings(Keys& keys, uint32_t vocab) {
@@ -125,19 +132,21 @@ GenerateOptions stated_settings(Keys& keys, uint32_t vocab) {
   return stated;
 }
 
-std::vector<std::string> unsupported_settings(Keys& keys) {
+void list_unsupported(Keys& keys, GenerationConfig& config) {
   constexpr double kAny = std::numeric_limits<double>::max();
-  std::vector<std::string> found;
+  const auto add = [&](const char* key) {
+    const bool is_idle = !config.do_sample.value_or(false) && std::ranges::count(kSamplingFilters, key) != 0;
+    (is_idle ? config.unsupported_filters : config.unsupported).push_back(keys[key].describe());
+  };
   for (const char* key : kOffAtOne) {
-    if (keys[key].number_or(1, -kAny, kAny) != 1) found.push_back(keys[key].describe());
+    if (keys[key].number_or(1, -kAny, kAny) != 1) add(key);
   }
   for (const char* key : kOffAtZero) {
-    if (keys[key].is_truthy()) found.push_back(keys[key].describe());
+    if (keys[key].is_truthy()) add(key);
   }
   for (const char* key : kOffAtNull) {
-    if (keys[key].is_given()) found.push_back(keys[key].describe());
+    if (keys[key].is_given()) add(key);
   }
-  return found;
 }
 
 /// Gives each empty setting the value that it has in `defaults`.
@@ -163,8 +172,6 @@ void require_in_range(const GenerateOptions& options, uint32_t vocab) {
 }
 
 void GenerationConfig::require_supported(bool has_tokenizer) const {
-  constexpr std::string_view kWayOn =
-      R"(to go without, set it to null in override_generation_config (--override-generation-config '{"KEY": null}'))";
   require(unsupported.empty(), "{}, which changes the answer and is not supported; {}",
           fmt::join(unsupported, ", and "), kWayOn);
   require(has_tokenizer || stop_strings.empty(),
@@ -176,11 +183,11 @@ GenerationConfig parse_generation_config(const Json& config, const Json& generat
   Keys keys(generation, overrides);
   GenerationConfig result{.defaults = stated_settings(keys, vocab),
                           .min_length = count_of(keys["min_length"]),
-                          .max_length = count_of(keys["max_length"]),
-                          .unsupported = unsupported_settings(keys)};
+                          .max_length = count_of(keys["max_length"])};
   if (result.max_length == kUnstatedMaxLength && overrides["max_length"].is_absent())
     result.max_length.reset();
   if (const Json do_sample = keys["do_sample"]; do_sample.is_given()) result.do_sample = do_sample.boolean();
+  list_unsupported(keys, result);
   for (const Json& stop : one_or_many(keys["stop_strings"])) result.stop_strings.push_back(stop.string());
 
   TokenIds& ends = result.defaults.stop_tokens;
@@ -210,6 +217,9 @@ Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions
                        options.top_k.value_or(0) > 0 || options.top_p.value_or(1) < 1 ||
                        options.min_p.value_or(0) > 0;
   if (!options.temperature) options.temperature = samples ? config.defaults.temperature.value_or(1) : 0;
+  require(options.temperature == 0 || config.unsupported_filters.empty(),
+          "{}, which changes a sampled answer and is not supported; use temperature 0, or {}",
+          fmt::join(config.unsupported_filters, ", and "), kWayOn);
 
   fill_in(options, config.defaults);
   const bool is_limited_by_length = !options.max_tokens && config.max_length;

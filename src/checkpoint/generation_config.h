@@ -21,6 +21,7 @@ struct GenerationConfig {
   std::optional<uint32_t> min_length, max_length;  // these count the prompt too
   std::vector<std::string> stop_strings;           // for a caller that has the tokenizer
   std::vector<std::string> unsupported;            // "FILE: KEY is VALUE", for each that is not built
+  std::vector<std::string> unsupported_filters;    // likewise, but these matter only if a request samples
 
   /// Throws InputError if the file asks for a way of generating that is not built.
   void require_supported(bool has_tokenizer) const;
@@ -39,7 +40,8 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, std
 void require_in_range(const GenerateOptions& options, uint32_t vocab);
 
 /// Each setting is the caller's, or else the checkpoint's, or else that of `fallbacks`, which are the
-/// defaults of an interface. Throws InputError if one is out of range.
+/// defaults of an interface. Throws InputError if one is out of range, or if they sample and so need one of
+/// the `unsupported_filters`.
 Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions options,
                  const GenerateOptions& fallbacks = {});
 

@@ -78,6 +78,28 @@ TEST(Settings, OneThatIsNotBuiltIsRefusedUnlessItIsOffOrOverridden) {
               ThrowsMessage<InputError>(HasSubstr("temprature")));
 }
 
+TEST(Settings, AFilterThatIsNotBuiltIsRefusedOnlyIfItWouldApply) {
+  for (const std::string key : {"typical_p", "top_h", "epsilon_cutoff", "eta_cutoff"}) {
+    const auto names_the_key = ThrowsMessage<InputError>(HasSubstr(key + " is 0.5"));
+    const auto file_with = [&](const char* members) { return "{\"" + key + "\": 0.5" + members + "}"; };
+    for (const std::string& greedy : {file_with(""), file_with(R"(, "do_sample": false)")}) {
+      generation_with(greedy).require_supported(/*has_tokenizer=*/true);
+      EXPECT_EQ(resolved(greedy).temperature, 0);
+      EXPECT_THAT([&] { resolved(greedy, {.temperature = 1}); }, names_the_key);
+      EXPECT_THAT([&] { resolved(greedy, {.top_k = 5}); }, names_the_key);
+    }
+    const GenerationConfig sampling = generation_with(file_with(R"(, "do_sample": true)"));
+    EXPECT_THAT([&] { sampling.require_supported(/*has_tokenizer=*/true); }, names_the_key);
+  }
+}
+
+TEST(Settings, ALimitOfMinusOneIsNoLimit) {
+  const std::string file = R"({"max_new_tokens": -1, "max_length": -1})";
+  EXPECT_EQ(generation_with(file).max_length, std::nullopt);
+  EXPECT_EQ(resolved(file).max_tokens, std::nullopt);
+  EXPECT_EQ(resolved(file, {}, {.max_tokens = 16}).max_tokens, 16U);
+}
+
 TEST(Settings, OneOutOfRangeIsRefusedByName) {
   for (const auto& bad : std::vector<std::pair<GenerateOptions, const char*>>{
            {{.temperature = NAN}, "temperature"},
