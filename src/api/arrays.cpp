@@ -27,7 +27,7 @@ struct Extent {
   uint64_t first, pitch, width, end;
 };
 
-/// It may err towards yes, but not for rows or for columns of one matrix.
+/// It may report an overlap that is not there, but is exact for row or column slices of one matrix.
 bool overlap(const Extent& a, const Extent& b) {
   if (b.first < a.first) return overlap(b, a);
   if (a.end <= b.first) return false;
@@ -37,7 +37,7 @@ bool overlap(const Extent& a, const Extent& b) {
 
 }  // namespace
 
-Signature::Signature(const Lowered& lowered, std::optional<int> cuda)
+Arguments::Arguments(const Lowered& lowered, std::optional<int> cuda)
     : tensors_(lowered.program.tensors),
       cuda_(cuda),
       linked_(linked_tensors(lowered.program)),
@@ -53,12 +53,12 @@ Signature::Signature(const Lowered& lowered, std::optional<int> cuda)
   }
 }
 
-void Signature::bind(const Arrays& arrays) {
+void Arguments::bind(const Arrays& arrays) {
   overlay(arrays);
   bound_ = latest_;
 }
 
-std::span<const ExternalBuffer> Signature::complete(const Arrays& arrays) {
+std::span<const ExternalBuffer> Arguments::complete(const Arrays& arrays) {
   overlay(arrays);
   for (const auto& [name, id] : ids_) {
     if (latest_[id].data == nullptr)
@@ -72,7 +72,7 @@ std::span<const ExternalBuffer> Signature::complete(const Arrays& arrays) {
   return latest_;
 }
 
-void Signature::overlay(const Arrays& arrays) {
+void Arguments::overlay(const Arrays& arrays) {
   latest_ = bound_;
   for (const auto& [name, array] : arrays) {
     const auto known = ids_.find(name);
@@ -84,7 +84,7 @@ void Signature::overlay(const Arrays& arrays) {
   }
 }
 
-ExternalBuffer Signature::borrow(const TensorDecl& tensor, const Array& array) const {
+ExternalBuffer Arguments::borrow(const TensorDecl& tensor, const Array& array) const {
   const std::string& name = tensor.name;
   const Layout& layout = tensor.layout;
   if (array.shape != shape_of(layout))
@@ -109,7 +109,7 @@ ExternalBuffer Signature::borrow(const TensorDecl& tensor, const Array& array) c
   return {static_cast<std::byte*>(data), static_cast<uint32_t>(pitch)};
 }
 
-void Signature::require_apart(size_t output, size_t other) const {
+void Arguments::require_apart(size_t output, size_t other) const {
   const auto extent = [&](size_t id) { return Extent(latest_[id], tensors_[id].layout); };
   require(output == other || !overlap(extent(output), extent(other)),
           "the output `{}` overlaps `{}`; expected memory of its own", tensors_[output].name,

@@ -13,10 +13,10 @@
 namespace headrace::graph {
 
 /// The inputs and outputs of a program, and the checks that make the caller's arrays safe to run it on.
-class Signature {
+class Arguments {
  public:
   /// `cuda` is the number of the program's card. `lowered` outlives this.
-  Signature(const Lowered& lowered, std::optional<int> cuda);
+  Arguments(const Lowered& lowered, std::optional<int> cuda);
 
   const Shapes& inputs() const { return inputs_; }
   const Shapes& outputs() const { return outputs_; }

@@ -59,8 +59,8 @@ class Builder : public std::enable_shared_from_this<Builder> {
   /// if their operands are alike, as in the layers of a model: `linear`, `linear_2` and so on.
   std::string default_name(std::string_view op, const std::vector<NodeId>& nodes);
 
-  using Signature = std::vector<std::tuple<DType, uint32_t, uint32_t>>;
-  std::map<std::string, std::map<Signature, size_t>> signatures_;  // numbered, for each operator
+  using OperandShapes = std::vector<std::tuple<DType, uint32_t, uint32_t>>;
+  std::map<std::string, std::map<OperandShapes, size_t>> variants_;  // numbered, for each operator
 };
 
 }  // namespace headrace::graph

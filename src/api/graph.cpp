@@ -29,8 +29,8 @@ NodeId copy_of(headrace::Graph& graph, NodeId node, std::string_view op) {
   return ops::cast(graph, node, graph[node].shape.dtype);
 }
 
-/// The tensor cores can give a result to one output, and to nothing else of the caller's.
-bool may_be_product(const Node& node) { return node.op->grain.heavy; }
+/// A result of the tensor cores can go to only one of the caller's tensors, so a second needs a copy.
+bool may_be_matmul(const Node& node) { return node.op->grain.heavy; }
 
 }  // namespace
 
@@ -74,13 +74,13 @@ headrace::DType Builder::promoted(const std::vector<NodeId>& nodes) const {
 }
 
 std::string Builder::default_name(std::string_view op, const std::vector<NodeId>& nodes) {
-  Signature signature;
+  OperandShapes shapes;
   for (const NodeId node : nodes) {
     const auto [dtype, rows, cols] = shape_of(node);
-    signature.emplace_back(dtype, rows, cols);
+    shapes.emplace_back(dtype, rows, cols);
   }
-  std::map<Signature, size_t>& known = signatures_[std::string(op)];
-  const size_t number = known.try_emplace(std::move(signature), known.size()).first->second;
+  std::map<OperandShapes, size_t>& known = variants_[std::string(op)];
+  const size_t number = known.try_emplace(std::move(shapes), known.size()).first->second;
   return number == 0 ? std::string(op) : fmt::format("{}_{}", op, number + 1);
 }
 
@@ -122,7 +122,7 @@ void Graph::output(const std::string& name, const Value& value) {
           "output: the graph reads `{}`, so to write it would make a cycle; expected a new name. To pass a "
           "value to the next run, feed a state",
           name);
-  const bool needs_copy = !graph[node].op || (may_be_product(graph[node]) && !graph[node].sinks.empty());
+  const bool needs_copy = !graph[node].op || (may_be_matmul(graph[node]) && !graph[node].sinks.empty());
   graph.output(name, needs_copy ? copy_of(graph, node, "output") : node);
 }
 
@@ -134,7 +134,7 @@ void Graph::feed(const Value& state, const Value& next) {
           graph[target].name);
   require(next.shape() == state.shape(), "feed: `{}` is {}; expected {}, as `{}` is", graph[node].name,
           text_of(next.shape()), text_of(state.shape()), graph[target].name);
-  graph.feed(target, !graph[node].op || may_be_product(graph[node]) ? copy_of(graph, node, "feed") : node);
+  graph.feed(target, !graph[node].op || may_be_matmul(graph[node]) ? copy_of(graph, node, "feed") : node);
 }
 
 Value Graph::named(const std::string& name, const Value& value) {

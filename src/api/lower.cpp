@@ -34,7 +34,7 @@ bool is_on_tensor_cores(const Node& node) {
          (node.op->name == "matmul" || (node.op->name == "matvec" && node.op->prefers_decomposition));
 }
 
-/// Those in which a node may read an input.
+/// The shape of the tiles in which a node may read an input, if it reads tiles.
 std::optional<Tiles> tiles_of(const headrace::Graph& graph, const Node& node, size_t input) {
   if (is_on_tensor_cores(node))
     return input == 1 && node.op->attributes.contains("transposed") ? Tiles::kTransposed : Tiles::kPanels;
@@ -43,11 +43,10 @@ std::optional<Tiles> tiles_of(const headrace::Graph& graph, const Node& node, si
   return is_addend ? std::optional(Tiles::kPanels) : std::nullopt;
 }
 
-/// A tensor has tiles of one shape. Where products want several, each further one gets a *twin*: an alias of
-/// an input, or else a copy.
-class Twins {
+/// A tensor has tiles of one shape. If matmuls want several shapes, each further shape gets a duplicate of the tensor: an alias for an input, and otherwise a copy.
+class Duplicates {
  public:
-  explicit Twins(std::map<std::string, std::string>& aliases) : aliases_(aliases) {}
+  explicit Duplicates(std::map<std::string, std::string>& aliases) : aliases_(aliases) {}
 
   NodeId replace(headrace::Graph& copy, const Node& node) {
     std::vector<NodeId> inputs = node.inputs;
@@ -65,19 +64,19 @@ class Twins {
     // Graphs that were put together have a source each for an input that they share.
     const NodeId first =
         graph[value].op ? value : sources_.try_emplace(graph[value].plane.tensor, value).first->second;
-    std::map<Tiles, NodeId>& twins = twins_[first];
-    if (!twins.contains(tiles)) twins.emplace(tiles, twins.empty() ? first : twin_of(graph, first));
-    return twins.at(tiles) == first ? value : twins.at(tiles);
+    std::map<Tiles, NodeId>& duplicates = duplicates_[first];
+    if (!duplicates.contains(tiles)) duplicates.emplace(tiles, duplicates.empty() ? first : duplicate_of(graph, first));
+    return duplicates.at(tiles) == first ? value : duplicates.at(tiles);
   }
 
-  /// Results of one name and shape are planes of one tensor.
+  /// Results of one name and shape become planes of one tensor, so those with other tiles need another name.
   void name_apart(headrace::Graph& graph, NodeId value, Tiles tiles) {
     const auto [dtype, rows, cols] = graph[value].shape;
     while (stacks_.try_emplace({graph[value].name, dtype, rows, cols}, tiles).first->second != tiles)
       graph.named(graph[value].name + '_', value);
   }
 
-  NodeId twin_of(headrace::Graph& graph, NodeId value) {
+  NodeId duplicate_of(headrace::Graph& graph, NodeId value) {
     const Node node = graph[value];
     std::string name = node.name + ".twin";
     if (node.op || is_state(graph[node.plane.tensor]))
@@ -89,7 +88,7 @@ class Twins {
 
   std::map<std::string, std::string>& aliases_;
   std::map<TensorId, NodeId> sources_;
-  std::map<NodeId, std::map<Tiles, NodeId>> twins_;
+  std::map<NodeId, std::map<Tiles, NodeId>> duplicates_;
   std::map<std::tuple<std::string, headrace::DType, uint32_t, uint32_t>, Tiles> stacks_;
 };
 
@@ -99,13 +98,13 @@ Lowered lower(const headrace::Graph& graph, const Machine& machine, const Costs&
               std::string_view schedule, const std::function<void()>& check_interrupt) {
   require_complete(graph);
   Lowered lowered;
-  Twins twins(lowered.aliases);
-  const headrace::Graph twinned =
-      graph.rebuilt([&](headrace::Graph& copy, const Node& node) { return twins.replace(copy, node); });
+  Duplicates duplicates(lowered.aliases);
+  const headrace::Graph duplicated =
+      graph.rebuilt([&](headrace::Graph& copy, const Node& node) { return duplicates.replace(copy, node); });
   const headrace::CompileOptions options{.costs = costs, .check_interrupt = check_interrupt};
   CompileReport report;
   lowered.program = (schedule.empty() ? Schedule() : Schedule(schedule, "schedule"))
-                        .compile(twinned, machine, options, &report);
+                        .compile(duplicated, machine, options, &report);
   lowered.explanation = std::move(report.explanation);
   return lowered;
 }

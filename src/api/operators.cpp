@@ -18,9 +18,9 @@ namespace {
 using Nodes = const std::vector<NodeId>&;
 using Type = headrace::DType;
 
-/// Builder::build for a registered operator, whose errors know the operands only by its own names for them.
+/// Builder::build for an operator of the short form, whose errors know the operands only by its own names for them.
 template <class Add>
-Value build_registered(Builder& builder, std::string_view op, const std::vector<Value>& operands,
+Value build_short(Builder& builder, std::string_view op, const std::vector<Value>& operands,
                        Graph::Result dtype, Add add) {
   return builder.build(op, operands, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
     try {
@@ -36,7 +36,7 @@ Value build_registered(Builder& builder, std::string_view op, const std::vector<
 
 Value combine(Builder& builder, std::string_view function, const Value& a, const Value& b,
               Graph::Result dtype = {}) {
-  return build_registered(builder, function, {a, b}, dtype,
+  return build_short(builder, function, {a, b}, dtype,
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::binary(graph, function, in[0], in[1], result);
                           });
@@ -49,20 +49,20 @@ Value combine(std::string_view function, const Value& a, const Value& b) {
 // Stored schedules know these two by the names `affine` and `div`.
 
 Value combine(std::string_view function, const Value& a, float b) {
-  return build_registered(Builder::of(function, a), "affine", {a}, {},
+  return build_short(Builder::of(function, a), "affine", {a}, {},
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::binary(graph, function, in[0], b, result);
                           });
 }
 
 Value combine(std::string_view function, float a, const Value& b) {
-  return build_registered(Builder::of(function, b), function == "div" ? "div" : "affine", {b}, {},
+  return build_short(Builder::of(function, b), function == "div" ? "div" : "affine", {b}, {},
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::binary(graph, function, a, in[0], result);
                           });
 }
 
-/// The first operand of a product, in the type of the second, whose extent along the sum is `k`.
+/// The first operand of a matmul, in the type of the second, whose extent along the sum is `k`.
 NodeId factor(headrace::Graph& graph, std::string_view op, Nodes in, uint32_t k, Type result) {
   const Node &x = graph[in[0]], &weights = graph[in[1]];
   expect_floats(op, x, result);
@@ -92,7 +92,7 @@ Value Graph::cast(const Value& a, DType dtype) {
 }
 
 Value Graph::unary(std::string_view function, const Value& a, Result dtype) {
-  return build_registered(builder(), function, {a}, dtype,
+  return build_short(builder(), function, {a}, dtype,
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::unary(graph, function, in[0], result);
                           });
@@ -104,7 +104,7 @@ Value Graph::binary(std::string_view function, const Value& a, const Value& b, R
 
 Value Graph::reduce(std::string_view function, const Value& a, int axis, Result dtype) {
   require(axis >= -2 && axis <= 1, "{}: the axis is {}; expected 0 or 1", function, axis);
-  return build_registered(builder(), function, {a}, dtype,
+  return build_short(builder(), function, {a}, dtype,
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::reduce(graph, function, in[0], (axis + 2) % 2, result);
                           });
@@ -133,7 +133,7 @@ Value Graph::matmul(const Value& x, const Value& weights, Result dtype) {
 }
 
 Value Graph::transpose(const Value& a) {
-  return build_registered(
+  return build_short(
       builder(), "transpose", {a}, {},
       [](headrace::Graph& graph, Nodes in, Type /*result*/) { return ops::transpose(graph, in[0]); });
 }
@@ -156,7 +156,7 @@ Value Graph::softmax(const Value& a, Result dtype) {
 }
 
 Value Graph::layer_norm(const Value& x, const Value& weight, const Value& bias, float eps, Result dtype) {
-  return build_registered(builder(), "layer_norm", {x, weight, bias}, dtype,
+  return build_short(builder(), "layer_norm", {x, weight, bias}, dtype,
                           [&](headrace::Graph& graph, Nodes in, Type result) {
                             return ops::layer_norm(graph, in[0], in[1], in[2], eps, result);
                           });
@@ -183,7 +183,7 @@ Value Graph::rope(const Value& x, const Value& positions, const Value& frequenci
 
 Value Graph::apply(std::string_view name, const std::vector<Value>& inputs,
                    const std::map<std::string, double>& attributes, Result dtype) {
-  return build_registered(builder(), name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+  return build_short(builder(), name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
     return ops::apply(graph, name, in, Attributes(attributes.begin(), attributes.end()), result);
   });
 }

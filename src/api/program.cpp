@@ -32,7 +32,7 @@ class Program::Impl {
         device_id(device->id()),
         lowered(lower(graph, device->machine(), llm::costs_of(*device), options.schedule,
                       options.check_interrupt)),
-        signature(lowered, card_of(device_id)),
+        arguments(lowered, card_of(device_id)),
         is_traced(options.trace),
         check_interrupt(options.check_interrupt) {
     for (const TensorDecl& tensor : graph.tensors()) {
@@ -46,7 +46,7 @@ class Program::Impl {
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
-  /// The executable would cancel runs whose outputs the caller still expects.
+  /// Waits first, since destroying the executable would cancel runs whose outputs the caller still expects.
   ~Impl() {
     check_interrupt = {};
     try {
@@ -56,7 +56,7 @@ class Program::Impl {
   }
 
   void run(const Arrays& arrays, void* stream) {
-    guarded([&] { executable->launch_on(signature.complete(arrays), stream); });
+    guarded([&] { executable->launch_on(arguments.complete(arrays), stream); });
     if (device_id == "cpu") wait();
   }
 
@@ -71,14 +71,14 @@ class Program::Impl {
       const Layout& layout = buffer->layout();
       buffer->write(0, std::vector<std::byte>(layout.total_rows() * layout.cols * bytes_of(layout.dtype)));
     }
-    executable->cancel();  // the next step is then a first one, which waits for those writes
+    executable->cancel();  // this restarts the steps, and a first step waits for those writes
   }
 
-  std::mutex mutex;  // for all but the constants
+  std::mutex mutex;  // guards all members that are not constant
   const std::unique_ptr<Device> device;
   const std::string device_id;
   const Lowered lowered;
-  Signature signature;
+  Arguments arguments;
   const bool is_traced;
   std::function<void()> check_interrupt;
   Bindings states;
@@ -132,13 +132,13 @@ Program& Program::operator=(Program&&) noexcept = default;
 Program::~Program() = default;
 
 const std::string& Program::device() const { return impl_->device_id; }
-const Shapes& Program::inputs() const { return impl_->signature.inputs(); }
-const Shapes& Program::outputs() const { return impl_->signature.outputs(); }
+const Shapes& Program::inputs() const { return impl_->arguments.inputs(); }
+const Shapes& Program::outputs() const { return impl_->arguments.outputs(); }
 Report Program::report() const { return report_of(impl_->lowered); }
 
 void Program::bind(const Arrays& arrays) {
   const std::scoped_lock lock(impl_->mutex);
-  impl_->signature.bind(arrays);
+  impl_->arguments.bind(arrays);
 }
 
 void Program::run(const Arrays& arrays, void* stream) {

@@ -39,7 +39,7 @@ std::span<Arena::Span> Arena::isolate(uint32_t begin, uint32_t end) {
   return std::span(spans_).subspan(first, last - first);
 }
 
-Piece Arena::read(const Event& event, const Clock& clock, const Operand& operand, bool leaves_no_trace) {
+Piece Arena::read(const Event& event, const Clock& clock, const Operand& operand, bool is_in_place) {
   const Place place = operand.place;
   const uint32_t element = bytes_of(place.dtype());
   const uint32_t rows = place.pitch() == 0 ? 1 : operand.rows;
@@ -49,7 +49,7 @@ Piece Arena::read(const Event& event, const Clock& clock, const Operand& operand
     for (Span& span : isolate(begin, round_up(data_end, kGranuleBytes))) {
       if (span.writer != nullptr && !clock.follows(*span.writer))
         race(span, *span.writer, event, false, false);
-      if (!leaves_no_trace) span.readers[2 * event.stream + (event.is_store() ? 1 : 0)] = &event;
+      if (!is_in_place) span.readers[2 * event.stream + (event.is_store() ? 1 : 0)] = &event;
 
       if (span.data_end < std::min(span.end, data_end)) {
         Fault fault =
@@ -120,9 +120,9 @@ void Arena::forget() {
   }
 }
 
-void Arena::expect_own(Territories& taken) {
+void Arena::expect_own(StreamExtents& taken) {
   for (const auto& [event, clock, begin, end] : first_writes_) {
-    Territory &own = taken[event->stream], &other = taken[1 - event->stream];
+    StreamExtent &own = taken[event->stream], &other = taken[1 - event->stream];
     own = {std::min(own.begin, begin), std::max(own.end, end), event};
     if (own.begin < other.end && other.begin < own.end) {
       step_.note({Rule::kRace,

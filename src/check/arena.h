@@ -11,30 +11,30 @@
 
 namespace headrace::check {
 
-/// The span of the arena that a pool's tasks use on one stream.
-struct Territory {
+/// The bytes of the arena that a pool's tasks use on one stream.
+struct StreamExtent {
   uint32_t begin = UINT32_MAX, end = 0;
   const Event* writer = nullptr;  // the latest
 };
-using Territories = std::array<Territory, kMaxStreams>;
+using StreamExtents = std::array<StreamExtent, kMaxStreams>;
 
 /// Notes a fault for each access that is not ordered after those that it conflicts with.
 class Arena {
  public:
   explicit Arena(Step& step) : step_(step), spans_{{.end = UINT32_MAX}} {}
 
-  /// An event that goes on to write the very same place `leaves_no_trace`, so as not to race with itself.
-  Piece read(const Event& event, const Clock& clock, const Operand& operand, bool leaves_no_trace = false);
+  /// With `is_in_place`, the event goes on to write this very place. Its read is then not recorded, so that it does not race with itself.
+  Piece read(const Event& event, const Clock& clock, const Operand& operand, bool is_in_place = false);
   void write(const Event& event, const Clock& clock, const Operand& operand, const Piece& piece);
 
-  /// Once the step is over: the next one's first writes must follow this one's last accesses.
+  /// Called at the end of the step. Proves that the next step's first writes follow this step's last accesses.
   void wrap_around();
 
-  /// At a claim, whose tasks may write anywhere.
+  /// Called at a claim. Its tasks may write anywhere, so the arena holds no data afterwards.
   void forget();
 
-  /// Once a pooled task is over: its first writes must follow whatever its stream did before.
-  void expect_own(Territories& taken);
+  /// Called at the end of a pooled task. Proves that its first writes follow whatever its stream did before.
+  void expect_own(StreamExtents& taken);
 
  private:
   struct Span {

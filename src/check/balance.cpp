@@ -43,22 +43,22 @@ void pair_tokens(Step& step, CoreEvents& core, uint32_t number) {
   }
   for (Event& event : core.memory) {
     if (event.stream != number) continue;
-    event.stores_before = static_cast<uint32_t>(stream.vouched.size());
+    event.stores_before = static_cast<uint32_t>(stream.token_times.size());
     if (!event.is_store()) continue;
     event.time = static_cast<int32_t>(event.stores_before + 1);
-    stream.vouched.push_back(stream.last_vouched());
+    stream.token_times.push_back(stream.last_token_time());
     if (event.uop->recv == 0) continue;
     if (senders.empty()) {
       step.refuse(
           fault_at(event, Rule::kBalance, "`recv` takes a token that no compute µop of the step sends"));
     }
-    if (event.entries != 0 && event.filler != senders.front()) {
+    if (event.entries != 0 && event.producer != senders.front()) {
       step.refuse(
           {Rule::kBalance,
            "a store.tiles must take the token of the µop that fills its panels",
-           {{&event, "stores them"}, {event.filler, "fills them"}, {senders.front(), "sends the token"}}});
+           {{&event, "stores them"}, {event.producer, "fills them"}, {senders.front(), "sends the token"}}});
     }
-    stream.vouched.back() = senders.front()->time;
+    stream.token_times.back() = senders.front()->time;
     senders.pop_front();
   }
   if (senders.empty()) return;
@@ -66,8 +66,7 @@ void pair_tokens(Step& step, CoreEvents& core, uint32_t number) {
       fault_at(*senders.front(), Rule::kBalance, "no store of the step takes the token of this `send`"));
 }
 
-/// A claim waits for the core's stores, and the tasks then take over the arena and the queues. So all that
-/// comes before one, in its step or the step before, must be over by then.
+/// A claim waits for the core's stores, and the tasks then take over the arena and the queues. So every µop before a claim, in its step or the previous one, must have finished by then.
 void expect_over_by_claims(Step& step, const CoreEvents& core, uint32_t number) {
   const StreamEvents& stream = core.streams[number];
   uint32_t next = 0, entries = 0, stores = 0;
@@ -84,7 +83,7 @@ void expect_over_by_claims(Step& step, const CoreEvents& core, uint32_t number) 
     const size_t computes = is_end ? stream.compute.size() : stream.claims[claim];
     const Event* const last = computes == 0 ? nullptr : &stream.compute[computes - 1];
     if (entries == (last != nullptr ? last->queue_end : 0) &&
-        (stores == 0 ? 0 : stream.vouched[stores - 1]) == (last != nullptr ? last->time : 0))
+        (stores == 0 ? 0 : stream.token_times[stores - 1]) == (last != nullptr ? last->time : 0))
       continue;
     step.refuse(
         fault_at(last != nullptr ? *last : *latest, Rule::kBalance,
@@ -109,8 +108,8 @@ void balance_queues(Step& step) {
   }
 }
 
-void balance_publications(Step& step, std::optional<Publications>& first) {
-  Publications now;
+void balance_signals(Step& step, std::optional<Outgoing>& first) {
+  Outgoing now;
   std::map<std::pair<uint16_t, uint32_t>, const Event*> users;
   for (const CoreEvents& core : step.cores) {
     for (const Event& event : core.memory) {

@@ -1,5 +1,4 @@
-// Whatever a step sends, the same step receives. So each step leaves the queues empty, the slots free and
-// the counters level, as the first one found them.
+// Whatever a step sends, the same step receives. So each step leaves the queues empty, the slots free and the counters complete, and the next step starts from the same state.
 #pragma once
 
 #include <cstdint>
@@ -17,16 +16,16 @@ namespace headrace::check {
 /// every event its time.
 void balance_queues(Step& step);
 
-/// What a step makes known to other cores.
-struct Publications {
+/// The signals and the handoffs that a step sends to other cores.
+struct Outgoing {
   std::map<std::pair<uint16_t, uint32_t>, uint32_t> signals;     // by dependency and plane
   std::vector<std::tuple<uint16_t, uint32_t, Rect>> handed_off;  // by tensor and plane
 
-  bool operator==(const Publications&) const = default;
+  bool operator==(const Outgoing&) const = default;
 };
 
 /// Proves that each counter in use gets exactly its signals. Counters and handoffs carry over from launch
 /// to launch, so all cases must publish what the `first` did.
-void balance_publications(Step& step, std::optional<Publications>& first);
+void balance_signals(Step& step, std::optional<Outgoing>& first);
 
 }  // namespace headrace::check

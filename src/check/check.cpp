@@ -35,7 +35,7 @@ std::optional<Finding> check_program(const Program& program, const std::function
   using namespace check;
   validate(program);
   Tables tables(program);
-  std::optional<Publications> publications;
+  std::optional<Outgoing> outgoing;
   uint64_t work = 0;
   do {
     Step step(program, tables, work, check_interrupt);
@@ -44,7 +44,7 @@ std::optional<Finding> check_program(const Program& program, const std::function
       expect_private_links(step);
       balance_queues(step);
       match_clusters(step);
-      balance_publications(step, publications);
+      balance_signals(step, outgoing);
       run_schedule(step);
     } catch (const Refused&) {
       return step.finding();

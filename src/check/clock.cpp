@@ -20,7 +20,7 @@ Clock::Clock(const Program& program, uint32_t core)
 
 bool Clock::follows_in_previous_step(const Event& event, const StreamEvents& its_stream) const {
   const auto length =
-      event.is_store() ? static_cast<int32_t>(its_stream.vouched.size()) : compute_times(its_stream);
+      event.is_store() ? static_cast<int32_t>(its_stream.token_times.size()) : compute_times(its_stream);
   return at(event, timeline_of(event)) >= event.time - length;
 }
 
@@ -31,33 +31,33 @@ void Clock::learn(uint32_t stream, Timeline timeline, int32_t time) {
 
 void Clock::learn(const Clock& other) {
   for (size_t i = 0; i < own_.size(); ++i) own_[i] = std::max(own_[i], other.own_[i]);
-  hear(other.shared_);
+  join(other.shared_);
 }
 
 void Clock::learn_of_previous_step(uint32_t stream, const StreamEvents& events, uint32_t back) {
-  if (back >= events.vouched.size()) return;
+  if (back >= events.token_times.size()) return;
   learn(stream, Timeline::kPlaceRead, -static_cast<int32_t>(back));
-  learn(stream, Timeline::kCompute, events.vouched[events.vouched.size() - 1 - back] - compute_times(events));
+  learn(stream, Timeline::kCompute, events.token_times[events.token_times.size() - 1 - back] - compute_times(events));
 }
 
-void Clock::hear(const std::shared_ptr<const News>& news) {
-  if (!news || news == shared_) return;
+void Clock::join(const std::shared_ptr<const RemoteTimes>& remote) {
+  if (!remote || remote == shared_) return;
   if (!shared_) {
-    shared_ = news;
+    shared_ = remote;
     return;
   }
-  // One of the two nearly always holds all that the other does, and can be shared as it is.
+  // One of the two clocks nearly always dominates the other, and can then be shared without a copy.
   uint32_t ahead = 0, behind = 0;
-  for (size_t i = 0; i < news->times.size(); ++i) {
-    ahead |= static_cast<uint32_t>(shared_->times[i] > news->times[i]);
-    behind |= static_cast<uint32_t>(shared_->times[i] < news->times[i]);
+  for (size_t i = 0; i < remote->times.size(); ++i) {
+    ahead |= static_cast<uint32_t>(shared_->times[i] > remote->times[i]);
+    behind |= static_cast<uint32_t>(shared_->times[i] < remote->times[i]);
   }
-  if (ahead == 0 && news->tasks.includes(shared_->tasks)) {
-    shared_ = news;
-  } else if (behind != 0 || !shared_->tasks.includes(news->tasks)) {
-    auto both = std::make_shared<News>(*shared_);
-    raise(both->times, news->times);
-    both->tasks.add(news->tasks);
+  if (ahead == 0 && remote->tasks.includes(shared_->tasks)) {
+    shared_ = remote;
+  } else if (behind != 0 || !shared_->tasks.includes(remote->tasks)) {
+    auto both = std::make_shared<RemoteTimes>(*shared_);
+    raise(both->times, remote->times);
+    both->tasks.add(remote->tasks);
     shared_ = std::move(both);
   }
 }
@@ -65,16 +65,16 @@ void Clock::hear(const std::shared_ptr<const News>& news) {
 void Counter::signal(const Program& program, const Clock& clock) {
   const uint32_t timelines = program.streams * Clock::kTimelines, core = clock.first_own_ / timelines;
   if (signals_++ == 0) {
-    news_ = std::make_shared<Clock::News>();
-    news_->times.assign(program.cores.size() * timelines, Clock::kNever);
+    remote_ = std::make_shared<Clock::RemoteTimes>();
+    remote_->times.assign(program.cores.size() * timelines, Clock::kNever);
   }
   if (clock.shared_) {
-    raise(news_->times, clock.shared_->times);
-    news_->tasks.add(clock.shared_->tasks);
+    raise(remote_->times, clock.shared_->times);
+    remote_->tasks.add(clock.shared_->tasks);
   }
-  if (core >= program.cores.size()) return news_->tasks.add(core);
+  if (core >= program.cores.size()) return remote_->tasks.add(core);
   for (uint32_t i = 0; i < timelines; ++i) {
-    int32_t& time = news_->times[clock.first_own_ + i];
+    int32_t& time = remote_->times[clock.first_own_ + i];
     time = std::max(time, clock.own_[i]);
   }
 }

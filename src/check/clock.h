@@ -20,20 +20,19 @@
 
 namespace headrace::check {
 
-/// Of a stream's compute µop, by its number.
+/// The times of a stream's compute µop, by its number.
 inline int32_t start_time(uint32_t number) { return static_cast<int32_t>(2 * number + 1); }
 inline int32_t end_time(uint32_t number) { return static_cast<int32_t>(2 * number + 2); }
 
 enum class Timeline : uint8_t { kCompute, kPlaceRead, kVisible };
 
-/// What a unit knows to have happened. News of other cores comes only through counters, and many units hear
-/// the same, so that part is shared.
+/// The events that happen before a point of one unit. Other cores' times arrive only through counters, which give many units the same times, so clocks share that part.
 class Clock {
  public:
   Clock() = default;
   Clock(const Program& program, uint32_t core);
 
-  /// Whether all that an event reads, and all that it writes in the arena, is behind this clock.
+  /// Whether all that an event reads, and all that it writes in the arena, happens before this clock.
   bool follows(const Event& event) const { return at(event, timeline_of(event)) >= event.time; }
   bool follows_in_previous_step(const Event& event, const StreamEvents& its_stream) const;
   bool sees(const Event& store) const { return at(store, Timeline::kVisible) >= store.time; }
@@ -47,16 +46,16 @@ class Clock {
     return own_[stream * kTimelines + static_cast<uint32_t>(Timeline::kPlaceRead)] >= 0;
   }
 
-  /// These take news of the clock's own core.
+  /// These advance the times of the clock's own core.
   void learn(uint32_t stream, Timeline timeline, int32_t time);
   void learn(const Clock& other);
-  /// That a stream's store of the previous step has read its place; `back` is 0 for the last.
+  /// Records that a stream's store of the previous step has read its place; `back` is 0 for the last.
   void learn_of_previous_step(uint32_t stream, const StreamEvents& events, uint32_t back);
 
  private:
   friend class Counter;
 
-  struct News {
+  struct RemoteTimes {
     std::vector<int32_t> times;
     NumberSet tasks;  // by Event::core
   };
@@ -71,29 +70,29 @@ class Clock {
   int32_t at(const Event& event, Timeline timeline) const {
     const uint32_t index =
         (event.core * streams_ + event.stream) * kTimelines + static_cast<uint32_t>(timeline);
-    int32_t heard = kNever;
-    if (shared_ && index < shared_->times.size()) heard = shared_->times[index];
-    if (shared_ && index >= shared_->times.size() && shared_->tasks.contains(event.core)) heard = INT32_MAX;
-    return index - first_own_ < own_.size() ? std::max(heard, own_[index - first_own_]) : heard;
+    int32_t remote_time = kNever;
+    if (shared_ && index < shared_->times.size()) remote_time = shared_->times[index];
+    if (shared_ && index >= shared_->times.size() && shared_->tasks.contains(event.core)) remote_time = INT32_MAX;
+    return index - first_own_ < own_.size() ? std::max(remote_time, own_[index - first_own_]) : remote_time;
   }
 
-  void hear(const std::shared_ptr<const News>& news);
+  void join(const std::shared_ptr<const RemoteTimes>& remote);
 
-  std::shared_ptr<const News> shared_;
+  std::shared_ptr<const RemoteTimes> shared_;
   std::array<int32_t, kMaxStreams * kTimelines> own_{};
   uint32_t first_own_ = 0, streams_ = 1;
 };
 
-/// A counter releases all that its signallers knew, but only to whoever waits for the last of them.
+/// A counter joins the clocks of its signallers, and passes the result to each unit that waits for it.
 class Counter {
  public:
   uint32_t signals() const { return signals_; }
   void signal(const Program& program, const Clock& clock);
-  void release_to(Clock& clock) const { clock.hear(news_); }
+  void release_to(Clock& clock) const { clock.join(remote_); }
 
  private:
   uint32_t signals_ = 0;
-  std::shared_ptr<Clock::News> news_;
+  std::shared_ptr<Clock::RemoteTimes> remote_;
 };
 
 }  // namespace headrace::check

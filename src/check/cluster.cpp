@@ -43,9 +43,9 @@ void match(Step& step, const std::vector<Event*>& own, const std::vector<Event*>
     if (multicasts(own[i]) && !is_same_multicast(*own[i], *other[i]))
       refuse_to_multicast(step, *own[i], other[i]);
     if (!takes_alike(*own[i], *other[i])) refuse_to_multicast(step, **multicast, other[i]);
-    if (multicasts(own[i])) own[i]->twin = other[i];
+    if (multicasts(own[i])) own[i]->peer = other[i];
   }
-  // The next step's entries follow on from these.
+  // The next step's entries come after these, so the two queues must end level.
   if (own.size() != other.size())
     refuse_to_multicast(step, **multicast, own.size() > other.size() ? own[other.size()] : other[own.size()]);
 }

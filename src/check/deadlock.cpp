@@ -44,7 +44,7 @@ std::string reason(const Step& step, const Wait& wait) {
     case For::kHandoff:
       return fmt::format("waits for {} to be stored",
                          step.region_text(event.memory().tensor, event.plane, event.rect()));
-    case For::kTwin: return "waits for the other core of its cluster to get to the same multicast";
+    case For::kPeer: return "waits for the other core of its cluster to get to the same multicast";
     case For::kToken: return "waits for a token from its compute stream";
     default: return "waits for its next load";
   }
@@ -66,7 +66,7 @@ Fault explain_deadlock(const Step& step, std::span<const Waits> waits) {
     path.push_back(unit);
     awaited.push_back(wait.load);
     unit.second = wait.unit;
-    if (wait.what == For::kTwin) unit.first = wait.load->core;
+    if (wait.what == For::kPeer) unit.first = wait.load->core;
     if (wait.what != For::kCounter && wait.what != For::kHandoff) continue;
     const Event* store = awaited.back() = awaited_store(step, waits, wait);
     if (store == nullptr && !step.program.tasks.empty()) {

@@ -10,14 +10,14 @@ namespace headrace::check {
 
 // A core's units, by number.
 constexpr uint32_t kControl = 0;
-constexpr uint32_t kFirstLoader = 1;
-constexpr uint32_t kFirstStorer = kFirstLoader + kLoadUnits;
-constexpr uint32_t kFirstComputer = kFirstStorer + kMaxStreams;
-constexpr uint32_t kUnits = kFirstComputer + kMaxStreams;
+constexpr uint32_t kFirstLoadUnit = 1;
+constexpr uint32_t kFirstStoreUnit = kFirstLoadUnit + kLoadUnits;
+constexpr uint32_t kFirstComputeUnit = kFirstStoreUnit + kMaxStreams;
+constexpr uint32_t kUnits = kFirstComputeUnit + kMaxStreams;
 
 /// The unit that carries out a memory µop.
 inline uint32_t unit_of(const Event& event) {
-  return event.is_store() ? kFirstStorer + event.stream : kFirstLoader + event.memory().flow % kLoadUnits;
+  return event.is_store() ? kFirstStoreUnit + event.stream : kFirstLoadUnit + event.memory().flow % kLoadUnits;
 }
 
 /// Why a unit cannot go on.
@@ -33,14 +33,13 @@ struct Wait {
     kHandoff,
     kToken,
     kLoad,
-    kTwin
+    kPeer
   };
 
   For what = For::kWork;
   const Event* at = nullptr;
-  uint32_t unit = kControl;     // of the same core, that it waits for; a counter or a handoff has none, and a
-                                // twin is in another
-  const Event* load = nullptr;  // that a compute µop is to take
+  uint32_t unit = kControl;     // that it waits for, on its own core or for kPeer the other; none for a counter or a handoff
+  const Event* load = nullptr;  // the load that a compute µop waits for
 };
 
 using Waits = std::array<Wait, kUnits>;

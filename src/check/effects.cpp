@@ -21,13 +21,13 @@ bool is_in_place(const Uop& uop, const Operand& operand, const Operand& out) {
 }
 
 /// Puts the inputs that came as tiles among those from the arena.
-void add_tiles(std::span<const Delivery> deliveries, std::vector<Piece>& inputs) {
+void add_tiles(std::span<const LoadedTiles> loaded, std::vector<Piece>& inputs) {
   std::map<size_t, Piece> tiled;
   const auto add = [&](size_t input, const Piece& corner) {
     Piece& known = tiled.try_emplace(input, corner).first->second;
     if (known != corner) known = {};
   };
-  for (const auto& [load, tiles, index] : deliveries) {
+  for (const auto& [load, tiles, index] : loaded) {
     add(load->input, tiles.moved(-load->input_row, -load->input_col));
     if (load->uop->opcode == Opcode::kLoadPages) add(load->input + 1, index);
   }
@@ -45,7 +45,7 @@ Effects::Effects(Step& step)
       planes_(step, values_),
       arenas_(step.program.cores.size() + 1, Arena(step)) {}
 
-Delivery Effects::load(Event& event, const Clock& clock) {
+LoadedTiles Effects::load(Event& event, const Clock& clock) {
   const bool indexed = event.memory().index != kNone;
   const Piece index = indexed ? planes_.read_index(event, clock) : Piece{};
   if (has_computed_index(step_.program, *event.uop)) bound_index(event, index);
@@ -58,7 +58,7 @@ Delivery Effects::load(Event& event, const Clock& clock) {
   return {&event, piece, index};
 }
 
-void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery> deliveries) {
+void Effects::compute(Event& event, const Clock& clock, std::span<const LoadedTiles> loaded) {
   Arena& arena = arena_of(event);
   const std::vector<Operand> operands = operands_of(*event.uop);
   std::vector<Piece> inputs;
@@ -66,11 +66,11 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery
     if (operand.access != Access::kRead) continue;
     inputs.push_back(arena.read(event, clock, operand, is_in_place(*event.uop, operand, operands.front())));
   }
-  add_tiles(deliveries, inputs);
+  add_tiles(loaded, inputs);
 
   const Piece result = values_.compute(event, inputs);
   event.node = result.node;
-  if (info_of(*event.uop).gives_tiles) given_[&event] = result;
+  if (info_of(*event.uop).gives_tiles) in_panels_[&event] = result;
   for (const Operand& operand : operands) {
     if (operand.access == Access::kRead) continue;
     arena.write(event, clock, operand, operand.access == Access::kWrite ? result : Piece{});
@@ -80,7 +80,7 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const Delivery
 
 void Effects::store(Event& event, const Clock& before_token, const Clock& clock) {
   const Piece index = event.memory().index != kNone ? planes_.read_index(event, before_token) : Piece{};
-  Piece piece = event.filler != nullptr ? given_.extract(event.filler).mapped()
+  Piece piece = event.producer != nullptr ? in_panels_.extract(event.producer).mapped()
                                         : arena_of(event).read(event, clock, place_of(event));
   if (info_of(*event.uop).store != nullptr) piece = stored_via(event, piece);
   event.node = piece.node;
@@ -109,11 +109,11 @@ void Effects::bound_index(const Event& load, const Piece& index) {
 
 void Effects::open_pool() {
   for (Arena& arena : arenas_) arena.forget();
-  territories_ = {};
+  extents_ = {};
 }
 
 void Effects::end_task() {
-  arenas_.back().expect_own(territories_);
+  arenas_.back().expect_own(extents_);
   arenas_.pop_back();
   arenas_.emplace_back(step_);
   stop_at_race();

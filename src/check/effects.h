@@ -1,4 +1,4 @@
-// What each kind of event does to memory, given what its unit knows to have happened.
+// What each kind of event does to memory, given its unit's clock.
 #pragma once
 
 #include <map>
@@ -11,8 +11,8 @@
 
 namespace headrace::check {
 
-/// What a load of tiles hands to its taker.
-struct Delivery {
+/// What a load of tiles gives the compute µop that takes them.
+struct LoadedTiles {
   const Event* load = nullptr;
   Piece tiles, index;
 };
@@ -22,26 +22,26 @@ class Effects {
  public:
   explicit Effects(Step& step);
 
-  Delivery load(Event& event, const Clock& clock);
+  LoadedTiles load(Event& event, const Clock& clock);
   /// `clock` is that of the µop's start: a handler may touch its places before its first tile lands.
-  void compute(Event& event, const Clock& clock, std::span<const Delivery> deliveries);
+  void compute(Event& event, const Clock& clock, std::span<const LoadedTiles> loaded);
   /// A store reads its index before it has its token.
   void store(Event& event, const Clock& before_token, const Clock& clock);
 
   bool is_handed_off(const Event& load) { return planes_.is_handed_off(load); }
 
-  /// Every core has got to a claim.
+  /// Called when every core has reached a claim.
   void open_pool();
-  /// A pooled task is over.
+  /// Called when a pooled task has finished.
   void end_task();
 
-  /// Once every event has had its effect. Throws Refused if there was any fault.
+  /// Called after the last event. Throws Refused if there was any fault.
   void finish();
 
  private:
   /// What a store operator makes of a piece.
   Piece stored_via(const Event& store, const Piece& piece);
-  /// The proof runs one pooled task at a time, so they have the last in turn.
+  /// Pooled tasks share the last arena, since the proof runs one of them at a time.
   Arena& arena_of(const Event& event) { return arenas_[std::min<size_t>(event.core, arenas_.size() - 1)]; }
   void bound_index(const Event& load, const Piece& index);
   void stop_at_race() const;
@@ -50,8 +50,8 @@ class Effects {
   Values values_;
   Planes planes_;
   std::vector<Arena> arenas_;
-  Territories territories_;
-  std::map<const Event*, Piece> given_;  // as tiles that are not yet stored, by the compute µop
+  StreamExtents extents_;
+  std::map<const Event*, Piece> in_panels_;  // results in panels that are not yet stored, by their compute µop
 };
 
 }  // namespace headrace::check

@@ -25,7 +25,7 @@ void Overlay::access(Step& step, uint16_t tensor, uint32_t plane, const Event& e
     previous_ = std::exchange(current_, {});
     first_ = &event;
   }
-  bool follows_a_store = false;  // of its own unit, which has been through the test below
+  bool follows_a_store = false;  // an earlier store of the same unit has passed the test below
   if (step.is_pooled(event)) {
     current_.pooled.push_back(&event);
     current_.tasks.add(event.core);

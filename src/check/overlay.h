@@ -21,10 +21,10 @@ class Overlay {
 
  private:
   struct Uses {
-    /// The latest load and the latest store of each stream of each core, which speak for its earlier ones.
+    /// The latest load and the latest store of each stream of each core, which stand for the earlier ones, since a stream runs in order.
     std::map<std::tuple<uint32_t, uint8_t, bool>, const Event*> latest;
     std::vector<const Event*> pooled;
-    NumberSet tasks;  // of those
+    NumberSet tasks;  // the pooled tasks among them
   };
 
   std::set<uint32_t> used_;

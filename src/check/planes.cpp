@@ -89,7 +89,7 @@ Piece Planes::read(uint16_t tensor, uint32_t number, const Use& use, const Clock
     Plane& plane = planes_[{tensor, number, false}];
     plane.writes.for_each_meeting(step_, use.rect, [&](const Use& write) {
       if (!may_meet(write, use)) return;
-      // A handoff's words say for themselves that they are written.
+      // A handoff needs no counter: its reader polls the words until they are written.
       if (role != Role::kHandoff && !clock.sees(*write.event)) race(tensor, number, write, true, use, false);
       const Piece piece = write.piece.moved(use.rect.row - write.rect.row, use.rect.col - write.rect.col);
       seen = !write.is_indexed && seen.value_or(piece) == piece ? piece : Piece{};
@@ -108,7 +108,7 @@ Piece Planes::read(uint16_t tensor, uint32_t number, const Use& use, const Clock
 }
 
 void Planes::expect_over_by_closing(const Event& event, uint16_t tensor) {
-  if (event.is_store() || event.time <= step_.stream_of(event).last_vouched()) return;
+  if (event.is_store() || event.time <= step_.stream_of(event).last_token_time()) return;
   const TensorDecl& decl = step_.program.tensors[tensor];
   step_.note(
       fault_at(event, Rule::kRace,

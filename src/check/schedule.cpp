@@ -19,7 +19,7 @@ struct Shared {
   Effects effects;
   std::unordered_map<uint64_t, Counter> counters;
   std::unordered_set<const Event*> granted;  // the multicasts that have started, and have their slots
-  std::unordered_set<const Event*> reached;  // those whose takers only their twins still hold up
+  std::unordered_set<const Event*> reached;  // those whose compute µop now waits only for the peer load
 
   Counter& counter(uint16_t dependency, uint32_t plane) {
     return counters[uint64_t{dependency} << 32 | plane];
@@ -39,13 +39,13 @@ uint32_t entries_of(const Event& event) {
 
 /// A load whose waits are over.
 struct Started {
-  Delivery delivery;
+  LoadedTiles arrived;
   Clock clock;
 };
 
 struct MemoryUnit {
-  std::deque<Event*> inbox;  // the µop at work is still the front
-  bool has_started = false;  // that one, which now waits only for its entries
+  std::deque<Event*> pending;  // the µop in progress stays at the front
+  bool has_started = false;  // the front µop has started, and waits only for its entries
   Clock clock;
 };
 
@@ -56,7 +56,7 @@ struct Stream {
   uint32_t next_uop = 0, next_load = 0;
   Clock clock;        // of the compute unit, with the places that it has taken
   Clock tiles_clock;  // of the tiles that it has taken, which order only the end of their µop
-  std::vector<Delivery> deliveries;
+  std::vector<LoadedTiles> loaded;
 
   std::deque<Clock> tokens;
   std::vector<Clock> places_read;  // by store
@@ -77,18 +77,18 @@ class Core {
       if (number < program_.cores.size()) closed_.learn_of_previous_step(s, events_.streams[s], 0);
       streams_[s].clock = streams_[s].tiles_clock = blank;
     }
-    for (uint32_t unit = kFirstLoader; unit < kFirstComputer; ++unit) {
-      units_[unit].clock = unit < kFirstStorer ? blank : closed_;
+    for (uint32_t unit = kFirstLoadUnit; unit < kFirstComputeUnit; ++unit) {
+      units_[unit].clock = unit < kFirstStoreUnit ? blank : closed_;
     }
   }
 
-  /// Goes as far as it can without the other cores, and says whether that was any way at all.
+  /// Runs until it has to wait for another core. Returns whether it made any progress.
   bool run() {
     const uint64_t before = moves_;
     for (uint64_t last = moves_ - 1; last != moves_;) {
       last = moves_;
       while (run_control()) ++moves_;
-      for (uint32_t unit = kFirstLoader; unit < kFirstStorer; ++unit) {
+      for (uint32_t unit = kFirstLoadUnit; unit < kFirstStoreUnit; ++unit) {
         while (run_loader(unit)) ++moves_;
       }
       for (uint32_t s = 0; s < program_.streams; ++s) {
@@ -138,9 +138,9 @@ class Core {
     if (next_ == stop(events_.claims, events_.memory.size())) return wait(kControl, {});
     Event& event = events_.memory[next_];
     if (!dispatched_) {
-      std::deque<Event*>& inbox = units_[unit_of(event)].inbox;
-      if (inbox.size() == kUnitDepth) return wait(kControl, {For::kUnitRoom, &event, unit_of(event)});
-      inbox.push_back(&event);
+      std::deque<Event*>& pending = units_[unit_of(event)].pending;
+      if (pending.size() == kUnitDepth) return wait(kControl, {For::kUnitRoom, &event, unit_of(event)});
+      pending.push_back(&event);
       dispatched_ = true;
       return true;
     }
@@ -148,10 +148,10 @@ class Core {
     Stream& stream = streams_[event.stream];
     const uint32_t entries = entries_of(event), slots = slots_of(event);
     if (slots > free_slots_ || entries > kQueueEntries - stream.entries) {
-      // With nothing of this stream's ahead of it and no slot free, the other stream has them all.
+      // This stream holds no slot and none is free, so the other stream holds them all.
       const uint32_t holder = stream.entries == 0 && free_slots_ == 0 ? 1 - event.stream : event.stream;
       return wait(kControl,
-                  {slots > free_slots_ ? For::kSlot : For::kQueueRoom, &event, kFirstComputer + holder});
+                  {slots > free_slots_ ? For::kSlot : For::kQueueRoom, &event, kFirstComputeUnit + holder});
     }
     free_slots_ -= slots;
     stream.entries += entries;
@@ -161,17 +161,17 @@ class Core {
 
   bool run_loader(uint32_t number) {
     MemoryUnit& unit = units_[number];
-    if (unit.inbox.empty()) return wait(number, {});
-    Event& load = *unit.inbox.front();
+    if (unit.pending.empty()) return wait(number, {});
+    Event& load = *unit.pending.front();
     if (unit.has_started) {
       if (!is_allocated(load)) return wait(number, {For::kAllocation, &load});
-      if (load.twin != nullptr) {
+      if (load.peer != nullptr) {
         // Either core may be the one that sends, and its unit is busy until the other has slots too.
         if (shared_.granted.insert(&load).second) ++moves_;
-        if (!shared_.granted.contains(load.twin))
-          return wait(number, {For::kTwin, &load, kFirstComputer, load.twin});
+        if (!shared_.granted.contains(load.peer))
+          return wait(number, {For::kPeer, &load, kFirstComputeUnit, load.peer});
       }
-      unit.inbox.pop_front();
+      unit.pending.pop_front();
       unit.has_started = false;
       return true;
     }
@@ -179,7 +179,7 @@ class Core {
     const MemoryFields& fields = load.memory();
     Stream& stream = streams_[load.stream];
     if (fields.after != 0 && stream.places_read.size() + fields.after <= load.stores_before) {
-      return wait(number, {For::kStore, &load, kFirstStorer + load.stream});
+      return wait(number, {For::kStore, &load, kFirstStoreUnit + load.stream});
     }
     const Counter* counter = fields.wait == kNone ? nullptr : &shared_.counter(fields.wait, load.plane);
     if (counter != nullptr && counter->signals() < program_.dependencies[fields.wait].signals) {
@@ -192,14 +192,14 @@ class Core {
     unit.has_started = true;
     if (load.entries == 0) return true;
     Clock clock = clock_at_start(load, unit.clock, counter);
-    const Delivery delivery = shared_.effects.load(load, clock);
-    // A run that the tables may leave empty passes nothing on.
+    const LoadedTiles arrived = shared_.effects.load(load, clock);
+    // A load whose tile count may be zero gives its compute µop no ordering.
     if (load.entries == Event::kAnyNumber) {
       clock = stream.tiles_clock;
     } else {
       unit.clock = clock;
     }
-    stream.started.push_back({delivery, std::move(clock)});
+    stream.started.push_back({arrived, std::move(clock)});
     return true;
   }
 
@@ -222,13 +222,13 @@ class Core {
   bool run_computer(uint32_t s) {
     Stream& stream = streams_[s];
     StreamEvents& events = events_.streams[s];
-    if (stream.next_uop == stop(events.claims, events.compute.size())) return wait(kFirstComputer + s, {});
+    if (stream.next_uop == stop(events.claims, events.compute.size())) return wait(kFirstComputeUnit + s, {});
     Event& event = events.compute[stream.next_uop];
     if (stream.next_load < event.queue_end) return take(event, *events.queue[stream.next_load]);
 
     stream.clock.learn(s, Timeline::kCompute, start_time(stream.next_uop++));
-    shared_.effects.compute(event, stream.clock, stream.deliveries);
-    stream.deliveries.clear();
+    shared_.effects.compute(event, stream.clock, stream.loaded);
+    stream.loaded.clear();
     stream.clock.learn(stream.tiles_clock);
     stream.clock.learn(s, Timeline::kCompute, event.time);
     if (event.uop->send != 0) stream.tokens.push_back(stream.clock);
@@ -236,22 +236,21 @@ class Core {
   }
 
   /// A handler frees each tile before it takes the next, or has all the slots and holds no more than those.
-  /// So once the control unit, the load unit and the handler are all at a run, one free slot sees it through,
-  /// however long it is. A store unit has done all its earlier stores by the time that a handler fills its
+  /// So once the control unit, the load unit and the handler are all at a run, one free slot is enough for the whole run. A store unit has done all its earlier stores by the time that a handler fills its
   /// panels.
   bool take(const Event& taker, const Event& load) {
     Stream& stream = streams_[taker.stream];
-    const uint32_t unit = kFirstComputer + taker.stream;
+    const uint32_t unit = kFirstComputeUnit + taker.stream;
     const auto started =
-        std::ranges::find(stream.started, &load, [](const Started& s) { return s.delivery.load; });
+        std::ranges::find(stream.started, &load, [](const Started& s) { return s.arrived.load; });
     if (load.is_store() && !is_dispatched(load)) return wait(unit, {For::kLoad, &taker, kControl, &load});
     if (!load.is_store() && started == stream.started.end())
       return wait(unit, {For::kLoad, &taker, unit_of(load), &load});
     const bool is_tiled = takes_slots(load.uop->opcode);
     if (!is_allocated(load) && (!is_tiled || free_slots_ == 0 || !is_dispatched(last_woven(load))))
       return wait(unit, {For::kLoad, &taker, kControl, &load});
-    if (const Event* const twin = awaited_twin(load))
-      return wait(unit, {For::kTwin, &taker, kFirstComputer, twin});
+    if (const Event* const peer = awaited_peer(load))
+      return wait(unit, {For::kPeer, &taker, kFirstComputeUnit, peer});
 
     if (is_allocated(load)) {
       stream.entries -= entries_of(load);
@@ -262,31 +261,31 @@ class Core {
     stream.next_load += 1;
     if (load.is_store()) return true;
     (is_tiled ? stream.tiles_clock : stream.clock).learn(started->clock);
-    if (is_tiled) stream.deliveries.push_back(started->delivery);
+    if (is_tiled) stream.loaded.push_back(started->arrived);
     stream.started.erase(started);
     return true;
   }
 
   /// Neither core of a cluster gets through a weave with a multicast unless both have all that it needs. So
   /// they meet at its last load, once they have taken the others.
-  const Event* awaited_twin(const Event& load) {
+  const Event* awaited_peer(const Event& load) {
     if (&last_woven(load) != &load) return nullptr;
     for (uint32_t back = 0; back < entry_stride(load.memory()); ++back) {
       const Event& woven = *(&load - back);
-      if (woven.twin == nullptr) continue;
+      if (woven.peer == nullptr) continue;
       if (shared_.reached.insert(&woven).second) ++moves_;
-      return shared_.reached.contains(woven.twin) ? nullptr : woven.twin;
+      return shared_.reached.contains(woven.peer) ? nullptr : woven.peer;
     }
     return nullptr;
   }
 
   bool run_storer(uint32_t s) {
-    MemoryUnit& unit = units_[kFirstStorer + s];
+    MemoryUnit& unit = units_[kFirstStoreUnit + s];
     Stream& stream = streams_[s];
-    if (unit.inbox.empty()) return wait(kFirstStorer + s, {});
-    Event& store = *unit.inbox.front();
+    if (unit.pending.empty()) return wait(kFirstStoreUnit + s, {});
+    Event& store = *unit.pending.front();
     if (store.uop->recv != 0 && stream.tokens.empty()) {
-      return wait(kFirstStorer + s, {For::kToken, &store, kFirstComputer + s});
+      return wait(kFirstStoreUnit + s, {For::kToken, &store, kFirstComputeUnit + s});
     }
 
     // A unit's own stores are in order. Only a counter tells anyone else that they are visible.
@@ -307,7 +306,7 @@ class Core {
       shared_.step.spend(program_.cores.size());
       shared_.counter(signal, store.plane).signal(program_, with_stores(store.time));
     }
-    unit.inbox.pop_front();
+    unit.pending.pop_front();
     return true;
   }
 
@@ -315,14 +314,14 @@ class Core {
   const Program& program_;
   CoreEvents& events_;
   Waits& waits_;
-  Clock closed_;  // what the closing of the previous step tells
+  Clock closed_;  // what is known once the previous step has closed
   uint64_t moves_ = 0;
 
   uint32_t claims_ = 0;
   uint32_t next_ = 0;  // in the memory section
   bool dispatched_ = false;
   uint32_t free_slots_;
-  std::array<MemoryUnit, kFirstComputer> units_;
+  std::array<MemoryUnit, kFirstComputeUnit> units_;
   std::array<Stream, kMaxStreams> streams_;
 };
 

@@ -1,4 +1,4 @@
-// Runs the abstract machine through one interleaving of a step, which speaks for all of them.
+// Runs the abstract machine through one interleaving of a step, which stands for all of them.
 //
 // Nothing that a unit waits for is ever taken back, or taken by another: each queue has one reader, and one
 // unit allocates, in program order. So if one interleaving reaches the end, every one does. The clocks

@@ -41,7 +41,7 @@ struct Rect {
 
 constexpr uint32_t kNoNode = UINT32_MAX;
 
-/// What a region of memory holds: the like region of a node of the graph, from this element on.
+/// What a region of memory holds: a region of that size in a node of the graph, from this element on.
 struct Piece {
   uint32_t node = kNoNode;
   uint32_t row = 0, col = 0;
@@ -64,7 +64,7 @@ struct Event {
   const Uop* uop = nullptr;
   uint32_t core = 0;  // as in Program::code: the proof gives each pooled task a core of its own
   uint8_t stream = 0;
-  uint8_t input = 0;  // of a load of tiles: which input of its taker's operator they are
+  uint8_t input = 0;  // of a load of tiles: which input they are, of the µop that takes them
 
   // From unroll().
   uint32_t plane = 0, row = 0, col = 0;
@@ -77,8 +77,8 @@ struct Event {
   uint32_t stores_before = 0;             // of a load: in its stream
   uint32_t queue_end = 0;                 // of a compute µop: how many loads the stream has then taken
   uint32_t input_row = 0, input_col = 0;  // of a load of tiles: where its corner is in that input
-  const Event* filler = nullptr;          // of a store.tiles: the compute µop that takes its entries
-  const Event* twin = nullptr;            // of a multicast: the like load of the cluster's other core
+  const Event* producer = nullptr;          // of a store.tiles: the compute µop that takes its entries
+  const Event* peer = nullptr;            // of a multicast: the same load on the cluster's other core
 
   // From the schedule.
   uint32_t node = kNoNode;  // that it moves or computes
@@ -91,11 +91,11 @@ struct Event {
 struct StreamEvents {
   std::vector<Event> compute;
   std::vector<Event*> queue;  // the loads that enter it
-  /// For each store, the time on the compute timeline that its tokens and earlier ones vouch for.
-  std::vector<int32_t> vouched;
+  /// For each store, the time on the compute timeline up to which its token, or an earlier one, shows the µops to have ended.
+  std::vector<int32_t> token_times;
   std::vector<uint32_t> claims;  // for each, how many of `compute` come before it
 
-  int32_t last_vouched() const { return vouched.empty() ? 0 : vouched.back(); }
+  int32_t last_token_time() const { return token_times.empty() ? 0 : token_times.back(); }
 };
 
 struct CoreEvents {
@@ -104,7 +104,7 @@ struct CoreEvents {
   std::array<StreamEvents, kMaxStreams> streams;
 };
 
-/// A finding, while its events are still there to be pointed at.
+/// A finding that still points at the step's events.
 struct Fault {
   Rule rule = Rule::kUnproved;
   std::string message;
@@ -161,7 +161,7 @@ class Step {
   std::optional<Fault> fault_;
 };
 
-/// No precondition can bound such an index, so the graph must.
+/// Whether a load's index is computed in the step. No precondition can bound such an index, so its operator must.
 inline bool has_computed_index(const Program& program, const Uop& uop) {
   return uop.opcode == Opcode::kLoad && uop.memory.index != kNone &&
          program.tensors[uop.memory.index].role == Role::kScratch;

@@ -36,7 +36,7 @@ class Tables {
   bool is_stored(uint16_t tensor) const { return stored_[tensor]; }
 
   Term element(uint16_t table, uint32_t row, uint32_t col);
-  /// What `iadd` and its kin give. Nothing, if that is too long an expression to keep.
+  /// The result of an arithmetic control µop. Nothing, if that is too long an expression to keep.
   std::optional<Term> apply(Opcode opcode, Term left, Term right);
   std::string text(Term term) const;
 

@@ -85,7 +85,7 @@ void Taker::gives(DType dtype, uint32_t rows, uint32_t cols) {
         fmt::format("the µop gives {} [{}, {}] to a `store.tiles`, but the queue has something else next",
                     name_of(dtype), rows, cols));
   }
-  store.filler = &event_;
+  store.producer = &event_;
   position_ += 1;
 }
 

@@ -17,7 +17,7 @@ namespace {
                step.tables.text(term), Tables::kMaxCases));
 }
 
-/// Runs one section. To isa/, it is the registers.
+/// Runs the control µops of one section. It also serves as the registers for run_control() and origin_of().
 class Unroller {
  public:
   Unroller(Step& step, std::vector<Event>& events, uint32_t core, uint8_t stream)
@@ -194,7 +194,7 @@ class Unroller {
 }  // namespace
 
 void unroll(Step& step) {
-  size_t expected = 0;  // cores are much alike
+  size_t expected = 0;  // a core has about as many events as the one before
   for (size_t core = 0; core < step.cores.size(); ++core) {
     const CoreProgram& code = step.program.code(core);
     CoreEvents& events = step.cores[core];

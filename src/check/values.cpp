@@ -10,7 +10,7 @@
 namespace headrace::check {
 namespace {
 
-/// Of fields as a µop would hold them. One that is zero may be left out.
+/// Hashes attributes as a µop's fields would hold them. One that is zero may be left out.
 uint64_t hash_of(const Attributes& fields) {
   uint64_t hash = 0;
   for (const auto& [key, value] : fields) {
@@ -20,7 +20,7 @@ uint64_t hash_of(const Attributes& fields) {
   return hash;
 }
 
-/// Of those attributes that a µop repeats in its fields.
+/// Hashes those attributes of a node that its µops repeat in their fields.
 uint64_t hash_of(const NodeDecl& node) {
   const OpcodeInfo* const info = find_operator(node.op);
   Attributes repeated = node.attributes;

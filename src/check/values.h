@@ -13,7 +13,7 @@
 
 namespace headrace::check {
 
-/// Nodes that compute the same are one, under the first's number. Without a graph, no piece has a node
+/// Nodes that compute the same value count as one, with the number of the first. Without a graph, no piece has a node
 /// and nothing is at fault.
 class Values {
  public:
@@ -28,10 +28,10 @@ class Values {
   /// operator's.
   Piece compute(const Event& event, std::span<const Piece> inputs);
 
-  /// Holds a store to what the graph writes in the caller's tensors.
+  /// Proves that a store to one of the caller's tensors writes what the graph says.
   void store(const Event& event, const Piece& piece, const Piece& index);
 
-  /// Once the step is over: all that the graph writes has been stored.
+  /// Called at the end of the step. Proves that all that the graph writes has been stored.
   void expect_complete();
 
  private:

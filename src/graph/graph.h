@@ -65,7 +65,7 @@ class Graph {
   Value add(Op op, std::vector<Value> inputs, const Shape& shape, std::string absorbed = {});
   Value add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const Shape& shape,
             std::string absorbed = {});
-  /// Names a value in programs and reports. Like values of different layers should share a name.
+  /// Names a value in programs and reports. The same value of different layers should have one name.
   Value named(const std::string& name, Value value);
 
   /// Records what an operator needs of its tables. table() gives the id of one.

@@ -27,16 +27,15 @@ enum class Reach : uint8_t {
   kTable,      // on an input of the graph, which it addresses or is addressed by
 };
 
-/// The least piece of an operator's result that is worth computing alone.
+/// The smallest tile of an operator's result that is worth computing alone.
 struct Grain {
   uint32_t rows = 1;
   uint32_t cols = 8;             // a piece starts on a multiple of this
   uint64_t bytes = 0;            // what the piece reads, as a measure of its cost
   uint32_t widest = UINT32_MAX;  // a strip of more columns is computed as several tasks
   bool heavy = false;            // too costly to compute more than once
-  bool apart = false;            // a part of some work, which is of use only on cores of its own
-  /// If not zero, each piece is a task, whose result leaves as tiles. This many pieces in a column share so
-  /// much of what they read that they should run together.
+  bool apart = false;            // a part of a split-K matmul, which gains nothing unless it has cores of its own
+  /// If not zero, each piece is a task, whose result leaves as tiles. The number says how many pieces of one column should run together, to share their reads in L2.
   uint32_t column = 0;
   bool both_units = false;  // a piece needs the registers of both of a core's execution units
 
@@ -58,7 +57,7 @@ struct Traits {
   bool operator==(const Traits&) const = default;
 };
 
-/// Another way to compute a node: a like operator with another grain, or parts and their sum.
+/// Another way to compute a node: the same operator with another grain, or split-K parts and their sum.
 struct Decomposition {
   std::string label;  // it completes "cut the node ..."
   /// Adds nodes that compute `node` from its inputs, and returns the last.
@@ -156,9 +155,8 @@ struct Op {
   bool prefers_decomposition = false;
 
   /// If given, it tries to fuse `user` with its input number `own`, which has this operator, and adds one
-  /// node for both. It may also take in other inputs that are `spent`, which means that nothing else needs
-  /// them.
-  std::function<std::optional<Value>(Graph&, const Node& user, size_t own, const std::vector<bool>& spent)>
+  /// node for both. It may also take in other inputs that are `absorbable`, which means that nothing else needs them.
+  std::function<std::optional<Value>(Graph&, const Node& user, size_t own, const std::vector<bool>& absorbable)>
       absorb;
 
   /// The input that it writes in place. Such an operator's own result is not a value.

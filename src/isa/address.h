@@ -94,15 +94,15 @@ class PickedTile {
   HEADRACE_PORTABLE PickedTile(const MemoryFields& fields, Corner corner)
       : across_(fields.slabs.across != 0), span_(fields.slabs.span), corner_(corner) {}
 
-  /// The element of the index that has its slab.
-  HEADRACE_PORTABLE uint32_t slot() const { return (across_ ? corner_.col : corner_.row) / span_; }
+  /// The element of the index that names its slab.
+  HEADRACE_PORTABLE uint32_t entry() const { return (across_ ? corner_.col : corner_.row) / span_; }
 
   HEADRACE_PORTABLE bool has_slab(uint32_t slab, const Layout& layout) const {
     return uint64_t{slab} * span_ < (across_ ? layout.cols : layout.rows);
   }
 
   HEADRACE_PORTABLE Corner corner_in(uint32_t slab) const {
-    const uint32_t shift = (slab - slot()) * span_;
+    const uint32_t shift = (slab - entry()) * span_;
     return across_ ? Corner{corner_.row, corner_.col + shift} : Corner{corner_.row + shift, corner_.col};
   }
 

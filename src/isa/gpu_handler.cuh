@@ -138,7 +138,7 @@ __device__ __forceinline__ float lanes_max(float value) {
   return across_lanes<kFrom>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-/// Deals `threads` threads, a power of two, to `items` items in equal teams whose size is a power of two.
+/// Divides `threads` threads, a power of two, among `items` items in equal teams whose size is a power of two.
 /// With more items than threads, each thread is a team and takes every count()-th item.
 class Teams {
  public:
@@ -157,7 +157,7 @@ class Teams {
   uint32_t threads_, shift_;
 };
 
-/// Deals the cells of a matrix to a stream's threads. It is one loop, since for most µops the branches of a
+/// Divides the cells of a matrix among a stream's threads. It is one loop, since for most µops the branches of a
 /// second would take longer than the arithmetic.
 template <class Context, class Visit>
 __device__ __forceinline__ void for_each_cell(Context& context, uint32_t rows, uint32_t cols, Visit visit) {

@@ -1,4 +1,4 @@
-// The sizes of a valid program. Within them, a row's bytes and a row's number fit 31 bits, and a
+// The sizes of a valid program. Within them, a row's size in bytes and its index fit 31 bits, and a
 // tensor's bytes fit 57.
 #pragma once
 

@@ -80,7 +80,7 @@ struct MemoryFields {
   };
   uint8_t flow = 0;
   /// If n > 0, starts once the stream's n-th latest store in program order has read its place.
-  /// Steps follow on from each other here, and a store before the first counts as done.
+  /// The count runs on from one step into the next, and a store before the first counts as done.
   uint8_t after = 0;
   union {
     uint8_t next = 0;  // of a store, 1: the region is in the next step's copy

@@ -18,7 +18,7 @@ void check_within(const TensorDecl& table, uint64_t row, uint64_t rows, uint64_t
           table.name, table.layout.rows, table.layout.cols);
 }
 
-/// Only the caller can vouch for a table.
+/// A precondition is the caller's promise, so it can only be about the caller's tables.
 const TensorDecl& input_table(const Program& program, uint16_t id) {
   const TensorDecl& table = table_at(program, id);
   require(table.role == Role::kInput, "a precondition is about inputs, and `{}` is not one", table.name);

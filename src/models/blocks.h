@@ -59,7 +59,7 @@ struct StepBuilder {
   TensorId cache_tensor{};
   ops::KvCache cache{};
   Value frequencies{};
-  std::optional<ops::KvParts> kv_splits;
+  std::optional<ops::KvSplits> kv_splits;
 };
 
 using Block = std::function<Value(StepBuilder& step, Value x)>;

@@ -26,7 +26,7 @@ constexpr const char* kKvSlots = "slots";
 constexpr const char* kSampled = "sampled";
 constexpr const char* kSettings = "settings";      // an ops::SampleSettings for each row
 constexpr const char* kLogits = "logits";          // f32 [rows, vocab]
-constexpr const char* kSplitPages = "part_pages";  // this and the next two are an ops::KvParts
+constexpr const char* kSplitPages = "part_pages";  // this and the next two are an ops::KvSplits
 constexpr const char* kSplitSpans = "spans";       // a ring
 constexpr const char* kSplitSequences = "owners";
 }  // namespace tensors

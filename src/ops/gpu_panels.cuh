@@ -12,11 +12,10 @@ namespace headrace::ops {
 
 constexpr uint32_t kWarpRows = kPanelRows / kComputeWarps;
 
-/// A product takes this much of a line at a time.
+/// A wgmma takes this much of a line at a time.
 constexpr uint32_t kStepBytes = 32;
 
-/// A warp's rows of a panel, by *pieces* of 32 bytes. In each, a thread has the like elements of a product's
-/// sums.
+/// A warp's rows of a panel, by *pieces* of 32 bytes. In each, a thread has the elements that match its own sums of a wgmma.
 template <DType kType>
 class WarpPanel {
  public:

@@ -1,4 +1,4 @@
-// What the blocks of a cluster do together. A block must not leave while another can still write to it.
+// What the blocks of a cluster do together. A block must not exit while another can still write to it.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// A relaxed store to the like word in the shared memory of another block.
+/// A relaxed store to the word at the same address in the shared memory of another block.
 __device__ __forceinline__ void store_to_block(uint32_t rank, uint32_t& to, uint32_t word) {
   asm volatile(
       "{ .reg .u32 far; mapa.shared::cluster.u32 far, %0, %1;"

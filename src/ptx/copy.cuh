@@ -1,4 +1,4 @@
-// The copy engine. Its accesses are in the async proxy: they are ordered after ordinary ones only by a
+// The copy engine (TMA). Its accesses are in the async proxy: they are ordered after ordinary ones only by a
 // proxy fence, and before them once their mbarrier has been seen to complete.
 #pragma once
 

@@ -1,6 +1,6 @@
 // What the lanes of a converged warp do together.
 //
-// A loop that the compiler cannot prove converged costs some 60 cycles more a turn, and that spreads to
+// A loop that the compiler cannot prove converged costs some 60 cycles more an iteration, and that spreads to
 // every loop around it. So conditions come from votes, and code for some lanes only ends in __syncwarp(),
 // which keeps it from sharing a join with a branch of the whole warp. The SASS then has no BRA.DIV.
 #pragma once

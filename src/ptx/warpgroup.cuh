@@ -1,4 +1,4 @@
-// Matrix instructions of a warpgroup. They run behind the threads' backs: neither their sums nor their
+// Matrix instructions of a warpgroup (wgmma). They run asynchronously: neither their sums nor their
 // operands may be touched until a wait has covered them. Like copies, they read in the async proxy.
 //
 // The sums are [64, n]. Warp w has rows 16w to 16w + 15, and of those a lane has, for each 8 columns, four
@@ -35,7 +35,7 @@ class Lines {
   uint32_t start_ = 0;  // in granules
 };
 
-/// Comes before a batch of products, and after the writes to their registers.
+/// Comes before a batch of wgmma instructions, and after the writes to their registers.
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ __forceinline__ void commit_products() {
@@ -48,7 +48,7 @@ __device__ __forceinline__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeft) : "memory");
 }
 
-/// The compiler does not know what a wait is for. This keeps the uses of some sums on their side of one.
+/// The compiler does not know that a wait guards the sums. This keeps it from moving their uses across one.
 template <uint32_t kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #pragma unroll

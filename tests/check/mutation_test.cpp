@@ -69,7 +69,7 @@ ops::KvCache make_tables(Case& c, const Size& size) {
 }
 
 /// Cuts each sequence in two, inside its first page.
-ops::KvParts make_parts(Case& c, const ops::KvCache& cache, uint32_t sequences) {
+ops::KvSplits make_parts(Case& c, const ops::KvCache& cache, uint32_t sequences) {
   constexpr int32_t kCut = 50;
   std::vector<int32_t> pages, owners;
   for (uint32_t part = 0; part < 2 * sequences; ++part) {
@@ -77,7 +77,7 @@ ops::KvParts make_parts(Case& c, const ops::KvCache& cache, uint32_t sequences) 
     for (uint32_t i = 0; i < kPagesEach; ++i)
       pages.push_back(bits_as<int32_t>(c.data(cache.pages)[part % sequences * kPagesEach + i]));
   }
-  const ops::KvParts parts{c.integers(2 * sequences, pages),
+  const ops::KvSplits parts{c.integers(2 * sequences, pages),
                            c.integers(2 * sequences, std::vector<int32_t>(size_t{4} * sequences), kCopies),
                            c.integers(2 * sequences, owners)};
   for (uint32_t i = 0; i < kCopies * sequences; ++i) {
@@ -105,7 +105,7 @@ Case make_model(const Size& size) {
   std::iota(ids.begin(), ids.end(), 5);
   const Value tokens = c.integers(rows, ids, kCopies), frequencies = c.random(kF32, 1, kHead / 2);
   ops::KvCache cache = make_tables(c, size);
-  const ops::KvParts parts = size.in_parts ? make_parts(c, cache, size.sequences) : ops::KvParts{};
+  const ops::KvSplits parts = size.in_parts ? make_parts(c, cache, size.sequences) : ops::KvSplits{};
   const ops::RankList list{c.integers(1, {6, 7, 2, 3, 0, 1}), c.integers(1, {3, 1, 0}), c.integers(1, {32})};
   const Value mask = c.random(kF32, rows, 48);
   Value x = g.named("embedded", ops::gather(g, c.random(kBf16, kVocab, kWidth), tokens));

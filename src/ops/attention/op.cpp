@@ -100,7 +100,7 @@ struct WholeAttention : AttentionOptions {
 };
 
 Op part_op(uint32_t head, uint32_t group, uint32_t queries) {
-  constexpr uint32_t kLastCol = 0, kFirstCol = 1;  // of KvParts::spans
+  constexpr uint32_t kLastCol = 0, kFirstCol = 1;  // of KvSplits::spans
   const uint32_t group_cols = group * part_cols(head);
   Op op{.name = "attention_part",
         .attributes = {{"head", head}},
@@ -146,7 +146,7 @@ Op part_op(uint32_t head, uint32_t group, uint32_t queries) {
 }
 
 /// Each part's positions have pages, and none of them is written in this step.
-void assume_parts(Graph& graph, const KvCache& cache, const KvParts& parts, uint32_t head, uint32_t queries) {
+void assume_parts(Graph& graph, const KvCache& cache, const KvSplits& parts, uint32_t head, uint32_t queries) {
   const uint32_t page_rows = attention_tile(head).rows;
   const uint64_t longest = uint64_t{graph[parts.pages].shape.cols} * page_rows;
   graph.assume(all_below(graph, parts.pages, graph[cache.data].shape.rows / page_rows));
@@ -222,7 +222,7 @@ Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
                    {q, k, v, cache.data, cache.pages, cache.positions}, shape);
 }
 
-Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvParts& parts,
+Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvSplits& parts,
                      uint32_t head) {
   constexpr std::string_view kName = "attention_part";
   const Shape kv = kv_shape(kName, graph, k, v, cache.data, head);

@@ -2,7 +2,7 @@
 // q and out are [1, cols], with `head` columns (64 or 128) a head; all operands are bf16. The keys are
 //   - the cached positions [r(first), r(last)), which arrive as the attention_tile(head) tiles of
 //     pages_of(first, last); what those pages hold outside the range must not affect the result; and
-//   - the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which this step computed.
+//   - the new tokens, which are the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which this step computed.
 // Scores are q . k * scale. They, the softmax and the sums are float32.
 //
 // The µop attention_part is the same for row r(row) of q [rows, cols]. If `fresh` is 1, that row of k and v
@@ -79,16 +79,16 @@ struct AttentionOptions {
 Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
                 const AttentionOptions& options);
 
-/// Tables that cut the sequences of a step into parts, and can do so anew in every step.
-struct KvParts {
+/// Tables that cut the sequences of a step into KV splits, or *parts*. They may differ in every step.
+struct KvSplits {
   Value pages;   // i32 [parts, most pages of a sequence]: the pages of each part's sequence
   Value spans;   // i32 [parts, 2]: the end of each part's cached positions, and then their start
-  Value owners;  // i32 [parts, 1]: each part's row of q
+  Value owners;  // i32 [parts, 1]: each part's sequence, which is its row of q
 };
 
-/// A row of the result for each part. The first parts, as many as q has rows, also see their owner's row of k
+/// A row of the result for each part. The first parts, as many as q has rows, also see their sequence's row of k
 /// and v. Of `cache`, only the data and the slots are used.
-Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvParts& parts,
+Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvSplits& parts,
                      uint32_t head);
 
 /// Checks k, v and the cache against each other, and returns the shape of k.

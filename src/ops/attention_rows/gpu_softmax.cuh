@@ -48,7 +48,7 @@ class RowSoftmax {
     }
   }
 
-  /// Once the sums are at rest: readies them and the weights for the product with the values.
+  /// Called when no wgmma is using the sums. Prepares them and the weights for the product with the values.
   __device__ __forceinline__ void advance() {
 #pragma unroll
     for (uint32_t i = 0; i < kBlockKeys / 4; ++i)

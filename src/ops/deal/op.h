@@ -1,6 +1,6 @@
-// Dealing many tokens to the experts that they have chosen, and bringing the results back.
+// MoE dispatch and combine: grouping many tokens by the experts that they have chosen, and summing the results.
 //
-// Each expert in turn takes as many *slots* of 128 rows as its tokens fill, and those lie there in order.
+// Each expert in turn takes as many *expert slots* of 128 rows as its tokens fill, and the tokens lie there in order.
 // There are deal_slots() slots, which is enough for any choices.
 //
 // `deal`: from the i32 choices [tokens <= 4096, top <= 32], which come as panels, `count` entries of a list

@@ -1,6 +1,6 @@
 // The parts of a mixture of experts that a plain MLP lacks.
 //
-// A step has some *slots*. If they are as many as the experts, slot e is for expert e. Otherwise the experts
+// A step has some *expert slots*, which the fields call `slots`. If they are as many as the experts, slot e is for expert e. Otherwise the experts
 // that any row has chosen take the first ones, in order. With the slots' weights side by side, the mixture is
 // one wide MLP, whose hidden values are weighed by row and by slot.
 //
@@ -73,7 +73,7 @@ Value route(Graph& graph, Value logits, const Routing& routing, DType result);
 Value choose(Graph& graph, Value logits, const Routing& routing, DType result);
 
 /// The slabs of a bf16 input that `slabs`, i32 [1, n], lists, with zeros for those that it does not have. The
-/// result can only be the weights of a matvec or of a grouped product.
+/// result can only be the weights of a matvec or of a grouped matmul.
 Value pick(Graph& graph, Value matrix, Value slabs, const Picking& picking);
 
 /// a [rows, slots x span] and f32 weights [rows, slots].

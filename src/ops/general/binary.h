@@ -1,4 +1,4 @@
-// Functions of the like elements of two matrices. A side that has one row or one column repeats it.
+// Elementwise functions of two matrices. A side that has one row or one column repeats it.
 #pragma once
 
 #include <algorithm>

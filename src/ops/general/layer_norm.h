@@ -51,10 +51,10 @@ struct LayerNorm {
     const auto x = on.in(0), weight = on.in(1), bias = on.in(2), out = on.out();
     auto team = team_for(on, on.piece.rows);
     team.for_each_line([&](uint32_t row) {
-      const auto mean_of = [&](uint32_t turn, auto term) {
+      const auto mean_of = [&](uint32_t call, auto term) {
         float sum = 0;
         team.for_each_element(width, [&](uint32_t col) { sum += term(x.get(row, col)); });
-        return quotient(team.total(turn, sum, [](float a, float b) { return a + b; }),
+        return quotient(team.total(call, sum, [](float a, float b) { return a + b; }),
                         static_cast<float>(width));
       };
       const float mean = mean_of(0, [](float value) { return value; });

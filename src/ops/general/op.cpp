@@ -30,7 +30,7 @@ Value scalar(Graph& graph, std::string_view function, Value a, float number, boo
 
 Value binary(Graph& graph, std::string_view function, Value a, Value b, DType result) {
   const double number = number_of(function, general::Binary::kFunctions);
-  // These two have µops of their own, which a product can take in.
+  // These two have µops of their own, which a matmul can fuse.
   const auto covers = [&](Value whole, Value part) {
     const Shape &first = graph[whole].shape, &second = graph[part].shape;
     return first.cols == second.cols && (first.rows == second.rows || second.rows == 1);

@@ -34,7 +34,7 @@ struct Reduce {
     return {result, axis == 0 ? spans : in[0].rows, axis == 0 ? in[0].cols : spans};
   }
 
-  /// Like a norm, a whole row's is cheap for whoever has that row.
+  /// Reducing a whole row is cheap for a task that has the row, as a norm is.
   op::Tilings tilings() const { return {{.heavy = axis == 0 || span < length}}; }
 
   op::Footprint footprint(Region piece) const {

@@ -11,7 +11,7 @@
 
 namespace headrace::general {
 
-/// Of scratch, for each turn of Team::total.
+/// The scratch for each call of Team::total on a line.
 constexpr uint32_t kTeamFloats = kComputeWarps;
 
 /// With fewer lines than warps, several share each, and meet in the scratch.
@@ -38,11 +38,11 @@ class Team {
     converge();
   }
 
-  /// The values of all its lanes, combined in a fixed order. Each `turn` on a line needs scratch of its own.
-  HEADRACE_HANDLER float total(uint32_t turn, float value, auto combine) const {
+  /// The values of all its lanes, combined in a fixed order. Each call on a line needs scratch of its own, which `call` numbers.
+  HEADRACE_HANDLER float total(uint32_t call, float value, auto combine) const {
     value = on_.across_lanes(value, combine);
     if (shift_ == 0) return value;
-    float* const shared = on_.scratch() + turn * kTeamFloats;
+    float* const shared = on_.scratch() + call * kTeamFloats;
     if (on_.lane() == 0) shared[on_.warp()] = value;
     on_.sync();
     const uint32_t first = on_.warp() >> shift_ << shift_;

@@ -1,4 +1,4 @@
-// Products with the two factors of low-rank updates, of which each row of a batch may have its own.
+// LoRA: matmuls with the two factors of low-rank updates, of which each row of a batch may have its own.
 //
 // Both factors are bf16 with a row for each rank, and lie in pages. A table *lists* the pages of the ranks
 // that a step may use, and another says how many of those are *live*. Only the live ones are read, and they

@@ -29,7 +29,7 @@ Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> 
     const uint32_t slab = row / kPanelRows * span;
     return across ? Region{col, count, slab, k} : Region{slab + col, count, 0, k};
   };
-  // A slot's tasks come together, since they share x and the event that they wait for.
+  // The tasks of one group of rows run together, since they share x and the event that they wait for.
   Op op{.name = "matmul",
         .attributes = {{"across", across}, {"gated", gated}, {"span", span}},
         .reaches = {Reach::kTiles},

@@ -20,7 +20,7 @@ constexpr uint32_t kLeastPartSteps = 4;
 /// tasks.
 uint32_t usual_depth(uint32_t cols) { return cols == kPanelRows ? 2 : 1; }
 
-/// A node's product, and the shape of its tasks.
+/// A node's matmul, and the shape of its tasks.
 struct Form {
   static constexpr size_t kX = 0, kWeights = 1, kThird = 2;
 
@@ -52,10 +52,10 @@ struct Form {
 
   /// A sum or a SwiGLU is then done on the sums while they are in registers. Neither may skip a rounding.
   std::optional<Value> absorb(Graph& graph, const Node& user, size_t own,
-                              const std::vector<bool>& spent) const {
+                              const std::vector<bool>& absorbable) const {
     const auto is_plain = [&](size_t input) {
       const Node& node = graph[user.inputs[input]];
-      return spent[input] && node.op->name == "matmul" && node.shape.dtype == DType::kF32 &&
+      return absorbable[input] && node.op->name == "matmul" && node.shape.dtype == DType::kF32 &&
              node.inputs.size() == 2 &&
              (node.op->attributes.empty() ||
               (node.op->attributes.contains("transposed") && user.op->name == "add"));

@@ -10,7 +10,7 @@
 
 namespace headrace::ops {
 
-/// The columns that a product sums over.
+/// The columns that a matmul sums over.
 struct Span {
   uint32_t from = 0, k = 0;
   bool partial = false;
@@ -32,8 +32,7 @@ inline uint32_t start_of_part(uint32_t part, uint32_t parts, uint32_t k, uint32_
   return part == parts ? k : k / grain * part / parts * grain;
 }
 
-/// A product as partial ones in float32, which start on multiples of `grain`, and their sum from the first
-/// on.
+/// Split-K: partial matmuls in float32, which start on multiples of `grain`, and their sum in order.
 inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32_t grain,
                           const std::function<Op(const Span&)>& product_over) {
   const uint32_t k = graph[node.inputs[0]].shape.cols;
@@ -52,7 +51,7 @@ inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32
   return sum;
 }
 
-/// The ways to run a product over `k` columns as matmul µops, the usual one first.
+/// The ways to run a matmul over `k` columns as matmul µops, the usual one first.
 std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k);
 
 }  // namespace headrace::ops

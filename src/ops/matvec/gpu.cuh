@@ -134,7 +134,7 @@ struct Matvec::Gpu {
   }
 
  private:
-  /// A plain product's loops have no branch for anything else.
+  /// A plain matvec's loops have no branch for anything else.
   template <bool kPlain, class Context>
   __device__ __forceinline__ static void multiply(Context& context, const Matvec& uop, uint32_t tiles,
                                                   float* own_sums) {

@@ -8,7 +8,7 @@
 namespace headrace::ops {
 namespace {
 
-/// A node's product, and how it is cut into tasks.
+/// A node's matvec, and how it is cut into tasks.
 struct MatvecCut {
   static constexpr size_t kX = 0, kWeights = 1;
 

@@ -42,7 +42,7 @@ struct Matvec {
   struct Gpu;
 
   HEADRACE_PORTABLE uint32_t tile_cols() const { return width == 0 ? kMatvecTileCols : width; }
-  /// A *plain* product has whole lines and at most 8 rows of x, and a GPU has faster loops for it.
+  /// A *plain* matvec has whole lines and at most 8 rows of x, and a GPU has faster loops for it.
   HEADRACE_PORTABLE bool is_plain() const { return rows <= 8 && k % (kLineBytes / 2) == 0; }
 };
 

@@ -5,7 +5,7 @@
 
 namespace headrace::ops {
 
-/// A lane's elements of a row, for operands of any type: four, of which the last may lie past the row's end.
+/// A lane's four elements of a row, for operands of any type. Of those, the last may lie past the row's end.
 struct AnyChunk {
   static constexpr uint32_t kCols = 4;
   float4 at;

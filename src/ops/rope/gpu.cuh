@@ -5,12 +5,12 @@
 
 namespace headrace::ops {
 
-/// The hardware's sine is good only near zero, and sincosf needs a stack for large angles. So whole turns are
+/// The rotation by one angle. The hardware's sine is good only near zero, and sincosf needs a stack for large angles. So whole turns are
 /// taken off first, with 2 pi split over two floats.
-struct Turn {
+struct Rotation {
   float cos, sin;
 
-  __device__ __forceinline__ Turn(int32_t position, float frequency) {
+  __device__ __forceinline__ Rotation(int32_t position, float frequency) {
     const float angle = __fmul_rn(static_cast<float>(position), frequency),
                 turns = rintf(angle * 0.159154943F);
     const float rest = fmaf(turns, 1.74845560e-7F, fmaf(turns, -6.28318548F, angle));
@@ -47,10 +47,10 @@ struct Rope::Gpu {
     const uint32_t half = uop.head / 2, partner = uop.adjacent ? 1 : half;
     for_each_cell(context, uop.rows, uop.cols / 2, [&](uint32_t row, uint32_t pair) {
       const uint32_t i = remainder_of(uop.phase / 2 + pair, half), col = 2 * pair - (uop.adjacent ? 0 : i);
-      const float2 turned =
-          Turn(*positions.as<int32_t>(row), frequencies[i]).of({x.get(row, col), x.get(row, col + partner)});
-      out.set(row, col, turned.x);
-      out.set(row, col + partner, turned.y);
+      const float2 rotated =
+          Rotation(*positions.as<int32_t>(row), frequencies[i]).of({x.get(row, col), x.get(row, col + partner)});
+      out.set(row, col, rotated.x);
+      out.set(row, col + partner, rotated.y);
     });
   }
 
@@ -66,7 +66,7 @@ struct Rope::Gpu {
 #pragma unroll 1
     for (uint32_t row = 0; row < uop.rows; ++row) {
       const int32_t position = *positions.as<int32_t>(row);
-      const Turn left(position, frequencies.x), right(position, frequencies.y);
+      const Rotation left(position, frequencies.x), right(position, frequencies.y);
 #pragma unroll 1
       for (uint32_t col = first; col < uop.cols; col += kStride) {
         const float4 four = x.get4(row, col);

@@ -153,7 +153,7 @@ class Load {
 
   void send_picked(Entry& to, const PickedTile& tile) {
     const Tensor& table = core_.globals.tensors[fields_.index];
-    const uint32_t slab = table.entry(request_.step, fields_.index_row, tile.slot(),
+    const uint32_t slab = table.entry(request_.step, fields_.index_row, tile.entry(),
                                       index_plane(table.layout, request_.origin.plane));
     if (tile.has_slab(slab, tensor_.layout)) return send_tile(to, tile.corner_in(slab));
     to.shape = tensor_.tile;

@@ -46,7 +46,7 @@ __device__ __forceinline__ Box picked_box(const Core& core, const MemoryFields& 
   constexpr uint32_t kPastEveryRow = 1 << 24;  // in lines
   const PickedTile tile(fields, {corner.row, request.col + corner.col});
   const LinkedTensor table = core.tensors[fields.index];
-  const uint32_t slab = element_of(table, request.step, fields.index_row, tile.slot(),
+  const uint32_t slab = element_of(table, request.step, fields.index_row, tile.entry(),
                                    index_plane(table.layout, request.plane));
   const bool is_there = tile.has_slab(slab, tensor.layout);
   const Corner own = tile.corner_in(is_there ? slab : 0);
