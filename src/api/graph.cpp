@@ -8,7 +8,7 @@
 #include "graph/together.h"
 #include "isa/limits.h"
 #include "isa/require.h"
-#include "isa/validate_uop.h"
+#include "isa/validate_parts.h"
 #include "ops/elementwise/op.h"
 
 namespace headrace::graph {

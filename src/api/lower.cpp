@@ -43,7 +43,8 @@ std::optional<Tiles> tiles_of(const headrace::Graph& graph, const Node& node, si
   return is_addend ? std::optional(Tiles::kPanels) : std::nullopt;
 }
 
-/// A tensor has tiles of one shape. If matmuls want several shapes, each further shape gets a duplicate of the tensor: an alias for an input, and otherwise a copy.
+/// A tensor has tiles of one shape. If matmuls want several shapes, each further shape gets a duplicate of
+/// the tensor: an alias for an input, and otherwise a copy.
 class Duplicates {
  public:
   explicit Duplicates(std::map<std::string, std::string>& aliases) : aliases_(aliases) {}
@@ -65,7 +66,8 @@ class Duplicates {
     const NodeId first =
         graph[value].op ? value : sources_.try_emplace(graph[value].plane.tensor, value).first->second;
     std::map<Tiles, NodeId>& duplicates = duplicates_[first];
-    if (!duplicates.contains(tiles)) duplicates.emplace(tiles, duplicates.empty() ? first : duplicate_of(graph, first));
+    if (!duplicates.contains(tiles))
+      duplicates.emplace(tiles, duplicates.empty() ? first : duplicate_of(graph, first));
     return duplicates.at(tiles) == first ? value : duplicates.at(tiles);
   }
 

@@ -18,10 +18,11 @@ namespace {
 using Nodes = const std::vector<NodeId>&;
 using Type = headrace::DType;
 
-/// Builder::build for an operator of the short form, whose errors know the operands only by its own names for them.
+/// Builder::build for an operator of the short form, whose errors know the operands only by its own names for
+/// them.
 template <class Add>
 Value build_short(Builder& builder, std::string_view op, const std::vector<Value>& operands,
-                       Graph::Result dtype, Add add) {
+                  Graph::Result dtype, Add add) {
   return builder.build(op, operands, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
     try {
       return add(graph, in, result);
@@ -36,10 +37,9 @@ Value build_short(Builder& builder, std::string_view op, const std::vector<Value
 
 Value combine(Builder& builder, std::string_view function, const Value& a, const Value& b,
               Graph::Result dtype = {}) {
-  return build_short(builder, function, {a, b}, dtype,
-                          [&](headrace::Graph& graph, Nodes in, Type result) {
-                            return ops::binary(graph, function, in[0], in[1], result);
-                          });
+  return build_short(builder, function, {a, b}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::binary(graph, function, in[0], in[1], result);
+  });
 }
 
 Value combine(std::string_view function, const Value& a, const Value& b) {
@@ -50,16 +50,16 @@ Value combine(std::string_view function, const Value& a, const Value& b) {
 
 Value combine(std::string_view function, const Value& a, float b) {
   return build_short(Builder::of(function, a), "affine", {a}, {},
-                          [&](headrace::Graph& graph, Nodes in, Type result) {
-                            return ops::binary(graph, function, in[0], b, result);
-                          });
+                     [&](headrace::Graph& graph, Nodes in, Type result) {
+                       return ops::binary(graph, function, in[0], b, result);
+                     });
 }
 
 Value combine(std::string_view function, float a, const Value& b) {
   return build_short(Builder::of(function, b), function == "div" ? "div" : "affine", {b}, {},
-                          [&](headrace::Graph& graph, Nodes in, Type result) {
-                            return ops::binary(graph, function, a, in[0], result);
-                          });
+                     [&](headrace::Graph& graph, Nodes in, Type result) {
+                       return ops::binary(graph, function, a, in[0], result);
+                     });
 }
 
 /// The first operand of a matmul, in the type of the second, whose extent along the sum is `k`.
@@ -92,10 +92,9 @@ Value Graph::cast(const Value& a, DType dtype) {
 }
 
 Value Graph::unary(std::string_view function, const Value& a, Result dtype) {
-  return build_short(builder(), function, {a}, dtype,
-                          [&](headrace::Graph& graph, Nodes in, Type result) {
-                            return ops::unary(graph, function, in[0], result);
-                          });
+  return build_short(builder(), function, {a}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::unary(graph, function, in[0], result);
+  });
 }
 
 Value Graph::binary(std::string_view function, const Value& a, const Value& b, Result dtype) {
@@ -104,10 +103,9 @@ Value Graph::binary(std::string_view function, const Value& a, const Value& b, R
 
 Value Graph::reduce(std::string_view function, const Value& a, int axis, Result dtype) {
   require(axis >= -2 && axis <= 1, "{}: the axis is {}; expected 0 or 1", function, axis);
-  return build_short(builder(), function, {a}, dtype,
-                          [&](headrace::Graph& graph, Nodes in, Type result) {
-                            return ops::reduce(graph, function, in[0], (axis + 2) % 2, result);
-                          });
+  return build_short(builder(), function, {a}, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+    return ops::reduce(graph, function, in[0], (axis + 2) % 2, result);
+  });
 }
 
 Value Graph::swiglu(const Value& gate, const Value& up, Result dtype) {
@@ -133,9 +131,9 @@ Value Graph::matmul(const Value& x, const Value& weights, Result dtype) {
 }
 
 Value Graph::transpose(const Value& a) {
-  return build_short(
-      builder(), "transpose", {a}, {},
-      [](headrace::Graph& graph, Nodes in, Type /*result*/) { return ops::transpose(graph, in[0]); });
+  return build_short(builder(), "transpose", {a}, {}, [](headrace::Graph& graph, Nodes in, Type /*result*/) {
+    return ops::transpose(graph, in[0]);
+  });
 }
 
 Value Graph::gather(const Value& table, const Value& indices) {
@@ -157,9 +155,9 @@ Value Graph::softmax(const Value& a, Result dtype) {
 
 Value Graph::layer_norm(const Value& x, const Value& weight, const Value& bias, float eps, Result dtype) {
   return build_short(builder(), "layer_norm", {x, weight, bias}, dtype,
-                          [&](headrace::Graph& graph, Nodes in, Type result) {
-                            return ops::layer_norm(graph, in[0], in[1], in[2], eps, result);
-                          });
+                     [&](headrace::Graph& graph, Nodes in, Type result) {
+                       return ops::layer_norm(graph, in[0], in[1], in[2], eps, result);
+                     });
 }
 
 Value Graph::rms_norm(const Value& x, const Value& weight, float eps, Result dtype) {

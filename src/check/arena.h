@@ -23,11 +23,13 @@ class Arena {
  public:
   explicit Arena(Step& step) : step_(step), spans_{{.end = UINT32_MAX}} {}
 
-  /// With `is_in_place`, the event goes on to write this very place. Its read is then not recorded, so that it does not race with itself.
+  /// With `is_in_place`, the event goes on to write this very place. Its read is then not recorded, so that
+  /// it does not race with itself.
   Piece read(const Event& event, const Clock& clock, const Operand& operand, bool is_in_place = false);
   void write(const Event& event, const Clock& clock, const Operand& operand, const Piece& piece);
 
-  /// Called at the end of the step. Proves that the next step's first writes follow this step's last accesses.
+  /// Called at the end of the step. Proves that the next step's first writes follow this step's last
+  /// accesses.
   void wrap_around();
 
   /// Called at a claim. Its tasks may write anywhere, so the arena holds no data afterwards.

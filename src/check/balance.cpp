@@ -1,8 +1,7 @@
-#include "check/balance.h"
-
 #include <deque>
 
 #include "check/clock.h"
+#include "check/stages.h"
 #include "check/tiles.h"
 #include "isa/address.h"
 #include "isa/registry.h"
@@ -66,7 +65,8 @@ void pair_tokens(Step& step, CoreEvents& core, uint32_t number) {
       fault_at(*senders.front(), Rule::kBalance, "no store of the step takes the token of this `send`"));
 }
 
-/// A claim waits for the core's stores, and the tasks then take over the arena and the queues. So every µop before a claim, in its step or the previous one, must have finished by then.
+/// A claim waits for the core's stores, and the tasks then take over the arena and the queues. So every µop
+/// before a claim, in its step or the previous one, must have finished by then.
 void expect_over_by_claims(Step& step, const CoreEvents& core, uint32_t number) {
   const StreamEvents& stream = core.streams[number];
   uint32_t next = 0, entries = 0, stores = 0;

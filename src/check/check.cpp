@@ -3,10 +3,7 @@
 
 #include <array>
 
-#include "check/balance.h"
-#include "check/cluster.h"
-#include "check/schedule.h"
-#include "check/unroll.h"
+#include "check/stages.h"
 #include "isa/operands.h"
 
 namespace headrace {

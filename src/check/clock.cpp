@@ -37,7 +37,8 @@ void Clock::learn(const Clock& other) {
 void Clock::learn_of_previous_step(uint32_t stream, const StreamEvents& events, uint32_t back) {
   if (back >= events.token_times.size()) return;
   learn(stream, Timeline::kPlaceRead, -static_cast<int32_t>(back));
-  learn(stream, Timeline::kCompute, events.token_times[events.token_times.size() - 1 - back] - compute_times(events));
+  learn(stream, Timeline::kCompute,
+        events.token_times[events.token_times.size() - 1 - back] - compute_times(events));
 }
 
 void Clock::join(const std::shared_ptr<const RemoteTimes>& remote) {

@@ -26,7 +26,8 @@ inline int32_t end_time(uint32_t number) { return static_cast<int32_t>(2 * numbe
 
 enum class Timeline : uint8_t { kCompute, kPlaceRead, kVisible };
 
-/// The events that happen before a point of one unit. Other cores' times arrive only through counters, which give many units the same times, so clocks share that part.
+/// The events that happen before a point of one unit. Other cores' times arrive only through counters, which
+/// give many units the same times, so clocks share that part.
 class Clock {
  public:
   Clock() = default;
@@ -72,7 +73,8 @@ class Clock {
         (event.core * streams_ + event.stream) * kTimelines + static_cast<uint32_t>(timeline);
     int32_t remote_time = kNever;
     if (shared_ && index < shared_->times.size()) remote_time = shared_->times[index];
-    if (shared_ && index >= shared_->times.size() && shared_->tasks.contains(event.core)) remote_time = INT32_MAX;
+    if (shared_ && index >= shared_->times.size() && shared_->tasks.contains(event.core))
+      remote_time = INT32_MAX;
     return index - first_own_ < own_.size() ? std::max(remote_time, own_[index - first_own_]) : remote_time;
   }
 

@@ -1,7 +1,6 @@
-#include "check/cluster.h"
-
 #include <algorithm>
 
+#include "check/stages.h"
 #include "isa/address.h"
 
 namespace headrace::check {

@@ -17,7 +17,8 @@ constexpr uint32_t kUnits = kFirstComputeUnit + kMaxStreams;
 
 /// The unit that carries out a memory µop.
 inline uint32_t unit_of(const Event& event) {
-  return event.is_store() ? kFirstStoreUnit + event.stream : kFirstLoadUnit + event.memory().flow % kLoadUnits;
+  return event.is_store() ? kFirstStoreUnit + event.stream
+                          : kFirstLoadUnit + event.memory().flow % kLoadUnits;
 }
 
 /// Why a unit cannot go on.
@@ -38,7 +39,8 @@ struct Wait {
 
   For what = For::kWork;
   const Event* at = nullptr;
-  uint32_t unit = kControl;     // that it waits for, on its own core or for kPeer the other; none for a counter or a handoff
+  uint32_t unit =
+      kControl;  // that it waits for, on its own core or for kPeer the other; none for a counter or a handoff
   const Event* load = nullptr;  // the load that a compute µop waits for
 };
 

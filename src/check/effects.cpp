@@ -81,7 +81,7 @@ void Effects::compute(Event& event, const Clock& clock, std::span<const LoadedTi
 void Effects::store(Event& event, const Clock& before_token, const Clock& clock) {
   const Piece index = event.memory().index != kNone ? planes_.read_index(event, before_token) : Piece{};
   Piece piece = event.producer != nullptr ? in_panels_.extract(event.producer).mapped()
-                                        : arena_of(event).read(event, clock, place_of(event));
+                                          : arena_of(event).read(event, clock, place_of(event));
   if (info_of(*event.uop).store != nullptr) piece = stored_via(event, piece);
   event.node = piece.node;
   planes_.write(event, clock, piece);

@@ -51,7 +51,8 @@ class Effects {
   Planes planes_;
   std::vector<Arena> arenas_;
   StreamExtents extents_;
-  std::map<const Event*, Piece> in_panels_;  // results in panels that are not yet stored, by their compute µop
+  std::map<const Event*, Piece>
+      in_panels_;  // results in panels that are not yet stored, by their compute µop
 };
 
 }  // namespace headrace::check

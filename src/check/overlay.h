@@ -21,7 +21,8 @@ class Overlay {
 
  private:
   struct Uses {
-    /// The latest load and the latest store of each stream of each core, which stand for the earlier ones, since a stream runs in order.
+    /// The latest load and the latest store of each stream of each core, which stand for the earlier ones,
+    /// since a stream runs in order.
     std::map<std::tuple<uint32_t, uint8_t, bool>, const Event*> latest;
     std::vector<const Event*> pooled;
     NumberSet tasks;  // the pooled tasks among them

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "isa/require.h"
-#include "isa/text_meaning.h"
+#include "isa/text_lines.h"
 
 namespace headrace {
 namespace {

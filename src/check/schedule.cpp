@@ -1,11 +1,10 @@
-#include "check/schedule.h"
-
 #include <deque>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "check/deadlock.h"
 #include "check/effects.h"
+#include "check/stages.h"
 #include "isa/address.h"
 
 namespace headrace::check {
@@ -45,7 +44,7 @@ struct Started {
 
 struct MemoryUnit {
   std::deque<Event*> pending;  // the µop in progress stays at the front
-  bool has_started = false;  // the front µop has started, and waits only for its entries
+  bool has_started = false;    // the front µop has started, and waits only for its entries
   Clock clock;
 };
 
@@ -236,8 +235,8 @@ class Core {
   }
 
   /// A handler frees each tile before it takes the next, or has all the slots and holds no more than those.
-  /// So once the control unit, the load unit and the handler are all at a run, one free slot is enough for the whole run. A store unit has done all its earlier stores by the time that a handler fills its
-  /// panels.
+  /// So once the control unit, the load unit and the handler are all at a run, one free slot is enough for
+  /// the whole run. A store unit has done all its earlier stores by the time that a handler fills its panels.
   bool take(const Event& taker, const Event& load) {
     Stream& stream = streams_[taker.stream];
     const uint32_t unit = kFirstComputeUnit + taker.stream;

@@ -77,7 +77,7 @@ struct Event {
   uint32_t stores_before = 0;             // of a load: in its stream
   uint32_t queue_end = 0;                 // of a compute µop: how many loads the stream has then taken
   uint32_t input_row = 0, input_col = 0;  // of a load of tiles: where its corner is in that input
-  const Event* producer = nullptr;          // of a store.tiles: the compute µop that takes its entries
+  const Event* producer = nullptr;        // of a store.tiles: the compute µop that takes its entries
   const Event* peer = nullptr;            // of a multicast: the same load on the cluster's other core
 
   // From the schedule.
@@ -91,7 +91,8 @@ struct Event {
 struct StreamEvents {
   std::vector<Event> compute;
   std::vector<Event*> queue;  // the loads that enter it
-  /// For each store, the time on the compute timeline up to which its token, or an earlier one, shows the µops to have ended.
+  /// For each store, the time on the compute timeline up to which its token, or an earlier one, shows the
+  /// µops to have ended.
   std::vector<int32_t> token_times;
   std::vector<uint32_t> claims;  // for each, how many of `compute` come before it
 
@@ -161,7 +162,8 @@ class Step {
   std::optional<Fault> fault_;
 };
 
-/// Whether a load's index is computed in the step. No precondition can bound such an index, so its operator must.
+/// Whether a load's index is computed in the step. No precondition can bound such an index, so its operator
+/// must.
 inline bool has_computed_index(const Program& program, const Uop& uop) {
   return uop.opcode == Opcode::kLoad && uop.memory.index != kNone &&
          program.tensors[uop.memory.index].role == Role::kScratch;

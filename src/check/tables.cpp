@@ -143,7 +143,8 @@ bool Tables::is_at_most(Term term, Term limit) const {
   return symbol.opcode == Opcode::kImax && is_at_most(symbol.left, limit) && is_at_most(symbol.right, limit);
 }
 
-// The next two preconditions count only for tables that the program does not write, since the host tests them.
+// The next two preconditions count only for tables that the program does not write, since the host tests
+// them.
 
 bool Tables::is_distinct(uint16_t table) const {
   return !stored_[table] && std::ranges::count(program_.preconditions, Precondition{Distinct{table}}) != 0;

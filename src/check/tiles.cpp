@@ -1,6 +1,6 @@
 #include "check/tiles.h"
 
-#include "check/unroll.h"
+#include "check/stages.h"
 #include "isa/address.h"
 #include "isa/registry.h"
 

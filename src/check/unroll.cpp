@@ -1,7 +1,6 @@
-#include "check/unroll.h"
-
 #include <span>
 
+#include "check/stages.h"
 #include "isa/address.h"
 #include "isa/control.h"
 #include "isa/registry.h"

@@ -13,8 +13,8 @@
 
 namespace headrace::check {
 
-/// Nodes that compute the same value count as one, with the number of the first. Without a graph, no piece has a node
-/// and nothing is at fault.
+/// Nodes that compute the same value count as one, with the number of the first. Without a graph, no piece
+/// has a node and nothing is at fault.
 class Values {
  public:
   explicit Values(Step& step);

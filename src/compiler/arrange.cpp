@@ -6,9 +6,9 @@
 #include <numeric>
 #include <ranges>
 
-#include "compiler/claim.h"
 #include "compiler/jobs.h"
 #include "compiler/needs.h"
+#include "compiler/passes.h"
 #include "compiler/place.h"
 #include "compiler/timetable.h"
 #include "compiler/waves.h"

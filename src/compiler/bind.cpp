@@ -1,10 +1,9 @@
-#include "compiler/bind.h"
-
 #include <algorithm>
 #include <map>
 #include <string>
 #include <tuple>
 
+#include "compiler/passes.h"
 #include "compiler/traffic.h"
 #include "isa/require.h"
 

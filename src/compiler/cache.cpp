@@ -8,8 +8,8 @@
 #include <random>
 #include <vector>
 
-#include "compiler/dump.h"
 #include "compiler/fingerprint.h"
+#include "compiler/passes.h"
 #include "compiler/private_file.h"
 #include "headrace/error.h"
 #include "isa/fields.h"

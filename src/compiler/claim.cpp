@@ -1,10 +1,9 @@
-#include "compiler/claim.h"
-
 #include <algorithm>
 #include <set>
 
 #include "compiler/jobs.h"
 #include "compiler/needs.h"
+#include "compiler/passes.h"
 #include "isa/require.h"
 
 namespace headrace::compiler {

@@ -8,16 +8,7 @@
 
 #include "check/check.h"
 #include "compiler/arrange.h"
-#include "compiler/bind.h"
-#include "compiler/claim.h"
-#include "compiler/constraints.h"
-#include "compiler/dump.h"
-#include "compiler/encode.h"
-#include "compiler/explain.h"
-#include "compiler/hoist.h"
-#include "compiler/multicast.h"
-#include "compiler/overlay.h"
-#include "graph/declare.h"
+#include "compiler/passes.h"
 #include "isa/require.h"
 
 namespace headrace {

@@ -1,7 +1,6 @@
-#include "compiler/constraints.h"
-
 #include <set>
 
+#include "compiler/passes.h"
 #include "isa/require.h"
 
 namespace headrace::compiler {

@@ -1,11 +1,9 @@
-#include "compiler/dump.h"
-
 #include <fmt/format.h>
 
 #include <array>
 #include <map>
 
-#include "graph/declare.h"
+#include "compiler/passes.h"
 #include "isa/text.h"
 
 namespace headrace::compiler {

@@ -1,8 +1,7 @@
-#include "compiler/encode.h"
-
 #include <algorithm>
 #include <utility>
 
+#include "compiler/passes.h"
 #include "compiler/roll.h"
 #include "isa/require.h"
 

@@ -1,10 +1,9 @@
-#include "compiler/explain.h"
-
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
 
+#include "compiler/passes.h"
 #include "isa/text_table.h"
 
 namespace headrace::compiler {

@@ -1,11 +1,10 @@
-#include "compiler/flows.h"
-
 #include <algorithm>
 #include <array>
 #include <map>
 #include <span>
 #include <utility>
 
+#include "compiler/passes.h"
 #include "isa/address.h"
 
 namespace headrace::compiler {

@@ -1,10 +1,9 @@
-#include "compiler/hoist.h"
-
 #include <algorithm>
 #include <optional>
 #include <utility>
 
 #include "compiler/lower.h"
+#include "compiler/passes.h"
 #include "isa/operands.h"
 
 namespace headrace::compiler {

@@ -1,9 +1,8 @@
-#include "compiler/multicast.h"
-
 #include <algorithm>
 #include <set>
 #include <span>
 
+#include "compiler/passes.h"
 #include "isa/address.h"
 #include "isa/require.h"
 

@@ -1,8 +1,8 @@
-#include "compiler/overlay.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
+
+#include "compiler/passes.h"
 
 namespace headrace::compiler {
 namespace {

@@ -1,8 +1,8 @@
-#include "compiler/prune.h"
-
 #include <algorithm>
 #include <array>
 #include <deque>
+
+#include "compiler/passes.h"
 
 namespace headrace::compiler {
 namespace {

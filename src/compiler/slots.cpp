@@ -1,11 +1,10 @@
-#include "compiler/slots.h"
-
 #include <algorithm>
 #include <array>
 #include <deque>
 #include <span>
 #include <utility>
 
+#include "compiler/passes.h"
 #include "isa/address.h"
 
 namespace headrace::compiler {

@@ -98,4 +98,7 @@ class Graph {
   std::vector<Precondition> preconditions_;
 };
 
+/// Writes the graph's nodes and preconditions into a program whose first tensors are the graph's.
+void declare_meaning(const Graph& graph, Program& program);
+
 }  // namespace headrace

@@ -34,8 +34,9 @@ struct Grain {
   uint64_t bytes = 0;            // what the piece reads, as a measure of its cost
   uint32_t widest = UINT32_MAX;  // a strip of more columns is computed as several tasks
   bool heavy = false;            // too costly to compute more than once
-  bool apart = false;            // a part of a split-K matmul, which gains nothing unless it has cores of its own
-  /// If not zero, each piece is a task, whose result leaves as tiles. The number says how many pieces of one column should run together, to share their reads in L2.
+  bool apart = false;  // a part of a split-K matmul, which gains nothing unless it has cores of its own
+  /// If not zero, each piece is a task, whose result leaves as tiles. The number says how many pieces of one
+  /// column should run together, to share their reads in L2.
   uint32_t column = 0;
   bool both_units = false;  // a piece needs the registers of both of a core's execution units
 
@@ -155,8 +156,10 @@ struct Op {
   bool prefers_decomposition = false;
 
   /// If given, it tries to fuse `user` with its input number `own`, which has this operator, and adds one
-  /// node for both. It may also take in other inputs that are `absorbable`, which means that nothing else needs them.
-  std::function<std::optional<Value>(Graph&, const Node& user, size_t own, const std::vector<bool>& absorbable)>
+  /// node for both. It may also take in other inputs that are `absorbable`, which means that nothing else
+  /// needs them.
+  std::function<std::optional<Value>(Graph&, const Node& user, size_t own,
+                                     const std::vector<bool>& absorbable)>
       absorb;
 
   /// The input that it writes in place. Such an operator's own result is not a value.

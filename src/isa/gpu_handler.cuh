@@ -138,8 +138,8 @@ __device__ __forceinline__ float lanes_max(float value) {
   return across_lanes<kFrom>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-/// Divides `threads` threads, a power of two, among `items` items in equal teams whose size is a power of two.
-/// With more items than threads, each thread is a team and takes every count()-th item.
+/// Divides `threads` threads, a power of two, among `items` items in equal teams whose size is a power of
+/// two. With more items than threads, each thread is a team and takes every count()-th item.
 class Teams {
  public:
   __device__ Teams(uint32_t threads, uint32_t items) : threads_(threads), shift_(shift_for(threads, items)) {}
@@ -157,8 +157,8 @@ class Teams {
   uint32_t threads_, shift_;
 };
 
-/// Divides the cells of a matrix among a stream's threads. It is one loop, since for most µops the branches of a
-/// second would take longer than the arithmetic.
+/// Divides the cells of a matrix among a stream's threads. It is one loop, since for most µops the branches
+/// of a second would take longer than the arithmetic.
 template <class Context, class Visit>
 __device__ __forceinline__ void for_each_cell(Context& context, uint32_t rows, uint32_t cols, Visit visit) {
   const uint32_t shift = 32 - __clz(static_cast<int>(cols - 1));

@@ -36,8 +36,8 @@ struct Machine {
   uint32_t prefetch_bytes = 0;   // per core: its share of the cache, for tiles that have no slot yet
   uint32_t streams = 1;          // 1: the execution units work together; 2: each runs its own stream
   uint32_t cluster = 1;          // cores that can share a copy of a tile
-  /// A scheduling policy sets this, not the device. If it is not zero, each core is *split*: one execution unit runs the
-  /// tasks that take tiles, and the other has this much arena for the rest.
+  /// A scheduling policy sets this, not the device. If it is not zero, each core is *split*: one execution
+  /// unit runs the tasks that take tiles, and the other has this much arena for the rest.
   uint32_t vector_bytes = 0;
 
   bool is_split() const { return vector_bytes != 0; }

@@ -9,8 +9,7 @@
 #include <set>
 
 #include "isa/require.h"
-#include "isa/validate_meaning.h"
-#include "isa/validate_uop.h"
+#include "isa/validate_parts.h"
 
 namespace headrace {
 namespace {

@@ -1,11 +1,11 @@
-#include "isa/text_meaning.h"
-
 #include <fmt/ranges.h>
 
 #include <cmath>
 #include <set>
 #include <tuple>
 #include <utility>
+
+#include "isa/text_lines.h"
 
 namespace headrace {
 namespace {

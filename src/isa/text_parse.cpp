@@ -7,8 +7,7 @@
 #include "isa/registry.h"
 #include "isa/require.h"
 #include "isa/text.h"
-#include "isa/text_meaning.h"
-#include "isa/text_parse_uop.h"
+#include "isa/text_lines.h"
 #include "isa/validate.h"
 
 namespace headrace {

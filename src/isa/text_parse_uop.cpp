@@ -1,5 +1,3 @@
-#include "isa/text_parse_uop.h"
-
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -7,6 +5,7 @@
 #include <vector>
 
 #include "isa/require.h"
+#include "isa/text_lines.h"
 
 namespace headrace {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "isa/registry.h"
 #include "isa/text.h"
-#include "isa/text_meaning.h"
+#include "isa/text_lines.h"
 #include "isa/text_scanner.h"
 
 namespace headrace {

@@ -8,9 +8,7 @@
 #include "isa/limits.h"
 #include "isa/registry.h"
 #include "isa/require.h"
-#include "isa/validate_meaning.h"
-#include "isa/validate_sharing.h"
-#include "isa/validate_uop.h"
+#include "isa/validate_parts.h"
 
 namespace headrace {
 namespace {

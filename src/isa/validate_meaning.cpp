@@ -1,5 +1,3 @@
-#include "isa/validate_meaning.h"
-
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -7,7 +5,7 @@
 #include "isa/limits.h"
 #include "isa/registry.h"
 #include "isa/require.h"
-#include "isa/validate_uop.h"
+#include "isa/validate_parts.h"
 
 namespace headrace {
 namespace {

@@ -1,5 +1,3 @@
-#include "isa/validate_sharing.h"
-
 #include <algorithm>
 #include <span>
 
@@ -7,6 +5,7 @@
 #include "isa/operands.h"
 #include "isa/pool.h"
 #include "isa/require.h"
+#include "isa/validate_parts.h"
 
 namespace headrace {
 namespace {

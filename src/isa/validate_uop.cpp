@@ -1,5 +1,3 @@
-#include "isa/validate_uop.h"
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -8,6 +6,7 @@
 #include "isa/limits.h"
 #include "isa/operands.h"
 #include "isa/require.h"
+#include "isa/validate_parts.h"
 
 namespace headrace {
 namespace {

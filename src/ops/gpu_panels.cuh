@@ -15,7 +15,8 @@ constexpr uint32_t kWarpRows = kPanelRows / kComputeWarps;
 /// A wgmma takes this much of a line at a time.
 constexpr uint32_t kStepBytes = 32;
 
-/// A warp's rows of a panel, by *pieces* of 32 bytes. In each, a thread has the elements that match its own sums of a wgmma.
+/// A warp's rows of a panel, by *pieces* of 32 bytes. In each, a thread has the elements that match its own
+/// sums of a wgmma.
 template <DType kType>
 class WarpPanel {
  public:

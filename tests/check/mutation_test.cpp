@@ -78,8 +78,8 @@ ops::KvSplits make_parts(Case& c, const ops::KvCache& cache, uint32_t sequences)
       pages.push_back(bits_as<int32_t>(c.data(cache.pages)[part % sequences * kPagesEach + i]));
   }
   const ops::KvSplits parts{c.integers(2 * sequences, pages),
-                           c.integers(2 * sequences, std::vector<int32_t>(size_t{4} * sequences), kCopies),
-                           c.integers(2 * sequences, owners)};
+                            c.integers(2 * sequences, std::vector<int32_t>(size_t{4} * sequences), kCopies),
+                            c.integers(2 * sequences, owners)};
   for (uint32_t i = 0; i < kCopies * sequences; ++i) {
     float* const own = &c.data(parts.spans)[size_t{2} * (i / sequences * 2 * sequences + i % sequences)];
     own[0] = c.data(cache.positions)[i];

@@ -232,7 +232,7 @@ Case attention_case(const AttentionSize& size) {
       std::copy_n(&pages[size_t{own_pages} * owner], own_pages, std::back_inserter(part_pages));
     const auto count = static_cast<uint32_t>(size.owners.size());
     const ops::KvSplits parts{c.integers(count, part_pages), c.integers(count, size.spans),
-                             c.integers(count, size.owners)};
+                              c.integers(count, size.owners)};
     c.output(ops::merge(c.graph, ops::attention_part(c.graph, q, k, v, cache, parts, head), parts.owners,
                         rows, head));
   }

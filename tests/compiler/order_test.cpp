@@ -5,8 +5,7 @@
 
 #include "check/edited.h"
 #include "compiler/compile.h"
-#include "compiler/prune.h"
-#include "compiler/slots.h"
+#include "compiler/passes.h"
 #include "ops/elementwise/op.h"
 #include "ops/matvec/op.h"
 

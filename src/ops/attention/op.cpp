@@ -146,7 +146,8 @@ Op part_op(uint32_t head, uint32_t group, uint32_t queries) {
 }
 
 /// Each part's positions have pages, and none of them is written in this step.
-void assume_parts(Graph& graph, const KvCache& cache, const KvSplits& parts, uint32_t head, uint32_t queries) {
+void assume_parts(Graph& graph, const KvCache& cache, const KvSplits& parts, uint32_t head,
+                  uint32_t queries) {
   const uint32_t page_rows = attention_tile(head).rows;
   const uint64_t longest = uint64_t{graph[parts.pages].shape.cols} * page_rows;
   graph.assume(all_below(graph, parts.pages, graph[cache.data].shape.rows / page_rows));

@@ -2,7 +2,8 @@
 // q and out are [1, cols], with `head` columns (64 or 128) a head; all operands are bf16. The keys are
 //   - the cached positions [r(first), r(last)), which arrive as the attention_tile(head) tiles of
 //     pages_of(first, last); what those pages hold outside the range must not affect the result; and
-//   - the new tokens, which are the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which this step computed.
+//   - the new tokens, which are the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which
+//   this step computed.
 // Scores are q . k * scale. They, the softmax and the sums are float32.
 //
 // The µop attention_part is the same for row r(row) of q [rows, cols]. If `fresh` is 1, that row of k and v
@@ -86,8 +87,8 @@ struct KvSplits {
   Value owners;  // i32 [parts, 1]: each part's sequence, which is its row of q
 };
 
-/// A row of the result for each part. The first parts, as many as q has rows, also see their sequence's row of k
-/// and v. Of `cache`, only the data and the slots are used.
+/// A row of the result for each part. The first parts, as many as q has rows, also see their sequence's row
+/// of k and v. Of `cache`, only the data and the slots are used.
 Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvSplits& parts,
                      uint32_t head);
 

@@ -1,7 +1,8 @@
-// MoE dispatch and combine: grouping many tokens by the experts that they have chosen, and summing the results.
+// MoE dispatch and combine: grouping many tokens by the experts that they have chosen, and summing the
+// results.
 //
-// Each expert in turn takes as many *expert slots* of 128 rows as its tokens fill, and the tokens lie there in order.
-// There are deal_slots() slots, which is enough for any choices.
+// Each expert in turn takes as many *expert slots* of 128 rows as its tokens fill, and the tokens lie there
+// in order. There are deal_slots() slots, which is enough for any choices.
 //
 // `deal`: from the i32 choices [tokens <= 4096, top <= 32], which come as panels, `count` entries of a list
 // from entry `first` on. A token has chosen each expert that is in its row and below `experts`. The lists are

@@ -1,8 +1,9 @@
 // The parts of a mixture of experts that a plain MLP lacks.
 //
-// A step has some *expert slots*, which the fields call `slots`. If they are as many as the experts, slot e is for expert e. Otherwise the experts
-// that any row has chosen take the first ones, in order. With the slots' weights side by side, the mixture is
-// one wide MLP, whose hidden values are weighed by row and by slot.
+// A step has some *expert slots*, which the fields call `slots`. If they are as many as the experts, slot e
+// is for expert e. Otherwise the experts that any row has chosen take the first ones, in order. With the
+// slots' weights side by side, the mixture is one wide MLP, whose hidden values are weighed by row and by
+// slot.
 //
 // `route`: each row of f32 logits [rows <= 16, experts] chooses the `top` largest, the first of equals. Their
 // weights are their shares of the softmax, or with `normalises` of the chosen alone; all others are zero.

@@ -38,7 +38,8 @@ class Team {
     converge();
   }
 
-  /// The values of all its lanes, combined in a fixed order. Each call on a line needs scratch of its own, which `call` numbers.
+  /// The values of all its lanes, combined in a fixed order. Each call on a line needs scratch of its own,
+  /// which `call` numbers.
   HEADRACE_HANDLER float total(uint32_t call, float value, auto combine) const {
     value = on_.across_lanes(value, combine);
     if (shift_ == 0) return value;

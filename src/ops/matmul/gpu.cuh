@@ -8,7 +8,9 @@
 
 namespace headrace::ops {
 
-/// Each execution unit is a warpgroup, and has 64 rows of x against all the weights. While one waits for its wgmma instructions, the other's keep the tensor cores busy. In a split core, one has all of x against one panel.
+/// Each execution unit is a warpgroup, and has 64 rows of x against all the weights. While one waits for its
+/// wgmma instructions, the other's keep the tensor cores busy. In a split core, one has all of x against one
+/// panel.
 struct Matmul::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Matmul& uop) {

@@ -7,8 +7,8 @@
 //   - a weave of x and of each 128 rows of the weights, a line of k at each *step*;
 //   - the addend, from the left;
 //   - the result, of type `out`, from the left.
-// With `async`, the tensor cores may still read a step's panels until the next step's wgmma instructions have begun.
-// With `hold`, the panels are released only then.
+// With `async`, the tensor cores may still read a step's panels until the next step's wgmma instructions have
+// begun. With `hold`, the panels are released only then.
 //
 // A node with the attributes `from` and `k` is a partial sum, as for matvec. A third input is the second
 // weights if it has the attribute `gated`, and otherwise the addend.
@@ -48,7 +48,8 @@ Value matmul(Graph& graph, Value x, Value weights, DType result);
 /// x [rows, k] and weights [k, n], both bf16, give [rows, n]. k is a multiple of 64.
 Value transposed_matmul(Graph& graph, Value x, Value weights, DType result);
 
-/// A grouped GEMM: each 128 rows of x times their own slab of `weights`, which is the result of a pick(). With `second`, which is picked likewise, that is gated. The node has the pick's attributes.
+/// A grouped GEMM: each 128 rows of x times their own slab of `weights`, which is the result of a pick().
+/// With `second`, which is picked likewise, that is gated. The node has the pick's attributes.
 Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> second, DType result);
 
 }  // namespace headrace::ops

@@ -5,8 +5,8 @@
 
 namespace headrace::ops {
 
-/// The rotation by one angle. The hardware's sine is good only near zero, and sincosf needs a stack for large angles. So whole turns are
-/// taken off first, with 2 pi split over two floats.
+/// The rotation by one angle. The hardware's sine is good only near zero, and sincosf needs a stack for large
+/// angles. So whole turns are taken off first, with 2 pi split over two floats.
 struct Rotation {
   float cos, sin;
 
@@ -47,8 +47,8 @@ struct Rope::Gpu {
     const uint32_t half = uop.head / 2, partner = uop.adjacent ? 1 : half;
     for_each_cell(context, uop.rows, uop.cols / 2, [&](uint32_t row, uint32_t pair) {
       const uint32_t i = remainder_of(uop.phase / 2 + pair, half), col = 2 * pair - (uop.adjacent ? 0 : i);
-      const float2 rotated =
-          Rotation(*positions.as<int32_t>(row), frequencies[i]).of({x.get(row, col), x.get(row, col + partner)});
+      const float2 rotated = Rotation(*positions.as<int32_t>(row), frequencies[i])
+                                 .of({x.get(row, col), x.get(row, col + partner)});
       out.set(row, col, rotated.x);
       out.set(row, col + partner, rotated.y);
     });

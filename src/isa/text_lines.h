@@ -1,9 +1,12 @@
+// The readers and printers of single lines of the text form.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <string>
 #include <string_view>
 
+#include "isa/program.h"
 #include "isa/registry.h"
 #include "isa/text_scanner.h"
 
@@ -20,5 +23,14 @@ const OpcodeInfo* parse_mnemonic(std::string_view word, Scanner& line);
 
 /// Reads the rest of a µop's line, after its mnemonic.
 Uop parse_uop(Opcode opcode, Scanner& line, const Program& program, const Names& names);
+
+// The `require` and `node` lines of the text form.
+
+std::string precondition_text(const Program& program, const Precondition& precondition);
+std::string node_text(const Program& program, uint32_t number);
+
+/// These read the rest of a line, after its first word.
+Precondition parse_precondition(Scanner& line, const Program& program, const Names& names);
+NodeDecl parse_node(Scanner& line, const Program& program, const Names& names);
 
 }  // namespace headrace
