@@ -57,7 +57,7 @@ def tidy_commands(build: Path, paths: list[str]) -> list[list[str]]:
     commands = []
     for name in dict.fromkeys(units.get(source, source) for source in sources):
         # A file that is not in this build, such as a fuzzer, gets the flags of any library.
-        alike = "src/runtime/cuda/interpreter.cu" if "cuda" in name else "src/engine/llm.cpp"
+        alike = "src/runtime/cuda/kernels/decode.cu" if "cuda" in name else "src/engine/llm.cpp"
         command = built.get(name, built.get(units.get(alike, alike)))
         if command is None:
             print(f"skipped {name}: needs the CUDA toolkit")

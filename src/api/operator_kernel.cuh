@@ -8,12 +8,14 @@
 #include "headrace/error.h"
 #include "runtime/cuda/kernel.cuh"
 
+// Outside our namespace, where no name of ours can hide one of the module's.
+using HeadraceOperators = headrace::ops::BuiltIn::With<HEADRACE_OPERATORS>;
+
 namespace headrace {
 
 template <class Build>
 Kernel module_kernel() {
-  using All = ops::BuiltIn::With<HEADRACE_OPERATORS>;
-  using Handlers = ops::HandlerSet<All, All>;
+  using Handlers = ops::HandlerSet<HeadraceOperators, HeadraceOperators>;
   Kernel kernel = gpu::kernel_of<Build, Handlers>();
   // A kernel's address means something only to this module's copy of the CUDA runtime, and its handle to any.
   kernel.entry = []() -> const void* {

@@ -180,7 +180,7 @@ inline std::optional<Picking> picking_of(const Node& node) {
 }
 
 /// The decomposition that puts the operator from `make()` in a node's place.
-Decomposition replaced_by(std::string label, auto make, Traits traits = {}) {
+Decomposition replaced_by(std::string label, const auto& make, Traits traits = {}) {
   return {std::move(label),
           [make](Graph& graph, const Node& node) { return graph.add(make(), node.inputs, node.shape); },
           traits};

@@ -48,6 +48,8 @@ namespace ops {
 class Call;
 }
 
+// NOLINTBEGIN(google-explicit-constructor): these only mark a number or a bool as a kind of field
+
 /// A field that names one of the stream's registers.
 struct Register {
   uint8_t number;
@@ -63,6 +65,8 @@ struct Flag {
   HEADRACE_PORTABLE constexpr Flag(bool is_set = false) : byte(is_set ? 1 : 0) {}
   HEADRACE_PORTABLE constexpr operator bool() const { return byte != 0; }
 };
+
+// NOLINTEND(google-explicit-constructor)
 
 /// The name of a µop, and what holds for it whatever its fields are.
 struct Mnemonic {

@@ -20,10 +20,13 @@ constexpr bool kTakesTiles = requires(Op op, check::Taker& taker) { op.takes(tak
                              requires(Op op, op::Cpu on, op::CpuTile tile) { op.run(on, tile); };
 
 template <class Op>
+constexpr bool kAsksForWide =
+    requires { requires std::is_same_v<decltype(Op::kWide), const bool> && Op::kWide; };
+
+template <class Op>
 constexpr auto mnemonics_of() {
   if constexpr (kIsShort<Op>) {
-    return std::array{
-        Mnemonic{.name = Op::kName, .is_wide = requires { requires Op::kWide; }, .has_one_rate = true}};
+    return std::array{Mnemonic{.name = Op::kName, .is_wide = kAsksForWide<Op>, .has_one_rate = true}};
   } else {
     return std::to_array(Op::kMnemonics);
   }

@@ -1,4 +1,5 @@
-// Tests a registered operator's handlers against what the checker trusts: its reference and its footprint.
+// Tests the handlers of a short-form operator against what the checker trusts: its reference and its
+// footprint.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The built-in registered operators, against formulas that share nothing with their own references.
+// The built-in operators of the short form, against formulas that share nothing with their own references.
 #include "ops/general/op.h"
 
 #include <gmock/gmock.h>

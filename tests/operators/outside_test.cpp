@@ -247,6 +247,9 @@ TEST_F(Module, ItsOperatorsLeaveAProgramItsPrefetch) {
   const Program program = compile(c.graph, Machine::hopper(), {.prefetch = true});
   EXPECT_FALSE(is_wide(program));
   EXPECT_GT(program.prefetch_bytes, 0);
+
+  c.output(ops::apply(c.graph, "overhang", {c.random(kF32, 2, 64)}, {}, kF32));
+  EXPECT_TRUE(is_wide(compile(c.graph, Machine::hopper()))) << "`overhang` has kWide";
 }
 
 TEST_F(Module, ItsProgramsAreNotCached) {

@@ -97,6 +97,7 @@ struct Faulty {
 /// The sum of each row, whose footprint is `short` columns less than what its handler takes from the tile.
 struct Overhang {
   static constexpr auto kName = "overhang";
+  static constexpr bool kWide = true;
   static constexpr std::array kInputs{"a"};
 
   uint32_t short_by = 0;

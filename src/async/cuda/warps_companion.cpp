@@ -1,4 +1,5 @@
 // A program in the kernel of async/detail/interpreter.cuh.
+#include <algorithm>
 #include <optional>
 
 #include "async/companion.h"

@@ -36,7 +36,7 @@ void expect_instance(const Uop& uop, Fit& f, const Region& piece) {
 }  // namespace
 
 void applied_signature(const Uop& uop, Signature& s) {
-  const Applied& word = uop.as<Applied>();
+  const auto& word = uop.as<Applied>();
   const Instance instance{uop};
   require(word.rows != 0 && word.cols != 0, "the piece is empty");
   s.offset(word.col, kMaxCols - 1);

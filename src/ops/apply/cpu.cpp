@@ -4,7 +4,7 @@
 namespace headrace::ops {
 
 cpu::Task run_applied(const Uop& uop, cpu::Context& context) {
-  const Applied& word = uop.as<Applied>();
+  const auto& word = uop.as<Applied>();
   const ShortForm& form = *info_of(uop).short_form;
   op::Cpu on{.piece = word.piece(),
              .result = context.at(word.out).view(),

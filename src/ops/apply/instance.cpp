@@ -154,7 +154,7 @@ op::Footprint Instance::footprint(const Region& piece, op::Shapes inputs) const 
 }
 
 op::Footprint Instance::footprint() const {
-  const Applied& own = uop.as<Applied>();
+  const auto& own = uop.as<Applied>();
   std::array<Shape, op::kWords> inputs{};
   for (size_t i = 0; i < form().inputs.size(); ++i) inputs[i] = {own.inputs[i].dtype(), kMaxRows, kMaxCols};
   return footprint(own.piece(), std::span(inputs).first(form().inputs.size()));
