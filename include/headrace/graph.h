@@ -165,6 +165,8 @@ class Program {
 
   /// "cpu" or "cuda:N".
   const std::string& device() const;
+  /// Why "auto" took no GPU. It is empty if it took one, or was not asked.
+  const std::string& passed_over() const;
   const Shapes& inputs() const;
   const Shapes& outputs() const;
   Report report() const;

@@ -92,6 +92,7 @@ void bind_graph(nb::module_& module) {
   bind_graph_types(module);
   nb::class_<BoundProgram>(module, "GraphProgram")
       .def_prop_ro("device", [](const BoundProgram& self) { return self.program.device(); })
+      .def_prop_ro("passed_over", [](const BoundProgram& self) { return self.program.passed_over(); })
       .def_prop_ro(
           "inputs", [](const BoundProgram& self) { return self.program.inputs(); }, nb::rv_policy::move)
       .def_prop_ro(

@@ -298,6 +298,7 @@ class Value:
 
 class GraphProgram:
     device: str
+    passed_over: str
     inputs: dict[str, Shape]
     outputs: dict[str, Shape]
     def report(self) -> Report: ...

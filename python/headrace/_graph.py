@@ -147,10 +147,9 @@ class Graph:
     ) -> Program:
         """Compiles the graph as it now is, and proves the program right. `schedule` is the text of one."""
         count = 0 if threads is None else integer("threads", threads, 1)
-        program = Program(self._graph.compile(ascii(str(device))[1:-1], count, schedule, bool(trace)))
-        if device == "auto" and program.device == "cpu":  # a program does not keep the reason
-            warn_if_passed_over(_core.open_device("auto", 1).passed_over)
-        return program
+        compiled = self._graph.compile(ascii(str(device))[1:-1], count, schedule, bool(trace))
+        warn_if_passed_over(compiled.passed_over)
+        return Program(compiled)
 
     def check(self, target: Literal["h100", "h200"], *, schedule: str = "") -> Report:
         """Compiles and proves the graph for a card that need not be here."""

@@ -27,9 +27,10 @@ Report report_of(const Lowered& lowered) { return {to_text(lowered.program), low
 
 class Program::Impl {
  public:
-  Impl(const headrace::Graph& graph, const CompileOptions& options)
-      : device(open_device(options.device, options.threads).device),
+  Impl(const headrace::Graph& graph, const CompileOptions& options, OpenedDevice opened)
+      : device(std::move(opened.device)),
         device_id(device->id()),
+        passed_over(std::move(opened.passed_over)),
         lowered(lower(graph, device->machine(), llm::costs_of(*device), options.schedule,
                       options.check_interrupt)),
         arguments(lowered, card_of(device_id)),
@@ -76,7 +77,7 @@ class Program::Impl {
 
   std::mutex mutex;  // guards all members that are not constant
   const std::unique_ptr<Device> device;
-  const std::string device_id;
+  const std::string device_id, passed_over;
   const Lowered lowered;
   Arguments arguments;
   const bool is_traced;
@@ -110,7 +111,8 @@ class Program::Impl {
 };
 
 Program Graph::compile(const CompileOptions& options) const {
-  return Program(std::make_unique<Program::Impl>(builder().graph, options));
+  return Program(std::make_unique<Program::Impl>(builder().graph, options,
+                                                 open_device(options.device, options.threads)));
 }
 
 Report Graph::check(std::string_view target, std::string_view schedule,
@@ -132,6 +134,7 @@ Program& Program::operator=(Program&&) noexcept = default;
 Program::~Program() = default;
 
 const std::string& Program::device() const { return impl_->device_id; }
+const std::string& Program::passed_over() const { return impl_->passed_over; }
 const Shapes& Program::inputs() const { return impl_->arguments.inputs(); }
 const Shapes& Program::outputs() const { return impl_->arguments.outputs(); }
 Report Program::report() const { return report_of(impl_->lowered); }

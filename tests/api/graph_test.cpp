@@ -195,5 +195,13 @@ TEST(Compiling, EndsWithWhatTheCallerThrowsAtAnyPoll) {
   }
 }
 
+TEST(Program, SaysWhyAutoTookNoGpu) {
+  Graph g;
+  g.output("y", -g.input("x", {DType::kF32, 1, 8}));
+  EXPECT_EQ(g.compile({.device = "cpu"}).passed_over(), "");
+  const Program program = g.compile({.device = "auto"});
+  EXPECT_EQ(program.passed_over().empty(), program.device() != "cpu");
+}
+
 }  // namespace
 }  // namespace headrace::graph
