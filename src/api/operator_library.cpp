@@ -46,7 +46,7 @@ void load_operators(const std::string& path) {
 }
 
 void check_operator(std::string_view name, const Trial& trial) {
-  OperatorTrial own{.name = std::string(name),
+  OperatorTrial own{.name = std::string(registered_name(name)),
                     .attributes = {trial.attributes.begin(), trial.attributes.end()},
                     .result = inner(trial.dtype),
                     .least = trial.least,

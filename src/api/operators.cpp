@@ -182,7 +182,8 @@ Value Graph::rope(const Value& x, const Value& positions, const Value& frequenci
 Value Graph::apply(std::string_view name, const std::vector<Value>& inputs,
                    const std::map<std::string, double>& attributes, Result dtype) {
   return build_short(builder(), name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
-    return ops::apply(graph, name, in, Attributes(attributes.begin(), attributes.end()), result);
+    return ops::apply(graph, registered_name(name), in, Attributes(attributes.begin(), attributes.end()),
+                      result);
   });
 }
 

@@ -18,6 +18,8 @@ constexpr size_t kFirstStore = static_cast<size_t>(Opcode::kFirstStoreOperator),
                  kFirstCompute = static_cast<size_t>(Opcode::kFirstOperator),
                  kFirstControl = static_cast<size_t>(Opcode::kLoop);
 
+constexpr std::string_view kModulePrefix = "module.", kBuiltInPrefix = "headrace.";
+
 /// Rows are only ever added, so readers take no lock.
 class Registry {
  public:
@@ -53,6 +55,8 @@ class Registry {
               "no opcode is left for `{}` of {}", info.name, library.name);
       add_queue_fields(info.blank.kind(), info.fields);
       require(names.insert(info.name).second, "{} has two operators called `{}`", library.name, info.name);
+      if (info.short_form && is_built_in(info.name))
+        info.name = prefixed_names_.emplace_back(fmt::format("{}{}", kModulePrefix, info.name));
       check_names(info, library.name);
     }
     next_store_ = next_store;
@@ -83,6 +87,10 @@ class Registry {
     rows_[static_cast<size_t>(info.opcode)].store(&info, std::memory_order_release);
   }
 
+  bool is_built_in(std::string_view name) const {
+    return is_data_movement(name) || (find(name) != nullptr && find(name)->library == &built_in());
+  }
+
   void check_names(const OpcodeInfo& info, std::string_view library) const {
     validate_name(info.name);
     const OpcodeInfo* const other = find(info.name);
@@ -101,6 +109,7 @@ class Registry {
   std::mutex mutex_;
   std::deque<OpcodeInfo> machine_rows_;
   std::deque<OperatorLibrary> libraries_;
+  std::deque<std::string> prefixed_names_;
   size_t next_store_ = kFirstStore, next_compute_ = kFirstCompute;
   std::array<std::atomic<const OpcodeInfo*>, UINT8_MAX + 1> rows_{};
 };
@@ -114,6 +123,18 @@ void register_operators(OperatorLibrary library) { Registry::get().add(std::move
 const OpcodeInfo* find_opcode(Opcode opcode) { return Registry::get().find(static_cast<size_t>(opcode)); }
 
 const OpcodeInfo* find_operator(std::string_view name) { return Registry::get().find(name); }
+
+std::string_view registered_name(std::string_view written) {
+  if (written.starts_with(kBuiltInPrefix) && find_operator(written) == nullptr)
+    return written.substr(kBuiltInPrefix.size());
+  const OpcodeInfo* const info = find_operator(fmt::format("{}{}", kModulePrefix, written));
+  return info != nullptr ? info->name : written;
+}
+
+std::string written_name(std::string_view registered) {
+  if (registered.starts_with(kModulePrefix)) return std::string(registered.substr(kModulePrefix.size()));
+  return fmt::format("{}{}", registered_name(registered) == registered ? "" : kBuiltInPrefix, registered);
+}
 
 const OpcodeInfo& info_of(Opcode opcode) {
   const OpcodeInfo* const info = find_opcode(opcode);

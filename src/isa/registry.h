@@ -66,6 +66,12 @@ void register_operators(OperatorLibrary library);
 const OpcodeInfo* find_opcode(Opcode opcode);
 const OpcodeInfo* find_operator(std::string_view name);
 
+/// A module's operator may have the name of a built-in one, which a later release has added. It is then
+/// registered as `module.NAME`. To users and in text, NAME means that one, and `headrace.NAME` the built-in.
+/// These convert between the two kinds of name.
+std::string_view registered_name(std::string_view written);
+std::string written_name(std::string_view registered);
+
 /// Throws InputError if there is none such.
 const OpcodeInfo& info_of(Opcode opcode);
 inline const OpcodeInfo& info_of(const Uop& uop) { return info_of(uop.opcode); }

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "isa/registry.h"
 #include "isa/text_lines.h"
 
 namespace headrace {
@@ -111,9 +112,10 @@ std::string node_text(const Program& program, uint32_t number) {
   if (node.op.empty()) {
     return fmt::format("node {} = {}[{}]", number, tensor_name(program, node.tensor), node.plane);
   }
-  std::string line = fmt::format("node {} = {}({}) {}[{}, {}]", number, node.op, fmt::join(node.inputs, ", "),
+  const std::string op = written_name(node.op);
+  std::string line = fmt::format("node {} = {}({}) {}[{}, {}]", number, op, fmt::join(node.inputs, ", "),
                                  name_of(node.dtype), node.rows, node.cols);
-  if (node.name != node.op) line += " name=" + node.name;
+  if (node.name != op) line += " name=" + node.name;
   for (const auto& [key, value] : node.attributes) {
     line += value == std::trunc(value) ? fmt::format(" {}={}", key, value)
                                        : fmt::format(" {}={}", key, static_cast<float>(value));
@@ -144,7 +146,8 @@ NodeDecl parse_node(Scanner& line, const Program& program, const Names& names) {
     return node;
   }
 
-  node.name = node.op = line.name("an operator");
+  node.name = line.name("an operator");
+  node.op = registered_name(node.name);
   line.expect("(");
   do {
     node.inputs.push_back(line.number());

@@ -206,7 +206,7 @@ const OpcodeInfo* parse_mnemonic(std::string_view word, Scanner& line) {
     const OpcodeInfo* const info = find_operator(word);
     return info != nullptr && info->prefix.empty() ? info : nullptr;
   }
-  const OpcodeInfo& info = operator_named(line.name("an operator"));
+  const OpcodeInfo& info = operator_named(registered_name(line.name("an operator")));
   require(info.prefix == word, "the µop of `{}` is `{}`", info.name,
           info.prefix.empty() ? info.name : info.prefix);
   return &info;

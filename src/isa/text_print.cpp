@@ -116,7 +116,8 @@ std::string to_text(const Program& program, const Uop& uop) {
   if (uop.kind() == UopKind::kControl) return control_text(program, uop);
 
   const OpcodeInfo& info = info_of(uop);
-  std::string line = fmt::format("{}{}{}", info.prefix, info.prefix.empty() ? "" : " ", info.name);
+  std::string line = info.prefix.empty() ? std::string(info.name)
+                                         : fmt::format("{} {}", info.prefix, written_name(info.name));
   for (const Field& field : info.fields) {
     if (is_optional(field, uop) && field.get(uop) == field.get(info.blank)) continue;
     line += ' ';

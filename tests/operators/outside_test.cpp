@@ -17,6 +17,7 @@
 #include "ops/general/op.h"
 #include "ops/matvec/op.h"
 #include "runtime/conformance.h"
+#include "runtime/open.h"
 #include "support/temp_folder.h"
 
 namespace headrace {
@@ -198,8 +199,6 @@ TEST_F(Module, AClashNamesBothAndAddsNothing) {
   };
   expect_refusal("mine has two operators called `innocent`", add("innocent"));
   expect_refusal("`mirror` of mine and `mirror` of sample_operators have the same name", add("mirror"));
-  expect_refusal("`matvec` of mine and `matvec` of Headrace have the same name", add("matvec"));
-  expect_refusal("`gather` of mine and `gather` of Headrace have the same name", add("gather"));
   expect_refusal("cannot have an input or field `rows`", add("other", "rows"));
 
   OperatorLibrary many = ops::completed(ops::describe("many", ops::OperatorList<Faulty>{}));
@@ -208,6 +207,33 @@ TEST_F(Module, AClashNamesBothAndAddsNothing) {
   for (OpcodeInfo& info : many.operators) info.name = names.emplace_back(fmt::format("op{}", names.size()));
   expect_refusal("no opcode is left", [&] { register_operators(many); });
   EXPECT_EQ(find_operator("innocent"), nullptr);
+}
+
+TEST_F(Module, AnOperatorKeepsANameThatHasBecomeBuiltIn) {
+  OperatorLibrary library = ops::describe("older", ops::OperatorList<Faulty, Faulty>{});
+  library.operators[0].name = "argmax";
+  library.operators[1].name = "scalar";
+  register_operators(ops::completed(library));
+  expect_refusal("have the same name", [&] { register_operators(ops::completed(library)); });
+  graph::check_operator("argmax", {.inputs = {{graph::DType::kF32, 5, 20}}, .device = "cpu"});
+
+  // The division is the built-in `scalar`.
+  graph::Graph g;
+  g.output("y", g.apply("scalar", {g.apply("argmax", {g.input("x", {graph::DType::kF32, 2, 8})})}) / 3.0F);
+  const std::string text = g.compile({.device = "cpu"}).report().program;
+  EXPECT_THAT(text, testing::AllOf(HasSubstr("= argmax(0) f32[2, 8]"), HasSubstr("  apply argmax "),
+                                   HasSubstr("  apply scalar "), HasSubstr("  apply headrace.scalar ")));
+  EXPECT_EQ(verdict(text), "passes");
+  EXPECT_EQ(to_text(parse_program(text, "p")), text);
+
+  Case c;
+  const Value x = c.random(kF32, 5, 20);
+  for (const char* name : {"argmax", "headrace.argmax"})
+    c.output(ops::apply(c.graph, registered_name(name), {x}, {}, kF32));
+  EXPECT_EQ(c.graph.nodes()[1].shape, (Shape{kF32, 5, 20}));
+  EXPECT_EQ(c.graph.nodes()[2].shape, (Shape{kI32, 5, 1}));
+  const auto device = open_device("cpu", 2).device;
+  c.expect_match(*device, parse_program(to_text(compile(c.graph, device->machine())), "p"), kFloatTolerance);
 }
 
 TEST_F(Module, LoadingSaysWhatIsWrong) {
