@@ -116,6 +116,9 @@ class Graph {
   /// An operator that has been built into the runtime, such as one of your own.
   Value apply(std::string_view name, const std::vector<Value>& inputs,
               const std::map<std::string, double>& attributes = {}, Result dtype = {});
+  /// Likewise, for an operator that may have several results.
+  std::vector<Value> apply_all(std::string_view name, const std::vector<Value>& inputs,
+                               const std::map<std::string, double>& attributes = {}, Result dtype = {});
 
   /// Compiles the graph as it now is, and proves the program right. Throws DeviceError if the proof fails.
   Program compile(const CompileOptions& options = {}) const;

@@ -8,8 +8,11 @@
 //
 //   Shape infer(op::Shapes, DType result);              it may set the fields that the inputs decide
 //   op::Tilings tilings() const;                        optional
-//   static constexpr bool kWide = true;                 optional: its GPU handler needs the wide kernel's
-//   registers op::Footprint footprint(Region piece) const; void reference(op::Matrices, Matrix out) const;
+//   static constexpr bool kWide = true;                 optional: it needs the wide kernel's registers
+//   op::Widths results() const;                         optional: several results lie side by side
+//   static constexpr uint8_t kUpdates = 0;              optional: the last columns replace that input
+//   op::Footprint footprint(Region piece) const;
+//   void reference(op::Matrices, Matrix out) const;
 //
 //   void run(op::Cpu& on) const;                        computes on.piece
 //   HEADRACE_HANDLER void run(op::Gpu auto& on) const;
@@ -76,6 +79,9 @@ struct Tiling {
 
 /// The compiler starts from the first, and tries the others where they might shorten the step.
 using Tilings = std::vector<Tiling>;
+
+/// The columns of each of an operator's results, from the left. Each result starts on a multiple of 8.
+using Widths = std::vector<uint32_t>;
 
 /// The part of an input that a piece of the result depends on. It starts on a multiple of 16 bytes.
 struct Need {

@@ -127,6 +127,7 @@ void bind_graph(nb::module_& module) {
       .def("rms_norm", &Graph::rms_norm)
       .def("rope", &Graph::rope)
       .def("apply", &Graph::apply)
+      .def("apply_all", &Graph::apply_all)
       .def(
           "check",
           [](const Graph& self, std::string_view target, std::string_view schedule) {

@@ -142,6 +142,17 @@ class Graph:
         """An operator that has been built into the runtime, such as one of your own."""
         return self._graph.apply(name, list(inputs), dict(attributes or {}), _result(dtype))
 
+    def apply_all(
+        self,
+        name: str,
+        inputs: Sequence[Value],
+        attributes: Mapping[str, float] | None = None,
+        *,
+        dtype: DType | None = None,
+    ) -> list[Value]:
+        """As `apply`, for an operator that may have several results."""
+        return self._graph.apply_all(name, list(inputs), dict(attributes or {}), _result(dtype))
+
     def compile(
         self, device: str = "auto", *, threads: int | None = None, schedule: str = "", trace: bool = False
     ) -> Program:

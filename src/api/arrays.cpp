@@ -2,9 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <ranges>
-#include <utility>
 
 #include "api/builder.h"
 #include "isa/operands.h"
@@ -46,7 +44,8 @@ Arguments::Arguments(const Lowered& lowered, std::optional<int> cuda)
     const TensorDecl& tensor = tensors_[id];
     if (const auto alias = lowered.aliases.find(tensor.name); alias != lowered.aliases.end()) {
       aliases_[id] = ids_.at(alias->second);
-    } else if (tensor.role == Role::kOutput || (tensor.role == Role::kInput && !is_state(tensor))) {
+    } else if (tensor.role == Role::kOutput ||
+               (tensor.role == Role::kInput && !lowered.states.contains(tensor.name))) {
       (tensor.role == Role::kInput ? inputs_ : outputs_)[tensor.name] = shape_of(tensor.layout);
       ids_[tensor.name] = id;
     }

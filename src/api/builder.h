@@ -7,7 +7,6 @@
 #include <string>
 #include <string_view>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 #include "graph/graph.h"
@@ -25,7 +24,7 @@ static_assert(inner(DType::kBf16) == headrace::DType::kBf16 && inner(DType::kF32
 /// Such as `bf16 [1, 4096]`.
 std::string text_of(const Shape& shape);
 
-/// A step reads one copy of a state, and writes the other.
+/// A step reads one copy of a state, and writes the other. Only one is left once an operator updates it.
 constexpr uint32_t kStateCopies = 2;
 
 inline bool is_state(const TensorDecl& tensor) { return tensor.layout.copies == kStateCopies; }

@@ -15,16 +15,18 @@
 namespace headrace::graph {
 namespace {
 
-void require_complete(const headrace::Graph& graph) {
-  std::set<TensorId> written;
+/// The inputs that the graph writes. Throws InputError if it is not complete.
+std::set<std::string> states_of(const headrace::Graph& graph) {
+  std::set<std::string> states;
   for (const Node& node : graph.nodes()) {
-    for (const Sink& sink : node.sinks) written.insert(sink.tensor);
-  }
-  for (const Node& node : graph.nodes()) {
-    require(node.op || !is_state(graph[node.plane.tensor]) || written.contains(node.plane.tensor),
+    if (node.op) continue;
+    if (graph.is_written(node.plane.tensor)) states.insert(node.name);
+    require(states.contains(node.name) || !is_state(graph[node.plane.tensor]),
             "the state `{}` is never fed; expected a value for the next run", node.name);
   }
-  require(!written.empty(), "the graph has no output");
+  require(!states.empty() || std::ranges::count(graph.tensors(), Role::kOutput, &TensorDecl::role) != 0,
+          "the graph has no output");
+  return states;
 }
 
 enum class Tiles : uint8_t { kMatvec, kPanels, kTransposed };
@@ -98,8 +100,7 @@ class Duplicates {
 
 Lowered lower(const headrace::Graph& graph, const Machine& machine, const Costs& costs,
               std::string_view schedule, const std::function<void()>& check_interrupt) {
-  require_complete(graph);
-  Lowered lowered;
+  Lowered lowered{.states = states_of(graph)};
   Duplicates duplicates(lowered.aliases);
   const headrace::Graph duplicated =
       graph.rebuilt([&](headrace::Graph& copy, const Node& node) { return duplicates.replace(copy, node); });

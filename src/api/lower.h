@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,7 @@ struct Lowered {
   std::string explanation;
   /// Inputs of the program that the graph lacks, each with the input whose array it also reads.
   std::map<std::string, std::string> aliases;
+  std::set<std::string> states;  // the inputs that the program keeps itself
 };
 
 Lowered lower(const headrace::Graph& graph, const Machine& machine, const Costs& costs,

@@ -179,12 +179,29 @@ Value Graph::rope(const Value& x, const Value& positions, const Value& frequenci
                          });
 }
 
+std::vector<Value> Graph::apply_all(std::string_view name, const std::vector<Value>& inputs,
+                                    const std::map<std::string, double>& attributes, Result dtype) {
+  const Value whole =
+      build_short(builder(), name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
+        const OpcodeInfo& info = operator_named(registered_name(name));
+        if (info.updates && *info.updates < in.size()) {
+          const Node& state = graph[in[*info.updates]];
+          require(!state.op && is_state(graph[state.plane.tensor]),
+                  "{}: it updates `{}` in place; expected a state that nothing else uses", name, state.name);
+        }
+        return ops::apply(graph, info.name, in, Attributes(attributes.begin(), attributes.end()), result);
+      });
+  std::vector<Value> results;
+  for (const NodeId node : ops::results_of(builder().graph, builder().node_of(name, whole)))
+    results.push_back(builder().value_of(node));
+  return results;
+}
+
 Value Graph::apply(std::string_view name, const std::vector<Value>& inputs,
                    const std::map<std::string, double>& attributes, Result dtype) {
-  return build_short(builder(), name, inputs, dtype, [&](headrace::Graph& graph, Nodes in, Type result) {
-    return ops::apply(graph, registered_name(name), in, Attributes(attributes.begin(), attributes.end()),
-                      result);
-  });
+  const std::vector<Value> results = apply_all(name, inputs, attributes, dtype);
+  require(results.size() == 1, "{}: it has {} results; expected a call of `apply_all`", name, results.size());
+  return results.front();
 }
 
 Value operator+(const Value& a, const Value& b) { return combine("add", a, b); }

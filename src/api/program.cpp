@@ -36,9 +36,8 @@ class Program::Impl {
         arguments(lowered, card_of(device_id)),
         is_traced(options.trace),
         check_interrupt(options.check_interrupt) {
-    for (const TensorDecl& tensor : graph.tensors()) {
-      if (is_state(tensor)) states[tensor.name] = device->allocate(tensor.layout, Residence::kDevice);
-    }
+    for (const std::string& name : lowered.states)
+      states[name] = device->allocate(graph.find_tensor(name)->layout, Residence::kDevice);
     executable = device->load(lowered.program, states,
                               {.trace_events = is_traced ? trace::events_per_unit(lowered.program) : 0,
                                .has_external_buffers = true});
@@ -121,9 +120,7 @@ Report Graph::check(std::string_view target, std::string_view schedule,
   const Costs& costs = target == "h100" ? Costs::h100() : Costs::h200();
   const Lowered lowered = lower(builder().graph, Machine::hopper(), costs, schedule, check_interrupt);
   Bindings states;
-  for (const TensorDecl& tensor : builder().graph.tensors()) {
-    if (is_state(tensor)) states[tensor.name] = nullptr;
-  }
+  for (const std::string& name : lowered.states) states[name] = nullptr;
   plan_external_buffers(lowered.program, states);
   return report_of(lowered);
 }

@@ -1,6 +1,5 @@
 #include "bench/lora.h"
 
-#include <algorithm>
 #include <bit>
 #include <map>
 #include <numeric>

@@ -4,7 +4,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "bench/stopwatch.h"
 #include "compiler/costs.h"

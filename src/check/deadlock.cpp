@@ -19,7 +19,7 @@ const Event* awaited_store(const Step& step, std::span<const Waits> waits, const
                                                      : store.memory().tensor == load.memory().tensor &&
                                                            store.rect().meets(load.rect());
       const Wait& unit = waits[store.core][unit_of(store)];
-      const Event* next = unit.at != nullptr ? unit.at : waits[store.core][kControl].at;
+      const Event* next = unit.at != nullptr ? unit.at : waits[store.core][kControlUnit].at;
       if (needed && next != nullptr && &store >= next) return &store;
     }
   }
@@ -89,7 +89,7 @@ Fault explain_deadlock(const Step& step, std::span<const Waits> waits) {
     const auto [core, number] = i + 1 < path.size() ? path[i + 1] : unit;
     const Wait& next = waits[core][number];
     if (awaited[i] == nullptr || awaited[i] == next.at) continue;
-    fault.parts.emplace_back(awaited[i], is_busy(next) && number != kControl
+    fault.parts.emplace_back(awaited[i], is_busy(next) && number != kControlUnit
                                              ? "is behind another µop in its unit"
                                              : "has not been reached by the control unit");
   }

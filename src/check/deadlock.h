@@ -8,13 +8,6 @@
 
 namespace headrace::check {
 
-// A core's units, by number.
-constexpr uint32_t kControl = 0;
-constexpr uint32_t kFirstLoadUnit = 1;
-constexpr uint32_t kFirstStoreUnit = kFirstLoadUnit + kLoadUnits;
-constexpr uint32_t kFirstComputeUnit = kFirstStoreUnit + kMaxStreams;
-constexpr uint32_t kUnits = kFirstComputeUnit + kMaxStreams;
-
 /// The unit that carries out a memory µop.
 inline uint32_t unit_of(const Event& event) {
   return event.is_store() ? kFirstStoreUnit + event.stream
@@ -39,12 +32,12 @@ struct Wait {
 
   For what = For::kWork;
   const Event* at = nullptr;
-  uint32_t unit =
-      kControl;  // that it waits for, on its own core or for kPeer the other; none for a counter or a handoff
-  const Event* load = nullptr;  // the load that a compute µop waits for
+  uint32_t unit = kControlUnit;  // that it waits for, on its own core or for kPeer the other; none for a
+                                 // counter or a handoff
+  const Event* load = nullptr;   // the load that a compute µop waits for
 };
 
-using Waits = std::array<Wait, kUnits>;
+using Waits = std::array<Wait, kUnitsPerCore>;
 
 /// Follows the waits of stuck cores, from a unit that has something left to do, until they form a cycle.
 Fault explain_deadlock(const Step& step, std::span<const Waits> waits);

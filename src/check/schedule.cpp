@@ -134,11 +134,11 @@ class Core {
 
   /// A run of tiles is allocated whole if it fits. Otherwise it streams: see take().
   bool run_control() {
-    if (next_ == stop(events_.claims, events_.memory.size())) return wait(kControl, {});
+    if (next_ == stop(events_.claims, events_.memory.size())) return wait(kControlUnit, {});
     Event& event = events_.memory[next_];
     if (!dispatched_) {
       std::deque<Event*>& pending = units_[unit_of(event)].pending;
-      if (pending.size() == kUnitDepth) return wait(kControl, {For::kUnitRoom, &event, unit_of(event)});
+      if (pending.size() == kUnitDepth) return wait(kControlUnit, {For::kUnitRoom, &event, unit_of(event)});
       pending.push_back(&event);
       dispatched_ = true;
       return true;
@@ -149,7 +149,7 @@ class Core {
     if (slots > free_slots_ || entries > kQueueEntries - stream.entries) {
       // This stream holds no slot and none is free, so the other stream holds them all.
       const uint32_t holder = stream.entries == 0 && free_slots_ == 0 ? 1 - event.stream : event.stream;
-      return wait(kControl,
+      return wait(kControlUnit,
                   {slots > free_slots_ ? For::kSlot : For::kQueueRoom, &event, kFirstComputeUnit + holder});
     }
     free_slots_ -= slots;
@@ -242,12 +242,12 @@ class Core {
     const uint32_t unit = kFirstComputeUnit + taker.stream;
     const auto started =
         std::ranges::find(stream.started, &load, [](const Started& s) { return s.arrived.load; });
-    if (load.is_store() && !is_dispatched(load)) return wait(unit, {For::kLoad, &taker, kControl, &load});
+    if (load.is_store() && !is_dispatched(load)) return wait(unit, {For::kLoad, &taker, kControlUnit, &load});
     if (!load.is_store() && started == stream.started.end())
       return wait(unit, {For::kLoad, &taker, unit_of(load), &load});
     const bool is_tiled = takes_slots(load.uop->opcode);
     if (!is_allocated(load) && (!is_tiled || free_slots_ == 0 || !is_dispatched(last_woven(load))))
-      return wait(unit, {For::kLoad, &taker, kControl, &load});
+      return wait(unit, {For::kLoad, &taker, kControlUnit, &load});
     if (const Event* const peer = awaited_peer(load))
       return wait(unit, {For::kPeer, &taker, kFirstComputeUnit, peer});
 

@@ -59,17 +59,42 @@ Values::Values(Step& step) : step_(step), sources_(step.program.tensors.size()) 
   for (uint32_t number = 0; number < step.program.nodes.size(); ++number) {
     add_node(number);
     const NodeDecl& node = step.program.nodes[number];
-    const Result result{first_alike_[number], uint64_t{node.rows} * node.cols};
+    const Result result{first_alike_[number], uint64_t{node.rows} * node.cols, corner_of(number)};
     for (const uint16_t tensor : node.to) results_[{tensor, 0, false}] = result;
     for (const uint16_t tensor : node.to_next) results_[{tensor, 0, true}] = result;
-    if (node.op != "append") continue;
-    const NodeDecl& cache = step.program.nodes[node.inputs[kAppendCache]];
-    results_[{cache.tensor, cache.plane, false}] = {number, 2 * result.missing};
+    const std::optional<uint32_t> updated = updated_node(node);
+    if (!updated) continue;
+    const NodeDecl& source = step.program.nodes[*updated];
+    const Shape state = shape_of(step.program, *updated);
+    results_[{source.tensor, source.plane, false}] =
+        node.op == "append" ? Result{number, 2 * result.missing}
+                            : Result{number, uint64_t{state.rows} * state.cols, {number, 0, node.cols}};
   }
 }
 
 uint32_t Values::input_of(uint32_t node, size_t input) const {
   return first_alike_[step_.program.nodes[node].inputs[input]];
+}
+
+/// No µop computes `columns`, so the pieces of such a node are those of its input.
+Piece Values::corner_of(uint32_t node) const {
+  const NodeDecl& decl = step_.program.nodes[first_alike_[node]];
+  if (decl.op != "columns") return {first_alike_[node]};
+  return corner_of(decl.inputs[0]).moved(0, static_cast<uint32_t>(decl.attributes.at("from")));
+}
+
+/// Whether these are pieces of a node's first inputs. It makes their columns count from those inputs' own. A
+/// µop has no operand for the tables that its registers are read from, which are the last inputs.
+bool Values::see_as_inputs(const NodeDecl& node, std::span<Piece> pieces) const {
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const uint32_t input = first_alike_[node.inputs[i]];
+    const Piece corner = corner_of(input);
+    if (pieces[i].node != corner.node) return false;
+    pieces[i].node = input;
+    pieces[i].col -= corner.col;
+    if (input != corner.node && pieces[i].col >= step_.program.nodes[input].cols) return false;
+  }
+  return true;
 }
 
 void Values::add_node(uint32_t number) {
@@ -99,7 +124,7 @@ void Values::add_node(uint32_t number) {
   std::vector<uint64_t> hashes;
   hashes.reserve(node.inputs.size());
   uint64_t hash = hash_of(node);
-  for (const uint32_t input : node.inputs) hashes.push_back(hash = with_input(hash, first_alike_[input]));
+  for (const uint32_t input : node.inputs) hashes.push_back(hash = with_input(hash, corner_of(input).node));
   const std::vector<uint32_t>& similar = candidates_[hash];
   step_.spend(similar.size() + Step::kRangeWork * hashes.size());
   if (const auto found = std::ranges::find_if(similar, is_alike); found != similar.end()) {
@@ -128,12 +153,10 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
     const NodeDecl& node = step_.program.nodes[number];
     if (node.op != op || node.dtype != dtype || inputs.empty() || node.inputs.size() < inputs.size())
       return {};
-    // A µop has no operand for the tables that its registers are read from, which are the last inputs.
-    const auto alike = [&](uint32_t input) { return first_alike_[input]; };
-    if (!std::ranges::equal(std::span(node.inputs).first(inputs.size()), inputs, {}, alike, &Piece::node))
-      return {};
+    std::vector<Piece> own(inputs.begin(), inputs.end());
+    if (!see_as_inputs(node, own)) return {};
 
-    Fit fit(step_, event, number, inputs);
+    Fit fit(step_, event, number, own);
     if (uop.kind() == UopKind::kLoad) {
       op == "pick" ? matches_pick(uop.memory, fit) : matches_gather(fit);
     } else {
@@ -166,6 +189,20 @@ Piece Values::compute(const Event& event, std::span<const Piece> inputs) {
   return {};
 }
 
+/// The rule of an indexed `store`. For each head, a row of the cache has the key and then the value.
+Piece Values::appended(const Event& store, uint32_t append, const Piece& index) {
+  const NodeDecl& node = step_.program.nodes[append];
+  const MemoryFields& fields = store.memory();
+  const auto head = static_cast<uint32_t>(node.attributes.at("head"));
+  const uint32_t half = store.col / head, col = half / 2 * head + store.col % head;
+  if (index != Piece{input_of(append, kAppendSlots), index.row} || store.col % head + fields.cols > head ||
+      index.row + fields.rows > node.rows || col + fields.cols > node.cols) {
+    step_.note(fault_at(store, Rule::kMeaning, "the store is not one head's keys or values, indexed by {}",
+                        step_.node_text(input_of(append, kAppendSlots))));
+  }
+  return corner_of(node.inputs[half % 2 == 0 ? kAppendKeys : kAppendValues]).moved(index.row, col);
+}
+
 void Values::store(const Event& event, const Piece& piece, const Piece& index) {
   const MemoryFields& fields = event.memory();
   const TensorDecl& tensor = step_.tensor_of(event);
@@ -173,28 +210,15 @@ void Values::store(const Event& event, const Piece& piece, const Piece& index) {
 
   const auto region = [&] { return step_.region_text(fields.tensor, event.plane, event.rect()); };
   const auto found = results_.find({fields.tensor, event.plane, fields.next != 0});
-  const bool appends = found != results_.end() && step_.program.nodes[found->second.node].op == "append";
-  if (found == results_.end() || appends != (fields.index != kNone)) {
+  const bool is_indexed = fields.index != kNone;
+  if (found == results_.end() || is_indexed != (found->second.corner == Piece{})) {
     step_.note(fault_at(event, Rule::kMeaning, "the graph has no such write to {}", region()));
     return;
   }
 
   Result& result = found->second;
-  Piece wanted{result.node, event.row, event.col};
-  if (appends) {
-    // For each head, a row of the cache has the key and then the value.
-    const NodeDecl& node = step_.program.nodes[result.node];
-    const auto head = static_cast<uint32_t>(node.attributes.at("head"));
-    const uint32_t half = event.col / head;
-    wanted = {input_of(result.node, half % 2 == 0 ? kAppendKeys : kAppendValues), index.row,
-              half / 2 * head + event.col % head};
-    if (index != Piece{input_of(result.node, kAppendSlots), index.row} ||
-        event.col % head + fields.cols > head || index.row + fields.rows > node.rows ||
-        wanted.col + fields.cols > node.cols) {
-      step_.note(fault_at(event, Rule::kMeaning, "the store is not one head's keys or values, indexed by {}",
-                          step_.node_text(input_of(result.node, kAppendSlots))));
-    }
-  }
+  const Piece wanted =
+      is_indexed ? appended(event, result.node, index) : result.corner.moved(event.row, event.col);
   if (piece != wanted) {
     step_.note(fault_at(event, Rule::kMeaning, "{} is to get {}, but gets {}", region(),
                         step_.piece_text(wanted), step_.piece_text(piece)));

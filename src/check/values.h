@@ -39,10 +39,14 @@ class Values {
   struct Result {
     uint32_t node = 0;
     uint64_t missing = 0;
+    Piece corner;  // what the tensor's first element gets; none for the indexed stores of `append`
   };
 
   void add_node(uint32_t number);
   uint32_t input_of(uint32_t node, size_t input) const;
+  Piece corner_of(uint32_t node) const;
+  bool see_as_inputs(const NodeDecl& node, std::span<Piece> pieces) const;
+  Piece appended(const Event& store, uint32_t append, const Piece& index);
 
   Step& step_;
   std::vector<uint32_t> first_alike_;

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <map>
 #include <string>
-#include <tuple>
 
 #include "compiler/passes.h"
 #include "compiler/traffic.h"

@@ -11,7 +11,6 @@
 #include "compiler/fingerprint.h"
 #include "compiler/passes.h"
 #include "compiler/private_file.h"
-#include "graph/op.h"
 #include "headrace/error.h"
 #include "isa/fields.h"
 #include "isa/limits.h"
@@ -44,10 +43,6 @@ std::string key_of(const Graph& graph, const Machine& machine, const CompileOpti
                  claimed] = choice;
     key += line(name, static_cast<int>(path), forces_path, constraint.rows, constraint.cols, constraint.parts,
                 constraint.depth, column, first_core, own_cores, number(multicast), claimed, decomposition);
-  }
-  // An entry is text, in which a module's operator can take the name of a built-in one.
-  for (const Node& node : graph.nodes()) {
-    if (node.op && registered_name(node.op->name) != node.op->name) key += written_name(node.op->name);
   }
   return key + to_text(costs) + compiler::dump(graph);
 }

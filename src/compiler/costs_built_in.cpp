@@ -9,6 +9,19 @@ Costs built_in(std::string_view text) {
   return parse_costs(text, "built-in", [](const Costs& own, std::string_view) { return own.of("apply"); });
 }
 
+/// These are not fitted, and serve for both cards.
+constexpr std::string_view kHopperEstimates = R"(
+route              2300       20        0        0        0
+weigh               550       20        0        0        0
+softmax             900       40        0        0        0
+choose             2300       20        0        0        0
+deal               3000       20      400        0        0
+combine             550       20        0        0        0
+apply               600      130      200        0        0
+matmul             1500        0      185        0       35
+attention_rows     2500        0      390        0        0
+)";
+
 }  // namespace
 
 // NVIDIA H100 80GB HBM3
@@ -41,16 +54,7 @@ merge              1050     3.04        0        0        0
 sample             1650        0      186        0        0
 shrink              906     8.53      184        0      218
 expand              738     5.96     88.4     2.31        0
-route              2300       20        0        0        0
-weigh               550       20        0        0        0
-softmax             900       40        0        0        0
-choose             2300       20        0        0        0
-deal               3000       20      400        0        0
-combine             550       20        0        0        0
-apply               600      130      200        0        0
-matmul             1500        0      185        0       35
-attention_rows     2500        0      390        0        0
-)");
+)" + std::string(kHopperEstimates));
   return costs;
 }
 
@@ -84,16 +88,7 @@ merge              1070     4.33        0        0        0
 sample             1520        0      214        0        0
 shrink              949     8.34      188        0      190
 expand              738     5.96     88.4     2.31        0
-route              2300       20        0        0        0
-weigh               550       20        0        0        0
-softmax             900       40        0        0        0
-choose             2300       20        0        0        0
-deal               3000       20      400        0        0
-combine             550       20        0        0        0
-apply               600      130      200        0        0
-matmul             1500        0      185        0       35
-attention_rows     2500        0      390        0        0
-)");
+)" + std::string(kHopperEstimates));
   return costs;
 }
 

@@ -33,7 +33,11 @@ class TaskLowering final : public Lowering {
     if (task_.operands.empty() && !gives_tiles) {
       load(std::ranges::find_if(task_.body, &Uop::is_memory, &MemoryUop::uop)->data, {.rows = 1, .cols = 1});
     }
-    if (root.op->updates || root.op->stores_itself) return;
+    if (!root.op->has_result || root.op->stores_itself) return;
+    if (const auto state = state_of(*root.op, root.inputs)) {
+      const Region rows{task_.region.row, task_.region.rows, 0, graph_[*state].shape.cols};
+      store(opcode, {.data = *state}, fields_of(rows, result.from(0, root.shape.cols)));
+    }
     store(opcode, {.data = task_.root}, fields_of(task_.region, result));
     for (const Sink& sink : root.sinks)
       store(opcode, {.data = task_.root, .sink = sink}, fields_of(task_.region, result));
@@ -78,7 +82,8 @@ class TaskLowering final : public Lowering {
     const bool is_free =
         is_cheap && !known_.contains(key) && graph_[value].shape.dtype == graph_[current_.node].shape.dtype;
     const Place place = operand(input, current_.region);
-    const bool is_own = is_free && known_.erase(key) != 0;
+    const bool is_view = home.where == Where::kArena && graph_[value].op->is_view;
+    const bool is_own = is_free && !is_view && known_.erase(key) != 0;
     return {place, is_own ? place : result()};
   }
 

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <set>
-#include <span>
 
 #include "compiler/passes.h"
 #include "isa/address.h"

@@ -2,7 +2,6 @@
 // traffic, but it cannot follow jobs that advance independently.
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "compiler/events.h"

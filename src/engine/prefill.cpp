@@ -1,7 +1,6 @@
 #include "engine/prefill.h"
 
 #include <bit>
-#include <cmath>
 #include <ranges>
 
 namespace headrace::llm {

@@ -31,11 +31,18 @@ void evaluate(const Graph& graph, HostTensors& tensors, uint64_t step) {
     std::vector<Matrix> inputs;
     inputs.reserve(node.inputs.size());
     for (const Value input : node.inputs) inputs.push_back(values[static_cast<size_t>(input)]);
-    std::vector<float>& result = results.emplace_back(size_t{rows} * cols);
-    node.op->evaluate(inputs, values.emplace_back(Matrix{result.data(), rows, cols}));
+    const std::optional<Value> updated = state_of(*node.op, node.inputs);
+    const Matrix state = updated ? values[static_cast<size_t>(*updated)] : Matrix{};
+    std::vector<float>& result = results.emplace_back(size_t{rows} * (cols + state.cols));
+    const Matrix whole{result.data(), rows, cols + state.cols};
+    node.op->evaluate(inputs, whole);
     if (dtype == DType::kBf16) {
       for (float& element : result) element = from_bf16(to_bf16(element));
     }
+    state.fill([&](uint32_t row, uint32_t col) { return whole(row, cols + col); });
+    values.push_back({result.data(), rows, cols});
+    if (updated) values.back().fill(whole);  // closes the gaps that the state leaves
+    result.resize(size_t{rows} * cols);
     for (const Sink& sink : node.sinks)
       std::ranges::copy(result, start_of(sink.tensor, 0, step + (sink.next ? 1 : 0)));
   }

@@ -32,6 +32,11 @@ bool Graph::has_outside_operator() const {
   });
 }
 
+bool Graph::is_written(TensorId id) const {
+  return (*this)[id].role == Role::kOutput || fed_.contains(id) ||
+         std::ranges::count(updated_, id, &Plane::tensor) != 0;
+}
+
 TensorId Graph::tensor(const std::string& name, const Layout& layout) {
   return declare(name, Role::kInput, layout);
 }
@@ -56,7 +61,7 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Node& input = (*this)[inputs[i]];
     if (input.op) {
-      require(!input.op->updates, "{}: `{}` has no result", op->name, input.name);
+      require(input.op->has_result, "{}: `{}` has no result", op->name, input.name);
       require(!input.op->picking || (op->reach(i) == Reach::kTiles && op->takes_picked),
               "{}: `{}` can only be the weights of a matvec or a grouped product", op->name, input.name);
       require(op->reach(i) != Reach::kTable, "{}: `{}` must be an input of the graph", op->name, input.name);
@@ -65,6 +70,7 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
               input.name);
     }
   }
+  if (const auto state = state_of(*op, inputs)) claim_state(*op, (*this)[*state], shape);
   if (const auto updated = op->updates) updated_.insert((*this)[inputs.at(*updated)].plane);
   nodes_.push_back({.name = std::string(op->name),
                     .shape = shape,
@@ -74,9 +80,24 @@ Value Graph::add(std::shared_ptr<const Op> op, std::vector<Value> inputs, const 
   return static_cast<Value>(nodes_.size() - 1);
 }
 
+/// No dependency orders another reader before the update, so there may be none.
+void Graph::claim_state(const Op& op, const Node& state, const Shape& result) {
+  const auto is_state = [&](Value input) {
+    return !(*this)[input].op && (*this)[input].plane == state.plane;
+  };
+  const auto reads_state = [&](const Node& node) { return std::ranges::any_of(node.inputs, is_state); };
+  require(!state.op && !fed_.contains(state.plane.tensor) && std::ranges::none_of(nodes_, reads_state),
+          "{}: it updates `{}` in place; expected a state that nothing else reads or feeds", op.name,
+          state.name);
+  expect_shape(op.name, state, {result.dtype, result.rows, state.shape.cols});
+  require(result.cols != 0 && result.cols % 8 == 0, "{}: its results have {} columns; expected 8, 16, ...",
+          op.name, result.cols);
+  tensors_[static_cast<size_t>(state.plane.tensor)].layout.copies = 1;  // the next step reads the same one
+}
+
 Node& Graph::computed(Value value, const char* purpose) {
   Node& node = nodes_.at(static_cast<size_t>(value));
-  require(node.op && !node.op->updates && !node.op->picking, "{} needs a computed value, which `{}` is not",
+  require(node.op && node.op->has_result && !node.op->picking, "{} needs a computed value, which `{}` is not",
           purpose, node.name);
   return node;
 }

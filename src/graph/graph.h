@@ -80,6 +80,7 @@ class Graph {
   const TensorDecl& operator[](TensorId id) const { return tensors_.at(static_cast<size_t>(id)); }
   /// Whether a node has an operator from a module.
   bool has_outside_operator() const;
+  bool is_written(TensorId id) const;
   /// Null if there is none.
   const TensorDecl* find_tensor(const std::string& name) const;
   const std::vector<Node>& nodes() const { return nodes_; }
@@ -88,6 +89,7 @@ class Graph {
 
  private:
   TensorId declare(const std::string& name, Role role, const Layout& layout);
+  void claim_state(const Op& op, const Node& state, const Shape& result);
   Node& computed(Value value, const char* purpose);
 
   std::vector<Node> nodes_;

@@ -110,8 +110,11 @@ class Lowering {
   /// Room that lasts for one compute µop.
   virtual Place scratch(uint32_t bytes) = 0;
 
-  /// Adds the compute µop that an operator's struct describes.
-  void compute(const auto& uop) { emit(name_of_uop(uop), std::as_bytes(std::span(&uop, 1))); }
+  /// Adds the compute µop that an operator's struct describes, and returns its `out` if it has one.
+  auto compute(const auto& uop) {
+    emit(name_of_uop(uop), std::as_bytes(std::span(&uop, 1)));
+    if constexpr (requires { uop.out; }) return uop.out;
+  }
   virtual void emit(std::string_view name, std::span<const std::byte> fields) = 0;
   /// Control µops run on the memory core, and on the compute core too unless `memory_only`.
   virtual void control(Opcode opcode, const ControlFields& fields, bool memory_only) = 0;
@@ -162,8 +165,14 @@ struct Op {
                                      const std::vector<bool>& absorbable)>
       absorb;
 
-  /// The input that it writes in place. Such an operator's own result is not a value.
+  /// The source that it writes in place. `evaluate` and `lower` give each new row of that to the right of the
+  /// result's. If it has no result, they write the source themselves.
   std::optional<size_t> updates;
+  bool has_result = true;
+  /// The columns of each result, if it has several. They lie side by side, and results_of() gives them.
+  std::vector<uint32_t> results;
+  /// Its result is a part of its input's place, and so must not be overwritten.
+  bool is_view = false;
   /// A µop of its own stores the result, which so can have neither a sink nor a handoff.
   bool stores_itself = false;
   /// Set if the result is only those slabs of input 0 that input 1 lists. It is then never computed: the
@@ -177,6 +186,11 @@ struct Op {
 
 inline std::optional<Picking> picking_of(const Node& node) {
   return node.op ? node.op->picking : std::nullopt;
+}
+
+/// The source whose new rows lie beside a node's result, if there is one.
+inline std::optional<Value> state_of(const Op& op, std::span<const Value> inputs) {
+  return op.updates && op.has_result ? std::optional(inputs[*op.updates]) : std::nullopt;
 }
 
 /// The decomposition that puts the operator from `make()` in a node's place.

@@ -5,21 +5,10 @@
 #include <variant>
 #include <vector>
 
-#include "graph/op.h"
 #include "isa/require.h"
 
 namespace headrace {
 namespace {
-
-std::set<TensorId> written_by(const Graph& graph) {
-  std::set<TensorId> written;
-  for (const Node& node : graph.nodes()) {
-    for (const Sink& sink : node.sinks) written.insert(sink.tensor);
-    if (const auto input = node.op ? node.op->updates : std::nullopt)
-      written.insert(graph[node.inputs[*input]].plane.tensor);
-  }
-  return written;
-}
 
 class Joiner {
  public:
@@ -49,10 +38,9 @@ class Joiner {
 
   /// Outputs are declared with their nodes.
   void declare_tensors(const NamedGraph& part) {
-    const std::set<TensorId> written = written_by(part.graph);
     ids_.clear();
     for (const TensorDecl& tensor : part.graph.tensors()) {
-      const bool writes = written.contains(static_cast<TensorId>(ids_.size()));
+      const bool writes = part.graph.is_written(static_cast<TensorId>(ids_.size()));
       const auto [entry, is_new] = uses_.try_emplace(tensor.name, Use{part.name, writes, tensor.layout});
       Use& first = entry->second;
       require(is_new || (!writes && !first.writes),

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 namespace headrace {
@@ -11,7 +10,7 @@ struct Kernel {
   const void* (*entry)() = nullptr;
   uint32_t streams = 1;
   bool is_wide = false, is_traced = false;
-  std::vector<std::string_view> handlers;  // the mnemonics that it can run
+  std::vector<uint32_t> handlers;  // the opcodes that it can run, as it numbers them
 };
 
 }  // namespace headrace

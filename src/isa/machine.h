@@ -16,6 +16,13 @@ constexpr uint32_t kComputeWarps = 8;   // both execution units together
 constexpr uint32_t kMaxTaskWaits = 4;   // counters that a task in a pool may wait for
 constexpr uint32_t kVectorStream = 1;   // of a wide program that has two; it takes no tiles, and has no slots
 
+/// The units of a core, by number.
+constexpr uint32_t kControlUnit = 0;
+constexpr uint32_t kFirstLoadUnit = 1;
+constexpr uint32_t kFirstStoreUnit = kFirstLoadUnit + kLoadUnits;
+constexpr uint32_t kFirstComputeUnit = kFirstStoreUnit + kMaxStreams;
+constexpr uint32_t kUnitsPerCore = kFirstComputeUnit + kMaxStreams;
+
 constexpr uint32_t kGranuleBytes = 16;  // memory µops move whole granules
 constexpr uint32_t kLineBytes = 128;    // tensor rows start on lines, and tiles are whole lines wide
 constexpr uint32_t kTileBytes = 16384;  // the largest tile that a handler takes

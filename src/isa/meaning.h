@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -16,11 +17,12 @@ namespace headrace {
 /// float32, and one that is absent is zero.
 using Attributes = std::map<std::string, double, std::less<>>;
 
-/// The inputs of `append`, the one operator that writes a source in place and has no result.
+/// The inputs of `append`, which is an indexed store, and has no result.
 enum AppendInput : uint8_t { kAppendKeys, kAppendValues, kAppendCache, kAppendSlots, kAppendInputs };
 
 /// A node of the graph. A source has no `op`, and stands for a plane as it is when the step begins. Any
-/// other has an operator's name, or `gather`, `pick` or `append`, and the inputs of that function in ops/.
+/// other has an operator's name, or `gather`, `pick`, `append` or `columns`, and the inputs of that function
+/// in ops/.
 struct NodeDecl {
   uint16_t tensor = 0;  // of a source
   uint32_t plane = 0;
@@ -34,6 +36,9 @@ struct NodeDecl {
 
   bool operator==(const NodeDecl&) const = default;
 };
+
+/// The node that stands for the plane which this one writes in place, if it writes one.
+std::optional<uint32_t> updated_node(const NodeDecl& node);
 
 /// Every element of a region of the table is from `least` to `most`.
 struct InRange {

@@ -20,6 +20,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "headrace/operator.h"
@@ -84,6 +85,8 @@ struct Mnemonic {
   bool has_one_rate = false;
   /// A field that equals the node's attribute of that name. The checker looks nodes up by it.
   std::string_view attribute{};
+  /// The input that it updates in place. Its new rows follow those of the node's result, in the same `out`.
+  std::optional<uint8_t> updates{};
 };
 
 }  // namespace headrace

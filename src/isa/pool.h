@@ -7,7 +7,6 @@
 // after a claim.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <vector>
 

@@ -1,7 +1,5 @@
 #include "isa/program.h"
 
-#include <algorithm>
-
 #include "isa/registry.h"
 #include "isa/require.h"
 

@@ -55,7 +55,8 @@ class Registry {
               "no opcode is left for `{}` of {}", info.name, library.name);
       add_queue_fields(info.blank.kind(), info.fields);
       require(names.insert(info.name).second, "{} has two operators called `{}`", library.name, info.name);
-      if (info.short_form && is_built_in(info.name))
+      const OpcodeInfo* const other = find(info.name);
+      if (info.short_form && (other != nullptr ? other->library == &built_in() : is_data_movement(info.name)))
         info.name = prefixed_names_.emplace_back(fmt::format("{}{}", kModulePrefix, info.name));
       check_names(info, library.name);
     }
@@ -85,10 +86,6 @@ class Registry {
 
   void publish(const OpcodeInfo& info) {
     rows_[static_cast<size_t>(info.opcode)].store(&info, std::memory_order_release);
-  }
-
-  bool is_built_in(std::string_view name) const {
-    return is_data_movement(name) || (find(name) != nullptr && find(name)->library == &built_in());
   }
 
   void check_names(const OpcodeInfo& info, std::string_view library) const {

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
@@ -30,10 +29,27 @@ void check_attribute(std::string_view key, double value) {
           "`{}` must be a whole number or a finite float32", key);
 }
 
+uint32_t check_only_attribute(const NodeDecl& node, std::string_view key, uint32_t least) {
+  const double value =
+      node.attributes.size() == 1 && node.attributes.contains(key) ? node.attributes.begin()->second : -1;
+  require(value >= least && value <= kMaxCols && value == std::trunc(value),
+          "`{}` has one attribute, `{}`, which is from {} to {}", node.op, key, least, kMaxCols);
+  return static_cast<uint32_t>(value);
+}
+
 }  // namespace
 
 bool is_data_movement(std::string_view name) {
-  return name == "gather" || name == "pick" || name == "append";
+  return name == "gather" || name == "pick" || name == "append" || name == "columns";
+}
+
+std::optional<uint32_t> updated_node(const NodeDecl& node) {
+  const OpcodeInfo* const info = find_operator(node.op);
+  std::optional<uint8_t> input = info != nullptr ? info->updates : std::nullopt;
+  if (node.op == "append") input = kAppendCache;
+  if (!input) return std::nullopt;
+  require(*input < node.inputs.size(), "`{}` lacks the input that it updates", node.op);
+  return node.inputs[*input];
 }
 
 void validate_precondition(const Program& program, const Precondition& precondition) {
@@ -82,17 +98,22 @@ void NodeValidator::check_operator(const NodeDecl& node, uint32_t number) {
     require(!from.op.empty() || !updated_.contains({from.tensor, from.plane}),
             "node {} is used after its update", input);
   }
-  if (node.op != "append") return;
-
-  require(node.inputs.size() == kAppendInputs, "`append` takes keys, values, a cache and slots");
-  const NodeDecl& cache = program_.nodes[node.inputs[kAppendCache]];
-  require(cache.op.empty(), "the cache of `append` must be a source");
-  const auto head = node.attributes.find("head");
-  require(node.attributes.size() == 1 && head != node.attributes.end() && head->second >= 1 &&
-              head->second <= kMaxCols && head->second == std::trunc(head->second),
-          "`append` has one attribute, `head`, which is from 1 to {}", kMaxCols);
-  require(node.to.empty() && node.to_next.empty(), "`append` has no result");
-  updated_.emplace(cache.tensor, cache.plane);
+  if (node.op == "append") {
+    require(node.inputs.size() == kAppendInputs, "`append` takes keys, values, a cache and slots");
+    check_only_attribute(node, "head", 1);
+    require(node.to.empty() && node.to_next.empty(), "`append` has no result");
+  }
+  if (node.op == "columns") {
+    const NodeDecl& whole = program_.nodes[node.inputs[0]];
+    require(node.inputs.size() == 1 && node.dtype == whole.dtype && node.rows == whole.rows &&
+                check_only_attribute(node, "from", 0) + node.cols <= whole.cols,
+            "`columns` takes one computed node, and is a part of it");
+  }
+  if (const auto updated = updated_node(node)) {
+    const NodeDecl& source = program_.nodes[*updated];
+    require(source.op.empty(), "the input that `{}` updates must be a source", node.op);
+    updated_.emplace(source.tensor, source.plane);
+  }
 }
 
 void NodeValidator::check_sink(const NodeDecl& node, uint16_t id, bool next) {

@@ -21,7 +21,7 @@ void validate_name(std::string_view name);
 const TensorDecl& tensor_at(const Program& program, uint32_t id);
 const TensorDecl& table_at(const Program& program, uint32_t id);
 
-/// Whether nodes of this name are computed by indexed loads and stores, and so have no operator.
+/// Whether nodes of this name only move or select data, and so have no operator.
 bool is_data_movement(std::string_view name);
 
 void validate_precondition(const Program& program, const Precondition& precondition);

@@ -97,6 +97,8 @@ void describe_short(OpcodeInfo& info) {
     static_assert(kTakesTiles<Op> || kRuns, "an operator needs a handler for the CPU");
     if constexpr (requires(Op op) { op.tilings(); })
       form.tilings = [](const Uop& uop) -> op::Tilings { return kRead(uop).tilings(); };
+    if constexpr (requires(Op op) { requires std::is_same_v<decltype(op.results()), op::Widths>; })
+      form.results = [](const Uop& uop) { return kRead(uop).results(); };
     form.footprint = [](const Uop& uop, Region piece) { return kRead(uop).footprint(piece); };
     form.reference = [](const Uop& uop, op::Matrices in, Matrix out) { kRead(uop).reference(in, out); };
     if constexpr (kTakesTiles<Op>)

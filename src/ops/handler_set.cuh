@@ -1,7 +1,6 @@
 // The dispatch from a µop's opcode to its operator's GPU handler.
 #pragma once
 
-#include <string_view>
 #include <vector>
 
 #include "ops/apply/gpu.cuh"
@@ -38,10 +37,10 @@ struct HandlerSet<OperatorList<Ops...>, All> {
   }
 
   template <class Stream>
-  static std::vector<std::string_view> names() {
-    std::vector<std::string_view> names;
-    (add_names<Ops, Stream>(names), ...);
-    return names;
+  static std::vector<uint32_t> opcodes() {
+    std::vector<uint32_t> opcodes;
+    (add_opcodes<Ops, Stream>(opcodes), ...);
+    return opcodes;
   }
 
  private:
@@ -62,9 +61,9 @@ struct HandlerSet<OperatorList<Ops...>, All> {
   }
 
   template <class Op, class Stream>
-  static void add_names(std::vector<std::string_view>& names) {
-    for (const Mnemonic& mnemonic : mnemonics_of<Op>()) {
-      if (has_handler<Op, Stream>(mnemonic)) names.push_back(mnemonic.name);
+  static void add_opcodes(std::vector<uint32_t>& opcodes) {
+    for (uint32_t i = 0; i < mnemonics_of<Op>().size(); ++i) {
+      if (has_handler<Op, Stream>(mnemonics_of<Op>()[i])) opcodes.push_back(All::template kOpcode<Op> + i);
     }
   }
 };

@@ -9,13 +9,6 @@
 
 namespace headrace {
 
-/// The units of a core, in the order in which their records are kept.
-constexpr uint32_t kControlUnit = 0;
-constexpr uint32_t kFirstLoadUnit = 1;
-constexpr uint32_t kFirstStoreUnit = kFirstLoadUnit + kLoadUnits;
-constexpr uint32_t kFirstComputeUnit = kFirstStoreUnit + kMaxStreams;
-constexpr uint32_t kUnitsPerCore = kFirstComputeUnit + kMaxStreams;
-
 std::string unit_name(uint32_t unit);
 
 /// What a unit is waiting for. A later reason is the likelier cause of an earlier one.

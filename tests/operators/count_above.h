@@ -87,8 +87,7 @@ inline Value CountAbove::add(ops::Call& call) {
     CountAbove uop{.rows = region.rows, .cols = shape.cols, .limit = limit};
     uop.a = lowering.operand(0, {region.row, region.rows, 0, shape.cols});
     uop.out = lowering.result();
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return call.graph.add(op, call.inputs, {DType::kI32, shape.rows, 1});
 }

@@ -23,12 +23,37 @@ def test_pytorch_imports_in_either_order(modules):
     assert result.returncode == 0, result.stderr.decode()
 
 
-def test_an_exception_crosses_from_a_module_of_operators():
+@pytest.fixture
+def module():
+    path = Path(headrace.__file__).parents[2] / "bin" / "sample_operators.so"
+    if not path.exists():
+        pytest.skip("needs the C++ tests in the same build")
+    return path
+
+
+def test_an_operator_gives_several_results_and_updates_its_state(module):
+    """With |k|² = 1/4, each step of the delta rule takes a quarter off the error."""
+    script = f"""
+import headrace, numpy as np
+headrace.load_operators({str(module)!r})
+graph = headrace.Graph()
+k, v = graph.input("k", (8,)), graph.input("v", (8,))
+o, error = graph.apply_all("delta_rule", [graph.state("s", (64,)), k, k, v])
+graph.output("o", o)
+graph.output("error", error)
+program = graph.compile("cpu")
+arrays = {{name: np.full((1, 8), 16, np.float32) for name in ("v", "o", "error")}}
+for _ in range(3):
+    program.run({{"k": np.eye(1, 8, dtype=np.float32) / 2, **arrays}})
+    print(arrays["o"][0, 7], arrays["error"][0, 7])
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.stdout.split() == ["4.0", "16.0", "7.0", "12.0", "9.25", "9.0"], result.stderr
+
+
+def test_an_exception_crosses_from_a_module_of_operators(module):
     """The module throws it with the process's libstdc++, and the package catches it with its own."""
     pytest.importorskip("torch")
-    module = Path(headrace.__file__).parents[2] / "bin" / "sample_operators.so"
-    if not module.exists():
-        pytest.skip("needs the C++ tests in the same build")
     script = f"""
 import headrace
 headrace.load_operators({str(module)!r})

@@ -17,7 +17,8 @@ void expect_instance(const Uop& uop, Fit& f, const Region& piece) {
     const Instance declared = Instance::of(info, f.attributes());
     Instance wanted = declared;
     const Shape shape = wanted.infer(inputs, f.result().dtype);
-    f.expect(shape == f.result(), "the node's shape is not the one that its operator gives");
+    f.expect(wanted.node_shape(inputs, shape) == f.result(),
+             "the node's shape is not the one that its operator gives");
     f.expect(wanted.uop == declared.uop, "the node's attributes do not suit its inputs");
     for (const Field& field : info.attributes) {
       if (field.get(uop) == field.get(wanted.uop)) continue;

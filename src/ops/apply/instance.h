@@ -2,6 +2,7 @@
 // and lowerings from their footprints.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -19,6 +20,7 @@ struct ShortForm {
 
   Shape (*infer)(Uop&, op::Shapes, DType result) = nullptr;
   op::Tilings (*tilings)(const Uop&) = nullptr;
+  op::Widths (*results)(const Uop&) = nullptr;
   op::Footprint (*footprint)(const Uop&, Region piece) = nullptr;
   void (*reference)(const Uop&, op::Matrices, Matrix out) = nullptr;
   void (*take)(const Uop&, op::Cpu&, const op::CpuTile&) = nullptr;
@@ -47,6 +49,12 @@ struct Instance {
   /// Sets the members that the inputs decide, and returns the result's shape. Throws InputError if the
   /// operator does not take these inputs.
   Shape infer(op::Shapes inputs, DType result);
+
+  /// `inferred` without the columns that replace an input.
+  Shape node_shape(op::Shapes inputs, Shape inferred) const {
+    if (info().updates) inferred.cols -= std::min(inferred.cols, inputs[*info().updates].cols);
+    return inferred;
+  }
 
   op::Tilings tilings() const;
   /// Throws InputError if the footprint is outside the inputs, or breaks the rules of op::Need.

@@ -81,6 +81,12 @@ Op computing(const Tiled& tiled) {
     if (need.is_streamed()) op.reaches.back() = Reach::kTiles;
     op.grain.bytes += uint64_t{need.region.rows} * need.region.cols * bytes_of(tiled.inputs[i].dtype);
   }
+  if ((op.updates = tiled.instance.info().updates)) {
+    const Region& read = of_last.inputs[*op.updates].region;
+    require(first.cols == tiled.shape.cols && read.row == last.row && read.rows == last.rows,
+            "{}: a piece must be whole rows, and read only those rows of the input that it updates", op.name);
+  }
+  if (const auto results = tiled.instance.form().results) op.results = results(tiled.instance.uop);
   op.evaluate = std::bind_front(tiled.instance.form().reference, tiled.instance.uop);
   op.lower = std::bind_front(&Tiled::lower, tiled);
   op.decompositions = [tiled] {
@@ -118,7 +124,36 @@ Op storing(const Tiled& tiled) {
   return op;
 }
 
+/// One of the results that lie side by side in `whole`. It has no µop, and its users read those columns.
+Value columns(Graph& graph, Value whole, uint32_t first, uint32_t count) {
+  Op op{.name = "columns", .attributes = {{"from", first}}, .reaches = {Reach::kWindow}, .is_view = true};
+  op.grain.bytes = kGranuleBytes;
+  op.evaluate = [=](Matrices in, const Matrix& out) {
+    out.fill([&](uint32_t row, uint32_t col) { return in[0](row, first + col); });
+  };
+  op.lower = [=](Lowering& lowering, const Region& region) {
+    return lowering.operand(0, {region.row, region.rows, first + region.col, region.cols});
+  };
+  return graph.add(op, {whole}, {graph[whole].shape.dtype, graph[whole].shape.rows, count});
+}
+
 }  // namespace
+
+std::vector<Value> results_of(Graph& graph, Value whole) {
+  const Node node = graph[whole];
+  if (node.op->results.size() < 2) return {whole};
+  std::vector<Value> results;
+  uint32_t first = 0;
+  for (const uint32_t width : node.op->results) {
+    require(width != 0 && first % 8 == 0, "{}: each result must start on a multiple of 8 columns", node.name);
+    const std::string name = fmt::format("{}.{}", node.name, results.size());
+    results.push_back(graph.named(name, columns(graph, whole, first, width)));
+    first += width;
+  }
+  require(first == node.shape.cols, "{}: its results must have {} columns in all", node.name,
+          node.shape.cols);
+  return results;
+}
 
 Value add_applied(Call& call) {
   std::vector<Shape> shapes;
@@ -126,7 +161,8 @@ Value add_applied(Call& call) {
   for (const Value input : call.inputs) shapes.push_back(call.graph[input].shape);
   const auto [instance, shape] = instantiate(operator_named(call.name), shapes, call.attributes, call.result);
   const Tiled tiled{instance, shapes, shape, instance.tilings().front()};
-  if (!instance.uop.is_memory()) return call.graph.add(computing(tiled), call.inputs, shape);
+  if (!instance.uop.is_memory())
+    return call.graph.add(computing(tiled), call.inputs, instance.node_shape(shapes, shape));
   // The copy takes the sinks, and costs nothing where it is fused.
   return cast(call.graph, call.graph.add(storing(tiled), call.inputs, shape), call.result);
 }

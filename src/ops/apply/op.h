@@ -29,4 +29,7 @@ class Call {
 Value apply(Graph& graph, std::string_view name, std::vector<Value> inputs,
             std::map<std::string, double, std::less<>> attributes, DType result);
 
+/// The results of the operator that has just computed `whole`. If there are several, nothing else may use it.
+std::vector<Value> results_of(Graph& graph, Value whole);
+
 }  // namespace headrace::ops

@@ -28,8 +28,7 @@ Value Argmax::add(Call& call) {
     Argmax uop{.rows = region.rows, .cols = shape.cols};
     uop.a = lowering.operand(0, {region.row, region.rows, 0, shape.cols});
     uop.out = lowering.result();
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return call.graph.add(op, call.inputs, {DType::kI32, shape.rows, 1});
 }

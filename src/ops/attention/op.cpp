@@ -251,7 +251,8 @@ void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head)
         .attributes = {{"head", head}},
         .reaches = {Reach::kWindow, Reach::kWindow, Reach::kTable},
         .grain = {.rows = kAttentionMaxFresh, .cols = head, .bytes = uint64_t{2} * kTileBytes},
-        .updates = kAppendCache};
+        .updates = kAppendCache,
+        .has_result = false};
   op.evaluate = [=](Matrices in, const Matrix& out) {
     for (uint32_t row = 0; row < out.rows; ++row) {
       const int32_t slot = in[kAppendSlots].integer(row);

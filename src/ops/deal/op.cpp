@@ -49,8 +49,7 @@ Value deal(Graph& graph, Value choices, uint32_t experts, DealList list) {
     lowering.load_tiles(0, {0, tokens, 0, top}, panel(kI32), kPanelRows);
     uop.out = lowering.result();
     uop.scratch = lowering.scratch(deal_scratch_bytes(tokens, experts));
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, {choices}, shape);
 }
@@ -75,8 +74,7 @@ Value combine(Graph& graph, Value a, Value weights, DType result) {
     uop.a = lowering.operand(0, {region.row * top, region.rows * top, region.col, region.cols});
     uop.weights = lowering.operand(1, {region.row, region.rows, 0, top});
     uop.out = lowering.result();
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, {a, weights}, {result, rows, all.cols});
 }

@@ -36,8 +36,7 @@ Value elementwise(Graph& graph, Elementwise::Variant variant, const std::vector<
     if (variant != kCopy)
       uop.b = lowering.operand(1, repeats_b ? Region{0, 1, region.col, region.cols} : region);
     uop.out = shape.is_tall() ? out : lowering.result();
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, inputs, shape);
 }

@@ -115,8 +115,7 @@ Value choose(Graph& graph, Value logits, const Routing& routing, DType result) {
     uop.logits = lowering.operand(0, {region.row, region.rows, 0, experts});
     uop.out = lowering.result();
     uop.scratch = lowering.scratch(route_scratch_bytes(kComputeWarps, experts));
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, {logits}, {result == kI32 ? kI32 : kF32, graph[logits].shape.rows, top});
 }
@@ -178,8 +177,7 @@ Value weigh(Graph& graph, Value a, Value weights, DType result) {
     uop.weights = lowering.operand(1, own).from(region.row - own.row, 0);
     uop.a = lowering.operand(0, region);
     uop.out = lowering.result();
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, {a, weights}, shape);
 }

@@ -36,8 +36,7 @@ Value rms_norm(Graph& graph, Value x, Value weight, float eps, DType result) {
     uop.weight = lowering.operand(1, {0, 1, 0, group});
     std::tie(uop.x, uop.out) = lowering.operand_and_result(0);
     uop.scratch = lowering.scratch(kRmsNormScratchBytes);
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, {x, weight}, shape);
 }

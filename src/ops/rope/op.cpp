@@ -45,8 +45,7 @@ Value rope(Graph& graph, Value x, Value positions, Value frequencies, DType resu
     uop.frequencies = lowering.operand(2, {0, 1, 0, head / 2});
     uop.x = lowering.operand(0, region);
     uop.out = lowering.result();
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, {x, positions, frequencies}, shape);
 }

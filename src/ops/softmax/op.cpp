@@ -35,8 +35,7 @@ Value softmax(Graph& graph, Value a, DType result) {
     Softmax uop{.rows = region.rows, .cols = region.cols};
     std::tie(uop.a, uop.out) = lowering.operand_and_result(0);
     uop.scratch = lowering.scratch(kSoftmaxScratchBytes);
-    lowering.compute(uop);
-    return uop.out;
+    return lowering.compute(uop);
   };
   return graph.add(op, {a}, shape);
 }

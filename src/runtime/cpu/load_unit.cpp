@@ -1,7 +1,6 @@
 // A load unit waits for each load's dependencies, and starts its copies as their entries are allocated.
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <cstring>
 
 #include "runtime/cpu/core.h"

@@ -14,7 +14,7 @@ Kernel kernel_of() {
           .streams = Build::kStreams,
           .is_wide = Build::kWide,
           .is_traced = Build::kTraced,
-          .handlers = Handlers::template names<ComputeStream<Build, Handlers>>()};
+          .handlers = Handlers::template opcodes<ComputeStream<Build, Handlers>>()};
 }
 
 }  // namespace headrace::gpu

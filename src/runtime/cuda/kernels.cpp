@@ -10,7 +10,7 @@ namespace headrace::gpu {
 namespace {
 
 bool has_handler(const Kernel& kernel, Opcode opcode) {
-  return std::ranges::count(kernel.handlers, info_of(opcode).name) != 0;
+  return std::ranges::count(kernel.handlers, static_cast<uint32_t>(info_of(opcode).kernel_opcode)) != 0;
 }
 
 /// The module that all of the program's outside operators are from, or null if it has none.
