@@ -4,6 +4,7 @@
 #include "check/edited.h"
 #include "check/mutants.h"
 #include "compiler/case.h"
+#include "graph/op.h"
 #include "headrace/graph.h"
 #include "operators/loaded.h"
 #include "ops/apply/op.h"
@@ -70,6 +71,21 @@ TEST_P(Update, AResultCanBeStreamedOrLeftUnused) {
   c.output(ops::softmax(c.graph, error, kF32));
   delta_rule(c, c.random(kF32, 3, 64), c.random(kF32, 3, 8));
   c.expect_match(device(), device().machine(), kBf16Tolerance, 2);
+}
+
+TEST_P(Update, ResultsThatStayInTheArenaAreNotOverwritten) {
+  for (const uint32_t rows : {1, 7, 100}) {
+    Case c;
+    Graph& g = c.graph;
+    const Value x = c.random(kF32, rows, 85);
+    Op split = *g[ops::mul(g, x, x, kF32)].op;
+    split.results = {40, 40, 5};
+    const std::vector<Value> results = ops::results_of(g, g.add(split, {x, x}, g[x].shape));
+    c.output(ops::mul(g, ops::add(g, results[0], results[1], kF32), results[0], kF32));
+    c.output(ops::softmax(g, results[2], kF32));
+    c.output(results[2]);
+    c.expect_match(device(), device().machine(), kFloatTolerance);
+  }
 }
 
 TEST_P(Update, TheHandlersConform) {
@@ -164,6 +180,19 @@ TEST_F(Updates, TheCheckerHoldsTheStateAndEachResultToItsColumns) {
   EXPECT_THAT([] { verdict(kUpdating, {{" from=8", ""}}); }, throws("`columns` has one attribute"));
   EXPECT_THAT([] { verdict(kUpdating, {{"swiglu(3, 4)", "swiglu(3, 0)"}}); },
               throws("used after its update"));
+}
+
+TEST_F(Updates, EveryPolicyOrdersThemOnACard) {
+  const Machine machine = Machine::hopper();
+  uint64_t seed = 0;
+  for (const Policy policy : {Policy::kByCost, Policy::kPair, Policy::kQueues, Policy::kReady}) {
+    for (const uint32_t heads : {4, 48, 300}) {
+      Case c = recurrence(seed++, heads, 128, 3);
+      c.output(ops::matvec(c.graph, c.random(kBf16, 130, 64), c.random(kBf16, 128, 64), kF32));
+      c.expect_match(*open_adversarial_device(machine, seed), compile(c.graph, machine, {.policy = policy}),
+                     kFloatTolerance, 2);
+    }
+  }
 }
 
 TEST_F(Updates, EveryMutantThatPassesGivesTheSameBits) {

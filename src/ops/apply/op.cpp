@@ -81,11 +81,10 @@ Op computing(const Tiled& tiled) {
     if (need.is_streamed()) op.reaches.back() = Reach::kTiles;
     op.grain.bytes += uint64_t{need.region.rows} * need.region.cols * bytes_of(tiled.inputs[i].dtype);
   }
-  if ((op.updates = tiled.instance.info().updates)) {
-    const Region& read = of_last.inputs[*op.updates].region;
-    require(first.cols == tiled.shape.cols && read.row == last.row && read.rows == last.rows,
-            "{}: a piece must be whole rows, and read only those rows of the input that it updates", op.name);
-  }
+  op.updates = tiled.instance.info().updates;
+  const Region read = op.updates ? of_last.inputs[*op.updates].region : Region{};
+  require(!op.updates || (first.cols == tiled.shape.cols && read.row == last.row && read.rows == last.rows),
+          "{}: a piece must be whole rows, and read only those rows of the input that it updates", op.name);
   if (const auto results = tiled.instance.form().results) op.results = results(tiled.instance.uop);
   op.evaluate = std::bind_front(tiled.instance.form().reference, tiled.instance.uop);
   op.lower = std::bind_front(&Tiled::lower, tiled);
