@@ -27,7 +27,7 @@ include(cmake/targets.cmake)
 include(cmake/async.cmake)
 
 # Each folder may include only the ones before it.
-foreach(folder isa base check graph ops compiler runtime async trace checkpoint models engine api bench)
+foreach(folder isa formats base check graph ops compiler runtime async trace checkpoint models engine api bench)
   add_subdirectory(src/${folder})
 endforeach()
 

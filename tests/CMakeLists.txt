@@ -29,7 +29,7 @@ function(headrace_test name)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(folder isa check compiler runtime cpu cuda async trace checkpoint models engine api operators bench)
+foreach(folder isa formats check compiler runtime cpu cuda async trace checkpoint models engine api operators bench)
   add_subdirectory(${folder})
 endforeach()
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "isa/encoding.h"
 #include "isa/machine.h"
 #include "isa/scalar.h"
 
@@ -11,15 +12,24 @@ namespace headrace {
 /// [copies][planes][rows][cols], row-major, each row padded to whole lines. The padding means nothing.
 /// Planes stack like tensors, such as one weight of every layer, so that a loop can step through them.
 /// Step s uses copy s % copies, which lets the host write and read ahead of and behind a running launch.
+/// A packed tensor is read as bf16. Its bands are padded to whole lines, and a row has an eighth of one. If
+/// it has several planes, they are whole bands.
 struct Layout {
   DType dtype = DType::kBf16;
+  Encoding encoding = Encoding::kRows;
   uint32_t copies = 1;  // a power of two
   uint32_t planes = 1, rows = 1, cols = 1;
   bool overlaid = false;  // all planes are the same bytes, and differ only in their counters
 
-  HEADRACE_PORTABLE uint32_t pitch() const { return round_up(cols * bytes_of(dtype), kLineBytes); }
+  /// The bytes from the start of a row, or of a band, to a column.
+  uint32_t offset_of(uint32_t col) const {
+    return is_packed(encoding) ? ceil_div(col, kAtomCols) * atom_bytes(encoding) : col * bytes_of(dtype);
+  }
+
+  uint32_t band_rows() const { return is_packed(encoding) ? kAtomRows : 1; }
+  uint32_t pitch() const { return round_up(offset_of(cols), kLineBytes) / band_rows(); }
   HEADRACE_PORTABLE uint64_t total_rows() const { return overlaid ? rows : uint64_t{copies} * planes * rows; }
-  HEADRACE_PORTABLE uint64_t bytes() const { return total_rows() * pitch(); }
+  uint64_t bytes() const { return round_up<uint64_t>(total_rows(), band_rows()) * pitch(); }
 
   /// The number, among all total_rows(), of a plane's first row in a step.
   HEADRACE_PORTABLE uint64_t first_row(uint64_t step, uint32_t plane) const {

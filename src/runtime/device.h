@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 
+#include "formats/source.h"
 #include "isa/program.h"
 #include "runtime/trace.h"
 
@@ -21,7 +22,8 @@ enum class Residence : uint8_t {
 };
 
 /// A tensor's storage, zeroed at first. Rows are numbered as in Layout::first_row, and on the host's
-/// side they are dense: `data` holds a whole number of rows with no padding.
+/// side they are dense: `data` holds a whole number of rows with no padding. A packed tensor is filled only
+/// by pack(), and cannot be read.
 class Buffer {
  public:
   explicit Buffer(const Layout& layout) : layout_(layout) {}
@@ -39,18 +41,23 @@ class Buffer {
   /// every step that Executable::wait has reported closed.
   virtual void read(uint64_t first_row, std::span<std::byte> data) = 0;
 
-  /// Fills a bf16 or f32 tensor, on the device, with random_value() of each element's number.
-  virtual void fill_random(uint64_t seed, float mean, float deviation) = 0;
+  /// Converts a matrix of floats to the tensor's type and encoding, on the device, and puts it at a row and a
+  /// column, as formats::Packing says. The source's memory is free on return.
+  virtual void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) = 0;
+
+  /// Waits for the calls of pack() since the last of these, and returns their formats::Flaw bits.
+  virtual uint32_t finish_packing() = 0;
+
+  /// Fills a tensor of floats with formats::random_value() of each element's number.
+  void fill_random(uint64_t seed, float mean, float deviation) {
+    const auto rows = static_cast<uint32_t>(layout_.total_rows());
+    pack({.rows = rows, .cols = layout_.cols, .seed = seed, .mean = mean, .deviation = deviation}, 0, 0);
+    finish_packing();
+  }
 
  private:
   Layout layout_;
 };
-
-/// Uniform, with the given mean and standard deviation, and never exactly the mean.
-HEADRACE_PORTABLE float random_value(uint64_t seed, uint64_t element, float mean, float deviation) {
-  const auto odd = static_cast<int32_t>(mix(mix(seed) + element) >> 40 | 1) - (1 << 23);
-  return mean + deviation * 1.7320508F * 0x1p-23F * static_cast<float>(odd);
-}
 
 /// The buffers of a program's input and output tensors, by name. Others may be present too.
 using Bindings = std::map<std::string, std::shared_ptr<Buffer>, std::less<>>;

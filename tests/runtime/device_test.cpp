@@ -32,7 +32,7 @@ TEST_P(Devices, RandomValuesFollowTheElementsNumbers) {
   Rig rig(device(), "input x f32[2, 3, 5] \n core 0");
   rig.buffer("x").fill_random(7, 0, 2);
   Values expected(30);
-  for (size_t i = 0; i < expected.size(); ++i) expected[i] = random_value(7, i, 0, 2);
+  for (size_t i = 0; i < expected.size(); ++i) expected[i] = formats::random_value(7, i, 0, 2);
   EXPECT_THAT(rig.read("x"), testing::Pointwise(testing::FloatEq(), expected));
 }
 

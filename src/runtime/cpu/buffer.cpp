@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "formats/pack.h"
 #include "isa/limits.h"
 #include "isa/require.h"
 
@@ -31,6 +32,8 @@ HostBuffer::HostBuffer(const Layout& layout, Residence residence, Heap& heap, Wo
 
 void HostBuffer::check_rows(uint64_t first_row, size_t bytes) const {
   const uint64_t total = layout().total_rows();
+  require(!is_packed(layout().encoding), "a tensor that is packed as {} cannot be read or written by rows",
+          name_of(layout().encoding));
   require(bytes % row_bytes() == 0, "{} bytes are not whole rows of {}", bytes, row_bytes());
   require(first_row <= total && bytes / row_bytes() <= total - first_row,
           "{} rows from row {} are outside a buffer of {}", bytes / row_bytes(), first_row, total);
@@ -58,28 +61,17 @@ void HostBuffer::read(uint64_t first_row, std::span<std::byte> data) {
   }
 }
 
-void HostBuffer::fill_random(uint64_t seed, float mean, float deviation) {
-  const Layout shape = layout();
-  require(shape.dtype != DType::kI32, "only a bf16 or f32 tensor can be filled with random values");
+void HostBuffer::pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) {
+  const formats::Packing packing(source, layout(), data(), first_row, first_col);
   workers_.drain();
   workers_.parallel_for([&](uint32_t thread) {
-    const uint64_t end = shape.total_rows() * (thread + 1) / workers_.size();
-    for (uint64_t number = shape.total_rows() * thread / workers_.size(); number < end; ++number) {
-      std::byte* first = row(number);
-      for (uint32_t col = 0; col < shape.cols; ++col) {
-        const float value = random_value(seed, number * shape.cols + col, mean, deviation);
-        if (shape.dtype == DType::kBf16) {
-          reinterpret_cast<uint16_t*>(first)[col] = to_bf16(value);
-        } else {
-          reinterpret_cast<float*>(first)[col] = value;
-        }
-      }
-    }
+    const uint64_t share = ceil_div<uint64_t>(packing.atoms, workers_.size());
+    flaws_ |= formats::pack_on_host(packing, thread * share, std::min((thread + 1) * share, packing.atoms));
   });
 }
 
 void HostBuffer::poison_padding() {
-  const size_t padding = layout().pitch() - row_bytes();
+  const size_t padding = is_packed(layout().encoding) ? 0 : layout().pitch() - row_bytes();
   if (padding == 0) return;
   for (uint64_t number = 0; number < layout().total_rows(); ++number) {
     poison(row(number) + row_bytes(), padding);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "runtime/cpu/memory.h"
@@ -14,7 +15,8 @@ class HostBuffer final : public Buffer {
 
   void write(uint64_t first_row, std::span<const std::byte> data) override;
   void read(uint64_t first_row, std::span<std::byte> data) override;
-  void fill_random(uint64_t seed, float mean, float deviation) override;
+  void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) override;
+  uint32_t finish_packing() override { return flaws_.exchange(0); }
 
   std::byte* data() const { return memory_->data(); }
   bool is_ordered_by(const Workers& workers) const { return &workers == &workers_; }
@@ -30,6 +32,7 @@ class HostBuffer final : public Buffer {
   Residence residence_;
   std::shared_ptr<Allocation> memory_;  // a queued write may outlive the buffer
   Workers& workers_;
+  std::atomic<uint32_t> flaws_ = 0;
 };
 
 }  // namespace headrace::cpu

@@ -1,6 +1,7 @@
 #include "runtime/cuda/buffer.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "isa/require.h"
@@ -10,6 +11,8 @@ namespace headrace::gpu {
 
 size_t CudaBuffer::count_rows(uint64_t first_row, size_t bytes) const {
   const size_t rows = bytes / row_bytes();
+  require(!is_packed(layout().encoding), "a tensor that is packed as {} cannot be read or written by rows",
+          name_of(layout().encoding));
   ensure(bytes % row_bytes() == 0 && first_row + rows <= layout().total_rows(),
          "a transfer is whole rows of its buffer");
   return rows;
@@ -51,10 +54,44 @@ void CudaBuffer::read(uint64_t first_row, std::span<std::byte> data) {
   card_.synchronize();
 }
 
-void CudaBuffer::fill_random(uint64_t seed, float mean, float deviation) {
-  ensure(layout().dtype != DType::kI32, "only floats are filled at random");
-  check(launch_fill_random(data(), layout(), seed, mean, deviation, card_.stream()), "to fill a tensor");
-  if (residence_ == Residence::kHost) card_.synchronize();
+void CudaBuffer::pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) {
+  const ContextGuard guard = card_.select();
+  formats::Packing packing(source, layout(), data(), first_row, first_col);
+  const std::array fields{&packing.source.values, &packing.source.scales, &packing.source.zeros};
+  const auto room_for = [](const formats::Field* field) {
+    return round_up<size_t>(field->bytes, kLineBytes);
+  };
+  const size_t bytes = room_for(fields[0]) + room_for(fields[1]) + room_for(fields[2]);
+  if (!flaws_) flaws_.emplace(card_, sizeof(uint32_t), Residence::kDevice);
+  if (bytes > staging_bytes_) {
+    card_.synchronize();
+    staging_bytes_ = 0;
+    staging_.emplace(card_, bytes, Residence::kDevice);
+    staging_bytes_ = bytes;
+  }
+  size_t offset = 0;
+  for (formats::Field* field : fields) {
+    if (field->data == nullptr) continue;
+    std::byte* const staged = staging_->get() + offset;
+    check(cudaMemcpyAsync(staged, field->data, field->bytes, cudaMemcpyHostToDevice, card_.stream()),
+          "to copy a tensor");
+    field->data = staged;
+    offset += room_for(field);
+  }
+  check(launch_packing(packing, flaws_->get<uint32_t>(), card_.stream()), "to pack a tensor");
+}
+
+uint32_t CudaBuffer::finish_packing() {
+  uint32_t flaws = 0;
+  if (!flaws_) return flaws;
+  const ContextGuard guard = card_.select();
+  check(cudaMemcpyAsync(&flaws, flaws_->get(), sizeof flaws, cudaMemcpyDeviceToHost, card_.stream()),
+        "to pack a tensor");
+  card_.synchronize();
+  flaws_.reset();
+  staging_.reset();
+  staging_bytes_ = 0;
+  return flaws;
 }
 
 }  // namespace headrace::gpu

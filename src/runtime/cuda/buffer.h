@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "runtime/cuda/driver.h"
 
 namespace headrace::gpu {
@@ -11,7 +13,8 @@ class CudaBuffer final : public Buffer {
 
   void write(uint64_t first_row, std::span<const std::byte> data) override;
   void read(uint64_t first_row, std::span<std::byte> data) override;
-  void fill_random(uint64_t seed, float mean, float deviation) override;
+  void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) override;
+  uint32_t finish_packing() override;
 
   Card& card() const { return card_; }
   std::byte* data() const { return memory_.get(); }
@@ -24,6 +27,9 @@ class CudaBuffer final : public Buffer {
   Card& card_;
   Residence residence_;
   Allocation memory_;
+  /// Between pack() and finish_packing(): the flaws so far, and room for a source's fields.
+  std::optional<Allocation> flaws_, staging_;
+  size_t staging_bytes_ = 0;
 };
 
 }  // namespace headrace::gpu

@@ -1,23 +1,15 @@
 #include "runtime/cuda/service_kernels.h"
 
+#include "formats/pack_atom.h"
 #include "ptx/copy.cuh"
-#include "runtime/device.h"
 
 namespace headrace::gpu {
 namespace {
 
-__global__ void fill_random(std::byte* data, Layout layout, uint64_t seed, float mean, float deviation) {
-  for (uint64_t row = blockIdx.x; row < layout.total_rows(); row += gridDim.x) {
-    std::byte* const start = data + row * layout.pitch();
-    for (uint32_t col = threadIdx.x; col < layout.cols; col += blockDim.x) {
-      const float value = random_value(seed, row * layout.cols + col, mean, deviation);
-      if (layout.dtype == DType::kBf16) {
-        reinterpret_cast<uint16_t*>(start)[col] = to_bf16(value);
-      } else {
-        reinterpret_cast<float*>(start)[col] = value;
-      }
-    }
-  }
+__global__ void pack(const __grid_constant__ formats::Packing packing, uint32_t* flaws) {
+  const uint64_t atom = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const uint32_t own = atom < packing.atoms ? formats::pack_atom(packing, atom) : 0;
+  if (own != 0) atomicOr(flaws, own);
 }
 
 constexpr uint32_t kReadDepth = 4;
@@ -41,9 +33,9 @@ __global__ void read_tiles(const std::byte* data, uint32_t tiles) {
 
 }  // namespace
 
-cudaError_t launch_fill_random(std::byte* data, const Layout& layout, uint64_t seed, float mean,
-                               float deviation, cudaStream_t stream) {
-  fill_random<<<2048, 256, 0, stream>>>(data, layout, seed, mean, deviation);
+cudaError_t launch_packing(const formats::Packing& packing, uint32_t* flaws, cudaStream_t stream) {
+  constexpr uint64_t kThreads = 64;
+  pack<<<ceil_div(packing.atoms, kThreads), kThreads, 0, stream>>>(packing, flaws);
   return cudaGetLastError();
 }
 

@@ -6,12 +6,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "isa/layout.h"
+#include "formats/pack.h"
 
 namespace headrace::gpu {
 
-cudaError_t launch_fill_random(std::byte* data, const Layout& layout, uint64_t seed, float mean,
-                               float deviation, cudaStream_t stream);
+/// Adds to the bits of `flaws`. The source's fields are on the card.
+cudaError_t launch_packing(const formats::Packing& packing, uint32_t* flaws, cudaStream_t stream);
 
 /// Reads cores * tiles_per_core tiles of kTileBytes into shared memory, as fast as the card can.
 cudaError_t launch_read(const std::byte* data, uint32_t cores, uint32_t tiles_per_core, cudaStream_t stream);

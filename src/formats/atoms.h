@@ -1,0 +1,236 @@
+// The bytes of each packed encoding's atom, and how they widen to bf16.
+//
+// Weights lie in the order in which the tensor cores take them from registers. Lane l of a warp has row l / 4
+// of the atom, and of that row 8 *pairs*: pair j is columns 8j + 2 (l % 4) and the next. So pair j of all the
+// lanes is one 8 x 8 fragment, for `mma` and `wgmma` alike. Each atom type has
+//
+//   Share share(lane)               a lane's bytes, which it reads in one go
+//   Pairs widen(share, term)        its weights. They are the sum of kTerms such terms
+#pragma once
+
+#include <cstdint>
+
+#include "formats/numbers.h"
+#include "formats/pairs.h"
+#include "isa/encoding.h"
+
+namespace headrace::formats {
+
+constexpr uint32_t kAtomLanes = 32, kLanePairs = 8;
+
+template <uint32_t kCount>
+struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
+  uint32_t at[kCount];
+};
+
+using Pairs = Words<kLanePairs>;
+
+/// The column of a lane's weight, of which it has 16.
+HEADRACE_PORTABLE constexpr uint32_t col_of(uint32_t lane, uint32_t weight) {
+  return weight / 2 * 8 + lane % 4 * 2 + weight % 2;
+}
+
+/// bf16 in 12 bits, with nothing lost. A weight keeps its low byte and its sign. The other seven bits of its
+/// high byte are stored as three, above the `base` of its row: that is a window of 16 exponents. About one
+/// weight in 10,000 is outside its window, and an *escape* patches it.
+struct Bf12Atom {
+  static constexpr Encoding kEncoding = Encoding::kBf12;
+  static constexpr uint32_t kTerms = 1, kEscapes = 4;
+  static constexpr uint32_t kWindow = 8;               // of high bytes, without their signs
+  static constexpr uint32_t kStoredBits = 0x87878787;  // of four high bytes
+
+  Words<4> low[kAtomLanes];
+  /// A word has four high bytes in its kStoredBits, and the next four once it is rotated left by 4.
+  Words<2> high[kAtomLanes];
+  uint8_t base[kAtomRows];
+  /// Each has 16 bits: a lane, one of its 16 weights, and 7 bits to flip in its high byte. Zeros come last.
+  uint64_t escapes;
+
+  struct Share {
+    Words<4> low;
+    Words<2> high;
+    uint32_t base;
+    uint64_t escapes;
+  };
+
+  HEADRACE_PORTABLE Share share(uint32_t lane) const {
+    return {low[lane], high[lane], base[lane / 4], escapes};
+  }
+
+  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
+    Pairs pairs;
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < 4; ++i) {
+      const uint32_t word = share.high.at[i / 2], stored = i % 2 == 0 ? word : word << 4 | word >> 28;
+      const uint32_t high_bytes = share.base * 0x01010101 + (stored & kStoredBits);
+      pairs.at[2 * i] = permute(share.low.at[i], high_bytes, 0x5140);
+      pairs.at[2 * i + 1] = permute(share.low.at[i], high_bytes, 0x7362);
+    }
+    return pairs;
+  }
+
+  /// Applies the first of `escapes` to what widen() gave.
+  HEADRACE_PORTABLE static void patch(uint64_t escapes, uint32_t lane, Pairs& pairs) {
+    const auto escape = static_cast<uint32_t>(escapes);
+    const uint32_t pair = (escape >> 8 & 0xFF) - lane * kLanePairs;
+    const uint32_t flipped = (escape & 0x7F) << ((escape & 0x80) != 0 ? 24 : 8);
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i) pairs.at[i] ^= i == pair ? flipped : 0;
+  }
+};
+
+/// float16 has three bits more than bf16, so it widens to two terms: its first 8 bits, and the rest.
+struct F16Atom {
+  static constexpr Encoding kEncoding = Encoding::kF16;
+  static constexpr uint32_t kTerms = 2;
+
+  Words<4> pairs[2][kAtomLanes];
+
+  struct Share {
+    Words<4> pairs[2];
+  };
+
+  HEADRACE_PORTABLE Share share(uint32_t lane) const { return {{pairs[0][lane], pairs[1][lane]}}; }
+
+  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t term) {
+    const auto term_of = [&](uint32_t bits) {
+      const float value = from_f16(bits);
+      const auto first = bits_as<uint32_t>(value) & 0xFFFF0000;
+      return term == 0 ? first : bits_as<uint32_t>(value - bits_as<float>(first));
+    };
+    Pairs wide;
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i) {
+      const uint32_t pair = share.pairs[i / 4].at[i % 4];
+      wide.at[i] = permute(term_of(pair & 0xFFFF), term_of(pair >> 16), 0x7632);
+    }
+    return wide;
+  }
+};
+
+// The quantised atoms have a bf16 scale for each kGroup columns of a row. Their codes widen without a
+// conversion: they are moved to the low end of a bf16's exponent, and a product with a power of two does the
+// rest, subnormals included. A weight is its code's value times the scale, rounded to bf16.
+
+struct Fp8Atom {
+  static constexpr Encoding kEncoding = Encoding::kFp8;
+  static constexpr uint32_t kTerms = 1, kGroup = kAtomCols;
+  using Code = E4m3;
+
+  Words<4> codes[kAtomLanes];
+  uint16_t scales[kAtomRows];  // times 2 to the Code::kShortfall
+
+  struct Share {
+    Words<4> codes;
+    uint32_t scale;
+  };
+
+  HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], scales[lane / 4]}; }
+
+  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
+    Pairs pairs;
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i) {
+      const uint32_t sign_extended = permute(share.codes.at[i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2);
+      pairs.at[i] = pair_product(sign_extended << 4 & 0x87F087F0, repeat_half(share.scale, false));
+    }
+    return pairs;
+  }
+};
+
+/// A code's value is itself less its group's zero point.
+template <Encoding kIs, uint32_t kGroupCols>
+struct Int4AtomOf {
+  static constexpr Encoding kEncoding = kIs;
+  static constexpr uint32_t kTerms = 1, kGroup = kGroupCols, kGroups = kAtomCols / kGroup;
+  /// The least subnormal times the largest power of two, by which a nibble falls short of its value.
+  static constexpr float kUnit = 0x1p-6F;
+
+  /// Nibble i of each half of a word belongs to the word's pair i.
+  Words<2> codes[kAtomLanes];
+  /// Two bf16: the scale over kUnit, and minus the zero point times kUnit.
+  Words<kGroups> groups[kAtomRows];
+
+  struct Share {
+    Words<2> codes;
+    Words<kGroups> groups;
+  };
+
+  HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], groups[lane / 4]}; }
+
+  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
+    Pairs pairs;
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i) {
+      const uint32_t group = share.groups.at[i * kGroups / kLanePairs], shift = i % 2 * 4;
+      const uint32_t nibbles = share.codes.at[i / 4] >> (i / 2 % 2 * 8) & 0x000F000FU << shift;
+      const uint32_t values = pair_fma(nibbles, pair_of_power(127 - shift), repeat_half(group, true));
+      pairs.at[i] = pair_product(values, repeat_half(group, false));
+    }
+    return pairs;
+  }
+};
+
+template <Encoding kIs, uint32_t kGroupCols>
+struct Fp4AtomOf {
+  static constexpr Encoding kEncoding = kIs;
+  static constexpr uint32_t kTerms = 1, kGroup = kGroupCols, kGroups = kAtomCols / kGroup;
+  using Code = E2m1;
+
+  /// Each half of a word has a code of each of four pairs, placed so that few shifts bring them out.
+  Words<2> codes[kAtomLanes];
+  Words<kGroups / 2> scales[kAtomRows];
+
+  HEADRACE_PORTABLE static constexpr uint32_t magnitude_bit(uint32_t pair) {
+    return 0x9036 >> 4 * pair & 0xF;
+  }
+  HEADRACE_PORTABLE static constexpr uint32_t sign_bit(uint32_t pair) { return 0xDECF >> 4 * pair & 0xF; }
+
+  struct Share {
+    Words<2> codes;
+    Words<kGroups / 2> scales;
+  };
+
+  HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], scales[lane / 4]}; }
+
+  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
+    const auto moved = [](uint32_t word, uint32_t from, uint32_t to) {
+      return from < to ? word << (to - from) : word >> (from - to);
+    };
+    Pairs pairs;
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i) {
+      const uint32_t word = share.codes.at[i / 4], group = i * kGroups / kLanePairs;
+      const uint32_t bits = (moved(word, magnitude_bit(i % 4), 6) & 0x01C001C0) |
+                            (moved(word, sign_bit(i % 4), 15) & 0x80008000);
+      pairs.at[i] = pair_product(pair_product(bits, pair_of_power(Code::kShortfall)),
+                                 repeat_half(share.scales.at[group / 2], group % 2 != 0));
+    }
+    return pairs;
+  }
+};
+
+using Int4Atom = Int4AtomOf<Encoding::kInt4, 64>;
+using Int4G32Atom = Int4AtomOf<Encoding::kInt4G32, 32>;
+using Mxfp4Atom = Fp4AtomOf<Encoding::kMxfp4, 32>;
+using Nvfp4Atom = Fp4AtomOf<Encoding::kNvfp4, 16>;
+
+template <class T>
+struct Tag {
+  using Type = T;
+};
+
+template <class... Atoms>
+struct AtomList {
+  static_assert(((sizeof(Atoms) == atom_bytes(Atoms::kEncoding)) && ...));
+
+  /// Calls `act(Tag<Atom>())` with the atom of a packed encoding.
+  template <class Act>
+  HEADRACE_PORTABLE static void visit(Encoding encoding, Act act) {
+    (void)((encoding == Atoms::kEncoding && (act(Tag<Atoms>()), true)) || ...);
+  }
+};
+
+using AllAtoms = AtomList<Bf12Atom, Fp8Atom, Int4Atom, Int4G32Atom, Mxfp4Atom, Nvfp4Atom, F16Atom>;
+
+}  // namespace headrace::formats

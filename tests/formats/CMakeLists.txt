@@ -1,0 +1,1 @@
+headrace_test(formats SOURCES pack_test.cpp LINKS headrace_formats)
