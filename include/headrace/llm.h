@@ -40,6 +40,9 @@ struct LLMOptions {
   /// Called on the calling thread with "loading" and a count of bytes, or "compiling" and one of programs.
   /// The total is 0 if it is not known.
   std::function<void(std::string_view stage, uint64_t done, uint64_t total)> progress;
+  /// "auto" loses nothing, and packs bf16 into 12 bits where that is faster. "bf16" does not pack it. "fp8"
+  /// and "int4" quantise the layers' 16-bit matrices as they load.
+  std::string weights = "auto";
 };
 
 using TokenIds = std::vector<int32_t>;

@@ -13,6 +13,7 @@
 #include "bench/workload.h"
 #include "device.h"
 #include "engine/target.h"
+#include "models/encodings.h"
 #include "runtime/open.h"
 
 namespace headrace::python {
@@ -27,18 +28,23 @@ std::unique_ptr<Job> start_timing(const DeviceHandle& handle, Work work) {
   });
 }
 
+llm::Config config_on(const Device& device, const std::filesystem::path& folder, const std::string& weights) {
+  return llm::with_encodings(llm::read_config(folder), weights, device.id() != "cpu");
+}
+
 std::unique_ptr<Job> calibrate(const DeviceHandle& handle) { return start_timing(handle, &bench::calibrate); }
 
-std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem::path& folder) {
+std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem::path& folder,
+                              const std::string& weights) {
   return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
-    return bench::ablation(stopwatch, llm::read_config(folder));
+    return bench::ablation(stopwatch, config_on(stopwatch.device(), folder, weights));
   });
 }
 
 std::unique_ptr<Job> bench_lora(const DeviceHandle& handle, const std::filesystem::path& folder,
-                                uint32_t batch, uint32_t rank) {
+                                const std::string& weights, uint32_t batch, uint32_t rank) {
   return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
-    return bench::bench_lora(stopwatch, llm::read_config(folder), batch, rank);
+    return bench::bench_lora(stopwatch, config_on(stopwatch.device(), folder, weights), batch, rank);
   });
 }
 
@@ -103,9 +109,10 @@ void bind_workloads(nb::module_& module) {
                     return bench::gemm(m, n, k, is_tf32 ? DType::kF32 : DType::kBf16);
                   })
       .def_static("attention", &bench::causal_attention)
-      .def_static("prefill", [](const std::filesystem::path& folder, uint32_t rows) {
+      .def_static("prefill", [](const DeviceHandle& handle, const std::filesystem::path& folder,
+                                const std::string& weights, uint32_t rows) {
         // The last layer has only its keys and values, and the others are alike.
-        return bench::prefill_step(llm::read_config(folder), rows, 3);
+        return bench::prefill_step(config_on(*handle.device, folder, weights), rows, 3);
       });
   nb::class_<bench::Rate>(module, "Rate")
       .def_ro("ms", &bench::Rate::ms)

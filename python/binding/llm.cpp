@@ -14,6 +14,7 @@
 #include "engine/target.h"
 #include "isa/text.h"
 #include "job.h"
+#include "models/encodings.h"
 #include "models/step.h"
 #include "runtime/cpu_count.h"
 
@@ -47,16 +48,16 @@ std::unique_ptr<Job> bench_prefill(const path& folder, const LLMOptions& options
 /// CPUs. `tokens` is 0 for a decode step. `dump_after` may be empty. If it is absent, so are the last two,
 /// and the program may come from the cache.
 std::tuple<std::string, std::string, std::string> compile_step(
-    const path& folder, const std::string& target, const std::optional<path>& description, uint32_t cores,
-    uint32_t batch, uint32_t tokens, const std::optional<path>& schedule, bool check,
-    const std::optional<std::string>& dump_after) {
+    const path& folder, const std::string& weights, const std::string& target,
+    const std::optional<path>& description, uint32_t cores, uint32_t batch, uint32_t tokens,
+    const std::optional<path>& schedule, bool check, const std::optional<std::string>& dump_after) {
   Machine machine = target == "cpu" ? Machine::cpu(usable_cpus()) : Machine::hopper();
   if (cores != 0) machine.cores = cores;
   CompileOptions options{.costs = target == "h100" ? Costs::h100() : Costs::h200(), .check = check};
   if (target == "cpu") options.costs = Costs::cpu();
   if (description) options.costs = llm::read_costs(*description);
 
-  const llm::Config config = llm::read_config(folder);
+  const llm::Config config = llm::with_encodings(llm::read_config(folder), weights, target != "cpu");
   const Graph graph = llm::example_graph(config, batch, tokens);
   CompileReport report{.dump_after = dump_after.value_or("")};
   const Program program =
@@ -66,12 +67,14 @@ std::tuple<std::string, std::string, std::string> compile_step(
   return {to_text(program), report.dump, report.explanation};
 }
 
-std::unique_ptr<Job> start_compile_step(const path& folder, const std::string& target,
-                                        const std::optional<path>& description, uint32_t cores,
-                                        uint32_t batch, uint32_t tokens, const std::optional<path>& schedule,
-                                        bool check, const std::optional<std::string>& dump_after) {
+std::unique_ptr<Job> start_compile_step(const path& folder, const std::string& weights,
+                                        const std::string& target, const std::optional<path>& description,
+                                        uint32_t cores, uint32_t batch, uint32_t tokens,
+                                        const std::optional<path>& schedule, bool check,
+                                        const std::optional<std::string>& dump_after) {
   return Job::start([=](Job& /*job*/) {
-    return compile_step(folder, target, description, cores, batch, tokens, schedule, check, dump_after);
+    return compile_step(folder, weights, target, description, cores, batch, tokens, schedule, check,
+                        dump_after);
   });
 }
 
@@ -87,6 +90,7 @@ void bind_results(nb::module_& module) {
       .def_ro("allocated_bytes", &llm::ModelBench::allocated_bytes)
       .def_ro("weight_bytes", &llm::ModelBench::weight_bytes)
       .def_ro("kv_bytes", &llm::ModelBench::kv_bytes)
+      .def_ro("encodings", &llm::ModelBench::encodings)
       .def_ro("trace", &llm::ModelBench::trace)
       .def_ro("info", &llm::ModelBench::info);
   nb::class_<llm::DecodeBench, llm::ModelBench>(module, "DecodeBench")
@@ -109,7 +113,7 @@ void bind_llm(nb::module_& module) {
   module.def("check_config", [](const path& folder) { llm::read_config(folder); });
   module.def("bench_decode", &bench_decode);
   module.def("bench_prefill", &bench_prefill);
-  module.def("compile_step", &start_compile_step, nb::arg("folder"), nb::arg("target"),
+  module.def("compile_step", &start_compile_step, nb::arg("folder"), nb::arg("weights"), nb::arg("target"),
              nb::arg("description").none(), nb::arg("cores"), nb::arg("batch"), nb::arg("tokens"),
              nb::arg("schedule").none(), nb::arg("check"), nb::arg("dump_after").none());
 }

@@ -32,6 +32,7 @@ class LLMOptions:
     max_context: int
     kv_memory: int
     random_weights: bool
+    weights: str
     trace: bool
     override_generation_config: str
     def watch(self) -> Progress: ...
@@ -65,6 +66,7 @@ class ModelBench:
     allocated_bytes: int
     weight_bytes: int
     kv_bytes: int
+    encodings: list[str]
     trace: str
     info: LLMInfo
 
@@ -82,9 +84,12 @@ def check_config(folder: Path, /) -> None: ...
 def bench_decode(
     folder: Path, options: LLMOptions, batch: int, contexts: list[int], /
 ) -> Job[DecodeBench]: ...
-def bench_prefill(folder: Path, options: LLMOptions, tokens: int, /) -> Job[PrefillBench]: ...
+def bench_prefill(
+    device: Device, folder: Path, weights: str, options: LLMOptions, tokens: int, /
+) -> Job[PrefillBench]: ...
 def compile_step(
     folder: Path,
+    weights: str,
     target: str,
     description: Path | None,
     cores: int,
@@ -202,9 +207,9 @@ class LoraBench:
     base_step_ms: float
     mixes: list[MixTimes]
 
-def bench_lora(device: Device, folder: Path, batch: int, rank: int, /) -> Job[LoraBench]: ...
+def bench_lora(device: Device, folder: Path, weights: str, batch: int, rank: int, /) -> Job[LoraBench]: ...
 def calibrate(device: Device, /) -> Job[Calibration]: ...
-def ablation(device: Device, folder: Path, /) -> Job[list[Figure]]: ...
+def ablation(device: Device, folder: Path, weights: str, /) -> Job[list[Figure]]: ...
 
 class Way:
     name: str

@@ -13,6 +13,7 @@ from headrace._core import InputError
 
 MAX_INT32 = 2**31 - 1
 MAX_UINT64 = 2**64 - 1
+WEIGHTS = ("auto", "bf16", "fp8", "int4")
 
 
 def integer(name: str, value: object, least: int, most: int = MAX_INT32) -> int:
@@ -28,6 +29,7 @@ class Loading:
     threads: int | None = None
     max_context: int | None = None
     kv_memory: int | None = None
+    weights: str = "auto"
     random_weights: bool = False
     chat_template: Path | None = None
     override_generation_config: Mapping[str, Any] | None = None
@@ -43,6 +45,9 @@ class Loading:
         for name, most in (("threads", MAX_INT32), ("max_context", MAX_INT32), ("kv_memory", MAX_UINT64)):
             if (value := getattr(self, name)) is not None:
                 setattr(options, name, integer(name, value, 1, most))
+        if self.weights not in WEIGHTS:
+            raise InputError(f"weights must be one of {', '.join(WEIGHTS)}, not {self.weights!r:.60}")
+        options.weights = self.weights
         options.random_weights = bool(self.random_weights)
         options.trace = self.trace
         overrides: object = self.override_generation_config

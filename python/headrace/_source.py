@@ -46,7 +46,7 @@ class Source:
             self._hub = self._open(found)
             self.folder = self._hub.folder
             self._hub.fetch_if_present("generation_config.json")
-            # These only refuse a model before its download: quantised tensors never load as plain ones.
+            # To go without these is safe: quantised tensors never load as plain ones.
             self._fetch_all(_QUANTISATION_FILES, may_skip=self._is_here(_WEIGHTS) or self._is_here(_INDEX))
         _core.check_config(self.folder)
 

@@ -94,6 +94,7 @@ Workload qkv_and_rope(llm::Config config) {
   while (layers.size() < config.layers)
     layers.emplace_back(weights.norm("attention_norm", "", config.hidden),
                         llm::llama_attention(weights, config));
+  weights.set_storage(config.storage);
 
   llm::StepBuilder step{config};
   const TensorId cache = step.tensor(llm::tensors::kCache, llm::cache_layout(config, 1));
@@ -113,10 +114,12 @@ Workload qkv_and_rope(llm::Config config) {
 
 Workload mlp_block(llm::Config config) {
   config.mlp_bias = false;
+  if (!config.experts.layers.empty()) config.storage.clear();  // it has too few planes of a plain MLP
   llm::Weights weights;
   std::vector<std::pair<llm::Param, llm::GatedMlp>> layers;
   while (layers.size() < config.layers)
     layers.emplace_back(weights.norm("mlp_norm", "", config.hidden), llm::llama_mlp(weights, config));
+  weights.set_storage(config.storage);
 
   llm::StepBuilder step{config};
   Value x = step.input("x", {.cols = config.hidden});

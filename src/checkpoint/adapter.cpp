@@ -10,13 +10,14 @@
 
 #include "base/json.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/pattern.h"
 #include "checkpoint/safetensors.h"
 #include "isa/require.h"
 
 namespace headrace::llm {
 namespace {
 
-constexpr size_t kMaxBytes = 1 << 20, kMaxPatternLength = 256;
+constexpr size_t kMaxBytes = 1 << 20;
 constexpr double kMaxAlpha = 1e6;
 
 /// `bias` is not read. It changes the model only by the tensors that it adds to the file, which are none if
@@ -53,23 +54,8 @@ class Patterns {
   Patterns(const Json& usual, const Json& patterns, std::string_view text, Read read)
       : usual_(usual.is_given() ? read(usual) : kPeftDefault) {
     if (!patterns.is_truthy()) return;
-    for (const std::string& key : patterns.keys_as_in(text)) {
-      if (key.size() > kMaxPatternLength)
-        patterns[key].refuse(fmt::format("a pattern has at most {} characters", kMaxPatternLength));
-      // Python and ECMAScript read other escaped letters differently.
-      if (std::regex_search(key, std::regex(R"(\\(?![dDwWsSbB])[A-Za-z])")))
-        patterns[key].refuse(
-            R"(of escaped letters, its key may have only \d, \w, \s, \b and their capitals)");
-      try {
-        // libstdc++'s flag rules out backtracking, so that no pattern can take for ever.
-        entries_.emplace_back(
-            std::regex("(.*\\.)?(" + key + ")", std::regex::ECMAScript | std::regex_constants::__polynomial),
-            read(patterns[key]));
-      } catch (const std::regex_error& error) {
-        patterns[key].refuse(
-            fmt::format("its key is no regular expression that we can read: {}", error.what()));
-      }
-    }
+    for (const std::string& key : patterns.keys_as_in(text))
+      entries_.emplace_back(compile_pattern("(.*\\.)?", key, "", patterns[key]), read(patterns[key]));
   }
 
   double of(const std::string& module) const {
@@ -134,6 +120,8 @@ class FactorReader {
     read_.insert(name);
     const FileTensor& tensor = tensors_.at(name);
     tensor.require_shape(shape, "the model and adapter_config.json imply");
+    require(is_plain(tensor.type), "{}: tensor {} is {}, but an adapter must be BF16, F16 or F32", source_,
+            tensor.name, name_of(tensor.type));
     std::vector<uint16_t> values;
     for (const float stored : read_floats(*tensor.file, tensor)) {
       const double value = scale * stored;

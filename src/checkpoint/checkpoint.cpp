@@ -1,23 +1,20 @@
 #include "checkpoint/checkpoint.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <algorithm>
-#include <iterator>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "base/json.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/importers.h"
+#include "formats/pack.h"
 #include "isa/require.h"
 
 namespace headrace::llm {
 namespace {
-
-constexpr size_t kPieceBytes = 8 << 20;
-
-/// Older checkpoints store RoPE's frequencies, which follow from the config.
-bool may_go_unused(std::string_view name) { return name.ends_with("rotary_emb.inv_freq"); }
 
 std::set<std::string> shards_of(const Json& weight_map) {
   std::set<std::string> shards;
@@ -45,24 +42,26 @@ bool is_sharded(const std::filesystem::path& folder, const std::set<std::string>
   return false;
 }
 
-/// Interleaves the two halves of each head.
-void interleave_heads(const Weight& weight, std::span<const uint16_t> stored, std::span<uint16_t> paired) {
-  const size_t width = weight.is_vector() ? 1 : weight.layout.cols;
-  for (size_t output = 0; output < paired.size() / width; ++output)
-    std::copy_n(&stored[weight.stored_output(output) * width], width, &paired[output * width]);
+/// The slice's first row within its own matrix.
+uint32_t first_row_of(const Slice& slice) {
+  return static_cast<uint32_t>(slice.first_row % slice.matrix_rows());
 }
 
-/// The first `count` elements of a buffer that only grows.
-template <class T>
-std::span<T> first_of(std::vector<T>& buffer, size_t count) {
-  if (buffer.size() < count) buffer = std::vector<T>(count);
-  return std::span(buffer).first(count);
+/// A Source pairs up rows, but the outputs of a vector are its columns. This returns its elements in the
+/// device's order.
+std::vector<std::byte> in_rope_order(const Weight& weight, const formats::Field& stored) {
+  const size_t width = bits_of(stored.type) / 8;
+  std::vector<std::byte> paired(stored.bytes);
+  for (size_t output = 0; output < weight.layout.cols; ++output)
+    std::copy_n(stored.data + weight.stored_output(output) * width, width, &paired[output * width]);
+  return paired;
 }
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder, std::function<void()> poll)
-    : poll_(std::move(poll)) {
+Checkpoint::Checkpoint(const std::filesystem::path& folder, Quantisation quantisation,
+                       std::function<void()> poll)
+    : quantisation_(std::move(quantisation)), poll_(std::move(poll)) {
   const std::filesystem::path index = folder / kIndexFile;
   const std::optional<Json> weight_map =
       is_present(index) ? std::optional(Json::read(index)["weight_map"]) : std::nullopt;
@@ -99,7 +98,8 @@ bool Checkpoint::equal(const FileTensor& a, const FileTensor& b) const {
 
 bool Checkpoint::tie_head() {
   const auto head = tensors_.find(kStoredHead);
-  if (head == tensors_.end()) return true;
+  // A head that is quantised under other names is a tensor of its own.
+  if (head == tensors_.end()) return !is_stored({"lm_head", "weight"}, tensors_, quantisation_.method);
   const auto [embedding, was_absent] = tensors_.try_emplace(std::string(kStoredEmbedding), head->second);
   if (was_absent || equal(embedding->second, head->second)) {
     tensors_.erase(head);
@@ -111,12 +111,26 @@ bool Checkpoint::tie_head() {
   return false;
 }
 
+bool Checkpoint::may_go_unused(std::string_view name) const {
+  // Older checkpoints store RoPE's frequencies, which follow from the config.
+  return name.ends_with("rotary_emb.inv_freq") ||
+         (quantisation_.method != Method::kNone && is_for_activations(name));
+}
+
 /// The message also names a tensor that may be the missing one under another name.
-void Checkpoint::refuse_missing(const std::string& name, const std::set<std::string>& expected) const {
+void Checkpoint::refuse_missing(const std::string& name, std::span<const Weight> weights) const {
+  std::set<std::string> modules;
+  for (const Weight& weight : weights) {
+    for (uint32_t plane = 0; plane < weight.layout.planes; ++plane) {
+      for (const Slice& slice : weight.slices_of(plane, stacks_experts_)) {
+        if (is_stored(slice, tensors_, quantisation_.method)) modules.insert(slice.module);
+      }
+    }
+  }
   const std::string ending = name.starts_with("model.") ? name.substr(name.find('.') + 1) : name;
   std::string stray;
   for (const auto& [canonical, entry] : tensors_) {
-    if (expected.contains(canonical) || may_go_unused(canonical)) continue;
+    if (modules.contains(canonical.substr(0, canonical.rfind('.'))) || may_go_unused(canonical)) continue;
     if (stray.empty() || (canonical.ends_with(ending) && !stray.ends_with(ending))) stray = entry.name;
   }
   refuse("{}: tensor {} is missing{}{}", source_, name,
@@ -126,70 +140,88 @@ void Checkpoint::refuse_missing(const std::string& name, const std::set<std::str
 
 void Checkpoint::match(std::span<const Weight> weights, std::string_view model_type) {
   stacks_experts_ = std::ranges::any_of(weights, [&](const Weight& weight) {
-    return weight.experts != 0 && tensors_.contains(weight.planes[0].tensor());
+    return weight.experts != 0 && is_stored(weight.planes[0], tensors_, quantisation_.method);
   });
-  std::vector<Slice> slices;
-  for (const Weight& weight : weights)
-    std::ranges::move(weight.slices(stacks_experts_), std::back_inserter(slices));
-  std::set<std::string> expected;
-  for (const Slice& slice : slices) expected.insert(slice.tensor());
-
-  std::set<std::string_view> narrowed;
-  for (const Slice& slice : slices) {
-    const auto found = tensors_.find(slice.tensor());
-    if (found == tensors_.end()) refuse_missing(slice.tensor(), expected);
-    const FileTensor& tensor = found->second;
-    tensor.require_shape(slice.shape, "config.json implies");
-    if (tensor.type != StoredType::kBf16) narrowed.insert(tensor.type == StoredType::kF16 ? "F16" : "F32");
+  const Quantisation none;
+  std::set<std::string> used;
+  bool has_f32 = false;
+  for (const Weight& weight : weights) {
+    const Quantisation& quantisation = weight.is_vector() ? none : quantisation_;
+    for (uint32_t plane = 0; plane < weight.layout.planes; ++plane) {
+      poll_();
+      for (const Slice& slice : weight.slices_of(plane, stacks_experts_)) {
+        if (!is_stored(slice, tensors_, quantisation.method)) refuse_missing(slice.tensor(), weights);
+        const StoredMatrix matrix = import_matrix(slice, tensors_, quantisation, used);
+        has_f32 |= matrix.values.tensor->type == StoredType::kF32;
+        matrices_[{slice.tensor(), slice.matrix()}] = matrix;
+      }
+    }
   }
   for (const auto& [name, tensor] : tensors_) {
-    require(expected.contains(name) || may_go_unused(name),
+    require(used.contains(name) || may_go_unused(name),
             "{}: tensor {} has no place in the {} model that config.json describes", tensor.file->name(),
             tensor.name, model_type);
   }
-  if (!narrowed.empty()) {
-    notices_.push_back(
-        fmt::format("{}: {} weights are rounded to bf16", source_, fmt::join(narrowed, " and ")));
-  }
+  if (has_f32) notices_.push_back(fmt::format("{}: F32 weights are rounded to bf16", source_));
 }
 
-void Checkpoint::read_rows(const Slice& slice, size_t row, std::span<uint16_t> out) {
-  const FileTensor& tensor = tensors_.at(slice.tensor());
-  const StoredType type = tensor.type;
-  const uint64_t offset = tensor.offset + (slice.first_row + row) * slice.shape.back() * bytes_of(type);
-  if (type == StoredType::kBf16) return tensor.file->read(offset, std::as_writable_bytes(out));
-  const std::span<std::byte> stored = first_of(stored_, out.size() * bytes_of(type));
-  tensor.file->read(offset, stored);
-  narrow_to_bf16(type, stored, out);
+/// Those of the slice's first band, as bf12.
+uint32_t Checkpoint::first_flaws(const Weight& weight, const Slice& slice) {
+  const Layout band{.encoding = Encoding::kBf12,
+                    .rows = std::min(weight.slice_rows(), kAtomRows),
+                    .cols = weight.slice_cols()};
+  const formats::Source source =
+      reader_.read(matrix_of(slice), {first_row_of(slice), band.rows, 0, band.cols});
+  std::vector<std::byte> packed(band.bytes());
+  const formats::Packing packing(source, band, packed.data(), 0, 0);
+  return formats::pack_on_host(packing, 0, packing.atoms);
 }
 
-void Checkpoint::upload_band(const Weight& weight, std::span<const Slice> slices, uint64_t first_row,
-                             Buffer& buffer) {
-  const size_t cols = weight.layout.cols, slice_cols = weight.slice_cols();
-  const auto piece_rows =
-      round_up<size_t>(ceil_div(kPieceBytes, cols * sizeof(uint16_t)), std::max(weight.rope_head_dim, 1U));
-  const bool is_rearranged = weight.side_by_side || weight.rope_head_dim != 0;
-  for (size_t row = 0; row < weight.slice_rows(); row += piece_rows) {
+std::vector<StoredAs> Checkpoint::sample(const Weight& weight) {
+  const auto encoding_of = [&](const Slice& slice) {
+    const std::optional<Scheme>& scheme = matrix_of(slice).scheme;
+    return scheme ? scheme->encoding() : Encoding::kRows;
+  };
+  std::vector<StoredAs> planes;
+  for (uint32_t plane = 0; plane < weight.layout.planes; ++plane) {
     poll_();
-    const size_t rows = std::min<size_t>(piece_rows, weight.slice_rows() - row);
-    const std::span<uint16_t> narrowed = first_of(narrowed_, rows * slice_cols),
-                              piece = is_rearranged ? first_of(arranged_, rows * cols) : narrowed;
-    for (size_t i = 0; i < slices.size(); ++i) {
-      read_rows(slices[i], row, narrowed);
-      if (!weight.side_by_side) continue;
-      for (size_t own = 0; own < rows; ++own)
-        std::copy_n(&narrowed[own * slice_cols], slice_cols, &piece[own * cols + i * slice_cols]);
+    const std::vector<Slice> slices = weight.slices_of(plane, stacks_experts_);
+    StoredAs stored{.encoding = encoding_of(slices[0]), .is_f16 = true};
+    for (const Slice& slice : slices) {
+      stored.is_quantised |= matrix_of(slice).scheme.has_value();
+      stored.is_f16 &= matrix_of(slice).values.tensor->type == StoredType::kF16;
+      if (encoding_of(slice) != stored.encoding) stored.encoding = Encoding::kRows;
     }
-    if (weight.rope_head_dim != 0) interleave_heads(weight, narrowed, piece);
-    buffer.write(first_row + row, std::as_bytes(piece));
+    if (!stored.is_quantised) stored.flaws = first_flaws(weight, slices[0]);
+    planes.push_back(stored);
   }
+  return planes;
 }
 
-void Checkpoint::upload(const Weight& weight, Buffer& buffer) {
-  const std::vector<Slice> slices = weight.slices(stacks_experts_);
-  const size_t across = weight.side_by_side ? weight.experts : 1;
-  for (size_t band = 0; band < slices.size() / across; ++band)
-    upload_band(weight, std::span(slices).subspan(band * across, across), band * weight.slice_rows(), buffer);
+void Checkpoint::upload(const Weight& weight, uint32_t plane, Buffer& buffer, uint64_t first_row) {
+  uint32_t first_col = 0;
+  for (const Slice& slice : weight.slices_of(plane, stacks_experts_)) {
+    const StoredMatrix& matrix = matrix_of(slice);
+    const uint32_t start = first_row_of(slice);
+    for (const Rectangle& piece :
+         pieces_of(matrix, start, weight.slice_rows(), std::max(weight.rope_head_dim, 1U))) {
+      poll_();
+      formats::Source source = reader_.read(matrix, piece);
+      std::vector<std::byte> paired;
+      if (weight.is_vector()) {
+        paired = in_rope_order(weight, source.values);
+        source.values.data = paired.data();
+      } else {
+        source.paired_rows = weight.rope_head_dim;
+      }
+      buffer.pack(source, first_row + piece.row - start, first_col + piece.col);
+    }
+    if (weight.side_by_side) {
+      first_col += weight.slice_cols();
+    } else {
+      first_row += weight.slice_rows();
+    }
+  }
 }
 
 }  // namespace headrace::llm

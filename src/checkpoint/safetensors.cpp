@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <ranges>
+#include <span>
 #include <tuple>
 
 #include "base/json.h"
@@ -18,29 +18,25 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
-template <class T>
-T element(std::span<const std::byte> data, size_t index) {
-  T value;
-  std::memcpy(&value, data.data() + index * sizeof(T), sizeof(T));
-  return value;
-}
+struct TypeInfo {
+  std::string_view name;
+  size_t bytes;
+};
 
-float from_f16(uint16_t bits) {
-  const uint32_t sign = (bits & 0x8000U) << 16;
-  const uint32_t magnitude = bits & 0x7FFFU;
-  if (magnitude < 0x0400) {  // subnormal
-    return bits_as<float>(sign | bits_as<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
-  }
-  const uint32_t exponent_shift = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
-  return bits_as<float>(sign | ((magnitude << 13) + (exponent_shift << 23)));
-}
+constexpr auto kStoredTypes = std::to_array<TypeInfo>({{"BF16", 2},
+                                                       {"F16", 2},
+                                                       {"F32", 4},
+                                                       {"F8_E4M3", 1},
+                                                       {"F8_E8M0", 1},
+                                                       {"U8", 1},
+                                                       {"I8", 1},
+                                                       {"I32", 4},
+                                                       {"I64", 8}});
 
 StoredType type_of(const Json& dtype) {
-  const std::string name = dtype.string();
-  if (name == "BF16") return StoredType::kBf16;
-  if (name == "F16") return StoredType::kF16;
-  if (name == "F32") return StoredType::kF32;
-  dtype.refuse("the supported types are BF16, F16 and F32; quantised weights are not supported");
+  const auto* found = std::ranges::find(kStoredTypes, dtype.string(), &TypeInfo::name);
+  if (found == kStoredTypes.end()) dtype.refuse("that type is not supported");
+  return static_cast<StoredType>(found - kStoredTypes.begin());
 }
 
 StoredTensor parse_tensor(const Json& entry, uint64_t data_start, uint64_t data_bytes) {
@@ -88,6 +84,15 @@ void require_end_to_end(const std::map<std::string, StoredTensor>& tensors, uint
 }
 
 }  // namespace
+
+std::string_view name_of(StoredType type) { return kStoredTypes[static_cast<size_t>(type)].name; }
+
+size_t bytes_of(StoredType type) { return kStoredTypes[static_cast<size_t>(type)].bytes; }
+
+formats::Number number_of(StoredType type) {
+  using enum formats::Number;
+  return std::array{kBf16, kF16, kF32, kE4m3, kE8m0}.at(static_cast<size_t>(type));
+}
 
 std::map<std::string, StoredTensor> read_safetensors(const InputFile& file) {
   const std::string& source = file.name();
@@ -143,6 +148,7 @@ void add_tensors(const std::filesystem::path& path, TensorIndex& index) {
 }
 
 std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor) {
+  ensure(is_plain(tensor.type), "only plain floats are read whole");
   std::vector<float> values(tensor.bytes / bytes_of(tensor.type));
   if (tensor.type == StoredType::kF32) {
     file.read(tensor.offset, std::as_writable_bytes(std::span(values)));
@@ -150,21 +156,9 @@ std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor
   }
   std::vector<uint16_t> bits(values.size());
   file.read(tensor.offset, std::as_writable_bytes(std::span(bits)));
-  std::ranges::transform(bits, values.begin(), tensor.type == StoredType::kF16 ? from_f16 : from_bf16);
+  std::ranges::transform(bits, values.begin(),
+                         tensor.type == StoredType::kF16 ? formats::from_f16 : from_bf16);
   return values;
-}
-
-void narrow_to_bf16(StoredType type, std::span<const std::byte> data, std::span<uint16_t> out) {
-  ensure(data.size() == out.size() * bytes_of(type), "each stored element has a place");
-  switch (type) {
-    case StoredType::kBf16: std::ranges::copy(data, std::as_writable_bytes(out).begin()); break;
-    case StoredType::kF16:
-      for (size_t i = 0; i < out.size(); ++i) out[i] = to_bf16(from_f16(element<uint16_t>(data, i)));
-      break;
-    case StoredType::kF32:
-      for (size_t i = 0; i < out.size(); ++i) out[i] = to_bf16(element<float>(data, i));
-      break;
-  }
 }
 
 }  // namespace headrace::llm

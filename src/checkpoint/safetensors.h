@@ -5,19 +5,28 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/input_file.h"
+#include "formats/numbers.h"
 
 namespace headrace::llm {
 
 constexpr size_t kMaxDimensions = 8;
 
-enum class StoredType : uint8_t { kBf16, kF16, kF32 };
+enum class StoredType : uint8_t { kBf16, kF16, kF32, kE4m3, kE8m0, kU8, kI8, kI32, kI64 };
 
-constexpr size_t bytes_of(StoredType type) { return type == StoredType::kF32 ? 4 : 2; }
+/// As a header spells it.
+std::string_view name_of(StoredType type);
+size_t bytes_of(StoredType type);
+
+/// Whether weights of this type need no scales.
+constexpr bool is_plain(StoredType type) { return type <= StoredType::kF32; }
+
+/// The type must be one of floats.
+formats::Number number_of(StoredType type);
 
 struct StoredTensor {
   StoredType type = StoredType::kBf16;
@@ -47,10 +56,7 @@ std::string canonical_name(std::string_view stored);
 /// Adds the tensors of a file. Throws InputError if the index has one of them already.
 void add_tensors(const std::filesystem::path& path, TensorIndex& index);
 
-/// All elements of a tensor, exactly.
+/// All elements of a tensor of a plain type, exactly.
 std::vector<float> read_floats(const InputFile& file, const StoredTensor& tensor);
-
-/// Rounds stored elements to nearest even. `data` holds out.size() of them.
-void narrow_to_bf16(StoredType type, std::span<const std::byte> data, std::span<uint16_t> out);
 
 }  // namespace headrace::llm

@@ -17,16 +17,57 @@ struct Slice {
   uint64_t first_row = 0;
 
   std::string tensor() const { return module + "." + parameter; }
+
+  /// A tensor may stack the matrices of several experts. A vector is a matrix of one row.
+  bool is_stacked() const { return shape.size() == 3; }
+  uint64_t matrices() const { return is_stacked() ? shape[0] : 1; }
+  uint32_t matrix_rows() const {
+    return shape.size() == 1 ? 1 : static_cast<uint32_t>(shape[shape.size() - 2]);
+  }
+  uint64_t matrix() const { return first_row / matrix_rows(); }
 };
 
-/// kLinear is the matrix of a linear layer, which adapters may change. kMatrix is any other.
-enum class WeightKind : uint8_t { kLinear, kMatrix, kBias, kNorm };
+enum class WeightKind : uint8_t {
+  kLinear,  // the matrix of a linear layer, which adapters may change
+  kExperts,
+  kRouter,
+  kEmbedding,
+  kHead,  // which may be the embedding too
+  kBias,
+  kNorm,
+};
 
-/// One bf16 tensor on the device, with a plane for each layer that has the weight. A vector is one row.
+/// What is known of how a checkpoint has one plane of a weight.
+struct StoredAs {
+  bool is_quantised = false;
+  Encoding encoding = Encoding::kRows;  // that takes its codes as they are; kRows if its experts differ
+  bool is_f16 = false;
+  uint32_t flaws = 0;  // the formats::Flaw bits that packing it has shown so far
+};
+
+/// How a weight lies on the device.
+struct Storage {
+  DType dtype = DType::kBf16;
+  std::vector<Encoding> encodings;  // of each plane; empty: all are row-major
+
+  bool operator==(const Storage&) const = default;
+};
+
+/// The device tensor that has those planes of a weight which share an encoding.
+struct WeightTensor {
+  std::string name;
+  Layout layout;
+  std::vector<uint32_t> planes;  // the weight's numbers for them
+
+  /// The size without the padding of rows or bands.
+  uint64_t bytes() const { return layout.total_rows() * layout.offset_of(layout.cols) / layout.band_rows(); }
+};
+
+/// One weight, with a plane for each layer that has it. A vector is one row.
 struct Weight {
   std::string name;  // in graphs and programs
-  WeightKind kind = WeightKind::kMatrix;
-  Layout layout;
+  WeightKind kind = WeightKind::kLinear;
+  Layout layout;  // of all planes together, as row-major bf16
   std::vector<Slice> planes;
 
   /// If not zero, RoPE rotates the outputs in heads of this size. Checkpoints pair output i with i + half a
@@ -41,25 +82,19 @@ struct Weight {
   bool side_by_side = false;
   std::string expert_module;
 
+  Storage storage;
+
   bool is_vector() const { return kind == WeightKind::kBias || kind == WeightKind::kNorm; }
   uint32_t slice_rows() const { return experts == 0 || side_by_side ? layout.rows : layout.rows / experts; }
   uint32_t slice_cols() const { return side_by_side ? layout.cols / experts : layout.cols; }
-  /// The size without the layout's padding.
-  uint64_t bytes() const { return layout.total_rows() * layout.cols * bytes_of(layout.dtype); }
 
-  /// A slice for each plane, or for each expert of each plane.
-  std::vector<Slice> slices(bool stacked_experts = false) const {
-    if (experts == 0) return planes;
-    std::vector<Slice> all;
-    for (const Slice& stack : planes) {
-      for (uint64_t i = 0; i < experts; ++i) {
-        const std::string own = stack.module + "." + std::to_string(i) + "." + expert_module;
-        all.push_back(stacked_experts ? stack : Slice{own, "weight", {slice_rows(), slice_cols()}});
-        if (stacked_experts) all.back().first_row += i * stack.shape[1];
-      }
-    }
-    return all;
-  }
+  /// The plane's slice, or one for each of its experts.
+  std::vector<Slice> slices_of(uint32_t plane, bool stacked_experts = false) const;
+
+  /// The one with the most planes comes first, and has the weight's name. Any other adds its encoding to
+  /// that, as in q_weight.rows.
+  std::vector<WeightTensor> tensors() const;
+  uint64_t allocated_bytes() const;
 
   /// The checkpoint's number for one of the device's outputs.
   size_t stored_output(size_t output) const {

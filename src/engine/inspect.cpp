@@ -12,6 +12,7 @@
 #include "engine/decode.h"
 #include "engine/prefill.h"
 #include "isa/require.h"
+#include "models/encodings.h"
 #include "models/step.h"
 #include "runtime/open.h"
 
@@ -28,8 +29,10 @@ constexpr std::chrono::milliseconds kWarmUp{500};
 /// The mean bytes of weights that a step reads if each expert is read with this probability.
 uint64_t weight_bytes(const Config& config, double expert_share = 1) {
   double bytes = 0;
-  for (const Weight& weight : weights_of(config))
-    bytes += static_cast<double>(weight.bytes()) * (weight.experts != 0 ? expert_share : 1);
+  for (const Weight& weight : weights_of(config)) {
+    for (const WeightTensor& tensor : weight.tensors())
+      bytes += static_cast<double>(tensor.bytes()) * (weight.experts != 0 ? expert_share : 1);
+  }
   return std::llround(bytes);
 }
 
@@ -69,6 +72,7 @@ ModelBench describe(const Model& model, const OpenedDevice& opened, std::string 
   return {.allocated_bytes = model.device().allocated_bytes(),
           .weight_bytes = weight_bytes(model.config()),
           .kv_bytes = model.buffers().at(tensors::kCache)->layout().bytes(),
+          .encodings = encodings_in_use(model.config()),
           .info = model.info(opened.passed_over),
           .trace = std::move(trace)};
 }

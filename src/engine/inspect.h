@@ -22,6 +22,7 @@ Graph example_graph(const Config& config, uint32_t batch, uint32_t tokens = 0);
 struct ModelBench {
   uint64_t allocated_bytes = 0;             // everything on the device, which includes the next two
   uint64_t weight_bytes = 0, kv_bytes = 0;  // without padding; the cache's is its whole capacity
+  std::vector<std::string> encodings;       // of the matrices, from the one that takes the most bytes down
   LLMInfo info;
   std::string trace;  // with LLMOptions::trace
 };

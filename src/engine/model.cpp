@@ -1,25 +1,11 @@
 #include "engine/model.h"
 
-#include <cmath>
-#include <optional>
-
-#include "checkpoint/checkpoint.h"
 #include "engine/target.h"
+#include "engine/weight_loader.h"
 #include "isa/require.h"
-#include "models/family.h"
 #include "models/step.h"
 
 namespace headrace::llm {
-namespace {
-
-/// A matmul with such a matrix keeps the scale of its input, so activations stay finite at any depth.
-void randomise(const Weight& weight, Buffer& buffer) {
-  const float deviation = weight.is_vector() ? 0.1F : 1 / std::sqrt(static_cast<float>(weight.slice_cols()));
-  buffer.fill_random(std::hash<std::string>()(weight.name), weight.kind == WeightKind::kNorm ? 1 : 0,
-                     deviation);
-}
-
-}  // namespace
 
 Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptions& options,
              const Demand& demand)
@@ -29,30 +15,13 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
       config_(read_config(folder)),
       generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)) {
   if (!options_.progress) options_.progress = [](std::string_view, uint64_t, uint64_t) {};
-  std::optional<Checkpoint> checkpoint;
-  if (!options.random_weights) checkpoint.emplace(folder, [this] { check_interrupt(); });
-  if (checkpoint && config_.tied) config_.tied = checkpoint->tie_head();
-  const std::vector<Weight> weights = weights_of(config_);
-  if (checkpoint) {
-    checkpoint->match(weights, config_.family->model_type);
-    notices_ = checkpoint->notices();
-  }
-  capacity_ = plan_capacity(config_, options, demand, device.free_bytes());
+  WeightLoader loader(device, folder, options_, config_, [this] { check_interrupt(); });
+  const uint64_t free_bytes = device.free_bytes();
+  plan_capacity(config_, options, demand, free_bytes);  // refuses a model that is too big before it is read
+  buffers_ = loader.load();
+  notices_ = loader.notices();
+  capacity_ = plan_capacity(config_, options, demand, free_bytes);
   pages_ = PagePool(capacity_.pages, page_rows(config_));
-
-  uint64_t done = 0, total = 0;
-  for (const Weight& weight : weights) total += weight.layout.bytes();
-  for (const Weight& weight : weights) {
-    check_interrupt();
-    options_.progress("loading", done, total);
-    done += weight.layout.bytes();
-    Buffer& buffer = allocate(weight.name, weight.layout);
-    if (checkpoint) {
-      checkpoint->upload(weight, buffer);
-    } else {
-      randomise(weight, buffer);
-    }
-  }
   allocate(tensors::kFrequencies, frequencies_layout(config_))
       .write(0, std::as_bytes(std::span(config_.rope_frequencies)));
   allocate(tensors::kCache, cache_layout(config_, capacity_.pages));

@@ -99,6 +99,14 @@ Value StepBuilder::input(const std::string& name, const Layout& layout) {
   return inputs.contains(name) ? inputs[name] : inputs[name] = graph.input(name, layout);
 }
 
+Value StepBuilder::read(Param param) {
+  const std::vector<WeightTensor> all = param.weight->tensors();
+  const WeightTensor& own = *std::ranges::find_if(
+      all, [&](const WeightTensor& each) { return std::ranges::binary_search(each.planes, param.plane); });
+  const auto plane = std::ranges::find(own.planes, param.plane) - own.planes.begin();
+  return graph.plane(tensor(own.name, own.layout), static_cast<uint32_t>(plane));
+}
+
 Value StepBuilder::linear(const Linear& layer, Value x, DType result) {
   const bool is_hooked = hook != nullptr && hook->changes(*layer.matrix.weight);
   const bool has_bias = layer.bias.weight != nullptr;

@@ -40,9 +40,7 @@ struct StepBuilder {
   /// These declare a tensor at its first use, so that a graph lists only what it reads.
   TensorId tensor(const std::string& name, const Layout& layout);
   Value input(const std::string& name, const Layout& layout);
-  Value read(Param param) {
-    return graph.plane(tensor(param.weight->name, param.weight->layout), param.plane);
-  }
+  Value read(Param param);
 
   Value linear(const Linear& layer, Value x, DType result);
   Value rms_norm(Param weight, Value x, DType result);

@@ -53,7 +53,7 @@ Capacity capacity_for(const Config& config, uint32_t context, const Demand& dema
 Capacity plan_capacity(const Config& config, const LLMOptions& options, const Demand& demand,
                        uint64_t free_bytes) {
   uint64_t weight_bytes = 0;
-  for (const Weight& weight : weights_of(config)) weight_bytes += weight.layout.bytes();
+  for (const Weight& weight : weights_of(config)) weight_bytes += weight.allocated_bytes();
   const uint64_t room = free_bytes - std::min(free_bytes, weight_bytes + kWorkingBytes);
 
   // Unless told otherwise, leave half of the room to whatever else the machine runs.

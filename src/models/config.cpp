@@ -121,40 +121,6 @@ const Family& family_of(const Json& json) {
   return family;
 }
 
-constexpr std::string_view kNotQuantised =
-    "quantised weights are not supported; use the model in bf16, f16 or f32";
-
-/// ModelOpt also writes its settings for a model that it has left as it was, with no algorithm.
-bool states_quantisation(const Json& settings) {
-  if (!settings.is_truthy()) return false;
-  if (!settings.is_object() || settings["quant_algo"].is_absent()) return true;
-  return settings["quant_algo"].is_truthy() || settings["kv_cache_quant_algo"].is_truthy();
-}
-
-void refuse_quantisation(const Json& json) {
-  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-    if (states_quantisation(json[key])) json[key].refuse(kNotQuantised);
-  }
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    const std::string type = json[key].is_string() ? json[key].string() : "";
-    for (const char* narrow : {"float8", "float4", "int"}) {
-      if (type.find(narrow) != std::string::npos) json[key].refuse(kNotQuantised);
-    }
-  }
-}
-
-/// ModelOpt, AutoGPTQ, AutoAWQ and others may leave config.json as it was, and write a file of their own.
-void refuse_quantisation_files(const std::filesystem::path& folder) {
-  for (const char* name :
-       {"hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"}) {
-    const std::filesystem::path path = folder / name;
-    if (!is_present(path)) continue;
-    const Json json = Json::read(path);
-    require(!states_quantisation(json["quantization"].is_given() ? json["quantization"] : json),
-            "{}: says that the model is quantised, but {}", path.string(), kNotQuantised);
-  }
-}
-
 /// Keys by which checkpoints of these types ask for arithmetic that we do not do.
 void refuse_variants(const Json& json) {
   for (const char* key : {"rope_interleaved", "use_mrope", "no_rope_layers", "attention_chunk_size",
@@ -234,14 +200,15 @@ Config parse_config(std::string_view text, std::string_view source) {
     if (json[key].is_truthy() && config.experts.count == 0) json[key].refuse("that feature is not supported");
   }
   config.rope_frequencies = rope_frequencies(json, config.head_dim, config.max_positions);
-  refuse_quantisation(json);  // last, since its advice helps only if nothing else stands in the way
+  // Last, since other weights would help only if nothing else stands in the way.
+  config.quantisation = parse_quantisation(json);
   return config;
 }
 
 Config read_config(const std::filesystem::path& folder) {
   const std::filesystem::path path = model_file(folder, kConfigFile);
   Config config = parse_config(read_text(path), path.string());
-  refuse_quantisation_files(folder);
+  if (config.quantisation.method == Method::kNone) config.quantisation = read_quantisation_files(folder);
   return config;
 }
 

@@ -1,10 +1,15 @@
-// What config.json says of a model's shape.
+// What config.json says of a model, and how its weights lie on a device.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <string>
 #include <string_view>
 #include <vector>
+
+#include "checkpoint/quantisation.h"
+#include "checkpoint/weight.h"
 
 namespace headrace::llm {
 
@@ -33,6 +38,9 @@ struct Config {
   std::vector<uint32_t> windows;        // for each layer, the keys that a query sees; 0 means all
   std::vector<float> rope_frequencies;  // [head_dim / 2], in radians a position, with any scaling applied
   Experts experts;
+  Quantisation quantisation;
+  /// By Weight::name, as encodings.h chooses it. A weight that is not here is row-major bf16.
+  std::map<std::string, Storage> storage;
 
   uint32_t q_width() const { return heads * head_dim; }
   uint32_t kv_width() const { return kv_heads * head_dim; }

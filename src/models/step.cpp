@@ -1,5 +1,6 @@
 #include "models/step.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "isa/require.h"
@@ -17,14 +18,19 @@ using enum DType;
 /// What all families have around their layers.
 struct Decoder {
   explicit Decoder(const Config& config)
-      : embedding(weights.matrix("embedding", "model.embed_tokens", config.vocab, config.hidden)) {
+      : embedding(weights.matrix(tensors::kEmbedding,
+                                 config.tied ? WeightKind::kHead : WeightKind::kEmbedding,
+                                 "model.embed_tokens", config.vocab, config.hidden)) {
     for (uint32_t layer = 0; layer < config.layers; ++layer) {
       weights.set_scope(fmt::format("model.layers.{}.", layer));
       layers.push_back(config.family->layer(weights, config, layer));
     }
     weights.set_scope("");
     final_norm = weights.norm("final_norm", "model.norm", config.hidden);
-    head = config.tied ? embedding : weights.matrix("head", "lm_head", config.vocab, config.hidden);
+    head = config.tied
+               ? embedding
+               : weights.matrix(tensors::kHead, WeightKind::kHead, "lm_head", config.vocab, config.hidden);
+    weights.set_storage(config.storage);
   }
 
   Weights weights;
@@ -57,17 +63,34 @@ Value declare_inputs(StepBuilder& step, const Capacity& capacity) {
   return tokens;
 }
 
+/// A tensor has one shape of tile. The gather and the head read a packed table in different ones, so the head
+/// has a tensor of its own even if the two share a buffer.
+Value read_head(StepBuilder& step, Param head) {
+  const Layout layout = head.weight->tensors().front().layout;
+  return is_packed(layout.encoding) ? step.graph.plane(step.tensor(tensors::kHead, layout), 0)
+                                    : step.read(head);
+}
+
 /// Computes the logits from the residual stream, and returns the tokens sampled from them.
 Value sample(StepBuilder& step, const Decoder& decoder, Value x) {
   Graph& g = step.graph;
   x = step.rms_norm(decoder.final_norm, x, kBf16);
-  const Value logits = g.named(tensors::kLogits, ops::matvec(g, x, step.read(decoder.head), kF32));
+  const Value logits = g.named(tensors::kLogits, ops::matvec(g, x, read_head(step, decoder.head), kF32));
   const Value settings = g.input(
       tensors::kSettings, {.dtype = kI32, .rows = step.shape.rows(), .cols = ops::kSampleSettingsWords});
   const Value sampled = g.named(tensors::kSampled, ops::sample(g, logits, settings, step.cache.positions));
   g.output(tensors::kLogits, logits);
   g.output(tensors::kSampled, sampled, kRingSteps);
   return sampled;
+}
+
+/// That of most planes of the largest weight in the layers.
+Encoding main_encoding(const Config& config) {
+  const auto size_in_layers = [](const Weight& weight) {
+    const bool is_in_layers = weight.kind == WeightKind::kLinear || weight.kind == WeightKind::kExperts;
+    return is_in_layers ? uint64_t{weight.layout.rows} * weight.layout.cols : 0;
+  };
+  return std::ranges::max(weights_of(config), {}, size_in_layers).tensors().front().layout.encoding;
 }
 
 }  // namespace
@@ -104,9 +127,11 @@ Graph step_graph(const Config& config, const Capacity& capacity, const StepShape
 std::string tuning_key(const Config& config, const StepShape& shape) {
   if (shape.new_tokens == 1) return "";
   const Experts& experts = config.experts;
+  const Encoding encoding = main_encoding(config);
   return fmt::format("prefill-{}x{}x{}-{}x{}x{}", shape.new_tokens, config.hidden, config.intermediate,
                      config.heads, config.kv_heads, config.head_dim) +
-         (experts.layers.empty() ? "" : fmt::format("-{}x{}", experts.count, experts.intermediate));
+         (experts.layers.empty() ? "" : fmt::format("-{}x{}", experts.count, experts.intermediate)) +
+         (is_packed(encoding) ? fmt::format("-{}", name_of(encoding)) : "");
 }
 
 }  // namespace headrace::llm

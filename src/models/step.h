@@ -15,9 +15,11 @@ constexpr uint32_t kMaxBatch = 64;
 /// A tensor that changes from step to step is a ring of this many copies.
 constexpr uint32_t kRingSteps = 64;
 
-/// The names of a step's tensors, besides its weights and those of its hook.
+/// The names of a step's tensors, besides its layers' weights and those of its hook.
 namespace tensors {
-constexpr const char* kCache = "kv_cache";           // cache_layout()
+constexpr const char* kEmbedding = "embedding";
+constexpr const char* kHead = "head";       // if the model is tied, another name for the embedding's buffer
+constexpr const char* kCache = "kv_cache";  // cache_layout()
 constexpr const char* kFrequencies = "frequencies";  // f32 [1, head_dim / 2]
 constexpr const char* kPages = "pages";              // i32 [sequences, pages of a whole context]
 constexpr const char* kTokens = "tokens";            // a ring of i32 [rows, 1], as are the next three

@@ -40,9 +40,9 @@ std::vector<Linear> Weights::fused(const std::string& module,
   return layers;
 }
 
-Param Weights::matrix(const std::string& name, const std::string& module, uint32_t rows, uint32_t cols) {
-  return add_plane({name, WeightKind::kMatrix, {.rows = rows, .cols = cols}},
-                   {module, "weight", {rows, cols}});
+Param Weights::matrix(const std::string& name, WeightKind kind, const std::string& module, uint32_t rows,
+                      uint32_t cols) {
+  return add_plane({name, kind, {.rows = rows, .cols = cols}}, {module, "weight", {rows, cols}});
 }
 
 Param Weights::norm(const std::string& name, const std::string& module, uint32_t width) {
@@ -55,11 +55,18 @@ Param Weights::experts(const std::string& name, const std::string& module, Slice
   const Layout layout{.rows = side_by_side ? rows : count * rows, .cols = side_by_side ? count * cols : cols};
   stack.first_row = first_row;
   return add_plane({.name = name,
+                    .kind = WeightKind::kExperts,
                     .layout = layout,
                     .experts = count,
                     .side_by_side = side_by_side,
                     .expert_module = module},
                    std::move(stack));
+}
+
+void Weights::set_storage(const std::map<std::string, Storage>& storage) {
+  for (Weight& weight : weights_) {
+    if (storage.contains(weight.name)) weight.storage = storage.at(weight.name);
+  }
 }
 
 }  // namespace headrace::llm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -34,12 +35,16 @@ class Weights {
   /// outputs of each. On the device they are separate weights.
   std::vector<Linear> fused(const std::string& module,
                             const std::vector<std::pair<std::string, uint32_t>>& parts, uint32_t inputs);
-  Param matrix(const std::string& name, const std::string& module, uint32_t rows, uint32_t cols);
+  Param matrix(const std::string& name, WeightKind kind, const std::string& module, uint32_t rows,
+               uint32_t cols);
   Param norm(const std::string& name, const std::string& module, uint32_t width);
   /// One projection of all experts. A checkpoint has it as `module` in each expert, or else as `rows` rows
   /// from `first_row` on of each matrix in `stack`, which is [experts, all rows, cols].
   Param experts(const std::string& name, const std::string& module, Slice stack, uint32_t first_row,
                 uint32_t rows, bool side_by_side = false);
+
+  /// Gives each weight that `storage` names the way in which it lies on the device.
+  void set_storage(const std::map<std::string, Storage>& storage);
 
   std::vector<Weight> all() const { return {weights_.begin(), weights_.end()}; }
 

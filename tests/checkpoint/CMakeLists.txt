@@ -1,1 +1,3 @@
-headrace_test(checkpoint SOURCES adapter_test.cpp checkpoint_test.cpp LINKS headrace_test_checkpoints headrace_runtime)
+headrace_test(checkpoint
+  SOURCES adapter_test.cpp checkpoint_test.cpp quantisation_test.cpp
+  LINKS headrace_test_checkpoints headrace_runtime)

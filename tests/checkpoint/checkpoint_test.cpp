@@ -23,7 +23,7 @@ const std::string kUp = "model.layers.1.mlp.up_proj.weight";
 /// A checkpoint that has been matched with the model of its folder.
 struct Opened : Checkpoint {
   explicit Opened(const TempFolder& folder, Config read)
-      : Checkpoint(folder.path(), [] {}), config(std::move(read)) {
+      : Checkpoint(folder.path(), read.quantisation, [] {}), config(std::move(read)) {
     config.tied = config.tied && tie_head();
     match(weights_of(config), "test");
   }
@@ -58,8 +58,9 @@ void expect_weights(Opened checkpoint, const TestTensors& tensors) {
   const auto device = open_cpu_device(1);
   for (const Weight& weight : weights_of(checkpoint.config)) {
     const auto buffer = device->allocate(weight.layout, Residence::kDevice);
-    checkpoint.upload(weight, *buffer);
-    std::vector<uint16_t> found(weight.bytes() / 2);
+    for (uint32_t plane = 0; plane < weight.layout.planes; ++plane)
+      checkpoint.upload(weight, plane, *buffer, weight.layout.first_row(0, plane));
+    std::vector<uint16_t> found(weight.layout.total_rows() * weight.layout.cols);
     buffer->read(0, std::as_writable_bytes(std::span(found)));
     std::vector<uint16_t> expected;
     for (const Slice& slice : weight.planes) {
@@ -109,7 +110,7 @@ TEST_F(Files, EachTensorHasItsOwnTypeAndNarrowingIsNoticed) {
   tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = {{3}, {1, 2, 3}};
   const Opened checkpoint = open(rewritten());
   expect_weights(checkpoint, tensors);
-  EXPECT_THAT(checkpoint.notices(), ElementsAre(HasSubstr("F16 and F32 weights are rounded to bf16")));
+  EXPECT_THAT(checkpoint.notices(), ElementsAre(HasSubstr(": F32 weights are rounded to bf16")));
 }
 
 TEST_F(Files, ATensorMayTakeSeveralPieces) {
@@ -330,21 +331,19 @@ TEST(Safetensors, RefusesAHeaderThatDoesNotDescribeTheData) {
   EXPECT_THAT(parsing("[3]", "[-3]"), is_refused("a.shape[0]"));
   EXPECT_THAT(parsing("[3]", "[4294967295, 4294967295]"), is_refused("a.shape", "64 bits"));
   EXPECT_THAT(parsing("[3]", "[3, 1, 1, 1, 1, 1, 1, 1, 1]"), is_refused("a.shape", "8 dimensions"));
-  EXPECT_THAT(parsing("BF16", "F8_E4M3"), is_refused(R"(a.dtype is "F8_E4M3")"));
+  EXPECT_THAT(parsing("BF16", "F8_E5M2"), is_refused(R"(a.dtype is "F8_E5M2")"));
   EXPECT_THAT(parsing("}}", "}"), is_refused("file: invalid JSON"));
 }
 
-TEST(Safetensors, NarrowsEveryF16) {
+TEST(Safetensors, ReadsEveryF16) {
   for (uint32_t bits = 0; bits <= 0xFFFF; ++bits) {
     const int exponent = static_cast<int>(bits >> 10 & 31);
     const auto fraction = static_cast<float>(bits & 1023);
     float value = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
     if (exponent == 31) value = fraction == 0 ? INFINITY : NAN;
 
-    const auto stored = static_cast<uint16_t>(bits);
-    uint16_t narrowed = 0;
-    narrow_to_bf16(StoredType::kF16, std::as_bytes(std::span(&stored, 1)), {&narrowed, 1});
-    ASSERT_EQ(narrowed, to_bf16(bits >> 15 != 0 ? -value : value)) << bits;
+    const float found = formats::value_of(number_of(StoredType::kF16), bits);
+    ASSERT_TRUE(std::isnan(value) ? std::isnan(found) : found == (bits >> 15 != 0 ? -value : value)) << bits;
   }
 }
 

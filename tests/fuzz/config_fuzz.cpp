@@ -16,6 +16,18 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     ensure(config.rope_frequencies.size() == config.head_dim / 2, "each pair has a frequency");
     ensure(std::ranges::all_of(config.rope_frequencies, [](float value) { return std::isnormal(value); }),
            "frequencies are finite and not zero");
+    const std::vector<llm::Scheme>& schemes = config.quantisation.schemes;
+    for (const char* module :
+         {"model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj", "lm_head"}) {
+      const std::optional<llm::Scheme> scheme = config.quantisation.scheme_of(module);
+      ensure(!scheme || std::ranges::count(schemes, *scheme) == 1, "a module's scheme is among the model's");
+    }
+    for (const llm::Scheme& scheme : schemes) {
+      const uint32_t least_group = scheme.codes == llm::Codes::kNvfp4 ? 16
+                                   : scheme.codes == llm::Codes::kFp8 ? 64
+                                                                      : 32;
+      ensure(scheme.group_cols % least_group == 0, "an encoding has room for every scale");
+    }
     const llm::Json json = llm::Json::parse(text, "config.json");
     const llm::GenerationConfig generation =
         llm::parse_generation_config(json, json, llm::Json::parse("{}", "overrides"), config.vocab);

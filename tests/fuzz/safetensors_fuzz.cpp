@@ -18,6 +18,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       uint64_t elements = 1;
       for (const uint64_t dimension : tensor.shape) elements *= dimension;
       ensure(elements <= size, "a tensor is no larger than its file");
+      if (!llm::is_plain(tensor.type)) continue;
       ensure(llm::read_floats(file, tensor).size() == elements, "a tensor has the elements of its shape");
     }
   } catch (const InputError&) {

@@ -72,7 +72,7 @@ TEST(Config, BothRopeLayoutsMeanTheSame) {
 TEST(Config, RefusesByKey) {
   const std::pair<const char*, const char*> cases[] = {
       {R"("architectures": ["LlamaForSequenceClassification"])", "architectures[0]"},
-      {R"("quantization_config": {"quant_method": "fp8"})", "quantization_config"},
+      {R"("quantization_config": {"quant_method": "hqq"})", "quantization_config"},
       {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
       {R"("rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 32})", R"(rope_scaling.type is "yarn")"},
       {R"("rope_parameters": {"rope_type": "dynamic"})", R"(rope_parameters.rope_type is "dynamic")"},
@@ -141,31 +141,28 @@ TEST(Config, TakesABaseModelAndAWrappedOne) {
 }
 
 TEST(Config, KnowsQuantisationWhereverItIsStated) {
-  for (const std::string members : {R"("compression_config": {"format": "int-quantized"})",
-                                    R"("quantization": {"bits": 4})", R"("torch_dtype": "float8_e4m3fn")"}) {
+  for (const std::string members : {R"("quantization": {"bits": 4})", R"("torch_dtype": "float8_e4m3fn")"}) {
     EXPECT_THAT(reading("llama", members),
                 is_refused(members.substr(1, members.find('"', 1) - 1), "quantised"));
   }
+  EXPECT_EQ(config_with("llama", R"("compression_config": {"format": "dense"})").quantisation.method,
+            Method::kCompressedTensors);
   const auto beside = [](const std::string& name, const std::string& text) {
-    return [=] {
-      const TempFolder folder;
-      folder.write("config.json", R"({"model_type": "llama", "torch_dtype": "bfloat16"})");
-      folder.write(name, text);
-      return read_config(folder.path()).layers;
-    };
+    const TempFolder folder;
+    folder.write("config.json", R"({"model_type": "llama", "torch_dtype": "bfloat16"})");
+    folder.write(name, text);
+    return read_config(folder.path()).quantisation.method;
   };
-  for (const auto& [name, text] :
-       {std::pair{"hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})"},
-        {"hf_quant_config.json", R"({"quant_algo": null, "kv_cache_quant_algo": "FP8"})"},
-        {"quantize_config.json", R"({"bits": 4})"},
-        {"quant_config.json", R"({"w_bit": 4})"}}) {
-    EXPECT_THAT(beside(name, text), is_refused(name, "quantised"));
-  }
-  EXPECT_EQ(beside("hf_quant_config.json", R"({"quantization": {"quant_algo": null}})")(), 32);
+  EXPECT_EQ(beside("hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})"), Method::kModelOpt);
+  EXPECT_EQ(beside("quantize_config.json", R"({"bits": 4, "group_size": 128})"), Method::kGptq);
+  EXPECT_EQ(beside("quant_config.json", R"({"w_bit": 4, "q_group_size": 128, "version": "GEMM"})"),
+            Method::kAwq);
+  EXPECT_THAT([&] { beside("hf_quant_config.json", R"({"quantization": {"quant_algo": "INT8"}})"); },
+              is_refused("hf_quant_config.json", "INT8"));
 }
 
 TEST(Config, NamesWhatUnquantisedWeightsWouldNotMend) {
-  const std::string quantised = R"("quantization_config": {"quant_method": "mxfp4"})";
+  const std::string quantised = R"("quantization_config": {"quant_method": "hqq"})";
   EXPECT_THAT(reading("gpt_oss", quantised), is_refused(R"(model_type is "gpt_oss")"));
   EXPECT_THAT(reading("llama", quantised + R"(, "head_dim": 96)"), is_refused("head_dim"));
 }

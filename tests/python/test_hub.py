@@ -225,7 +225,7 @@ def test_compiling_and_random_weights_fetch_the_config_alone(hub, tmp_path):
 
 
 def test_a_model_that_we_cannot_run_is_refused_before_its_weights(hub, model):
-    edit_json(model / "config.json", quantization_config={"quant_method": "fp8"})
+    edit_json(model / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     write_json(model / "hf_quant_config.json", {})
     with pytest.raises(InputError, match="quant"):
         fetch()

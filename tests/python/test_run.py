@@ -204,7 +204,7 @@ DAMAGE = {
     "mamba": lambda m: edit_json(m / "config.json", model_type="mamba", architectures=None),
     "spiral": lambda m: edit_json(m / "config.json", rope_scaling={"rope_type": "spiral"}),
     "quantization_config": lambda m: edit_json(
-        m / "config.json", quantization_config={"quant_method": "fp8"}
+        m / "config.json", quantization_config={"quant_method": "bitsandbytes"}
     ),
 }
 

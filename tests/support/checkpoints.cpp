@@ -84,8 +84,10 @@ TestTensors hashed_weights(std::string_view config) {
   const bool large_biases = Json::parse(config, "config.json")["test_large_biases"].is_truthy();
   TestTensors tensors;
   for (const Weight& weight : weights_of(parse_config(config, "config.json"))) {
-    for (const Slice& slice : weight.slices())
-      tensors[slice.tensor()] = hashed_tensor(slice, weight, large_biases);
+    for (uint32_t plane = 0; plane < weight.layout.planes; ++plane) {
+      for (const Slice& slice : weight.slices_of(plane))
+        tensors[slice.tensor()] = hashed_tensor(slice, weight, large_biases);
+    }
   }
   return tensors;
 }

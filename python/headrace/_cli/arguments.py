@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from headrace._options import MAX_INT32, MAX_UINT64, Loading
+from headrace._options import MAX_INT32, MAX_UINT64, WEIGHTS, Loading
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([KMGT])(iB|B)?|B)?", re.IGNORECASE | re.ASCII)
 
@@ -115,6 +115,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=integer(1), metavar="N", help="on the CPU (default: one for each core)")
 
 
+def add_weights(parser: argparse.ArgumentParser) -> None:
+    purpose = "auto (the default) loses nothing; bf16 does not pack; fp8 and int4 quantise the layers"
+    parser.add_argument("--weights", choices=WEIGHTS, default="auto", help=purpose)
+
+
 def add_random_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--random-weights", action="store_true", help="make the weights up; needs config.json alone"
@@ -145,6 +150,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
         help="keys that replace those of generation_config.json; a null removes one",
     )
     add_device(parser)
+    add_weights(parser)
     add_random_weights(parser)
 
 

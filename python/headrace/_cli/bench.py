@@ -19,7 +19,7 @@ _Bench = TypeVar("_Bench", bound=_core.ModelBench)
 
 _DECODE = "Time 128 consecutive decode steps by the host's clock, sampling and token delivery included."
 _PREFILL = "Time the reading of a prompt into the KV cache, by the host's clock."
-_MEMORY = ("allocated_bytes", "weight_bytes", "kv_bytes")
+_MEMORY = ("allocated_bytes", "weight_bytes", "kv_bytes", "encodings")
 _FIGURES = (
     "ms_per_step",
     "predicted_ms_per_step",
@@ -34,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     decode = benchmarks.add_parser("decode", help=_DECODE, description=_DECODE)
     decode.set_defaults(command=_decode)
     arguments.add_model(decode)
+    arguments.add_weights(decode)
     arguments.add_random_weights(decode)
     add = decode.add_argument
     add(
@@ -56,6 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prefill = benchmarks.add_parser("prefill", help=_PREFILL, description=_PREFILL)
     prefill.set_defaults(command=_prefill)
     arguments.add_model(prefill)
+    arguments.add_weights(prefill)
     arguments.add_random_weights(prefill)
     prefill.add_argument(
         "--tokens", type=arguments.integer(1), required=True, metavar="N", help="in the prompt"
@@ -140,6 +142,7 @@ def _time(
 
 
 def _print_memory(bench: _core.ModelBench) -> None:
+    print(f"encodings  {', '.join(bench.encodings)}")
     needed = bench.weight_bytes + bench.kv_bytes
     print(
         f"allocated  {bench.allocated_bytes / 1e6:.1f} MB, for {needed / 1e6:.1f} MB of weights and KV cache"

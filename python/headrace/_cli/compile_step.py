@@ -15,6 +15,7 @@ from headrace._source import Source
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_compile)
     arguments.add_model(parser)
+    arguments.add_weights(parser)
     add = parser.add_argument
     add("--target", choices=("h100", "h200", "cpu"), required=True)
     add(
@@ -43,6 +44,7 @@ def _compile(options: argparse.Namespace) -> None:
     with output_file(options.output) if options.output else nullcontext() as file:
         job = _core.compile_step(
             Source(options.model, options.revision).folder,
+            options.weights,
             options.target,
             options.machine,
             cores=options.sms or 0,

@@ -15,22 +15,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="a folder, or OWNER/NAME; needs config.json alone")
     arguments.add_revision(parser)
+    arguments.add_weights(parser)
     add("--tokens", type=int, choices=_core.chunk_rows[1:], metavar="N", help="in the chunk: %(choices)s")
     arguments.add_gemm(parser, required=False)
     arguments.add_device(parser)
 
 
-def _workload(options: argparse.Namespace) -> _core.Workload:
+def _workload(options: argparse.Namespace) -> tuple[_core.Device, _core.Workload]:
     if options.shape and not (options.model or options.tokens):
-        return rate.gemm_of(options)
+        work = rate.gemm_of(options)
+        return open_device(options), work
     if options.model and options.tokens and not (options.shape or options.dtype):
-        return _core.Workload.prefill(Source(options.model, options.revision).folder, options.tokens)
+        folder = Source(options.model, options.revision).folder
+        device = open_device(options)
+        return device, _core.Workload.prefill(device, folder, options.weights, options.tokens)
     raise InputError("give either --shape, perhaps with --dtype, or MODEL and --tokens")
 
 
 def _tune(options: argparse.Namespace) -> None:
-    work = _workload(options)
-    device = open_device(options)
+    device, work = _workload(options)
     say_progress("searching")
     tuning = _job.finish(_core.tune(device, work))
     print(tuning.schedule, end="", flush=True)

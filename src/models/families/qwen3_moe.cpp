@@ -13,7 +13,7 @@ MixtureOfExperts qwen3_experts(Weights& weights, const Config& config) {
   const uint32_t count = config.experts.count, width = config.experts.intermediate, hidden = config.hidden;
   const Slice gate_up{"mlp.experts", "gate_up_proj", {count, uint64_t{2} * width, hidden}};
   const Slice down{"mlp.experts", "down_proj", {count, hidden, width}};
-  return {.router = weights.matrix("router", "mlp.gate", count, hidden),
+  return {.router = weights.matrix("router", WeightKind::kRouter, "mlp.gate", count, hidden),
           .gate = weights.experts("gate_experts", "gate_proj", gate_up, 0, width),
           .up = weights.experts("up_experts", "up_proj", gate_up, width, width),
           .down = weights.experts("down_experts", "down_proj", down, 0, hidden, /*side_by_side=*/true)};

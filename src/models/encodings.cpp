@@ -1,0 +1,102 @@
+#include "models/encodings.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <functional>
+#include <map>
+
+#include "formats/pack.h"
+#include "isa/require.h"
+#include "models/step.h"
+
+namespace headrace::llm {
+namespace {
+
+using enum Encoding;
+
+/// TEMPORARY: programs cannot yet read packed tensors.
+constexpr bool kOnlyRows = true;
+
+/// Whether reading a quarter fewer bytes saves more time than widening them takes.
+bool is_packing_faster(bool is_gpu, uint64_t /*parameters*/) { return is_gpu; }
+
+bool packs_by_default(const Config& config, bool is_gpu) {
+  const char* forced = std::getenv("HEADRACE_PACK");  // NOLINT(concurrency-mt-unsafe): we set no variable
+  if (const std::string_view value = forced != nullptr ? forced : ""; !value.empty()) {
+    require(value == "0" || value == "1", "HEADRACE_PACK is {:?}, but it must be 0 or 1", value);
+    return value == "1";
+  }
+  uint64_t parameters = 0;
+  for (const Weight& weight : weights_of(config))
+    parameters += weight.layout.total_rows() * weight.layout.cols;
+  return is_packing_faster(is_gpu, parameters);
+}
+
+/// The tensor cores take 16 rows at a time, and each expert's matrix starts an atom.
+bool can_pack(const Weight& weight) {
+  return weight.slice_rows() % (2 * kAtomRows) == 0 &&
+         (!weight.side_by_side || weight.slice_cols() % kAtomCols == 0);
+}
+
+bool needs_f16(const StoredAs& plane) { return plane.is_f16 && (plane.flaws & formats::kNotBf16) != 0; }
+
+}  // namespace
+
+EncodingChoice::EncodingChoice(const Config& config, std::string_view option, bool is_gpu) {
+  require(option == "auto" || option == "bf16" || option == "fp8" || option == "int4",
+          "weights is {:?}, but it must be auto, bf16, fp8 or int4", option);
+  packs_losslessly_ = option != "bf16" && packs_by_default(config, is_gpu);
+  if (option == "fp8") quantises_to_ = kFp8;
+  if (option == "int4") quantises_to_ = kInt4;
+}
+
+Encoding EncodingChoice::encoding_of(const Weight& weight, const StoredAs& plane) const {
+  if (kOnlyRows) return kRows;
+  if (weight.is_vector() || weight.kind == WeightKind::kEmbedding || !can_pack(weight)) return kRows;
+  if (weight.kind == WeightKind::kRouter) return needs_f16(plane) ? kF16 : kRows;
+  if (plane.is_quantised) return plane.encoding;
+  if (is_packed(quantises_to_) && weight.kind != WeightKind::kHead) return quantises_to_;
+  if (needs_f16(plane)) return kF16;
+  return packs_losslessly_ && (plane.flaws & formats::kTooManyEscapes) == 0 ? kBf12 : kRows;
+}
+
+Storage EncodingChoice::storage_of(const Weight& weight, std::span<const StoredAs> planes) const {
+  Storage storage;
+  if (weight.is_vector() && std::ranges::any_of(planes, needs_f16)) storage.dtype = DType::kF32;
+  for (const StoredAs& plane : planes) storage.encodings.push_back(encoding_of(weight, plane));
+  return storage;
+}
+
+std::vector<StoredAs> as_config_states(const Config& config, const Weight& weight) {
+  std::vector<StoredAs> planes(weight.planes.size());
+  const bool is_own_head = weight.kind == WeightKind::kHead && !config.tied;
+  if (weight.kind != WeightKind::kLinear && weight.kind != WeightKind::kExperts && !is_own_head)
+    return planes;
+  for (uint32_t plane = 0; plane < planes.size(); ++plane) {
+    if (const auto scheme = config.quantisation.scheme_of(weight.slices_of(plane)[0].module))
+      planes[plane] = {.is_quantised = true, .encoding = scheme->encoding()};
+  }
+  return planes;
+}
+
+Config with_encodings(Config config, std::string_view option, bool is_gpu) {
+  const EncodingChoice choice(config, option, is_gpu);
+  for (const Weight& weight : weights_of(config))
+    config.storage[weight.name] = choice.storage_of(weight, as_config_states(config, weight));
+  return config;
+}
+
+std::vector<std::string> encodings_in_use(const Config& config) {
+  std::map<Encoding, uint64_t> bytes;
+  for (const Weight& weight : weights_of(config)) {
+    if (weight.is_vector()) continue;
+    for (const WeightTensor& tensor : weight.tensors()) bytes[tensor.layout.encoding] += tensor.bytes();
+  }
+  std::multimap<uint64_t, Encoding, std::greater<>> by_size;
+  for (const auto& [encoding, size] : bytes) by_size.emplace(size, encoding);
+  std::vector<std::string> names;
+  for (const auto& [size, encoding] : by_size) names.emplace_back(name_of(encoding));
+  return names;
+}
+
+}  // namespace headrace::llm
