@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <functional>
-#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
@@ -287,9 +285,10 @@ class Importer {
     const auto [down, across] = extent(as, groups);
     const uint64_t line_bytes = (as.is_transposed ? down : across) * bytes_of(tensor.type);
     const auto line_stride = static_cast<uint32_t>(line_bytes / (bits_of(type) == 4 ? 4 : bits_of(type) / 8));
-    // A side that is one group has no stride.
-    const uint32_t row_stride = groups.group_rows == Scheme::kAll ? 0 : as.is_transposed ? 1 : line_stride;
-    const uint32_t col_stride = groups.group_cols == Scheme::kAll ? 0 : as.is_transposed ? line_stride : 1;
+    uint32_t row_stride = line_stride, col_stride = 1;
+    if (as.is_transposed) std::swap(row_stride, col_stride);
+    if (groups.group_rows == Scheme::kAll) row_stride = 0;
+    if (groups.group_cols == Scheme::kAll) col_stride = 0;
     return {.tensor = &tensor,
             .field = {.type = type,
                       .row_stride = row_stride,

@@ -47,12 +47,16 @@ float largest_magnitude(const Field& field) {
   return value_of(field.type, largest);
 }
 
+float largest_magnitude(const Field& field) {
+  switch (bits_of(field.type)) {
+    case 32: return largest_magnitude<uint32_t>(field);
+    case 16: return largest_magnitude<uint16_t>(field);
+    default: return largest_magnitude<uint8_t>(field);
+  }
+}
+
 void require_scales_in_range(const formats::Source& source, const FileTensor& tensor) {
-  const Field& scales = source.scales;
-  const uint32_t bits = bits_of(scales.type);
-  const float largest = std::abs(source.factor) * (bits == 32   ? largest_magnitude<uint32_t>(scales)
-                                                   : bits == 16 ? largest_magnitude<uint16_t>(scales)
-                                                                : largest_magnitude<uint8_t>(scales));
+  const float largest = std::abs(source.factor) * largest_magnitude(source.scales);
   require(largest <= formats::kLargestScale,
           "{}: tensor {} gives a scale of {}, but a scale must be finite and at most {}", tensor.file->name(),
           tensor.name, largest, formats::kLargestScale);

@@ -33,7 +33,7 @@ struct Minifloat {
 
   HEADRACE_PORTABLE static float value(uint32_t code) {
     const uint32_t magnitude = code % kSign;
-    float size = bits_as<float>((magnitude << kShift) + (kShortfall << 23));
+    auto size = bits_as<float>((magnitude << kShift) + (kShortfall << 23));
     if (magnitude >> kMantissaBits == 0) size = 2 * size - least_normal();
     if (magnitude > kLargestCode) size = NAN;
     return (code & kSign) != 0 ? -size : size;

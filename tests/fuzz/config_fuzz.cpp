@@ -1,5 +1,6 @@
 // Any text is refused with an InputError, or gives a model that makes sense.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "checkpoint/generation_config.h"
@@ -23,9 +24,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       ensure(!scheme || std::ranges::count(schemes, *scheme) == 1, "a module's scheme is among the model's");
     }
     for (const llm::Scheme& scheme : schemes) {
-      const uint32_t least_group = scheme.codes == llm::Codes::kNvfp4 ? 16
-                                   : scheme.codes == llm::Codes::kFp8 ? 64
-                                                                      : 32;
+      const uint32_t least_group = std::array{64, 32, 32, 16}.at(static_cast<size_t>(scheme.codes));
       ensure(scheme.group_cols % least_group == 0, "an encoding has room for every scale");
     }
     const llm::Json json = llm::Json::parse(text, "config.json");
