@@ -9,8 +9,9 @@ namespace headrace::check {
 Taker::Taker(Step& step, const Event& event, uint32_t position)
     : step_(step), event_(event), queue_(step.stream_of(event).queue), position_(position) {}
 
-void Taker::expect(DType dtype, TileShape shape) {
+void Taker::expect(DType dtype, TileShape shape, Encoding encoding) {
   dtype_ = dtype;
+  encoding_ = encoding;
   shape_ = shape;
 }
 
@@ -59,7 +60,8 @@ void Taker::pages(uint8_t input, Register first, Register last, uint32_t col, ui
 }
 
 void Taker::runs(const std::vector<Run>& woven) {
-  for (const auto& [input, part, tile] : woven) {
+  for (const auto& [input, part, encoding, tile] : woven) {
+    encoding_ = encoding;
     const TileShape shape = tile.value_or(shape_);
     Event& load = front(Opcode::kLoadTiles, shape, woven.size() == 1 ? 0 : woven.size());
     const MemoryFields& sent = load.memory();
@@ -133,9 +135,10 @@ Event& Taker::front(Opcode opcode, TileShape shape, uint32_t weave) {
   const TensorDecl& tensor = step_.tensor_of(load);
   const Opcode sent = walks_tiles(load.uop->opcode) ? Opcode::kLoadTiles : load.uop->opcode;
   const bool suits = opcode == Opcode::kLoadPages ? tensor.tile.serves_for(shape) : tensor.tile == shape;
-  if (sent != opcode || !suits || tensor.layout.dtype != dtype_) {
+  if (sent != opcode || !suits || tensor.layout.dtype != dtype_ || tensor.layout.encoding != encoding_) {
     mismatch(fmt::format("the µop takes {} tiles of {}x{} from a `{}`, but the queue has something else next",
-                         name_of(dtype_), shape.rows, shape.cols, info_of(opcode).name));
+                         is_packed(encoding_) ? name_of(encoding_) : name_of(dtype_), shape.rows, shape.cols,
+                         info_of(opcode).name));
   }
   if (load.memory().weave != weave)
     mismatch(

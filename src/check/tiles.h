@@ -20,7 +20,7 @@ class Taker {
   Taker(Step& step, const Event& event, uint32_t position);
 
   /// The kind of tile that the calls after this one take.
-  void expect(DType dtype, TileShape shape);
+  void expect(DType dtype, TileShape shape, Encoding encoding = Encoding::kRows);
   /// The tiles, from the top, that cover a part of an input which is at most one tile wide. The part is
   /// counted from the corner of what the µop has of that input.
   void column(uint8_t input, Rect part);
@@ -31,6 +31,7 @@ class Taker {
   struct Run {
     uint8_t input = 0;
     Rect part;
+    Encoding encoding = Encoding::kRows;
     std::optional<TileShape> tile{};  // if it is not the one that is expected
   };
 
@@ -64,6 +65,7 @@ class Taker {
   const std::vector<Event*>& queue_;
   TileShape shape_;
   DType dtype_ = DType::kBf16;
+  Encoding encoding_ = Encoding::kRows;
   Term times_{0, 1};
 
   uint32_t position_;

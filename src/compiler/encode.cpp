@@ -22,6 +22,13 @@ Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool 
           .streams = streams_of(machine)};
 }
 
+void share_slots(const Machine& machine, Program& program) {
+  constexpr uint32_t kLeastSlots = 3;  // for a matvec's two tiles, once one is given up to the ring's end
+  if (program.streams != 1 || is_wide(program) || program.slots < kLeastSlots) return;
+  program.ring_bytes = ring_beside(program.arena_bytes, machine);
+  program.slots = program.ring_bytes / program.slot_bytes - 1;
+}
+
 void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, const CompileOptions& options,
             Program& program) {
   std::vector<std::vector<Section>> compute(memory.size(), std::vector<Section>(program.streams));

@@ -79,6 +79,8 @@ class Estimator {
       }
     }
     slots_ = slots_beside(arena_offset(machine_, machine_.streams - 1) + arena_bytes, machine_);
+    ring_bytes_ =
+        machine_.streams == 1 && graph_.has_packed_tensor() ? ring_beside(arena_bytes, machine_) : 0;
     for (uint32_t number = 0; number < stages.size(); ++number) run_stage(stages[number], number);
 
     const Finish last = std::ranges::max(workers_, {}, &Finish::time);
@@ -92,6 +94,13 @@ class Estimator {
 
  private:
   bool is_tall(const Task& task) const { return graph_[task.root].shape.is_tall(); }
+
+  /// How many of these tiles a core has room for.
+  double room_for(const Demand& demand) const {
+    if (ring_bytes_ == 0 || demand.tiles == 0) return slots_;
+    return std::clamp<double>((ring_bytes_ - kTileBytes / 2.0) * demand.tiles / demand.bytes, slots_,
+                              kQueueEntries);
+  }
 
   void add_operands(const Task& task, Profile& profile) const {
     uint64_t bytes = 0;
@@ -187,8 +196,8 @@ class Estimator {
 
     ready.time += profile.entry_latency;
     Segment segment{stage, tiling.root, profile.waiting, profile.computing};
-    if (const Demand& own = profile.demand; own.tiles > slots_) {
-      const double late = own.bytes * (own.tiles - slots_) / own.tiles / costs_.core_rate;
+    if (const Demand& own = profile.demand; own.tiles > room_for(own)) {
+      const double late = own.bytes * (own.tiles - room_for(own)) / own.tiles / costs_.core_rate;
       segment.starved = std::max(profile.lead + late + profile.tail - segment.time(), 0.0);
     }
     const double queued =
@@ -217,7 +226,7 @@ class Estimator {
   /// Returns when the last tile of a stage arrives, if the first is taken at `start`.
   double deliver(const Demand& demand, double start) {
     if (demand.tiles == 0) return 0;
-    const double window = static_cast<double>(slots_) * machine_.cores * demand.bytes / demand.tiles;
+    const double window = room_for(demand) * machine_.cores * demand.bytes / demand.tiles;
     const double prefetched = prefetches_ ? static_cast<double>(machine_.prefetch_bytes) * machine_.cores : 0;
     const double from_memory = demand.memory_bytes / costs_.memory_rate;
     const double from_cache =
@@ -277,7 +286,7 @@ class Estimator {
   bool prefetches_;
   double slowdown_;
   PerNode<Traffic> traffic_;
-  uint32_t slots_ = 0;
+  uint32_t slots_ = 0, ring_bytes_ = 0;
 
   PerNode<Finish> stored_;
   std::vector<Finish> workers_;

@@ -63,6 +63,8 @@ class TaskLowering final : public Lowering {
 
   bool is_tiled(size_t input) const override { return homes_[input_of(input)].tiled; }
 
+  Encoding encoding(size_t input) const override { return encoding_of(graph_, input_of(input)); }
+
   uint8_t new_register() override {
     require(current_.free_register < kRegisters, "`{}` needs over {} registers", graph_[task_.root].name,
             kRegisters);

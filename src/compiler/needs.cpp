@@ -8,7 +8,8 @@ namespace headrace::compiler {
 
 Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
   const MemoryFields& fields = load.uop.memory;
-  const uint64_t bytes = uint64_t{fields.rows} * fields.cols * bytes_of(graph[load.data].shape.dtype);
+  const Layout layout{.dtype = graph[load.data].shape.dtype, .encoding = encoding_of(graph, load.data)};
+  const uint64_t bytes = layout.bytes_in(fields.rows, fields.cols);
   if (load.uop.opcode != Opcode::kLoadPages)
     return {load.loads_tiles() ? TileWalk(fields, load.tile).count() : 0, bytes};
   const uint32_t pages = ceil_div(load.positions != 0 ? load.positions : positions, load.tile.rows);

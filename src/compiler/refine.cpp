@@ -167,8 +167,9 @@ Candidate::Candidate(const Graph& original, const Machine& given, Plan chosen)
   plan.options().poll_interrupt();
 }
 
-Candidate refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
+Candidate refine(const Graph& given, const Machine& machine, const CompileOptions& options,
                  std::vector<Trial>& trials) {
+  const Graph graph = given.as_planned();
   Candidate best(graph, machine, Plan(options));
   const auto weigh = [&](const Change& change, bool may_take) {
     Trial trial{change.text()};
@@ -194,7 +195,7 @@ Candidate refine(const Graph& graph, const Machine& machine, const CompileOption
       improved |= trial.taken;
     }
   }
-  return best;
+  return graph.tensors() == given.tensors() ? std::move(best) : Candidate(given, machine, best.plan);
 }
 
 }  // namespace headrace::compiler

@@ -10,6 +10,7 @@
 #include "graph/graph.h"
 #include "graph/op.h"
 #include "isa/address.h"
+#include "isa/limits.h"
 #include "isa/machine.h"
 
 namespace headrace::compiler {
@@ -69,6 +70,12 @@ inline uint32_t arena_offset(const Machine& machine, uint32_t stream) {
 
 inline uint32_t slots_beside(uint64_t arena_bytes, const Machine& machine) {
   return std::min<uint64_t>(kMaxSlots, (machine.local_bytes - arena_bytes) / kTileBytes);
+}
+
+/// All the memory that the arena leaves, for tiles that take only their own size.
+inline uint32_t ring_beside(uint64_t arena_bytes, const Machine& machine) {
+  const uint64_t left = (machine.local_bytes - arena_bytes) / kSlotAlignment * kSlotAlignment;
+  return std::min<uint64_t>(left, uint64_t{kMaxSlots + 1} * kTileBytes);
 }
 
 /// The arena that a task of a tall result should stay within, to leave the tensor cores most of the slots.

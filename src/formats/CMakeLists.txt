@@ -1,2 +1,2 @@
-headrace_library(formats SOURCES pack.cpp LINKS headrace_isa)
+headrace_library(formats SOURCES pack.cpp unpack.cpp LINKS headrace_isa)
 target_compile_options(headrace_formats PRIVATE -ffp-contract=off)

@@ -5,7 +5,7 @@
 // lanes is one 8 x 8 fragment, for `mma` and `wgmma` alike. Each atom type has
 //
 //   Share share(lane)               a lane's bytes, which it reads in one go
-//   Pairs widen(share, term)        its weights. They are the sum of kTerms such terms
+//   LanePairs widen(share, term)        its weights. They are the sum of kTerms such terms
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
   uint32_t at[kCount];
 };
 
-using Pairs = Words<kLanePairs>;
+using LanePairs = Words<kLanePairs>;
 
 /// The column of a lane's weight, of which it has 16.
 HEADRACE_PORTABLE constexpr uint32_t col_of(uint32_t lane, uint32_t weight) {
@@ -57,8 +57,8 @@ struct Bf12Atom {
     return {low[lane], high[lane], base[lane / 4], escapes};
   }
 
-  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
-    Pairs pairs;
+  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
+    LanePairs pairs;
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < 4; ++i) {
       const uint32_t word = share.high.at[i / 2], stored = i % 2 == 0 ? word : word << 4 | word >> 28;
@@ -70,12 +70,14 @@ struct Bf12Atom {
   }
 
   /// Applies the first of `escapes` to what widen() gave.
-  HEADRACE_PORTABLE static void patch(uint64_t escapes, uint32_t lane, Pairs& pairs) {
+  HEADRACE_PORTABLE static void patch(uint64_t escapes, uint32_t lane, LanePairs& pairs) {
     const auto escape = static_cast<uint32_t>(escapes);
     const uint32_t pair = (escape >> 8 & 0xFF) - lane * kLanePairs;
     const uint32_t flipped = (escape & 0x7F) << ((escape & 0x80) != 0 ? 24 : 8);
     HEADRACE_UNROLLED
-    for (uint32_t i = 0; i < kLanePairs; ++i) pairs.at[i] ^= i == pair ? flipped : 0;
+    for (uint32_t i = 0; i < kLanePairs; ++i) {
+      if (i == pair) pairs.at[i] ^= flipped;
+    }
   }
 };
 
@@ -92,13 +94,13 @@ struct F16Atom {
 
   HEADRACE_PORTABLE Share share(uint32_t lane) const { return {{pairs[0][lane], pairs[1][lane]}}; }
 
-  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t term) {
+  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t term) {
     const auto term_of = [&](uint32_t bits) {
       const float value = from_f16(bits);
       const auto first = bits_as<uint32_t>(value) & 0xFFFF0000;
       return term == 0 ? first : bits_as<uint32_t>(value - bits_as<float>(first));
     };
-    Pairs wide;
+    LanePairs wide;
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < kLanePairs; ++i) {
       const uint32_t pair = share.pairs[i / 4].at[i % 4];
@@ -127,8 +129,8 @@ struct Fp8Atom {
 
   HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], scales[lane / 4]}; }
 
-  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
-    Pairs pairs;
+  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
+    LanePairs pairs;
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < kLanePairs; ++i) {
       const uint32_t sign_extended = permute(share.codes.at[i / 2], 0, i % 2 == 0 ? 0x9180 : 0xB3A2);
@@ -158,8 +160,8 @@ struct Int4AtomOf {
 
   HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], groups[lane / 4]}; }
 
-  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
-    Pairs pairs;
+  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
+    LanePairs pairs;
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < kLanePairs; ++i) {
       const uint32_t group = share.groups.at[i * kGroups / kLanePairs], shift = i % 2 * 4;
@@ -193,11 +195,11 @@ struct Fp4AtomOf {
 
   HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], scales[lane / 4]}; }
 
-  HEADRACE_PORTABLE static Pairs widen(const Share& share, uint32_t /*term*/) {
+  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
     const auto moved = [](uint32_t word, uint32_t from, uint32_t to) {
       return from < to ? word << (to - from) : word >> (from - to);
     };
-    Pairs pairs;
+    LanePairs pairs;
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < kLanePairs; ++i) {
       const uint32_t word = share.codes.at[i / 4], group = i * kGroups / kLanePairs;
@@ -215,6 +217,9 @@ using Int4G32Atom = Int4AtomOf<Encoding::kInt4G32, 32>;
 using Mxfp4Atom = Fp4AtomOf<Encoding::kMxfp4, 32>;
 using Nvfp4Atom = Fp4AtomOf<Encoding::kNvfp4, 16>;
 
+template <class Atom>
+constexpr bool kHasEscapes = requires(Atom atom) { atom.escapes; };
+
 template <class T>
 struct Tag {
   using Type = T;
@@ -224,10 +229,10 @@ template <class... Atoms>
 struct AtomList {
   static_assert(((sizeof(Atoms) == atom_bytes(Atoms::kEncoding)) && ...));
 
-  /// Calls `act(Tag<Atom>())` with the atom of a packed encoding.
+  /// Calls `act(Tag<Atom>())` with the encoding's atom, and says whether the list has one.
   template <class Act>
-  HEADRACE_PORTABLE static void visit(Encoding encoding, Act act) {
-    (void)((encoding == Atoms::kEncoding && (act(Tag<Atoms>()), true)) || ...);
+  HEADRACE_PORTABLE static bool visit([[maybe_unused]] Encoding encoding, [[maybe_unused]] Act act) {
+    return ((encoding == Atoms::kEncoding && (act(Tag<Atoms>()), true)) || ...);
   }
 };
 

@@ -1,4 +1,4 @@
-// The weights of a packed tensor, by the code with which a GPU widens them. It is the slow reference.
+// The weights of a packed tensor, an atom at a time.
 #pragma once
 
 #include <cstddef>
@@ -7,24 +7,39 @@
 
 namespace headrace::formats {
 
-/// Writes an atom's kAtomRows rows, `stride` floats apart.
-inline void unpack_atom(Encoding encoding, const std::byte* bytes, float* out, size_t stride) {
-  AllAtoms::visit(encoding, [&]<class Atom>(Tag<Atom> /*tag*/) {
-    const auto& atom = *reinterpret_cast<const Atom*>(bytes);
-    for (uint32_t lane = 0; lane < kAtomLanes; ++lane) {
-      for (uint32_t term = 0; term < Atom::kTerms; ++term) {
-        Pairs pairs = Atom::widen(atom.share(lane), term);
-        if constexpr (requires { atom.escapes; }) {
-          for (uint64_t left = atom.escapes; left != 0; left >>= 16) Atom::patch(left, lane, pairs);
-        }
-        for (uint32_t i = 0; i < 2 * kLanePairs; ++i) {
-          float& weight = out[lane / 4 * stride + col_of(lane, i)];
-          const float value = from_bf16(pairs.at[i / 2] >> i % 2 * 16);
-          weight = term == 0 ? value : weight + value;
-        }
-      }
-    }
-  });
+/// One term of a lane's weights. It has no loop that depends on the data, so the lanes may be of any atoms.
+template <class Atom>
+HEADRACE_PORTABLE LanePairs pairs_of(const Atom& atom, uint32_t lane, uint32_t term) {
+  const typename Atom::Share share = atom.share(lane);
+  LanePairs pairs = Atom::widen(share, term);
+  if constexpr (kHasEscapes<Atom>) {
+    for (uint32_t i = 0; i < Atom::kEscapes; ++i) Atom::patch(share.escapes >> 16 * i, lane, pairs);
+  }
+  return pairs;
 }
+
+/// The sum of the terms, rounded to bf16.
+template <class Atom>
+HEADRACE_PORTABLE LanePairs rounded_pairs(const Atom& atom, uint32_t lane) {
+  LanePairs pairs = pairs_of(atom, lane, 0);
+  if constexpr (Atom::kTerms == 2) {
+    const LanePairs rest = pairs_of(atom, lane, 1);
+    for (uint32_t i = 0; i < kLanePairs; ++i)
+      pairs.at[i] = pair_fma(rest.at[i], pair_of_power(0), pairs.at[i]);
+  }
+  return pairs;
+}
+
+/// The number of bf16 terms whose sum a weight is.
+uint32_t terms_of(Encoding encoding);
+
+/// One term of an atom's kAtomRows rows, `stride` elements apart.
+void widen_atom(Encoding encoding, const std::byte* atom, uint32_t term, uint16_t* out, size_t stride);
+
+/// Likewise the weights themselves.
+void unpack_atom(Encoding encoding, const std::byte* atom, float* out, size_t stride);
+
+/// One row of the atoms from `first` on, rounded to bf16.
+void widen_row(Encoding encoding, const std::byte* first, uint32_t row, uint32_t cols, uint16_t* out);
 
 }  // namespace headrace::formats

@@ -95,6 +95,18 @@ void Graph::claim_state(const Op& op, const Node& state, const Shape& result) {
   tensors_[static_cast<size_t>(state.plane.tensor)].layout.copies = 1;  // the next step reads the same one
 }
 
+Graph Graph::as_planned() const {
+  Graph copy = *this;
+  for (TensorDecl& tensor : copy.tensors_)
+    tensor.layout.encoding = headrace::as_planned(tensor.layout.encoding);
+  return copy;
+}
+
+bool Graph::has_packed_tensor() const {
+  return std::ranges::any_of(tensors_,
+                             [](const TensorDecl& tensor) { return is_packed(tensor.layout.encoding); });
+}
+
 Node& Graph::computed(Value value, const char* purpose) {
   Node& node = nodes_.at(static_cast<size_t>(value));
   require(node.op && node.op->has_result && !node.op->picking, "{} needs a computed value, which `{}` is not",

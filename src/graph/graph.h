@@ -76,11 +76,15 @@ class Graph {
   /// The one that it returns takes over that node's name, sinks and uses.
   Graph rebuilt(const std::function<Value(Graph& copy, const Node& node)>& replace) const;
 
+  /// A copy whose tensors have the encodings that a program is planned for; see headrace::as_planned().
+  Graph as_planned() const;
+
   const Node& operator[](Value value) const { return nodes_.at(static_cast<size_t>(value)); }
   const TensorDecl& operator[](TensorId id) const { return tensors_.at(static_cast<size_t>(id)); }
   /// Whether a node has an operator from a module.
   bool has_outside_operator() const;
   bool is_written(TensorId id) const;
+  bool has_packed_tensor() const;
   /// Null if there is none.
   const TensorDecl* find_tensor(const std::string& name) const;
   const std::vector<Node>& nodes() const { return nodes_; }

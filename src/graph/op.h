@@ -100,6 +100,7 @@ class Lowering {
   virtual Place operand(size_t input, const Region& region) = 0;
   /// Whether a kRows input has to come as tiles.
   virtual bool is_tiled(size_t input) const = 0;
+  virtual Encoding encoding(size_t input) const = 0;
 
   /// Room for the region that is being lowered.
   virtual Place result() = 0;
@@ -183,6 +184,13 @@ struct Op {
 
   Reach reach(size_t input) const { return input < reaches.size() ? reaches[input] : reaches.back(); }
 };
+
+/// Of a weight, or of the one that a pick is from.
+inline Encoding encoding_of(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  if (!node.op) return graph[node.plane.tensor].layout.encoding;
+  return node.op->picking ? encoding_of(graph, node.inputs[0]) : Encoding::kRows;
+}
 
 inline std::optional<Picking> picking_of(const Node& node) {
   return node.op ? node.op->picking : std::nullopt;

@@ -14,11 +14,16 @@
 
 namespace headrace::cpu {
 
-/// The rows of a place or of a tile.
+/// The rows of a place or of a tile. If it is packed, they are its bands, and only `atom` says more of it.
 struct Matrix {
   std::byte* data = nullptr;
   size_t pitch = 0;
   DType dtype = DType::kBf16;
+  Encoding encoding = Encoding::kRows;
+
+  const std::byte* atom(uint32_t row, uint32_t col) const {
+    return data + row / kAtomRows * pitch + size_t{col} / kAtomCols * atom_bytes(encoding);
+  }
 
   /// The part that starts at an element.
   Matrix from(uint32_t row, uint32_t col) const {
@@ -45,10 +50,11 @@ class Context {
     Context* context;
     TileShape shape;
     DType dtype;
+    Encoding encoding;
     bool is_result;
 
     bool await_suspend(std::coroutine_handle<> handler) const { return context->await_tile(handler); }
-    Matrix await_resume() const { return context->take_tile(shape, dtype, is_result); }
+    Matrix await_resume() const { return context->take_tile(shape, dtype, encoding, is_result); }
   };
 
  public:
@@ -65,10 +71,12 @@ class Context {
 
   /// `co_await` it for the stream's next tile. The tile is read-only, and is released by the next call or
   /// by the handler's end.
-  Arrival next_tile(TileShape shape, DType dtype) { return {{}, this, shape, dtype, false}; }
+  Arrival next_tile(TileShape shape, DType dtype, Encoding encoding = Encoding::kRows) {
+    return {{}, this, shape, dtype, encoding, false};
+  }
 
   /// Likewise for the next panel of the result, which the handler fills.
-  Arrival next_result(DType dtype) { return {{}, this, panel(dtype), dtype, true}; }
+  Arrival next_result(DType dtype) { return {{}, this, panel(dtype), dtype, Encoding::kRows, true}; }
 
   /// Where the tile after the current one lies, as a hint for prefetching. Null if that is not known yet.
   virtual const std::byte* upcoming_tile() const = 0;
@@ -76,7 +84,7 @@ class Context {
  private:
   /// Says whether `handler` has to sleep, and if so resumes it when the tile has landed.
   virtual bool await_tile(std::coroutine_handle<> handler) = 0;
-  virtual Matrix take_tile(TileShape shape, DType dtype, bool is_result) = 0;
+  virtual Matrix take_tile(TileShape shape, DType dtype, Encoding encoding, bool is_result) = 0;
 };
 
 }  // namespace headrace::cpu

@@ -39,4 +39,10 @@ constexpr uint32_t atom_bytes(Encoding encoding) {
 
 HEADRACE_PORTABLE constexpr bool is_packed(Encoding encoding) { return encoding != Encoding::kRows; }
 
+/// Programs are planned as if losslessly packed weights were row-major. So they get the same cuts along K,
+/// and give the same bits.
+constexpr Encoding as_planned(Encoding encoding) {
+  return encoding == Encoding::kBf12 ? Encoding::kRows : encoding;
+}
+
 }  // namespace headrace

@@ -18,6 +18,7 @@ enum class Syntax : uint8_t {
   kFlag,        // send; also recv=2
   kFloat,       // eps=1e-05
   kType,        // out=f32
+  kEncoding,    // encoding=fp8
   kRegister,    // first=r3
   kPlace,       // out=bf16@256/128
   kDependency,  // wait=name
@@ -69,6 +70,7 @@ struct Setting {
 inline constexpr std::array kHeaderSettings{
     Setting{"slots", &Program::slots},
     Setting{"slot_bytes", &Program::slot_bytes},
+    Setting{"ring_bytes", &Program::ring_bytes},
     Setting{"arena_bytes", &Program::arena_bytes},
     Setting{"in_flight_bytes", &Program::in_flight_bytes},
     Setting{"prefetch_bytes", &Program::prefetch_bytes},

@@ -66,6 +66,12 @@ struct Tile {
   }
 };
 
+/// The next two tiles of a stream, of which the first `landed` may be read.
+struct TilesAhead {
+  uint32_t landed;
+  Tile tiles[2];
+};
+
 /// A place. Its floats are read and written as float32, singly or in aligned runs of two or four.
 struct View {
   std::byte* data;

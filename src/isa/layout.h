@@ -26,6 +26,9 @@ struct Layout {
     return is_packed(encoding) ? ceil_div(col, kAtomCols) * atom_bytes(encoding) : col * bytes_of(dtype);
   }
 
+  /// Of a region, without padding.
+  uint64_t bytes_in(uint64_t height, uint32_t width) const { return height * offset_of(width) / band_rows(); }
+
   uint32_t band_rows() const { return is_packed(encoding) ? kAtomRows : 1; }
   uint32_t pitch() const { return round_up(offset_of(cols), kLineBytes) / band_rows(); }
   HEADRACE_PORTABLE uint64_t total_rows() const { return overlaid ? rows : uint64_t{copies} * planes * rows; }
@@ -45,6 +48,8 @@ struct TileShape {
 
   /// A slot holds a tile line by line, so a wider one of the same height only has more at its end.
   bool serves_for(TileShape other) const { return rows == other.rows && cols >= other.cols; }
+
+  uint32_t bytes_in(const Layout& layout) const { return layout.bytes_in(rows, cols); }
 
   bool operator==(const TileShape&) const = default;
 };

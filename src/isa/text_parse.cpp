@@ -112,6 +112,8 @@ class Parser {
     for (std::set<std::string_view> given; !line.done();) {
       if (option(line, "copies", given)) {
         layout.copies = line.number();
+      } else if (option(line, "encoding", given)) {
+        layout.encoding = line.encoding();
       } else if (option(line, "tile", given)) {
         tensor.tile.rows = line.number();
         line.expect("x");
@@ -119,7 +121,7 @@ class Parser {
       } else if (!layout.overlaid && line.accept("overlaid")) {
         layout.overlaid = true;
       } else {
-        line.expected("`copies`, `tile` or `overlaid`");
+        line.expected("`copies`, `encoding`, `tile` or `overlaid`");
       }
     }
     program_.tensors.push_back(std::move(tensor));

@@ -75,6 +75,7 @@ class UopParser {
       case Syntax::kNumber:
       case Syntax::kFlag: return field.set(uop_, line_.number(UINT32_MAX >> (32 - 8 * field.bytes)));
       case Syntax::kFloat: return field.set(uop_, std::bit_cast<uint32_t>(line_.real()));
+      case Syntax::kEncoding: return field.set(uop_, static_cast<uint32_t>(line_.encoding()));
       case Syntax::kType: return field.set(uop_, static_cast<uint32_t>(line_.dtype()));
       case Syntax::kRegister: return field.set(uop_, line_.reg());
       case Syntax::kPlace: return field.set(uop_, std::bit_cast<uint32_t>(place()));

@@ -50,6 +50,7 @@ std::string value_text(const Program& program, const Uop& uop, const Field& fiel
   switch (field.syntax) {
     case Syntax::kFloat:
       return fmt::format("{}", std::bit_cast<float>(value));  // the shortest that reads back
+    case Syntax::kEncoding: return std::string(name_of(static_cast<Encoding>(value)));
     case Syntax::kType: return name_of(static_cast<DType>(value));
     case Syntax::kRegister: return fmt::format("r{}", value);
     case Syntax::kPlace: return place_text(std::bit_cast<Place>(value));
@@ -85,6 +86,7 @@ std::string tensor_text(const TensorDecl& tensor) {
       fmt::format("{} {} {}[{}{}, {}]", kRoleNames.at(static_cast<size_t>(tensor.role)), tensor.name,
                   name_of(layout.dtype), layout.planes == 1 ? "" : fmt::format("{}, ", layout.planes),
                   layout.rows, layout.cols);
+  if (is_packed(layout.encoding)) line += fmt::format(" encoding={}", name_of(layout.encoding));
   if (layout.copies != 1) line += fmt::format(" copies={}", layout.copies);
   if (layout.overlaid) line += " overlaid";
   if (tensor.tile != TileShape{}) line += fmt::format(" tile={}x{}", tensor.tile.rows, tensor.tile.cols);

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "isa/encoding.h"
 #include "isa/fields.h"
 #include "isa/limits.h"
 #include "isa/require.h"
@@ -66,6 +67,13 @@ class Scanner {
     const auto index = number();
     require(index < kRegisters, "there is no register r{}; the last is r{}", index, kRegisters - 1);
     return static_cast<uint8_t>(index);
+  }
+
+  Encoding encoding() {
+    const std::string_view given = name("an encoding");
+    const auto* const found = std::ranges::find(kEncodings, given, &EncodingInfo::name);
+    require(found != kEncodings.end(), "`{}` is not an encoding", given);
+    return static_cast<Encoding>(found - kEncodings.begin());
   }
 
   DType dtype() {
@@ -144,6 +152,6 @@ struct TextFormat {
   }
 };
 
-constexpr TextFormat kProgramFormat{"headrace-program", 5, "program"};
+constexpr TextFormat kProgramFormat{"headrace-program", 6, "program"};
 
 }  // namespace headrace

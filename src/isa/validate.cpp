@@ -34,19 +34,32 @@ void check_layout(const Layout& layout) {
           "all copies and planes together have more than {} rows", kMaxRows);
 }
 
-void check_tile(TileShape tile, DType dtype) {
-  const uint64_t row_bytes = uint64_t{tile.cols} * bytes_of(dtype);
+void check_tile(TileShape tile, const Layout& layout) {
+  const uint64_t row_bytes = uint64_t{tile.cols} * bytes_of(layout.dtype);
   check_count("the tile's height", tile.rows, 1, kMaxTileRows);
   require(row_bytes > 0 && row_bytes % kLineBytes == 0,
           "the tile is {} bytes wide, but must be whole lines of {}", row_bytes, kLineBytes);
-  require(tile.rows * row_bytes <= kTileBytes, "the tile takes {} bytes; the limit is {}",
-          tile.rows * row_bytes, kTileBytes);
+  require(tile.rows % layout.band_rows() == 0, "a packed tile is whole bands of {} rows", kAtomRows);
+  const uint64_t bytes = tile.rows * (row_bytes / kLineBytes) *
+                         layout.offset_of(kLineBytes / bytes_of(layout.dtype)) / layout.band_rows();
+  require(bytes <= kTileBytes, "the tile takes {} bytes; the limit is {}", bytes, kTileBytes);
+}
+
+void check_packed(const TensorDecl& tensor) {
+  const Layout& layout = tensor.layout;
+  require(static_cast<size_t>(layout.encoding) < kEncodings.size(), "unknown encoding");
+  require(tensor.role == Role::kInput && layout.dtype == DType::kBf16 && layout.copies == 1,
+          "only a bf16 input of one copy can be packed");
+  require(layout.cols % kAtomCols == 0, "a packed tensor has a multiple of {} columns", kAtomCols);
+  require(layout.planes == 1 || layout.rows % kAtomRows == 0,
+          "a packed tensor of several planes has a multiple of {} rows", kAtomRows);
 }
 
 void check_tensor(const TensorDecl& tensor) {
   require(tensor.role <= Role::kHandoff, "unknown role");
   check_layout(tensor.layout);
-  if (tensor.tile != TileShape{}) check_tile(tensor.tile, tensor.layout.dtype);
+  if (is_packed(tensor.layout.encoding)) check_packed(tensor);
+  if (tensor.tile != TileShape{}) check_tile(tensor.tile, tensor.layout);
   require(!tensor.layout.overlaid || (tensor.role == Role::kScratch && tensor.layout.copies == 1),
           "only a scratch tensor of one copy can be `overlaid`");
   if (tensor.role != Role::kHandoff) return;
@@ -88,6 +101,13 @@ class Validator {
     check_setting(&Program::slot_bytes, kTileBytes, kMaxSlotBytes, kSlotAlignment);
     check_setting(&Program::arena_bytes, 0, kMaxArenaBytes);
     check_setting(&Program::streams, 1, kMaxStreams);
+    if (program_.ring_bytes != 0) {
+      // Where the ring wraps, up to a slot of it goes unused.
+      check_setting(&Program::ring_bytes, (program_.slots + 1) * program_.slot_bytes,
+                    (kMaxSlots + 1) * program_.slot_bytes, kSlotAlignment);
+      require(program_.streams == 1 && !is_wide_,
+              "`ring_bytes` is for a program of one stream that is not wide");
+    }
     check_setting(&Program::cluster, 1, kMaxCluster);
     require(program_.cores.size() % program_.cluster == 0, "{} cores are not whole clusters of {}",
             program_.cores.size(), program_.cluster);

@@ -16,6 +16,7 @@ void check_register(uint32_t number) {
 }
 
 void check_link(const TensorDecl& tensor) {
+  require(!is_packed(tensor.layout.encoding), "the link `{}` is packed", tensor.name);
   require(tensor.role == Role::kInput && tensor.layout.planes == 1,
           "the link `{}` must be an input of one plane", tensor.name);
 }
@@ -34,6 +35,7 @@ void check_field(const Program& program, const Uop& uop, const Field& field) {
     case Syntax::kType:
       require(static_cast<DType>(value) <= DType::kF32, "`{}` must be bf16 or f32", field.key);
       break;
+    case Syntax::kEncoding: require(value < kEncodings.size(), "unknown encoding {}", value); break;
     case Syntax::kFloat:
       require(std::isfinite(std::bit_cast<float>(value)), "`{}` must be finite", field.key);
       break;
@@ -78,6 +80,17 @@ void check_region(const TensorDecl& tensor, const Uop& uop) {
   require(
       uop.kind() != UopKind::kStore || f.cols * element % kGranuleBytes == 0 || f.col + f.cols == layout.cols,
       "a store must end on a multiple of {} bytes, or at its tensor's last column", kGranuleBytes);
+}
+
+void check_packed(const TensorDecl& tensor, const Uop& uop) {
+  const MemoryFields& f = uop.memory;
+  require(walks_tiles(uop.opcode) || uop.opcode == Opcode::kLoad,
+          "`{}` is packed, so it can only be loaded, by rows or as a run of tiles", tensor.name);
+  require(f.col_reg == 0 && f.col % kAtomCols == 0 && f.cols % kAtomCols == 0,
+          "`{}` is packed, so the region's columns must be constant multiples of {}", tensor.name, kAtomCols);
+  require(uop.opcode == Opcode::kLoad || (f.row_reg == 0 && f.row % kAtomRows == 0),
+          "`{}` is packed, so its tiles must start on a constant multiple of {} rows", tensor.name,
+          kAtomRows);
 }
 
 /// A load reads its own plane of a table that has several.
@@ -172,6 +185,7 @@ void check_memory(const Program& program, const Uop& uop) {
           "`next` needs `{}` to have at least 2 copies", tensor.name);
 
   check_region(tensor, uop);
+  if (is_packed(tensor.layout.encoding)) check_packed(tensor, uop);
   uop.opcode == Opcode::kLoadPicked ? check_picked(program, tensor, f) : check_index(program, uop);
   if (takes_slots(uop.opcode)) check_tiles(program, tensor, uop);
   for (const uint16_t id : {f.wait, f.signal}) {

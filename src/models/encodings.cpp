@@ -14,9 +14,6 @@ namespace {
 
 using enum Encoding;
 
-/// TEMPORARY: programs cannot yet read packed tensors.
-constexpr bool kOnlyRows = true;
-
 /// Whether reading a quarter fewer bytes saves more time than widening them takes.
 bool is_packing_faster(bool is_gpu, uint64_t /*parameters*/) { return is_gpu; }
 
@@ -32,10 +29,9 @@ bool packs_by_default(const Config& config, bool is_gpu) {
   return is_packing_faster(is_gpu, parameters);
 }
 
-/// The tensor cores take 16 rows at a time, and each expert's matrix starts an atom.
+/// The tensor cores take 16 rows at a time, and each matrix is whole atoms wide.
 bool can_pack(const Weight& weight) {
-  return weight.slice_rows() % (2 * kAtomRows) == 0 &&
-         (!weight.side_by_side || weight.slice_cols() % kAtomCols == 0);
+  return weight.slice_rows() % (2 * kAtomRows) == 0 && weight.slice_cols() % kAtomCols == 0;
 }
 
 bool needs_f16(const StoredAs& plane) { return plane.is_f16 && (plane.flaws & formats::kNotBf16) != 0; }
@@ -51,7 +47,6 @@ EncodingChoice::EncodingChoice(const Config& config, std::string_view option, bo
 }
 
 Encoding EncodingChoice::encoding_of(const Weight& weight, const StoredAs& plane) const {
-  if (kOnlyRows) return kRows;
   if (weight.is_vector() || weight.kind == WeightKind::kEmbedding || !can_pack(weight)) return kRows;
   if (weight.kind == WeightKind::kRouter) return needs_f16(plane) ? kF16 : kRows;
   if (plane.is_quantised) return plane.encoding;

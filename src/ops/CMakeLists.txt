@@ -15,7 +15,7 @@ headrace_include_all(declarations.h op.h)
 headrace_include_all(all_handlers.cuh gpu.cuh)
 
 headrace_library(ops SOURCES ${sources} LINKS headrace_check headrace_graph)
-headrace_library(ops_cpu SOURCES list.cpp ${cpu_sources} LINKS headrace_ops hwy::hwy)
+headrace_library(ops_cpu SOURCES list.cpp ${cpu_sources} LINKS headrace_formats headrace_ops hwy::hwy)
 
 # The registry starts with the list, so the libraries refer to each other.
 target_link_libraries(headrace_isa PRIVATE headrace_ops_cpu)

@@ -15,6 +15,7 @@ constexpr Syntax syntax_of() {
   if (std::is_same_v<T, Register>) return Syntax::kRegister;
   if (std::is_same_v<T, Flag>) return Syntax::kFlag;
   if (std::is_same_v<T, DType>) return Syntax::kType;
+  if (std::is_same_v<T, Encoding>) return Syntax::kEncoding;
   return std::is_same_v<T, float> ? Syntax::kFloat : Syntax::kNumber;
 }
 

@@ -85,16 +85,6 @@ __device__ __forceinline__ void walk_panels(Context& context, float (&sums)[kCou
   }
 }
 
-template <DType kType, uint32_t kCount, class Context>
-__device__ __forceinline__ void add_panels(Context& context, float (&sums)[kCount], uint32_t cols) {
-  walk_panels<false, kType>(context, sums, cols);
-}
-
-template <DType kType, uint32_t kCount, class Context>
-__device__ __forceinline__ void give_panels(Context& context, float (&sums)[kCount], uint32_t cols) {
-  walk_panels<true, kType>(context, sums, cols);
-}
-
 /// Lets the tensor cores see what the stream's threads have written to tiles.
 template <class Context>
 __device__ __forceinline__ void publish_tiles(Context& context) {

@@ -39,6 +39,13 @@ __device__ __forceinline__ Fragments load_transposed_fragments(const void* row) 
   return f;
 }
 
+__device__ __forceinline__ void store_transposed_fragments(void* row, const Fragments& f) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(f.at[0]), "r"(f.at[1]), "r"(f.at[2]), "r"(f.at[3])
+      : "memory");
+}
+
 __device__ __forceinline__ uint32_t transpose(uint32_t fragment) {
   uint32_t result = 0;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(fragment));

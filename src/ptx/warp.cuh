@@ -24,6 +24,9 @@ __device__ __forceinline__ T from_lane(uint32_t lane, T value) {
   return __shfl_sync(kAllLanes, value, static_cast<int>(lane));
 }
 
+/// The assembler keeps the result in a register, where it would work a cheap value out anew at each use.
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return from_lane(lane_id(), value); }
+
 /// The first lane that votes true, or kWarpSize.
 __device__ __forceinline__ uint32_t lanes_before_first(bool vote) {
   const uint32_t lanes = ballot(vote);

@@ -55,6 +55,12 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+/// Likewise, keeps the arithmetic that makes an operand ahead of begin_products().
+__device__ __forceinline__ void pin(Fragments& operand) {
+#pragma unroll
+  for (uint32_t& word : operand.at) asm volatile("" : "+r"(word)::"memory");
+}
+
 // clang-format off
 #define HEADRACE_SUMS_4(use, i) use(sums[i]), use(sums[(i) + 1]), use(sums[(i) + 2]), use(sums[(i) + 3])
 #define HEADRACE_SUMS_8(use, i) HEADRACE_SUMS_4(use, i), HEADRACE_SUMS_4(use, (i) + 4)

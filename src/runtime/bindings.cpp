@@ -10,8 +10,8 @@ namespace headrace {
 namespace {
 
 std::string layout_text(const Layout& layout) {
-  return fmt::format("{}[{}, {}, {}] copies={}", name_of(layout.dtype), layout.planes, layout.rows,
-                     layout.cols, layout.copies);
+  return fmt::format("{}[{}, {}, {}] copies={} encoding={}", name_of(layout.dtype), layout.planes,
+                     layout.rows, layout.cols, layout.copies, name_of(layout.encoding));
 }
 
 }  // namespace
@@ -23,18 +23,20 @@ bool is_external(const TensorDecl& tensor, const Bindings& bindings) {
 void check_loadable(const Program& program, const Bindings& bindings, const Machine& machine,
                     const LoadOptions& options) {
   validate(program);
-  const uint64_t local_bytes = uint64_t{program.slots} * program.slot_bytes + program.arena_bytes;
+  const uint64_t slot_bytes =
+      std::max<uint64_t>(uint64_t{program.slots} * program.slot_bytes, program.ring_bytes);
   require(
-      local_bytes <= machine.local_bytes,
-      "the program needs {} bytes on each core ({} slots of {} and an arena of {}), but the device has {}",
-      local_bytes, program.slots, program.slot_bytes, program.arena_bytes, machine.local_bytes);
+      slot_bytes + program.arena_bytes <= machine.local_bytes,
+      "the program needs {} bytes on each core ({} for {} slots and an arena of {}), but the device has {}",
+      slot_bytes + program.arena_bytes, slot_bytes, program.slots, program.arena_bytes, machine.local_bytes);
 
   const std::vector<bool> stored = stored_tensors(program);
   std::map<const Buffer*, size_t> users;
   for (size_t id = 0; id < program.tensors.size(); ++id) {
     const TensorDecl& tensor = program.tensors[id];
     if (tensor.role != Role::kInput && tensor.role != Role::kOutput) continue;
-    const bool is_matrix = tensor.layout.total_rows() == tensor.layout.rows;
+    const bool is_matrix =
+        tensor.layout.total_rows() == tensor.layout.rows && !is_packed(tensor.layout.encoding);
     if (options.has_external_buffers && is_matrix && is_external(tensor, bindings)) continue;
     const auto bound = bindings.find(tensor.name);
     require(bound != bindings.end() && bound->second != nullptr, "the tensor `{}` has no buffer",

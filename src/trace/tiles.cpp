@@ -82,7 +82,7 @@ uint64_t tile_bytes(const Program& program, const Span& load) {
   if (load.kind() != UopKind::kLoad || !takes_slots(load.uop->opcode)) return 0;
   const MemoryFields& fields = load.uop->memory;
   const uint64_t regions = load.uop->opcode == Opcode::kLoadPages ? load.event->entries : 1;
-  return regions * fields.rows * fields.cols * bytes_of(program.tensors[fields.tensor].layout.dtype);
+  return program.tensors[fields.tensor].layout.bytes_in(regions * fields.rows, fields.cols);
 }
 
 std::vector<Interval> memory_idle(const Timeline& timeline) {

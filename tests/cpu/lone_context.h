@@ -107,7 +107,7 @@ class LoneContext final : public Context {
 
   bool await_tile(std::coroutine_handle<> /*handler*/) override { return tiles_.empty(); }
 
-  Matrix take_tile(TileShape /*shape*/, DType /*dtype*/, bool /*is_result*/) override {
+  Matrix take_tile(TileShape /*shape*/, DType /*dtype*/, Encoding /*encoding*/, bool /*is_result*/) override {
     const Matrix tile = tiles_.front();
     tiles_.pop_front();
     return tile;

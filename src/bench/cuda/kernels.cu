@@ -56,7 +56,9 @@ class SingleLoop {
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& uop) {
     Request request{.pc = pc, .step = step, .entry = entries_};
-    if (!ptx::all(decode(core_, size_, uop, registers_, request))) watch_.fault(WaitReason::kBadAddress);
+    uint32_t packed_bytes = 0;
+    if (!ptx::all(decode(core_, size_, uop, registers_, request, packed_bytes)))
+      watch_.fault(WaitReason::kBadAddress);
     if (uop.kind() == UopKind::kStore) {
       stores_ += 1;
       request.ticket = tokens_ += uop.recv;
@@ -64,7 +66,7 @@ class SingleLoop {
     } else {
       entries_ += uop.send;
       request.ticket = stores_ + 1 - uop.memory.after;
-      allocator_.allocate(0, entries_, entries_, watch_);
+      allocator_.allocate(0, entries_, entries_, 0, watch_);
       load_unit_.serve(request);
     }
     return 1;
@@ -87,7 +89,7 @@ class SingleLoop {
   uint32_t size_;
   Watch<NoExitHook> watch_;
   WarpRegisters registers_;
-  Allocator<1> allocator_;
+  RingAllocator allocator_;
   LoadUnit<BuildFor<1, false>> load_unit_;
   StoreUnit<BuildFor<1, false>> store_unit_;
   uint32_t entries_ = 0, stores_ = 0, tokens_ = 0;

@@ -59,7 +59,7 @@ class RowAttention {
 
   __device__ __forceinline__ void finish() {
     softmax_.finish();
-    give_panels<DType::kBf16>(context_, softmax_.sums, kHead);
+    walk_panels<true, DType::kBf16>(context_, softmax_.sums, kHead);
   }
 
  private:

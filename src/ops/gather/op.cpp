@@ -18,7 +18,12 @@ Value gather(Graph& graph, Value table, Value indices) {
       std::copy_n(&in[0](index, 0), out.cols, &out(row, 0));
     }
   };
-  op.lower = [](Lowering& lowering, const Region& region) { return lowering.load_indexed(0, 1, region); };
+  op.lower = [](Lowering& lowering, const Region& region) {
+    if (!is_packed(lowering.encoding(0))) return lowering.load_indexed(0, 1, region);
+    const uint32_t col = region.col / kAtomCols * kAtomCols,
+                   end = round_up(region.col + region.cols, kAtomCols);
+    return lowering.load_indexed(0, 1, {region.row, region.rows, col, end - col}).from(0, region.col - col);
+  };
   const Value result = graph.add(op, {table, indices}, shape);
   if (!graph[indices].op) graph.assume(all_below(graph, indices, graph[table].shape.rows));
   return result;

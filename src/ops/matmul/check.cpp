@@ -46,6 +46,11 @@ void Matmul::signature(Signature& s) const {
   require(adds || addend == kBf16, "`addend` needs `adds`");
   s.has_slow_tiles = weight_panels() == 2;
   if (weight_panels() == 2) s.needs_both_units = "has at most 128 `cols` and is not `gated`";
+  if (!is_packed(encoding)) return;
+  require(type == kBf16 && !transposed && k % kAtomCols == 0 && async && hold,
+          "packed weights need bf16, no `transposed`, a `k` that is a multiple of {}, `async` and `hold`",
+          kAtomCols);
+  s.needs_both_units = "takes no packed weights";
 }
 
 void Matmul::matches(Fit& f) const {
@@ -61,10 +66,10 @@ void Matmul::matches(Fit& f) const {
 }
 
 void Matmul::takes(Taker& t) const {
-  std::vector<Taker::Run> runs{{0, {0, rows, 0, k}}, {1, {0, std::min(cols, kPanelRows), 0, k}}};
-  if (transposed) runs[1] = {1, {0, k, 0, cols}, transposed_panel()};
-  if (cols > kPanelRows) runs.push_back({1, {kPanelRows, cols, 0, k}});
-  if (gated) runs.push_back({2, {0, cols, 0, k}});
+  std::vector<Taker::Run> runs{{0, {0, rows, 0, k}}, {1, {0, std::min(cols, kPanelRows), 0, k}, encoding}};
+  if (transposed) runs[1] = {1, {0, k, 0, cols}, encoding, transposed_panel()};
+  if (cols > kPanelRows) runs.push_back({1, {kPanelRows, cols, 0, k}, encoding});
+  if (gated) runs.push_back({2, {0, cols, 0, k}, encoding});
   t.expect(type, panel(type));
   t.runs(runs);
   t.holds(runs.size() * (hold ? 2 : 1));

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <new>
 
+#include "formats/unpack.h"
 #include "isa/cpu_handler.h"
 #include "ops/matmul/cpu_blocks.h"
 #include "ops/matmul/op.h"
@@ -46,10 +47,14 @@ Task run(const ops::Matmul& uop, Context& context) {
     for (uint32_t first = 0; first < uop.weight_panels() * kPanelRows; first += kPanelRows) {
       const uint32_t outputs = std::min(kPanelRows, uop.gated ? uop.cols : uop.cols - first);
       const bool transposed = uop.transposed;
-      const Matrix tile = co_await context.next_tile(transposed ? ops::transposed_panel() : shape, uop.type);
+      const Matrix tile =
+          co_await context.next_tile(transposed ? ops::transposed_panel() : shape, uop.type, uop.encoding);
       const Factors factors = transposed ? Factors{weights, 1, kPanelRows} : Factors{weights, kMostCols, 1};
       if (transposed) {
         widen_block(tile, k, outputs, weights, kPanelRows);
+      } else if (is_packed(uop.encoding)) {
+        for (uint32_t row = 0; row < outputs; row += kAtomRows)
+          formats::unpack_atom(uop.encoding, tile.atom(row, 0), &weights[size_t{row} * kMostCols], kMostCols);
       } else {
         widen_block(tile, outputs, k, weights, kMostCols);
       }

@@ -4,7 +4,7 @@
 
 #include "ops/elementwise/gpu.cuh"
 #include "ops/gpu_panels.cuh"
-#include "ops/matmul/op.h"
+#include "ops/matmul/gpu_packed.cuh"
 
 namespace headrace::ops {
 
@@ -15,6 +15,12 @@ struct Matmul::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Matmul& uop) {
     float sums[2 * kPanelSums] = {};
+    if constexpr (Context::kWarps == kComputeWarps) {
+      if (is_packed(uop.encoding)) {
+        run_packed_steps(context, uop, sums);
+        return finish<true>(context, uop, sums);
+      }
+    }
     if (uop.type == DType::kF32) {
       multiply<DType::kF32>(context, uop, sums);
     } else if (uop.transposed) {
@@ -22,24 +28,36 @@ struct Matmul::Gpu {
     } else {
       multiply<DType::kBf16>(context, uop, sums);
     }
-    if (Context::kWarps == kComputeWarps && uop.gated) {
-#pragma unroll
-      for (uint32_t i = 0; i < kPanelSums; ++i) sums[i] = swiglu(sums[i], sums[kPanelSums + i]);
-    } else if (uop.adds && uop.addend == DType::kF32) {
-      add_panels<DType::kF32>(context, sums, uop.cols);
-    } else if (uop.adds) {
-      add_panels<DType::kBf16>(context, sums, uop.cols);
-    }
-    if (uop.out == DType::kF32) {
-      give_panels<DType::kF32>(context, sums, uop.cols);
-    } else {
-      give_panels<DType::kBf16>(context, sums, uop.cols);
-    }
+    finish<false>(context, uop, sums);
   }
 
  private:
   /// A thread's, for one panel of weights.
   static constexpr uint32_t kPanelSums = kPanelRows / 2;
+
+  template <bool kByColumns, class Context>
+  __device__ __forceinline__ static void finish(Context& context, const Matmul& uop,
+                                                float (&sums)[2 * kPanelSums]) {
+    if (Context::kWarps == kComputeWarps && uop.gated) {
+#pragma unroll
+      for (uint32_t i = 0; i < kPanelSums; ++i) sums[i] = swiglu(sums[i], sums[kPanelSums + i]);
+    } else if (uop.adds) {
+      walk<false, kByColumns>(context, uop.addend, sums, uop.cols);
+    }
+    walk<true, kByColumns>(context, uop.out, sums, uop.cols);
+  }
+
+  template <bool kGives, bool kByColumns, class Context>
+  __device__ __forceinline__ static void walk(Context& context, DType type, float (&sums)[2 * kPanelSums],
+                                              uint32_t cols) {
+    if constexpr (kByColumns) {
+      type == DType::kF32 ? walk_columns<kGives, DType::kF32>(context, sums, cols)
+                          : walk_columns<kGives, DType::kBf16>(context, sums, cols);
+    } else {
+      type == DType::kF32 ? walk_panels<kGives, DType::kF32>(context, sums, cols)
+                          : walk_panels<kGives, DType::kBf16>(context, sums, cols);
+    }
+  }
 
   template <DType kType, class Context>
   __device__ __forceinline__ static void multiply(Context& context, const Matmul& uop,

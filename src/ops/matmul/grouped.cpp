@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "graph/op.h"
+#include "ops/elementwise/op.h"
 #include "ops/matmul/op.h"
 
 namespace headrace::ops {
@@ -11,6 +12,13 @@ Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> 
   constexpr std::string_view kName = "grouped matmul";
   const std::optional<Picking> picking = picking_of(graph[weights]);
   require(picking && (!second || picking_of(graph[*second])), "{}: the weights must be picked", kName);
+  if (second && encoding_of(graph, *second) != encoding_of(graph, weights)) {
+    const auto alone = [&](Value own) {
+      return graph.named(graph[own].name + "_product", grouped_matmul(graph, x, own, {}, DType::kF32));
+    };
+    const Value gate = alone(weights), up = alone(*second);
+    return swiglu(graph, gate, up, result);
+  }
   const uint32_t span = picking->span;
   const bool across = picking->across, gated = second.has_value();
   require(across || span % kPanelRows == 0, "{}: a slab has {} rows; expected a multiple of {}", kName, span,
@@ -58,7 +66,15 @@ Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> 
           {1, weights_of(region.row, region.col + done, std::min(kPanelRows, region.cols - done)), tile});
     if (gated) runs.push_back({2, runs.back().region, tile});
     lowering.load_woven(runs);
-    lowering.compute(Matmul{.out = result, .gated = gated, .rows = region.rows, .cols = region.cols, .k = k});
+    const Encoding encoding = lowering.encoding(1);
+    lowering.compute(Matmul{.out = result,
+                            .gated = gated,
+                            .async = is_packed(encoding),
+                            .hold = is_packed(encoding),
+                            .encoding = encoding,
+                            .rows = region.rows,
+                            .cols = region.cols,
+                            .k = k});
     return Place{};
   };
   return graph.add(op, std::move(inputs), {result, slots * kPanelRows, cols});

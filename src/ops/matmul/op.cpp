@@ -31,6 +31,7 @@ struct Form {
   bool gated = false;
   std::optional<DType> addend;
   bool transposed = false;
+  Encoding encoding = Encoding::kRows;  // of the weights
 
   Op op() const {
     Op op{.name = "matmul",
@@ -41,12 +42,12 @@ struct Form {
                     .bytes = uint64_t{kPanelRows + cols} * span.k * bytes_of(operands),
                     .heavy = true,
                     .column = kTasksInColumn,
-                    .both_units = gated || cols > kPanelRows},
+                    .both_units = gated || cols > kPanelRows || is_packed(encoding)},
           .evaluate = std::bind_front(&Form::evaluate, *this),
           .lower = std::bind_front(&Form::lower, *this),
           .absorb = std::bind_front(&Form::absorb, *this)};
     if (transposed) op.attributes = {{"transposed", 1}};
-    if (!transposed) op.decompositions = std::bind_front(on_tensor_cores, operands, span.k);
+    if (!transposed) op.decompositions = std::bind_front(on_tensor_cores, operands, span.k, encoding);
     return op;
   }
 
@@ -71,7 +72,8 @@ struct Form {
     if (user.op->name == "add") {
       form.addend = other.shape.dtype;
       inputs.push_back(user.inputs[1 - own]);
-    } else if (user.op->name == "swiglu" && own == 0 && is_plain(1) && other.inputs[kX] == inputs[kX]) {
+    } else if (user.op->name == "swiglu" && own == 0 && is_plain(1) && other.inputs[kX] == inputs[kX] &&
+               encoding_of(graph, other.inputs[kWeights]) == encoding_of(graph, inputs[kWeights])) {
       form.gated = true;
       form.cols = kPanelRows;
       inputs.push_back(other.inputs[kWeights]);
@@ -102,14 +104,16 @@ struct Form {
     lowering.load_woven(runs);
     if (addend) lowering.load_tiles(kThird, region, panel(*addend), kPanelRows);
 
+    const bool overlaps = depth > 1 || is_packed(lowering.encoding(kWeights));
     lowering.compute(Matmul{.type = operands,
                             .out = result,
                             .addend = addend.value_or(DType::kBf16),
                             .gated = gated,
                             .adds = addend.has_value(),
-                            .async = depth > 1,
-                            .hold = depth > 1,
+                            .async = overlaps,
+                            .hold = overlaps,
                             .transposed = transposed,
+                            .encoding = lowering.encoding(kWeights),
                             .rows = region.rows,
                             .cols = region.cols,
                             .k = span.k});
@@ -137,14 +141,15 @@ Decomposition decomposition_of(const Form& whole, uint32_t parts) {
 
 }  // namespace
 
-std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k) {
+std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k, Encoding encoding) {
   std::vector<Decomposition> offers;
   for (const uint32_t parts : {1, 2, 3, 4, 8}) {
     if (parts > 1 && k < parts * kLeastPartSteps * panel(operands).cols) break;
     for (const uint32_t cols : {2 * kPanelRows, kPanelRows}) {
       for (const uint32_t depth : {usual_depth(cols), 3 - usual_depth(cols)})
-        offers.push_back(
-            decomposition_of({.operands = operands, .span = {.k = k}, .cols = cols, .depth = depth}, parts));
+        offers.push_back(decomposition_of(
+            {.operands = operands, .span = {.k = k}, .cols = cols, .depth = depth, .encoding = encoding},
+            parts));
     }
   }
   return offers;

@@ -2,6 +2,7 @@
 // 256. Both are of `type`; a GPU reads f32 as tf32. With `adds`, an addend [rows, cols] is added to the sums.
 // With `gated` there are second weights, cols <= 128, and the result is silu(first product) * second product.
 // With `transposed` the weights are bf16 [k, cols], cols <= 128, and a step has a transposed_panel().
+// Weights in a packed `encoding` need bf16, a `k` that is a multiple of 64, and `async` and `hold`.
 //
 // Everything comes and goes as panels:
 //   - a weave of x and of each 128 rows of the weights, a line of k at each *step*;
@@ -28,10 +29,11 @@ struct Matmul {
 
   DType type = DType::kBf16, out = DType::kBf16, addend = DType::kBf16;
   Flag gated, adds, async, hold, transposed;
+  Encoding encoding = Encoding::kRows;
   uint32_t rows = 0, cols = 0, k = 0;
 
   void fields(auto field) {
-    HEADRACE_FIELDS(field, rows, cols, k, type, out, gated, adds, addend, async, hold, transposed);
+    HEADRACE_FIELDS(field, rows, cols, k, type, out, gated, adds, addend, async, hold, transposed, encoding);
   }
   void signature(Signature& s) const;
   void matches(check::Fit& f) const;

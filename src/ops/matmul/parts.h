@@ -52,6 +52,6 @@ inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32
 }
 
 /// The ways to run a matmul over `k` columns as matmul µops, the usual one first.
-std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k);
+std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k, Encoding encoding);
 
 }  // namespace headrace::ops

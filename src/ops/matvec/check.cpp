@@ -6,8 +6,8 @@ namespace headrace::ops {
 void Matvec::signature(Signature& s) const {
   s.size(rows, kMatvecMaxRows);
   s.size(cols, kMaxCols);
-  s.size(k, kMaxCols);
-  s.size(block, UINT16_MAX, kMatvecTileRows);  // as much as the field of load.tiles holds
+  s.size(k, kMaxCols, is_packed(encoding) ? kAtomCols : 1);
+  s.size(block, UINT16_MAX, block_step());  // as much as the field of load.tiles holds
   require(width <= kMatvecTileCols && width % (kLineBytes / 2) == 0,
           "`width` is {}, but must be a multiple of {} up to {}", width, kLineBytes / 2, kMatvecTileCols);
   s.writes(out, kReal, rows, cols);
@@ -15,6 +15,7 @@ void Matvec::signature(Signature& s) const {
   s.scratch(scratch, matvec_scratch_bytes(rows, block));
   s.rows_per_tile = rows;
   s.has_slow_tiles = !is_plain();
+  if (is_packed(encoding)) s.needs_both_units = "takes no packed weights";
 }
 
 void Matvec::matches(Fit& f) const {
@@ -27,11 +28,13 @@ void Matvec::matches(Fit& f) const {
 
 void Matvec::takes(Taker& t) const {
   const TileShape tile = matvec_tile(k, tile_cols());
-  t.expect(kBf16, tile);
+  if (is_packed(encoding)) t.holds(2);
   for (uint32_t row = 0; row < cols; row += block) {
     for (uint32_t col = 0; col < k; col += tile.cols) {
       const uint32_t col_end = std::min(col + tile.cols, k);
+      t.expect(kBf16, tile);
       if (streamed) t.column(0, {0, rows, col, col_end});
+      t.expect(kBf16, matvec_tile(k, tile_cols(), encoding), encoding);
       t.column(1, {row, std::min(row + block, cols), col, col_end});
     }
   }

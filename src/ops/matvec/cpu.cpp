@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/matvec/cpu_dots.h"
+#include "ops/matvec/cpu_packed.h"
 
 namespace headrace::cpu {
 namespace {
@@ -23,6 +24,7 @@ void write_block(const Matrix& sums, const Matrix& out, uint32_t rows, uint32_t 
 Task sum_block(const ops::Matvec& uop, Context& context, uint32_t outputs, bool follows) {
   const uint32_t k = uop.k;
   const TileShape shape = ops::matvec_tile(k, uop.tile_cols());
+  const TileShape weights = ops::matvec_tile(k, uop.tile_cols(), uop.encoding);
   const Matrix sums = sums_of(uop, context);
   constexpr uint32_t kStride = ops::kMatvecTileCols + 16;  // with a cache line between rows
   static_assert(ops::kMatvecMaxRows * kStride <= kWorkspaceFloats);
@@ -40,9 +42,10 @@ Task sum_block(const ops::Matvec& uop, Context& context, uint32_t outputs, bool 
       widen(context.at(uop.x).from(0, col), x);
     }
 
-    for (uint32_t row = 0; row < outputs; row += shape.rows) {
-      const Matrix tile = co_await context.next_tile(shape, DType::kBf16);
-      add_dots(x, tile, std::min(shape.rows, outputs - row), sums.from(0, row), context.upcoming_tile());
+    for (uint32_t row = 0; row < outputs; row += weights.rows) {
+      const Matrix tile = co_await context.next_tile(weights, DType::kBf16, uop.encoding);
+      (is_packed(uop.encoding) ? add_packed_dots : add_dots)(x, tile, std::min(weights.rows, outputs - row),
+                                                             sums.from(0, row), context.upcoming_tile());
     }
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
-#include "ops/matvec/op.h"
+#include "ops/matvec/gpu_packed.cuh"
 
 namespace headrace::ops {
 
@@ -104,7 +104,11 @@ struct Matvec::Gpu {
     for (uint32_t done = 0; done < uop.cols; done += uop.block) {
       const uint32_t outputs = min(uop.block, uop.cols - done);
       if (done > 0) context.sync();
-      sum_block(context, uop, outputs, sums);
+      if (!is_packed(uop.encoding)) {
+        sum_block(context, uop, outputs, sums);
+      } else if constexpr (Context::kWarps == kComputeWarps) {
+        sum_packed_block(context, uop, outputs, sums);
+      }
       context.sync();
       add_up(context, uop, sums, done, outputs);
     }

@@ -14,18 +14,20 @@ struct MatvecCut {
 
   uint32_t all_rows = 0;
   std::optional<Picking> picking;  // of the weights
+  Encoding encoding = Encoding::kRows;
   Span span;
   uint32_t rows = kMatvecMaxRows;  // of x, in a grain
   uint32_t block = 0;              // 0: by the rows
   uint32_t widest = UINT32_MAX;
 
   Op op() const {
+    const uint32_t cols = matvec_tile(span.k, width(), encoding).rows;
     return {.name = "matvec",
             .attributes = span.attributes(),
             .reaches = {may_stream() ? Reach::kRows : Reach::kWindow, Reach::kTiles},
             .grain = {.rows = rows,
-                      .cols = kMatvecTileRows,
-                      .bytes = uint64_t{2} * kMatvecTileRows * span.k,
+                      .cols = cols,
+                      .bytes = Layout{.encoding = as_planned(encoding)}.bytes_in(cols, span.k),
                       .widest = widest,
                       .heavy = true,
                       .apart = span.partial},
@@ -52,10 +54,10 @@ struct MatvecCut {
   /// The grain is a cut along N already. A finer one takes less of the arena, and so leaves more slots.
   std::vector<Decomposition> decompositions() const {
     std::vector<Decomposition> offers;
-    if (prefers_tensor_cores()) offers = on_tensor_cores(DType::kBf16, span.k);
+    if (prefers_tensor_cores()) offers = on_tensor_cores(DType::kBf16, span.k, encoding);
     const auto offer = [&](std::string label, uint32_t grain_rows, uint32_t own_block, uint32_t most_cols,
                            Traits traits) {
-      const MatvecCut cut{all_rows, picking, span, grain_rows, own_block, most_cols};
+      const MatvecCut cut{all_rows, picking, encoding, span, grain_rows, own_block, most_cols};
       offers.push_back(replaced_by(std::move(label), [cut] { return cut.op(); }, traits));
     };
     if (all_rows > 8) offer("along M", 8, 0, UINT32_MAX, {.rows = 8, .parts = 1});
@@ -67,7 +69,7 @@ struct MatvecCut {
     for (uint32_t parts = 2; parts <= std::min(span.k / width(), 8U); parts *= 2) {
       const auto build = [parts, whole = *this](Graph& graph, const Node& node) {
         return sum_of_parts(graph, node, parts, whole.width(), [&](const Span& part) {
-          return MatvecCut{whole.all_rows, whole.picking, part}.op();
+          return MatvecCut{whole.all_rows, whole.picking, whole.encoding, part}.op();
         });
       };
       offers.push_back({fmt::format("along K in {}", parts), build, {.parts = parts}});
@@ -82,20 +84,22 @@ struct MatvecCut {
   Place lower(Lowering& lowering, const Region& region) const {
     require(region.rows <= kMatvecMaxRows, "matvec: a µop takes {} rows, not {}", kMatvecMaxRows,
             region.rows);
-    Matvec uop{.rows = region.rows, .cols = region.cols, .k = span.k};
+    Matvec uop{
+        .rows = region.rows, .cols = region.cols, .k = span.k, .encoding = lowering.encoding(kWeights)};
     uop.width = static_cast<uint16_t>(width() % kMatvecTileCols);
     uop.streamed = may_stream() && lowering.is_tiled(kX);
     // A taller block reads x less often and takes more scratch. Reading a streamed x costs bandwidth.
     const uint32_t usual = uop.streamed || region.rows <= 8 ? 64 : 32,
                    tallest = region.rows <= 2 ? 128 : usual;
-    uop.block = std::min(round_up(region.cols, kMatvecTileRows), block != 0 ? block : tallest);
-    const TileShape tile = matvec_tile(span.k, width());
+    uop.block = std::min(round_up(region.cols, uop.block_step()), block != 0 ? block : tallest);
+    const TileShape tile = matvec_tile(span.k, width(), uop.encoding);
 
     if (uop.streamed) {
       for (uint32_t done = 0; done < region.cols; done += uop.block) {
         for (uint32_t col = span.from, end = col + span.k; col < end; col += tile.cols) {
           const uint32_t cols = std::min(tile.cols, end - col);
-          lowering.load_tiles(kX, {region.row, region.rows, col, cols}, tile, kMatvecMaxRows);
+          lowering.load_tiles(kX, {region.row, region.rows, col, cols}, matvec_tile(span.k, width()),
+                              kMatvecMaxRows);
           lowering.load_tiles(kWeights,
                               {region.col + done, std::min(uop.block, region.cols - done), col, cols}, tile,
                               uop.block);
@@ -120,7 +124,9 @@ Value matvec(Graph& graph, Value x, Value weights, DType result) {
   expect_floats("matvec", graph[x], result);
   expect_shape("matvec", graph[x], {DType::kBf16, shape.rows, k});
   expect_shape("matvec", graph[weights], {DType::kBf16, shape.cols, k});
-  return graph.add(MatvecCut{shape.rows, picking_of(graph[weights]), {.k = k}}.op(), {x, weights}, shape);
+  return graph.add(
+      MatvecCut{shape.rows, picking_of(graph[weights]), encoding_of(graph, weights), {.k = k}}.op(),
+      {x, weights}, shape);
 }
 
 }  // namespace headrace::ops

@@ -5,6 +5,9 @@
 // each tile's width of columns, the block's tiles from the top. If `streamed`, x is not in the arena but
 // comes ahead of each such column of tiles, as ceil(rows / 8) tiles of the same shape.
 //
+// Weights in a packed `encoding` need a `k` that is a multiple of 64, a `block` that is one of 16, and two
+// slots. Their tiles may be taller than those of x.
+//
 // A node with the attributes `from` and `k` is a partial sum, over that many columns from that one on.
 #pragma once
 
@@ -16,9 +19,15 @@ constexpr uint32_t kMatvecMaxRows = 16;
 constexpr uint32_t kMatvecTileRows = 8;
 constexpr uint32_t kMatvecTileCols = 1024;
 
+/// A tile of 4-bit weights has two bands, so that it is large enough to be worth a copy.
+HEADRACE_PORTABLE constexpr uint32_t matvec_tile_bands(Encoding encoding) {
+  return encoding >= Encoding::kInt4 ? 2 : 1;
+}
+
 /// With `width`, no tile is wider than that.
-HEADRACE_PORTABLE constexpr TileShape matvec_tile(uint32_t k, uint32_t width = kMatvecTileCols) {
-  return {kMatvecTileRows, k < width ? round_up(k, kLineBytes / 2) : width};
+HEADRACE_PORTABLE constexpr TileShape matvec_tile(uint32_t k, uint32_t width = kMatvecTileCols,
+                                                  Encoding encoding = Encoding::kRows) {
+  return {kMatvecTileRows * matvec_tile_bands(encoding), k < width ? round_up(k, kLineBytes / 2) : width};
 }
 
 /// A partial sum from each warp for each output of a block.
@@ -33,8 +42,11 @@ struct Matvec {
   uint32_t rows = 0, cols = 0, k = 0, block = 0;
   uint16_t width = 0;  // 0: kMatvecTileCols
   Flag streamed;
+  Encoding encoding = Encoding::kRows;
 
-  void fields(auto field) { HEADRACE_FIELDS(field, out, x, scratch, rows, cols, k, block, streamed, width); }
+  void fields(auto field) {
+    HEADRACE_FIELDS(field, out, x, scratch, rows, cols, k, block, streamed, width, encoding);
+  }
   void signature(Signature& s) const;
   void matches(check::Fit& f) const;
   void takes(check::Taker& t) const;
@@ -42,6 +54,8 @@ struct Matvec {
   struct Gpu;
 
   HEADRACE_PORTABLE uint32_t tile_cols() const { return width == 0 ? kMatvecTileCols : width; }
+  /// What `block` is a multiple of.
+  uint32_t block_step() const { return is_packed(encoding) ? 2 * kAtomRows : kMatvecTileRows; }
   /// A *plain* matvec has whole lines and at most 8 rows of x, and a GPU has faster loops for it.
   HEADRACE_PORTABLE bool is_plain() const { return rows <= 8 && k % (kLineBytes / 2) == 0; }
 };

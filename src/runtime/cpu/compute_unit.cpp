@@ -11,10 +11,10 @@ namespace {
 
 /// The tile that a handler gets if the queue holds something unexpected. It reads as NaN and is safe to
 /// write.
-Matrix wrong_tile(DType dtype, bool is_result) {
+Matrix wrong_tile(DType dtype, Encoding encoding, bool is_result) {
   static std::vector<uint32_t> row(kTileBytes / 4, kWrittenNan);
   thread_local std::array<uint32_t, kLineBytes / 4> nowhere;
-  return {reinterpret_cast<std::byte*>(is_result ? nowhere.data() : row.data()), 0, dtype};
+  return {reinterpret_cast<std::byte*>(is_result ? nowhere.data() : row.data()), 0, dtype, encoding};
 }
 
 class ComputeStream final : public Context {
@@ -81,11 +81,11 @@ class ComputeStream final : public Context {
     return true;
   }
 
-  Matrix take_tile(TileShape shape, DType dtype, bool is_result) override {
+  Matrix take_tile(TileShape shape, DType dtype, Encoding encoding, bool is_result) override {
     const Entry& entry = stream_.entry(taken_++);
-    const bool is_expected =
-        entry.shape.serves_for(shape) && entry.tile.dtype == dtype && entry.is_result == is_result;
-    return is_expected ? entry.tile : wrong_tile(dtype, is_result);
+    const bool is_expected = entry.shape.serves_for(shape) && entry.tile.dtype == dtype &&
+                             entry.tile.encoding == encoding && entry.is_result == is_result;
+    return is_expected ? entry.tile : wrong_tile(dtype, encoding, is_result);
   }
 
   /// A GPU handler may overwrite all of its scratch, and the rest of the last granule of each row it writes.

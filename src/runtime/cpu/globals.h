@@ -22,7 +22,7 @@ struct Tensor {
   uint32_t row_bytes = pitch;  // what may be touched; an external row has no padding
 
   std::byte* at(uint64_t step, uint32_t plane, uint32_t row, uint32_t col) const {
-    return data + (layout.first_row(step, plane) + row) * pitch + size_t{col} * bytes_of(layout.dtype);
+    return data + (layout.first_row(step, plane) + row) * pitch + layout.offset_of(col);
   }
 
   /// Limits a run of `bytes` that starts at `col` to the end of the row.
@@ -32,6 +32,10 @@ struct Tensor {
 
   /// Whether all of a tile may be read, even where it overhangs. `first` is in column `col`.
   bool holds_tile(const std::byte* first, uint32_t col) const {
+    if (is_packed(layout.encoding)) {
+      const uint64_t down = uint64_t{tile.rows - kAtomRows} * pitch;
+      return first - data + down + layout.offset_of(tile.cols) <= layout.bytes();
+    }
     const uint32_t width = tile.cols * bytes_of(layout.dtype);
     const uint64_t end = static_cast<uint64_t>(first - data) + uint64_t{tile.rows - 1} * pitch + width;
     return (row_bytes == pitch || clip(col, width) == width) &&

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "formats/unpack.h"
 #include "runtime/cpu/core.h"
 #include "runtime/cpu/memory.h"
 
@@ -88,18 +89,24 @@ class Load {
     });
   }
 
-  uint32_t tile_bytes() const {
-    return tensor_.tile.rows * tensor_.tile.cols * bytes_of(tensor_.layout.dtype);
-  }
+  uint32_t tile_bytes() const { return tensor_.tile.bytes_in(tensor_.layout); }
   uint64_t number_of(uint32_t index) const {
     return request_.first_entry + uint64_t{index} * entry_stride(fields_);
   }
 
   Entry& entry(uint32_t index) const { return stream_.entry(number_of(index)); }
 
-  /// The plane from an element on.
+  /// The plane from an element on, or if it is packed, from the atom of that element.
   Matrix source(uint32_t row, uint32_t col) const {
-    return {tensor_.at(request_.step, request_.origin.plane, row, col), tensor_.pitch, tensor_.layout.dtype};
+    const Layout& layout = tensor_.layout;
+    return {tensor_.at(request_.step, request_.origin.plane, row - row % layout.band_rows(), col),
+            size_t{tensor_.pitch} * layout.band_rows(), layout.dtype, layout.encoding};
+  }
+
+  Matrix slot_of(const Entry& entry) const {
+    const Layout& layout = tensor_.layout;
+    return {core_.slot_of(entry, tensor_.tile, layout.dtype).data, layout.offset_of(tensor_.tile.cols),
+            layout.dtype, layout.encoding};
   }
 
   void start(const Copy& copy) {
@@ -117,7 +124,12 @@ class Load {
       if (!from) co_await core_.fault(unit_, WaitReason::kBadIndex);
       const Matrix to = core_.at(fields_.place).from(row, 0);
       if (core_.fuzz_mode == FuzzMode::kOn) poison(to.data, moved_bytes(fields_));
-      start({source(*from, request_.origin.col), to, 1, bytes, &entry(0)});
+      const Matrix first = source(*from, request_.origin.col);
+      if (is_packed(first.encoding)) {
+        formats::widen_row(first.encoding, first.data, *from % kAtomRows, fields_.cols, to.row<uint16_t>(0));
+      } else {
+        start({first, to, 1, bytes, &entry(0)});
+      }
     }
     --entry(0).pending;
   }
@@ -156,7 +168,7 @@ class Load {
                                       index_plane(table.layout, request_.origin.plane));
     if (tile.has_slab(slab, tensor_.layout)) return send_tile(to, tile.corner_in(slab));
     to.shape = tensor_.tile;
-    to.tile = core_.slot_of(to, tensor_.tile, tensor_.layout.dtype);
+    to.tile = slot_of(to);
     std::memset(to.tile.data, 0, tile_bytes());
     --to.pending;
   }
@@ -190,11 +202,11 @@ class Load {
     if (core_.fuzz_mode == FuzzMode::kOff && tensor_.holds_tile(from.data, col)) {
       to.tile = from;
     } else {
-      to.tile = core_.slot_of(to, shape, layout.dtype);
+      to.tile = slot_of(to);
       if (core_.fuzz_mode == FuzzMode::kOn) poison(to.tile.data, tile_bytes());
       const uint32_t rows = std::min(shape.rows, layout.rows - row);
       const uint32_t cols = std::min(shape.cols, layout.cols - col);
-      start({from, to.tile, rows, cols * bytes_of(layout.dtype), &to, tile_bytes()});
+      start({from, to.tile, ceil_div(rows, layout.band_rows()), layout.offset_of(cols), &to, tile_bytes()});
     }
     --to.pending;
   }

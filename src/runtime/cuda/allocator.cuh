@@ -7,33 +7,89 @@
 
 namespace headrace::gpu {
 
-/// An item for each stream. Indexing an array by a variable would move it out of registers.
-template <class T, uint32_t kStreams>
-class PerStream {
- public:
-  __device__ T operator[](uint32_t stream) const { return stream == 0 ? items_[0] : items_[kStreams - 1]; }
+/// How many of a stream's entries from `oldest` on are released. Lane i looks at the i-th. Warps release in
+/// order, so those that are done come first.
+__device__ __forceinline__ uint32_t count_released(StreamQueues& queues, uint32_t oldest) {
+  return ptx::lanes_before_first(!queues.released.test(oldest + lane_id()));
+}
 
-  __device__ void set(uint32_t stream, T item) {
-#pragma unroll
-    for (uint32_t s = 0; s < kStreams; ++s) items_[s] = s == stream ? item : items_[s];
+// Both allocators reclaim entries only when they run out, and have
+//
+//   allocate(stream, first_tile, end, packed_bytes, watch)
+//
+// which allocates a stream's entries up to `end`. Those from `first_tile` on are tiles, of `packed_bytes`
+// each if they are packed.
+
+/// One stream releases its tiles in order, so they go round a ring, each taking only the bytes that it needs.
+/// Lane e tracks entry e of the queue.
+class RingAllocator {
+ public:
+  __device__ explicit RingAllocator(const Launch& launch) : launch_(launch) {}
+
+  __device__ __forceinline__ void allocate(uint32_t /*stream*/, uint32_t first_tile, uint32_t end,
+                                           uint32_t packed_bytes, Watch<NoExitHook>& watch) {
+    StreamQueues& queues = local_memory().queues.streams[0];
+    // A row-major tile takes a whole slot. A handler that gets a tile of the wrong kind may read that much
+    // too.
+    const bool is_tight = packed_bytes != 0 && launch_.shares_slots;
+    const uint32_t slack = (is_tight ? kLineBytes : kSlotAlignment) - 1;
+    const uint32_t size = is_tight ? (packed_bytes + slack) & ~slack : launch_.slot_bytes;
+#pragma unroll 1
+    for (uint32_t next = allocated_.count; next != end; next = allocated_.count) {
+      const uint32_t places = reached(next, first_tile) ? 0 : first_tile - next;
+      const uint32_t room = min(end - next, kQueueEntries - (next - reclaimed_));
+      const uint32_t aligned = (head_ + slack) & ~slack;
+      const bool wraps = aligned + launch_.slot_bytes > launch_.ring_bytes;
+      const uint32_t start = wraps ? 0 : aligned, skipped = (wraps ? launch_.ring_bytes : aligned) - head_;
+
+      const uint32_t rank = (lane_id() - next) % kQueueEntries,
+                     bytes = rank < places ? 0 : (rank - places + 1) * size;
+      const uint32_t taken = taken_ + (bytes == 0 ? 0 : skipped + bytes);
+      const bool is_given =
+          rank < room && max(start + bytes + launch_.slot_bytes - size, taken - freed_) <= launch_.ring_bytes;
+      const uint32_t count = __popc(ptx::ballot(is_given));
+      if (count == 0) {
+        reclaim(queues, watch);
+        continue;
+      }
+      if (is_given) {
+        own_taken_ = taken;
+        queues.slot_offsets[lane_id()] = launch_.slots_offset + (bytes == 0 ? 0 : start + bytes - size);
+      }
+      allocated_ = allocated_.plus(count);
+      queues.allocated.publish(allocated_);
+      if (count > places) {
+        head_ = start + (count - places) * size;
+        taken_ += skipped + (count - places) * size;
+      }
+    }
   }
 
  private:
-  T items_[kStreams] = {};
+  __device__ __forceinline__ void reclaim(StreamQueues& queues, Watch<NoExitHook>& watch) {
+    watch.until(WaitReason::kSlot, queues.released, reclaimed_);
+    reclaimed_ += count_released(queues, reclaimed_);
+    freed_ = ptx::from_lane(reclaimed_ - 1, own_taken_);
+  }
+
+  const Launch& launch_;
+  Tally allocated_;
+  uint32_t reclaimed_ = 0;
+  uint32_t head_ = 0;               // where the latest tile ends
+  uint32_t taken_ = 0, freed_ = 0;  // the bytes so far, gaps included
+  uint32_t own_taken_ = 0;          // up to the end of this lane's entry
 };
 
-/// Lane s tracks slot s, so one ballot finds all free slots and hands them to as many entries at once.
-/// Entries that all the stream's warps have released are reclaimed only when the allocator runs out.
-template <uint32_t kStreams>
-class Allocator {
+/// Two streams share the slots. Lane s tracks slot s, so one ballot finds all free slots and hands them to as
+/// many entries at once.
+class SlotAllocator {
  public:
-  __device__ explicit Allocator(const Launch& launch)
+  __device__ explicit SlotAllocator(const Launch& launch)
       : offset_(launch.slots_offset + lane_id() * launch.slot_bytes),
         holder_stream_(lane_id() < launch.slots ? kFree : kNoSlot) {}
 
-  /// Allocates a stream's entries up to `end`. Those from `first_tile` on take a slot each.
   __device__ __forceinline__ void allocate(uint32_t stream, uint32_t first_tile, uint32_t end,
-                                           Watch<NoExitHook>& watch) {
+                                           uint32_t /*packed_bytes*/, Watch<NoExitHook>& watch) {
     StreamQueues& queues = local_memory().queues.streams[stream];
 #pragma unroll 1
     for (uint32_t next = allocated_[stream].count; next != end; next = allocated_[stream].count) {
@@ -56,20 +112,31 @@ class Allocator {
   }
 
  private:
-  static constexpr uint32_t kFree = kStreams, kNoSlot = kStreams + 1;
+  static constexpr uint32_t kFree = kMaxStreams, kNoSlot = kMaxStreams + 1;
 
-  /// Takes back every entry that has been released, after waiting for one.
+  /// An item for each stream. Indexing an array by a variable would move it out of registers.
+  template <class T>
+  class PerStream {
+   public:
+    __device__ T operator[](uint32_t stream) const { return stream == 0 ? first_ : second_; }
+
+    __device__ void set(uint32_t stream, T item) {
+      first_ = stream == 0 ? item : first_;
+      second_ = stream == 0 ? second_ : item;
+    }
+
+   private:
+    T first_{}, second_{};
+  };
+
+  /// Parking on one stream would leave the other's releases unseen, so this polls.
   __device__ __forceinline__ void reclaim(Watch<NoExitHook>& watch) {
     watch.until(WaitReason::kSlot, [&] {
       uint32_t found = 0;
 #pragma unroll
-      for (uint32_t stream = 0; stream < kStreams; ++stream) {
-        BarrierRing<kQueueEntries>& released = local_memory().queues.streams[stream].released;
+      for (uint32_t stream = 0; stream < kMaxStreams; ++stream) {
         const uint32_t oldest = reclaimed_[stream];
-        // With two streams, parking on one would leave the other's releases unseen.
-        if (kStreams == 1 && !ptx::all(released.try_wait(oldest))) return false;
-        // Lane i looks at the i-th oldest. Warps release in order, so those that are done come first.
-        const uint32_t done = ptx::lanes_before_first(!released.test(oldest + lane_id()));
+        const uint32_t done = count_released(local_memory().queues.streams[stream], oldest);
         reclaimed_.set(stream, oldest + done);
         if (holder_stream_ == stream && holder_entry_ - oldest < done) holder_stream_ = kFree;
         found += done;
@@ -78,8 +145,8 @@ class Allocator {
     });
   }
 
-  PerStream<Tally, kStreams> allocated_;
-  PerStream<uint32_t, kStreams> reclaimed_;
+  PerStream<Tally> allocated_;
+  PerStream<uint32_t> reclaimed_;
   uint32_t offset_;  // of this lane's slot
   uint32_t holder_stream_, holder_entry_ = 0;
 };

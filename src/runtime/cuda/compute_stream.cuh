@@ -121,10 +121,32 @@ class ComputeStream {
     landed_ = queues_.landed.test(entry_);
   }
 
+  __device__ __forceinline__ bool have_landed(uint32_t first, uint32_t count) const {
+    return queues_.landed.test(entry_ + first + min(lane(), count - 1));
+  }
+
   __device__ __forceinline__ void await_tiles(uint32_t first, uint32_t count) {
     const uint32_t own = entry_ + first + min(lane(), count - 1);
     if (!ptx::all(queues_.landed.test(own)))
       tracer_.stall([&] { watch_.until(WaitReason::kOperand, queues_.landed, own); });
+  }
+
+  /// Even lanes have looked at the next tile, and odd lanes at the one after.
+  struct Peek {
+    bool has_landed;
+    uint32_t offset, lane;
+
+    /// Waits for the answers. The shuffles are ones that the compiler does not take to be uniform.
+    __device__ __forceinline__ TilesAhead resolve() const {
+      const uint32_t lanes = ptx::ballot(has_landed);
+      return {(lanes & 1) == 0 ? 0U : 1 + (lanes >> 1 & 1),
+              {{arena_at(ptx::from_lane(lane & ~1U, offset))}, {arena_at(ptx::from_lane(lane | 1, offset))}}};
+    }
+  };
+
+  __device__ __forceinline__ Peek peek_tiles() const {
+    const bool has_landed = queues_.landed.test(entry_ + lane() % 2);
+    return {has_landed, static_cast<uint32_t>(tile(lane() % 2).data - arena_at(0)), lane()};
   }
 
   __device__ __forceinline__ void await_result() {

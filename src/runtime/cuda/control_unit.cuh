@@ -39,8 +39,8 @@ class ControlUnit {
                 .stream = stream,
                 .unit = uop.kind() == UopKind::kStore ? kLoadUnits + stream : uop.memory.flow % kLoadUnits,
                 .tiled = takes_slots(uop.opcode)};
-    const uint32_t count =
-        ptx::lanes_before_first(!decode<Build::kWide>(core_, size, uop, registers_, own.request));
+    const uint32_t count = ptx::lanes_before_first(
+        !decode<Build::kWide>(core_, size, uop, registers_, own.request, own.packed_bytes));
     if (count == 0) watch_.fault(WaitReason::kBadAddress);
     own.entries = Build::kWide ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
@@ -86,6 +86,7 @@ class ControlUnit {
     uint32_t number = 0;   // in its unit's queue
     uint32_t entries = 0;  // how far it advances the stream's queue
     bool tiled = false;
+    uint32_t packed_bytes = 0;  // of a tile, if it is packed
   };
 
   /// Gives each live lane its entries, its ticket and its place in its unit's queue.
@@ -150,7 +151,7 @@ class ControlUnit {
       watch_.at(step, pc + lane);
       allocator_.allocate(Build::kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
                           ptx::from_lane(lane, own.tiled ? own.request.entry : own_end),
-                          ptx::from_lane(lane, own_end), watch_);
+                          ptx::from_lane(lane, own_end), ptx::from_lane(lane, own.packed_bytes), watch_);
     }
   }
 
@@ -177,7 +178,7 @@ class ControlUnit {
   uint32_t size_;
   Watch<ExitHook> watch_;
   Tracer<Build::kTraced> tracer_;
-  Allocator<Build::kStreams> allocator_;
+  cuda::std::conditional_t<Build::kStreams == 1, RingAllocator, SlotAllocator> allocator_;
   WarpRegisters registers_;
   Counts counts_[Build::kStreams];
   uint32_t slot_ = 0;  // of the next entry, in a wide core

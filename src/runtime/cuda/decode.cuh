@@ -13,13 +13,15 @@ namespace headrace::gpu {
 /// section ends. False unless the lane has a memory µop with a good address.
 template <bool kWide = false>
 __device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uop& uop,
-                                       const WarpRegisters& registers, Request& request) {
+                                       const WarpRegisters& registers, Request& request,
+                                       uint32_t& packed_bytes) {
   const MemoryFields& fields = uop.memory;
   const bool is_memory = request.pc < size && uop.is_memory();
   const LinkedTensor tensor = core.tensors[is_memory ? fields.tensor : 0];
   const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers);
   const int32_t first = registers.get(fields.positions.first), last = registers.get(fields.positions.last);
 
+  packed_bytes = is_packed(tensor.layout.encoding) ? tensor.tile_bytes : 0;
   request.plane = origin.plane;
   request.row = origin.row;
   request.col = origin.col;
@@ -40,6 +42,12 @@ struct Box {
   uint32_t row = 0, line = 0;
 };
 
+__device__ __forceinline__ Box box_at(const Layout& layout, const Request& request, Corner corner) {
+  const uint32_t row = static_cast<uint32_t>(layout.first_row(request.step, request.plane)) + corner.row;
+  return {is_packed(layout.encoding) ? row / kAtomRows : row,
+          corner.col * bytes_of(layout.dtype) / kLineBytes};
+}
+
 /// The copy engine fills a box that is outside its map with zeros, and reads nothing.
 __device__ __forceinline__ Box picked_box(const Core& core, const MemoryFields& fields,
                                           const LinkedTensor& tensor, const Request& request, Corner corner) {
@@ -49,9 +57,8 @@ __device__ __forceinline__ Box picked_box(const Core& core, const MemoryFields& 
   const uint32_t slab = element_of(table, request.step, fields.index_row, tile.entry(),
                                    index_plane(table.layout, request.plane));
   const bool is_there = tile.has_slab(slab, tensor.layout);
-  const Corner own = tile.corner_in(is_there ? slab : 0);
-  return {static_cast<uint32_t>(tensor.layout.first_row(request.step, request.plane)) + own.row,
-          is_there ? own.col * bytes_of(tensor.layout.dtype) / kLineBytes : kPastEveryRow};
+  const Box box = box_at(tensor.layout, request, tile.corner_in(is_there ? slab : 0));
+  return {box.row, is_there ? box.line : kPastEveryRow};
 }
 
 /// Each lane finds one tile of a run, from tile `first` on. `require_below(index, limit)` must not return
@@ -73,8 +80,7 @@ __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, cons
     require_below(page, tensor.layout.rows / tensor.tile.rows);
     corner.row = page * tensor.tile.rows;
   }
-  return {static_cast<uint32_t>(tensor.layout.first_row(request.step, request.plane)) + corner.row,
-          (request.col + corner.col) * bytes_of(tensor.layout.dtype) / kLineBytes};
+  return box_at(tensor.layout, request, {corner.row, request.col + corner.col});
 }
 
 }  // namespace headrace::gpu

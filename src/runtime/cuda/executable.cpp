@@ -80,7 +80,7 @@ CudaExecutable::CudaExecutable(Card& card, const Program& program, const Binding
       last_launch_(std::make_shared<CudaEvent>(card.make_event(cudaEventDisableTiming))),
       kernel_(kernel),
       is_wide_(is_wide(program)),
-      shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + program.slots * program.slot_bytes),
+      shared_bytes_(kRuntimeBytes + image_.launch().slots_offset + image_.launch().ring_bytes),
       deadline_periods_(periods_in(options.deadline, card)) {
   if (options.trace_events != 0) trace_ring_.emplace(card, program.cores.size(), options.trace_events);
   if (options.has_external_buffers) external_.emplace(card, program_, bindings, image_.tables());

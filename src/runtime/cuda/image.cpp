@@ -49,6 +49,8 @@ Image::Image(Card& card, const Program& program, const Bindings& bindings)
     : card_(card), tables_(program), counters_(card, counter_bytes(program), Residence::kDevice) {
   const ContextGuard guard = card.select();  // for the tensor maps
   launch_.slots = program.slots;
+  launch_.shares_slots = program.ring_bytes != 0;
+  launch_.ring_bytes = std::max(program.ring_bytes, program.slots * program.slot_bytes);
   launch_.cluster = program.cluster;
   launch_.slot_bytes = program.slot_bytes;
   launch_.slots_offset = round_up(program.arena_bytes, kSlotAlignment);

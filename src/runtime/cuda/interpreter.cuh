@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
   };
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
-  constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 192 : 176;
+  constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 200 : 176;
   constexpr uint32_t kComputeRegisters = Build::kWide ? kWideRegisters : 144,
                      kMemoryRegisters = 256 - kComputeRegisters;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&

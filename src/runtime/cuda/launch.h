@@ -16,9 +16,10 @@ struct alignas(16) LinkedTensor {
   Layout layout;
   TileShape tile;
   uint32_t pitch;
+  uint16_t tile_bytes;
   uint8_t tiles_in_flight;
-  bool stored;     // by this program, so its readers wait for the previous step
-  bool read_once;  // in a step, so not worth keeping in L2
+  bool stored : 1;     // by this program, so its readers wait for the previous step
+  bool read_once : 1;  // in a step, so not worth keeping in L2
 };
 
 struct alignas(16) LinkedDependency {
@@ -100,6 +101,8 @@ struct Launch {
   uint32_t deadline_periods;  // of kCheckCycles
   uint32_t tensor_count, dependency_count;
   uint32_t slots, slot_bytes;
+  uint32_t ring_bytes;        // of all the slots
+  bool shares_slots;          // a packed tile takes only its own size of the ring
   uint32_t slots_offset;      // from the start of the arena
   uint32_t prefetch_tiles;    // how many tiles the prefetch warp may lead by, at most 32
   uint32_t prefetch_tile_ns;  // the time between its prefetches of kTileBytes

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "formats/unpack.h"
 #include "ptx/cluster.cuh"
 #include "ptx/copy.cuh"
 #include "runtime/cuda/decode.cuh"
@@ -34,7 +35,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     } else if (takes_slots(uop_.opcode)) {
       copy_tiles();
     } else if (uop_.opcode == Opcode::kLoad) {
-      copy_rows();
+      is_packed(tensor_.layout.encoding) ? widen_rows() : copy_rows();
     } else {
       prefetch_rows();
     }
@@ -110,6 +111,30 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     });
   }
 
+  /// Four lanes take each atom of a row. A tied embedding is loaded so, once a step.
+  __device__ __forceinline__ void widen_rows() {
+    await_place();
+    await_dependencies();
+    this->check_index();
+    formats::AllAtoms::visit(tensor_.layout.encoding, [&]<class Atom>(formats::Tag<Atom> /*tag*/) {
+      const uint32_t atoms = fields().cols / kAtomCols;
+#pragma unroll 1
+      for (uint32_t done = 0; done < fields().rows * atoms; done += kWarpSize / 4) {
+        const uint32_t own = min(done + lane_id() / 4, fields().rows * atoms - 1);
+        const uint32_t row = own / atoms, atom = own % atoms, number = this->row_number(row);
+        const auto* const band =
+            reinterpret_cast<const Atom*>(row_of(tensor_, 0, request_.plane, number / kAtomRows * kAtomRows));
+        const formats::LanePairs pairs = formats::rounded_pairs(band[request_.col / kAtomCols + atom],
+                                                                number % kAtomRows * 4 + lane_id() % 4);
+        uint32_t* const to =
+            reinterpret_cast<uint32_t*>(this->place_row(row)) + atom * kAtomCols / 2 + lane_id() % 4;
+#pragma unroll
+        for (uint32_t i = 0; i < formats::kLanePairs; ++i) to[4 * i] = pairs.at[i];
+      }
+    });
+    ptx::as_one([&] { start_entry(queues(), request_.entry).arrive(); });
+  }
+
   /// What the copies of a run of tiles have in common.
   struct Source {
     const TensorMap* map;
@@ -119,7 +144,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
 
   __device__ __forceinline__ void copy_tiles() {
     const Source source{&core_.launch.maps[fields().tensor], ptx::cache_policy(tensor_.read_once),
-                        tensor_.tile.rows * tensor_.tile.cols * this->element_bytes()};
+                        tensor_.tile_bytes};
     await_dependencies();
     if (tensor_.stored) ptx::fence_global_for_copies();
     if constexpr (Build::kWide) {

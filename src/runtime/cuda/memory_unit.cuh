@@ -70,13 +70,16 @@ class MemoryUnit {
       require_below(index_of(done + lane_id()), tensor_.layout.rows);
   }
 
-  /// Where a row of the region starts in a step's copy. A lane may ask for a row past the last, and must
-  /// not use the answer.
-  __device__ __forceinline__ std::byte* row_start(uint32_t row, uint32_t step) const {
+  /// The number in its plane of a row of the region. A lane may ask for a row past the last, and must not use
+  /// the answer.
+  __device__ __forceinline__ uint32_t row_number(uint32_t row) const {
     // A program with a race could change an index after its check.
-    const uint32_t in_plane =
-        fields().index == kNone ? request_.row + row : min(index_of(row), tensor_.layout.rows - 1);
-    return row_of(tensor_, step, request_.plane, in_plane) + request_.col * element_bytes();
+    return fields().index == kNone ? request_.row + row : min(index_of(row), tensor_.layout.rows - 1);
+  }
+
+  /// Where that row starts in a step's copy.
+  __device__ __forceinline__ std::byte* row_start(uint32_t row, uint32_t step) const {
+    return row_of(tensor_, step, request_.plane, row_number(row)) + request_.col * element_bytes();
   }
 
   __device__ std::byte* place_row(uint32_t row) const {

@@ -23,7 +23,8 @@ class Prefetcher {
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
     const Uop uop = core_.memory[min(pc + lane_id(), size_ - 1)];
     Request own{.pc = pc + lane_id()};
-    const uint32_t count = ptx::lanes_before_first(!decode(core_, size_, uop, registers_, own));
+    uint32_t packed_bytes = 0;
+    const uint32_t count = ptx::lanes_before_first(!decode(core_, size_, uop, registers_, own, packed_bytes));
     if (count == 0) ptx::exit();
 
     const uint32_t entries = lane_id() < count ? own.entries : 0, sum = ptx::running_sum(entries);
@@ -76,8 +77,7 @@ class Prefetcher {
     // Results of this step are in L2 already, and the slabs that it will pick are not known yet.
     if ((uop.opcode == Opcode::kLoadTiles && tensor.stored) || uop.opcode == Opcode::kLoadPicked) return;
     if (uop.opcode == Opcode::kLoadPages) before_read();
-    const uint32_t bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
-    const uint32_t period = bytes * core_.launch.prefetch_tile_ns / kTileBytes;
+    const uint32_t period = tensor.tile_bytes * core_.launch.prefetch_tile_ns / kTileBytes;
 
 #pragma unroll 1
     for (uint32_t first = 0; first < run.entries; first += kWarpSize) {

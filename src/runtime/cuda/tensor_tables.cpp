@@ -13,21 +13,27 @@
 namespace headrace::gpu {
 namespace {
 
-/// Describes a tensor as (byte of a line, row, line), so that one copy brings many lines of a few rows.
+/// Describes a tensor as (byte of a line, row, line), so that one copy brings many lines of a few rows. A
+/// packed tensor has atoms and bands in place of lines and rows, and is not swizzled.
 TensorMap encode_map(std::string_view name, const LinkedTensor& tensor, TileShape tile) {
   static const auto encode =
       reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
 
   const Layout& layout = tensor.layout;
-  const std::array<cuuint64_t, 3> sizes{kLineBytes, layout.total_rows(), layout.pitch() / kLineBytes};
-  const std::array<cuuint64_t, 2> strides{tensor.pitch, kLineBytes};
-  const std::array<cuuint32_t, 3> box{kLineBytes, tile.rows, tile.cols * bytes_of(layout.dtype) / kLineBytes};
+  const bool packed = is_packed(layout.encoding);
+  const uint32_t line_cols = kLineBytes / bytes_of(layout.dtype), line_bytes = layout.offset_of(line_cols);
+  const uint32_t elements = packed ? line_bytes / sizeof(uint64_t) : line_bytes;  // a box has at most 256
+  const std::array<cuuint64_t, 3> sizes{elements, ceil_div<uint64_t>(layout.total_rows(), layout.band_rows()),
+                                        ceil_div(layout.cols, line_cols)};
+  const std::array<cuuint64_t, 2> strides{uint64_t{tensor.pitch} * layout.band_rows(), line_bytes};
+  const std::array<cuuint32_t, 3> box{elements, tile.rows / layout.band_rows(), tile.cols / line_cols};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
   CUtensorMap map;
   // Promoting requests to whole L2 lines slows a stream of such tiles by several percent.
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, tensor.data, sizes.data(), strides.data(), box.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, packed ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, tensor.data,
+             sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     throw DeviceError(
@@ -37,8 +43,9 @@ TensorMap encode_map(std::string_view name, const LinkedTensor& tensor, TileShap
 }
 
 uint8_t tiles_in_flight(const Program& program, const TensorDecl& tensor) {
-  const uint32_t tile_bytes = tensor.tile.rows * tensor.tile.cols * bytes_of(tensor.layout.dtype);
-  return tile_bytes == 0 ? 0 : std::clamp(program.in_flight_bytes / tile_bytes, 1U, kMaxSlots);
+  const uint32_t tile_bytes = tensor.tile.bytes_in(tensor.layout);
+  return tile_bytes == 0 ? 0
+                         : std::clamp((program.in_flight_bytes + tile_bytes / 2) / tile_bytes, 1U, kMaxSlots);
 }
 
 /// For each tensor, whether weaves load more of it than a plane has, so that its tiles are worth keeping in
@@ -68,6 +75,7 @@ TensorTables::TensorTables(const Program& program)
   for (const TensorDecl& tensor : program.tensors) {
     tensors_.push_back({.layout = tensor.layout,
                         .tile = tensor.tile,
+                        .tile_bytes = static_cast<uint16_t>(tensor.tile.bytes_in(tensor.layout)),
                         .tiles_in_flight = tiles_in_flight(program, tensor),
                         .stored = stored[tensors_.size()],
                         .read_once = tensor.role == Role::kInput && !reread[tensors_.size()]});
