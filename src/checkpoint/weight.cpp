@@ -41,6 +41,13 @@ std::vector<WeightTensor> Weight::tensors() const {
   return all;
 }
 
+std::pair<WeightTensor, uint32_t> Weight::place_of(uint32_t plane) const {
+  const std::vector<WeightTensor> all = tensors();
+  const WeightTensor& own = *std::ranges::find_if(
+      all, [&](const WeightTensor& tensor) { return std::ranges::binary_search(tensor.planes, plane); });
+  return {own, static_cast<uint32_t>(std::ranges::find(own.planes, plane) - own.planes.begin())};
+}
+
 uint64_t Weight::allocated_bytes() const {
   uint64_t bytes = 0;
   for (const WeightTensor& tensor : tensors()) bytes += tensor.layout.bytes();

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "isa/layout.h"
@@ -94,6 +95,8 @@ struct Weight {
   /// The one with the most planes comes first, and has the weight's name. Any other adds its encoding to
   /// that, as in q_weight.rows.
   std::vector<WeightTensor> tensors() const;
+  /// The tensor that has a plane, and its own number for that.
+  std::pair<WeightTensor, uint32_t> place_of(uint32_t plane) const;
   uint64_t allocated_bytes() const;
 
   /// The checkpoint's number for one of the device's outputs.

@@ -1,6 +1,7 @@
 #include "models/blocks.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "graph/op.h"
 #include "isa/require.h"
@@ -41,13 +42,35 @@ Value attend(StepBuilder& step, Value q, Value k, Value v) {
   return ops::merge(g, splits, step.kv_splits->owners, step.shape.rows(), head_dim);
 }
 
-/// Selects the matrices of the `chosen` experts.
-Value picked(StepBuilder& step, Param experts, Value chosen) {
-  const Weight& weight = *experts.weight;
-  return step.graph.named(weight.name + "_picked",
-                          ops::pick(step.graph, step.read(experts), chosen,
-                                    {step.config.experts.intermediate, weight.side_by_side}));
-}
+/// Selects the matrices of the experts that an index lists. An index serves only planes of one number. A
+/// layer's projections differ in that once an earlier plane of one has had another encoding, and then each
+/// number gets a copy of the index.
+class Picker {
+ public:
+  Picker(StepBuilder& step, Param first, std::function<Value()> make_index)
+      : step_(step), make_index_(std::move(make_index)) {
+    index_for(first);
+  }
+
+  Value operator()(Param experts) {
+    const Weight& weight = *experts.weight;
+    const Value index = index_for(experts);
+    return step_.graph.named(weight.name + "_picked",
+                             ops::pick(step_.graph, step_.read(experts), index,
+                                       {step_.config.experts.intermediate, weight.side_by_side}));
+  }
+
+ private:
+  Value index_for(Param experts) {
+    const uint32_t number = experts.weight->place_of(experts.plane).second;
+    if (!indices_.contains(number)) indices_[number] = make_index_();
+    return indices_[number];
+  }
+
+  StepBuilder& step_;
+  std::function<Value()> make_index_;
+  std::map<uint32_t, Value> indices_;
+};
 
 /// Runs the experts as one wide MLP over all rows. A few rows read only the experts that they choose. Up to
 /// 128 rows choose nearly all of them, and the tensor cores take no longer for 128 rows than for one.
@@ -59,9 +82,11 @@ Value as_wide_mlp(StepBuilder& step, const MixtureOfExperts& block, Value x, Val
       experts.top, experts.normalises,
       picks ? std::min(experts.count, step.shape.rows() * experts.top) : experts.count};
   const Value weights = g.named("expert_weights", ops::route(g, logits, routing, kF32));
-  const Value chosen = picks ? g.named("chosen", ops::route(g, logits, routing, kI32)) : Value{};
+  std::optional<Picker> picked;
+  if (picks)
+    picked.emplace(step, block.gate, [&] { return g.named("chosen", ops::route(g, logits, routing, kI32)); });
   const auto project = [&](Param projection, Value input) {
-    const Value matrix = picks ? picked(step, projection, chosen) : step.read(projection);
+    const Value matrix = picked ? (*picked)(projection) : step.read(projection);
     return g.named(projection.weight->name + "_product", ops::matvec(g, input, matrix, kF32));
   };
   const Value gate = project(block.gate, x), up = project(block.up, x);
@@ -79,12 +104,12 @@ Value as_grouped_matmuls(StepBuilder& step, const MixtureOfExperts& block, Value
   const auto list = [&](const std::string& name, ops::DealList which) {
     return g.named(name, ops::deal(g, chosen, experts.count, which));
   };
-  const Value groups = list("slot_experts", ops::DealList::kExperts);
+  Picker picked(step, block.gate, [&] { return list("slot_experts", ops::DealList::kExperts); });
   const Value dispatched = g.named("dealt", ops::gather(g, x, list("dealt_tokens", ops::DealList::kTokens)));
-  const Value gate = picked(step, block.gate, groups), up = picked(step, block.up, groups);
+  const Value gate = picked(block.gate), up = picked(block.up);
   const Value hidden = g.named("expert_hidden", ops::grouped_matmul(g, dispatched, gate, up, kBf16));
-  const Value down = g.named("down_experts_product",
-                             ops::grouped_matmul(g, hidden, picked(step, block.down, groups), {}, kBf16));
+  const Value down =
+      g.named("down_experts_product", ops::grouped_matmul(g, hidden, picked(block.down), {}, kBf16));
   const Value returned = g.named("returned", ops::gather(g, down, list("dealt_rows", ops::DealList::kRows)));
   return g.named("combined", ops::combine(g, returned, weights, kF32));
 }
@@ -100,11 +125,8 @@ Value StepBuilder::input(const std::string& name, const Layout& layout) {
 }
 
 Value StepBuilder::read(Param param) {
-  const std::vector<WeightTensor> all = param.weight->tensors();
-  const WeightTensor& own = *std::ranges::find_if(
-      all, [&](const WeightTensor& each) { return std::ranges::binary_search(each.planes, param.plane); });
-  const auto plane = std::ranges::find(own.planes, param.plane) - own.planes.begin();
-  return graph.plane(tensor(own.name, own.layout), static_cast<uint32_t>(plane));
+  const auto [own, plane] = param.weight->place_of(param.plane);
+  return graph.plane(tensor(own.name, own.layout), plane);
 }
 
 Value StepBuilder::linear(const Linear& layer, Value x, DType result) {
