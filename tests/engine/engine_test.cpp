@@ -4,6 +4,7 @@
 #include <random>
 
 #include "support/adapters.h"
+#include "support/cramped.h"
 #include "support/devices.h"
 #include "support/loaded.h"
 
@@ -307,32 +308,6 @@ TEST_P(Batching, ALargeBatchMixesAdaptersToo) {
     for (size_t i = kind; i < records_.size(); i += 2) EXPECT_LE(error_of(records_[i], merged), 2) << i;
   }
 }
-
-/// A device that has no room for some tensors.
-class Cramped final : public Device {
- public:
-  explicit Cramped(Device& device) : device_(device) {}
-
-  std::string id() const override { return device_.id(); }
-  std::string name() const override { return device_.name(); }
-  Machine machine() const override { return device_.machine(); }
-  uint64_t free_bytes() const override { return device_.free_bytes(); }
-  uint64_t allocated_bytes() const override { return device_.allocated_bytes(); }
-  double measure_read_ceiling() override { return device_.measure_read_ceiling(); }
-  std::unique_ptr<Executable> load(const Program& program, const Bindings& bindings,
-                                   const LoadOptions& options) override {
-    return device_.load(program, bindings, options);
-  }
-  std::shared_ptr<Buffer> allocate(const Layout& layout, Residence residence) override {
-    if (refuses && refuses(layout)) throw InputError("no room");
-    return device_.allocate(layout, residence);
-  }
-
-  std::function<bool(const Layout&)> refuses;
-
- private:
-  Device& device_;
-};
 
 TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   const auto cpu = open_cpu_device(1);
