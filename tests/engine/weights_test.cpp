@@ -50,7 +50,7 @@ class Encodings : public DeviceTest {
  protected:
   // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment
   Encodings() { setenv("HEADRACE_PACK", "1", 1); }
-  ~Encodings() override { unsetenv("HEADRACE_PACK"); }
+  void TearDown() override { unsetenv("HEADRACE_PACK"); }
   // NOLINTEND(concurrency-mt-unsafe)
 
   struct Outcome {

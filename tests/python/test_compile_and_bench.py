@@ -48,7 +48,7 @@ def test_a_refused_compile_writes_nothing(model, tmp_path, flags):
 
 @pytest.mark.parametrize(("batch", "context"), [(1, 128), (3, 300)])
 def test_bench_counts_the_bytes_that_a_step_must_read(model, device, batch, context):
-    flags = ("--batch", batch, "--context", context, "--device", device)
+    flags = ("--batch", batch, "--context", context, "--device", device, "--weights", "bf16")
     bench = json.loads(headrace("bench", "decode", model, "--random-weights", "--json", *flags).stdout)
     assert bench["device"] == device
     assert bench["ms_per_step"] > 0
