@@ -27,19 +27,26 @@ __device__ __forceinline__ ptx::Mbarrier& start_entry(StreamQueues& queues, uint
 template <uint32_t kStreams>
 class InFlight {
  public:
-  /// Waits until fewer than `most` tiles, at most 32, are on their way.
-  __device__ __forceinline__ void make_room(uint32_t most, Watch<AwaitCopies<false>>& watch) {
-#pragma unroll 1
-    for (; added_ - landed_ >= most; ++landed_) {
-      StreamQueues& queues =
-          local_memory().queues.streams[kStreams == 1 ? 0 : ptx::from_lane(landed_, own_stream_)];
-      const uint32_t entry = ptx::from_lane(landed_, own_entry_);
-      // If a later entry reuses the barrier, its phase means nothing here, but this entry has landed.
+  /// The tile that must land before another is requested, if at most `most`, up to 32, may be on their way.
+  struct Oldest {
+    StreamQueues& queues;
+    uint32_t entry;
+
+    /// It may say no for a tile that landed long ago.
+    __device__ __forceinline__ bool has_landed() const { return queues.landed.test(entry); }
+
+    __device__ __forceinline__ void await(Watch<AwaitCopies<false>>& watch) const {
+      // If a later entry has taken its place, the barrier's phase says nothing.
       watch.until(WaitReason::kCopy, [&] {
         return ptx::all(ptx::load_relaxed_shared(queues.started[entry % kQueueEntries]) != entry) ||
                queues.landed.try_wait(entry);
       });
     }
+  };
+
+  __device__ __forceinline__ Oldest oldest(uint32_t most) const {
+    return {local_memory().queues.streams[kStreams == 1 ? 0 : ptx::from_lane(added_ - most, own_stream_)],
+            ptx::from_lane(added_ - most, own_entry_)};
   }
 
   __device__ void add(uint32_t stream, uint32_t entry) {
@@ -49,8 +56,8 @@ class InFlight {
   }
 
  private:
-  uint32_t added_ = 0, landed_ = 0;
-  uint32_t own_stream_ = 0, own_entry_ = 0;
+  uint32_t added_ = 0;
+  uint32_t own_stream_ = 0, own_entry_ = -kQueueEntries;
 };
 
 }  // namespace headrace::gpu

@@ -181,18 +181,24 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     });
   }
 
+  /// A lone warp takes some 30 cycles for each shuffle, read of shared memory and branch, and a packed tile is due
+  /// every 500. So the reads overlap, and one branch serves a tile that has nothing to wait for.
   __device__ __forceinline__ void copy_to_allocated(const Source& source) {
     uint32_t allocated = request_.entry;
     for_each_tile([&](uint32_t number, Box box) {
       const uint32_t entry = request_.entry + number;
-      if (!ptx::all(allocated != entry)) {
-        tracer_.stall([&] { allocated = watch_.until(WaitReason::kSlot, queues().allocated, entry + 1); });
-        ptx::fence_shared_for_copies();  // orders the copy after the reads of the slots' previous tiles
+      const auto oldest = in_flight_.oldest(tensor_.tiles_in_flight);
+      uint32_t offset = ptx::load_relaxed_shared(queues().slot_offsets[entry % kQueueEntries]);
+      if (!ptx::all(oldest.has_landed() & (allocated != entry))) {
+        if (!ptx::all(allocated != entry)) {
+          tracer_.stall([&] { allocated = watch_.until(WaitReason::kSlot, queues().allocated, entry + 1); });
+          ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
+          offset = queues().slot_offsets[entry % kQueueEntries];
+        }
+        // The cap comes last, so that a copy follows closely on the one that made room for it.
+        oldest.await(watch_);
       }
-      std::byte* const slot = arena_at(queues().slot_offsets[entry % kQueueEntries]);
-      // The cap comes last, so that a copy follows closely on the one that made room for it.
-      in_flight_.make_room(tensor_.tiles_in_flight, watch_);
-      copy_tile(source, box, entry, slot);
+      copy_tile(source, box, entry, arena_at(offset));
       in_flight_.add(stream(), entry);
     });
   }
