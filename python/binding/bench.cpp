@@ -34,10 +34,9 @@ llm::Config config_on(const Device& device, const std::filesystem::path& folder,
 
 std::unique_ptr<Job> calibrate(const DeviceHandle& handle) { return start_timing(handle, &bench::calibrate); }
 
-std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem::path& folder,
-                              const std::string& weights) {
+std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem::path& folder) {
   return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
-    return bench::ablation(stopwatch, config_on(stopwatch.device(), folder, weights));
+    return bench::ablation(stopwatch, llm::read_config(folder));  // its rival kernels read row-major weights
   });
 }
 

@@ -64,16 +64,18 @@ bool is_bound(const TensorDecl& tensor) {
 
 uint64_t elements_of(const Layout& layout) { return layout.total_rows() * layout.cols; }
 
-void write_words(Buffer& buffer, const Words& words) {
+void write_words(std::string_view name, Buffer& buffer, const Words& words) {
   ensure(words.size() == elements_of(buffer.layout()), "an input has its tensor's size");
-  if (buffer.layout().dtype == DType::kBf16) {
-    std::vector<uint16_t> narrow(words.size());
-    std::ranges::transform(words, narrow.begin(),
-                           [](uint32_t word) { return to_bf16(bits_as<float>(word)); });
-    buffer.write(0, std::as_bytes(std::span(narrow)));
-  } else {
-    buffer.write(0, std::as_bytes(std::span(words)));
-  }
+  const Layout& layout = buffer.layout();
+  const std::span bytes = std::as_bytes(std::span(words));
+  if (layout.dtype != DType::kBf16) return buffer.write(0, bytes);
+  buffer.pack({.rows = static_cast<uint32_t>(layout.total_rows()),
+               .cols = layout.cols,
+               .values = {bytes.data(), bytes.size(), formats::Number::kF32, layout.cols}},
+              0, 0);
+  require(buffer.finish_packing() == 0,
+          "the input `{}` has values that {} cannot hold; compile with --weights bf16", name,
+          name_of(layout.encoding));
 }
 
 Words read_words(Buffer& buffer) {
@@ -110,7 +112,7 @@ std::unique_ptr<Job> execute(const DeviceHandle& handle, const ProgramFile& prog
     for (const TensorDecl& tensor : program.tensors) {
       if (is_bound(tensor)) bindings[tensor.name] = device->allocate(tensor.layout, Residence::kDevice);
     }
-    for (const auto& [name, words] : inputs) write_words(*bindings.at(name), words);
+    for (const auto& [name, words] : inputs) write_words(name, *bindings.at(name), words);
     const std::unique_ptr<Executable> executable =
         device->load(program, bindings,
                      {.deadline = std::chrono::milliseconds(deadline_ms),

@@ -101,9 +101,9 @@ class Arranger {
   std::vector<Candidate> candidates_for(Policy policy, std::initializer_list<uint32_t> slots_taken) const {
     constexpr uint32_t kLeastSlots = 6;
     std::vector<Candidate> candidates;
-    // The kernels of operators from outside are built for one stream.
+    // The kernels of operators from outside are built for one stream, as are the handlers of packed weights.
     const bool may_split = has_root(refined_, uses_tensor_cores) && refined_.plan.options().slots == 0 &&
-                           !original_.has_outside_operator();
+                           !original_.has_outside_operator() && !original_.has_packed_tensor();
     for (const uint32_t slots : slots_taken) {
       Machine machine = refined_.machine;
       machine.vector_bytes = piece_budget(machine) / kLineBytes * kLineBytes + slots * kTileBytes;

@@ -112,7 +112,7 @@ struct F16Atom {
 
 // The quantised atoms have a bf16 scale for each kGroup columns of a row. Their codes widen without a
 // conversion: they are moved to the low end of a bf16's exponent, and a product with a power of two does the
-// rest, subnormals included. A weight is its code's value times the scale, rounded to bf16.
+// rest, subnormals included. A weight is its code's value times the scale, which widen() rounds to bf16.
 
 struct Fp8Atom {
   static constexpr Encoding kEncoding = Encoding::kFp8;
@@ -160,16 +160,34 @@ struct Int4AtomOf {
 
   HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], groups[lane / 4]}; }
 
-  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
+  /// The codes' values times kUnit, which are exact.
+  HEADRACE_PORTABLE static LanePairs unscaled(const Share& share) {
     LanePairs pairs;
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < kLanePairs; ++i) {
-      const uint32_t group = share.groups.at[i * kGroups / kLanePairs], shift = i % 2 * 4;
-      const uint32_t nibbles = share.codes.at[i / 4] >> (i / 2 % 2 * 8) & 0x000F000FU << shift;
-      const uint32_t values = pair_fma(nibbles, pair_of_power(127 - shift), repeat_half(group, true));
-      pairs.at[i] = pair_product(values, repeat_half(group, false));
+      const uint32_t shift = i % 2 * 4,
+                     nibbles = share.codes.at[i / 4] >> (i / 2 % 2 * 8) & 0x000F000FU << shift;
+      pairs.at[i] = pair_fma(nibbles, pair_of_power(127 - shift), repeat_half(group_of(share, i), true));
     }
     return pairs;
+  }
+
+  /// What those of a group are multiplied by.
+  HEADRACE_PORTABLE static float scale(const Share& share, uint32_t group) {
+    return from_bf16(share.groups.at[group]);
+  }
+
+  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
+    LanePairs pairs = unscaled(share);
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i)
+      pairs.at[i] = pair_product(pairs.at[i], repeat_half(group_of(share, i), false));
+    return pairs;
+  }
+
+ private:
+  HEADRACE_PORTABLE static uint32_t group_of(const Share& share, uint32_t pair) {
+    return share.groups.at[pair * kGroups / kLanePairs];
   }
 };
 

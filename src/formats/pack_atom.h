@@ -58,14 +58,14 @@ class Piece {
     zero = is_there ? source.zero(stored, first_col_ + col) : 0;
   }
 
-  const Source& source;
-  uint32_t flaws = 0;
-
- private:
   HEADRACE_PORTABLE bool is_stored_as(Number type) const {
     return source.values.data != nullptr && source.values.type == type && !source.is_quantised();
   }
 
+  const Source& source;
+  uint32_t flaws = 0;
+
+ private:
   HEADRACE_PORTABLE uint16_t plain_bits(uint32_t row, uint32_t col) const {
     return reinterpret_cast<const uint16_t*>(
         source.values.data)[size_t{row} * source.values.row_stride + size_t{col} * source.values.col_stride];
@@ -126,14 +126,14 @@ HEADRACE_PORTABLE void pack(Piece& piece, Bf12Atom& atom) {
   if (escapes > Bf12Atom::kEscapes) piece.flaws |= kTooManyEscapes;
 }
 
-/// The source is float16.
+/// Any other source than float16 is rounded.
 HEADRACE_PORTABLE void pack(Piece& piece, F16Atom& atom) {
   const Source& source = piece.source;
   for (uint32_t row = 0; row < kAtomRows; ++row) {
     uint32_t bits[kAtomCols];
     piece.read_row(row, bits, [&](uint32_t r, uint32_t c) {
-      return source.values.data != nullptr ? source.values.bits_at(r, c)
-                                           : Minifloat<5, 10, 0x7BFF>::code(source.weight(r, c));
+      return piece.is_stored_as(Number::kF16) ? source.values.bits_at(r, c)
+                                              : Minifloat<5, 10, 0x7BFF>::code(source.weight(r, c));
     });
     for_each_weight(row, [&](uint32_t lane, uint32_t weight, uint32_t col) {
       atom.pairs[weight / 8][lane].at[weight / 2 % 4] |= bits[col] << weight % 2 * 16;

@@ -12,8 +12,10 @@
 //   view(place)                          an operand, as a View
 //   next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when read
 //
-// In a wide program, a handler may hold several tiles. They are counted from the oldest that it holds.
+// A handler that says so in takes() may hold several tiles. They are counted from the oldest that it holds.
 //
+//   peek_tiles().resolve()               the next two, as TilesAhead, without a wait. Arithmetic may go
+//   between have_landed(first, count)            in each lane, a vote on whether some of them have
 //   await_tiles(first, count)            waits for some of them
 //   tile(number)                         one that has landed; the handler may write to it
 //   release_tiles(count)                 the oldest, once nothing reads them, the tensor cores included
@@ -66,10 +68,12 @@ struct Tile {
   }
 };
 
-/// The next two tiles of a stream, of which the first `landed` may be read.
+/// The next two tiles of a stream. One may be read once it has landed.
 struct TilesAhead {
-  uint32_t landed;
+  uint32_t missing;  // bit i: tile i had not landed
   Tile tiles[2];
+
+  __device__ bool have_landed(uint32_t count) const { return (missing & (2 * count - 1)) == 0; }
 };
 
 /// A place. Its floats are read and written as float32, singly or in aligned runs of two or four.

@@ -82,8 +82,9 @@ void check_region(const TensorDecl& tensor, const Uop& uop) {
       "a store must end on a multiple of {} bytes, or at its tensor's last column", kGranuleBytes);
 }
 
-void check_packed(const TensorDecl& tensor, const Uop& uop) {
+void check_packed(const Program& program, const TensorDecl& tensor, const Uop& uop) {
   const MemoryFields& f = uop.memory;
+  require(program.streams == 1, "`{}` is packed, which needs `streams 1`", tensor.name);
   require(walks_tiles(uop.opcode) || uop.opcode == Opcode::kLoad,
           "`{}` is packed, so it can only be loaded, by rows or as a run of tiles", tensor.name);
   require(f.col_reg == 0 && f.col % kAtomCols == 0 && f.cols % kAtomCols == 0,
@@ -185,7 +186,7 @@ void check_memory(const Program& program, const Uop& uop) {
           "`next` needs `{}` to have at least 2 copies", tensor.name);
 
   check_region(tensor, uop);
-  if (is_packed(tensor.layout.encoding)) check_packed(tensor, uop);
+  if (is_packed(tensor.layout.encoding)) check_packed(program, tensor, uop);
   uop.opcode == Opcode::kLoadPicked ? check_picked(program, tensor, f) : check_index(program, uop);
   if (takes_slots(uop.opcode)) check_tiles(program, tensor, uop);
   for (const uint16_t id : {f.wait, f.signal}) {

@@ -14,8 +14,12 @@ namespace {
 
 using enum Encoding;
 
-/// Whether reading a quarter fewer bytes saves more time than widening them takes.
-bool is_packing_faster(bool is_gpu, uint64_t /*parameters*/) { return is_gpu; }
+/// Whether reading a quarter fewer bytes saves more time than widening them takes. A small layer's time is
+/// that of its dependencies, and a CPU is short of arithmetic.
+bool is_packing_faster(bool is_gpu, uint64_t parameters, uint32_t layers) {
+  constexpr uint64_t kLeastInLayer = 40'000'000;
+  return is_gpu && parameters >= kLeastInLayer * layers;
+}
 
 bool packs_by_default(const Config& config, bool is_gpu) {
   const char* forced = std::getenv("HEADRACE_PACK");  // NOLINT(concurrency-mt-unsafe): we set no variable
@@ -26,7 +30,7 @@ bool packs_by_default(const Config& config, bool is_gpu) {
   uint64_t parameters = 0;
   for (const Weight& weight : weights_of(config))
     parameters += weight.layout.total_rows() * weight.layout.cols;
-  return is_packing_faster(is_gpu, parameters);
+  return is_packing_faster(is_gpu, parameters, config.layers);
 }
 
 /// The tensor cores take 16 rows at a time, and each matrix is whole atoms wide.

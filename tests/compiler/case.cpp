@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "compiler/compile.h"
+#include "support/packed.h"
 
 namespace headrace {
 namespace {
@@ -63,6 +64,14 @@ TensorId Case::random_tensor(const Layout& layout, float deviation) {
   return graph.tensor(next_name(), layout);
 }
 
+Value Case::packed(Encoding encoding, uint32_t rows, uint32_t cols) {
+  const formats::Source source{.rows = rows, .cols = cols, .seed = random_(), .deviation = 1};
+  const std::string name = next_name();
+  sources_[name] = source;
+  tensors_[name] = HostPacked(source, is_packed(encoding) ? encoding : Encoding::kBf12).weights();
+  return graph.input(name, {.encoding = encoding, .rows = rows, .cols = cols});
+}
+
 Value Case::integers(uint32_t rows, const std::vector<int32_t>& elements, uint32_t copies) {
   std::vector<float>& bits = tensors_[next_name()];
   for (uint32_t copy = 0; copy < copies; ++copy) {
@@ -86,11 +95,16 @@ HostTensors Case::run(Device& device, const Program& program, uint32_t steps) co
   Bindings buffers;
   for (const TensorDecl& tensor : graph.tensors()) {
     const auto& buffer = buffers[tensor.name] = device.allocate(tensor.layout, Residence::kDevice);
-    if (tensor.role == Role::kInput) upload(tensors_.at(tensor.name), *buffer);
+    if (sources_.contains(tensor.name)) {
+      buffer->pack(sources_.at(tensor.name), 0, 0);
+      EXPECT_EQ(buffer->finish_packing(), 0);
+    } else if (tensor.role == Role::kInput)
+      upload(tensors_.at(tensor.name), *buffer);
   }
   device.load(program, buffers, {})->run(steps);
   HostTensors tensors;
-  for (const auto& [name, buffer] : buffers) tensors[name] = download(*buffer);
+  for (const auto& [name, buffer] : buffers)
+    tensors[name] = sources_.contains(name) ? tensors_.at(name) : download(*buffer);
   return tensors;
 }
 

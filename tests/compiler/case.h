@@ -23,6 +23,8 @@ class Case {
   Value random(DType dtype, uint32_t rows, uint32_t cols, float deviation = 1) {
     return graph.plane(random_tensor({.dtype = dtype, .rows = rows, .cols = cols}, deviation), 0);
   }
+  /// Random weights, which the device packs for itself. The evaluator gets what they widen to.
+  Value packed(Encoding encoding, uint32_t rows, uint32_t cols);
   /// The same elements in each copy.
   Value integers(uint32_t rows, const std::vector<int32_t>& elements, uint32_t copies = 1);
   void output(Value value) { graph.output(next_name(), value); }
@@ -45,6 +47,7 @@ class Case {
 
   std::mt19937_64 random_;
   HostTensors tensors_;
+  std::map<std::string, formats::Source> sources_;  // of the packed ones
 };
 
 /// Float32 sums in another order.

@@ -5,7 +5,7 @@
 namespace headrace {
 
 /// A program as the printer writes it, with every opcode and every field that is not wide.
-constexpr std::string_view kEverything = R"(headrace-program 5
+constexpr std::string_view kEverything = R"(headrace-program 6
 slots 4
 slot_bytes 17408
 arena_bytes 65536
@@ -75,7 +75,7 @@ core 2
 )";
 
 /// What needs one stream, or a cluster.
-constexpr std::string_view kEverythingWide = R"(headrace-program 5
+constexpr std::string_view kEverythingWide = R"(headrace-program 6
 slots 6
 in_flight_bytes 16384
 cluster 2
@@ -105,7 +105,7 @@ compute 0
 )";
 
 /// What needs a pool, or a second stream in a wide program.
-constexpr std::string_view kEverythingSplit = R"(headrace-program 5
+constexpr std::string_view kEverythingSplit = R"(headrace-program 6
 slots 2
 arena_bytes 65536
 in_flight_bytes 16384

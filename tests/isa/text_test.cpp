@@ -108,12 +108,12 @@ TEST(Text, OnlyAStreamedOperandMayBeLeftOut) {
 
 TEST(Text, RefusesOtherFilesAndVersions) {
   EXPECT_THAT([] { parse(""); }, ThrowsMessage<InputError>(
-                                     "p.uops:1: expected `headrace-program 5`, found the end of the line"));
+                                     "p.uops:1: expected `headrace-program 6`, found the end of the line"));
   EXPECT_THAT([] { parse("\x93NUMPY\x01"); },
-              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 5`, found `\\x93NUMPY\\x01`"));
-  EXPECT_THAT([] { parse("headrace-program 6\nnovelty"); },
+              ThrowsMessage<InputError>("p.uops:1: expected `headrace-program 6`, found `\\x93NUMPY\\x01`"));
+  EXPECT_THAT([] { parse("headrace-program 7\nnovelty"); },
               ThrowsMessage<InputError>(
-                  "p.uops:1: this is a version 6 program, and only versions 1 to 5 can be read"));
+                  "p.uops:1: this is a version 7 program, and only versions 1 to 6 can be read"));
 }
 
 }  // namespace

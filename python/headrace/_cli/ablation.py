@@ -16,7 +16,6 @@ _FIELDS = ("experiment", "setting", "value", "unit")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_ablation)
     arguments.add_model(parser)
-    arguments.add_weights(parser)
     arguments.add_json(parser)
     arguments.add_device(parser)
 
@@ -25,7 +24,7 @@ def _ablation(options: argparse.Namespace) -> None:
     folder = Source(options.model, options.revision).folder
     device = open_device(options)
     say_progress(f"timing {options.model}")
-    figures = _job.finish(_core.ablation(device, folder, options.weights))
+    figures = _job.finish(_core.ablation(device, folder))
     if options.json:
         rows = [{name: getattr(figure, name) for name in _FIELDS} for figure in figures]
         print(json.dumps({"device": device.id, "device_name": device.name, "figures": rows}))

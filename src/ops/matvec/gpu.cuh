@@ -104,7 +104,7 @@ struct Matvec::Gpu {
     for (uint32_t done = 0; done < uop.cols; done += uop.block) {
       const uint32_t outputs = min(uop.block, uop.cols - done);
       if (done > 0) context.sync();
-      if (!is_packed(uop.encoding)) {
+      if (Context::kWarps != kComputeWarps || !is_packed(uop.encoding)) {
         sum_block(context, uop, outputs, sums);
       } else if constexpr (Context::kWarps == kComputeWarps) {
         sum_packed_block(context, uop, outputs, sums);

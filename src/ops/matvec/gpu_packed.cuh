@@ -5,13 +5,91 @@
 
 namespace headrace::ops {
 
+/// A warp's two lines of two bands, widened into the 16-row operands of `mma`. If weights have two terms, it
+/// has both terms of one line instead, and a second *round* takes the other line.
+template <class Atom>
+class WideBands {
+ public:
+  static constexpr uint32_t kLines = 2;
+  using Shares = typename Atom::Share[2 * kLines];  // of the top band, and then of the bottom
+  using Quads = ptx::Fragments[2 * kLines];         // of 8 rows of x, with 32 columns each
+
+  /// Which of a quad's fragments it has in a position. Lossless weights are added exactly as row-major ones
+  /// are, whose `mma` takes fragments 0 and 2, or 1 and 3.
+  __device__ static constexpr uint32_t fragment_at(uint32_t position) {
+    return kIsLossless ? position / 2 + position % 2 * 2 : position;
+  }
+
+  __device__ __forceinline__ WideBands(const Shares& shares, uint32_t round, uint32_t lane)
+      : shares_(shares), round_(round) {
+    if constexpr (kScalesSums) {
+#pragma unroll
+      for (uint32_t i = 0; i < 2 * kLines; ++i) pairs_[i] = Atom::unscaled(shares[i]);
+    } else if constexpr (Atom::kTerms == 2) {
+#pragma unroll
+      for (uint32_t i = 0; i < 2 * kLines; ++i) pairs_[i] = Atom::widen(shares[i / 2 * 2 + round], i % 2);
+    } else {
+      widen<Atom>(shares, 0, lane, pairs_);
+    }
+  }
+
+  /// Adds the products with x, of the lines that the warp has.
+  __device__ __forceinline__ void add_to(float4& total, const Quads& x,
+                                         const bool (&has_line)[kLines]) const {
+    float4 sums[kLines][kChains] = {};
+#pragma unroll
+    for (uint32_t step = 0; step < 4; ++step) {
+      const uint32_t quad = step / 2, left = step % 2 * 2;
+#pragma unroll
+      for (uint32_t i = 0; i < kLines; ++i) {
+        const ptx::Fragments& own = x[2 * line_of(i) + quad];
+        ptx::mma(sums[i][kIsLossless ? step % 2 : step * kChains / 4],
+                 operand_of(pairs_[i], pairs_[kLines + i], 4 * quad + fragment_at(left),
+                            4 * quad + fragment_at(left + 1)),
+                 own.at[left], own.at[left + 1]);
+      }
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < kLines; ++i) {
+      if (has_line[line_of(i)]) add_line(i, sums[i], total);
+    }
+  }
+
+ private:
+  static constexpr bool kIsLossless = Atom::kEncoding == Encoding::kBf12;
+  /// It is cheaper to scale a group's sums than its weights.
+  static constexpr bool kScalesSums = requires(typename Atom::Share share) { Atom::unscaled(share); };
+  /// The separate sums of a line.
+  static constexpr uint32_t kChains = kIsLossless || Atom::kEncoding == Encoding::kInt4G32 ? 2 : 1;
+
+  __device__ static float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+  __device__ uint32_t line_of(uint32_t i) const { return Atom::kTerms == 1 ? i : round_; }
+
+  __device__ __forceinline__ void add_line(uint32_t i, const float4 (&sums)[kChains], float4& total) const {
+    if constexpr (kScalesSums) {
+#pragma unroll
+      for (uint32_t group = 0; group < kChains; ++group) {
+        const float top = Atom::scale(shares_[i], group), bottom = Atom::scale(shares_[kLines + i], group);
+        const float4 sum = sums[group];
+        total = {fmaf(sum.x, top, total.x), fmaf(sum.y, top, total.y), fmaf(sum.z, bottom, total.z),
+                 fmaf(sum.w, bottom, total.w)};
+      }
+    } else {
+      total = plus(total, kChains == 1 ? sums[0] : plus(sums[0], sums[kChains - 1]));
+    }
+  }
+
+  const Shares& shares_;
+  uint32_t round_;
+  LanePairs pairs_[2 * kLines];
+};
+
 /// One block of a matvec of packed weights. As with row-major ones, warp w has lines w and w + 8 of each
-/// tile, keeps them of x in registers for a column of tiles, and adds the same partial sums in the same
-/// order.
+/// tile, keeps them of x in registers for a column of tiles, and adds its partial sums up in scratch.
 ///
 /// Packed tiles arrive up to four times as often, and a warp issues in order, so every wait that it meets
-/// counts. So a *turn* takes two tiles, with two bands as the 16-row operand of `mma`, and the answers about
-/// the next two tiles arrive behind its arithmetic.
+/// counts. So a *turn* takes two tiles after one wait, and the answers about the next two arrive behind its
+/// arithmetic.
 template <class Atom, bool kTall, class Context>
 class PackedMatvec {
  public:
@@ -38,18 +116,13 @@ class PackedMatvec {
   }
 
  private:
-  static constexpr uint32_t kLines = 2, kHalves = kTall ? 2 : 1;  // of x, which are 8 rows each
+  using Bands = WideBands<Atom>;
+  static constexpr uint32_t kLines = Bands::kLines, kHalves = kTall ? 2 : 1;  // of x, with 8 rows each
   static constexpr uint32_t kTileBands = matvec_tile_bands(Atom::kEncoding);
-  /// Only lossless weights need the row-major handler's two chains of `mma` for each line.
-  static constexpr uint32_t kChains = Atom::kEncoding == Encoding::kBf12 ? 2 : 1;
   static_assert(Context::kWarps * kLines * kAtomCols == kMatvecTileCols);
 
-  using Shares = typename Atom::Share[2 * kLines];  // of the top band, and then of the bottom
-
-  __device__ static float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
   __device__ __forceinline__ void await(uint32_t tiles) {
-    if (next_.landed >= tiles) return;
+    if (next_.have_landed(tiles)) return;
     context_.await_tiles(0, tiles);
     next_ = context_.peek_tiles().resolve();
   }
@@ -80,17 +153,18 @@ class PackedMatvec {
     next_ = context_.peek_tiles().resolve();
   }
 
-  __device__ __forceinline__ void load_x(const Row& row, ptx::Fragments* quads) const {
-    const uint32_t fragment = kChains == 2 ? lane_ / 16 + lane_ / 8 % 2 * 2 : lane_ / 8;
+  __device__ __forceinline__ void load_x(const Row& row, typename Bands::Quads& quads) const {
+    const uint32_t fragment = Bands::fragment_at(lane_ / 8);
 #pragma unroll
     for (uint32_t i = 0; i < 2 * kLines; ++i)
       quads[i] = ptx::load_fragments(row.granule(i % 2 * 4 + fragment) + line_[i / 2] * row.line_stride);
   }
 
+  /// In place of a second tile that the column lacks, it reads the first again.
   __device__ __forceinline__ void turn(bool has_second, bool adds, float* sums) {
     const uint32_t tiles = has_second ? 2 : 1;
     await(tiles);
-    Shares shares[kTileBands];
+    typename Bands::Shares shares[kTileBands];
 #pragma unroll
     for (uint32_t band = 0; band < 2 * kTileBands; ++band) {
       const Atom* const atoms =
@@ -109,8 +183,10 @@ class PackedMatvec {
     next_ = peeked.resolve();
   }
 
-  /// To the lane's sums of two bands, which are of two rows of each half of x.
-  __device__ __forceinline__ void add_products(const Shares& shares, bool adds, float* sums) const {
+  /// The lane has the sums of two bands and of two rows in each half of x. With `adds`, those of earlier
+  /// columns are there.
+  __device__ __forceinline__ void add_products(const typename Bands::Shares& shares, bool adds,
+                                               float* sums) const {
     float4 totals[kHalves] = {};
 #pragma unroll
     for (uint32_t half = 0; half < kHalves; ++half) {
@@ -119,15 +195,9 @@ class PackedMatvec {
     }
 #pragma unroll
     for (uint32_t round = 0; round < Atom::kTerms; ++round) {
-      LanePairs weights[2 * kLines];
-      if constexpr (Atom::kTerms == 1) {
-        widen<Atom>(shares, 0, lane_, weights);
-      } else {
+      const Bands bands(shares, round, lane_);
 #pragma unroll
-        for (uint32_t i = 0; i < 2 * kLines; ++i) weights[i] = Atom::widen(shares[i / 2 * 2 + round], i % 2);
-      }
-#pragma unroll
-      for (uint32_t half = 0; half < kHalves; ++half) multiply(weights, x_[half], round, totals[half]);
+      for (uint32_t half = 0; half < kHalves; ++half) bands.add_to(totals[half], x_[half], has_line_);
     }
 #pragma unroll
     for (int32_t half = 0; half < kHalves; ++half) {
@@ -136,30 +206,6 @@ class PackedMatvec {
       if (own_rows_ > 8 * half + 1) top[kAtomRows] = totals[half].y, bottom[kAtomRows] = totals[half].w;
     }
     __syncwarp();
-  }
-
-  /// A round multiplies both lines, or if weights have two terms, both of one line. A quad of x has four
-  /// fragments, of which the row-major handler's `mma` takes 0 and 2, or 1 and 3.
-  __device__ __forceinline__ void multiply(const LanePairs (&weights)[2 * kLines], const ptx::Fragments* x,
-                                           uint32_t round, float4& total) const {
-    const auto line_of = [&](uint32_t i) { return Atom::kTerms == 1 ? i : round; };
-    float4 products[kLines][kChains] = {};
-#pragma unroll
-    for (uint32_t step = 0; step < 4; ++step) {
-      const uint32_t left = step / 2 * 4 + (kChains == 2 ? step % 2 : step % 2 * 2);
-#pragma unroll
-      for (uint32_t i = 0; i < kLines; ++i) {
-        const ptx::Fragments& quad = x[2 * line_of(i) + step / 2];
-        ptx::mma(products[i][step % kChains],
-                 operand_of(weights[i], weights[kLines + i], left, left + kChains), quad.at[step % 2 * 2],
-                 quad.at[step % 2 * 2 + 1]);
-      }
-    }
-#pragma unroll
-    for (uint32_t i = 0; i < kLines; ++i) {
-      const float4 line = kChains == 1 ? products[i][0] : plus(products[i][0], products[i][kChains - 1]);
-      if (has_line_[line_of(i)]) total = plus(total, line);
-    }
   }
 
   Context& context_;
@@ -171,7 +217,7 @@ class PackedMatvec {
   int32_t own_rows_;  // of x, from the lane's first
   bool has_line_[kLines] = {};
   uint32_t line_[kLines] = {};
-  ptx::Fragments x_[kHalves][2 * kLines] = {};
+  typename Bands::Quads x_[kHalves] = {};
   TilesAhead next_{};
 };
 

@@ -6,7 +6,8 @@ headrace_library(cuda
 # A spill is a trip to L2 behind the weights.
 set_property(TARGET headrace_cuda PROPERTY CUDA_COMPILER_LAUNCHER
   sh ${PROJECT_SOURCE_DIR}/scripts/refuse-slow-kernel ${CMAKE_CUDA_COMPILER_LAUNCHER})
-# Some toolkits spill a few words in the wide kernels. That is a warning, so that they can still build.
+# The packer rounds as the CPU's does, so that both back ends hold the same weights.
+set_source_files_properties(service_kernels.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+# The wide kernels keep a few words of the interpreter on the stack, and their µops are too long to notice.
 set_source_files_properties(kernels/wide.cu kernels/traced_wide.cu
   PROPERTIES COMPILE_DEFINITIONS HEADRACE_MAY_SPILL)
-set_source_files_properties(kernels/wide.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)

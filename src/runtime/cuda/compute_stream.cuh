@@ -78,8 +78,8 @@ class ComputeStream {
     Handlers::run(*this, uop);
     sync();
     if (uop.send != 0) {
-      tokens_ = tokens_.plus(1);
-      if (warp() == 0) queues_.tokens.publish(tokens_);
+      tokens_ += 1;
+      if (warp() == 0) queues_.tokens.publish({tokens_, tokens_});
     }
     tracer_.finish({.pc = pc, .step = step, .entries = entry_ - first_entry}, thread() == kThreads - 1);
     return 1;
@@ -138,8 +138,7 @@ class ComputeStream {
 
     /// Waits for the answers. The shuffles are ones that the compiler does not take to be uniform.
     __device__ __forceinline__ TilesAhead resolve() const {
-      const uint32_t lanes = ptx::ballot(has_landed);
-      return {(lanes & 1) == 0 ? 0U : 1 + (lanes >> 1 & 1),
+      return {ptx::ballot(!has_landed),
               {{arena_at(ptx::from_lane(lane & ~1U, offset))}, {arena_at(ptx::from_lane(lane | 1, offset))}}};
     }
   };
@@ -202,7 +201,7 @@ class ComputeStream {
   WarpRegisters registers_;
   uint32_t thread_ = 0, entry_ = 0, given_ = 0;
   bool landed_ = false;  // whether entry_ is already known to have landed
-  Tally tokens_;
+  uint32_t tokens_ = 0;
 };
 
 }  // namespace headrace::gpu

@@ -35,7 +35,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     } else if (takes_slots(uop_.opcode)) {
       copy_tiles();
     } else if (uop_.opcode == Opcode::kLoad) {
-      is_packed(tensor_.layout.encoding) ? widen_rows() : copy_rows();
+      Build::kStreams == 1 && is_packed(tensor_.layout.encoding) ? widen_rows() : copy_rows();
     } else {
       prefetch_rows();
     }
@@ -181,15 +181,15 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     });
   }
 
-  /// A lone warp takes some 30 cycles for each shuffle, read of shared memory and branch, and a packed tile is due
-  /// every 500. So the reads overlap, and one branch serves a tile that has nothing to wait for.
+  /// A lone warp takes some 30 cycles for each shuffle, read of shared memory and branch, and a packed tile
+  /// is due every 500. So the reads overlap, and one branch serves a tile that has nothing to wait for.
   __device__ __forceinline__ void copy_to_allocated(const Source& source) {
     uint32_t allocated = request_.entry;
     for_each_tile([&](uint32_t number, Box box) {
       const uint32_t entry = request_.entry + number;
       const auto oldest = in_flight_.oldest(tensor_.tiles_in_flight);
       uint32_t offset = ptx::load_relaxed_shared(queues().slot_offsets[entry % kQueueEntries]);
-      if (!ptx::all(oldest.has_landed() & (allocated != entry))) {
+      if (Build::kStreams != 1 || !ptx::all(oldest.has_landed() & (allocated != entry))) {
         if (!ptx::all(allocated != entry)) {
           tracer_.stall([&] { allocated = watch_.until(WaitReason::kSlot, queues().allocated, entry + 1); });
           ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
