@@ -69,11 +69,16 @@ struct Bf12Atom {
     return pairs;
   }
 
+  /// Which of the atom's pairs the first of `escapes` patches, counted lane by lane.
+  HEADRACE_PORTABLE static uint32_t escaped_pair(uint32_t escapes) { return escapes >> 8 & 0xFF; }
+  HEADRACE_PORTABLE static uint32_t flipped_bits(uint32_t escapes) {
+    return (escapes & 0x7F) << ((escapes & 0x80) != 0 ? 24 : 8);
+  }
+
   /// Applies the first of `escapes` to what widen() gave.
   HEADRACE_PORTABLE static void patch(uint64_t escapes, uint32_t lane, LanePairs& pairs) {
     const auto escape = static_cast<uint32_t>(escapes);
-    const uint32_t pair = (escape >> 8 & 0xFF) - lane * kLanePairs;
-    const uint32_t flipped = (escape & 0x7F) << ((escape & 0x80) != 0 ? 24 : 8);
+    const uint32_t pair = escaped_pair(escape) - lane * kLanePairs, flipped = flipped_bits(escape);
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < kLanePairs; ++i) {
       if (i == pair) pairs.at[i] ^= flipped;

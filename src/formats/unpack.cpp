@@ -12,29 +12,19 @@ void put(const LanePairs& pairs, uint32_t lane, uint16_t* row) {
 
 }  // namespace
 
-uint32_t terms_of(Encoding encoding) {
-  uint32_t terms = 1;
-  AllAtoms::visit(encoding, [&]<class Atom>(Tag<Atom> /*tag*/) { terms = Atom::kTerms; });
-  return terms;
-}
-
-void widen_atom(Encoding encoding, const std::byte* atom, uint32_t term, uint16_t* out, size_t stride) {
-  AllAtoms::visit(encoding, [&]<class Atom>(Tag<Atom> /*tag*/) {
-    for (uint32_t lane = 0; lane < kAtomLanes; ++lane)
-      put(pairs_of(*reinterpret_cast<const Atom*>(atom), lane, term), lane, out + lane / 4 * stride);
-  });
-}
-
 void unpack_atom(Encoding encoding, const std::byte* atom, float* out, size_t stride) {
-  uint16_t bits[kAtomRows][kAtomCols];
-  for (uint32_t term = 0; term < terms_of(encoding); ++term) {
-    widen_atom(encoding, atom, term, &bits[0][0], kAtomCols);
-    for (uint32_t row = 0; row < kAtomRows; ++row) {
-      float* const to = out + row * stride;
-      for (uint32_t col = 0; col < kAtomCols; ++col)
-        to[col] = term == 0 ? from_bf16(bits[row][col]) : to[col] + from_bf16(bits[row][col]);
+  AllAtoms::visit(encoding, [&]<class Atom>(Tag<Atom> /*tag*/) {
+    for (uint32_t lane = 0; lane < kAtomLanes; ++lane) {
+      for (uint32_t term = 0; term < Atom::kTerms; ++term) {
+        const LanePairs pairs = pairs_of(*reinterpret_cast<const Atom*>(atom), lane, term);
+        for (uint32_t weight = 0; weight < 2 * kLanePairs; ++weight) {
+          const float value = from_bf16(pairs.at[weight / 2] >> weight % 2 * 16);
+          float& to = out[lane / 4 * stride + col_of(lane, weight)];
+          to = term == 0 ? value : to + value;
+        }
+      }
     }
-  }
+  });
 }
 
 void widen_row(Encoding encoding, const std::byte* first, uint32_t row, uint32_t cols, uint16_t* out) {

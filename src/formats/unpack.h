@@ -30,13 +30,7 @@ HEADRACE_PORTABLE LanePairs rounded_pairs(const Atom& atom, uint32_t lane) {
   return pairs;
 }
 
-/// The number of bf16 terms whose sum a weight is.
-uint32_t terms_of(Encoding encoding);
-
-/// One term of an atom's kAtomRows rows, `stride` elements apart.
-void widen_atom(Encoding encoding, const std::byte* atom, uint32_t term, uint16_t* out, size_t stride);
-
-/// Likewise the weights themselves.
+/// An atom's kAtomRows rows, `stride` elements apart. It is the reference for ops/cpu_weights.h.
 void unpack_atom(Encoding encoding, const std::byte* atom, float* out, size_t stride);
 
 /// One row of the atoms from `first` on, rounded to bf16.

@@ -21,6 +21,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::CappedTag<float, 16>;
 using Vector = hn::Vec<Floats>;
+using Words = hn::Vec<hn::Rebind<uint32_t, Floats>>;
 
 constexpr Floats kF32;
 constexpr hn::Rebind<uint32_t, Floats> kU32;
@@ -35,13 +36,17 @@ HWY_INLINE Vector load_bf16(const uint16_t* from) {
   return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kU32, hn::LoadU(kU16, from))));
 }
 
-/// Rounds as to_bf16() does. Highway's own demotion truncates in some versions.
-HWY_INLINE void store_bf16(Vector values, uint16_t* to) {
+/// Rounds as to_bf16() does, into the low half of each lane. Highway's own demotion truncates in some
+/// versions.
+HWY_INLINE Words bf16_bits(Vector values) {
   const auto bits = hn::BitCast(kU32, values);
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1));
   const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(kU32, 0x7FFF)), odd));
-  const auto result = hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(values)), hn::Set(kU32, 0x7FFF), rounded);
-  hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, result)), kU16, to);
+  return hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(values)), hn::Set(kU32, 0x7FFF), rounded);
+}
+
+HWY_INLINE void store_bf16(Vector values, uint16_t* to) {
+  hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, bf16_bits(values))), kU16, to);
 }
 
 /// The elements from `col` on in the first row of a bf16 or f32 matrix, with zeros from `end` on.

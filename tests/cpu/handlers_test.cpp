@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "cpu/lone_context.h"
+#include "cpu/targets.h"
 #include "isa/address.h"
 #include "ops/attention/op.h"
 #include "ops/elementwise/op.h"
@@ -23,11 +24,8 @@ namespace {
 using enum DType;
 using Variant = ops::Elementwise::Variant;
 
-class Handlers : public testing::TestWithParam<int64_t> {
+class Handlers : public OnEachTarget {
  protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-
   Values random(uint32_t rows, uint32_t cols, float bound = 2) {
     return random_values(rows, cols, random_, bound);
   }
@@ -36,8 +34,7 @@ class Handlers : public testing::TestWithParam<int64_t> {
   std::mt19937 random_{1};
 };
 
-INSTANTIATE_TEST_SUITE_P(, Handlers, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& test) { return std::string(hwy::TargetName(test.param)); });
+INSTANTIATE_TEST_SUITE_P(, Handlers, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()), target_name);
 
 /// One rounding to the result's type, and eight float32 roundings of terms as large as `magnitude`.
 double tolerance(DType dtype, double exact, double magnitude) {

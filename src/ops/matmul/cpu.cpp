@@ -2,7 +2,6 @@
 #include <cmath>
 #include <new>
 
-#include "formats/unpack.h"
 #include "isa/cpu_handler.h"
 #include "ops/matmul/cpu_blocks.h"
 #include "ops/matmul/op.h"
@@ -52,9 +51,6 @@ Task run(const ops::Matmul& uop, Context& context) {
       const Factors factors = transposed ? Factors{weights, 1, kPanelRows} : Factors{weights, kMostCols, 1};
       if (transposed) {
         widen_block(tile, k, outputs, weights, kPanelRows);
-      } else if (is_packed(uop.encoding)) {
-        for (uint32_t row = 0; row < outputs; row += kAtomRows)
-          formats::unpack_atom(uop.encoding, tile.atom(row, 0), &weights[size_t{row} * kMostCols], kMostCols);
       } else {
         widen_block(tile, outputs, k, weights, kMostCols);
       }

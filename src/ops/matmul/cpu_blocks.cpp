@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "ops/matmul/cpu_blocks.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu_vectors.h"
+#include "ops/cpu_weights.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
@@ -14,7 +14,24 @@ namespace {
 
 constexpr uint32_t kVectors = kAccumulators / kSumsAtOnce;
 
+template <class Atom>
+void widen_atoms(const Matrix& from, uint32_t rows, uint32_t cols, float* to, size_t stride) {
+  for (uint32_t row = 0; row < rows; ++row) {
+    const auto* atoms = reinterpret_cast<const Atom*>(from.atom(row, 0));
+    for (uint32_t col = 0; col < cols; col += kStep) {
+      Step step = widen_step(atoms[col / kAtomCols], row % kAtomRows, col % kAtomCols);
+      if constexpr (requires { Atom::kGroup; })  // it is quantised
+        step = {even_of(bf16_bits(step.even)), even_of(bf16_bits(step.odd))};
+      hn::StoreInterleaved2(step.even, step.odd, kF32, to + row * stride + col);
+    }
+  }
+}
+
 void widen_each_row(const Matrix& from, uint32_t rows, uint32_t cols, float* to, size_t stride) {
+  const auto widen_packed = [&]<class Atom>(formats::Tag<Atom> /*tag*/) {
+    widen_atoms<Atom>(from, rows, cols, to, stride);
+  };
+  if (formats::AllAtoms::visit(from.encoding, widen_packed)) return;
   for (uint32_t row = 0; row < rows; ++row) {
     for (uint32_t col = 0; col < cols; col += kLanes)
       hn::StoreU(load(from.from(row, 0), col, cols), kF32, to + row * stride + col);

@@ -22,7 +22,8 @@ struct Factors {
   size_t sum_stride = 0, term_stride = 0;
 };
 
-/// Into rows that are `stride` floats apart, each filled up to a multiple of 16.
+/// Into rows that are `stride` floats apart, each filled up to a multiple of 16, or if `from` is packed
+/// of 32.
 void widen_block(const Matrix& from, uint32_t rows, uint32_t cols, float* to, size_t stride);
 
 /// For at most a line of columns.

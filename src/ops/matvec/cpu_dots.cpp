@@ -7,19 +7,13 @@
 #define HWY_TARGET_INCLUDE "ops/matvec/cpu_dots.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu_vectors.h"
+#include "ops/matvec/cpu_dot_block.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 namespace {
 
-// A 32-bit lane holds two bf16. A shift makes the even one a float and a mask the odd one, with no shuffle.
-using Pairs = hn::Vec<decltype(kU32)>;
-constexpr uint32_t kStep = 2 * kLanes;
-
-HWY_INLINE Vector even_of(Pairs pairs) { return hn::BitCast(kF32, hn::ShiftLeft<16>(pairs)); }
-HWY_INLINE Vector odd_of(Pairs pairs) { return hn::BitCast(kF32, hn::And(pairs, hn::Set(kU32, 0xFFFF0000))); }
-HWY_INLINE Pairs load_pairs(const uint16_t* from) {
+HWY_INLINE Words load_pairs(const uint16_t* from) {
   return hn::LoadU(kU32, reinterpret_cast<const uint32_t*>(from));
 }
 
@@ -39,70 +33,20 @@ void widen_rows(const Matrix& from, const WideRows& to) {
   }
 }
 
-/// totals[i] = the sum of the lanes of vectors[i]. Each round adds neighbouring lanes of two vectors into
-/// one, which takes a third of the work of summing each vector by itself.
-template <uint32_t kCount, uint32_t kRunLanes = kLanes>
-HWY_INLINE void total_lanes(const Vector* vectors, float* totals) {
-  if constexpr (kRunLanes == 1) {
-    for (uint32_t i = 0; i < kCount; ++i) hn::StoreU(vectors[i], kF32, totals + size_t{i} * kLanes);
-  } else {
-#if HWY_TARGET != HWY_SCALAR
-    Vector merged[ceil_div(kCount, 2U)];
-    HWY_UNROLL(16)
-    for (uint32_t i = 0; i < kCount; i += 2) {
-      const Vector low = vectors[i];
-      const Vector high = vectors[std::min(i + 1, kCount - 1)];
-      merged[i / 2] = hn::Add(hn::ConcatEven(kF32, high, low), hn::ConcatOdd(kF32, high, low));
-    }
-    total_lanes<ceil_div(kCount, 2U), kRunLanes / 2>(merged, totals);
-#endif
-  }
-}
-
-/// The dot products of kRows rows of x with kCount rows of weights, in registers.
-template <uint32_t kRows, uint32_t kCount>
-class DotBlock {
- public:
-  HWY_INLINE DotBlock() {
-    HWY_UNROLL(16)
-    for (Vector& partial : partials_) partial = hn::Zero(kF32);
-  }
-
-  /// Adds the kStep columns from `col`, keeping only the bits of the weights that are in `keep`.
-  HWY_INLINE void step(const WideRows& x, const Matrix& weights, uint32_t col, Pairs keep) {
-    HWY_UNROLL(8)
-    for (uint32_t j = 0; j < kCount; ++j) {
-      const Pairs pairs = hn::And(load_pairs(weights.row<uint16_t>(j) + col), keep);
-      HWY_UNROLL(4)
-      for (uint32_t i = 0; i < kRows; ++i) {
-        const float* wide = x.slice(i, 1).data + col;
-        Vector& partial = partials_[i * kCount + j];
-        partial = hn::MulAdd(even_of(pairs), hn::Load(kF32, wide), partial);
-        partial = hn::MulAdd(odd_of(pairs), hn::Load(kF32, wide + kLanes), partial);
-      }
-    }
-  }
-
-  HWY_INLINE void add_to(const Matrix& sums) const {
-    constexpr hn::CappedTag<float, std::min(kCount, kLanes)> kRun;
-    float totals[round_up(kRows * kCount, kLanes)];
-    total_lanes<kRows * kCount>(partials_, totals);
-    HWY_UNROLL(16)
-    for (uint32_t i = 0; i < kRows * kCount; i += hn::MaxLanes(kRun)) {
-      float* to = sums.row<float>(i / kCount) + i % kCount;
-      hn::StoreU(hn::Add(hn::LoadU(kRun, to), hn::LoadU(kRun, totals + i)), kRun, to);
-    }
-  }
-
- private:
-  Vector partials_[kRows * kCount];
-};
-
 /// The part of the upcoming weights that one pass over the current ones asks for, at the same pitch.
 struct Prefetch {
   const std::byte* first;
   uint32_t bytes_per_step;
 };
+
+/// Adds the kStep columns from `col`, keeping only the bits of the weights that are in `keep`.
+template <uint32_t kRows, uint32_t kCount>
+HWY_INLINE void add_step(DotBlock<kRows, kCount>& block, const WideRows& x, const Matrix& weights,
+                         uint32_t col, Words keep) {
+  HWY_UNROLL(8)
+  for (uint32_t j = 0; j < kCount; ++j)
+    block.add(x, j, col, split(hn::And(load_pairs(weights.row<uint16_t>(j) + col), keep)));
+}
 
 template <uint32_t kRows, uint32_t kCount>
 HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, Prefetch ahead) {
@@ -111,13 +55,13 @@ HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, Prefetch ahea
   for (; col + kStep <= x.cols; col += kStep, ahead.first += ahead.bytes_per_step) {
     HWY_UNROLL(8)
     for (uint32_t j = 0; j < kCount; ++j) prefetch(ahead.first + j * weights.pitch);
-    block.step(x, weights, col, hn::Set(kU32, ~0U));
+    add_step(block, x, weights, col, hn::Set(kU32, ~0U));
   }
   if (col < x.cols) {
     // The zeros in x are not enough, since the weights' padding may be NaN.
     uint16_t keep[kStep] = {};
     std::fill_n(keep, x.cols - col, 0xFFFF);
-    block.step(x, weights, col, load_pairs(keep));
+    add_step(block, x, weights, col, load_pairs(keep));
   }
   block.add_to(sums);
 }

@@ -2,23 +2,73 @@
 
 #include <algorithm>
 
-#include "formats/unpack.h"
-#include "ops/matvec/op.h"
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/matvec/cpu_packed.cpp"
+#include <hwy/foreach_target.h>
 
-namespace headrace::cpu {
+#include "ops/matvec/cpu_dot_block.h"
 
-void add_packed_dots(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
-                     const std::byte* /*upcoming*/) {
-  alignas(kLineBytes) uint16_t band[kAtomRows][ops::kMatvecTileCols];
-  const Matrix rows{reinterpret_cast<std::byte*>(band), sizeof band[0]};
-  for (uint32_t row = 0; row < count; row += kAtomRows) {
-    for (uint32_t term = 0; term < formats::terms_of(weights.encoding); ++term) {
-      for (uint32_t col = 0; col < x.cols; col += kAtomCols)
-        formats::widen_atom(weights.encoding, weights.atom(row, col), term, &band[0][col],
-                            ops::kMatvecTileCols);
-      add_dots(x, rows, std::min(kAtomRows, count - row), sums.from(0, row), nullptr);
+HWY_BEFORE_NAMESPACE();
+namespace headrace::cpu::HWY_NAMESPACE {
+namespace {
+
+/// One pass over a tile, for kRows rows of x. It prefetches from `upcoming` what it reads of the tile.
+template <class Atom, uint32_t kRows>
+HWY_NOINLINE void add_pass(WideRows x, Matrix weights, uint32_t count, Matrix sums,
+                           const std::byte* upcoming) {
+  constexpr uint32_t kCount = std::min(kAccumulators / kRows, 4U), kRowBytes = sizeof(Atom) / kAtomRows;
+  for (uint32_t row = 0; row < count; row += kCount) {
+    const std::byte* band = weights.atom(row, 0);
+    const auto* atom = reinterpret_cast<const Atom*>(band);
+    const uint32_t first = row % kAtomRows;
+    const std::byte* ahead =
+        upcoming + (band - weights.data) + size_t{first} * kRowBytes * (x.cols / kAtomCols);
+    DotBlock<kRows, kCount> block;
+    for (uint32_t col = 0; col < x.cols; col += kAtomCols, ++atom, ahead += size_t{kCount} * kRowBytes) {
+      HWY_UNROLL(8)
+      for (uint32_t byte = 0; byte < kCount * kRowBytes; byte += kLineBytes) prefetch(ahead + byte);
+      HWY_UNROLL(4)
+      for (uint32_t step = 0; step < kAtomCols; step += kStep) {
+        HWY_UNROLL(8)
+        for (uint32_t j = 0; j < kCount; ++j) block.add(x, j, col + step, widen_step(*atom, first + j, step));
+      }
     }
+    block.add_to(sums.from(0, row));
   }
 }
 
+/// Passes of kRows rows of x, and then smaller ones for the rest. Only the first needs to prefetch.
+template <class Atom, uint32_t kRows = 4>
+void add_passes(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
+                const std::byte* upcoming) {
+  uint32_t row = 0;
+  for (; row + kRows <= x.rows; row += kRows, upcoming = weights.data)
+    add_pass<Atom, kRows>(x.slice(row, kRows), weights, count, sums.from(row, 0), upcoming);
+  if constexpr (kRows > 1)
+    add_passes<Atom, kRows / 2>(x.slice(row, x.rows - row), weights, count, sums.from(row, 0), upcoming);
+}
+
+void add_packed_tile(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
+                     const std::byte* upcoming) {
+  formats::AllAtoms::visit(weights.encoding, [&]<class Atom>(formats::Tag<Atom> /*tag*/) {
+    add_passes<Atom>(x, weights, count, sums, upcoming);
+  });
+}
+
+}  // namespace
+}  // namespace headrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace headrace::cpu {
+
+HWY_EXPORT(add_packed_tile);
+
+void add_packed_dots(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
+                     const std::byte* upcoming) {
+  HWY_DYNAMIC_DISPATCH(add_packed_tile)(x, weights, count, sums,
+                                        upcoming != nullptr ? upcoming : weights.data);
+}
+
 }  // namespace headrace::cpu
+#endif
