@@ -12,11 +12,14 @@ HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr uint32_t kCacheLineBytes = 64;
+
 /// One pass over a tile, for kRows rows of x. It prefetches from `upcoming` what it reads of the tile.
 template <class Atom, uint32_t kRows>
 HWY_NOINLINE void add_pass(WideRows x, Matrix weights, uint32_t count, Matrix sums,
                            const std::byte* upcoming) {
-  constexpr uint32_t kCount = std::min(kAccumulators / kRows, 4U), kRowBytes = sizeof(Atom) / kAtomRows;
+  constexpr uint32_t kCount = std::min(kAccumulators / kRows, kAtomRows),
+                     kRowBytes = sizeof(Atom) / kAtomRows;
   for (uint32_t row = 0; row < count; row += kCount) {
     const std::byte* band = weights.atom(row, 0);
     const auto* atom = reinterpret_cast<const Atom*>(band);
@@ -26,7 +29,7 @@ HWY_NOINLINE void add_pass(WideRows x, Matrix weights, uint32_t count, Matrix su
     DotBlock<kRows, kCount> block;
     for (uint32_t col = 0; col < x.cols; col += kAtomCols, ++atom, ahead += size_t{kCount} * kRowBytes) {
       HWY_UNROLL(8)
-      for (uint32_t byte = 0; byte < kCount * kRowBytes; byte += kLineBytes) prefetch(ahead + byte);
+      for (uint32_t byte = 0; byte < kCount * kRowBytes; byte += kCacheLineBytes) prefetch(ahead + byte);
       HWY_UNROLL(4)
       for (uint32_t step = 0; step < kAtomCols; step += kStep) {
         HWY_UNROLL(8)
