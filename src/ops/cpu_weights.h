@@ -11,6 +11,7 @@
 #endif
 
 #include <array>
+#include <bit>
 
 #include "formats/atoms.h"
 #include "ops/cpu_vectors.h"
@@ -49,7 +50,8 @@ class PairTable {
   alignas(64) uint32_t entries_[kAtomCols / 2] = {};
 };
 
-/// For each lane, one of the kCount words at `table`.
+/// For each lane, one of the kCount words at `table`. `Tag` is a parameter because a target with one lane has
+/// no half vectors, so that branch must not be compiled.
 template <uint32_t kCount, class Tag = decltype(kU32)>
 HWY_INLINE Words look_up(const void* table, Words indices) {
   const auto* words = static_cast<const uint32_t*>(table);
@@ -81,7 +83,7 @@ HWY_INLINE Words words_of(const formats::Words<kWords>* shares, uint32_t row, ui
 template <uint32_t kByte>
 HWY_INLINE Words spread_bytes(Words words, uint32_t col) {
   static constexpr PairTable kBytes([](uint32_t share, uint32_t pair) {
-    const uint32_t first = share % kLanes * 4 + pair % 2 * 2;  // among the vector's 16 bytes around it
+    const uint32_t first = share % kLanes * 4 + pair % 2 * 2;  // within 16 bytes of the vector
     return (first | (first + 1) << 16) << 8 * kByte | 0x80008000 >> 8 * kByte;
   });
   return hn::TableLookupBytesOr0(words, kBytes.at(col));
@@ -125,6 +127,7 @@ HWY_INLINE Step widen_step(const formats::F16Atom& atom, uint32_t row, uint32_t 
 }
 
 HWY_INLINE Step widen_step(const formats::Fp8Atom& atom, uint32_t row, uint32_t col) {
+  // As in Fp8Atom::widen(), the scale makes up for the exponent's bias.
   const auto codes = hn::BitCast(kI32, spread_bytes<1>(words_of(atom.codes, row, col), col));
   const auto mask = hn::BitCast(kI32, hn::Set(kU32, 0x87F00000));
   const Vector even = hn::BitCast(kF32, hn::And(hn::ShiftRight<4>(hn::ShiftLeft<16>(codes)), mask));
@@ -147,9 +150,9 @@ HWY_INLINE Step widen_step(const formats::Int4AtomOf<kIs, kGroup>& atom, uint32_
 
 /// The magnitude of an E2M1 is at the bottom of each word, and its sign at the top of another.
 HWY_INLINE Vector from_e2m1(Words magnitudes, Words signs) {
-  static constexpr uint32_t kSizes[]{0,          0x3F000000, 0x3F800000, 0x3FC00000,   // 0, 0.5, 1, 1.5
-                                     0x40000000, 0x40400000, 0x40800000, 0x40C00000};  // 2, 3, 4, 6
-  const Words size = look_up<8>(kSizes, hn::And(magnitudes, hn::Set(kU32, 7)));
+  static constexpr auto kSizes =
+      std::bit_cast<std::array<uint32_t, 8>>(std::to_array<float>({0, 0.5, 1, 1.5, 2, 3, 4, 6}));
+  const Words size = look_up<8>(kSizes.data(), hn::And(magnitudes, hn::Set(kU32, 7)));
   return hn::BitCast(kF32, hn::OrAnd(size, signs, hn::Set(kU32, 0x80000000)));
 }
 
