@@ -23,7 +23,8 @@ class Program {
   /// `text` is as in docs/programs.md, with one stream, and not wide. Throws InputError if it cannot run.
   Program(Runtime& runtime, std::string_view text) : host_(runtime.host_) {
 #ifdef __CUDACC__
-    loaded_ = detail::load_beside_warps(host_, text, detail::interpreter_of<Root>(), detail::handled_names());
+    loaded_ =
+        detail::load_beside_warps(host_, text, detail::interpreter_of<Root>(), detail::handled_opcodes());
 #else
     loaded_ = detail::load_beside_threads(host_, text, detail::entry_of<Root>());
 #endif

@@ -17,7 +17,7 @@ namespace {
 class WarpsCompanion final : public ParsedCompanion {
  public:
   WarpsCompanion(Warps& warps, const Options& options, std::string_view text, Entry kernel,
-                 std::span<const std::string_view> handled)
+                 std::span<const uint32_t> handled)
       : ParsedCompanion(text), warps_(warps) {
     Machine machine = warps.card().machine();
     const uint32_t own_bytes = options.slots * options.slot_bytes + kExecutorBytes;
@@ -56,10 +56,11 @@ class WarpsCompanion final : public ParsedCompanion {
   }
 
  private:
-  void require_handlers(std::span<const std::string_view> handled) const {
+  void require_handlers(std::span<const uint32_t> handled) const {
     for (const CoreProgram& core : program_.cores) {
       for (const Uop& uop : core.compute[0]) {
-        require(uop.kind() != UopKind::kCompute || std::ranges::count(handled, info_of(uop).name) != 0,
+        require(uop.kind() != UopKind::kCompute ||
+                    std::ranges::count(handled, static_cast<uint32_t>(uop.opcode)) != 0,
                 "the interpreter that runs beside tasks has no handler for `{}`", to_text(program_, uop));
       }
     }
@@ -85,7 +86,7 @@ class WarpsCompanion final : public ParsedCompanion {
 }  // namespace
 
 std::unique_ptr<Companion> load_beside_warps(Host& host, std::string_view text, Entry entry,
-                                             std::span<const std::string_view> handled) {
+                                             std::span<const uint32_t> handled) {
   return std::make_unique<WarpsCompanion>(dynamic_cast<Warps&>(host.backend()), host.options(), text, entry,
                                           handled);
 }

@@ -74,6 +74,6 @@ class Host {
 /// Each takes a host of its own kind. `handled` has the compute opcodes for which the kernel has handlers.
 std::unique_ptr<Companion> load_beside_threads(Host& host, std::string_view text, Entry entry);
 std::unique_ptr<Companion> load_beside_warps(Host& host, std::string_view text, Entry entry,
-                                             std::span<const std::string_view> handled);
+                                             std::span<const uint32_t> handled);
 
 }  // namespace headrace::async::detail

@@ -47,8 +47,8 @@ struct MemoryCoreWithExecutor {
 /// Each handler adds seconds to the build of every file that has a Program.
 using Handlers = ops::HandlerSet<ops::OperatorList<ops::Matvec, ops::Elementwise, ops::RmsNorm>>;
 
-inline std::vector<std::string_view> handled_names() {
-  return Handlers::names<gpu::ComputeStream<Build, Handlers>>();
+inline std::vector<uint32_t> handled_opcodes() {
+  return Handlers::opcodes<gpu::ComputeStream<Build, Handlers>>();
 }
 
 template <class Root>
