@@ -40,18 +40,21 @@ function(headrace_add_operators name)
     set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
 
-  # nvcc is called directly, so that the project need not enable the language. A traced kernel may spill.
+  # nvcc is called directly, so that the project need not enable the language. A traced or wide kernel may spill.
   file(CONFIGURE OUTPUT ${stem}/kernel.cu CONTENT "${prelude}#include \"api/operator_kernel.cuh\"\n" @ONLY)
   set(includes "$<TARGET_PROPERTY:${name},INCLUDE_DIRECTORIES>")
   set(definitions "$<TARGET_PROPERTY:${name},COMPILE_DEFINITIONS>")
-  foreach(traced false true)
-    set(object ${stem}/kernel_${traced}.o)
+  set(tracings false false true true)
+  set(widths false true false true)
+  foreach(traced wide IN ZIP_LISTS tracings widths)
+    set(object ${stem}/kernel_${traced}_${wide}.o)
     add_custom_command(OUTPUT ${object} DEPENDS ${stem}/kernel.cu DEPFILE ${object}.d VERBATIM COMMAND_EXPAND_LISTS
-      COMMENT "Building the interpreter with ${name} (traced: ${traced})"
+      COMMENT "Building the interpreter with ${name} (traced: ${traced}, wide: ${wide})"
       COMMAND ${nvcc} -c ${stem}/kernel.cu -o ${object} -MD -MF ${object}.d
         -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3 -gencode arch=compute_90a,code=sm_90a
-        -Xcompiler=-fPIC,-fvisibility=hidden $<$<NOT:$<BOOL:${traced}>>:-Xptxas=--warn-on-spills>
-        -DHEADRACE_TRACED=${traced} "-D$<JOIN:${definitions},;-D>" "-I$<JOIN:${includes},;-I>")
+        -Xcompiler=-fPIC,-fvisibility=hidden $<$<NOT:$<OR:$<BOOL:${traced}>,$<BOOL:${wide}>>>:-Xptxas=--warn-on-spills>
+        -DHEADRACE_TRACED=${traced} -DHEADRACE_WIDE=${wide}
+        "-D$<JOIN:${definitions},;-D>" "-I$<JOIN:${includes},;-I>")
     target_sources(${name} PRIVATE ${object})
   endforeach()
 endfunction()

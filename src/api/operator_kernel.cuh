@@ -1,6 +1,6 @@
-// The kernels of a module of operators. It is included as operator_module.h is, once for each value of
-// HEADRACE_TRACED. They have the built-in handlers too, so one that is wide and one that is not serve for all
-// programs of one stream.
+// A kernel of a module of operators. It is included as operator_module.h is, once for each pair of values of
+// HEADRACE_TRACED and HEADRACE_WIDE. Each has the built-in handlers too, so they serve for all programs of
+// one stream.
 #pragma once
 
 #include <string>
@@ -13,8 +13,9 @@ using HeadraceOperators = headrace::ops::BuiltIn::With<HEADRACE_OPERATORS>;
 
 namespace headrace {
 
-template <class Build>
+template <bool kTraced, bool kWide>
 Kernel module_kernel() {
+  using Build = gpu::BuildFor<1, kTraced, kWide>;
   using Handlers = ops::HandlerSet<HeadraceOperators, HeadraceOperators>;
   Kernel kernel = gpu::kernel_of<Build, Handlers>();
   // A kernel's address means something only to this module's copy of the CUDA runtime, and its handle to any.
@@ -29,12 +30,6 @@ Kernel module_kernel() {
   return kernel;
 }
 
-template <bool kTraced>
-void add_module_kernels(std::vector<Kernel>& kernels) {
-  kernels.push_back(module_kernel<gpu::BuildFor<1, kTraced, false>>());
-  kernels.push_back(module_kernel<gpu::BuildFor<1, kTraced, true>>());
-}
-
-template void add_module_kernels<HEADRACE_TRACED>(std::vector<Kernel>&);
+template Kernel module_kernel<HEADRACE_TRACED, HEADRACE_WIDE>();
 
 }  // namespace headrace

@@ -8,8 +8,8 @@
 namespace headrace {
 
 // In operator_kernel.cuh.
-template <bool kTraced>
-void add_module_kernels(std::vector<Kernel>& kernels);
+template <bool kTraced, bool kWide>
+Kernel module_kernel();
 
 }  // namespace headrace
 
@@ -23,8 +23,8 @@ extern "C" [[gnu::visibility("default")]] const char* headrace_fingerprint() {
 extern "C" [[gnu::visibility("default")]] void headrace_describe(headrace::OperatorLibrary* library) {
   *library = headrace::ops::describe(HEADRACE_LIBRARY, headrace::ops::OperatorList<HEADRACE_OPERATORS>{});
 #ifdef HEADRACE_HAS_KERNELS
-  headrace::add_module_kernels<false>(library->kernels);
-  headrace::add_module_kernels<true>(library->kernels);
+  library->kernels = {headrace::module_kernel<false, false>(), headrace::module_kernel<false, true>(),
+                      headrace::module_kernel<true, false>(), headrace::module_kernel<true, true>()};
 #endif
 }
 
