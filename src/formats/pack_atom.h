@@ -175,7 +175,7 @@ struct QuantisedRow {
     for (uint32_t i = 0; i < Atom::kGroup; ++i) {
       least = weights[i] < least ? weights[i] : least;
       most = weights[i] > most ? weights[i] : most;
-      has_nan |= weights[i] != weights[i];
+      has_nan |= std::isnan(weights[i]);
     }
     const auto set_scale = [&](float scale) {
       scales[group] = has_nan ? NAN : from_bf16(to_bf16(scale));
@@ -186,7 +186,9 @@ struct QuantisedRow {
       for (uint32_t i = 0; i < Atom::kGroup; ++i) out[i] = Atom::Code::code(weights[i] * inverse);
     } else {
       const auto nibble = [](float value) {
-        return static_cast<uint32_t>((value > 15 ? 15 : value > 0 ? value : 0) + 0.5F);
+        const float positive = value > 0 ? value : 0;
+        // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is not negative, and lround() is a call on the CPU
+        return static_cast<uint32_t>((positive > 15 ? 15 : positive) + 0.5F);
       };
       const float inverse = set_scale((most - least) / 15);
       zeros[group] = nibble(-least * inverse);

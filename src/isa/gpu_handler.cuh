@@ -14,8 +14,9 @@
 //
 // A handler that says so in takes() may hold several tiles. They are counted from the oldest that it holds.
 //
-//   peek_tiles().resolve()               the next two, as TilesAhead, without a wait. Arithmetic may go
-//   between have_landed(first, count)            in each lane, a vote on whether some of them have
+//   peek_tiles().resolve()               the next two, as TilesAhead, without a wait. Arithmetic that goes
+//                                        between the two calls hides their latency
+//   have_landed(first, count)            in each lane, a vote on whether some of them have
 //   await_tiles(first, count)            waits for some of them
 //   tile(number)                         one that has landed; the handler may write to it
 //   release_tiles(count)                 the oldest, once nothing reads them, the tensor cores included

@@ -15,7 +15,7 @@ namespace {
 using enum Encoding;
 
 /// Whether reading a quarter fewer bytes saves more time than widening them takes. A small layer's time is
-/// that of its dependencies, and a CPU is short of arithmetic.
+/// that of its dependencies, and a CPU is short of arithmetic beyond a row or two.
 bool is_packing_faster(bool is_gpu, uint64_t parameters, uint32_t layers) {
   constexpr uint64_t kLeastInLayer = 40'000'000;
   return is_gpu && parameters >= kLeastInLayer * layers;

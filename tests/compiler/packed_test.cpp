@@ -24,8 +24,12 @@ using enum DType;
 constexpr std::array kPackedEncodings{Encoding::kBf12,    Encoding::kF16,   Encoding::kFp8,  Encoding::kInt4,
                                       Encoding::kInt4G32, Encoding::kMxfp4, Encoding::kNvfp4};
 
+constexpr float kRoundedWeights = 0x1p-8F;
+
 /// A handler may scale the sums of quantised weights, where the reference has each weight rounded to bf16.
-float tolerance_of(Encoding encoding) { return encoding <= Encoding::kF16 ? kFloatTolerance : 0x1p-8F; }
+float tolerance_of(Encoding encoding) {
+  return encoding <= Encoding::kF16 ? kFloatTolerance : kRoundedWeights;
+}
 
 class Packed : public DeviceTest {
  protected:
@@ -100,7 +104,8 @@ TEST_P(Packed, AnAbsentExpertIsZeros) {
       const Value matrix = across ? c.packed(encoding, 48, 4 * 192) : c.packed(encoding, 4 * 192, 128);
       const Value x = c.random(kBf16, 2, across ? 3 * 192 : 128);
       c.output(ops::matvec(c.graph, x, ops::pick(c.graph, matrix, slabs, {192, across}), kF32));
-      expect_match(c, tolerance_of(encoding));
+      // The evaluator rounds what it picks to bf16, where a handler keeps all the bits of float16.
+      expect_match(c, encoding == Encoding::kF16 ? kRoundedWeights : tolerance_of(encoding));
     }
   }
 }
@@ -154,7 +159,7 @@ TEST(PackedPrograms, AreInvalidUnlessTheyKeepToAtoms) {
   const std::vector<std::array<std::string_view, 3>> mistakes{
       {"encoding=fp8 tile", "encoding=fp7 tile", "`fp7` is not an encoding"},
       {"w bf16[16, 64]", "w bf16[16, 96]", "multiple of 64 columns"},
-      {"w bf16[16, 64]", "w bf16[2, 20, 64]", "multiple of 8 rows"},
+      {"output y", "input stack bf16[2, 20, 64] encoding=fp8\noutput y", "multiple of 8 rows"},
       {"input w", "output w", "only a bf16 input"},
       {"tile=8x64", "tile=4x64", "whole bands"},
       {"w[0:16, 0:64]", "w[4:16, 0:64]", "multiple of 8 rows"},

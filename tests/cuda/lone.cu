@@ -26,8 +26,21 @@ struct LoneStream {
     return {lone_memory + launch.slots * kTileBytes + place.offset(), place.pitch(),
             place.dtype() == DType::kBf16};
   }
-  __device__ Tile next_tile() const { return {lone_memory + taken % launch.slots * kTileBytes}; }
-  __device__ void release_tile() { taken += 1; }
+  __device__ Tile tile(uint32_t number) const {
+    return {lone_memory + (taken + number) % launch.slots * kTileBytes};
+  }
+  __device__ Tile next_tile() const { return tile(0); }
+  __device__ void release_tiles(uint32_t count) { taken += count; }
+  __device__ void release_tile() { release_tiles(1); }
+
+  /// Every tile has landed from the start.
+  struct Peek {
+    TilesAhead ahead;
+
+    __device__ TilesAhead resolve() const { return ahead; }
+  };
+  __device__ Peek peek_tiles() const { return {{0, {tile(0), tile(1)}}}; }
+  __device__ static void await_tiles(uint32_t /*first*/, uint32_t /*count*/) {}
 };
 
 template <uint32_t kWarps>

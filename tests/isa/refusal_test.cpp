@@ -94,7 +94,7 @@ TEST(Refusal, OfDeclarations) {
                       {"input x f32[1, 1] copies=3", "power of two"},
                       {"input x f32[1, 1] copies=0", "power of two"},
                       {"input x f32[1, 1] copies=2 copies=2", "given twice"},
-                      {"input x f32[1, 1] shiny", "expected `copies`, `tile` or `overlaid`"},
+                      {"input x f32[1, 1] shiny", "expected `copies`, `encoding`, `tile` or `overlaid`"},
                       {"scratch x f32[2, 1, 1] overlaid overlaid", "found `overlaid`"},
                       {"input x f32[2, 1, 1] overlaid", "only a scratch tensor of one copy"},
                       {"output x f32[2, 1, 1] overlaid", "only a scratch tensor of one copy"},

@@ -99,7 +99,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
   constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 200 : 176;
-  constexpr uint32_t kComputeRegisters = Build::kWide ? kWideRegisters : 144,
+  constexpr uint32_t kDecodeRegisters = Build::kStreams != 1 && Build::kTraced ? 152 : 144;
+  constexpr uint32_t kComputeRegisters = Build::kWide ? kWideRegisters : kDecodeRegisters,
                      kMemoryRegisters = 256 - kComputeRegisters;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
                 (kComputeRegisters + kMemoryRegisters) * kBlockThreads / 2 == 65536);
