@@ -1,8 +1,6 @@
 """The live comparison with transformers."""
 
 import json
-from itertools import accumulate
-from operator import and_, eq
 
 import numpy as np
 import pytest
@@ -11,8 +9,6 @@ from checkpoints import write_json
 from command import run_json
 from headrace import LLM
 from server import serving
-
-NEAR_TIE = 0.125  # a step of bf16 at logits of 16 to 32, which the likeliest tokens have
 
 torch = pytest.importorskip("torch", reason="the live comparison needs torch and transformers")
 transformers = pytest.importorskip("transformers", reason="the live comparison needs torch and transformers")
@@ -48,9 +44,9 @@ def test_a_penalty_in_the_checkpoint_is_the_default_everywhere(smollm, device, t
     stated = json.loads((smollm / "generation_config.json").read_text())
     (tmp_path / "generation_config.json").unlink()
     write_json(
-        tmp_path / "generation_config.json", stated | {"repetition_penalty": 1.3, "max_new_tokens": 60}
+        tmp_path / "generation_config.json", stated | {"repetition_penalty": 1.3, "max_new_tokens": 19}
     )
-    prompt = "Write a short poem about a river."
+    prompt = "What is a water turbine?"  # its answer's first near tie is at the 20th token
 
     llm = LLM(tmp_path, device=device, max_context=256)
     ours, plain = llm.generate(prompt), llm.generate(prompt, repetition_penalty=1)
@@ -59,12 +55,13 @@ def test_a_penalty_in_the_checkpoint_is_the_default_everywhere(smollm, device, t
         assert server.chat(prompt).choices[0].message.content == ours.text
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    theirs = reference.generate(
-        torch.tensor([ours.prompt_ids]), output_scores=True, return_dict_in_generate=True
-    )
-    expected = theirs.sequences[0, len(ours.prompt_ids) :].tolist()
-    margins = [float(-scores[0].topk(2).values.diff()) for scores in theirs.scores]
-    same = sum(accumulate(map(eq, ours.output_ids, expected), and_))
-    print(f"{same} of {len(expected)} tokens agree on {device}; then a margin of {margins[same : same + 1]}")
-    assert ours.output_ids == expected or margins[same] < NEAR_TIE
-    assert plain.output_ids[:same] != expected[:same]  # the penalty has told by then
+    theirs = reference.generate(torch.tensor([ours.prompt_ids]))
+    expected = theirs[0, len(ours.prompt_ids) :].tolist()
+    assert ours.output_ids == expected != plain.output_ids
+
+    # Past near ties, each token is still what transformers' penalty makes of our own logits.
+    longer = llm.generate("Write a short poem about a river.", max_tokens=60, logits=True)
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(1.3)
+    for count, (token, logits) in enumerate(zip(longer.output_ids, longer.logits, strict=True)):
+        seen = torch.tensor([longer.prompt_ids + longer.output_ids[:count]])
+        assert token == penalise(seen, torch.tensor(logits[None])).argmax()

@@ -62,7 +62,7 @@ def test_compile_follows_the_target_the_option_and_the_config(model, tmp_path):
 
     assert encodings("--target=h200") == []
     assert encodings("--target=h200", env={"HEADRACE_PACK": "1"}) == ["bf12"]
-    edit_json(model / "config.json", hidden_size=2048, intermediate_size=8192)
+    edit_json(model / "config.json", hidden_size=2048, intermediate_size=8192, head_dim=64)
     assert encodings("--target=h200") == ["bf12"]
     assert encodings("--target=h200", "--weights=bf16") == []
     assert encodings("--target=h200", env={"HEADRACE_PACK": "0"}) == []
