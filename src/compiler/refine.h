@@ -31,7 +31,7 @@ struct Trial {
 /// A greedy search from the default plan. It finds the stages whose part of the critical path is well above
 /// their mean load, tries every other decomposition and result path there, and keeps what shortens the step.
 /// It stops when no gain is more than marginal.
-Candidate refine(const Graph& graph, const Machine& machine, const CompileOptions& options,
+Candidate refine(const Graph& given, const Machine& machine, const CompileOptions& options,
                  std::vector<Trial>& trials);
 
 }  // namespace headrace::compiler

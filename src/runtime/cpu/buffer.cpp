@@ -65,7 +65,7 @@ void HostBuffer::pack(const formats::Source& source, uint64_t first_row, uint32_
   const formats::Packing packing(source, layout(), data(), first_row, first_col);
   workers_.drain();
   workers_.parallel_for([&](uint32_t thread) {
-    const uint64_t share = ceil_div<uint64_t>(packing.atoms, workers_.size());
+    const auto share = ceil_div<uint64_t>(packing.atoms, workers_.size());
     flaws_ |= formats::pack_on_host(packing, thread * share, std::min((thread + 1) * share, packing.atoms));
   });
 }
