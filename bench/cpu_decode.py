@@ -1,6 +1,7 @@
-"""Time CPU decode steps, or a prompt, in turn with llama.cpp: the same shapes, threads and 16-bit weights."""
+"""Time CPU decode steps, or a prompt, in turn with llama.cpp: the same shapes and threads."""
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -15,11 +16,12 @@ import numpy as np
 from shapes import SHAPES, Shape, time_headrace
 
 MODELS = ("SmolLM2-135M", "Llama-3.2-1B")
-FORMATS = ("F16", "BF16")
+# For each value of --weights, the formats of llama.cpp of which the fastest counts.
+FORMATS = {"bf16": ("F16", "BF16"), "fp8": ("Q8_0",), "int4": ("Q4_K_M",)}
 
 
-def write_gguf(shape: Shape, weight_format: str, path: Path) -> None:
-    """A tied Llama with random weights and no tokenizer."""
+def write_gguf(shape: Shape, path: Path) -> None:
+    """A tied Llama with random float16 weights and no tokenizer."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(2048)
     writer.add_embedding_length(shape.hidden)
@@ -31,11 +33,11 @@ def write_gguf(shape: Shape, weight_format: str, path: Path) -> None:
     writer.add_vocab_size(shape.vocab)
     writer.add_tokenizer_model("none")
 
-    random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[weight_format]
+    random = np.random.default_rng(0)
 
     def add_matrix(name: str, rows: int, cols: int) -> None:
         values = random.standard_normal((rows, cols), np.float32) / np.float32(cols**0.5)
-        writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
+        writer.add_tensor(f"{name}.weight", values.astype(np.float16))
 
     hidden, queries, keys = shape.hidden, shape.heads * shape.head, shape.kv_heads * shape.head
     add_matrix("token_embd", shape.vocab, hidden)
@@ -59,8 +61,8 @@ def write_gguf(shape: Shape, weight_format: str, path: Path) -> None:
     writer.close()
 
 
-def time_ours(shape: Shape, threads: int, prompt: int | None) -> float:
-    flags = ("--device", "cpu", "--threads", threads)
+def time_ours(shape: Shape, weights: str, threads: int, prompt: int | None) -> float:
+    flags = ("--device", "cpu", "--weights", weights, "--threads", threads)
     if prompt:
         return float(time_headrace(shape, *flags, "--tokens", prompt, benchmark="prefill")["ms"])
     return float(time_headrace(shape, *flags)["ms_per_step"])
@@ -77,31 +79,33 @@ def time_llama_cpp(program: str, model: Path, threads: int, prompt: int | None) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--llama-bench", default="llama-bench", metavar="PATH", help="as in conda-forge's llama.cpp")
+    add("--llama-bench", default="llama-bench", metavar="PATH", help="with llama-quantize beside it")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--rounds", type=int, default=3, help="of which the median counts")
     add("--prompt", type=int, metavar="N", help="time a prompt of this many tokens instead")
     add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--weights", nargs="+", choices=FORMATS, default=list(FORMATS))
     options = parser.parse_args()
-    if not shutil.which(options.llama_bench):
+    if not (llama_bench := shutil.which(options.llama_bench)):
         parser.error(f"{options.llama_bench} was not found; install llama.cpp or give --llama-bench")
+    quantize = Path(llama_bench).with_name("llama-quantize")
 
-    print("| Model's shapes | Headrace | llama.cpp, f16 | llama.cpp, bf16 | Ratio |\n" + "|---" * 5 + "|")
-    for model in options.models:
+    print("| Model's shapes | `--weights` | Headrace | llama.cpp | Its format | Ratio |\n" + "|---" * 6 + "|")
+    for model, weights in itertools.product(options.models, options.weights):
         with tempfile.TemporaryDirectory() as folder:
-            files = [Path(folder, f"{name}.gguf") for name in FORMATS]
-            for name, file in zip(FORMATS, files, strict=True):
-                write_gguf(SHAPES[model], name, file)
+            source = Path(folder, "source.gguf")
+            write_gguf(SHAPES[model], source)
+            files = [Path(folder, f"{name}.gguf") for name in FORMATS[weights]]
+            for file in files:
+                subprocess.run([quantize, source, file, file.stem], capture_output=True, check=True)
             rounds = [
-                [time_ours(SHAPES[model], options.threads, options.prompt)]
-                + [
-                    time_llama_cpp(options.llama_bench, file, options.threads, options.prompt)
-                    for file in files
-                ]
+                [time_ours(SHAPES[model], weights, options.threads, options.prompt)]
+                + [time_llama_cpp(llama_bench, file, options.threads, options.prompt) for file in files]
                 for _ in range(options.rounds)
             ]
-        ours, f16, bf16 = (statistics.median(times) for times in zip(*rounds, strict=True))
-        print(f"| {model} | {ours:.2f} | {f16:.2f} | {bf16:.2f} | {min(f16, bf16) / ours:.2f} |", flush=True)
+        ours, *others = (statistics.median(times) for times in zip(*rounds, strict=True))
+        best, name = min(zip(others, FORMATS[weights], strict=True))
+        print(f"| {model} | {weights} | {ours:.1f} | {best:.1f} | {name} | {best / ours:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
