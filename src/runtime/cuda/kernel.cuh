@@ -5,6 +5,7 @@
 #include "ops/all_handlers.cuh"  // each folder's gpu.cuh; CMake writes it
 #include "ops/handler_set.cuh"
 #include "runtime/cuda/interpreter.cuh"
+#include "runtime/cuda/kernels.h"
 
 namespace headrace::gpu {
 
@@ -15,6 +16,11 @@ Kernel kernel_of() {
           .is_wide = Build::kWide,
           .is_traced = Build::kTraced,
           .handlers = Handlers::template opcodes<ComputeStream<Build, Handlers>>()};
+}
+
+template <class Build>
+Kernel built_in_kernel() {
+  return kernel_of<Build>();
 }
 
 }  // namespace headrace::gpu

@@ -5,6 +5,7 @@
 
 #include "isa/registry.h"
 #include "isa/require.h"
+#include "runtime/cuda/build.cuh"
 
 namespace headrace::gpu {
 namespace {
@@ -33,11 +34,10 @@ const OperatorLibrary* module_of(const std::set<Opcode>& operators) {
   return first != nullptr ? first->library : nullptr;
 }
 
+template <bool kTraced>
 std::vector<Kernel> built_in_kernels() {
-  std::vector<Kernel> kernels;
-  for (const auto unit : {decode_kernels, wide_kernels, traced_wide_kernels})
-    std::ranges::move(unit(), std::back_inserter(kernels));
-  return kernels;
+  return {built_in_kernel<BuildFor<1, kTraced>>(), built_in_kernel<BuildFor<2, kTraced>>(),
+          built_in_kernel<BuildFor<1, kTraced, true>>(), built_in_kernel<BuildFor<2, kTraced, true>>()};
 }
 
 }  // namespace
@@ -53,7 +53,8 @@ Kernel kernel_for(const Program& program, bool traced) {
           "the operators of {} run on a GPU only in programs of one stream",
           module != nullptr ? module->name : "");
 
-  std::vector<Kernel> kernels = module != nullptr ? module->kernels : built_in_kernels();
+  const auto built_in = traced ? built_in_kernels<true> : built_in_kernels<false>;
+  std::vector<Kernel> kernels = module != nullptr ? module->kernels : built_in();
   std::erase_if(kernels, [&, wide = is_wide(program)](const Kernel& kernel) {
     return kernel.is_wide != wide || kernel.streams != program.streams || kernel.is_traced != traced ||
            !std::ranges::all_of(operators, [&](Opcode opcode) { return has_handler(kernel, opcode); });

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "isa/kernel.h"
 
 namespace headrace {
@@ -10,10 +8,9 @@ struct Program;
 
 namespace headrace::gpu {
 
-// Each is a translation unit in kernels/.
-std::vector<Kernel> decode_kernels();
-std::vector<Kernel> wide_kernels();
-std::vector<Kernel> traced_wide_kernels();
+/// Each is instantiated in a translation unit of its own, in kernels/.
+template <class Build>
+Kernel built_in_kernel();
 
 /// Of the kernels that can run a valid program, the one with the fewest handlers. It is built in, or else
 /// from the module of one of the program's operators. Throws InputError if there is none.
