@@ -81,13 +81,6 @@ struct GatedMlp {
   Value operator()(StepBuilder& step, Value x) const;
 };
 
-/// A gated MLP for each expert, as Config::experts describes them. The experts of `down` lie side by side.
-struct MixtureOfExperts {
-  Param router, gate, up, down;
-
-  Value operator()(StepBuilder& step, Value x) const;
-};
-
 /// x += attention(norm(x)), and then x += mlp(norm(x)).
 struct PreNormLayer {
   Param attention_norm;
@@ -99,8 +92,5 @@ struct PreNormLayer {
 };
 
 constexpr uint32_t kMaxChunkRows = 2048;
-
-/// Whether the tokens of a long prefill chunk can be dispatched to their experts.
-bool can_dispatch(const Experts& experts);
 
 }  // namespace headrace::llm

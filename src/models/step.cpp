@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "isa/require.h"
+#include "models/experts.h"
 #include "models/family.h"
 #include "ops/attention/op.h"
 #include "ops/gather/op.h"

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "models/experts.h"
 #include "models/family.h"
 #include "ops/experts/op.h"
 

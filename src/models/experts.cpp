@@ -1,0 +1,104 @@
+#include "models/experts.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "graph/op.h"
+#include "ops/deal/op.h"
+#include "ops/elementwise/op.h"
+#include "ops/experts/op.h"
+#include "ops/gather/op.h"
+#include "ops/matmul/op.h"
+#include "ops/matvec/op.h"
+
+namespace headrace::llm {
+namespace {
+
+using enum DType;
+
+/// Selects the matrices of the experts that an index lists. An index serves only planes of one number. A
+/// layer's projections differ in that once an earlier plane of one has had another encoding, and then each
+/// number gets a copy of the index.
+class Picker {
+ public:
+  Picker(StepBuilder& step, Param first, std::function<Value()> make_index)
+      : step_(step), make_index_(std::move(make_index)) {
+    index_for(first);
+  }
+
+  Value operator()(Param experts) {
+    const Weight& weight = *experts.weight;
+    const Value index = index_for(experts);
+    return step_.graph.named(weight.name + "_picked",
+                             ops::pick(step_.graph, step_.read(experts), index,
+                                       {step_.config.experts.intermediate, weight.side_by_side}));
+  }
+
+ private:
+  Value index_for(Param experts) {
+    const uint32_t number = experts.weight->place_of(experts.plane).second;
+    if (!indices_.contains(number)) indices_[number] = make_index_();
+    return indices_[number];
+  }
+
+  StepBuilder& step_;
+  std::function<Value()> make_index_;
+  std::map<uint32_t, Value> indices_;
+};
+
+/// Runs the experts as one wide MLP over all rows. A few rows read only the experts that they choose. Up to
+/// 128 rows choose nearly all of them, and the tensor cores take no longer for 128 rows than for one.
+Value as_wide_mlp(StepBuilder& step, const MixtureOfExperts& block, Value x, Value logits) {
+  Graph& g = step.graph;
+  const Experts& experts = step.config.experts;
+  const bool picks = step.shape.rows() <= ops::kMatvecMaxRows;
+  const ops::Routing routing{
+      experts.top, experts.normalises,
+      picks ? std::min(experts.count, step.shape.rows() * experts.top) : experts.count};
+  const Value weights = g.named("expert_weights", ops::route(g, logits, routing, kF32));
+  std::optional<Picker> picked;
+  if (picks)
+    picked.emplace(step, block.gate, [&] { return g.named("chosen", ops::route(g, logits, routing, kI32)); });
+  const auto project = [&](Param projection, Value input) {
+    const Value matrix = picked ? (*picked)(projection) : step.read(projection);
+    return g.named(projection.weight->name + "_product", ops::matvec(g, input, matrix, kF32));
+  };
+  const Value gate = project(block.gate, x), up = project(block.up, x);
+  const Value hidden = g.named("expert_hidden", ops::swiglu(g, gate, up, picks ? kF32 : kBf16));
+  return project(block.down, g.named("weighed", ops::weigh(g, hidden, weights, kBf16)));
+}
+
+/// Dispatches the tokens to their experts, so that each expert multiplies only its own.
+Value as_grouped_matmuls(StepBuilder& step, const MixtureOfExperts& block, Value x, Value logits) {
+  Graph& g = step.graph;
+  const Experts& experts = step.config.experts;
+  const ops::Routing routing{experts.top, experts.normalises};
+  const Value weights = g.named("expert_weights", ops::choose(g, logits, routing, kF32));
+  const Value chosen = g.named("chosen", ops::choose(g, logits, routing, kI32));
+  const auto list = [&](const std::string& name, ops::DealList which) {
+    return g.named(name, ops::deal(g, chosen, experts.count, which));
+  };
+  Picker picked(step, block.gate, [&] { return list("slot_experts", ops::DealList::kExperts); });
+  const Value dispatched = g.named("dealt", ops::gather(g, x, list("dealt_tokens", ops::DealList::kTokens)));
+  const Value gate = picked(block.gate), up = picked(block.up);
+  const Value hidden = g.named("expert_hidden", ops::grouped_matmul(g, dispatched, gate, up, kBf16));
+  const Value down =
+      g.named("down_experts_product", ops::grouped_matmul(g, hidden, picked(block.down), {}, kBf16));
+  const Value returned = g.named("returned", ops::gather(g, down, list("dealt_rows", ops::DealList::kRows)));
+  return g.named("combined", ops::combine(g, returned, weights, kF32));
+}
+
+}  // namespace
+
+Value MixtureOfExperts::operator()(StepBuilder& step, Value x) const {
+  const Value logits = step.graph.named("router_logits", ops::matvec(step.graph, x, step.read(router), kF32));
+  const bool dispatches = step.shape.rows() > kPanelRows && can_dispatch(step.config.experts);
+  return dispatches ? as_grouped_matmuls(step, *this, x, logits) : as_wide_mlp(step, *this, x, logits);
+}
+
+bool can_dispatch(const Experts& experts) {
+  return experts.intermediate % kPanelRows == 0 && experts.top <= ops::kChooseMaxTop &&
+         ops::deal_slots(kMaxChunkRows, experts.top, experts.count) * kPanelRows <= UINT16_MAX;
+}
+
+}  // namespace headrace::llm
