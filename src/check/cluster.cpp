@@ -9,16 +9,18 @@ namespace {
 bool multicasts(const Event* event) { return event->uop->opcode == Opcode::kLoadMulticast; }
 
 /// Whether two µops take as many entries and slots, in the same order, for all tables.
-bool takes_alike(const Event& a, const Event& b) {
+bool takes_alike(const Step& step, const Event& a, const Event& b) {
   if (a.entries != b.entries || takes_slots(a.uop->opcode) != takes_slots(b.uop->opcode) ||
       a.memory().weave != b.memory().weave) {
     return false;
   }
   if (a.entries != Event::kAnyNumber) return true;
-  return a.uop->opcode == b.uop->opcode && a.first == b.first && a.last == b.last &&
-         a.memory().rows == b.memory().rows &&
-         (a.uop->opcode == Opcode::kLoadPages ||
-          (a.memory().tensor == b.memory().tensor && a.memory().cols == b.memory().cols));
+  const auto length = [&](const Event& load) {
+    const MemoryFields& fields = load.memory();
+    return walks_tiles(load.uop->opcode) ? TileWalk(fields, step.tensor_of(load).tile).count() : fields.rows;
+  };
+  return a.uop->opcode == b.uop->opcode && a.first == b.first && a.last == b.last && a.times == b.times &&
+         length(a) == length(b);
 }
 
 bool is_same_multicast(const Event& a, const Event& b) {
@@ -41,7 +43,7 @@ void match(Step& step, const std::vector<Event*>& own, const std::vector<Event*>
   for (size_t i = 0; i < std::min(own.size(), other.size()); ++i) {
     if (multicasts(own[i]) && !is_same_multicast(*own[i], *other[i]))
       refuse_to_multicast(step, *own[i], other[i]);
-    if (!takes_alike(*own[i], *other[i])) refuse_to_multicast(step, **multicast, other[i]);
+    if (!takes_alike(step, *own[i], *other[i])) refuse_to_multicast(step, **multicast, other[i]);
     if (multicasts(own[i])) own[i]->peer = other[i];
   }
   // The next step's entries come after these, so the two queues must end level.

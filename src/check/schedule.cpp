@@ -193,7 +193,7 @@ class Core {
     Clock clock = clock_at_start(load, unit.clock, counter);
     const LoadedTiles arrived = shared_.effects.load(load, clock);
     // A load whose tile count may be zero gives its compute µop no ordering.
-    if (load.entries == Event::kAnyNumber) {
+    if (load.may_be_empty) {
       clock = stream.tiles_clock;
     } else {
       unit.clock = clock;

@@ -61,14 +61,18 @@ struct Event {
   /// A number of entries that the tables set.
   static constexpr uint32_t kAnyNumber = UINT32_MAX;
 
+  static constexpr Term kToEnd{0, INT32_MAX};
+
   const Uop* uop = nullptr;
   uint32_t core = 0;  // as in Program::code: the proof gives each pooled task a core of its own
   uint8_t stream = 0;
-  uint8_t input = 0;  // of a load of tiles: which input they are, of the µop that takes them
+  bool may_be_empty = false;  // the tables may leave a run with no tiles
+  uint8_t input = 0;          // of a load of tiles: which input they are, of the µop that takes them
 
   // From unroll().
   uint32_t plane = 0, row = 0, col = 0;
-  Term first, last;  // of a load.pages, its registers; of a load.tiles, `last` is how often it repeats
+  Term first, last = kToEnd;  // the positions of a load.pages, or the tiles that another run is limited to
+  Term times{0, 1};           // how often a run repeats
   const Registers* registers = nullptr;  // of a compute µop that has a field for one
   uint32_t entries = 0;                  // that a load or a store.tiles puts in its queue
 

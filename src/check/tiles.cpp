@@ -20,10 +20,7 @@ void Taker::column(uint8_t input, Rect part) {
     step_.spend(Step::kRangeWork);
     Event& load = front(Opcode::kLoadTiles, shape_);
     const MemoryFields& sent = load.memory();
-    if (load.last != times_) {
-      mismatch(fmt::format("the load repeats {} times, but the µop takes its tiles {} times", text(load.last),
-                           text(times_)));
-    }
+    expect_count(load, {}, Event::kToEnd);
     if (!is_within_load()) {
       load.input = input;
       load.input_row = part.row;
@@ -60,7 +57,7 @@ void Taker::pages(uint8_t input, Register first, Register last, uint32_t col, ui
 }
 
 void Taker::runs(const std::vector<Run>& woven) {
-  for (const auto& [input, part, encoding, tile] : woven) {
+  for (const auto& [input, part, encoding, tile, first, last] : woven) {
     encoding_ = encoding;
     const TileShape shape = tile.value_or(shape_);
     Event& load = front(Opcode::kLoadTiles, shape, woven.size() == 1 ? 0 : woven.size());
@@ -68,8 +65,10 @@ void Taker::runs(const std::vector<Run>& woven) {
     const uint32_t rows = part.row_end - part.row, cols = part.col_end - part.col;
     if (rows > sent.rows || cols > sent.cols)
       mismatch("the µop uses a part of a tile that is outside the load's region");
-    if (load.entries != ceil_div(rows, shape.rows) * ceil_div(cols, shape.cols))
+    if (TileWalk(sent, shape).count() != ceil_div(rows, shape.rows) * ceil_div(cols, shape.cols))
       mismatch("the load sends more tiles than the µop takes");
+    expect_count(load, first == 0 ? Term{} : (*event_.registers)[first],
+                 last == 0 ? Event::kToEnd : (*event_.registers)[last]);
     load.input = input;
     load.input_row = part.row;
     load.input_col = part.col;
@@ -108,7 +107,7 @@ void Taker::reads_behind(uint32_t reads, uint32_t frees) const {
 
 void Taker::repeat(Register count, const std::function<void()>& pass) {
   const Term times = (*event_.registers)[count];
-  if (position_ == queue_.size() || queue_[position_]->entries != Event::kAnyNumber) {
+  if (position_ == queue_.size() || queue_[position_]->times.is_constant()) {
     for (int32_t left = value_of(step_, event_, times); left > 0; --left) pass();
     return;
   }
@@ -145,6 +144,19 @@ Event& Taker::front(Opcode opcode, TileShape shape, uint32_t weave) {
         fmt::format("the µop takes a load with `weave={}`, but this has {}", weave, load.memory().weave));
   load.time = event_.time;
   return load;
+}
+
+void Taker::expect_count(const Event& load, Term first, Term last) const {
+  if (load.times != times_) {
+    mismatch(fmt::format("the load repeats {} times, but the µop takes its tiles {} times", text(load.times),
+                         text(times_)));
+  }
+  if (load.first == first && load.last == last) return;
+  const auto range = [&](Term from, Term to) {
+    return fmt::format("[{}, {})", text(from), to == Event::kToEnd ? "the end" : text(to));
+  };
+  mismatch(fmt::format("the µop takes the tiles {} of the run, but the load sends {}", range(first, last),
+                       range(load.first, load.last)));
 }
 
 void Taker::next_column(const MemoryFields& sent) {

@@ -33,6 +33,7 @@ class Taker {
     Rect part;
     Encoding encoding = Encoding::kRows;
     std::optional<TileShape> tile{};  // if it is not the one that is expected
+    Register first{}, last{};         // as the load has them, if it is limited to some tiles
   };
 
   /// A whole load for each of these, whose tiles it takes by turns.
@@ -55,6 +56,7 @@ class Taker {
 
  private:
   Event& front(Opcode opcode, TileShape shape, uint32_t weave = 0);
+  void expect_count(const Event& load, Term first, Term last) const;
   void next_column(const MemoryFields& sent);
   bool is_within_load() const { return row_ != 0 || col_ != 0; }
   std::string text(Term term) const { return step_.tables.text(term); }

@@ -72,8 +72,8 @@ class Unroller {
     if (code[0].opcode != Opcode::kLoop || loop.jump != 2 || code[1].opcode != Opcode::kLoadTiles)
       return false;
     const MemoryFields& load = code[1].memory;
-    return !registers_[loop.reg].is_constant() && load.weave == 0 && load.plane_reg != loop.dst &&
-           load.row_reg != loop.dst && load.col_reg != loop.dst;
+    return !registers_[loop.reg].is_constant() && load.weave == 0 && !load.range.is_set() &&
+           load.plane_reg != loop.dst && load.row_reg != loop.dst && load.col_reg != loop.dst;
   }
 
   void repeat(const Uop& loop, const Uop& load) {
@@ -129,9 +129,7 @@ class Unroller {
     } else if (uop.opcode == Opcode::kStoreTiles) {
       event.entries = panels_across(uop.memory.cols, step_.tensor_of(event).layout.dtype);
     } else if (walks_tiles(uop.opcode)) {
-      event.last = times;
-      event.entries =
-          times.is_constant() ? TileWalk(uop.memory, step_.tensor_of(event).tile).count() : Event::kAnyNumber;
+      count_tiles(event, times);
     } else if (uop.memory.index != kNone && !has_computed_index(step_.program, uop)) {
       step_.spend(uop.memory.rows * step_.program.preconditions.size());
       for (uint32_t row = 0; row < uop.memory.rows; ++row) {
@@ -155,13 +153,28 @@ class Unroller {
                           tensor.layout.rows, tensor.layout.cols));
   }
 
+  void count_tiles(Event& event, Term times) const {
+    const MemoryFields& fields = event.memory();
+    const uint32_t tiles = TileWalk(fields, step_.tensor_of(event).tile).count();
+    event.times = times;
+    event.entries = times.is_constant() && !fields.range.is_set() ? tiles : Event::kAnyNumber;
+    event.may_be_empty = !times.is_constant();
+    if (!fields.range.is_set()) return;
+    event.first = term(fields.range.first);
+    if (fields.range.last != 0) event.last = term(fields.range.last);
+    const auto latest_start = static_cast<int32_t>(step_.tables.range_of(event.first).most),
+               earliest_end = static_cast<int32_t>(step_.tables.range_of(event.last).least);
+    event.may_be_empty = tiles_between(latest_start, earliest_end, tiles).count == 0;
+  }
+
   void page(Event& event) const {
     const MemoryFields& fields = event.memory();
-    event.first = term(fields.positions.first);
-    event.last = term(fields.positions.last);
+    event.first = term(fields.range.first);
+    event.last = term(fields.range.last);
     event.entries = event.first.is_constant() && event.last.is_constant()
                         ? pages_of(event.first.offset, event.last.offset, fields.rows).count
                         : Event::kAnyNumber;
+    event.may_be_empty = event.entries == Event::kAnyNumber;
 
     const TensorDecl& table = step_.program.tensors[fields.index];
     const int64_t longest = step_.tables.range_of(event.last).most;

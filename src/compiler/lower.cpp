@@ -128,7 +128,8 @@ class TaskLowering final : public Lowering {
     for (const Run& run : runs) {
       load_tiles(run.input, run.region, run.tile, run.tile.rows);
       MemoryFields& fields = task_.body.back().uop.memory;
-      fields.weave = static_cast<uint8_t>(runs.size());
+      fields.range = {run.first, run.last};
+      fields.weave = static_cast<uint8_t>(runs.size() == 1 ? 0 : runs.size());
       fields.more = &run == &runs.back() ? 0 : 1;
     }
   }
@@ -136,7 +137,7 @@ class TaskLowering final : public Lowering {
   void load_pages(const Pages& pages) override {
     MemoryFields fields =
         indexed_fields_of(pages.table, {pages.table_row, pages.tile.rows, pages.col, pages.cols}, {});
-    fields.positions = {pages.first, pages.last};
+    fields.range = {pages.first, pages.last};
     add_to_body({Opcode::kLoadPages, fields}, input_of(pages.input), pages.tile).positions = pages.positions;
   }
 

@@ -36,7 +36,7 @@ bool takes_alike(const Program& program, const Uop& a, const Uop& b) {
     const TensorDecl& tensor = program.tensors[fields.tensor];
     uint32_t tiles = panels_across(fields.cols, tensor.layout.dtype);
     if (walks_tiles(uop.opcode)) tiles = TileWalk(fields, tensor.tile).count();
-    return std::tuple(uop.opcode, tiles, fields.weave, fields.positions.first, fields.positions.last);
+    return std::tuple(uop.opcode, tiles, fields.weave, fields.range.first, fields.range.last);
   };
   return form(a) == form(b);
 }
@@ -45,7 +45,8 @@ bool load_the_same(const Uop& a, const Uop& b) {
   const auto source = [](const MemoryFields& load) {
     return std::tuple(load.tensor, load.plane, load.row, load.rows, load.col, load.cols);
   };
-  return a.opcode == Opcode::kLoadTiles && a.memory.weave != 0 && source(a.memory) == source(b.memory);
+  return a.opcode == Opcode::kLoadTiles && a.memory.weave != 0 && !a.memory.range.is_set() &&
+         source(a.memory) == source(b.memory);
 }
 
 }  // namespace

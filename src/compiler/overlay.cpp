@@ -26,7 +26,7 @@ void add_task(const Task& task, const Events& events, PerNode<Root>& roots) {
   std::set<Value> awaited;
   task.for_each_load([&](const MemoryUop& load) {
     roots[load.data].readers.insert(task.root);
-    if (load.uop.memory.wait == kNone) return;
+    if (load.uop.memory.wait == kNone || load.may_be_empty()) return;
     awaited.insert(load.awaited());
     root.waits[load.awaited()].events.insert(events.band_at(load.awaited(), load.uop.memory.row));
   });

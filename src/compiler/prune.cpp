@@ -67,7 +67,7 @@ class Pruner {
 
       Unit& unit = core.units[uop.memory.flow % kLoadUnits];
       Stream& stream = core.streams[uop.stream];
-      if (depth == 0 && uop.opcode != Opcode::kLoadPages) {
+      if (depth == 0 && !(takes_slots(uop.opcode) && uop.memory.range.is_set())) {
         visit_load(uop, unit, stream);
         stream.known.learn(unit.known);
       } else {

@@ -108,6 +108,11 @@ struct MemoryUop {
   /// What the load waits for, if other tasks compute it.
   Value awaited() const { return uop.opcode == Opcode::kLoadPicked ? *index : data; }
 
+  /// Whether it may load nothing, and so order nothing.
+  bool may_be_empty() const {
+    return uop.is_memory() && takes_slots(uop.opcode) && uop.memory.range.is_set();
+  }
+
   bool loads_tiles() const { return takes_slots(uop.opcode); }
   bool loads_place() const { return uop.is_memory() && !loads_tiles(); }
 };

@@ -32,7 +32,7 @@ inline void add_traffic(const Task& task, PerNode<Traffic>& traffic) {
 /// Polling the data saves a counter's round trip and its fences, but is slower for each byte.
 inline bool goes_by_handoff(const Node& node, const Traffic& traffic, const CompileOptions& options) {
   const bool is_output = std::ranges::count(node.sinks, false, &Sink::next) != 0;
-  if (!node.op || is_output || traffic.needs_counter || node.shape.dtype == DType::kI32) return false;
+  if (!node.op || is_output || traffic.needs_counter || node.shape.dtype > DType::kF32) return false;
   if (node.shape.is_tall() || node.op->grain.gives_tiles() || node.op->stores_itself) return false;
   const Region& load = traffic.largest_load;
   const Terms edge = edge_terms(uint64_t{load.rows} * load.cols * bytes_of(node.shape.dtype), load.rows);

@@ -75,6 +75,7 @@ class Lowering {
     size_t input = 0;
     Region region;
     TileShape tile;
+    uint8_t first = 0, last = 0;  // registers that limit it to some of its tiles, as in a load.tiles
   };
 
   /// Positions [r(first), r(last)) of the sequence whose pages are row `table_row` of `table`.
@@ -122,7 +123,8 @@ class Lowering {
   virtual void read(uint8_t dst, size_t table, uint32_t row, uint32_t col) = 0;
 
   virtual void load_tiles(size_t input, const Region& region, TileShape tile, uint32_t block) = 0;
-  /// Runs of as many tiles each, from the top or from the left, which enter the queue by turns.
+  /// Runs of as many tiles each, from the top or from the left, which enter the queue by turns. There
+  /// may be only one.
   virtual void load_woven(std::span<const Run> runs) = 0;
 
   virtual void load_pages(const Pages& pages) = 0;

@@ -37,6 +37,7 @@ HEADRACE_PORTABLE bool is_woven_with_next(const MemoryFields& fields) {
 /// The entries that the control unit allocates at a run of this many tiles. Each load of a weave takes its
 /// first, and the last takes all the others too.
 HEADRACE_PORTABLE uint32_t entries_at(const MemoryFields& fields, uint32_t tiles) {
+  if (tiles == 0) return 0;
   if (is_woven_with_next(fields)) return 1;
   return tiles * entry_stride(fields) - (entry_stride(fields) - 1);
 }
@@ -59,16 +60,33 @@ HEADRACE_PORTABLE Origin origin_of(Opcode opcode, const MemoryFields& fields, co
   return {static_cast<uint32_t>(plane), static_cast<uint32_t>(row), static_cast<uint32_t>(col), valid};
 }
 
-/// The pages that hold positions [first, last). Negative positions hold nothing.
+/// The numbers of some pages of a sequence, or of some tiles of a run.
 struct PageRange {
   uint32_t first, count;
 };
 
+/// The pages that hold positions [first, last). Negative positions hold nothing.
 HEADRACE_PORTABLE PageRange pages_of(int32_t first, int32_t last, uint32_t page_rows) {
   if (first < 0) first = 0;
   if (last <= first) return {0, 0};
   const uint32_t first_page = static_cast<uint32_t>(first) / page_rows;
   return {first_page, ceil_div(static_cast<uint32_t>(last), page_rows) - first_page};
+}
+
+/// Those of a run of `tiles` that are numbered [first, last).
+HEADRACE_PORTABLE PageRange tiles_between(int32_t first, int32_t last, uint32_t tiles) {
+  const auto within = [&](int32_t number) {
+    return number < 0 ? 0 : (static_cast<uint32_t>(number) < tiles ? static_cast<uint32_t>(number) : tiles);
+  };
+  return {within(first), last > first ? within(last) - within(first) : 0};
+}
+
+/// Likewise for the registers of a µop. A `last` that is r0 stands for the end of the run.
+template <class Registers>
+HEADRACE_PORTABLE PageRange tiles_between(const Registers& registers, MemoryFields::Range range,
+                                          uint32_t tiles) {
+  const int32_t first = registers.get(range.first), last = registers.get(range.last);
+  return tiles_between(first, range.last == 0 ? INT32_MAX : last, tiles);
 }
 
 /// The rows of those pages, up to `most`.
@@ -128,6 +146,11 @@ class TileWalk {
         tile_(tile) {}
 
   HEADRACE_PORTABLE uint32_t count() const { return down_ * across_; }
+
+  /// How far a run of one row or one column of tiles moves, if it leaves out its first `count`.
+  HEADRACE_PORTABLE Corner past(uint32_t count) const {
+    return down_ == 1 ? Corner{0, count * tile_.cols} : Corner{count * tile_.rows, 0};
+  }
 
   HEADRACE_PORTABLE Corner corner_of(uint32_t number) const {
     const uint32_t top = number / across_ / block_ * block_;

@@ -29,7 +29,7 @@ constexpr std::array kMachineFields{
     Field("index", Syntax::kIndex, {AT(memory.index), AT(memory.index_row)}),
     Field("to", Syntax::kPlace, {AT(memory.place)}),    Field("from", Syntax::kPlace, {AT(memory.place)}),
     FIELD(memory, wait, kDependency),                   FIELD(memory, signal, kDependency),
-    FIELD(memory.positions, first, kRegister),          FIELD(memory.positions, last, kRegister),
+    FIELD(memory.range, first, kRegister),          FIELD(memory.range, last, kRegister),
     FIELD(memory.slabs, span, kNumber),                 FIELD(memory.slabs, across, kFlag),
     FIELD(memory, block, kNumber),   FIELD(memory, flow, kNumber),   FIELD(memory, after, kNumber),
     FIELD(memory, next, kFlag),      FIELD(memory, more, kFlag),     FIELD(memory, weave, kNumber),

@@ -58,7 +58,7 @@ struct PooledTask : CoreProgram {
 struct Program {
   uint32_t slots = 0;
   uint32_t slot_bytes = kTileBytes;
-  uint32_t ring_bytes = 0;  // if not zero, the slots' memory, of which a packed tile takes only its own size
+  uint32_t ring_bytes = 0;  // if not zero, the slots' memory, of which a tile takes only its own size
   uint32_t arena_bytes = 0;
   uint32_t in_flight_bytes = 0;  // the most that a load unit has requested for slots and not yet received
   uint32_t prefetch_bytes = 0;   // how far ahead of its loads a core may fetch tiles into a cache

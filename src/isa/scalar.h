@@ -12,13 +12,20 @@
 
 namespace headrace {
 
-enum class DType : uint8_t { kBf16, kF32, kI32 };
+/// kFp8 is E4M3, which only a KV cache and the values on their way into it have.
+enum class DType : uint8_t { kBf16, kF32, kI32, kFp8 };
 
-HEADRACE_PORTABLE constexpr uint32_t bytes_of(DType dtype) { return dtype == DType::kBf16 ? 2 : 4; }
+HEADRACE_PORTABLE constexpr uint32_t bytes_of(DType dtype) {
+  return 0x1442U >> 4 * static_cast<uint32_t>(dtype) & 0xF;  // a digit for each type, from the right
+}
 
 constexpr const char* name_of(DType dtype) {
-  if (dtype == DType::kBf16) return "bf16";
-  return dtype == DType::kF32 ? "f32" : "i32";
+  switch (dtype) {
+    case DType::kBf16: return "bf16";
+    case DType::kF32: return "f32";
+    case DType::kI32: return "i32";
+    default: return "fp8";
+  }
 }
 
 template <class T>

@@ -77,10 +77,10 @@ class Scanner {
   }
 
   DType dtype() {
-    for (const DType dtype : {DType::kBf16, DType::kF32, DType::kI32}) {
+    for (const DType dtype : {DType::kBf16, DType::kF32, DType::kI32, DType::kFp8}) {
       if (accept(name_of(dtype))) return dtype;
     }
-    expected("bf16, f32 or i32");
+    expected("bf16, f32, i32 or fp8");
   }
 
   /// The number of subscripts up to the next `]`.

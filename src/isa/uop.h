@@ -51,9 +51,12 @@ struct MemoryFields {
     uint8_t across;
   };
 
-  /// Of a load.pages: the registers that hold its range.
-  struct Positions {
+  /// The registers that hold the positions of a load.pages, or the tiles that another run is limited to.
+  struct Range {
     uint8_t first, last;
+
+    HEADRACE_PORTABLE bool is_set() const { return (first | last) != 0; }
+    bool operator==(const Range&) const = default;
   };
 
   uint32_t row = 0, col = 0, rows = 0, cols = 0;
@@ -75,7 +78,7 @@ struct MemoryFields {
   };
   uint8_t plane_reg = 0, plane_scale = 1, row_reg = 0, col_reg = 0;
   union {
-    Positions positions{};
+    Range range{};
     uint16_t parameters;
   };
   uint8_t flow = 0;

@@ -25,7 +25,7 @@ void check_name(std::string_view name, std::set<std::string_view>& taken) {
 }
 
 void check_layout(const Layout& layout) {
-  require(layout.dtype <= DType::kI32, "unknown element type");
+  require(layout.dtype <= DType::kFp8, "unknown element type");
   require(std::has_single_bit(layout.copies), "`copies` is {}, but must be a power of two", layout.copies);
   check_count("the number of planes", layout.planes, 1, kMaxPlanes);
   check_count("the number of rows", layout.rows, 1, kMaxRows);
@@ -64,7 +64,8 @@ void check_tensor(const TensorDecl& tensor) {
           "only a scratch tensor of one copy can be `overlaid`");
   if (tensor.role != Role::kHandoff) return;
   require(tensor.layout.copies == 2, "a handoff needs `copies=2`");
-  require(tensor.layout.dtype != DType::kI32, "a handoff cannot be i32, in which -1 would mean unwritten");
+  require(tensor.layout.dtype <= DType::kF32, "a handoff cannot be {}, in which a value could mean unwritten",
+          name_of(tensor.layout.dtype));
   require(tensor.tile == TileShape{}, "a handoff cannot have a tile");
 }
 
@@ -218,8 +219,8 @@ class Validator {
       }
       const Uop* const next = site_.index + 1 < stream.size() ? &stream[site_.index + 1] : nullptr;
       require(next != nullptr && walks_tiles(next->opcode) && next->memory.weave == load.weave &&
-                  tiles_of(next->memory) == tiles_of(load),
-              "with `more`, the next µop must load as many tiles, with the same `weave`");
+                  tiles_of(next->memory) == tiles_of(load) && next->memory.range == load.range,
+              "with `more`, the next µop must load as many tiles, with the same `weave`, `first` and `last`");
     }
   }
 

@@ -79,7 +79,7 @@ void NodeValidator::validate(uint32_t number) {
     return;
   }
   validate_name(node.name);
-  require(node.dtype <= DType::kI32, "unknown element type");
+  require(node.dtype <= DType::kFp8, "unknown element type");
   require(node.rows >= 1 && node.rows <= kMaxRows && node.cols >= 1 && node.cols <= kMaxCols,
           "a node cannot be [{}, {}]", node.rows, node.cols);
   for (const auto& [key, value] : node.attributes) check_attribute(key, value);

@@ -39,10 +39,6 @@ void check_field(const Program& program, const Uop& uop, const Field& field) {
     case Syntax::kFloat:
       require(std::isfinite(std::bit_cast<float>(value)), "`{}` must be finite", field.key);
       break;
-    case Syntax::kPlace:
-      require(std::bit_cast<Place>(value).dtype() <= DType::kI32, "`{}` has an unknown element type",
-              field.key);
-      break;
     case Syntax::kDependency:
       require(value == kNone || value < program.dependencies.size(), "there is no dependency number {}",
               value);
@@ -163,6 +159,8 @@ void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uo
           "`block` is {}, but must be a positive multiple of the tile's {} rows", f.block, tile.rows);
   const uint64_t tiles = uint64_t{ceil_div(f.rows, tile.rows)} * ceil_div(f.cols, tile.cols);
   require(tiles <= INT32_MAX, "the region has {} tiles; the limit is {}", tiles, INT32_MAX);
+  require(!f.range.is_set() || f.rows <= tile.rows || f.cols <= tile.cols,
+          "with `first` or `last`, the region must be one tile tall or one tile wide");
 }
 
 void check_memory(const Program& program, const Uop& uop) {

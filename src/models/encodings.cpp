@@ -12,8 +12,6 @@
 namespace headrace::llm {
 namespace {
 
-using enum Encoding;
-
 /// Whether reading a quarter fewer bytes saves more time than widening them takes. A small layer's time is
 /// that of its dependencies, and a CPU is short of arithmetic beyond a row or two.
 bool is_packing_faster(bool is_gpu, uint64_t parameters, uint32_t layers) {
@@ -46,17 +44,19 @@ EncodingChoice::EncodingChoice(const Config& config, std::string_view option, bo
   require(option == "auto" || option == "bf16" || option == "fp8" || option == "int4",
           "weights is {:?}, but it must be auto, bf16, fp8 or int4", option);
   packs_losslessly_ = option != "bf16" && packs_by_default(config, is_gpu);
-  if (option == "fp8") quantises_to_ = kFp8;
-  if (option == "int4") quantises_to_ = kInt4;
+  if (option == "fp8") quantises_to_ = Encoding::kFp8;
+  if (option == "int4") quantises_to_ = Encoding::kInt4;
 }
 
 Encoding EncodingChoice::encoding_of(const Weight& weight, const StoredAs& plane) const {
-  if (weight.is_vector() || weight.kind == WeightKind::kEmbedding || !can_pack(weight)) return kRows;
-  if (weight.kind == WeightKind::kRouter) return needs_f16(plane) ? kF16 : kRows;
+  if (weight.is_vector() || weight.kind == WeightKind::kEmbedding || !can_pack(weight))
+    return Encoding::kRows;
+  if (weight.kind == WeightKind::kRouter) return needs_f16(plane) ? Encoding::kF16 : Encoding::kRows;
   if (plane.is_quantised) return plane.encoding;
   if (is_packed(quantises_to_) && weight.kind != WeightKind::kHead) return quantises_to_;
-  if (needs_f16(plane)) return kF16;
-  return packs_losslessly_ && (plane.flaws & formats::kTooManyEscapes) == 0 ? kBf12 : kRows;
+  if (needs_f16(plane)) return Encoding::kF16;
+  return packs_losslessly_ && (plane.flaws & formats::kTooManyEscapes) == 0 ? Encoding::kBf12
+                                                                            : Encoding::kRows;
 }
 
 Storage EncodingChoice::storage_of(const Weight& weight, std::span<const StoredAs> planes) const {

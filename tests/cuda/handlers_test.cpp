@@ -162,7 +162,7 @@ TEST_P(LoneHandlers, Rope) {
                            .cols = 3 * head,
                            .head = head};
     for (uint32_t row = 0; row < rows; ++row)
-      *context.at(fields.positions).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+      *context.at(fields.range).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
     expect_agreement(fields, context, 0);
   }
 }
@@ -181,7 +181,7 @@ TEST_P(LoneHandlers, RopeOfAdjacentPairsFromAnyPhase) {
                            .phase = phase,
                            .adjacent = true};
     for (uint32_t row = 0; row < rows; ++row)
-      *context.at(fields.positions).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+      *context.at(fields.range).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
     expect_agreement(fields, context, 0);
   }
 }

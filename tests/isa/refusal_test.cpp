@@ -82,7 +82,7 @@ TEST(Refusal, OfDeclarations) {
                       {"input 1x f32[1, 1]", "expected a name"},
                       {"input " + std::string(256, 'a') + " f32[1, 1]", "the limit is 255"},
                       {"input x f32[1, 1]\noutput x f32[1, 1]", "declared twice"},
-                      {"input x f16[1, 1]", "expected bf16, f32 or i32"},
+                      {"input x f16[1, 1]", "expected bf16, f32, i32 or fp8"},
                       {"input x f32[8]", "expected `,`"},
                       {"input x f32[0, 1]", "rows is 0"},
                       {"input x f32[1, 0]", "columns is 0"},
@@ -259,7 +259,7 @@ TEST(Refusal, OfProductsAndAttentionOfRows) {
           {"matmul rows=8 cols=8 k=8 type=i32", "`type` must be bf16 or f32"},
           {"matmul rows=8 cols=8 k=8 out=i32", "`out` must be bf16 or f32"},
           {"matmul rows=8 cols=8 k=8 adds addend=i32", "`addend` must be bf16 or f32"},
-          {"matmul rows=8 cols=8 k=8 type=f16", "expected bf16, f32 or i32"},
+          {"matmul rows=8 cols=8 k=8 type=f16", "expected bf16, f32, i32 or fp8"},
           {"matmul rows=8 cols=8 k=8 hold=2", "`hold` is 2, but may be at most 1"},
           {"attention_rows head=64", "`rows` is 0"},
           {"attention_rows rows=129 head=64", "`rows` is 129"},
@@ -363,7 +363,6 @@ TEST(Refusal, OfWordsThatNoTextGives) {
   expect("outside a loop", [](auto&, auto& m) { m.emplace_back(); });
   expect("unknown opcode", [](auto&, auto& m) { m[0].opcode = Opcode::kLastOperator; });
   expect("unknown comparison", [](auto&, auto& m) { m[2].control.compare = static_cast<Compare>(6); });
-  expect("unknown element type", [](auto&, auto& m) { m[7].memory.place = {static_cast<DType>(3), 0, 0}; });
   expect("no register r16", [](auto&, auto& m) { m[7].memory.col_reg = 16; });
   expect("no register r16", [](auto&, auto& m) { m[2].control.reg = 16; });
   expect("no tensor number 6", [](auto&, auto& m) { m[7].memory.tensor = 6; });

@@ -15,8 +15,8 @@ uint32_t count_entries(const Request& request, const Tensor& tensor) {
     case Opcode::kStoreTiles: return panels_across(request.uop->memory.cols, tensor.layout.dtype);
     case Opcode::kLoadMulticast:
     case Opcode::kLoadPicked:
-    case Opcode::kLoadTiles: return TileWalk(request.uop->memory, tensor.tile).count();
-    case Opcode::kLoadPages: return request.pages.count;
+    case Opcode::kLoadTiles:
+    case Opcode::kLoadPages: return request.tiles.count;
     default: return request.uop->send;
   }
 }
@@ -38,9 +38,11 @@ Task dispatch(Core& core, Unit& unit, const Uop& uop, uint64_t step, const Regis
   if (!request.origin.valid) co_await core.fault(unit, WaitReason::kBadAddress);
 
   if (uop.opcode == Opcode::kLoadPages) {
-    request.pages = pages_of(registers.get(fields.positions.first), registers.get(fields.positions.last),
-                             tensor.tile.rows);
-    request.origin.row = request.pages.first;
+    request.tiles =
+        pages_of(registers.get(fields.range.first), registers.get(fields.range.last), tensor.tile.rows);
+    request.origin.row = request.tiles.first;
+  } else if (walks_tiles(uop.opcode)) {
+    request.tiles = tiles_between(registers, fields.range, TileWalk(fields, tensor.tile).count());
   }
   if (fields.after > 0 && fields.after <= stream.stores_dispatched) {
     request.stores_before = stream.stores_dispatched - fields.after + 1;

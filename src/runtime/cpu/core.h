@@ -26,7 +26,7 @@ struct Request {
   uint32_t pc = 0;
   uint64_t step = 0;
   Origin origin{};
-  PageRange pages{};
+  PageRange tiles{};
   uint64_t first_entry = 0;  // where its entries start in the stream's queue
   uint32_t entries = 0;
   uint64_t stores_before = 0;  // of a load: how many of the stream's stores must be done, for `after`

@@ -152,8 +152,8 @@ class Load {
 
   Task load_tiles() {
     const TileWalk walk(fields_, tensor_.tile);
-    for (uint32_t index = 0; index < walk.count(); ++index) {
-      const Corner corner = walk.corner_of(index);
+    for (uint32_t index = 0; index < request_.tiles.count; ++index) {
+      const Corner corner = walk.corner_of(request_.tiles.first + index);
       co_await allocation(index);
       co_await room_in_flight();
       const Corner own{request_.origin.row + corner.row, request_.origin.col + corner.col};
@@ -175,8 +175,8 @@ class Load {
 
   Task load_pages() {
     const Tensor& table = core_.globals.tensors[fields_.index];
-    for (uint32_t index = 0; index < request_.pages.count; ++index) {
-      const uint32_t position = request_.pages.first + index;
+    for (uint32_t index = 0; index < request_.tiles.count; ++index) {
+      const uint32_t position = request_.tiles.first + index;
       if (!check_index(unit_, position, table.layout.cols))
         co_await core_.fault(unit_, WaitReason::kBadIndex);
       const int32_t page = table.entry(request_.step, fields_.index_row, position);

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "runtime/cuda/watch.cuh"
+#include "runtime/cuda/decode.cuh"
 
 namespace headrace::gpu {
 
@@ -15,10 +15,10 @@ __device__ __forceinline__ uint32_t count_released(StreamQueues& queues, uint32_
 
 // Both allocators reclaim entries only when they run out, and have
 //
-//   allocate(stream, first_tile, end, packed_bytes, watch)
+//   size_of(room)                                  the bytes that it gives to such a tile
+//   allocate(stream, first_tile, end, size, watch)
 //
-// which allocates a stream's entries up to `end`. Those from `first_tile` on are tiles, of `packed_bytes`
-// each if they are packed.
+// which allocates a stream's entries up to `end`. Those from `first_tile` on are tiles of that size.
 
 /// One stream releases its tiles in order, so they go round a ring, each taking only the bytes that it needs.
 /// Lane e tracks entry e of the queue.
@@ -26,14 +26,16 @@ class RingAllocator {
  public:
   __device__ explicit RingAllocator(const Launch& launch) : launch_(launch) {}
 
+  __device__ uint32_t size_of(TileRoom room) const {
+    const uint32_t slack = (room.is_packed ? kLineBytes : kSlotAlignment) - 1;
+    return launch_.shares_slots ? (room.bytes + slack) & ~slack : launch_.slot_bytes;
+  }
+
   __device__ __forceinline__ void allocate(uint32_t /*stream*/, uint32_t first_tile, uint32_t end,
-                                           uint32_t packed_bytes, Watch<NoExitHook>& watch) {
+                                           uint32_t size, Watch<NoExitHook>& watch) {
     StreamQueues& queues = local_memory().queues.streams[0];
-    // A row-major tile takes a whole slot. A handler that gets a tile of the wrong kind may read that much
-    // too.
-    const bool is_tight = packed_bytes != 0 && launch_.shares_slots;
-    const uint32_t slack = (is_tight ? kLineBytes : kSlotAlignment) - 1;
-    const uint32_t size = is_tight ? (packed_bytes + slack) & ~slack : launch_.slot_bytes;
+    // A handler that gets a tile of the wrong kind may read a whole slot, so none starts closer to the end.
+    const uint32_t slack = (size % kSlotAlignment == 0 ? kSlotAlignment : kLineBytes) - 1;
 #pragma unroll 1
     for (uint32_t next = allocated_.count; next != end; next = allocated_.count) {
       const uint32_t places = reached(next, first_tile) ? 0 : first_tile - next;
@@ -88,8 +90,10 @@ class SlotAllocator {
       : offset_(launch.slots_offset + lane_id() * launch.slot_bytes),
         holder_stream_(lane_id() < launch.slots ? kFree : kNoSlot) {}
 
+  __device__ static uint32_t size_of(TileRoom /*room*/) { return 0; }
+
   __device__ __forceinline__ void allocate(uint32_t stream, uint32_t first_tile, uint32_t end,
-                                           uint32_t /*packed_bytes*/, Watch<NoExitHook>& watch) {
+                                           uint32_t /*size*/, Watch<NoExitHook>& watch) {
     StreamQueues& queues = local_memory().queues.streams[stream];
 #pragma unroll 1
     for (uint32_t next = allocated_[stream].count; next != end; next = allocated_[stream].count) {

@@ -39,8 +39,8 @@ class ControlUnit {
                 .stream = stream,
                 .unit = uop.kind() == UopKind::kStore ? kLoadUnits + stream : uop.memory.flow % kLoadUnits,
                 .tiled = takes_slots(uop.opcode)};
-    const uint32_t count = ptx::lanes_before_first(
-        !decode<Build::kWide>(core_, size, uop, registers_, own.request, own.packed_bytes));
+    const uint32_t count =
+        ptx::lanes_before_first(!decode<Build::kWide>(core_, size, uop, registers_, own.request, own.room));
     if (count == 0) watch_.fault(WaitReason::kBadAddress);
     own.entries = Build::kWide ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
@@ -86,7 +86,7 @@ class ControlUnit {
     uint32_t number = 0;   // in its unit's queue
     uint32_t entries = 0;  // how far it advances the stream's queue
     bool tiled = false;
-    uint32_t packed_bytes = 0;  // of a tile, if it is packed
+    TileRoom room;
   };
 
   /// Gives each live lane its entries, its ticket and its place in its unit's queue.
@@ -143,7 +143,7 @@ class ControlUnit {
   __device__ __forceinline__ void allocate(const Decoded& own, uint32_t step, uint32_t pc, uint32_t first,
                                            uint32_t end) {
     const bool ends_run = own.tiled || Build::kStreams > 1 || lane_id() == end - 1;
-    const uint32_t own_end = own.request.entry + own.entries;
+    const uint32_t own_end = own.request.entry + own.entries, size = allocator_.size_of(own.room);
 #pragma unroll 1
     for (uint32_t lanes = ptx::ballot(lane_id() >= first && lane_id() < end && ends_run); lanes != 0;
          lanes &= lanes - 1) {
@@ -151,7 +151,7 @@ class ControlUnit {
       watch_.at(step, pc + lane);
       allocator_.allocate(Build::kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
                           ptx::from_lane(lane, own.tiled ? own.request.entry : own_end),
-                          ptx::from_lane(lane, own_end), ptx::from_lane(lane, own.packed_bytes), watch_);
+                          ptx::from_lane(lane, own_end), ptx::from_lane(lane, size), watch_);
     }
   }
 

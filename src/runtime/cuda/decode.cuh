@@ -9,24 +9,36 @@
 
 namespace headrace::gpu {
 
+/// What a tile needs of shared memory. One that is not packed is swizzled, and so more strictly aligned.
+struct TileRoom {
+  uint16_t bytes = 0;
+  bool is_packed = false;
+};
+
 /// Fills in the region and the number of entries of a request that has its pc. `size` is where its
 /// section ends. False unless the lane has a memory µop with a good address.
 template <bool kWide = false>
 __device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uop& uop,
-                                       const WarpRegisters& registers, Request& request,
-                                       uint32_t& packed_bytes) {
+                                       const WarpRegisters& registers, Request& request, TileRoom& room) {
   const MemoryFields& fields = uop.memory;
   const bool is_memory = request.pc < size && uop.is_memory();
   const LinkedTensor tensor = core.tensors[is_memory ? fields.tensor : 0];
   const Origin origin = origin_of(uop.opcode, fields, tensor.layout, registers);
-  const int32_t first = registers.get(fields.positions.first), last = registers.get(fields.positions.last);
+  const int32_t first = registers.get(fields.range.first), last = registers.get(fields.range.last);
 
-  packed_bytes = is_packed(tensor.layout.encoding) ? tensor.tile_bytes : 0;
+  room = {tensor.tile_bytes, is_packed(tensor.layout.encoding)};
   request.plane = origin.plane;
   request.row = origin.row;
   request.col = origin.col;
   request.entries = uop.kind() == UopKind::kLoad ? uop.send : 0;
-  if (walks_tiles(uop.opcode)) request.entries = TileWalk(fields, tensor.tile).count();
+  if (walks_tiles(uop.opcode)) {
+    const TileWalk walk(fields, tensor.tile);
+    const PageRange own = tiles_between(first, fields.range.last == 0 ? INT32_MAX : last, walk.count());
+    const Corner skipped = walk.past(own.first);
+    request.row += skipped.row;
+    request.col += skipped.col;
+    request.entries = own.count;
+  }
   if (kWide && uop.opcode == Opcode::kStoreTiles)
     request.entries = panels_across(fields.cols, tensor.layout.dtype);
   if (uop.opcode == Opcode::kLoadPages) {

@@ -23,8 +23,8 @@ class Prefetcher {
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& /*first*/) {
     const Uop uop = core_.memory[min(pc + lane_id(), size_ - 1)];
     Request own{.pc = pc + lane_id()};
-    uint32_t packed_bytes = 0;
-    const uint32_t count = ptx::lanes_before_first(!decode(core_, size_, uop, registers_, own, packed_bytes));
+    TileRoom room;
+    const uint32_t count = ptx::lanes_before_first(!decode(core_, size_, uop, registers_, own, room));
     if (count == 0) ptx::exit();
 
     const uint32_t entries = lane_id() < count ? own.entries : 0, sum = ptx::running_sum(entries);
