@@ -235,9 +235,9 @@ Settings resolve(const GenerationConfig& config, uint32_t vocab, GenerateOptions
 }
 
 ops::SampleSettings sample_settings_of(const GenerateOptions& settings, uint32_t choice) {
-  return ops::sample_settings(settings.temperature.value_or(0), settings.top_k.value_or(0),
-                              settings.top_p.value_or(1),
-                              settings.seed ? *settings.seed + choice : random_seed());
+  return ops::sample_settings(
+      settings.temperature.value_or(0), settings.top_k.value_or(0), settings.top_p.value_or(1),
+      settings.seed ? *settings.seed + choice : random_seed(), settings.min_p.value_or(0));
 }
 
 }  // namespace headrace::llm

@@ -42,16 +42,6 @@ void keep_allowed(std::span<float> logits, const TokenMask& allowed) {
   }
 }
 
-/// Applies min_p to the probabilities that the temperature gives.
-void keep_likely(std::span<float> logits, float min_p, float temperature) {
-  const float least = std::ranges::max(logits) + temperature * std::log(min_p);
-  for (float& logit : logits) logit = logit < least ? kMasked : logit;
-}
-
-bool filters_by_min_p(const GenerateOptions& settings) {
-  return settings.min_p.value_or(0) > 0 && settings.temperature.value_or(0) > 0;
-}
-
 }  // namespace
 
 bool needs_processing(const GenerateOptions& settings, const History& history) {
@@ -59,7 +49,7 @@ bool needs_processing(const GenerateOptions& settings, const History& history) {
          settings.presence_penalty.value_or(0) != 0 || settings.frequency_penalty.value_or(0) != 0 ||
          has_any(settings.suppress_tokens) ||
          (history.output().empty() && has_any(settings.begin_suppress_tokens)) ||
-         (!history.may_stop && !settings.stop_tokens.empty()) || filters_by_min_p(settings);
+         (!history.may_stop && !settings.stop_tokens.empty());
 }
 
 void process_logits(std::span<float> logits, const GenerateOptions& settings, const History& history,
@@ -73,8 +63,6 @@ void process_logits(std::span<float> logits, const GenerateOptions& settings, co
     suppress(logits, *settings.begin_suppress_tokens);
   if (!history.may_stop) suppress(logits, settings.stop_tokens);
   if (allowed) keep_allowed(logits, *allowed);
-  if (filters_by_min_p(settings))
-    keep_likely(logits, settings.min_p.value_or(0), settings.temperature.value_or(0));
 }
 
 std::vector<Logprob> logprobs_of(std::span<const float> logits, int32_t token, uint32_t likeliest) {

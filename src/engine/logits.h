@@ -25,7 +25,7 @@ struct History {
 /// Whether process_logits() would do anything, given no mask. Once false, it stays so as the output grows.
 bool needs_processing(const GenerateOptions& settings, const History& history);
 
-/// Applies biases, penalties, suppressed tokens, the mask and min_p, in that order. The logits stay finite.
+/// Applies biases, penalties, suppressed tokens and the mask, in that order. The logits stay finite.
 void process_logits(std::span<float> logits, const GenerateOptions& settings, const History& history,
                     const std::optional<TokenMask>& allowed);
 

@@ -34,11 +34,18 @@ std::vector<int32_t> tokens_of(const HostTensors& tensors) {
   return tokens;
 }
 
-const std::vector<SampleSettings> kEveryKind{
-    sample_settings(0, 0, 1, 1),        sample_settings(0.8F, 0, 1, 2),
-    sample_settings(1, 40, 1, 3),       sample_settings(1.5F, 0, 0.9F, 4),
-    sample_settings(0.7F, 20, 0.8F, 5), sample_settings(0.01F, 50, 0.99F, 6),
-    sample_settings(2, 1 << 20, 1, 7),  sample_settings(1, 0, 0, 8)};
+const std::vector<SampleSettings> kEveryKind{sample_settings(0, 0, 1, 1),
+                                             sample_settings(0.8F, 0, 1, 2),
+                                             sample_settings(1, 40, 1, 3),
+                                             sample_settings(1.5F, 0, 0.9F, 4),
+                                             sample_settings(0.7F, 20, 0.8F, 5),
+                                             sample_settings(0.01F, 50, 0.99F, 6),
+                                             sample_settings(2, 1 << 20, 1, 7),
+                                             sample_settings(1, 0, 0, 8),
+                                             sample_settings(1.5F, 0, 1, 9, 0.3F),
+                                             sample_settings(2, 60, 0.95F, 10, 0.4F),
+                                             sample_settings(2, 900, 0.9F, 11, 0.1F),
+                                             sample_settings(1, 0, 1, 12, 1)};
 
 class Sampling : public DeviceTest {};
 HEADRACE_ON_EVERY_DEVICE(Sampling);
@@ -95,6 +102,37 @@ TEST_P(Sampling, ALogitThatIsNotFiniteGivesNoToken) {
     add_draws(c, logits, kEveryKind);
     EXPECT_EQ(tokens_of(c.run(device(), device().machine())), std::vector(8, ops::kNoToken));
   }
+}
+
+TEST_P(Sampling, WithNoPassesItGivesTheGivenTokenWhateverTheLogits) {
+  Case c;
+  const Value logits = c.random(DType::kF32, 3, 5000);
+  std::fill_n(c.data(logits).begin(), 2 * 5000, NAN);
+  c.data(logits).back() = 100;
+  add_draws(c, logits, {ops::no_draw(), ops::no_draw(77), SampleSettings{}});
+  EXPECT_EQ(tokens_of(c.run(device(), device().machine())), (std::vector{0, 77, 4999}));
+}
+
+TEST_P(Sampling, TopPHoldsWhereTheWeightsOfABinOverflowAWord) {
+  Case c;
+  add_draws(c, c.random(DType::kF32, 16, 30000, 0.05F),
+            {sample_settings(1, 0, 0.01F, 1), sample_settings(1, 0, 0.3F, 2)});
+  c.expect_match(device(), device().machine(), 0);
+}
+
+TEST_P(Sampling, MinPComesAfterTopP) {
+  // Top-p keeps the first three, and min-p the first two. The other way round, top-p would keep only the
+  // first.
+  constexpr std::array<float, 5> kWeights{8, 3, 1.5F, 1.4F, 1.3F};
+  Case c;
+  const Value logits = c.random(DType::kF32, 200, kWeights.size());
+  for (size_t i = 0; i < c.data(logits).size(); ++i)
+    c.data(logits)[i] = std::log(kWeights[i % kWeights.size()]);
+  add_draws(c, logits, {sample_settings(1, 0, 0.725F, 1, 0.3F), sample_settings(1, 5, 0.725F, 1, 0.3F)});
+  const std::vector<int32_t> tokens = tokens_of(c.run(device(), device().machine()));
+  EXPECT_EQ(std::ranges::max(tokens), 1);
+  EXPECT_NEAR(static_cast<double>(std::ranges::count(tokens, 1)), 200 * 3 / 11.,
+              4 * std::sqrt(200 * 24 / 121.));
 }
 
 TEST_P(Sampling, FollowsTheFilteredDistribution) {

@@ -129,15 +129,12 @@ TEST(Logits, PenaltiesFollowTheDefinitionsOfOpenAiAndOfTransformers) {
               ElementsAre(3, -8, 2, 4));
 }
 
-TEST(Logits, SuppressedAndUnlikelyTokensCannotBeDrawn) {
+TEST(Logits, SuppressedTokensCannotBeDrawn) {
   const auto gone = testing::Lt(-1e20);
   EXPECT_THAT(processed({.suppress_tokens = {{0}}}), ElementsAre(gone, -4, 4, 3));
   EXPECT_THAT(processed({.begin_suppress_tokens = {{0}}}, 0), ElementsAre(gone, -4, 4, 3));
   EXPECT_THAT(processed({.begin_suppress_tokens = {{0}}}, 1), ElementsAre(4, -4, 4, 3));
   EXPECT_THAT(processed({.stop_tokens = {2}}, 3, /*may_stop=*/false), ElementsAre(4, -4, gone, 3));
-  // Token 3 is 0.37 times as likely as the likeliest at temperature 1, and 0.61 times at 2.
-  EXPECT_THAT(processed({.temperature = 1, .min_p = 0.5}), ElementsAre(4, gone, 4, gone));
-  EXPECT_THAT(processed({.temperature = 2, .min_p = 0.5}), ElementsAre(4, gone, 4, 3));
 }
 
 TEST(Logits, AMaskThatAllowsOnlyAnEndTokenOutweighsMinTokens) {

@@ -62,6 +62,7 @@ class Sampler {
 
   void begin(SamplePass pass) {
     pass_ = pass;
+    if (pass == SamplePass::kDraw) deepest_ = std::min(deepest_, settings_.deepest_by_min_p());
     if (fills_bins()) std::ranges::fill(bins_, 0);
   }
 
@@ -152,7 +153,7 @@ class Sampler {
       total += end->second.mass();
     }
     for (auto tie = ties_.begin(); tie != end && before < ops::mass_goal(total, settings_.top_p); ++tie) {
-      best_.take(tie->second.best);
+      if (tie->first <= settings_.deepest_by_min_p()) best_.take(tie->second.best);
       before += tie->second.mass();
     }
   }
@@ -193,7 +194,7 @@ Task run(const ops::Sample& uop, Context& context) {
     }
     sampler.end();
   }
-  *context.at(uop.out).row<int32_t>(0) = sampler.token();
+  *context.at(uop.out).row<int32_t>(0) = passes > 0 ? sampler.token() : settings.given;
 }
 
 int32_t draw_token(std::span<const float> logits, const ops::SampleSettings& settings, int32_t position) {

@@ -19,7 +19,7 @@ class GpuSampler {
 
   __device__ __forceinline__ int32_t run(int32_t passes, int32_t position) {
     key_ = noise_key(settings_.seed, position);
-    Candidate best;
+    Candidate best{.token = settings_.given};
 #pragma unroll 1
     for (int32_t number = 0; number < passes; ++number) {
       const SamplePass pass = sample_pass(settings_, number, passes);
@@ -90,6 +90,7 @@ class GpuSampler {
 
   /// The noise takes two logarithms, so it is worked out only for a token that might beat the warp's best.
   __device__ __forceinline__ Candidate draw() {
+    deepest_ = min(deepest_, settings_.deepest_by_min_p());
     const float floor = deepest_ < kDeepest ? floor_of(deepest_) : -INFINITY;
     Candidate best;
     for_each_tile([&](const Logits& logits) {
@@ -137,20 +138,8 @@ class GpuSampler {
 
     // Tokens at kDeepest would all contend for one bin. Leaving them out changes nothing: they have no
     // mass, and a count that falls short keeps every depth.
-    const uint32_t first = coarse ? 0 : coarse_bin_ * kSampleBins;
-    const uint32_t last = min(min(deepest_, kDeepest - 1), coarse ? kDeepest : first + kSampleBins - 1);
-    const float floor = floor_of(last), ceiling = ceiling_of(first);
-    for_each_tile([&](const Logits& logits) {
-      logits.sift([&](uint32_t /*token*/, float logit) { return logit >= floor && logit <= ceiling; },
-                  [&](bool live, uint32_t /*token*/, float logit) {
-                    const uint32_t depth = depth_at(logit);
-                    if (!live || depth < first || depth > last) return;
-                    const uint32_t bin = coarse ? depth / kSampleBins : depth % kSampleBins;
-                    const uint32_t weight = by_mass ? mass_at(depth) : 1;
-                    if (weight != 0 && atomicAdd(&scratch_.low[bin], weight) + weight < weight)
-                      atomicAdd(&scratch_.high[bin], 1);
-                  });
-    });
+    const uint32_t last = min(deepest_, kDeepest - 1);
+    coarse ? fill_coarse_bins(last, by_mass) : fill_fine_bins(last, by_mass);
     context_.sync();
 
     find_bin([&](uint64_t total) {
@@ -163,6 +152,48 @@ class GpuSampler {
     } else {
       deepest_ = min(deepest_, coarse_bin_ * kSampleBins + scratch_.bin);
     }
+  }
+
+  /// Nearly every token may count here, so there is no sifting. A batch of atomics is under way before the
+  /// first of their results is needed. A token that does not count adds zero to a bin that its lane has to
+  /// itself.
+  __device__ __forceinline__ void fill_coarse_bins(uint32_t last, bool by_mass) {
+    constexpr uint32_t kBatch = 8;
+    for_each_tile([&](const Logits& logits) {
+#pragma unroll
+      for (uint32_t done = 0; done < Logits::kCount; done += kBatch) {
+        uint32_t bins[kBatch], weights[kBatch], before[kBatch];
+#pragma unroll
+        for (uint32_t i = 0; i < kBatch; ++i) {
+          const uint32_t depth = depth_at(logits[done + i]), mass = mass_at(depth);
+          weights[i] = depth > last ? 0 : (by_mass ? mass : 1);
+          bins[i] = weights[i] == 0 ? context_.lane() : depth / kSampleBins;
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < kBatch; ++i) before[i] = atomicAdd(&scratch_.low[bins[i]], weights[i]);
+#pragma unroll
+        for (uint32_t i = 0; i < kBatch; ++i) carry(bins[i], before[i], weights[i]);
+        __syncwarp();
+      }
+    });
+  }
+
+  __device__ __forceinline__ void fill_fine_bins(uint32_t deepest, bool by_mass) {
+    const uint32_t first = coarse_bin_ * kSampleBins, last = min(deepest, first + kSampleBins - 1);
+    const float floor = floor_of(last), ceiling = ceiling_of(first);
+    for_each_tile([&](const Logits& logits) {
+      logits.sift([&](uint32_t /*token*/, float logit) { return logit >= floor && logit <= ceiling; },
+                  [&](bool live, uint32_t /*token*/, float logit) {
+                    const uint32_t depth = depth_at(logit);
+                    if (!live || depth < first || depth > last) return;
+                    const uint32_t bin = depth % kSampleBins, weight = by_mass ? mass_at(depth) : 1;
+                    if (weight != 0) carry(bin, atomicAdd(&scratch_.low[bin], weight), weight);
+                  });
+    });
+  }
+
+  __device__ __forceinline__ void carry(uint32_t bin, uint32_t low_before, uint32_t weight) {
+    if (low_before + weight < weight) atomicAdd(&scratch_.high[bin], 1);
   }
 
   /// Notes the bin in which the running sum reaches goal_of(total), if there is one.

@@ -8,6 +8,10 @@
 
 namespace headrace::ops {
 
+__device__ __forceinline__ float logit_in(Tile tile, uint32_t col) {
+  return reinterpret_cast<const float*>(tile.granule(col / 4))[col % 4];
+}
+
 /// A thread's logits of one tile, by rising token. Those past the last token are the lowest float.
 template <uint32_t kThreads>
 class OwnLogits {
@@ -24,6 +28,9 @@ class OwnLogits {
 #pragma unroll
     for (uint32_t i = 0; i < kCount; ++i) logits_[i] = col_of(i) < tokens ? logits_[i] : -FLT_MAX;
   }
+
+  /// `i` must be a constant.
+  __device__ __forceinline__ float operator[](uint32_t i) const { return logits_[i]; }
 
   /// Zero, or NaN if a logit is not finite.
   __device__ __forceinline__ float zero() const {
@@ -53,8 +60,7 @@ class OwnLogits {
 #pragma unroll 1
     for (; !ptx::all(passed == 0); passed &= passed - 1) {
       const uint32_t col = col_of((__ffs(static_cast<int>(passed)) - 1) % kCount);
-      act(passed != 0 && col < tokens_, start_ + col,
-          reinterpret_cast<const float*>(tile_.granule(col / 4))[col % 4]);
+      act(passed != 0 && col < tokens_, start_ + col, logit_in(tile_, col));
       __syncwarp();
     }
   }

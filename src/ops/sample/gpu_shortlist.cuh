@@ -75,7 +75,8 @@ class GpuShortlist {
     Candidate best;
 #pragma unroll
     for (uint32_t i = 0; i < kOwnTies; ++i) {
-      if (before[i] < mass_goal(total, settings.top_p)) best.take(own[i].best);
+      if (before[i] < mass_goal(total, settings.top_p) && own[i].depth <= settings.deepest_by_min_p())
+        best.take(own[i].best);
     }
     return best;
   }

@@ -28,6 +28,7 @@ uint32_t deepest_kept(std::vector<uint32_t> depths, const SampleSettings& settin
 }
 
 int32_t draw(std::span<const float> logits, const SampleSettings& settings, int32_t position) {
+  if (static_cast<int32_t>(settings.passes) <= 0) return settings.given;
   if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) return kNoToken;
   const auto largest = std::ranges::max_element(logits);
   if (settings.temperature == 0) return static_cast<int32_t>(largest - logits.begin());
@@ -36,7 +37,7 @@ int32_t draw(std::span<const float> logits, const SampleSettings& settings, int3
   std::vector<uint32_t> depths;
   depths.reserve(logits.size());
   for (const float logit : logits) depths.push_back(depth_of(logit, *largest, inverse_temperature));
-  const uint32_t deepest = deepest_kept(depths, settings);
+  const uint32_t deepest = std::min(deepest_kept(depths, settings), settings.deepest_by_min_p());
 
   const uint64_t key = noise_key(settings.seed, position);
   std::vector<float> scores(logits.size(), -INFINITY);

@@ -30,7 +30,8 @@ struct Sample {
 };
 
 /// logits f32 [rows, n], settings i32 [rows, kSampleSettingsWords] and positions i32 [rows, 1] give
-/// tokens i32 [rows, 1]. A row with a logit that is not finite gives kNoToken.
+/// tokens i32 [rows, 1]. A row with a logit that is not finite gives kNoToken, unless its settings are
+/// no_draw().
 Value sample(Graph& graph, Value logits, Value settings, Value positions);
 
 }  // namespace headrace::ops

@@ -7,7 +7,8 @@
 // A filter keeps the tokens up to some *depth*: the distance below the largest scaled logit, in fixed
 // point. It finds that depth from two histograms, of the depth's upper and then its lower bits, weighted
 // by count for top-k and by probability for top-p. Weights are integers, so their sums have no order.
-// Tokens of equal depth stay or go together. The passes over the logits are:
+// Tokens of equal depth stay or go together. Min-p is a depth that the host works out, and comes last. The
+// passes over the logits are:
 //   the largest logit, if there is a filter; two for top-k; two for top-p, over what top-k kept; the draw.
 // With a small k, one pass replaces all but the first. It makes a *shortlist* of the k least depths that
 // occur, which is all that the filters and the draw need to see.
@@ -24,29 +25,43 @@ namespace headrace::ops {
 constexpr int32_t kNoToken = -1;
 constexpr uint32_t kLongestShortlist = 128;
 
+constexpr uint32_t kSampleBinBits = 11;
+constexpr uint32_t kSampleBins = 1U << kSampleBinBits;
+constexpr uint32_t kDeepest = kSampleBins * kSampleBins - 1;  // e^-32 of the likeliest token, or less
+constexpr float kDepthsPerNat = (kDeepest + 1) / 32.0F;
+
 struct SampleSettings {
   uint32_t passes = 1;    // see sample_settings()
   float temperature = 0;  // 0: greedy
   uint32_t top_k = 0;     // 0: off
   float top_p = 1;        // 1: off
   uint64_t seed = 0;
-  uint64_t unused = 0;
+  uint32_t min_p_depths = 0;  // how many depths min-p keeps; 0: off
+  int32_t given = 0;          // the result if there are no passes
 
   HEADRACE_PORTABLE bool has_top_k() const { return top_k > 0; }
   HEADRACE_PORTABLE bool has_top_p() const { return top_p < 1; }
+  HEADRACE_PORTABLE uint32_t deepest_by_min_p() const {
+    return min_p_depths == 0 || min_p_depths > kDeepest ? kDeepest : min_p_depths - 1;
+  }
 };
 static_assert(sizeof(SampleSettings) == kSampleSettingsWords * 4);
 
 /// Settings with the number of passes that they need.
-inline SampleSettings sample_settings(float temperature, uint32_t top_k, float top_p, uint64_t seed) {
+inline SampleSettings sample_settings(float temperature, uint32_t top_k, float top_p, uint64_t seed,
+                                      float min_p = 0) {
   constexpr float kColdest = 1e-6F;  // below it a scaled logit could overflow, and the draw is greedy anyway
   if (temperature < kColdest || top_k == 1) return {};
   SampleSettings settings{.temperature = temperature, .top_k = top_k, .top_p = top_p, .seed = seed};
   const uint32_t filters = uint32_t{settings.has_top_k()} + uint32_t{settings.has_top_p()};
-  settings.passes = filters == 0 ? 1 : 2 + 2 * filters;
+  if (min_p > 0) settings.min_p_depths = static_cast<uint32_t>(-std::log(min_p) * kDepthsPerNat) + 1;
+  settings.passes = filters > 0 || min_p > 0 ? 2 + 2 * filters : 1;
   if (settings.has_top_k() && top_k <= kLongestShortlist) settings.passes = 2;
   return settings;
 }
+
+/// Settings that read no logit and draw nothing. The result is `token`.
+constexpr SampleSettings no_draw(int32_t token = 0) { return {.passes = 0, .given = token}; }
 
 enum class SamplePass : uint8_t {
   kLargest,
@@ -66,11 +81,6 @@ HEADRACE_PORTABLE SamplePass sample_pass(const SampleSettings& settings, int32_t
   if (pass <= 2 && settings.has_top_k()) return pass == 1 ? SamplePass::kCountCoarse : SamplePass::kCountFine;
   return pass % 2 == 1 ? SamplePass::kMassCoarse : SamplePass::kMassFine;
 }
-
-constexpr uint32_t kSampleBinBits = 11;
-constexpr uint32_t kSampleBins = 1U << kSampleBinBits;
-constexpr uint32_t kDeepest = kSampleBins * kSampleBins - 1;  // e^-32 of the likeliest token, or less
-constexpr float kDepthsPerNat = (kDeepest + 1) / 32.0F;
 
 HEADRACE_PORTABLE uint32_t depth_of(float logit, float largest, float inverse_temperature) {
   return static_cast<uint32_t>(
