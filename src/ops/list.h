@@ -26,6 +26,8 @@ using BuiltIn = OperatorList<
     Deal,
     Combine,
     Argmax,
+    ProcessLogits,
+    Logprobs,
     general::Unary,
     general::Binary,
     general::Affine,

@@ -14,9 +14,11 @@
 #include "ops/attention/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/experts/op.h"
+#include "ops/logprobs/op.h"
 #include "ops/low_rank/op.h"
 #include "ops/matvec/op.h"
 #include "ops/merge/op.h"
+#include "ops/process_logits/op.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rope/op.h"
 #include "ops/sample/op.h"
@@ -162,7 +164,7 @@ TEST_P(LoneHandlers, Rope) {
                            .cols = 3 * head,
                            .head = head};
     for (uint32_t row = 0; row < rows; ++row)
-      *context.at(fields.range).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+      *context.at(fields.positions).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
     expect_agreement(fields, context, 0);
   }
 }
@@ -181,7 +183,7 @@ TEST_P(LoneHandlers, RopeOfAdjacentPairsFromAnyPhase) {
                            .phase = phase,
                            .adjacent = true};
     for (uint32_t row = 0; row < rows; ++row)
-      *context.at(fields.range).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
+      *context.at(fields.positions).row<int32_t>(row) = static_cast<int32_t>(1 + 1000 * row);
     expect_agreement(fields, context, 0);
   }
 }
@@ -353,6 +355,48 @@ TEST_P(LoneHandlers, SampleUnderEachFilter) {
     const ops::Sample fields = cpu::stage_sample(context, logits, settings, 3);
     expect_agreement(fields, context, context.queued_tiles() / settings.passes);
   }
+}
+
+TEST_P(LoneHandlers, ProcessLogitsWithAMaskAndTwoListsThatShareTokens) {
+  constexpr uint32_t kFirst = 128, kCols = 301;
+  Values edits = random(1, ops::kEditTileCols);
+  for (uint32_t i = 0; i < ops::kEditsPerTile; ++i)
+    edits(0, 2 * i) = bits_as<float>(2 * (i % 256) | (i < 256 ? 0 : ops::Edit::kRepeated));
+  LoneContext context;
+  for (int list = 0; list < 2; ++list) context.queue_tile(kI32, edits, 0, 0, {1, ops::kEditTileCols});
+  const ops::ProcessLogits fields{.out = context.place(kF32, 1, kCols),
+                                  .logits = context.put(kF32, random(1, kCols)),
+                                  .mask = context.place(kI32, 1, ops::mask_words(kCols)),
+                                  .settings = context.place(kI32, 1, ops::kProcessSettingsWords),
+                                  .col = kFirst,
+                                  .cols = kCols,
+                                  .tiles = 1,
+                                  .shared_last = 1,
+                                  .own_last = 1};
+  context.registers[1] = 1;
+  std::fill_n(context.at(fields.mask).row<uint32_t>(0), ops::mask_words(kCols), 0xFEDCBA97);
+  *context.at(fields.settings).row<ops::ProcessSettings>(0) = {{3, 256}, {256, 450}, 1.5F, 1};
+  expect_agreement(fields, context, 1);
+}
+
+TEST_P(LoneHandlers, LogprobsWithARankAndTheLikeliest) {
+  constexpr uint32_t kTokens = 5000;
+  const Values logits = random(1, kTokens);
+  LoneContext context;
+  for (const uint32_t col : {0U, 0U, ops::kSampleTileCols})
+    context.queue_tile(kF32, logits, 0, col, ops::sample_tile(kTokens));
+  const ops::Logprobs fields{.out = context.place(kF32, 1, ops::kSummaryWords),
+                             .token = context.place(kI32, 1, 1),
+                             .settings = context.place(kI32, 1, ops::kLogprobsSettingsWords),
+                             .scratch = context.scratch(ops::kLogprobsScratchBytes),
+                             .cols = kTokens,
+                             .tokens = kTokens,
+                             .passes = 1,
+                             .last = 1};
+  context.registers[1] = 1;
+  *context.at(fields.token).row<int32_t>(0) = 4500;
+  *context.at(fields.settings).row<ops::LogprobsSettings>(0) = {1, ops::kMostLikeliest, 77};
+  expect_agreement(fields, context, 3);
 }
 
 }  // namespace

@@ -59,6 +59,8 @@ compute 1
   route out=i32@0 logits=f32@1024/512 scratch=f32@4096 rows=2 slots=16 experts=128 top=8 normalises
   weigh out=bf16@0/96 a=f32@256/192 weights=f32@1024/16 rows=2 cols=48 span=768 phase=1512
   matvec out=f32@0 scratch=f32@1024 rows=1 cols=8 k=1536 block=8 streamed width=768
+  process_logits out=f32@0 logits=f32@0 mask=i32@512 settings=i32@544 col=128 cols=100 tiles=3 shared_first=r1 shared_last=r2 own_first=r3 own_last=r4
+  logprobs out=f32@0 token=i32@256 settings=i32@272 scratch=f32@512 col=4096 cols=100 tokens=4196 passes=r1 first=r2 last=r3
   argmax out=i32@0/16 a=bf16@256/32 rows=2 cols=9
   apply affine out=f32@0/64 a=bf16@256/32 row=70000 rows=2 col=8 cols=16 scale=0.5 shift=-2
 
