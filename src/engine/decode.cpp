@@ -95,7 +95,7 @@ void Decode::write_rows(std::span<const Row> rows, std::span<const int32_t> toke
 
 void Decode::write_steps(std::span<const Row> rows, std::span<const int32_t> sequence_ids,
                          std::span<const uint32_t> starts, uint32_t first, uint32_t count) {
-  ensure(batch_ - rows.size() <= page_rows_, "the padding rows fit the null page");
+  ensure(batch_ - rows.size() <= kMaxBatch / 2, "the padding rows fit the null pages");
   std::vector<int32_t> positions, kv_slots, spans;
   std::vector<uint32_t> lengths(batch_);
   for (uint32_t step = first; step < first + count; ++step) {

@@ -7,13 +7,13 @@
 namespace headrace::llm {
 
 Engine::Engine(Model& model, Callbacks callbacks, uint32_t most_rows)
-    : model_(model), callbacks_(std::move(callbacks)), most_rows_(most_rows), plain_(model) {
+    : model_(model), callbacks_(std::move(callbacks)), most_rows_(most_rows), plain_(std::in_place, model) {
   require_batch(most_rows);
 }
 
 /// The pool gets room for any one adapter. A larger pool would slow large steps even if it never filled.
 void Engine::load_all(const Adapters& expected) {
-  plain_.load_all(most_rows_);
+  plain_->load_all(most_rows_);
   if (expected.empty()) return;
   PoolShape shape;
   uint32_t most_rank = 0;
@@ -54,6 +54,7 @@ void Engine::allow(RequestId id, TokenMask mask) {
 }
 
 bool Engine::advance() {
+  if (running_.empty()) grow_cache();
   // After a prefill there may be more to prefill, so the iteration has only one decode step.
   const bool has_prefilled = prefill();
   return decode(has_prefilled ? 1 : UINT32_MAX) || has_prefilled;
@@ -74,6 +75,18 @@ std::vector<RequestId> Engine::drop_all(bool trust_cache) {
   remove_ended();
   if (!trust_cache) model_.pages().clear_prefix_cache();
   return ids;
+}
+
+/// Makes room for all the requests that could share a batch, at their greatest lengths.
+void Engine::grow_cache() {
+  uint64_t needed = 0;
+  for (const Entry& entry : waiting_ | std::views::take(most_rows_))
+    needed += entry.sequence.missing_pages(entry.request.tokens().size() + entry.request.tokens_left());
+  const uint32_t pages = model_.pages_for(needed);
+  if (pages == model_.capacity().pages) return;
+  drop_pool();
+  plain_.emplace(model_);
+  model_.resize_cache(pages);
 }
 
 /// Moves the head of the queue into the batch, if there is room for it.
@@ -145,7 +158,7 @@ void Engine::load_adapters(const Adapters& needed) {
 /// Prefills one prompt at a time, so that the next finds their common prefix in the cache. While other
 /// requests wait for a token, an iteration has about one prefill step.
 bool Engine::prefill() {
-  const Prefill& limits = plain_.prefill();
+  const Prefill& limits = plain_->prefill();
   const bool is_alone = std::ranges::all_of(running_, &Entry::is_prefilling);
   const uint32_t budget = is_alone ? limits.most_rows() : limits.shared_rows();
   uint32_t spent = 0;
@@ -158,7 +171,7 @@ bool Engine::prefill() {
     std::span<const int32_t> remaining = entry.to_prefill().subspan(entry.sequence.length());
     if (spent > 0 && remaining.size() > budget - spent) break;
 
-    Prefill& steps = (entry.request.adapter() ? *adapted_ : plain_).prefill();
+    Prefill& steps = (entry.request.adapter() ? *adapted_ : *plain_).prefill();
     remaining = remaining.first(std::min<size_t>(remaining.size(), budget));
     if (!try_for(entry, [&] { steps.run(entry.sequence, remaining); })) continue;
     entry.sequence.reserve(
@@ -204,7 +217,7 @@ bool Engine::decode(uint32_t most_steps) {
   const auto with_adapter =
       std::ranges::find_if(youngest_first, [](Entry* entry) { return entry->sequence.adapter() != 0; });
   Entry& user = with_adapter != youngest_first.end() ? **with_adapter : *entries.back();
-  Programs& programs = user.request.adapter() ? *adapted_ : plain_;
+  Programs& programs = user.request.adapter() ? *adapted_ : *plain_;
   if (!try_for(user, [&] { latest_ = &programs.decode(rows.size(), total_rank(running_adapters())); }))
     return true;
   latest_->run(rows, steps, [&](std::span<const int32_t> tokens) {

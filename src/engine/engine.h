@@ -94,7 +94,7 @@ class Engine {
 
   Load load() const { return {running_.size(), waiting_.size(), preemptions_}; }
   /// The programs for steps without adapters.
-  Programs& programs() { return plain_; }
+  Programs& programs() { return *plain_; }
   /// The trace of the latest decode step.
   std::string trace() { return latest_ == nullptr ? "" : latest_->trace(); }
 
@@ -123,6 +123,7 @@ class Engine {
   };
 
   Entry* find(RequestId id);
+  void grow_cache();
   bool admit();
   Adapters running_adapters() const;
   void drop_pool();
@@ -139,7 +140,7 @@ class Engine {
   Model& model_;
   Callbacks callbacks_;
   uint32_t most_rows_;
-  Programs plain_;
+  std::optional<Programs> plain_;
   std::optional<AdapterPool> pool_;
   std::optional<Programs> adapted_;  // for pool_
   Decode* latest_ = nullptr;

@@ -1,5 +1,7 @@
 #include "engine/model.h"
 
+#include <bit>
+
 #include "engine/target.h"
 #include "engine/weight_loader.h"
 #include "isa/require.h"
@@ -11,20 +13,49 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
              const Demand& demand)
     : device_(device),
       options_(options),
+      grows_(demand.wanted_contexts == 0),
       costs_(costs_of(device)),
       config_(read_config(folder)),
       generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)) {
   if (!options_.progress) options_.progress = [](std::string_view, uint64_t, uint64_t) {};
   WeightLoader loader(device, folder, options_, config_, [this] { check_interrupt(); });
-  const uint64_t free_bytes = device.free_bytes();
-  plan_capacity(config_, options, demand, free_bytes);  // refuses a model that is too big before it is read
+  const Memory before = memory();
+  plan_capacity(config_, options, demand, before);  // refuses a model that is too big before it is read
   buffers_ = loader.load();
   notices_ = loader.notices();
-  capacity_ = plan_capacity(config_, options, demand, free_bytes);
-  pages_ = PagePool(capacity_.pages, page_rows(config_));
+  capacity_ = plan_capacity(config_, options, demand, before);
   allocate(tensors::kFrequencies, frequencies_layout(config_))
       .write(0, std::as_bytes(std::span(config_.rope_frequencies)));
-  allocate(tensors::kCache, cache_layout(config_, capacity_.pages));
+  allocate_cache(capacity_.pages);
+}
+
+Memory Model::memory() const { return {device_.free_bytes(), device_.id() != "cpu"}; }
+
+void Model::allocate_cache(uint32_t pages) {
+  allocate(tensors::kCache, cache_layout(config_, pages));
+  capacity_.pages = pages;
+  pages_ = PagePool(pages, page_rows(config_), null_pages(config_));
+}
+
+uint32_t Model::pages_for(uint64_t needed) const {
+  if (!grows_ || needed + null_pages(config_) <= capacity_.pages) return capacity_.pages;
+  // Each size of cache needs programs of its own, so there are few sizes.
+  const uint64_t contexts =
+      std::bit_ceil(ceil_div<uint64_t>(needed, ceil_div(capacity_.context, page_rows(config_))));
+  Memory room = memory();
+  room.free_bytes += cache_layout(config_, capacity_.pages).bytes();
+  const uint32_t pages =
+      pages_within(config_, options_, capacity_.context, static_cast<uint32_t>(contexts), room);
+  return pages > capacity_.pages + capacity_.pages / 4 ? pages : capacity_.pages;
+}
+
+void Model::resize_cache(uint32_t pages) {
+  buffers_.erase(tensors::kCache);
+  try {
+    allocate_cache(pages);
+  } catch (const InputError&) {
+    allocate_cache(capacity_.pages);
+  }
 }
 
 void Model::check_interrupt() const {
@@ -36,13 +67,7 @@ Buffer& Model::allocate(const std::string& name, const Layout& layout) {
 }
 
 void Model::copy_page(int32_t from, int32_t to, uint32_t rows) {
-  Buffer& cache = *buffers_.at(tensors::kCache);
-  std::vector<std::byte> data(rows * kv_row_bytes(config_));
-  for (uint32_t layer = 0; layer < config_.layers; ++layer) {
-    const uint64_t first = cache.layout().first_row(0, layer);
-    cache.read(first + static_cast<uint64_t>(from) * pages_.page_rows(), data);
-    cache.write(first + static_cast<uint64_t>(to) * pages_.page_rows(), data);
-  }
+  buffers_.at(tensors::kCache)->copy_rows(from * pages_.page_rows(), to * pages_.page_rows(), rows);
 }
 
 Program Model::compile(const Graph& graph, std::string_view key) const {

@@ -37,6 +37,12 @@ class Model {
   const Bindings& buffers() const { return buffers_; }
   PagePool& pages() { return pages_; }
 
+  /// The pages that the cache should have for requests that need this many. It is never fewer than now.
+  uint32_t pages_for(uint64_t needed) const;
+  /// Replaces the cache with an empty one, of the old size if the device has no room for the new. No sequence
+  /// may have pages, and no program may be loaded.
+  void resize_cache(uint32_t pages);
+
   /// Copies the first rows of a page in every layer.
   void copy_page(int32_t from, int32_t to, uint32_t rows);
 
@@ -54,11 +60,14 @@ class Model {
 
  private:
   void check_interrupt() const;
+  Memory memory() const;
+  void allocate_cache(uint32_t pages);
   Buffer& allocate(const std::string& name, const Layout& layout);
 
   Device& device_;
   LLMOptions options_;
   mutable uint32_t compiled_ = 0;  // programs so far
+  bool grows_;
   Costs costs_;
   Config config_;
   GenerationConfig generation_config_;

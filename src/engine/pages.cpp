@@ -8,8 +8,9 @@
 
 namespace headrace::llm {
 
-PagePool::PagePool(uint32_t pages, uint32_t page_rows) : page_rows_(page_rows), states_(pages) {
-  for (auto page = static_cast<int32_t>(pages) - 1; page > kNullPage; --page) blank_.push_back(page);
+PagePool::PagePool(uint32_t pages, uint32_t page_rows, uint32_t null_pages)
+    : page_rows_(page_rows), null_pages_(null_pages), states_(pages) {
+  for (uint32_t page = pages; page > null_pages; --page) blank_.push_back(static_cast<int32_t>(page - 1));
 }
 
 int32_t PagePool::take() {

@@ -16,7 +16,7 @@ namespace headrace::llm {
 /// starts with the same tokens may use it, and once none does, it is idle until it is evicted.
 class PagePool {
  public:
-  /// Never handed out. Padding rows write their keys and values here.
+  /// The first of the null pages, which are never handed out. Padding rows write their keys and values there.
   static constexpr int32_t kNullPage = 0;
 
   /// Identifies all that a page's content depends on, except its own tokens. For a first page that is the
@@ -30,11 +30,12 @@ class PagePool {
   };
 
   PagePool() = default;
-  PagePool(uint32_t pages, uint32_t page_rows);
+  PagePool(uint32_t pages, uint32_t page_rows, uint32_t null_pages = 1);
   PagePool(PagePool&&) = default;
   PagePool& operator=(PagePool&&) = default;
 
   uint32_t page_rows() const { return page_rows_; }
+  uint32_t null_slots() const { return null_pages_ * page_rows_; }
   /// The pages that no sequence uses, whether they are blank or idle.
   size_t free_pages() const { return blank_.size() + idle_.size(); }
 
@@ -65,7 +66,7 @@ class PagePool {
 
   void evict(int32_t page);
 
-  uint32_t page_rows_ = 1;
+  uint32_t page_rows_ = 1, null_pages_ = 1;
   std::vector<Page> states_;
   std::vector<int32_t> blank_;
   std::set<std::pair<uint64_t, int32_t>> idle_;

@@ -10,8 +10,6 @@
 
 namespace headrace::llm {
 
-constexpr uint32_t kMaxBatch = 64;
-
 /// A tensor that changes from step to step is a ring of this many copies.
 constexpr uint32_t kRingSteps = 64;
 

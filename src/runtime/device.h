@@ -41,6 +41,10 @@ class Buffer {
   /// every step that Executable::wait has reported closed.
   virtual void read(uint64_t first_row, std::span<std::byte> data) = 0;
 
+  /// Copies `rows` rows from one place in a plane to another that does not overlap it, in every plane of the
+  /// first copy. It is ordered as write() is, and does not wait for the device.
+  virtual void copy_rows(uint32_t from, uint32_t to, uint32_t rows) = 0;
+
   /// Converts a matrix of floats to the tensor's type and encoding, on the device, and puts it at a row and a
   /// column, as formats::Packing says. The source's memory is free on return.
   virtual void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) = 0;
@@ -54,6 +58,12 @@ class Buffer {
     pack({.rows = rows, .cols = layout_.cols, .seed = seed, .mean = mean, .deviation = deviation}, 0, 0);
     finish_packing();
   }
+
+ protected:
+  size_t row_bytes() const { return size_t{layout_.cols} * bytes_of(layout_.dtype); }
+  /// The rows of a read or a write. These two throw InputError unless the rows are the buffer's.
+  size_t count_rows(uint64_t first_row, size_t bytes) const;
+  void check_copy(uint32_t from, uint32_t to, uint32_t rows) const;
 
  private:
   Layout layout_;

@@ -123,14 +123,25 @@ TEST_P(Batching, RequestsJoinAndLeaveAtRandom) {
   expect_each_as_alone();
 }
 
-TEST_P(Batching, ABatchHas64RowsAndTheRestQueue) {
-  start(20);
+TEST_P(Batching, ABatchHas256RowsAndTheRestQueue) {
+  start(70);
   is_hurried_ = true;
-  for (uint64_t i = 0; i < 65; ++i) submit(prompt_of(i, 1), 3);
+  for (uint64_t i = 0; i < 257; ++i) submit(prompt_of(i, 1), 2);
   engine_->advance();
-  EXPECT_EQ(engine_->load().running, 64);
+  EXPECT_EQ(engine_->load().running, 256);
   EXPECT_EQ(engine_->load().waiting, 1);
   finish();
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, TheCacheGrowsForAListOfPromptsButNotForOne) {
+  start(0);
+  submit(prompt_of(0, 120), 16);
+  finish();
+  for (uint64_t i = 0; i < 6; ++i) submit(prompt_of(i, 120), 16);
+  pages_ *= 4;  // 18 pages are more than two contexts
+  finish();
+  EXPECT_EQ(engine_->load().preemptions, 0);
   expect_each_as_alone();
 }
 

@@ -12,45 +12,56 @@ namespace {
 constexpr uint64_t kGiB = uint64_t{1} << 30;
 
 /// Llama 3.1 8B has 14.96 GiB of weights, and 128 KiB of keys and values a token, in pages of 32.
-Capacity plan(uint64_t free_bytes, const LLMOptions& options = {}, const Demand& demand = {}) {
+Capacity plan(uint64_t free_bytes, const LLMOptions& options = {}, const Demand& demand = {},
+              bool is_dedicated = false) {
   const Config config =
       parse_config(R"({"model_type": "llama", "intermediate_size": 14336, "vocab_size": 128256,
                                          "num_key_value_heads": 8, "max_position_embeddings": 131072})",
                    "8B");
-  return plan_capacity(config, options, demand, free_bytes);
+  return plan_capacity(config, options, demand, {free_bytes, is_dedicated});
 }
 
 TEST(Capacity, DefaultsToTheModelsContextOrHalfOfWhatIsLeft) {
   EXPECT_EQ(plan(80 * kGiB).context, 131072);
-  EXPECT_EQ(plan(80 * kGiB).pages, 131072 / 32 + 1);
-  EXPECT_NEAR(plan(19 * kGiB).context, 16384, 200);
+  EXPECT_EQ(plan(80 * kGiB).pages, 131072 / 32 + 4);
+  EXPECT_NEAR(plan(19 * kGiB).context, 16384 - 128, 200);
 }
 
 TEST(Capacity, FollowsTheOptions) {
-  EXPECT_EQ(plan(80 * kGiB, {.kv_memory = kGiB}).context, 8192 - 32);
+  EXPECT_EQ(plan(80 * kGiB, {.kv_memory = kGiB}).context, 8192 - 128);
   EXPECT_NEAR(plan(19 * kGiB, {.kv_memory = 100 * kGiB}).context, 32768, 400);
   EXPECT_EQ(plan(80 * kGiB, {.max_context = 33}).context, 33);
-  EXPECT_EQ(plan(80 * kGiB, {.max_context = 33}).pages, 3);
-  EXPECT_EQ(plan(80 * kGiB, {}, {.sequences = 4, .length = 65}).pages, 4 * 3 + 1);
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 33}).pages, 2 + 4);
+  EXPECT_EQ(plan(80 * kGiB, {}, {.sequences = 4, .length = 65}).pages, 4 * 3 + 4);
 }
 
 TEST(Capacity, HoldsMoreContextsIfTheMemoryIsThere) {
-  EXPECT_EQ(plan(80 * kGiB, {.max_context = 64}, {.wanted_contexts = 8}).pages, 8 * 2 + 1);
+  EXPECT_EQ(plan(80 * kGiB, {.max_context = 64}, {.wanted_contexts = 8}).pages, 8 * 2 + 4);
   EXPECT_EQ(plan(80 * kGiB, {.max_context = 4096, .kv_memory = kGiB}, {.wanted_contexts = 8}).pages,
             8192 / 32);
-  // However much it is offered, it leaves 4 GiB to work in.
+  // However much it is offered, it leaves room to work in.
   EXPECT_NEAR(plan(27 * kGiB, {.max_context = 4096, .kv_memory = 100 * kGiB}, {.wanted_contexts = 64}).pages,
-              2048, 10);
+              5.75 * 256, 10);
+}
+
+TEST(Capacity, AServerTakesMostOfACardButHalfOfTheHost) {
+  const auto gib = [](uint64_t free_bytes, bool is_dedicated) {
+    return plan(free_bytes, {}, {.wanted_contexts = kMaxBatch}, is_dedicated).pages / 256.0;
+  };
+  EXPECT_NEAR(gib(139 * kGiB, true), 108, 4);
+  EXPECT_NEAR(gib(139 * kGiB, false), 61, 1);
+  // A little less free memory gives the same programs.
+  EXPECT_EQ(gib(139 * kGiB, true), gib(139 * kGiB - kGiB / 10, true));
 }
 
 TEST(Capacity, RefusesWithTheNumbers) {
   EXPECT_THAT([] { plan(8 * kGiB); }, is_refused("8.00 GiB free", "14.96 GiB for weights"));
-  EXPECT_THAT([] { plan(20 * kGiB, {.max_context = 131072}); }, is_refused("16.00 GiB for a KV cache"));
+  EXPECT_THAT([] { plan(20 * kGiB, {.max_context = 131072}); }, is_refused("16.02 GiB for a KV cache"));
   EXPECT_THAT([] { plan(80 * kGiB, {.max_context = 131073}); },
               is_refused("max_position_embeddings is 131072"));
   EXPECT_THAT([] { plan(80 * kGiB, {.max_context = 16384, .kv_memory = kGiB}); },
-              is_refused("2.00 GiB", "kv_memory is 1.00 GiB"));
-  EXPECT_THAT([] { plan(80 * kGiB, {.kv_memory = 1}); }, is_refused("8.0 MiB", "kv_memory"));
+              is_refused("2.02 GiB", "kv_memory is 1.00 GiB"));
+  EXPECT_THAT([] { plan(80 * kGiB, {.kv_memory = 1}); }, is_refused("20.0 MiB", "kv_memory"));
 }
 
 TEST(Pages, ASequenceCannotTakeMoreThanIsFree) {

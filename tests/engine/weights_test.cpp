@@ -205,12 +205,12 @@ TEST_P(Encodings, AModelThatFitsOnlyWhenPackedLoads) {
   constexpr uint64_t kWorkingBytes = 64 << 20;
   const TestCheckpoint folder(kDense, trained_weights(kDense));
   const Config config = read_config(folder.path());
-  uint64_t needed = kWorkingBytes + cache_layout(config, 2).bytes();
+  uint64_t needed = kWorkingBytes + cache_layout(config, 1 + null_pages(config)).bytes();
   for (const Weight& weight : weights_of(with_encodings(config, "auto", on_gpu())))
     needed += weight.allocated_bytes();
   Cramped cramped(device());
   cramped.free = needed;
-  EXPECT_EQ(Model(cramped, folder.path(), {}).capacity().pages, 2);
+  EXPECT_EQ(Model(cramped, folder.path(), {}).capacity().pages, 1 + null_pages(config));
   EXPECT_THAT([&] { Model(cramped, folder.path(), {.weights = "bf16"}); }, is_refused("too big"));
 }
 
@@ -220,7 +220,8 @@ TEST(EncodingChoice, PacksOnAGpuAndPlansMemoryFromThePackedSize) {
                                          "num_key_value_heads": 8})",
                    "8B");
   const auto planning = [&](const char* option, bool is_gpu) {
-    return [=] { return plan_capacity(with_encodings(config, option, is_gpu), {}, {}, uint64_t{13} << 30); };
+    return
+        [=] { return plan_capacity(with_encodings(config, option, is_gpu), {}, {}, {uint64_t{13} << 30}); };
   };
   EXPECT_EQ(planning("auto", true)().context, config.max_positions);
   EXPECT_EQ(planning("fp8", false)().context, config.max_positions);

@@ -113,10 +113,10 @@ TEST_P(Accuracy, TheGateCatchesSwappedPartsOfAFusedProjection) {
 TEST_P(Accuracy, EachRowOfABatchPassesAtItsOwnPosition) {
   Model model(device(), TestCheckpoint(config_of("qwen2_mixed")).path(), {.max_context = 72},
               {.sequences = kMaxBatch});
-  for (const uint32_t batch : {1, 2, 3, 5, 7, 8, 9, 16, 17, 33, 64}) {
+  for (const uint32_t batch : {1, 2, 3, 5, 7, 8, 9, 16, 17, 33, 64, 129, 256}) {
     expect_rows_to_pass(model, reference_of("qwen2_mixed"), batch);
   }
-  EXPECT_THAT([&] { Decode(model, 65); }, is_refused("batch is 65", "64"));
+  EXPECT_THAT([&] { Decode(model, 257); }, is_refused("batch is 257", "256"));
 }
 
 TEST_P(Accuracy, AttentionInKvSplits) {

@@ -28,6 +28,17 @@ TEST_P(Devices, BuffersStartAtZeroAndKeepRowsApart) {
   }
 }
 
+TEST_P(Devices, BuffersCopyRowsWithinEveryPlane) {
+  Rig rig(device(), "output x f32[2, 5, 1] \n core 0");
+  rig.write("x", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9});
+  rig->launch(1);
+  rig.buffer("x").copy_rows(3, 0, 2);
+  EXPECT_EQ(rig.read("x"), (Values{3, 4, 2, 3, 4, 8, 9, 7, 8, 9}));
+  EXPECT_THAT([&] { rig.buffer("x").copy_rows(0, 4, 2); },
+              ThrowsMessage<InputError>(HasSubstr("outside a plane")));
+  EXPECT_THAT([&] { rig.buffer("x").copy_rows(1, 0, 2); }, ThrowsMessage<InputError>(HasSubstr("overlap")));
+}
+
 TEST_P(Devices, RandomValuesFollowTheElementsNumbers) {
   Rig rig(device(), "input x f32[2, 3, 5] \n core 0");
   rig.buffer("x").fill_random(7, 0, 2);

@@ -30,17 +30,8 @@ HostBuffer::HostBuffer(const Layout& layout, Residence residence, Heap& heap, Wo
       memory_(std::make_shared<Allocation>(heap, checked_bytes(layout))),
       workers_(workers) {}
 
-void HostBuffer::check_rows(uint64_t first_row, size_t bytes) const {
-  const uint64_t total = layout().total_rows();
-  require(!is_packed(layout().encoding), "a tensor that is packed as {} cannot be read or written by rows",
-          name_of(layout().encoding));
-  require(bytes % row_bytes() == 0, "{} bytes are not whole rows of {}", bytes, row_bytes());
-  require(first_row <= total && bytes / row_bytes() <= total - first_row,
-          "{} rows from row {} are outside a buffer of {}", bytes / row_bytes(), first_row, total);
-}
-
 void HostBuffer::write(uint64_t first_row, std::span<const std::byte> data) {
-  check_rows(first_row, data.size());
+  count_rows(first_row, data.size());
   const auto put = [first = row(first_row), pitch = layout().pitch(),
                     width = row_bytes()](std::span<const std::byte> rows) {
     for (size_t i = 0; i < rows.size() / width; ++i) std::memcpy(first + i * pitch, &rows[i * width], width);
@@ -54,11 +45,24 @@ void HostBuffer::write(uint64_t first_row, std::span<const std::byte> data) {
 }
 
 void HostBuffer::read(uint64_t first_row, std::span<std::byte> data) {
-  check_rows(first_row, data.size());
+  count_rows(first_row, data.size());
   if (residence_ == Residence::kDevice) workers_.drain();
   for (size_t at = 0; at < data.size(); at += row_bytes()) {
     std::memcpy(&data[at], row(first_row++), row_bytes());
   }
+}
+
+void HostBuffer::copy_rows(uint32_t from, uint32_t to, uint32_t rows) {
+  check_copy(from, to, rows);
+  const auto copy = [from, to, rows, memory = memory_, own = layout()] {
+    for (uint32_t plane = 0; plane < own.planes; ++plane) {
+      std::byte* const first = memory->data() + own.first_row(0, plane) * own.pitch();
+      std::memcpy(first + size_t{to} * own.pitch(), first + size_t{from} * own.pitch(),
+                  size_t{rows} * own.pitch());
+    }
+  };
+  if (workers_.is_idle()) return copy();
+  workers_.post(copy);
 }
 
 void HostBuffer::pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) {

@@ -15,6 +15,7 @@ class HostBuffer final : public Buffer {
 
   void write(uint64_t first_row, std::span<const std::byte> data) override;
   void read(uint64_t first_row, std::span<std::byte> data) override;
+  void copy_rows(uint32_t from, uint32_t to, uint32_t rows) override;
   void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) override;
   uint32_t finish_packing() override { return flaws_.exchange(0); }
 
@@ -25,9 +26,7 @@ class HostBuffer final : public Buffer {
   void poison_padding();
 
  private:
-  size_t row_bytes() const { return size_t{layout().cols} * bytes_of(layout().dtype); }
   std::byte* row(uint64_t number) const { return data() + number * layout().pitch(); }
-  void check_rows(uint64_t first_row, size_t bytes) const;
 
   Residence residence_;
   std::shared_ptr<Allocation> memory_;  // a queued write may outlive the buffer

@@ -4,19 +4,9 @@
 #include <array>
 #include <vector>
 
-#include "isa/require.h"
 #include "runtime/cuda/service_kernels.h"
 
 namespace headrace::gpu {
-
-size_t CudaBuffer::count_rows(uint64_t first_row, size_t bytes) const {
-  const size_t rows = bytes / row_bytes();
-  require(!is_packed(layout().encoding), "a tensor that is packed as {} cannot be read or written by rows",
-          name_of(layout().encoding));
-  ensure(bytes % row_bytes() == 0 && first_row + rows <= layout().total_rows(),
-         "a transfer is whole rows of its buffer");
-  return rows;
-}
 
 void CudaBuffer::copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t rows) const {
   check(to_pitch == from_pitch
@@ -52,6 +42,19 @@ void CudaBuffer::read(uint64_t first_row, std::span<std::byte> data) {
   }
   copy(data.data(), row_bytes(), from, pitch, rows);
   card_.synchronize();
+}
+
+void CudaBuffer::copy_rows(uint32_t from, uint32_t to, uint32_t rows) {
+  check_copy(from, to, rows);
+  const ContextGuard guard = card_.select();
+  const size_t pitch = layout().pitch();
+  // One 2D copy would not do, since a plane of the KV cache can exceed its limit on a pitch.
+  for (uint32_t plane = 0; plane < layout().planes; ++plane) {
+    std::byte* const first = data() + layout().first_row(0, plane) * pitch;
+    check(cudaMemcpyAsync(first + to * pitch, first + from * pitch, rows * pitch, cudaMemcpyDefault,
+                          card_.stream()),
+          "to copy a tensor");
+  }
 }
 
 void CudaBuffer::pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) {

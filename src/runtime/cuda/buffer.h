@@ -13,6 +13,7 @@ class CudaBuffer final : public Buffer {
 
   void write(uint64_t first_row, std::span<const std::byte> data) override;
   void read(uint64_t first_row, std::span<std::byte> data) override;
+  void copy_rows(uint32_t from, uint32_t to, uint32_t rows) override;
   void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) override;
   uint32_t finish_packing() override;
 
@@ -20,8 +21,6 @@ class CudaBuffer final : public Buffer {
   std::byte* data() const { return memory_.get(); }
 
  private:
-  size_t row_bytes() const { return size_t{layout().cols} * bytes_of(layout().dtype); }
-  size_t count_rows(uint64_t first_row, size_t bytes) const;
   void copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t rows) const;
 
   Card& card_;

@@ -1,0 +1,27 @@
+#include <algorithm>
+
+#include "isa/require.h"
+#include "runtime/device.h"
+
+namespace headrace {
+
+size_t Buffer::count_rows(uint64_t first_row, size_t bytes) const {
+  const uint64_t total = layout_.total_rows();
+  const size_t rows = bytes / row_bytes();
+  require(!is_packed(layout_.encoding), "a tensor that is packed as {} cannot be read or written by rows",
+          name_of(layout_.encoding));
+  require(bytes % row_bytes() == 0, "{} bytes are not whole rows of {}", bytes, row_bytes());
+  require(first_row <= total && rows <= total - first_row, "{} rows from row {} are outside a buffer of {}",
+          rows, first_row, total);
+  return rows;
+}
+
+void Buffer::check_copy(uint32_t from, uint32_t to, uint32_t rows) const {
+  const auto [lower, upper] = std::minmax(from, to);
+  count_rows(upper, rows * row_bytes());
+  require(uint64_t{upper} + rows <= layout_.rows, "{} rows from row {} are outside a plane of {}", rows,
+          upper, layout_.rows);
+  require(lower + rows <= upper, "the {} rows from row {} overlap those from row {}", rows, from, to);
+}
+
+}  // namespace headrace
