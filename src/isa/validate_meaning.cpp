@@ -45,11 +45,11 @@ bool is_data_movement(std::string_view name) {
 
 std::optional<uint32_t> updated_node(const NodeDecl& node) {
   const OpcodeInfo* const info = find_operator(node.op);
-  std::optional<uint8_t> input = info != nullptr ? info->updates : std::nullopt;
-  if (node.op == "append") input = kAppendCache;
-  if (!input) return std::nullopt;
-  require(*input < node.inputs.size(), "`{}` lacks the input that it updates", node.op);
-  return node.inputs[*input];
+  const bool appends = node.op == "append";
+  if (!appends && (info == nullptr || !info->updates)) return std::nullopt;
+  const uint8_t input = appends ? uint8_t{kAppendCache} : *info->updates;
+  require(input < node.inputs.size(), "`{}` lacks the input that it updates", node.op);
+  return node.inputs[input];
 }
 
 void validate_precondition(const Program& program, const Precondition& precondition) {
