@@ -46,6 +46,8 @@ class Fit {
   void needs(uint32_t input) { needs(input, row, col); }
   /// Likewise, unless the input has one row. The µop must then have that for each of its `rows`.
   void needs_broadcast(uint32_t input, uint32_t rows);
+  /// This region of the result does not depend on the input.
+  void ignores(uint32_t input) { account_for(input); }
   void starts_on(uint32_t cols);
   void field(std::string_view key, uint32_t actual, uint32_t wanted);
   void field(std::string_view key, float actual, float wanted);

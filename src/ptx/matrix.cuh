@@ -62,6 +62,15 @@ __device__ __forceinline__ void mma(float4& c, const Fragments& a, uint32_t b_le
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b_left), "r"(b_right));
 }
 
+/// Likewise on f16.
+__device__ __forceinline__ void mma_f16(float4& c, const Fragments& a, uint32_t b_left, uint32_t b_right) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b_left), "r"(b_right));
+}
+
 /// Rounds two floats to the bf16 pair of one word.
 __device__ __forceinline__ uint32_t pack(float low, float high) {
   uint32_t pair = 0;

@@ -39,4 +39,37 @@ __device__ __forceinline__ float from_f16(uint16_t bits) {
   return value;
 }
 
+/// Rounds two floats to the f16 pair of one word. Beyond +-65,504 it saturates.
+__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
+  uint32_t pair = 0;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+/// Four E4M3 bytes as two f16 pairs, which hold them exactly.
+__device__ __forceinline__ uint2 fp8_to_f16(uint32_t codes) {
+  uint2 pairs{};
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+
+__device__ __forceinline__ float4 unpack_fp8(uint32_t codes) {
+  const uint2 pairs = fp8_to_f16(codes);
+  const auto half = [](uint32_t bits) { return from_f16(static_cast<uint16_t>(bits)); };
+  return {half(pairs.x), half(pairs.x >> 16), half(pairs.y), half(pairs.y >> 16)};
+}
+
+/// Rounds to four E4M3 bytes. Beyond +-448 it saturates, and a NaN stays one.
+__device__ __forceinline__ uint32_t pack_fp8(float4 values) {
+  uint32_t codes = 0;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(codes)
+      : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return codes;
+}
+
 }  // namespace headrace::ptx

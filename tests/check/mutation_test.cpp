@@ -156,13 +156,29 @@ Case make_model(const Size& size) {
   return c;
 }
 
-/// Layers over one span of many rows, for the tensor cores.
-Case make_wide_model(const Size& size) {
+/// Tables for one single, a segment right after it, and another in the second tile. They all have the pages
+/// of the one sequence in `cache`, whose positions become the single's.
+ops::Segments make_segments(Case& c, ops::KvCache& cache) {
+  std::vector<int32_t> pages;
+  for (uint32_t tile = 0; tile < 2; ++tile)
+    std::ranges::transform(c.data(cache.pages), std::back_inserter(pages), bits_as<int32_t, float>);
+  cache.positions = c.integers(1, {70});
+  return {c.integers(2, pages), c.integers(2, {65, 1, 100, 128})};
+}
+
+/// Layers over many rows, for the tensor cores. Unless the step is ragged, they are one span.
+Case make_wide_model(const Size& size, bool is_ragged = false, DType cache_type = kBf16) {
   constexpr uint32_t kWidth = 72;
   Case c;
   Graph& g = c.graph;
   std::map<std::string, TensorId> stacks;
   ops::KvCache cache = make_tables(c, size);
+  const ops::Segments segments = is_ragged ? make_segments(c, cache) : ops::Segments{};
+  const TensorId caches = c.random_tensor({.dtype = cache_type,
+                                           .planes = size.layers,
+                                           .rows = pages_each(size) * ops::attention_tile(kHead).rows,
+                                           .cols = 2 * kHead},
+                                          0.2F);
   Value x = c.random(kBf16, size.span, kWidth);
   for (uint32_t layer = 0; layer < size.layers; ++layer) {
     const auto plane = [&](const std::string& name, uint32_t height, uint32_t width) {
@@ -176,8 +192,14 @@ Case make_wide_model(const Size& size) {
     const Value normed = g.named("normed", ops::rms_norm(g, x, plane("norm", 1, kWidth), 1e-5F, kBf16));
     const Value q = project("q", normed, 2 * kHead, kBf16);
     const Value k = project("k", normed, kHead, kBf16), v = project("v", normed, kHead, kBf16);
-    cache.data = plane("cache", pages_each(size) * ops::attention_tile(kHead).rows, 2 * kHead);
-    const Value attended = g.named("attended", ops::attention_rows(g, q, k, v, cache, kHead, size.window));
+    cache.data = g.plane(caches, layer);
+    const auto singles = [&] {
+      return g.named("singles", ops::attention(g, q, k, v, cache, {kHead, size.window}));
+    };
+    const Value attended =
+        g.named("attended",
+                is_ragged ? ops::attention_rows(g, q, k, v, cache, segments, singles(), kHead, size.window)
+                          : ops::attention_rows(g, q, k, v, cache, kHead, size.window));
     ops::append(g, k, v, cache, kHead);
     x = g.named("mid", ops::add(g, x, project("o", attended, kWidth, kF32), kBf16));
     const Value gate = project("gate", x, size.hidden, kF32), up = project("up", x, size.hidden, kF32);
@@ -358,6 +380,19 @@ TEST(Mutants, OfWideProgramsThatPassGiveTheSameResultInEveryOrder) {
        {" gated ", " adds ", " hold ", " attention_rows ", " window=", " load.multicast ", " overlaid"})
     EXPECT_TRUE(texts.find(word) != std::string::npos) << word;
   expect_sound_verdicts(subjects, 320);
+}
+
+TEST(Mutants, OfRaggedAttentionThatPassGiveTheSameResultInEveryOrder) {
+  std::vector<Subject> subjects;
+  for (const auto& [size, type] :
+       std::initializer_list<std::pair<Size, DType>>{{{1, 1, 2, 1, 136, 0, 40}, kBf16},
+                                                     {{3, 1, 3, 1, 144, 40, 64}, kBf16},
+                                                     {{2, 1, 2, 1, 136, 0, 40}, DType::kFp8}}) {
+    const Subject& subject = subjects.emplace_back(make_wide_model(size, true, type), size);
+    ASSERT_EQ(subject.expected().failure, "");
+    ASSERT_NE(to_text(subject.original()).find(" skip="), std::string::npos);
+  }
+  expect_sound_verdicts(subjects, 240);
 }
 
 TEST(Mutants, OfSplitAndPooledProgramsThatPassGiveTheSameResultInEveryOrder) {

@@ -63,6 +63,25 @@ node 6 = append(0, 0, 1, 4) bf16[2, 64] head=64
 core 0)"}});
 }
 
+TEST(AttentionOverFp8, TakesPagesOfItsKeysTypeAndHoldsSeveral) {
+  const std::string narrow =
+      edited(kAttention, {{"input q bf16", "input q bf16[1, 64]\ninput k fp8"},
+                          {"cache bf16", "cache fp8"},
+                          {"load q[:, :] to=bf16@0/128 after=1 flow=1",
+                           "load q[:, :] to=bf16@0 after=1 send\nload k[0, :] to=fp8@128 after=1"},
+                          {"k=bf16@0 v=bf16@0", "k=fp8@128 v=fp8@128"},
+                          {"last=r1 recv", "last=r1 recv=2"},
+                          {"load q[:, :] to=bf16@0/128", "load k[:, :] to=fp8@0/128"},
+                          {"from=bf16@0/128", "from=fp8@0/128"},
+                          {"from=bf16@0/128", "from=fp8@0/128"},
+                          {"a=bf16@0 rows", "a=fp8@0 rows"}});
+  EXPECT_EQ(verdict(narrow), "passes");
+  EXPECT_THAT(verdict(narrow, {{"slots 2", "slots 1"}}), breaks("deadlock", "holds 2 tiles at once"));
+  EXPECT_THAT(verdict(narrow, {{"k=fp8@128 v=fp8@128", "k=bf16@0 v=bf16@0"}}),
+              breaks("unbalanced", "takes bf16 tiles"));
+  EXPECT_THROW(verdict(narrow, {{"v=fp8@128", "v=bf16@0"}}), InputError);
+}
+
 /// Copies the row of x that `pick` names, if there is one.
 constexpr std::string_view kGuarded = R"(headrace-program 1
 arena_bytes 64

@@ -227,5 +227,114 @@ TEST(AttentionOfRows, HoldsTwoBlocksOfKeysAndValues) {
   EXPECT_THAT(verdict(kWideAttention, {{"slots 4", "slots 3"}}), breaks("deadlock", "holds 4 tiles at once"));
 }
 
+/// Two tiles, each with a segment of its own. The first has eight singles.
+constexpr std::string_view kRaggedAttention = R"(headrace-program 6
+slots 4
+in_flight_bytes 16384
+input q bf16[160, 64] tile=128x64
+input k bf16[160, 64] tile=64x64
+input v bf16[160, 64] tile=64x64
+input cache bf16[256, 128] tile=64x128
+input pages i32[2, 4]
+input singles bf16[8, 64] tile=128x64
+input spans i32[2, 2]
+output y bf16[160, 64]
+require range pages[:, :] from 0 to 3
+require range spans[:, 0] from 0 to 256
+require range spans[:, 1] from 0 to 1000
+node 0 = q[0]
+node 1 = k[0]
+node 2 = v[0]
+node 3 = cache[0]
+node 4 = pages[0]
+node 5 = singles[0]
+node 6 = spans[0]
+node 7 = attention_rows(0, 1, 2, 3, 4, 5, 6) bf16[160, 64] head=64 ragged=1 window=50 to=y
+core 0
+memory
+  read r1, spans[0, 0]
+  read r2, spans[0, 1]
+  idiv r3, r2, 64
+  imin r4, r2, 0
+  isub r4, r1, r4
+  iadd r4, r4, -49
+  load.tiles q[0:128, :] block=128 send
+  load.pages cache[0:64, :] index=pages[0] first=r4 last=r1 send
+  load.tiles k[0:128, :] block=64 weave=2 more first=r3 send
+  load.tiles v[0:128, :] block=64 weave=2 first=r3 flow=1 send
+  load.tiles singles[0:8, :] block=128 send
+  store.tiles y[0:128, :] recv
+  read r1, spans[1, 0]
+  read r2, spans[1, 1]
+  idiv r3, r2, 64
+  isub r3, r3, 1
+  imin r4, r2, 128
+  isub r4, r1, r4
+  iadd r4, r4, 79
+  load.tiles q[128:160, :] block=128 send
+  load.pages cache[0:64, :] index=pages[1] first=r4 last=r1 send
+  load.tiles k[64:160, :] block=64 weave=2 more first=r3 send
+  load.tiles v[64:160, :] block=64 weave=2 first=r3 flow=1 send
+  store.tiles y[128:160, :] recv
+compute 0
+  read r1, spans[0, 0]
+  read r2, spans[0, 1]
+  idiv r3, r2, 64
+  imin r4, r2, 0
+  isub r4, r1, r4
+  iadd r4, r4, -49
+  attention_rows rows=128 head=64 window=50 scale=0.125 first=r4 last=r1 start=r2 skip=r3 singles=8 send
+  read r1, spans[1, 0]
+  read r2, spans[1, 1]
+  idiv r3, r2, 64
+  isub r3, r3, 1
+  imin r4, r2, 128
+  isub r4, r1, r4
+  iadd r4, r4, 79
+  attention_rows rows=32 head=64 row=128 window=50 scale=0.125 first=r4 last=r1 start=r2 skip=r3 send
+)";
+
+/// Makes one edit in the memory section, and the same in the compute section.
+std::string ragged_verdict(std::string_view from, std::string_view to) {
+  return verdict(kRaggedAttention, {{from, to}, {from, to}});
+}
+
+TEST(RaggedAttentionOfRows, HasTheSegmentOfItsTile) {
+  EXPECT_EQ(verdict(kRaggedAttention), "passes");
+  EXPECT_THAT(verdict(kRaggedAttention, {{"index=pages[1]", "index=pages[0]"}}),
+              breaks("wrong result", "for the result at"));
+  EXPECT_THAT(ragged_verdict("r1, spans[1, 0]", "r1, spans[0, 0]"), breaks("wrong result", "`last` is"));
+  EXPECT_THAT(ragged_verdict("r2, spans[1, 1]", "r2, spans[0, 1]"), breaks("wrong result", "`start` is"));
+  EXPECT_THAT(verdict(kRaggedAttention, {{" start=r2", ""}}), breaks("wrong result", "`start` is 0"));
+  EXPECT_THAT(ragged_verdict("imin r4, r2, 128", "iadd r4, r2, 0"), breaks("wrong result", "`first` is"));
+  EXPECT_THAT(verdict(kRaggedAttention, {{"from 0 to 1000", "from -1 to 1000"}}),
+              breaks("wrong result", "`start` from being negative"));
+  EXPECT_THAT(verdict(kRaggedAttention, {{" ragged=1", ""}}), breaks("wrong result"));
+}
+
+TEST(RaggedAttentionOfRows, SkipsOnlyTheKeysBeforeItsSegment) {
+  EXPECT_THAT(ragged_verdict("isub r3, r3, 1", "isub r3, r3, 0"), breaks("wrong result", "`skip` is"));
+  EXPECT_THAT(verdict(kRaggedAttention, {{"isub r3, r3, 1", "isub r3, r3, 0"}}), breaks("unbalanced"));
+  EXPECT_THAT(verdict(kRaggedAttention, {{" first=r3", ""}, {" first=r3", ""}}), breaks("unbalanced"));
+}
+
+TEST(RaggedAttentionOfRows, StatesTheTypeOfItsPages) {
+  const std::string narrow = edited(kRaggedAttention, {{"cache bf16", "cache fp8"}});
+  EXPECT_THAT(verdict(narrow), breaks("unbalanced", "takes bf16 tiles of 64x128"));
+  EXPECT_EQ(verdict(narrow, {{"r3 singles", "r3 fp8 singles"}, {"skip=r3 send", "skip=r3 fp8 send"}}),
+            "passes");
+  EXPECT_THAT(verdict(kRaggedAttention, {{"r3 singles", "r3 fp8 singles"}}),
+              breaks("unbalanced", "takes fp8 tiles"));
+}
+
+TEST(RaggedAttentionOfRows, TakesAllTheSinglesOfItsTile) {
+  EXPECT_THAT(verdict(kRaggedAttention, {{"singles=8", "singles=7"}}),
+              breaks("wrong result", "`singles` is 7, but should be 8"));
+  EXPECT_THAT(verdict(kRaggedAttention, {{" singles=8", ""}, {"load.tiles singles", "#"}}),
+              breaks("wrong result", "`singles` is 0, but should be 8"));
+  EXPECT_THAT(verdict(kRaggedAttention, {{"load.tiles singles[", "load.tiles q["}}),
+              breaks("wrong result", "the graph has no"));
+}
+
 }  // namespace
 }  // namespace headrace

@@ -6,12 +6,18 @@
 #include <cmath>
 
 #include "compiler/compile.h"
+#include "ops/elementwise/fp8.h"
 #include "support/packed.h"
 
 namespace headrace {
 namespace {
 
 void upload(const std::vector<float>& elements, Buffer& buffer) {
+  if (buffer.layout().dtype == DType::kFp8) {
+    std::vector<uint8_t> codes(elements.size());
+    std::ranges::transform(elements, codes.begin(), ops::to_fp8);
+    return buffer.write(0, std::as_bytes(std::span(codes)));
+  }
   if (buffer.layout().dtype != DType::kBf16) return buffer.write(0, std::as_bytes(std::span(elements)));
   std::vector<uint16_t> narrow(elements.size());
   std::ranges::transform(elements, narrow.begin(), to_bf16);
@@ -20,6 +26,12 @@ void upload(const std::vector<float>& elements, Buffer& buffer) {
 
 std::vector<float> download(Buffer& buffer) {
   std::vector<float> elements(buffer.layout().total_rows() * buffer.layout().cols);
+  if (buffer.layout().dtype == DType::kFp8) {
+    std::vector<uint8_t> codes(elements.size());
+    buffer.read(0, std::as_writable_bytes(std::span(codes)));
+    std::ranges::transform(codes, elements.begin(), ops::from_fp8);
+    return elements;
+  }
   if (buffer.layout().dtype != DType::kBf16) {
     buffer.read(0, std::as_writable_bytes(std::span(elements)));
     return elements;
@@ -60,6 +72,7 @@ TensorId Case::random_tensor(const Layout& layout, float deviation) {
   for (float& element : elements) {
     element = normal(random_);
     if (layout.dtype == DType::kBf16) element = from_bf16(to_bf16(element));
+    if (layout.dtype == DType::kFp8) element = ops::from_fp8(ops::to_fp8(element));
   }
   return graph.tensor(next_name(), layout);
 }

@@ -192,7 +192,7 @@ struct AttentionSize {
 };
 
 /// Pages are shuffled, and every position that the step may not see holds NaN.
-Case attention_case(const AttentionSize& size) {
+Case attention_case(const AttentionSize& size, DType type = kBf16) {
   const auto [head, window, span] = size.options;
   const auto sequences = static_cast<uint32_t>(size.starts.size());
   const uint32_t rows = sequences * span, page_rows = ops::attention_tile(head).rows,
@@ -206,7 +206,7 @@ Case attention_case(const AttentionSize& size) {
   };
 
   Case c;
-  const Value data = c.random(kBf16, sequences * own_pages * page_rows, cols);
+  const Value data = c.random(type, sequences * own_pages * page_rows, cols);
   for (uint32_t sequence = 0; sequence < sequences; ++sequence) {
     const auto start = static_cast<uint32_t>(size.starts[sequence]);
     for (uint32_t position = 0; position < own_pages * page_rows; ++position) {
@@ -249,6 +249,7 @@ TEST_P(Operators, AttentionInPartsIsAttention) {
   for (const AttentionSize& size : sizes) {
     const Case split = attention_case(size);
     expect_match(split, kBf16Tolerance);
+    expect_match(attention_case(size, DType::kFp8), kBf16Tolerance);
 
     const Case whole = attention_case({size.kv_heads, size.group, size.options, size.starts});
     const auto result = [](const Case& c) { return c.evaluated().at(c.graph.tensors().back().name); };
@@ -269,6 +270,7 @@ TEST_P(Operators, AttentionAndAppend) {
   for (const AttentionSize& size : sizes) {
     SCOPED_TRACE(fmt::format("case {}", &size - sizes.data()));
     expect_match(attention_case(size), kBf16Tolerance);
+    expect_match(attention_case(size, DType::kFp8), kBf16Tolerance);
   }
 }
 
@@ -291,6 +293,60 @@ TEST_P(Operators, AttentionOfManyRows) {
     c.expect_match(device(), machine, kBf16Tolerance, 2);
     machine.cores = 2;
     c.expect_match(device(), machine, kBf16Tolerance, 2);
+    attention_case(size, DType::kFp8).expect_match(device(), machine, kBf16Tolerance, 2);
+  }
+}
+
+/// From the format's definition: a sign, four bits of exponent with a bias of 7, and three of mantissa.
+float e4m3_value(uint32_t code) {
+  const int exponent = static_cast<int>(code >> 3 & 15);
+  const auto mantissa = static_cast<float>(code & 7);
+  const float size = exponent == 0 ? std::ldexp(mantissa, -9) : std::ldexp(8 + mantissa, exponent - 10);
+  return (code & 0x7F) == 0x7F ? NAN : std::copysign(size, code < 0x80 ? 1.0F : -1.0F);
+}
+
+TEST_P(Operators, CastToFp8RoundsToEvenAndSaturates) {
+  std::vector<float> given{449, 464, 1e30F, INFINITY, NAN}, wanted{448, 448, 448, 448, NAN};
+  for (uint32_t code = 0; code < 0x7E; ++code) {
+    const float low = e4m3_value(code), high = e4m3_value(code + 1), tie = (low + high) / 2;
+    given.insert(given.end(), {low, std::nextafter(tie, low), tie, std::nextafter(tie, high)});
+    wanted.insert(wanted.end(), {low, low, code % 2 == 0 ? low : high, high});
+  }
+  const size_t cols = given.size();
+  for (size_t col = 0; col < cols; ++col) {
+    given.push_back(-given[col]);
+    wanted.push_back(-wanted[col]);
+  }
+  Case c;
+  const Value x = c.random(kF32, 2, cols), narrow = ops::cast(c.graph, x, DType::kFp8);
+  c.data(x) = given;
+  c.graph.output("narrow", narrow);
+  c.graph.output("f32", ops::cast(c.graph, narrow, kF32));
+  c.graph.output("bf16", ops::cast(c.graph, narrow, kBf16));
+  for (const HostTensors& results : {c.evaluated(), c.run(device(), device().machine())}) {
+    for (const char* name : {"narrow", "f32", "bf16"})
+      EXPECT_THAT(results.at(name), testing::Pointwise(testing::NanSensitiveFloatEq(), wanted)) << name;
+  }
+  EXPECT_THROW(ops::add(c.graph, narrow, narrow, kF32), InputError);
+}
+
+TEST_P(Operators, AttentionReadsEveryFp8Value) {
+  // The one cached key outweighs the fresh ones entirely, so the result is its value.
+  constexpr uint32_t kHead = 128;
+  for (const uint32_t span : {1, 17}) {
+    Case c = attention_case({2, 1, {.head = kHead, .span = span}, {1}}, DType::kFp8);
+    const Node attended = *std::ranges::find_if(c.graph.nodes(), &std::vector<Sink>::size, &Node::sinks);
+    std::ranges::fill(c.data(attended.inputs[ops::kQ]), 1.0F);
+    std::vector<float> wanted;
+    for (uint32_t i = 0; i < 2 * kHead; ++i) {
+      wanted.push_back(e4m3_value(i));
+      float* const key = &c.data(attended.inputs[ops::kCache])[i / kHead * 2 * kHead + i % kHead];
+      key[0] = 448;
+      key[kHead] = wanted.back();
+    }
+    const std::vector<float> result = c.run(device(), device().machine()).at(c.graph.tensors().back().name);
+    EXPECT_THAT(std::span(result).first(wanted.size()),
+                testing::Pointwise(testing::NanSensitiveFloatEq(), wanted));
   }
 }
 

@@ -24,7 +24,8 @@ void matches_whole(const Attention& uop, Fit& f, uint32_t kv_col) {
 }
 
 void matches_part(const Attention& uop, Fit& f, uint32_t kv_col) {
-  const uint32_t queries = f.shape(kQ).rows, part = f.has(kPages).row;
+  const uint32_t stated = f.whole("queries"), queries = stated != 0 ? stated : f.shape(kQ).rows;
+  const uint32_t part = f.has(kPages).row;
   f.field("rows", uop.rows, queries);
   f.needs(kQ, 0, f.col);
   f.needs(kK, 0, kv_col);
@@ -52,8 +53,8 @@ void Attention::signature(Signature& s) const {
   require(!is_part || fresh <= 1, "`fresh` is {}, but must be 0 or 1", fresh);
   s.writes(out, {is_part ? kF32 : kBf16}, 1, is_part ? cols / head * part_cols(head) : cols);
   s.reads(q, {kBf16}, is_part ? rows : 1, cols);
-  s.reads(k, {kBf16}, key_rows, head);
-  s.reads(v, {kBf16}, key_rows, head);
+  s.reads(k, {kBf16, kFp8}, key_rows, head);
+  s.reads(v, {k.dtype()}, key_rows, head);
   s.scratch(scratch, attention_scratch_bytes(cols / head, head));
   s.takes_tiles = last != 0;
   s.rows_per_tile = key_rows;
@@ -76,8 +77,9 @@ void Attention::matches(Fit& f) const {
 }
 
 void Attention::takes(Taker& t) const {
-  t.expect(kBf16, attention_tile(head));
+  t.expect(k.dtype(), attention_tile(head));
   t.pages(kCache, first, last, 0, 2 * head);
+  if (k.dtype() == kFp8 && last != 0) t.holds(pages_at_once(kFp8, head));
 }
 
 }  // namespace headrace::ops

@@ -83,6 +83,28 @@ void absorb_scores(RunningSoftmax& state, const Matrix& values, uint32_t count, 
   }
 }
 
+/// `cols` is a multiple of a cache line.
+void widen_fp8(const Matrix& from, uint32_t rows, uint32_t cols, uint16_t* to, const std::byte* upcoming) {
+  constexpr hn::Rebind<uint8_t, Floats> kU8;
+  for (uint32_t row = 0; row < rows; ++row) {
+    for (uint32_t line = 0; upcoming != nullptr && line < cols; line += 64)
+      prefetch(upcoming + row * from.pitch + line);
+    for (uint32_t col = 0; col < cols; col += kLanes, to += kLanes) {
+      // A subnormal is first read as if it had a leading one. Float32's own subnormals would be slow.
+      const Words codes = hn::PromoteTo(kU32, hn::LoadU(kU8, from.row<uint8_t>(row) + col));
+      const Words magnitude = hn::And(codes, hn::Set(kU32, 0x7F));
+      const Vector normal =
+          hn::BitCast(kF32, hn::Add(hn::ShiftLeft<20>(magnitude), hn::Set(kU32, 120 << 23)));
+      const Vector least_normal = hn::Set(kF32, 0x1p-6F);
+      const Vector finite = hn::Min(normal, hn::Sub(hn::Add(normal, normal), least_normal));
+      const Words size = hn::IfThenElse(hn::Eq(magnitude, hn::Set(kU32, 0x7F)), hn::Set(kU32, 0x7FFF),
+                                        hn::ShiftRight<16>(hn::BitCast(kU32, finite)));
+      const Words bits = hn::Or(size, hn::ShiftLeft<8>(hn::Xor(codes, magnitude)));
+      hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, bits)), kU16, to);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace headrace::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -91,6 +113,13 @@ HWY_AFTER_NAMESPACE();
 namespace headrace::cpu {
 
 HWY_EXPORT(absorb_scores);
+HWY_EXPORT(widen_fp8);
+
+Matrix WidenedRows::of(const Matrix& from, uint32_t rows, uint32_t cols, const std::byte* upcoming) {
+  if (from.dtype != DType::kFp8) return from;
+  HWY_DYNAMIC_DISPATCH(widen_fp8)(from, rows, cols, elements_, upcoming);
+  return {reinterpret_cast<std::byte*>(elements_), size_t{cols} * 2, DType::kBf16};
+}
 
 Task run(const ops::Attention& uop, Context& context) {
   const bool is_part = uop.variant == ops::Attention::kPart;
@@ -100,8 +129,13 @@ Task run(const ops::Attention& uop, Context& context) {
   const WideRows queries{state.queries[0], RunningSoftmax::kMaxCols, state.heads, head_cols};
   widen({context.at(uop.q).from(row, 0).data, size_t{head_cols} * 2, DType::kBf16}, queries);
 
-  const auto attend = [&](const Matrix& keys, const Matrix& values, uint32_t count,
-                          const std::byte* upcoming) {
+  const auto attend = [&](Matrix keys, Matrix values, uint32_t count, const std::byte* upcoming) {
+    if (keys.dtype == DType::kFp8) {
+      keys = state.keys.of(keys, count, head_cols, upcoming);
+      values =
+          state.values.of(values, count, head_cols, upcoming != nullptr ? upcoming + head_cols : nullptr);
+      upcoming = nullptr;
+    }
     const Matrix scores{reinterpret_cast<std::byte*>(state.scores), sizeof state.scores[0], DType::kF32};
     std::fill_n(scores.data, state.heads * scores.pitch, std::byte{0});
     add_dots(queries, keys, count, scores, upcoming);
@@ -115,7 +149,7 @@ Task run(const ops::Attention& uop, Context& context) {
   const PageRange pages = pages_of(first, last, shape.rows);
   for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
     // Rows outside the range are never read: another core may be appending to them.
-    const Matrix tile = co_await context.next_tile(shape, DType::kBf16);
+    const Matrix tile = co_await context.next_tile(shape, uop.k.dtype());
     const int64_t start = int64_t{page} * shape.rows;
     const auto begin = static_cast<uint32_t>(std::max<int64_t>(first - start, 0));
     const auto end = static_cast<uint32_t>(std::min<int64_t>(last - start, shape.rows));

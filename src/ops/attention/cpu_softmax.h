@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "isa/cpu_handler.h"
+#include "ops/attention/cpu_fp8.h"
 #include "ops/attention/op.h"
 
 namespace headrace::cpu {
@@ -37,6 +38,7 @@ struct alignas(64) RunningSoftmax {
   float total[ops::kAttentionMaxHeads] = {};        // of the weights
   float largest[ops::kAttentionMaxHeads];
   uint32_t heads, head_cols;
+  WidenedRows keys, values;  // of the current page
 };
 static_assert(sizeof(RunningSoftmax) <= kWorkspaceFloats * sizeof(float));
 

@@ -4,6 +4,7 @@
 
 #include "isa/address.h"
 #include "isa/gpu_handler.cuh"
+#include "ops/attention/gpu_products.cuh"
 #include "ops/attention/op.h"
 
 namespace headrace::ops {
@@ -11,42 +12,32 @@ namespace headrace::ops {
 /// One warp's running softmax over blocks of 16 keys. Everything is transposed, with keys or dimensions
 /// down and the 8 heads across, since that is the narrow side of an mma. A lane holds two heads:
 /// 2 * (lane % 4) and the next.
-template <uint32_t kHead>
+template <uint32_t kHead, DType kType>
 class WarpAttention {
  public:
-  static constexpr uint32_t kBlockKeys = 16;
   static constexpr uint32_t kResultFloats = kHead + 4;  // a head's output, largest score and sum of weights
 
   __device__ __forceinline__ WarpAttention(const Row& q, uint32_t heads, float scale, uint32_t lane)
-      : lane_(lane), scale_(scale * 1.44269504F) {
-    const uint32_t head = min(lane_ % 8, heads - 1);
-#pragma unroll
-    for (uint32_t i = 0; i < kSteps / 2; ++i) {
-      q_[i] = ptx::load_fragments(q.granule(head * kHead / 8 + 4 * i + lane_ / 8));
-    }
-  }
+      : lane_(lane), scale_(scale * 1.44269504F), products_(q, heads, lane) {}
 
   /// The rows of a block that a lane passes to `add`. Those outside [first, last) are swapped for one
   /// inside, so that whatever they hold is never read.
   __device__ uint32_t key_row(int32_t first, int32_t last) const { return clamp(lane_ % 16, first, last); }
   __device__ uint32_t value_row(int32_t first, int32_t last) const {
-    return clamp(lane_ % 8 + lane_ / 16 * 8, first, last);
+    return clamp(Products::value_row(lane_), first, last);
   }
 
-  /// Takes in the keys [first, last) of a block, which must be at least one.
-  __device__ __forceinline__ void add(const Row& keys, const Row& values, int32_t first, int32_t last) {
-    float4 even{}, odd{};
-#pragma unroll
-    for (uint32_t i = 0; i < kSteps / 2; ++i) {
-      ptx::mma(even, ptx::load_fragments(keys.granule(4 * i + lane_ / 16)), q_[i].at[0], q_[i].at[1]);
-      ptx::mma(odd, ptx::load_fragments(keys.granule(4 * i + 2 + lane_ / 16)), q_[i].at[2], q_[i].at[3]);
-    }
+  /// Takes in the keys [first, last) of a block, which must be at least one. The values start at a granule
+  /// of their rows.
+  __device__ __forceinline__ void add(const Row& keys, const Row& values, uint32_t granule, int32_t first,
+                                      int32_t last) {
+    const float4 dots = products_.dots(keys, lane_);
     const auto key = static_cast<int32_t>(lane_ / 4);
     const auto scores = [&](int32_t at, float left, float right) {
       return at >= first && at < last ? float2{left * scale_, right * scale_} : float2{-INFINITY, -INFINITY};
     };
-    const float2 top = scores(key, even.x + odd.x, even.y + odd.y);
-    const float2 bottom = scores(key + 8, even.z + odd.z, even.w + odd.w);
+    const float2 top = scores(key, dots.x, dots.y);
+    const float2 bottom = scores(key + 8, dots.z, dots.w);
 
     const float2 largest{fmaxf(largest_.x, lanes_max<4>(fmaxf(top.x, bottom.x))),
                          fmaxf(largest_.y, lanes_max<4>(fmaxf(top.y, bottom.y)))};
@@ -58,14 +49,11 @@ class WarpAttention {
     total_ = {total_.x * decay.x + top_weights.x + bottom_weights.x,
               total_.y * decay.y + top_weights.y + bottom_weights.y};
 
-    const uint32_t left = ptx::transpose(ptx::pack(top_weights.x, top_weights.y));
-    const uint32_t right = ptx::transpose(ptx::pack(bottom_weights.x, bottom_weights.y));
+    const uint32_t left = ptx::transpose(Products::pack(top_weights));
+    const uint32_t right = ptx::transpose(Products::pack(bottom_weights));
 #pragma unroll
-    for (uint32_t i = 0; i < kSteps; ++i) {
-      float4& out = out_[i];
-      out = {out.x * decay.x, out.y * decay.y, out.z * decay.x, out.w * decay.y};
-      ptx::mma(out, ptx::load_transposed_fragments(values.granule(2 * i + lane_ / 8 % 2)), left, right);
-    }
+    for (float4& out : out_) out = {out.x * decay.x, out.y * decay.y, out.z * decay.x, out.w * decay.y};
+    Products::add_values(out_, values, granule, left, right, lane_);
   }
 
   /// Writes [heads][kResultFloats].
@@ -78,8 +66,8 @@ class WarpAttention {
       float* const result = results + head * kResultFloats;
 #pragma unroll
       for (uint32_t i = 0; i < kSteps; ++i) {
-        result[16 * i + lane_ / 4] = side == 0 ? out_[i].x : out_[i].y;
-        result[16 * i + lane_ / 4 + 8] = side == 0 ? out_[i].z : out_[i].w;
+        result[16 * i + Products::dimension(lane_, 0)] = side == 0 ? out_[i].x : out_[i].y;
+        result[16 * i + Products::dimension(lane_, 1)] = side == 0 ? out_[i].z : out_[i].w;
       }
       if (lane_ >= 4) continue;
       *reinterpret_cast<float2*>(result + kHead) =
@@ -88,6 +76,7 @@ class WarpAttention {
   }
 
  private:
+  using Products = BlockProducts<kHead, kType>;
   static constexpr uint32_t kSteps = kHead / 16;
 
   __device__ static uint32_t clamp(uint32_t row, int32_t first, int32_t last) {
@@ -96,7 +85,7 @@ class WarpAttention {
 
   uint32_t lane_;
   float scale_;  // to base 2
-  ptx::Fragments q_[kSteps / 2];
+  Products products_;
   float4 out_[kSteps] = {};
   float2 largest_{-INFINITY, -INFINITY};
   float2 total_{};  // of this lane's keys only
@@ -116,44 +105,74 @@ struct Attention::Gpu {
  private:
   template <uint32_t kHead, class Context>
   __device__ __forceinline__ static void attend(Context& context, const Attention& uop, bool is_part) {
-    using Warp = WarpAttention<kHead>;
-    constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / Warp::kBlockKeys;
+    auto* const results = context.view(uop.scratch).template as<float>();
+    if (uop.k.dtype() == DType::kFp8) [[unlikely]] {
+      attend_in_warp<kHead, DType::kFp8>(context, uop, results);
+    } else {
+      attend_in_warp<kHead, DType::kBf16>(context, uop, results);
+    }
+    context.sync();
+    merge<kHead>(context, results, uop.cols / kHead, context.view(uop.out), is_part);
+  }
+
+  template <uint32_t kHead, DType kType, class Context>
+  __device__ __forceinline__ static void attend_in_warp(Context& context, const Attention& uop,
+                                                        float* results) {
+    using Warp = WarpAttention<kHead, kType>;
     const uint32_t heads = uop.cols / kHead;
     const int32_t first = max(context.reg(uop.first), 0), last = max(context.reg(uop.last), 0);
-    const PageRange pages = pages_of(first, last, kPageRows);
-
     const uint32_t query = min(static_cast<uint32_t>(context.reg(uop.row)), uop.rows - 1);
     const auto fresh = static_cast<int32_t>(uop.fresh);
 
     Warp warp(context.view(uop.q).row(query), heads, uop.scale, context.lane());
-#pragma unroll 1
-    for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
-      const Tile tile = context.next_tile();
-      const uint32_t row = (context.warp() - page * kPageBlocks) % Context::kWarps * Warp::kBlockKeys;
-      const auto start = static_cast<int32_t>(page * kPageRows + min(row, kPageRows - 1));
-      const int32_t from = first - start, to = last - start;
-      if (row < kPageRows && from < static_cast<int32_t>(Warp::kBlockKeys) && to > 0) {
-        Row values = tile.row(row + warp.value_row(from, to), kPageRows);
-        values.start += 2 * kHead / kLineBytes * values.line_stride;
-        warp.add(tile.row(row + warp.key_row(from, to), kPageRows), values, from, to);
-      }
-      context.release_tile();
-    }
-    if (fresh != 0 && context.warp() == ceil_div<uint32_t>(last, Warp::kBlockKeys) % Context::kWarps) {
+    add_pages(context, warp, first, last);
+    if (fresh != 0 && context.warp() == ceil_div<uint32_t>(last, kWarpKeys) % Context::kWarps) {
       warp.add(context.view(uop.k).row(query + warp.key_row(0, fresh)),
-               context.view(uop.v).row(query + warp.value_row(0, fresh)), 0, fresh);
+               context.view(uop.v).row(query + warp.value_row(0, fresh)), 0, 0, fresh);
     }
-
-    auto* const results = context.view(uop.scratch).template as<float>();
     warp.write(results + context.warp() * heads * Warp::kResultFloats, heads);
-    context.sync();
-    merge<kHead>(context, results, heads, context.view(uop.out), is_part);
+  }
+
+  /// Each turn takes one page or several, in which a warp has at most one block.
+  template <uint32_t kHead, DType kType, class Context>
+  __device__ __forceinline__ static void add_pages(Context& context, WarpAttention<kHead, kType>& warp,
+                                                   int32_t first, int32_t last) {
+    constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / kWarpKeys;
+    constexpr uint32_t kKeyBytes = kHead * bytes_of(kType);
+    // Two streams share the slots, so one that held several could wait for the other for ever.
+    constexpr uint32_t kTurnPages = Context::kWarps == kComputeWarps ? pages_at_once(kType, kHead) : 1;
+    const PageRange pages = pages_of(first, last, kPageRows);
+    const uint32_t end = pages.first + pages.count;
+#pragma unroll 1
+    for (uint32_t page = pages.first; page < end; page += kTurnPages) {
+      const uint32_t count = kTurnPages == 1 ? 1 : min(kTurnPages, end - page), rows = count * kPageRows;
+      Tile tile{};
+      if constexpr (kTurnPages == 1) {
+        tile = context.next_tile();
+      } else {
+        context.await_tiles(0, count);
+      }
+      uint32_t row = (context.warp() - page * kPageBlocks) % Context::kWarps * kWarpKeys;
+      const auto start = static_cast<int32_t>(page * kPageRows + min(row, rows - 1));
+      const int32_t from = first - start, to = last - start;
+      if (row < rows && from < static_cast<int32_t>(kWarpKeys) && to > 0) {
+        if constexpr (kTurnPages != 1) {
+          tile = context.tile(row / kPageRows);
+          row %= kPageRows;
+        }
+        Row values = tile.row(row + warp.value_row(from, to), kPageRows);
+        values.start += kKeyBytes / kLineBytes * values.line_stride;
+        warp.add(tile.row(row + warp.key_row(from, to), kPageRows), values,
+                 kKeyBytes % kLineBytes / kGranuleBytes, from, to);
+      }
+      kTurnPages == 1 ? context.release_tile() : context.release_tiles(count);
+    }
   }
 
   template <uint32_t kHead, class Context>
   __device__ __forceinline__ static void merge(Context& context, const float* results, uint32_t heads,
                                                const View& out, bool is_part) {
-    constexpr uint32_t kResultFloats = WarpAttention<kHead>::kResultFloats;
+    constexpr uint32_t kResultFloats = WarpAttention<kHead, DType::kBf16>::kResultFloats;
 #pragma unroll 1
     for (uint32_t col = 2 * context.thread(); col < heads * kHead; col += 2 * Context::kThreads) {
       float2 scales[Context::kWarps],

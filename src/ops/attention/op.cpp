@@ -4,6 +4,7 @@
 
 #include "graph/op.h"
 #include "ops/attention/reference.h"
+#include "ops/elementwise/op.h"
 
 namespace headrace::ops {
 namespace {
@@ -145,31 +146,39 @@ Op part_op(uint32_t head, uint32_t group, uint32_t queries) {
   return op;
 }
 
-/// Each part's positions have pages, and none of them is written in this step.
-void assume_parts(Graph& graph, const KvCache& cache, const KvSplits& parts, uint32_t head,
-                  uint32_t queries) {
+}  // namespace
+
+Value as_cached(Graph& graph, Value fresh, const KvCache& cache, std::string_view suffix) {
+  if (graph[cache.data].shape.dtype != DType::kFp8) return fresh;
+  const std::string name = fmt::format("{}.{}", graph[fresh].name, suffix);
+  return graph.named(name, cast(graph, fresh, DType::kFp8));
+}
+
+uint32_t assume_pages(Graph& graph, Value cache, Value pages, uint32_t head) {
   const uint32_t page_rows = attention_tile(head).rows;
-  const uint64_t longest = uint64_t{graph[parts.pages].shape.cols} * page_rows;
-  graph.assume(all_below(graph, parts.pages, graph[cache.data].shape.rows / page_rows));
-  graph.assume(all_below(graph, parts.spans, std::min<uint64_t>(longest, INT32_MAX) + 1));
-  graph.assume(all_below(graph, parts.owners, queries));
-  for (uint32_t part = 0; part < graph[parts.owners].shape.rows; ++part) {
-    graph.assume(Unread{.table = graph.table(cache.slots),
-                        .pages = graph.table(parts.pages),
-                        .lengths = graph.table(parts.spans),
-                        .pages_row = part,
-                        .page_rows = page_rows,
-                        .length_row = part});
+  graph.assume(all_below(graph, pages, graph[cache].shape.rows / page_rows));
+  return std::min<uint64_t>(uint64_t{graph[pages].shape.cols} * page_rows, INT32_MAX);
+}
+
+void assume_unread(Graph& graph, Value slots, Value pages, Value lengths, uint32_t head) {
+  for (uint32_t row = 0; row < graph[pages].shape.rows; ++row) {
+    graph.assume(Unread{.table = graph.table(slots),
+                        .pages = graph.table(pages),
+                        .lengths = graph.table(lengths),
+                        .pages_row = row,
+                        .page_rows = attention_tile(head).rows,
+                        .length_row = row});
   }
 }
 
-}  // namespace
-
 void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& options, uint32_t rows) {
-  const uint32_t page_rows = attention_tile(options.head).rows;
-  const uint64_t longest = uint64_t{graph[cache.pages].shape.cols} * page_rows;
+  const uint32_t longest = assume_pages(graph, cache.data, cache.pages, options.head);
+  if (options.span == 1) {
+    graph.assume(all_below(graph, cache.positions, longest + 1));
+    assume_unread(graph, cache.slots, cache.pages, cache.positions, options.head);
+    return;
+  }
   const uint16_t positions = graph.table(cache.positions);
-  graph.assume(all_below(graph, cache.pages, graph[cache.data].shape.rows / page_rows));
   for (uint32_t row = 0; row < rows; ++row) {
     const uint32_t earlier = row % options.span;
     graph.assume(InRange{.table = positions,
@@ -177,12 +186,12 @@ void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& 
                          .rows = 1,
                          .cols = 1,
                          .least = static_cast<int32_t>(earlier),
-                         .most = static_cast<int32_t>(std::min<uint64_t>(longest + earlier, INT32_MAX))});
+                         .most = static_cast<int32_t>(std::min<uint32_t>(longest + earlier, INT32_MAX))});
     graph.assume(Unread{.table = graph.table(cache.slots),
                         .pages = graph.table(cache.pages),
                         .lengths = positions,
                         .pages_row = row / options.span,
-                        .page_rows = page_rows,
+                        .page_rows = attention_tile(options.head).rows,
                         .length_row = row,
                         .less = earlier});
   }
@@ -193,8 +202,9 @@ Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value 
   const Shape shape{DType::kBf16, graph[k].shape.rows, round_up(graph[k].shape.cols, head)};
   expect_shape(op, graph[k], shape);
   expect_shape(op, graph[v], shape);
+  const DType stored = graph[cache].shape.dtype == DType::kFp8 ? DType::kFp8 : DType::kBf16;
   expect_shape(op, graph[cache],
-               {DType::kBf16, round_up(graph[cache].shape.rows, attention_tile(head).rows), 2 * shape.cols});
+               {stored, round_up(graph[cache].shape.rows, attention_tile(head).rows), 2 * shape.cols});
   return shape;
 }
 
@@ -204,40 +214,51 @@ Shape attention_shape(std::string_view op, const Graph& graph, Value q, Value k,
   require(options.window <= INT32_MAX, "{}: a window of {} is too long", op, options.window);
   const Shape shape{DType::kBf16, kv.rows, round_up(graph[q].shape.cols, kv.cols)};
   expect_shape(op, graph[q], shape);
-  expect_shape(op, graph[cache.pages], {DType::kI32, kv.rows / options.span, graph[cache.pages].shape.cols});
-  expect_shape(op, graph[cache.positions], {DType::kI32, kv.rows, 1});
   expect_shape(op, graph[cache.slots], {DType::kI32, kv.rows, 1});
   return shape;
 }
 
 Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
                 const AttentionOptions& options) {
-  const uint32_t rows = graph[k].shape.rows;
-  require(options.span >= 1 && options.span <= kAttentionMaxFresh && rows % options.span == 0,
-          "attention: the span is {}; expected at most {} and a divisor of the {} rows", options.span,
-          kAttentionMaxFresh, rows);
-  const Shape shape = attention_shape("attention", graph, q, k, v, cache, options);
-  assume_history(graph, cache, options, rows);
+  constexpr std::string_view kName = "attention";
+  require(options.span >= 1 && options.span <= kAttentionMaxFresh, "{}: the span is {}; expected 1 to {}",
+          kName, options.span, kAttentionMaxFresh);
+  Shape shape = attention_shape(kName, graph, q, k, v, cache, options);
+  const Shape pages = graph[cache.pages].shape;
+  require(uint64_t{pages.rows} * options.span <= shape.rows,
+          "{}: {} sequences with a span of {} need over {} rows", kName, pages.rows, options.span,
+          shape.rows);
+  shape.rows = pages.rows * options.span;
+  expect_shape(kName, graph[cache.pages], {DType::kI32, pages.rows, pages.cols});
+  expect_shape(kName, graph[cache.positions], {DType::kI32, shape.rows, 1});
+  assume_history(graph, cache, options, shape.rows);
   const uint32_t group = shape.cols / graph[k].shape.cols;
   return graph.add(WholeAttention{options, group}.op(group),
-                   {q, k, v, cache.data, cache.pages, cache.positions}, shape);
+                   {q, as_cached(graph, k, cache, "fp8"), as_cached(graph, v, cache, "fp8"), cache.data,
+                    cache.pages, cache.positions},
+                   shape);
 }
 
 Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvSplits& parts,
-                     uint32_t head) {
+                     uint32_t head, uint32_t queries) {
   constexpr std::string_view kName = "attention_part";
-  const Shape kv = kv_shape(kName, graph, k, v, cache.data, head);
-  const uint32_t cols = round_up(graph[q].shape.cols, kv.cols), count = graph[parts.owners].shape.rows;
-  require(kv.rows <= count, "attention_part: {} queries need as many parts, not {}", kv.rows, count);
-  expect_shape(kName, graph[q], {DType::kBf16, kv.rows, cols});
+  const Shape shape = attention_shape(kName, graph, q, k, v, cache, {.head = head});
+  const uint32_t count = graph[parts.owners].shape.rows;
+  if (queries == 0) queries = shape.rows;
+  require(queries <= shape.rows, "{}: {} queries need as many rows, not {}", kName, queries, shape.rows);
+  require(queries <= count, "{}: {} queries need as many parts, not {}", kName, queries, count);
   expect_shape(kName, graph[parts.pages], {DType::kI32, count, graph[parts.pages].shape.cols});
   expect_shape(kName, graph[parts.spans], {DType::kI32, count, 2});
   expect_shape(kName, graph[parts.owners], {DType::kI32, count, 1});
-  expect_shape(kName, graph[cache.slots], {DType::kI32, kv.rows, 1});
-  assume_parts(graph, cache, parts, head, kv.rows);
-  return graph.add(part_op(head, cols / kv.cols, kv.rows),
-                   {q, k, v, cache.data, parts.pages, parts.spans, parts.owners},
-                   {DType::kF32, count, cols / head * part_cols(head)});
+  graph.assume(all_below(graph, parts.spans, assume_pages(graph, cache.data, parts.pages, head) + 1));
+  graph.assume(all_below(graph, parts.owners, queries));
+  assume_unread(graph, cache.slots, parts.pages, parts.spans, head);
+  Op op = part_op(head, shape.cols / graph[k].shape.cols, queries);
+  if (queries != shape.rows) op.attributes["queries"] = queries;
+  return graph.add(std::move(op),
+                   {q, as_cached(graph, k, cache, "fp8"), as_cached(graph, v, cache, "fp8"), cache.data,
+                    parts.pages, parts.spans, parts.owners},
+                   {DType::kF32, count, shape.cols / head * part_cols(head)});
 }
 
 void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head) {
@@ -275,7 +296,10 @@ void append(Graph& graph, Value k, Value v, const KvCache& cache, uint32_t head)
     }
     return Place{};
   };
-  graph.add(op, {k, v, cache.data, cache.slots}, shape);
+  graph.add(op,
+            {as_cached(graph, k, cache, "appended"), as_cached(graph, v, cache, "appended"), cache.data,
+             cache.slots},
+            shape);
 }
 
 }  // namespace headrace::ops

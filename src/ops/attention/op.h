@@ -1,9 +1,10 @@
 // The µop: one row's attention for up to kAttentionMaxHeads query heads that share a KV head.
-// q and out are [1, cols], with `head` columns (64 or 128) a head; all operands are bf16. The keys are
+// q and out are [1, cols], with `head` columns (64 or 128) a head, and are bf16. The keys are
 //   - the cached positions [r(first), r(last)), which arrive as the attention_tile(head) tiles of
 //     pages_of(first, last); what those pages hold outside the range must not affect the result; and
 //   - the new tokens, which are the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which
 //   this step computed.
+// The pages, k and v are all bf16 or all fp8. With fp8, a GPU reads q as f16, and saturates it.
 // Scores are q . k * scale. They, the softmax and the sums are float32.
 //
 // The µop attention_part is the same for row r(row) of q [rows, cols]. If `fresh` is 1, that row of k and v
@@ -18,9 +19,17 @@ namespace headrace::ops {
 constexpr uint32_t kAttentionMaxHeads = 8;
 constexpr uint32_t kAttentionMaxFresh = 16;
 
-/// One page of one KV head: each row is a position's key and then its value.
+/// One page of one KV head: each row is a position's key and then its value. In fp8 it is half a slot.
 HEADRACE_PORTABLE constexpr TileShape attention_tile(uint32_t head) {
   return {kTileBytes / (4 * head), 2 * head};
+}
+
+/// A warp takes this many keys at a time.
+constexpr uint32_t kWarpKeys = 16;
+
+/// The pages that the µop may hold at once. Those of fp8 come twice as fast, so all warps must work on them.
+HEADRACE_PORTABLE constexpr uint32_t pages_at_once(DType cache, uint32_t head) {
+  return cache == DType::kFp8 ? kComputeWarps * kWarpKeys / attention_tile(head).rows : 1;
 }
 
 /// A head's result from a part of its keys: its output, the log of its sum of exp(score), and three zeros.
@@ -60,11 +69,12 @@ struct Attention {
 
 /// A paged KV cache and the tables that place a step's rows in it. All are inputs of the graph.
 struct KvCache {
-  /// bf16 [pages * attention_tile(head).rows, kv_heads * 2 * head]. A row is a position: for each KV
-  /// head, its key and then its value.
+  /// bf16 or fp8 [pages * attention_tile(head).rows, kv_heads * 2 * head]. A row is a position: for each KV
+  /// head, its key and then its value. Attention sees the step's own keys and values as the cache will hold
+  /// them, so its result does not depend on how a sequence is cut into steps.
   Value data;
-  Value pages;      // i32 [rows / span, most pages of a sequence]: each sequence's pages, in order
-  Value positions;  // i32 [rows, 1]: each row's position in its sequence
+  Value pages;      // i32 [sequences, most pages of a sequence]: each sequence's pages, in order
+  Value positions;  // i32 [sequences * span, 1]: each row's position in its sequence
   Value slots;      // i32 [rows, 1]: the row of `data` that takes each row's key and value
 };
 
@@ -77,6 +87,7 @@ struct AttentionOptions {
 
 /// Causal attention of q [rows, heads * head] over the cache and over this step's k and v
 /// [rows, kv_heads * head], scaled by 1 / sqrt(head). It reads only positions from before this step.
+/// The result is that of the sequences in `cache.pages`, which may have only the first of the rows.
 Value attention(Graph& graph, Value q, Value k, Value v, const KvCache& cache,
                 const AttentionOptions& options);
 
@@ -87,17 +98,27 @@ struct KvSplits {
   Value owners;  // i32 [parts, 1]: each part's sequence, which is its row of q
 };
 
-/// A row of the result for each part. The first parts, as many as q has rows, also see their sequence's row
-/// of k and v. Of `cache`, only the data and the slots are used.
+/// A row of the result for each part. The sequences are the first `queries` rows of q, or with 0 all. As many
+/// of the first parts also see their sequence's row of k and v. Of `cache`, only the data and the slots are
+/// used.
 Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cache, const KvSplits& parts,
-                     uint32_t head);
+                     uint32_t head, uint32_t queries = 0);
 
 /// Checks k, v and the cache against each other, and returns the shape of k.
 Shape kv_shape(std::string_view op, const Graph& graph, Value k, Value v, Value cache, uint32_t head);
 
-/// Likewise with q and the tables, and returns the shape of the result.
+/// Likewise with q and the slots, and returns the shape of q.
 Shape attention_shape(std::string_view op, const Graph& graph, Value q, Value k, Value v,
                       const KvCache& cache, const AttentionOptions& options);
+
+/// Keys or values, rounded to the cache's type. The name of a new node ends in `suffix`.
+Value as_cached(Graph& graph, Value fresh, const KvCache& cache, std::string_view suffix);
+
+/// Every element of `pages` is a page of `cache`. Returns how many positions a row of it can hold.
+uint32_t assume_pages(Graph& graph, Value cache, Value pages, uint32_t head);
+
+/// No slot holds a cached position of a row of `pages`, whose number of those is in that row of `lengths`.
+void assume_unread(Graph& graph, Value slots, Value pages, Value lengths, uint32_t head);
 
 /// The earlier positions of the first `rows` rows have pages, and none of them is written in this step.
 void assume_history(Graph& graph, const KvCache& cache, const AttentionOptions& options, uint32_t rows);

@@ -4,6 +4,7 @@
 
 #include "isa/address.h"
 #include "isa/cpu_handler.h"
+#include "ops/attention/cpu_fp8.h"
 #include "ops/attention_rows/op.h"
 #include "ops/matmul/cpu_blocks.h"
 
@@ -74,7 +75,7 @@ class RowAttention {
 
   /// Keys are numbered from the step's first row, and these are from `start` on.
   void take_keys(const Matrix& keys, uint32_t count, int64_t start) {
-    widen_block(keys, count, uop_.head, block_[0], kMostCols);
+    widen_block(page_.of(keys, count, uop_.head), count, uop_.head, block_[0], kMostCols);
     std::fill_n(scores_, round_up(count, kSumsAtOnce), Column{});
     add_products(scores_, count, {block_[0], kMostCols, 1}, queries_, uop_.head, uop_.rows);
     const auto near = [](int64_t distance) {
@@ -86,14 +87,26 @@ class RowAttention {
   }
 
   void take_values(const Matrix& values, uint32_t count) {
-    widen_block(values, count, uop_.head, block_[0], kMostCols);
+    widen_block(page_.of(values, count, uop_.head), count, uop_.head, block_[0], kMostCols);
     add_products(sums_, uop_.head, {block_[0], 1, kMostCols}, scores_, count, uop_.rows);
   }
 
-  void write(const Matrix& out, uint32_t first, uint32_t cols) {
-    for (uint32_t col = first; col < first + cols; ++col) {
-      for (uint32_t row = 0; row < uop_.rows; ++row) sums_[col].rows[row] /= totals_.rows[row];
+  /// Turns the sums into results. Those of the first `outside` rows, which are before the segment, are zeros.
+  void finish(uint32_t outside) {
+    for (uint32_t col = 0; col < uop_.head; ++col) {
+      std::fill_n(sums_[col].rows, outside, 0.0F);
+      for (uint32_t row = outside; row < uop_.rows; ++row) sums_[col].rows[row] /= totals_.rows[row];
     }
+  }
+
+  void set_results(const Matrix& tile, uint32_t rows, uint32_t first, uint32_t cols) {
+    for (uint32_t row = 0; row < rows; ++row) {
+      for (uint32_t col = 0; col < cols; ++col)
+        sums_[first + col].rows[row] = from_bf16(tile.row<uint16_t>(row)[col]);
+    }
+  }
+
+  void write(const Matrix& out, uint32_t first, uint32_t cols) {
     from_columns(&sums_[first], uop_.rows, cols, out);
   }
 
@@ -103,6 +116,7 @@ class RowAttention {
   Column queries_[kMostCols] = {}, sums_[kMostCols] = {}, scores_[ops::kBlockKeys] = {};
   Column largests_{}, totals_{};
   float block_[ops::kBlockKeys][kMostCols] = {};
+  WidenedRows page_;
   const ops::AttentionRows& uop_;
 };
 static_assert(sizeof(RowAttention) <= kWorkspaceFloats * sizeof(float));
@@ -118,27 +132,35 @@ Task run(const ops::AttentionRows& uop, Context& context) {
     attention.set_queries(queries, col, kPanel.cols);
   }
 
+  const uint32_t end = uop.row + uop.rows, start = std::min<uint32_t>(context.reg(uop.start), end);
   const TileShape page_shape = ops::attention_tile(head);
   const int64_t first = context.reg(uop.first), last = context.reg(uop.last);
   const PageRange pages = pages_of(context.reg(uop.first), context.reg(uop.last), page_shape.rows);
   for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
-    const Matrix tile = co_await context.next_tile(page_shape, DType::kBf16);
+    const Matrix tile = co_await context.next_tile(page_shape, uop.cache_type());
     // Rows outside the range are never read: another core may be appending to them.
-    const int64_t start = int64_t{page} * page_shape.rows, from = std::max(first, start);
-    const auto count = static_cast<uint32_t>(std::min(last, start + page_shape.rows) - from);
-    attention.take_keys(tile.from(from - start, 0), count, from - last);
-    attention.take_values(tile.from(from - start, head), count);
+    const int64_t top = int64_t{page} * page_shape.rows, from = std::max(first, top);
+    const auto count = static_cast<uint32_t>(std::min(last, top + page_shape.rows) - from);
+    attention.take_keys(tile.from(from - top, 0), count, from - last + start);
+    attention.take_values(tile.from(from - top, head), count);
   }
 
-  const uint32_t end = uop.row + uop.rows;
-  for (uint32_t key = ops::first_fresh_key(uop.row, uop.window); key < end; key += ops::kBlockKeys) {
-    const uint32_t count = std::min(ops::kBlockKeys, end - key);
+  const PageRange blocks = uop.fresh_blocks(context.reg(uop.skip));
+  for (uint32_t block = blocks.first; block < blocks.first + blocks.count; ++block) {
+    const uint32_t top = block * ops::kBlockKeys, bottom = std::min(top + ops::kBlockKeys, end);
+    const uint32_t from = std::clamp(start, top, bottom);
     const Matrix keys = co_await context.next_tile(ops::key_block(head), DType::kBf16);
-    attention.take_keys(keys, count, key);
+    if (from < bottom) attention.take_keys(keys.from(from - top, 0), bottom - from, from);
     const Matrix values = co_await context.next_tile(ops::key_block(head), DType::kBf16);
-    attention.take_values(values, count);
+    if (from < bottom) attention.take_values(values.from(from - top, 0), bottom - from);
   }
 
+  const uint32_t outside = std::max(start, uop.row) - uop.row;
+  attention.finish(outside);
+  for (uint32_t col = 0; uop.singles != 0 && col < head; col += kPanel.cols) {
+    const Matrix singles = co_await context.next_tile(kPanel, DType::kBf16);
+    attention.set_results(singles, std::min(outside, uop.singles), col, kPanel.cols);
+  }
   for (uint32_t col = 0; col < head; col += kPanel.cols) {
     const Matrix out = co_await context.next_result(DType::kBf16);
     attention.write(out, col, kPanel.cols);

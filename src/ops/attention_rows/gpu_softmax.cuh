@@ -8,7 +8,7 @@
 
 namespace headrace::ops {
 
-/// Keys are numbered from the step's first row, so the cached ones are negative.
+/// Keys are numbered from the step's first row, and the cached ones come just before the segment's first.
 struct KeyRange {
   int32_t first = 0, last = 0;
 };

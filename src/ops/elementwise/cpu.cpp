@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "isa/cpu_handler.h"
+#include "ops/elementwise/fp8.h"
 #include "ops/elementwise/op.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -39,6 +40,19 @@ namespace headrace::cpu {
 
 HWY_EXPORT(map_row);
 
+namespace {
+
+/// One of the two is fp8.
+void convert_row(const Matrix& out, const Matrix& a, uint32_t cols) {
+  if (out.dtype == DType::kFp8) {
+    for (uint32_t col = 0; col < cols; ++col) out.row<uint8_t>(0)[col] = ops::to_fp8(a.get(col));
+  } else {
+    for (uint32_t col = 0; col < cols; ++col) out.set(col, ops::from_fp8(a.row<uint8_t>(0)[col]));
+  }
+}
+
+}  // namespace
+
 void run(const ops::Elementwise& uop, Context& context) {
   const Matrix out = context.at(uop.out);
   const Matrix a = context.at(uop.a);
@@ -46,6 +60,8 @@ void run(const ops::Elementwise& uop, Context& context) {
   for (uint32_t row = 0; row < uop.rows; ++row) {
     if (uop.variant == ops::Elementwise::kCopy && out.dtype == a.dtype) {
       std::memmove(out.row<void>(row), a.row<void>(row), size_t{uop.cols} * bytes_of(a.dtype));
+    } else if (uop.has_fp8()) {
+      convert_row(out.from(row, 0), a.from(row, 0), uop.cols);
     } else {
       HWY_DYNAMIC_DISPATCH(map_row)(uop.variant, out.from(row, 0), a.from(row, 0), b.from(row, 0), uop.cols);
     }

@@ -2,6 +2,7 @@
 
 #include "isa/gpu_handler.cuh"
 #include "ops/elementwise/op.h"
+#include "ptx/pairs.cuh"
 
 namespace headrace::ops {
 
@@ -14,7 +15,9 @@ struct Elementwise::Gpu {
   __device__ __forceinline__ static void run(Context& context, const Elementwise& uop) {
     const View out = context.view(uop.out), a = context.view(uop.a);
     const View b = context.view(uop.variant == kCopy ? uop.a : uop.b);
-    if constexpr (Context::kWide) {
+    if (uop.has_fp8()) [[unlikely]] {
+      convert(context, uop, out, a);
+    } else if constexpr (Context::kWide) {
       // Four elements at a time, which takes longer to start and less long over many rows.
       const auto map = [&](Variant known) {
         for_each_cell(context, uop.rows, ceil_div(uop.cols, 4U), [&](uint32_t row, uint32_t four) {
@@ -32,6 +35,20 @@ struct Elementwise::Gpu {
   }
 
  private:
+  template <class Context>
+  __device__ __forceinline__ static void convert(Context& context, const Elementwise& uop, const View& out,
+                                                 const View& a) {
+    const bool widens = uop.a.dtype() == DType::kFp8, narrows = uop.out.dtype() == DType::kFp8;
+    for_each_cell(context, uop.rows, ceil_div(uop.cols, 4U), [&](uint32_t row, uint32_t four) {
+      const uint32_t codes = widens ? a.as<uint32_t>(row)[four] : ptx::pack_fp8(a.get4(row, 4 * four));
+      if (narrows) {
+        out.as<uint32_t>(row)[four] = codes;
+      } else {
+        out.set4(row, 4 * four, ptx::unpack_fp8(codes));
+      }
+    });
+  }
+
   /// Selections rather than branches. An i32 passes through `copy` as a float with the same bits.
   __device__ __forceinline__ static float of(Variant variant, float first, float second) {
     const float gated = swiglu(first, second), plain = variant == kAdd ? first + second : first * second;

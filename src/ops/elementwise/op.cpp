@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "graph/op.h"
+#include "ops/elementwise/fp8.h"
 
 namespace headrace::ops {
 namespace {
@@ -13,7 +14,14 @@ using enum Elementwise::Variant;
 Value elementwise(Graph& graph, Elementwise::Variant variant, const std::vector<Value>& inputs,
                   DType result) {
   const std::string_view name = Elementwise::kMnemonics[variant].name;
-  for (const Value input : inputs) expect_floats(variant == kCopy ? "cast" : name, graph[input], result);
+  bool has_fp8 = result == DType::kFp8;
+  for (const Value input : inputs) {
+    const DType dtype = graph[input].shape.dtype;
+    has_fp8 |= dtype == DType::kFp8;
+    if (!has_fp8 || dtype == DType::kI32 || result == DType::kI32)
+      expect_floats(variant == kCopy ? "cast" : name, graph[input], result);
+  }
+  require(!has_fp8 || variant == kCopy, "{}: expected bf16 or f32; only a cast takes or gives fp8", name);
   const Shape shape{result, graph[inputs[0]].shape.rows, graph[inputs[0]].shape.cols};
   const Node& last = graph[inputs.back()];
   const bool repeats_b = last.shape.rows == 1 && shape.rows > 1;
@@ -21,10 +29,11 @@ Value elementwise(Graph& graph, Elementwise::Variant variant, const std::vector<
 
   Op op{.name = name,
         .reaches = {Reach::kPointwise, repeats_b ? Reach::kWindow : Reach::kPointwise},
-        .grain = {.bytes = uint64_t{2} * kGranuleBytes}};
+        .grain = {.cols = has_fp8 ? kGranuleBytes : kGranuleBytes / 2, .bytes = uint64_t{2} * kGranuleBytes}};
   op.evaluate = [=](Matrices in, const Matrix& out) {
     out.fill([&](uint32_t row, uint32_t col) {
       const float a = in.front()(row, col), b = in.back()(repeats_b ? 0 : row, col);
+      if (result == DType::kFp8) return from_fp8(to_fp8(a));
       return std::array{a, a + b, a * b, a / (1 + std::exp(-a)) * b}[variant];
     });
   };

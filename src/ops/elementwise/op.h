@@ -5,7 +5,8 @@
 
 namespace headrace::ops {
 
-/// `copy` has no `b`, and also takes i32. `swiglu` is silu(a) * b, and calls its operands `gate` and `up`.
+/// `copy` has no `b`, and also takes i32, and fp8 as in fp8.h. `swiglu` is silu(a) * b, and calls its
+/// operands `gate` and `up`.
 struct Elementwise {
   enum Variant : uint8_t { kCopy, kAdd, kMul, kSwiglu };
   static constexpr Mnemonic kMnemonics[]{{.name = "copy", .works_in_place = true},
@@ -26,6 +27,8 @@ struct Elementwise {
   void signature(Signature& s) const;
   void matches(check::Fit& f) const;
   struct Gpu;
+
+  HEADRACE_PORTABLE bool has_fp8() const { return out.dtype() == DType::kFp8 || a.dtype() == DType::kFp8; }
 };
 
 Value cast(Graph& graph, Value a, DType result);

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "isa/cpu_handler.h"
+
+namespace headrace::cpu {
+
+/// Room for the keys or the values of one page, as bf16, which holds every fp8 exactly.
+class alignas(64) WidenedRows {
+ public:
+  /// Rows of bf16 are returned as they are. `upcoming`, unless null, is the next call's rows.
+  Matrix of(const Matrix& from, uint32_t rows, uint32_t cols, const std::byte* upcoming = nullptr);
+
+ private:
+  uint16_t elements_[kTileBytes / 4];
+};
+
+}  // namespace headrace::cpu
