@@ -1,10 +1,11 @@
-"""Print a model's perplexity on a text, under each of the given values of `weights`.
+"""Print a model's perplexity on a text, under each of the given values of `weights` and `kv_cache`.
 
 The text is cut into windows that are scored apart. Every token but a window's first is scored, by a decode
 step that follows the tokens before it.
 """
 
 import argparse
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from headrace import LLM
-from headrace._options import WEIGHTS
+from headrace._options import KV_CACHES, WEIGHTS
 from headrace._source import Source
 
 
@@ -31,6 +32,7 @@ def main() -> None:
     add("text", type=Path, help="a file of UTF-8 text")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--weights", nargs="+", choices=WEIGHTS, default=["auto", "fp8", "int4"])
+    add("--kv-cache", nargs="+", choices=KV_CACHES, default=["bf16"])
     add("--device", default="auto")
     add("--tokens", type=int, default=4096, help="from the start of the text (default: %(default)s)")
     add("--window", type=int, default=512, help="tokens (default: %(default)s)")
@@ -43,10 +45,17 @@ def main() -> None:
     if min(len(ids), options.window) < 2:
         parser.error("the text and a window need at least two tokens")
     windows = [ids[start : start + options.window] for start in range(0, len(ids), options.window)]
-    for weights in options.weights:
-        llm = LLM(options.model, device=options.device, max_context=options.window, weights=weights)
+    for weights, kv_cache in itertools.product(options.weights, options.kv_cache):
+        llm = LLM(
+            options.model,
+            device=options.device,
+            max_context=options.window,
+            weights=weights,
+            kv_cache=kv_cache,
+        )
         scored = [loss for window in windows for loss in losses(llm, window)]
-        print(f"{weights:5} {math.exp(sum(scored) / len(scored)):8.3f} on {len(scored)} tokens, {llm.device}")
+        perplexity = math.exp(sum(scored) / len(scored))
+        print(f"{weights:5} {kv_cache:5} {perplexity:8.3f} on {len(scored)} tokens, {llm.device}")
 
 
 if __name__ == "__main__":

@@ -43,6 +43,9 @@ struct LLMOptions {
   /// "auto" loses nothing, and packs bf16 into 12 bits where that is faster. "bf16" does not pack it. "fp8"
   /// and "int4" quantise the layers' 16-bit matrices as they load.
   std::string weights = "auto";
+  /// "fp8" rounds keys and values to E4M3, so that the KV cache takes half the memory and half the time to
+  /// read.
+  std::string kv_cache = "bf16";
 };
 
 using TokenIds = std::vector<int32_t>;

@@ -13,6 +13,7 @@
 #include "bench/workload.h"
 #include "device.h"
 #include "engine/target.h"
+#include "models/capacity.h"
 #include "models/encodings.h"
 #include "runtime/open.h"
 
@@ -28,8 +29,10 @@ std::unique_ptr<Job> start_timing(const DeviceHandle& handle, Work work) {
   });
 }
 
-llm::Config config_on(const Device& device, const std::filesystem::path& folder, const std::string& weights) {
-  return llm::with_encodings(llm::read_config(folder), weights, device.id() != "cpu");
+llm::Config config_on(const Device& device, const std::filesystem::path& folder, const std::string& weights,
+                      const std::string& kv_cache) {
+  return llm::with_encodings(llm::with_kv_cache(llm::read_config(folder), kv_cache), weights,
+                             device.id() != "cpu");
 }
 
 std::unique_ptr<Job> calibrate(const DeviceHandle& handle) { return start_timing(handle, &bench::calibrate); }
@@ -41,9 +44,11 @@ std::unique_ptr<Job> ablation(const DeviceHandle& handle, const std::filesystem:
 }
 
 std::unique_ptr<Job> bench_lora(const DeviceHandle& handle, const std::filesystem::path& folder,
-                                const std::string& weights, uint32_t batch, uint32_t rank) {
+                                const std::string& weights, const std::string& kv_cache, uint32_t batch,
+                                uint32_t rank) {
   return start_timing(handle, [=](bench::Stopwatch& stopwatch) {
-    return bench::bench_lora(stopwatch, config_on(stopwatch.device(), folder, weights), batch, rank);
+    return bench::bench_lora(stopwatch, config_on(stopwatch.device(), folder, weights, kv_cache), batch,
+                             rank);
   });
 }
 
@@ -109,9 +114,9 @@ void bind_workloads(nb::module_& module) {
                   })
       .def_static("attention", &bench::causal_attention)
       .def_static("prefill", [](const DeviceHandle& handle, const std::filesystem::path& folder,
-                                const std::string& weights, uint32_t rows) {
+                                const std::string& weights, const std::string& kv_cache, uint32_t rows) {
         // The last layer has only its keys and values, and the others are alike.
-        return bench::prefill_step(config_on(*handle.device, folder, weights), rows, 3);
+        return bench::prefill_step(config_on(*handle.device, folder, weights, kv_cache), rows, 3);
       });
   nb::class_<bench::Rate>(module, "Rate")
       .def_ro("ms", &bench::Rate::ms)

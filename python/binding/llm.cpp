@@ -14,6 +14,7 @@
 #include "engine/target.h"
 #include "isa/text.h"
 #include "job.h"
+#include "models/capacity.h"
 #include "models/encodings.h"
 #include "models/step.h"
 #include "runtime/cpu_count.h"
@@ -48,7 +49,7 @@ std::unique_ptr<Job> bench_prefill(const path& folder, const LLMOptions& options
 /// CPUs. `tokens` is 0 for a decode step. `dump_after` may be empty. If it is absent, so are the last two,
 /// and the program may come from the cache.
 std::tuple<std::string, std::string, std::string> compile_step(
-    const path& folder, const std::string& weights, const std::string& target,
+    const path& folder, const std::string& weights, const std::string& kv_cache, const std::string& target,
     const std::optional<path>& description, uint32_t cores, uint32_t batch, uint32_t tokens,
     const std::optional<path>& schedule, bool check, const std::optional<std::string>& dump_after) {
   Machine machine = target == "cpu" ? Machine::cpu(usable_cpus()) : Machine::hopper();
@@ -57,7 +58,8 @@ std::tuple<std::string, std::string, std::string> compile_step(
   if (target == "cpu") options.costs = Costs::cpu();
   if (description) options.costs = llm::read_costs(*description);
 
-  const llm::Config config = llm::with_encodings(llm::read_config(folder), weights, target != "cpu");
+  const llm::Config config =
+      llm::with_encodings(llm::with_kv_cache(llm::read_config(folder), kv_cache), weights, target != "cpu");
   const Graph graph = llm::example_graph(config, batch, tokens);
   CompileReport report{.dump_after = dump_after.value_or("")};
   const Program program =
@@ -68,12 +70,12 @@ std::tuple<std::string, std::string, std::string> compile_step(
 }
 
 std::unique_ptr<Job> start_compile_step(const path& folder, const std::string& weights,
-                                        const std::string& target, const std::optional<path>& description,
-                                        uint32_t cores, uint32_t batch, uint32_t tokens,
-                                        const std::optional<path>& schedule, bool check,
-                                        const std::optional<std::string>& dump_after) {
+                                        const std::string& kv_cache, const std::string& target,
+                                        const std::optional<path>& description, uint32_t cores,
+                                        uint32_t batch, uint32_t tokens, const std::optional<path>& schedule,
+                                        bool check, const std::optional<std::string>& dump_after) {
   return Job::start([=](Job& /*job*/) {
-    return compile_step(folder, weights, target, description, cores, batch, tokens, schedule, check,
+    return compile_step(folder, weights, kv_cache, target, description, cores, batch, tokens, schedule, check,
                         dump_after);
   });
 }
@@ -113,9 +115,9 @@ void bind_llm(nb::module_& module) {
   module.def("check_config", [](const path& folder) { llm::read_config(folder); });
   module.def("bench_decode", &bench_decode);
   module.def("bench_prefill", &bench_prefill);
-  module.def("compile_step", &start_compile_step, nb::arg("folder"), nb::arg("weights"), nb::arg("target"),
-             nb::arg("description").none(), nb::arg("cores"), nb::arg("batch"), nb::arg("tokens"),
-             nb::arg("schedule").none(), nb::arg("check"), nb::arg("dump_after").none());
+  module.def("compile_step", &start_compile_step, nb::arg("folder"), nb::arg("weights"), nb::arg("kv_cache"),
+             nb::arg("target"), nb::arg("description").none(), nb::arg("cores"), nb::arg("batch"),
+             nb::arg("tokens"), nb::arg("schedule").none(), nb::arg("check"), nb::arg("dump_after").none());
 }
 
 }  // namespace headrace::python

@@ -1,5 +1,5 @@
 // Checking and running a program in text form. Tensors cross as dense bytes of i32 or f32, since NumPy has no
-// bf16.
+// bf16 or fp8.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -15,6 +15,7 @@
 #include "check/check.h"
 #include "check/preconditions.h"
 #include "device.h"
+#include "formats/numbers.h"
 #include "headrace/llm.h"
 #include "isa/require.h"
 #include "isa/text.h"
@@ -68,7 +69,7 @@ void write_words(std::string_view name, Buffer& buffer, const Words& words) {
   ensure(words.size() == elements_of(buffer.layout()), "an input has its tensor's size");
   const Layout& layout = buffer.layout();
   const std::span bytes = std::as_bytes(std::span(words));
-  if (layout.dtype != DType::kBf16) return buffer.write(0, bytes);
+  if (bytes_of(layout.dtype) == sizeof words[0]) return buffer.write(0, bytes);
   buffer.pack({.rows = static_cast<uint32_t>(layout.total_rows()),
                .cols = layout.cols,
                .values = {bytes.data(), bytes.size(), formats::Number::kF32, layout.cols}},
@@ -85,6 +86,11 @@ Words read_words(Buffer& buffer) {
     buffer.read(0, std::as_writable_bytes(std::span(narrow)));
     std::ranges::transform(narrow, words.begin(),
                            [](uint16_t bits) { return bits_as<uint32_t>(from_bf16(bits)); });
+  } else if (buffer.layout().dtype == DType::kFp8) {
+    std::vector<uint8_t> codes(words.size());
+    buffer.read(0, std::as_writable_bytes(std::span(codes)));
+    std::ranges::transform(codes, words.begin(),
+                           [](uint8_t code) { return bits_as<uint32_t>(formats::from_fp8(code)); });
   } else {
     buffer.read(0, std::as_writable_bytes(std::span(words)));
   }

@@ -33,6 +33,7 @@ class LLMOptions:
     kv_memory: int
     random_weights: bool
     weights: str
+    kv_cache: str
     trace: bool
     override_generation_config: str
     def watch(self) -> Progress: ...
@@ -88,6 +89,7 @@ def bench_prefill(folder: Path, options: LLMOptions, tokens: int, /) -> Job[Pref
 def compile_step(
     folder: Path,
     weights: str,
+    kv_cache: str,
     target: str,
     description: Path | None,
     cores: int,
@@ -152,7 +154,7 @@ def load_adapter(folder: Path, model: Path, /) -> Adapter: ...
 class Tensor:
     name: str
     is_input: bool
-    dtype: Literal["bf16", "f32", "i32"]
+    dtype: Literal["bf16", "f32", "i32", "fp8"]
     shape: tuple[int, int, int, int]
 
 class Program:
@@ -205,7 +207,9 @@ class LoraBench:
     base_step_ms: float
     mixes: list[MixTimes]
 
-def bench_lora(device: Device, folder: Path, weights: str, batch: int, rank: int, /) -> Job[LoraBench]: ...
+def bench_lora(
+    device: Device, folder: Path, weights: str, kv_cache: str, batch: int, rank: int, /
+) -> Job[LoraBench]: ...
 def calibrate(device: Device, /) -> Job[Calibration]: ...
 def ablation(device: Device, folder: Path, /) -> Job[list[Figure]]: ...
 
@@ -240,7 +244,7 @@ class Workload:
     @staticmethod
     def attention(tokens: int, cached: int, /) -> Workload: ...
     @staticmethod
-    def prefill(device: Device, folder: Path, weights: str, rows: int, /) -> Workload: ...
+    def prefill(device: Device, folder: Path, weights: str, kv_cache: str, rows: int, /) -> Workload: ...
 
 class Rate:
     ms: float

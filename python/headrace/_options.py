@@ -14,6 +14,7 @@ from headrace._core import InputError
 MAX_INT32 = 2**31 - 1
 MAX_UINT64 = 2**64 - 1
 WEIGHTS = ("auto", "bf16", "fp8", "int4")
+KV_CACHES = ("bf16", "fp8")
 
 
 def integer(name: str, value: object, least: int, most: int = MAX_INT32) -> int:
@@ -30,6 +31,7 @@ class Loading:
     max_context: int | None = None
     kv_memory: int | None = None
     weights: str = "auto"
+    kv_cache: str = "bf16"
     random_weights: bool = False
     chat_template: Path | None = None
     override_generation_config: Mapping[str, Any] | None = None
@@ -48,6 +50,9 @@ class Loading:
         if self.weights not in WEIGHTS:
             raise InputError(f"weights must be one of {', '.join(WEIGHTS)}, not {self.weights!r:.60}")
         options.weights = self.weights
+        if self.kv_cache not in KV_CACHES:
+            raise InputError(f"kv_cache must be one of {', '.join(KV_CACHES)}, not {self.kv_cache!r:.60}")
+        options.kv_cache = self.kv_cache
         options.random_weights = bool(self.random_weights)
         options.trace = self.trace
         overrides: object = self.override_generation_config

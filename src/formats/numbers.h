@@ -59,6 +59,14 @@ struct Minifloat {
 using E4m3 = Minifloat<4, 3, 0x7E>;
 using E2m1 = Minifloat<2, 1, 0x7>;
 
+/// The elements of DType::kFp8 are E4M3 with no scale.
+HEADRACE_PORTABLE float from_fp8(uint8_t code) { return E4m3::value(code); }
+
+/// Rounds to nearest even, and saturates at 448. Every NaN becomes 0x7F, as on the GPU.
+HEADRACE_PORTABLE uint8_t to_fp8(float value) {
+  return fabsf(value) <= INFINITY ? static_cast<uint8_t>(E4m3::code(value)) : 0x7F;
+}
+
 HEADRACE_PORTABLE float value_of(Number type, uint32_t bits) {
   switch (type) {
     case Number::kBf16: return from_bf16(bits);

@@ -14,7 +14,7 @@ Packing::Packing(const Source& from, const Layout& layout, std::byte* tensor, ui
       atom_bytes(layout.offset_of(kAtomCols)),
       across(ceil_div(source.cols, kAtomCols)),
       atoms(uint64_t{across} * ceil_div(source.rows, kAtomRows)) {
-  require(dtype != DType::kI32, "only a bf16 or f32 tensor can be filled with floats");
+  require(dtype != DType::kI32, "an i32 tensor cannot be filled with floats");
   ensure(row + source.rows <= layout.total_rows() && col + source.cols <= layout.cols,
          "a source fits its tensor");
   ensure(!is_packed(encoding) || (row % kAtomRows == 0 && col % kAtomCols == 0), "a source starts an atom");

@@ -239,7 +239,7 @@ HEADRACE_PORTABLE void pack(Piece& piece, Fp4AtomOf<kIs, kGroup>& atom) {
   }
 }
 
-/// Row-major bf16 or f32. The tensor's padding is left alone.
+/// Row-major bf16, f32 or fp8. The tensor's padding is left alone.
 HEADRACE_PORTABLE void copy_rows(Piece& piece, DType dtype, std::byte* first, uint32_t pitch) {
   for (uint32_t row = 0; row < kAtomRows && piece.cols_in(row) != 0; ++row) {
     const auto put = [&](const auto& values) {
@@ -249,9 +249,15 @@ HEADRACE_PORTABLE void copy_rows(Piece& piece, DType dtype, std::byte* first, ui
       uint16_t bits[kAtomCols];
       piece.read_bf16(row, bits);
       put(bits);
+      continue;
+    }
+    float weights[kAtomCols];
+    piece.read_weights(row, weights);
+    if (dtype == DType::kFp8) {
+      uint8_t codes[kAtomCols];
+      for (uint32_t col = 0; col < kAtomCols; ++col) codes[col] = to_fp8(weights[col]);
+      put(codes);
     } else {
-      float weights[kAtomCols];
-      piece.read_weights(row, weights);
       put(weights);
     }
   }

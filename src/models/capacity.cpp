@@ -50,6 +50,12 @@ uint32_t context_within(const Config& config, uint64_t bytes, uint32_t sequences
 
 }  // namespace
 
+Config with_kv_cache(Config config, std::string_view option) {
+  require(option == "bf16" || option == "fp8", "kv_cache is {:?}, but it must be bf16 or fp8", option);
+  config.kv_cache = option == "fp8" ? DType::kFp8 : DType::kBf16;
+  return config;
+}
+
 uint32_t page_rows(const Config& config) { return ops::attention_tile(config.head_dim).rows; }
 
 uint32_t null_pages(const Config& config) { return ceil_div(kMaxBatch / 2, page_rows(config)); }
@@ -57,7 +63,10 @@ uint32_t null_pages(const Config& config) { return ceil_div(kMaxBatch / 2, page_
 uint64_t kv_row_bytes(const Config& config) { return cache_layout(config, 1).pitch(); }
 
 Layout cache_layout(const Config& config, uint32_t pages) {
-  return {.planes = config.layers, .rows = pages * page_rows(config), .cols = 2 * config.kv_width()};
+  return {.dtype = config.kv_cache,
+          .planes = config.layers,
+          .rows = pages * page_rows(config),
+          .cols = 2 * config.kv_width()};
 }
 
 Capacity capacity_for(const Config& config, uint32_t context, const Demand& demand) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "headrace/llm.h"
 #include "isa/layout.h"
@@ -29,6 +30,9 @@ struct Capacity {
   uint32_t context = 0;  // the longest sequence, which sets the width of a page table
   uint32_t pages = 0;    // in the pool, the null pages included
 };
+
+/// `option` is LLMOptions::kv_cache. Throws InputError if it has an unknown value.
+Config with_kv_cache(Config config, std::string_view option);
 
 /// The positions in a page.
 uint32_t page_rows(const Config& config);

@@ -41,6 +41,7 @@ struct Config {
   Quantisation quantisation;
   /// By Weight::name, as encodings.h chooses it. A weight that is not here is row-major bf16.
   std::map<std::string, Storage> storage;
+  DType kv_cache = DType::kBf16;
 
   uint32_t q_width() const { return heads * head_dim; }
   uint32_t kv_width() const { return kv_heads * head_dim; }

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "compiler/compile.h"
-#include "ops/elementwise/fp8.h"
+#include "formats/numbers.h"
 #include "support/packed.h"
 
 namespace headrace {
@@ -15,7 +15,7 @@ namespace {
 void upload(const std::vector<float>& elements, Buffer& buffer) {
   if (buffer.layout().dtype == DType::kFp8) {
     std::vector<uint8_t> codes(elements.size());
-    std::ranges::transform(elements, codes.begin(), ops::to_fp8);
+    std::ranges::transform(elements, codes.begin(), formats::to_fp8);
     return buffer.write(0, std::as_bytes(std::span(codes)));
   }
   if (buffer.layout().dtype != DType::kBf16) return buffer.write(0, std::as_bytes(std::span(elements)));
@@ -29,7 +29,7 @@ std::vector<float> download(Buffer& buffer) {
   if (buffer.layout().dtype == DType::kFp8) {
     std::vector<uint8_t> codes(elements.size());
     buffer.read(0, std::as_writable_bytes(std::span(codes)));
-    std::ranges::transform(codes, elements.begin(), ops::from_fp8);
+    std::ranges::transform(codes, elements.begin(), formats::from_fp8);
     return elements;
   }
   if (buffer.layout().dtype != DType::kBf16) {
@@ -72,7 +72,7 @@ TensorId Case::random_tensor(const Layout& layout, float deviation) {
   for (float& element : elements) {
     element = normal(random_);
     if (layout.dtype == DType::kBf16) element = from_bf16(to_bf16(element));
-    if (layout.dtype == DType::kFp8) element = ops::from_fp8(ops::to_fp8(element));
+    if (layout.dtype == DType::kFp8) element = formats::from_fp8(formats::to_fp8(element));
   }
   return graph.tensor(next_name(), layout);
 }

@@ -8,9 +8,9 @@
 
 #include "compiler/case.h"
 #include "compiler/compile.h"
+#include "formats/numbers.h"
 #include "isa/require.h"
 #include "ops/attention_rows/op.h"
-#include "ops/elementwise/fp8.h"
 #include "ops/merge/op.h"
 #include "support/devices.h"
 
@@ -149,7 +149,7 @@ class RaggedStep : public Case {
   std::vector<float> as_stored(Value fresh) {
     std::vector<float> elements = data(fresh);
     if (graph[cache_.data].shape.dtype != DType::kFp8) return elements;
-    for (float& element : elements) element = ops::from_fp8(ops::to_fp8(element));
+    for (float& element : elements) element = formats::from_fp8(formats::to_fp8(element));
     return elements;
   }
 

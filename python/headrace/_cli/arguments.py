@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from headrace._options import MAX_INT32, MAX_UINT64, WEIGHTS, Loading
+from headrace._options import KV_CACHES, MAX_INT32, MAX_UINT64, WEIGHTS, Loading
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([KMGT])(iB|B)?|B)?", re.IGNORECASE | re.ASCII)
 
@@ -115,9 +115,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=integer(1), metavar="N", help="on the CPU (default: one for each core)")
 
 
-def add_weights(parser: argparse.ArgumentParser) -> None:
+def add_formats(parser: argparse.ArgumentParser) -> None:
     purpose = "auto (the default) loses nothing; bf16 does not pack; fp8 and int4 quantise the layers"
     parser.add_argument("--weights", choices=WEIGHTS, default="auto", help=purpose)
+    purpose = "bf16 (the default), or fp8, which rounds keys and values to half the bytes"
+    parser.add_argument("--kv-cache", choices=KV_CACHES, default="bf16", help=purpose)
 
 
 def add_random_weights(parser: argparse.ArgumentParser) -> None:
@@ -150,7 +152,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
         help="keys that replace those of generation_config.json; a null removes one",
     )
     add_device(parser)
-    add_weights(parser)
+    add_formats(parser)
     add_random_weights(parser)
 
 

@@ -1,4 +1,4 @@
-"""Between .npy files and a program's tensors. bf16 tensors are float32 on this side."""
+"""Between .npy files and a program's tensors. bf16 and fp8 tensors are float32 on this side."""
 
 from io import BytesIO
 from pathlib import Path

@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     decode = benchmarks.add_parser("decode", help=_DECODE, description=_DECODE)
     decode.set_defaults(command=_decode)
     arguments.add_model(decode)
-    arguments.add_weights(decode)
+    arguments.add_formats(decode)
     arguments.add_random_weights(decode)
     add = decode.add_argument
     add(
@@ -57,7 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prefill = benchmarks.add_parser("prefill", help=_PREFILL, description=_PREFILL)
     prefill.set_defaults(command=_prefill)
     arguments.add_model(prefill)
-    arguments.add_weights(prefill)
+    arguments.add_formats(prefill)
     arguments.add_random_weights(prefill)
     prefill.add_argument(
         "--tokens", type=arguments.integer(1), required=True, metavar="N", help="in the prompt"

@@ -15,7 +15,7 @@ _FIELDS = ("rows", "step_ms", "fixed_step_ms", "alone_ms", "fixed_alone_ms")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_bench)
     arguments.add_model(parser)
-    arguments.add_weights(parser)
+    arguments.add_formats(parser)
     add = parser.add_argument
     add("--batch", type=arguments.integer(1), default=8, metavar="B", help="4, 8 or 16 rows (default: 8)")
     add("--rank", type=arguments.integer(1), default=16, metavar="R", help="of each adapter (default: 16)")
@@ -27,7 +27,9 @@ def _bench(options: argparse.Namespace) -> None:
     folder = Source(options.model, options.revision).folder
     device = open_device(options)
     say_progress(f"timing {options.model}")
-    bench = _job.finish(_core.bench_lora(device, folder, options.weights, options.batch, options.rank))
+    bench = _job.finish(
+        _core.bench_lora(device, folder, options.weights, options.kv_cache, options.batch, options.rank)
+    )
     if options.json:
         mixes = [{name: getattr(mix, name) for name in _FIELDS} for mix in bench.mixes]
         setting = {"device": device.id, "device_name": device.name, "batch": options.batch}

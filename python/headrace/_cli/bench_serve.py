@@ -23,7 +23,7 @@ _TOKEN_IDS = 64  # every vocabulary has as many
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_bench)
     arguments.add_model(parser)
-    arguments.add_weights(parser)
+    arguments.add_formats(parser)
     arguments.add_random_weights(parser)
     for flag, least, default, meaning in (
         ("--clients", 1, 1, "at one time"),
@@ -51,6 +51,7 @@ def _server(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
         "--log-level=warning",
         f"--device={options.device}",
         f"--weights={options.weights}",
+        f"--kv-cache={options.kv_cache}",
     ]
     command += [f"--max-context={options.prompt + options.tokens}", f"--max-queue={options.clients}"]
     if options.threads:

@@ -15,7 +15,7 @@ from headrace._source import Source
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=_compile)
     arguments.add_model(parser)
-    arguments.add_weights(parser)
+    arguments.add_formats(parser)
     add = parser.add_argument
     add("--target", choices=("h100", "h200", "cpu"), required=True)
     add(
@@ -45,6 +45,7 @@ def _compile(options: argparse.Namespace) -> None:
         job = _core.compile_step(
             Source(options.model, options.revision).folder,
             options.weights,
+            options.kv_cache,
             options.target,
             options.machine,
             cores=options.sms or 0,

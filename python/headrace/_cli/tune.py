@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="a folder, or OWNER/NAME; needs config.json alone")
     arguments.add_revision(parser)
-    arguments.add_weights(parser)
+    arguments.add_formats(parser)
     add("--tokens", type=int, choices=_core.chunk_rows[1:], metavar="N", help="in the chunk: %(choices)s")
     arguments.add_gemm(parser, required=False)
     arguments.add_device(parser)
@@ -28,7 +28,9 @@ def _workload(options: argparse.Namespace) -> tuple[_core.Device, _core.Workload
     if options.model and options.tokens and not (options.shape or options.dtype):
         folder = Source(options.model, options.revision).folder
         device = open_device(options)
-        return device, _core.Workload.prefill(device, folder, options.weights, options.tokens)
+        return device, _core.Workload.prefill(
+            device, folder, options.weights, options.kv_cache, options.tokens
+        )
     raise InputError("give either --shape, perhaps with --dtype, or MODEL and --tokens")
 
 

@@ -1,7 +1,7 @@
 #include <cstring>
 
+#include "formats/numbers.h"
 #include "isa/cpu_handler.h"
-#include "ops/elementwise/fp8.h"
 #include "ops/elementwise/op.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -45,9 +45,9 @@ namespace {
 /// One of the two is fp8.
 void convert_row(const Matrix& out, const Matrix& a, uint32_t cols) {
   if (out.dtype == DType::kFp8) {
-    for (uint32_t col = 0; col < cols; ++col) out.row<uint8_t>(0)[col] = ops::to_fp8(a.get(col));
+    for (uint32_t col = 0; col < cols; ++col) out.row<uint8_t>(0)[col] = formats::to_fp8(a.get(col));
   } else {
-    for (uint32_t col = 0; col < cols; ++col) out.set(col, ops::from_fp8(a.row<uint8_t>(0)[col]));
+    for (uint32_t col = 0; col < cols; ++col) out.set(col, formats::from_fp8(a.row<uint8_t>(0)[col]));
   }
 }
 

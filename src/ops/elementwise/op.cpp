@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "formats/numbers.h"
 #include "graph/op.h"
-#include "ops/elementwise/fp8.h"
 
 namespace headrace::ops {
 namespace {
@@ -33,7 +33,7 @@ Value elementwise(Graph& graph, Elementwise::Variant variant, const std::vector<
   op.evaluate = [=](Matrices in, const Matrix& out) {
     out.fill([&](uint32_t row, uint32_t col) {
       const float a = in.front()(row, col), b = in.back()(repeats_b ? 0 : row, col);
-      if (result == DType::kFp8) return from_fp8(to_fp8(a));
+      if (result == DType::kFp8) return formats::from_fp8(formats::to_fp8(a));
       return std::array{a, a + b, a * b, a / (1 + std::exp(-a)) * b}[variant];
     });
   };

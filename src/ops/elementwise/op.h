@@ -5,7 +5,7 @@
 
 namespace headrace::ops {
 
-/// `copy` has no `b`, and also takes i32, and fp8 as in fp8.h. `swiglu` is silu(a) * b, and calls its
+/// `copy` has no `b`, and also takes i32 and fp8. `swiglu` is silu(a) * b, and calls its
 /// operands `gate` and `up`.
 struct Elementwise {
   enum Variant : uint8_t { kCopy, kAdd, kMul, kSwiglu };
