@@ -51,6 +51,12 @@ void Taker::pages(uint8_t input, Register first, Register last, uint32_t col, ui
                     text(from), text(to), text(load.first), text(load.last)));
   }
   if (cols > load.memory().cols) mismatch("the µop uses a part of a tile that is outside the load's region");
+  const uint32_t sent = tiles_per_page(load.memory(), step_.tensor_of(load).tile),
+                 taken = ceil_div(cols, shape_.cols);
+  if (sent != taken || (taken > 1 && step_.tensor_of(load).tile != shape_)) {
+    mismatch(fmt::format("the µop takes {} tiles of {} columns from each page, but the load sends {} of {}",
+                         taken, shape_.cols, sent, step_.tensor_of(load).tile.cols));
+  }
   load.input = input;
   load.input_col = col;
   position_ += 1;

@@ -24,8 +24,8 @@ class Taker {
   /// The tiles, from the top, that cover a part of an input which is at most one tile wide. The part is
   /// counted from the corner of what the µop has of that input.
   void column(uint8_t input, Rect part);
-  /// Some columns of the pages of positions [first, last) of an input, whose page table is the next one. The
-  /// tiles may be wider than those that are expected.
+  /// Some columns of the pages of positions [first, last) of an input, whose page table is the next one. If
+  /// they are in one tile, that may be wider than the one that is expected.
   void pages(uint8_t input, Register first, Register last, uint32_t col, uint32_t cols);
   /// A part of an input that is one tile tall or one tile wide.
   struct Run {

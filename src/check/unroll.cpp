@@ -172,7 +172,8 @@ class Unroller {
     event.first = term(fields.range.first);
     event.last = term(fields.range.last);
     event.entries = event.first.is_constant() && event.last.is_constant()
-                        ? pages_of(event.first.offset, event.last.offset, fields.rows).count
+                        ? pages_of(event.first.offset, event.last.offset, fields.rows).count *
+                              tiles_per_page(fields, step_.tensor_of(event).tile)
                         : Event::kAnyNumber;
     event.may_be_empty = event.entries == Event::kAnyNumber;
 

@@ -13,7 +13,7 @@ Run run_of(const Graph& graph, const MemoryUop& load, uint32_t positions) {
   if (load.uop.opcode != Opcode::kLoadPages)
     return {load.loads_tiles() ? TileWalk(fields, load.tile).count() : 0, bytes};
   const uint32_t pages = ceil_div(load.positions != 0 ? load.positions : positions, load.tile.rows);
-  return {pages, pages * bytes};
+  return {pages * tiles_per_page(fields, load.tile), pages * bytes};
 }
 
 Terms costs_in(const Node& root, Opcode opcode, const Costs& costs) {

@@ -73,6 +73,11 @@ HEADRACE_PORTABLE PageRange pages_of(int32_t first, int32_t last, uint32_t page_
   return {first_page, ceil_div(static_cast<uint32_t>(last), page_rows) - first_page};
 }
 
+/// How many tiles a load.pages takes of each page.
+HEADRACE_PORTABLE uint32_t tiles_per_page(const MemoryFields& fields, TileShape tile) {
+  return ceil_div(fields.cols, tile.cols);
+}
+
 /// Those of a run of `tiles` that are numbered [first, last).
 HEADRACE_PORTABLE PageRange tiles_between(int32_t first, int32_t last, uint32_t tiles) {
   const auto within = [&](int32_t number) {

@@ -16,7 +16,7 @@
 //
 //   peek_tiles().resolve()               the next two, as TilesAhead, without a wait. Arithmetic that goes
 //                                        between the two calls hides their latency
-//   have_landed(first, count)            in each lane, a vote on whether some of them have
+//   have_landed(first, count)            in lane i, whether the i-th of some has, or else the last
 //   await_tiles(first, count)            waits for some of them
 //   tile(number)                         one that has landed; the handler may write to it
 //   release_tiles(count)                 the oldest, once nothing reads them, the tensor cores included

@@ -149,8 +149,10 @@ void check_tiles(const Program& program, const TensorDecl& tensor, const Uop& uo
   require(program.in_flight_bytes >= program.slot_bytes, "`in_flight_bytes` is {}, less than one slot of {}",
           program.in_flight_bytes, program.slot_bytes);
   if (uop.opcode == Opcode::kLoadPages) {
-    require(tile.serves_for({f.rows, f.cols}), "the region must be one tile, {}x{}, or narrower", tile.rows,
-            tile.cols);
+    const bool is_whole_tiles = f.cols % tile.cols == 0 && f.cols / tile.cols <= kQueueEntries;
+    require(f.rows == tile.rows && (f.cols < tile.cols || is_whole_tiles),
+            "the region must be one tile, {}x{}, or narrower, or up to {} side by side", tile.rows, tile.cols,
+            kQueueEntries);
     require(tensor.layout.rows % tile.rows == 0, "the {} rows of `{}` are not whole pages of {}",
             tensor.layout.rows, tensor.name, tile.rows);
     return;

@@ -81,8 +81,10 @@ std::vector<TileRequest> replay_tiles(const Program& program, std::span<std::vec
 uint64_t tile_bytes(const Program& program, const Span& load) {
   if (load.kind() != UopKind::kLoad || !takes_slots(load.uop->opcode)) return 0;
   const MemoryFields& fields = load.uop->memory;
-  const uint64_t regions = load.uop->opcode == Opcode::kLoadPages ? load.event->entries : 1;
-  return program.tensors[fields.tensor].layout.bytes_in(regions * fields.rows, fields.cols);
+  const TensorDecl& tensor = program.tensors[fields.tensor];
+  const uint64_t regions =
+      load.uop->opcode == Opcode::kLoadPages ? load.event->entries / tiles_per_page(fields, tensor.tile) : 1;
+  return tensor.layout.bytes_in(regions * fields.rows, fields.cols);
 }
 
 std::vector<Interval> memory_idle(const Timeline& timeline) {

@@ -44,6 +44,7 @@ struct Size {
   bool in_parts = false;    // each sequence in two
   bool is_adapted = false;  // the down projection has a low-rank update
   uint32_t experts = 0;     // if not zero, the MLP is followed by a mixture of this many
+  uint32_t kv_heads = 1;
 };
 
 uint32_t pages_each(const Size& size) {
@@ -91,7 +92,7 @@ ops::KvSplits make_parts(Case& c, const ops::KvCache& cache, uint32_t sequences)
 /// A language model that has every operator, and feeds its tokens back.
 Case make_model(const Size& size) {
   constexpr uint32_t kWidth = 64;
-  const uint32_t rows = size.sequences * size.span;
+  const uint32_t rows = size.sequences * size.span, kv_cols = size.kv_heads * kHead;
   Case c;
   Graph& g = c.graph;
   std::map<std::string, TensorId> stacks;
@@ -114,11 +115,12 @@ Case make_model(const Size& size) {
       return g.named(name, ops::matvec(g, from, plane(name, layer, cols, g[from].shape.cols), type));
     };
     const Value normed = ops::rms_norm(g, x, plane("norm", layer, 1, kWidth), 1e-5F, kBf16);
-    const Value q = ops::rope(g, project("q", normed, 2 * kHead, kF32), cache.positions, frequencies, kBf16);
-    const Value k = ops::rope(g, project("k", normed, kHead, kF32), cache.positions, frequencies, kBf16);
-    const Value v = project("v", normed, kHead, kBf16);
+    const Value q =
+        ops::rope(g, project("q", normed, 2 * kv_cols, kF32), cache.positions, frequencies, kBf16);
+    const Value k = ops::rope(g, project("k", normed, kv_cols, kF32), cache.positions, frequencies, kBf16);
+    const Value v = project("v", normed, kv_cols, kBf16);
     cache.data =
-        plane("cache", layer, size.sequences * kPagesEach * ops::attention_tile(kHead).rows, 2 * kHead);
+        plane("cache", layer, size.sequences * kPagesEach * ops::attention_tile(kHead).rows, 2 * kv_cols);
     const Value attended = size.in_parts ? ops::merge(g, ops::attention_part(g, q, k, v, cache, parts, kHead),
                                                       parts.owners, rows, kHead)
                                          : ops::attention(g, q, k, v, cache, {kHead, size.window, size.span});
@@ -356,10 +358,11 @@ TEST(Mutants, ThatPassGiveTheSameResultInEveryOrder) {
                                                       {4, 1, 2, 2, 4, 0, 1200},
                                                       {5, 1, 2, 2, 1, 0, 64, true},
                                                       {5, 1, 2, 3, 1, 0, 1100, false, true},
-                                                      {3, 1, 2, 2, 1, 0, 64, false, false, 6}}) {
+                                                      {3, 1, 2, 2, 1, 0, 64, false, false, 6},
+                                                      {2, 1, 1, 2, 1, 70, 64, false, false, 0, 3}}) {
     ASSERT_EQ(subjects.emplace_back(make_model(size), size).expected().failure, "");
   }
-  expect_sound_verdicts(subjects, 360);
+  expect_sound_verdicts(subjects, 400);
 }
 
 TEST(Mutants, OfWideProgramsThatPassGiveTheSameResultInEveryOrder) {

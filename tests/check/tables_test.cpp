@@ -63,7 +63,7 @@ node 6 = append(0, 0, 1, 4) bf16[2, 64] head=64
 core 0)"}});
 }
 
-TEST(AttentionOverFp8, TakesPagesOfItsKeysTypeAndHoldsSeveral) {
+TEST(AttentionOverFp8, TakesPagesOfItsKeysType) {
   const std::string narrow =
       edited(kAttention, {{"input q bf16", "input q bf16[1, 64]\ninput k fp8"},
                           {"cache bf16", "cache fp8"},
@@ -76,10 +76,64 @@ TEST(AttentionOverFp8, TakesPagesOfItsKeysTypeAndHoldsSeveral) {
                           {"from=bf16@0/128", "from=fp8@0/128"},
                           {"a=bf16@0 rows", "a=fp8@0 rows"}});
   EXPECT_EQ(verdict(narrow), "passes");
-  EXPECT_THAT(verdict(narrow, {{"slots 2", "slots 1"}}), breaks("deadlock", "holds 2 tiles at once"));
   EXPECT_THAT(verdict(narrow, {{"k=fp8@128 v=fp8@128", "k=bf16@0 v=bf16@0"}}),
               breaks("unbalanced", "takes bf16 tiles"));
   EXPECT_THROW(verdict(narrow, {{"v=fp8@128", "v=bf16@0"}}), InputError);
+}
+
+/// Of four KV heads with two query heads each, one µop takes the first two and another the last two.
+constexpr std::string_view kSeveralKvHeads = R"(headrace-program 6
+slots 1
+arena_bytes 16384
+in_flight_bytes 16384
+input q bf16[1, 512]
+input k bf16[1, 256]
+input cache bf16[512, 512] tile=64x128
+input pages i32[1, 4]
+input positions i32[1, 1]
+output y bf16[1, 512]
+require range pages[:, :] from 0 to 7
+require range positions[:, :] from 0 to 256
+node 0 = q[0]
+node 1 = k[0]
+node 2 = cache[0]
+node 3 = pages[0]
+node 4 = positions[0]
+node 5 = attention(0, 1, 1, 2, 3, 4) bf16[1, 512] head=64 span=1 to=y
+core 0
+memory
+  read r1, positions[0, 0]
+  load q[:, :] to=bf16@0 after=1 send
+  load k[:, :] to=bf16@1024 after=1 send
+  load.pages cache[0:64, 0:256] index=pages[0] last=r1 send
+  load.pages cache[0:64, 256:512] index=pages[0] last=r1 send
+  store y[:, :] from=bf16@2048 recv
+compute 0
+  read r1, positions[0, 0]
+  attention out=bf16@2048 q=bf16@0 k=bf16@1024 v=bf16@1024 scratch=f32@4096 fresh=1 cols=256 head=64 kv_heads=2 scale=0.125 last=r1 recv=2
+  attention out=bf16@2560 q=bf16@512 k=bf16@1280 v=bf16@1280 scratch=f32@4096 fresh=1 cols=256 head=64 kv_heads=2 scale=0.125 last=r1 send
+)";
+
+TEST(AttentionOfSeveralKvHeads, TakesATileOfEachPageForEach) {
+  EXPECT_EQ(verdict(kSeveralKvHeads), "passes");
+  EXPECT_THAT(
+      verdict(kSeveralKvHeads, {{"0:64, 0:256", "0:64, 0:384"}}),
+      breaks("unbalanced", "takes 2 tiles of 128 columns from each page, but the load sends 3 of 128"));
+  EXPECT_THAT(verdict(kSeveralKvHeads, {{"0:64, 0:256", "0:64, 0:128"}}), breaks("unbalanced", "outside"));
+  EXPECT_THAT(verdict(kSeveralKvHeads, {{"0:64, 0:256", "0:64, 128:384"}}),
+              breaks("wrong result", "for the result at"));
+  EXPECT_THAT(verdict(kSeveralKvHeads, {{"cols=256 head=64 kv_heads=2", "cols=256 head=64"}}),
+              breaks("unbalanced", "takes 1 tiles"));
+  EXPECT_THROW(verdict(kSeveralKvHeads, {{"0:64, 0:256", "0:64, 0:192"}}), InputError);
+}
+
+TEST(AttentionOfSeveralKvHeads, HasAllTheQueryHeadsOfEach) {
+  EXPECT_THAT(verdict(kSeveralKvHeads, {{"cols=256", "cols=128"}}),
+              breaks("wrong result", "`cols` is 128, but should be 256"));
+  EXPECT_THAT(verdict(kSeveralKvHeads, {{"q=bf16@0", "q=bf16@128"}}),
+              breaks("wrong result", "not on a multiple of 128"));
+  EXPECT_THAT(verdict(kSeveralKvHeads, {{"k=bf16@1280", "k=bf16@1152"}}),
+              breaks("wrong result", "for the result at"));
 }
 
 /// Copies the row of x that `pick` names, if there is one.

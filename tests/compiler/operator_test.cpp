@@ -266,6 +266,10 @@ TEST_P(Operators, AttentionAndAppend) {
       {1, 11, {.head = 64, .span = 16}, {0, 60}},
       {2, 8, {.head = 128, .window = 5, .span = 16}, {27}},
       {1, 2, {.head = 64, .window = 1, .span = 3}, {0, 9}},
+      // On one core, a µop takes several KV heads.
+      {8, 4, {.head = 128}, {0, 17, 128, 400}},
+      {7, 2, {.head = 64, .window = 150, .span = 2}, {1, 64, 333}},
+      {2, 9, {.head = 64}, {70}},
   };
   for (const AttentionSize& size : sizes) {
     SCOPED_TRACE(fmt::format("case {}", &size - sizes.data()));

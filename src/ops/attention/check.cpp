@@ -1,3 +1,4 @@
+#include <bit>
 #include <cmath>
 
 #include "check/rules.h"
@@ -46,16 +47,23 @@ void matches_part(const Attention& uop, Fit& f, uint32_t kv_col) {
 
 void Attention::signature(Signature& s) const {
   const bool is_part = variant == kPart;
-  const uint32_t& key_rows = is_part ? rows : fresh;
-  s.size(key_rows, is_part ? kMaxRows : kAttentionMaxFresh);
+  const uint32_t key_rows = is_part ? rows : fresh, groups = kv_head_count();
+  if (is_part) {
+    s.size(rows, kMaxRows);
+    require(fresh <= 1, "`fresh` is {}, but must be 0 or 1", fresh);
+  } else {
+    require(fresh >= 1 && fresh <= kAttentionMaxFresh, "`fresh` is {}, but must be from 1 to {}", fresh,
+            kAttentionMaxFresh);
+  }
+  require(std::has_single_bit(groups) && groups <= kAttentionMaxKvHeads,
+          "`kv_heads` is {}, but must be 1, 2 or 4", kv_heads);
   s.size(head, 128, 64);
-  s.size(cols, kAttentionMaxHeads * head, head);
-  require(!is_part || fresh <= 1, "`fresh` is {}, but must be 0 or 1", fresh);
+  s.size(cols, groups * kAttentionMaxHeads * head, groups * head);
   s.writes(out, {is_part ? kF32 : kBf16}, 1, is_part ? cols / head * part_cols(head) : cols);
   s.reads(q, {kBf16}, is_part ? rows : 1, cols);
-  s.reads(k, {kBf16, kFp8}, key_rows, head);
-  s.reads(v, {k.dtype()}, key_rows, head);
-  s.scratch(scratch, attention_scratch_bytes(cols / head, head));
+  s.reads(k, {kBf16, kFp8}, key_rows, groups * head);
+  s.reads(v, {k.dtype()}, key_rows, groups * head);
+  s.scratch(scratch, attention_scratch_bytes(cols / groups / head, head));
   s.takes_tiles = last != 0;
   s.rows_per_tile = key_rows;
 }
@@ -65,7 +73,12 @@ uint32_t Attention::matches_heads(Fit& f) const {
   f.field("scale", scale, 1 / std::sqrt(static_cast<float>(head)));
   f.starts_on(head);
   const uint32_t group_cols = std::max(f.shape(kQ).cols / f.shape(kK).cols, 1U) * head;
-  f.expect(f.col % group_cols + cols <= group_cols, "its query heads do not share a KV head");
+  if (kv_heads > 1) {
+    f.starts_on(group_cols);
+    f.field("cols", cols, kv_heads * group_cols);
+  } else {
+    f.expect(f.col % group_cols + cols <= group_cols, "its query heads do not share a KV head");
+  }
   const uint32_t kv_col = f.col / group_cols * head;
   f.needs(kCache, 0, 2 * kv_col);
   return kv_col;
@@ -78,8 +91,7 @@ void Attention::matches(Fit& f) const {
 
 void Attention::takes(Taker& t) const {
   t.expect(k.dtype(), attention_tile(head));
-  t.pages(kCache, first, last, 0, 2 * head);
-  if (k.dtype() == kFp8 && last != 0) t.holds(pages_at_once(kFp8, head));
+  t.pages(kCache, first, last, 0, kv_head_count() * 2 * head);
 }
 
 }  // namespace headrace::ops

@@ -5,6 +5,7 @@
 
 #include "isa/address.h"
 #include "isa/cpu_handler.h"
+#include "ops/attention/cpu_fp8.h"
 #include "ops/attention/cpu_softmax.h"
 #include "ops/attention/op.h"
 #include "ops/matvec/cpu_dots.h"
@@ -121,27 +122,46 @@ Matrix WidenedRows::of(const Matrix& from, uint32_t rows, uint32_t cols, const s
   return {reinterpret_cast<std::byte*>(elements_), size_t{cols} * 2, DType::kBf16};
 }
 
-Task run(const ops::Attention& uop, Context& context) {
-  const bool is_part = uop.variant == ops::Attention::kPart;
-  const uint32_t row = std::min<uint32_t>(context.reg(uop.row), uop.rows - 1);
-  const uint32_t head_cols = uop.head;
-  auto& state = *new (context.workspace()) RunningSoftmax(uop.cols / head_cols, head_cols);
-  const WideRows queries{state.queries[0], RunningSoftmax::kMaxCols, state.heads, head_cols};
-  widen({context.at(uop.q).from(row, 0).data, size_t{head_cols} * 2, DType::kBf16}, queries);
+namespace {
 
-  const auto attend = [&](Matrix keys, Matrix values, uint32_t count, const std::byte* upcoming) {
-    if (keys.dtype == DType::kFp8) {
-      keys = state.keys.of(keys, count, head_cols, upcoming);
-      values =
-          state.values.of(values, count, head_cols, upcoming != nullptr ? upcoming + head_cols : nullptr);
+struct AttentionWorkspace {
+  RunningSoftmax groups[ops::kAttentionMaxKvHeads];
+  WidenedRows keys, values;  // of the current page
+
+  void attend(RunningSoftmax& state, Matrix new_keys, Matrix new_values, uint32_t count, float scale,
+              const std::byte* upcoming) {
+    const uint32_t head_cols = state.head_cols;
+    if (new_keys.dtype == DType::kFp8) {
+      new_keys = keys.of(new_keys, count, head_cols, upcoming);
+      new_values =
+          values.of(new_values, count, head_cols, upcoming != nullptr ? upcoming + head_cols : nullptr);
       upcoming = nullptr;
     }
     const Matrix scores{reinterpret_cast<std::byte*>(state.scores), sizeof state.scores[0], DType::kF32};
     std::fill_n(scores.data, state.heads * scores.pitch, std::byte{0});
-    add_dots(queries, keys, count, scores, upcoming);
-    const std::byte* upcoming_values = upcoming != nullptr ? upcoming + 2 * head_cols : values.data;
-    HWY_DYNAMIC_DISPATCH(absorb_scores)(state, values, count, uop.scale, upcoming_values);
-  };
+    add_dots(queries_of(state), new_keys, count, scores, upcoming);
+    const std::byte* upcoming_values =
+        upcoming != nullptr ? upcoming + size_t{2} * head_cols : new_values.data;
+    HWY_DYNAMIC_DISPATCH(absorb_scores)(state, new_values, count, scale, upcoming_values);
+  }
+
+  static WideRows queries_of(RunningSoftmax& state) {
+    return {state.queries[0], RunningSoftmax::kMaxCols, state.heads, state.head_cols};
+  }
+};
+static_assert(sizeof(AttentionWorkspace) <= kWorkspaceFloats * sizeof(float));
+
+}  // namespace
+
+Task run(const ops::Attention& uop, Context& context) {
+  const uint32_t row = std::min<uint32_t>(context.reg(uop.row), uop.rows - 1);
+  const uint32_t head_cols = uop.head, groups = uop.kv_head_count(), heads = uop.cols / head_cols / groups;
+  auto& work = *new (context.workspace()) AttentionWorkspace;
+  for (uint32_t group = 0; group < groups; ++group) {
+    work.groups[group].start(heads, head_cols);
+    widen({context.at(uop.q).from(row, group * heads * head_cols).data, size_t{head_cols} * 2, DType::kBf16},
+          AttentionWorkspace::queries_of(work.groups[group]));
+  }
 
   const TileShape shape = ops::attention_tile(head_cols);
   const int32_t first = context.reg(uop.first);
@@ -149,21 +169,30 @@ Task run(const ops::Attention& uop, Context& context) {
   const PageRange pages = pages_of(first, last, shape.rows);
   for (uint32_t page = pages.first; page < pages.first + pages.count; ++page) {
     // Rows outside the range are never read: another core may be appending to them.
-    const Matrix tile = co_await context.next_tile(shape, uop.k.dtype());
     const int64_t start = int64_t{page} * shape.rows;
     const auto begin = static_cast<uint32_t>(std::max<int64_t>(first - start, 0));
     const auto end = static_cast<uint32_t>(std::min<int64_t>(last - start, shape.rows));
-    attend(tile.from(begin, 0), tile.from(begin, head_cols), end - begin, context.upcoming_tile());
+    for (uint32_t group = 0; group < groups; ++group) {
+      const Matrix tile = co_await context.next_tile(shape, uop.k.dtype());
+      work.attend(work.groups[group], tile.from(begin, 0), tile.from(begin, head_cols), end - begin,
+                  uop.scale, context.upcoming_tile());
+    }
   }
-  if (uop.fresh != 0)
-    attend(context.at(uop.k).from(row, 0), context.at(uop.v).from(row, 0), uop.fresh, nullptr);
 
   const Matrix out = context.at(uop.out);
-  for (uint32_t head = 0; head < state.heads; ++head) {
-    if (is_part) {
-      state.write_part(head, out.row<float>(0) + head * ops::part_cols(head_cols));
-    } else {
-      state.write(head, out.row<uint16_t>(0) + head * head_cols);
+  for (uint32_t group = 0; group < groups; ++group) {
+    RunningSoftmax& state = work.groups[group];
+    if (uop.fresh != 0) {
+      work.attend(state, context.at(uop.k).from(row, group * head_cols),
+                  context.at(uop.v).from(row, group * head_cols), uop.fresh, uop.scale, nullptr);
+    }
+    for (uint32_t head = 0; head < heads; ++head) {
+      const size_t number = size_t{group} * heads + head;
+      if (uop.variant == ops::Attention::kPart) {
+        state.write_part(head, out.row<float>(0) + number * ops::part_cols(head_cols));
+      } else {
+        state.write(head, out.row<uint16_t>(0) + number * head_cols);
+      }
     }
   }
 }

@@ -6,17 +6,20 @@
 #include <limits>
 
 #include "isa/cpu_handler.h"
-#include "ops/attention/cpu_fp8.h"
 #include "ops/attention/op.h"
 
 namespace headrace::cpu {
 
-/// Attention over the keys seen so far, a page at a time. A key's weight is exp(score - largest).
+/// One KV head's attention over the keys seen so far, a page at a time. A key's weight is exp(score -
+/// largest).
 struct alignas(64) RunningSoftmax {
   static constexpr uint32_t kMaxCols = 128;
   static constexpr uint32_t kMaxKeys = 64;  // the page of the smallest head
 
-  RunningSoftmax(uint32_t head_count, uint32_t cols) : heads(head_count), head_cols(cols) {
+  void start(uint32_t head_count, uint32_t cols) {
+    heads = head_count;
+    head_cols = cols;
+    std::fill_n(total, heads, 0.0F);
     for (uint32_t head = 0; head < heads; ++head) std::fill_n(sums[head], cols, 0.0F);
     std::fill_n(largest, heads, -std::numeric_limits<float>::infinity());
   }
@@ -35,11 +38,9 @@ struct alignas(64) RunningSoftmax {
   float queries[ops::kAttentionMaxHeads][kMaxCols];
   float scores[ops::kAttentionMaxHeads][kMaxKeys];  // of the current page, and then its weights
   float sums[ops::kAttentionMaxHeads][kMaxCols];    // of weight * value
-  float total[ops::kAttentionMaxHeads] = {};        // of the weights
+  float total[ops::kAttentionMaxHeads];             // of the weights
   float largest[ops::kAttentionMaxHeads];
   uint32_t heads, head_cols;
-  WidenedRows keys, values;  // of the current page
 };
-static_assert(sizeof(RunningSoftmax) <= kWorkspaceFloats * sizeof(float));
 
 }  // namespace headrace::cpu

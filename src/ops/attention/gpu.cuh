@@ -9,6 +9,9 @@
 
 namespace headrace::ops {
 
+/// A warp takes this many keys at a time.
+constexpr uint32_t kWarpKeys = 16;
+
 /// One warp's running softmax over blocks of 16 keys. Everything is transposed, with keys or dimensions
 /// down and the 8 heads across, since that is the narrow side of an mma. A lane holds two heads:
 /// 2 * (lane % 4) and the next.
@@ -91,7 +94,8 @@ class WarpAttention {
   float2 total_{};  // of this lane's keys only
 };
 
-/// Blocks of 16 positions go round the warps, the fresh keys last, and the warps' results are then merged.
+/// A *team* of warps takes each KV head. Blocks of 16 positions go round its warps, the fresh keys last, and
+/// their results are then merged.
 struct Attention::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Attention& uop) {
@@ -103,103 +107,142 @@ struct Attention::Gpu {
   }
 
  private:
+  struct Team {
+    uint32_t shift;          // the logarithm of the number of KV heads
+    uint32_t kv_head, rank;  // of the calling warp
+    uint32_t size;
+
+    template <class Context>
+    __device__ Team(const Context& context, const Attention& uop)
+        : shift(uop.kv_heads / 2),
+          kv_head(context.warp() & ((1 << shift) - 1)),
+          rank(context.warp() >> shift),
+          size(Context::kWarps >> shift) {
+      static_assert(kAttentionMaxKvHeads == 4 && Context::kWarps >= kAttentionMaxKvHeads);
+    }
+
+    /// The calling warp's first block from this one on.
+    __device__ uint32_t next_block(uint32_t block) const { return block + ((rank - block) & (size - 1)); }
+  };
+
   template <uint32_t kHead, class Context>
   __device__ __forceinline__ static void attend(Context& context, const Attention& uop, bool is_part) {
     auto* const results = context.view(uop.scratch).template as<float>();
+    const Team team(context, uop);
     if (uop.k.dtype() == DType::kFp8) [[unlikely]] {
-      attend_in_warp<kHead, DType::kFp8>(context, uop, results);
+      attend_in_warp<kHead, DType::kFp8>(context, uop, team, results);
     } else {
-      attend_in_warp<kHead, DType::kBf16>(context, uop, results);
+      attend_in_warp<kHead, DType::kBf16>(context, uop, team, results);
     }
     context.sync();
-    merge<kHead>(context, results, uop.cols / kHead, context.view(uop.out), is_part);
+    merge<kHead>(context, results, uop.cols / kHead, team.size, context.view(uop.out), is_part);
   }
 
   template <uint32_t kHead, DType kType, class Context>
   __device__ __forceinline__ static void attend_in_warp(Context& context, const Attention& uop,
-                                                        float* results) {
+                                                        const Team& team, float* results) {
     using Warp = WarpAttention<kHead, kType>;
-    const uint32_t heads = uop.cols / kHead;
+    const uint32_t heads = uop.cols / kHead >> team.shift;
     const int32_t first = max(context.reg(uop.first), 0), last = max(context.reg(uop.last), 0);
     const uint32_t query = min(static_cast<uint32_t>(context.reg(uop.row)), uop.rows - 1);
-    const auto fresh = static_cast<int32_t>(uop.fresh);
+    const int32_t fresh = uop.fresh;
+    const auto own = [&](Place place, uint32_t head_bytes) {
+      View view = context.view(place);
+      view.data += team.kv_head * head_bytes;
+      return view;
+    };
 
-    Warp warp(context.view(uop.q).row(query), heads, uop.scale, context.lane());
-    add_pages(context, warp, first, last);
-    if (fresh != 0 && context.warp() == ceil_div<uint32_t>(last, kWarpKeys) % Context::kWarps) {
-      warp.add(context.view(uop.k).row(query + warp.key_row(0, fresh)),
-               context.view(uop.v).row(query + warp.value_row(0, fresh)), 0, 0, fresh);
+    Warp warp(own(uop.q, heads * kHead * 2).row(query), heads, uop.scale, context.lane());
+    add_pages(context, team, warp, first, last);
+    if (const auto block = ceil_div<uint32_t>(last, kWarpKeys);
+        fresh != 0 && team.next_block(block) == block) {
+      constexpr uint32_t kKeyBytes = kHead * bytes_of(kType);
+      warp.add(own(uop.k, kKeyBytes).row(query + warp.key_row(0, fresh)),
+               own(uop.v, kKeyBytes).row(query + warp.value_row(0, fresh)), 0, 0, fresh);
     }
     warp.write(results + context.warp() * heads * Warp::kResultFloats, heads);
   }
 
-  /// Each turn takes one page or several, in which a warp has at most one block.
-  template <uint32_t kHead, DType kType, class Context>
-  __device__ __forceinline__ static void add_pages(Context& context, WarpAttention<kHead, kType>& warp,
-                                                   int32_t first, int32_t last) {
-    constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / kWarpKeys;
-    constexpr uint32_t kKeyBytes = kHead * bytes_of(kType);
-    // Two streams share the slots, so one that held several could wait for the other for ever.
-    constexpr uint32_t kTurnPages = Context::kWarps == kComputeWarps ? pages_at_once(kType, kHead) : 1;
-    const PageRange pages = pages_of(first, last, kPageRows);
-    const uint32_t end = pages.first + pages.count;
+  /// Releases the next `unwanted` tiles, and waits for the one after them if it `is_needed`. Each is released
+  /// as soon as it has landed, so that a warp holds no slot while it waits.
+  template <class Context>
+  __device__ __forceinline__ static void pass_tiles(Context& context, uint32_t unwanted, bool is_needed) {
 #pragma unroll 1
-    for (uint32_t page = pages.first; page < end; page += kTurnPages) {
-      const uint32_t count = kTurnPages == 1 ? 1 : min(kTurnPages, end - page), rows = count * kPageRows;
-      Tile tile{};
-      if constexpr (kTurnPages == 1) {
-        tile = context.next_tile();
-      } else {
-        context.await_tiles(0, count);
-      }
-      uint32_t row = (context.warp() - page * kPageBlocks) % Context::kWarps * kWarpKeys;
-      const auto start = static_cast<int32_t>(page * kPageRows + min(row, rows - 1));
-      const int32_t from = first - start, to = last - start;
-      if (row < rows && from < static_cast<int32_t>(kWarpKeys) && to > 0) {
-        if constexpr (kTurnPages != 1) {
-          tile = context.tile(row / kPageRows);
-          row %= kPageRows;
-        }
-        Row values = tile.row(row + warp.value_row(from, to), kPageRows);
-        values.start += kKeyBytes / kLineBytes * values.line_stride;
-        warp.add(tile.row(row + warp.key_row(from, to), kPageRows), values,
-                 kKeyBytes % kLineBytes / kGranuleBytes, from, to);
-      }
-      kTurnPages == 1 ? context.release_tile() : context.release_tiles(count);
+    for (uint32_t left = unwanted + (is_needed ? 1 : 0); left != 0;) {
+      const uint32_t landed = min(ptx::lanes_before_first(!context.have_landed(0, left)), left);
+      const uint32_t passed = min(landed, unwanted);
+      context.release_tiles(passed);
+      if (landed == left) break;
+      unwanted -= passed;
+      left -= passed;
+      context.await_tiles(0, 1);
     }
   }
 
+  template <uint32_t kHead, DType kType, class Context>
+  __device__ __forceinline__ static void add_pages(Context& context, const Team& team,
+                                                   WarpAttention<kHead, kType>& warp, int32_t first,
+                                                   int32_t last) {
+    constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / kWarpKeys;
+    constexpr uint32_t kKeyBytes = kHead * bytes_of(kType);
+    const PageRange pages = pages_of(first, last, kPageRows), blocks = pages_of(first, last, kWarpKeys);
+    uint32_t released = 0;  // tiles
+#pragma unroll 1
+    for (uint32_t block = team.next_block(blocks.first);; block += team.size) {
+      const bool is_there = block < blocks.first + blocks.count;
+      const uint32_t number = is_there ? ((block / kPageBlocks - pages.first) << team.shift) + team.kv_head
+                                       : pages.count << team.shift;
+      pass_tiles(context, number - released, is_there);
+      if (!is_there) break;
+      released = number;
+
+      const Tile tile = context.tile(0);
+      const uint32_t row = block % kPageBlocks * kWarpKeys;
+      const auto start = static_cast<int32_t>(block * kWarpKeys);
+      const int32_t from = first - start, to = last - start;
+      Row values = tile.row(row + warp.value_row(from, to), kPageRows);
+      values.start += kKeyBytes / kLineBytes * values.line_stride;
+      warp.add(tile.row(row + warp.key_row(from, to), kPageRows), values,
+               kKeyBytes % kLineBytes / kGranuleBytes, from, to);
+    }
+  }
+
+  /// `results` is [team_size][heads][kResultFloats].
   template <uint32_t kHead, class Context>
   __device__ __forceinline__ static void merge(Context& context, const float* results, uint32_t heads,
-                                               const View& out, bool is_part) {
+                                               uint32_t team_size, const View& out, bool is_part) {
     constexpr uint32_t kResultFloats = WarpAttention<kHead, DType::kBf16>::kResultFloats;
 #pragma unroll 1
-    for (uint32_t col = 2 * context.thread(); col < heads * kHead; col += 2 * Context::kThreads) {
-      float2 scales[Context::kWarps],
-          parts[Context::kWarps];  // scales: the largest score and the sum of weights
-      float largest = -FLT_MAX;    // finite, so that a part with no keys has weights of zero
+    for (uint32_t col = 4 * context.thread(); col < heads * kHead; col += 4 * Context::kThreads) {
+      float2 scales[Context::kWarps];  // the largest score and the sum of weights
+      float4 parts[Context::kWarps];
+      float largest = -FLT_MAX;  // finite, so that a part with no keys has weights of zero
 #pragma unroll
-      for (uint32_t warp = 0; warp < Context::kWarps; ++warp) {
-        const float* result = results + (warp * heads + col / kHead) * kResultFloats;
-        scales[warp] = *reinterpret_cast<const float2*>(result + kHead);
-        parts[warp] = *reinterpret_cast<const float2*>(result + col % kHead);
-        largest = fmaxf(largest, scales[warp].x);
+      for (uint32_t rank = 0; rank < Context::kWarps; ++rank) {
+        const float* result = results + (rank * heads + col / kHead) * kResultFloats;
+        scales[rank] =
+            rank < team_size ? *reinterpret_cast<const float2*>(result + kHead) : float2{-INFINITY, 0};
+        parts[rank] = rank < team_size ? *reinterpret_cast<const float4*>(result + col % kHead) : float4{};
+        largest = fmaxf(largest, scales[rank].x);
       }
       float total = 0;
-      float2 sum{};
+      float4 sum{};
 #pragma unroll
-      for (uint32_t warp = 0; warp < Context::kWarps; ++warp) {
-        const float weight = exp2f(scales[warp].x - largest);
-        total += weight * scales[warp].y;
-        sum = {sum.x + weight * parts[warp].x, sum.y + weight * parts[warp].y};
+      for (uint32_t rank = 0; rank < Context::kWarps; ++rank) {
+        const float weight = exp2f(scales[rank].x - largest);
+        const float4 part = parts[rank];
+        total += weight * scales[rank].y;
+        sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z,
+               sum.w + weight * part.w};
       }
       const float scale = total == 0 ? 0 : __fdividef(1, total);
+      sum = {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
       if (!is_part) {
-        out.as<uint32_t>()[col / 2] = ptx::pack(sum.x * scale, sum.y * scale);
+        out.as<uint2>()[col / 4] = {ptx::pack(sum.x, sum.y), ptx::pack(sum.z, sum.w)};
         continue;
       }
       float* const head = out.as<float>() + col / kHead * part_cols(kHead);
-      *reinterpret_cast<float2*>(head + col % kHead) = {sum.x * scale, sum.y * scale};
+      *reinterpret_cast<float4*>(head + col % kHead) = sum;
       if (col % kHead == 0)
         *reinterpret_cast<float4*>(head + kHead) = {(largest + __log2f(total)) * 0.693147181F};
     }

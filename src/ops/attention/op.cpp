@@ -1,6 +1,7 @@
 #include "ops/attention/op.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "graph/op.h"
 #include "ops/attention/reference.h"
@@ -9,16 +10,19 @@
 namespace headrace::ops {
 namespace {
 
-/// Emits `uop` for all the query heads of one KV head, a few at a time, each with its own load of the pages.
-/// Its `out`, `q` and `cols` are at first those of all the heads.
+/// Emits `uop` for the KV heads from `kv_head` on. Its `out`, `q` and `cols` are those of all their query
+/// heads. If one KV head has too many, they go a few at a time, each with its own load of the pages.
 void emit_heads(Lowering& lowering, Attention uop, uint32_t kv_head, uint32_t pages_row) {
   const uint32_t head = uop.head, out_cols = uop.variant == Attention::kPart ? part_cols(head) : head;
+  const uint32_t groups = uop.kv_head_count();
+  auto pages =
+      Lowering::Pages::of_head(kCache, kv_head, attention_tile(head), pages_row, uop.first, uop.last);
+  pages.cols *= groups;
   uop.scale = attention_scale(head);
   for (uint32_t left = uop.cols / head; left > 0;) {
-    const uint32_t heads = std::min(left, kAttentionMaxHeads);
-    lowering.load_pages(
-        Lowering::Pages::of_head(kCache, kv_head, attention_tile(head), pages_row, uop.first, uop.last));
-    uop.scratch = lowering.scratch(attention_scratch_bytes(heads, head));
+    const uint32_t heads = std::min(left, groups * kAttentionMaxHeads);
+    lowering.load_pages(pages);
+    uop.scratch = lowering.scratch(attention_scratch_bytes(heads / groups, head));
     uop.cols = heads * head;
     lowering.compute(uop);
     uop.out = uop.out.from(0, heads * out_cols);
@@ -69,20 +73,17 @@ struct WholeAttention : AttentionOptions {
     Attention uop{.head = head};
     uop.last = lowering.new_register();
     if (window != 0) uop.first = lowering.new_register();
-    const uint32_t group_cols = group * head, end = region.col + region.cols;
     for (uint32_t row = 0; row < region.rows; ++row) {
-      for (uint32_t col = region.col; col < end; col = round_up(col + 1, group_cols)) {
-        uop.out = out.from(row, col - region.col);
-        uop.cols = std::min(round_up(col + 1, group_cols), end) - col;
-        lower_group(lowering, uop, region.row + row, col);
-      }
+      uop.out = out.from(row, 0);
+      lower_row(lowering, uop, {region.row + row, 1, region.col, region.cols});
     }
     return out;
   }
 
-  void lower_group(Lowering& lowering, Attention uop, uint32_t row, uint32_t col) const {
+  /// The heads share their operands, so that what is fused into those takes one µop for all of them.
+  void lower_row(Lowering& lowering, Attention uop, const Region& region) const {
     // The cached range is worked out first, while the operands are still on their way.
-    const uint32_t kv_head = col / head / group, earlier = row % span;
+    const uint32_t row = region.row, earlier = row % span;
     const auto offset = [&](uint8_t dst, int64_t by) {
       lowering.control(Opcode::kIadd, {.immediate = static_cast<int32_t>(by), .dst = dst, .src = uop.last},
                        false);
@@ -91,12 +92,25 @@ struct WholeAttention : AttentionOptions {
     if (window != 0) offset(uop.first, 1 - int64_t{window});
     if (earlier != 0) offset(uop.last, -int64_t{earlier});
 
-    uop.fresh = window == 0 ? earlier + 1 : std::min(earlier + 1, window);
-    const Region fresh{row + 1 - uop.fresh, uop.fresh, kv_head * head, head};
-    uop.q = lowering.operand(kQ, {row, 1, col, uop.cols});
-    uop.k = lowering.operand(kK, fresh);
-    uop.v = lowering.operand(kV, fresh);
-    emit_heads(lowering, uop, kv_head, row / span);
+    uop.fresh = static_cast<uint16_t>(window == 0 ? earlier + 1 : std::min(earlier + 1, window));
+    const uint32_t group_cols = group * head, end = region.col + region.cols;
+    const uint32_t first_kv = region.col / group_cols, kv_end = ceil_div(end, group_cols);
+    const Region fresh{row + 1 - uop.fresh, uop.fresh, first_kv * head, (kv_end - first_kv) * head};
+    const Place out = uop.out, q = lowering.operand(kQ, region);
+    const Place k = lowering.operand(kK, fresh), v = lowering.operand(kV, fresh);
+    for (uint32_t col = region.col; col < end; col += uop.cols) {
+      const uint32_t kv_head = col / group_cols;
+      const uint32_t whole =
+          col % group_cols == 0 && group <= kAttentionMaxHeads ? (end - col) / group_cols : 0;
+      const uint32_t groups = std::bit_floor(std::clamp(whole, 1U, kAttentionMaxKvHeads));
+      uop.kv_heads = static_cast<uint16_t>(groups == 1 ? 0 : groups);
+      uop.cols = std::min((kv_head + groups) * group_cols, end) - col;
+      uop.out = out.from(0, col - region.col);
+      uop.q = q.from(0, col - region.col);
+      uop.k = k.from(0, (kv_head - first_kv) * head);
+      uop.v = v.from(0, (kv_head - first_kv) * head);
+      emit_heads(lowering, uop, kv_head, row / span);
+    }
   }
 };
 

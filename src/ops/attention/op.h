@@ -1,15 +1,15 @@
-// The µop: one row's attention for up to kAttentionMaxHeads query heads that share a KV head.
+// The µop: one row's attention for 1, 2 or 4 KV heads, each with up to kAttentionMaxHeads query heads.
 // q and out are [1, cols], with `head` columns (64 or 128) a head, and are bf16. The keys are
-//   - the cached positions [r(first), r(last)), which arrive as the attention_tile(head) tiles of
-//     pages_of(first, last); what those pages hold outside the range must not affect the result; and
-//   - the new tokens, which are the `fresh` rows (1 to kAttentionMaxFresh) of k and v [fresh, head], which
-//   this step computed.
+//   - the cached positions [r(first), r(last)), which arrive as pages_of(first, last), each page as an
+//     attention_tile(head) for each KV head. What they hold outside the range must not affect the result; and
+//   - the new tokens, which are the `fresh` rows (1 to kAttentionMaxFresh) of k and v
+//     [fresh, kv_heads * head], which this step computed.
 // The pages, k and v are all bf16 or all fp8. With fp8, a GPU reads q as f16, and saturates it.
 // Scores are q . k * scale. They, the softmax and the sums are float32.
 //
-// The µop attention_part is the same for row r(row) of q [rows, cols]. If `fresh` is 1, that row of k and v
-// [rows, head] is its one fresh key. out is f32, with part_cols(head) columns a head. If there is no key, the
-// output is zero and the log-sum is minus infinity. ops/merge joins the parts.
+// The µop attention_part is the same for one KV head and row r(row) of q [rows, cols]. If `fresh` is 1, that
+// row of k and v [rows, head] is its one fresh key. out is f32, with part_cols(head) columns a head. If there
+// is no key, the output is zero and the log-sum is minus infinity. ops/merge joins the parts.
 #pragma once
 
 #include "isa/operator.h"
@@ -18,24 +18,19 @@ namespace headrace::ops {
 
 constexpr uint32_t kAttentionMaxHeads = 8;
 constexpr uint32_t kAttentionMaxFresh = 16;
+/// Each KV head needs a warp of its own, also in a core with two streams.
+constexpr uint32_t kAttentionMaxKvHeads = kComputeWarps / kMaxStreams;
 
 /// One page of one KV head: each row is a position's key and then its value. In fp8 it is half a slot.
 HEADRACE_PORTABLE constexpr TileShape attention_tile(uint32_t head) {
   return {kTileBytes / (4 * head), 2 * head};
 }
 
-/// A warp takes this many keys at a time.
-constexpr uint32_t kWarpKeys = 16;
-
-/// The pages that the µop may hold at once. Those of fp8 come twice as fast, so all warps must work on them.
-HEADRACE_PORTABLE constexpr uint32_t pages_at_once(DType cache, uint32_t head) {
-  return cache == DType::kFp8 ? kComputeWarps * kWarpKeys / attention_tile(head).rows : 1;
-}
-
 /// A head's result from a part of its keys: its output, the log of its sum of exp(score), and three zeros.
 HEADRACE_PORTABLE constexpr uint32_t part_cols(uint32_t head) { return head + 4; }
 
-/// From each warp for each head: an output, its largest score and its sum of weights, and padding.
+/// From each warp for each head of one KV head: an output, its largest score and its sum of weights, and
+/// padding.
 HEADRACE_PORTABLE uint32_t attention_scratch_bytes(uint32_t heads, uint32_t head) {
   return kComputeWarps * heads * (head + 4) * 4;
 }
@@ -48,20 +43,24 @@ struct Attention {
   static constexpr Mnemonic kMnemonics[]{{.name = "attention"}, {.name = "attention_part"}};
 
   Place out, q, k, v, scratch;
-  uint32_t rows = 0, cols = 0, head = 0, fresh = 0;
+  uint32_t rows = 0, cols = 0, head = 0;
+  uint16_t fresh = 0;
+  uint16_t kv_heads = 0;  // 0: one
   float scale = 0;
   Register first, last, row;
   Variant variant = kWhole;
 
   void fields(auto field) {
     if (variant == kWhole)
-      return HEADRACE_FIELDS(field, out, q, k, v, scratch, fresh, cols, head, scale, first, last);
+      return HEADRACE_FIELDS(field, out, q, k, v, scratch, fresh, cols, head, kv_heads, scale, first, last);
     HEADRACE_FIELDS(field, out, q, k, v, scratch, rows, cols, head, fresh, scale, first, last, row);
   }
   void signature(Signature& s) const;
   void matches(check::Fit& f) const;
   void takes(check::Taker& t) const;
   struct Gpu;
+
+  uint32_t kv_head_count() const { return kv_heads == 0 ? 1 : kv_heads; }
 
   /// The part of matches() that attention_rows shares. Returns the column of k and v for the query heads.
   uint32_t matches_heads(check::Fit& f) const;

@@ -15,8 +15,8 @@ uint32_t count_entries(const Request& request, const Tensor& tensor) {
     case Opcode::kStoreTiles: return panels_across(request.uop->memory.cols, tensor.layout.dtype);
     case Opcode::kLoadMulticast:
     case Opcode::kLoadPicked:
-    case Opcode::kLoadTiles:
-    case Opcode::kLoadPages: return request.tiles.count;
+    case Opcode::kLoadTiles: return request.tiles.count;
+    case Opcode::kLoadPages: return request.tiles.count * tiles_per_page(request.uop->memory, tensor.tile);
     default: return request.uop->send;
   }
 }

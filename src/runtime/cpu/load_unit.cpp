@@ -175,8 +175,9 @@ class Load {
 
   Task load_pages() {
     const Tensor& table = core_.globals.tensors[fields_.index];
-    for (uint32_t index = 0; index < request_.tiles.count; ++index) {
-      const uint32_t position = request_.tiles.first + index;
+    const uint32_t across = tiles_per_page(fields_, tensor_.tile);
+    for (uint32_t index = 0; index < request_.entries; ++index) {
+      const uint32_t position = request_.tiles.first + index / across;
       if (!check_index(unit_, position, table.layout.cols))
         co_await core_.fault(unit_, WaitReason::kBadIndex);
       const int32_t page = table.entry(request_.step, fields_.index_row, position);
@@ -185,7 +186,8 @@ class Load {
       }
       co_await allocation(index);
       co_await room_in_flight();
-      send_tile(entry(index), {page * tensor_.tile.rows, request_.origin.col});
+      send_tile(entry(index),
+                {page * tensor_.tile.rows, request_.origin.col + index % across * tensor_.tile.cols});
     }
   }
 

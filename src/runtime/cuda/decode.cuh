@@ -44,7 +44,7 @@ __device__ __forceinline__ bool decode(const Core& core, uint32_t size, const Uo
   if (uop.opcode == Opcode::kLoadPages) {
     const PageRange pages = pages_of(first, last, tensor.tile.rows);
     request.row = pages.first;
-    request.entries = pages.count;
+    request.entries = pages.count * tiles_per_page(fields, tensor.tile);
   }
   return is_memory && origin.valid;
 }
@@ -87,10 +87,12 @@ __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, cons
     if (uop.opcode == Opcode::kLoadPicked) return picked_box(core, uop.memory, tensor, request, corner);
   } else {
     const LinkedTensor table = core.tensors[uop.memory.index];
-    require_below(request.row + request.entries - 1, table.layout.cols);
-    const uint32_t page = element_of(table, request.step, uop.memory.index_row, request.row + number);
+    const uint32_t across = tiles_per_page(uop.memory, tensor.tile);
+    require_below(request.row + (request.entries - 1) / across, table.layout.cols);
+    const uint32_t page =
+        element_of(table, request.step, uop.memory.index_row, request.row + number / across);
     require_below(page, tensor.layout.rows / tensor.tile.rows);
-    corner.row = page * tensor.tile.rows;
+    corner = {page * tensor.tile.rows, number % across * tensor.tile.cols};
   }
   return box_at(tensor.layout, request, {corner.row, request.col + corner.col});
 }
