@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <set>
 
 #include "isa/require.h"
 #include "isa/text_lines.h"
@@ -23,22 +22,30 @@ TableGuard::TableGuard(const Program& program)
   for (const Precondition& precondition : program.preconditions) {
     for (const uint16_t id : tables_of(precondition)) {
       const Layout& layout = program.tensors[id].layout;
-      tables_[id].resize(layout.total_rows() * layout.cols);
+      tables_[id].elements.resize(layout.total_rows() * layout.cols);
+      tables_[id].unchecked_cols = layout.cols;
     }
   }
 }
 
-void TableGuard::write(std::string_view name, uint64_t first_row, std::span<const std::byte> data) {
-  for (auto& [id, elements] : tables_) {
-    const TensorDecl& table = declarations_.tensors[id];
-    if (table.name != name) continue;
-    const uint64_t first = first_row * table.layout.cols;
-    ensure(first + data.size() / sizeof(int32_t) <= elements.size(), "a write is within its table");
-    std::memcpy(elements.data() + first, data.data(), data.size());
+void TableGuard::write(std::string_view name, uint64_t first_row, std::span<const std::byte> data,
+                       uint32_t cols) {
+  for (auto& [id, table] : tables_) {
+    const TensorDecl& tensor = declarations_.tensors[id];
+    if (tensor.name != name) continue;
+    const uint32_t pitch = tensor.layout.cols, written = cols != 0 ? cols : pitch;
+    const size_t width = written * sizeof(int32_t), rows = ceil_div(data.size(), width);
+    ensure(written <= pitch && first_row + rows <= tensor.layout.total_rows(), "a write is within its table");
+    for (size_t i = 0; i < rows; ++i)
+      std::memcpy(&table.elements[(first_row + i) * pitch], &data[i * width],
+                  std::min(width, data.size() - i * width));
+    table.unchecked_cols = std::max(table.unchecked_cols, written);
   }
 }
 
-void TableGuard::require_preconditions(uint64_t first_step, uint32_t steps) const {
+void TableGuard::require_preconditions(uint64_t first_step, uint32_t steps) {
+  if (steps == 0) return;
+  sorted_.clear();
   for (const Precondition& precondition : declarations_.preconditions) {
     uint32_t period = 1;
     for (const uint16_t id : tables_of(precondition)) {
@@ -48,11 +55,29 @@ void TableGuard::require_preconditions(uint64_t first_step, uint32_t steps) cons
       std::visit([&](const auto& rule) { expect(rule, step); }, precondition);
     }
   }
+  for (auto& [id, table] : tables_) {
+    if (declarations_.tensors[id].layout.copies == 1) table.unchecked_cols = 0;
+  }
+}
+
+const std::vector<int32_t>& TableGuard::sorted_column(uint16_t table, uint64_t step) {
+  std::vector<int32_t>& sorted = sorted_[{table, step}];
+  if (!sorted.empty()) return sorted;
+  for (uint32_t number = 0; number < declarations_.tensors[table].layout.rows; ++number)
+    sorted.push_back(row(table, step, number)[0]);
+  std::ranges::sort(sorted);
+  return sorted;
+}
+
+uint32_t TableGuard::row_with(uint16_t table, uint64_t step, int32_t value) const {
+  uint32_t number = declarations_.tensors[table].layout.rows - 1;
+  while (row(table, step, number)[0] != value) --number;
+  return number;
 }
 
 std::span<const int32_t> TableGuard::row(uint16_t table, uint64_t step, uint32_t number) const {
   const Layout& layout = declarations_.tensors[table].layout;
-  return std::span(tables_.at(table))
+  return std::span(tables_.at(table).elements)
       .subspan((layout.first_row(step, 0) + number) * layout.cols, layout.cols);
 }
 
@@ -63,33 +88,32 @@ void TableGuard::violated(const Precondition& rule, uint16_t table, uint64_t ste
 }
 
 void TableGuard::expect(const InRange& rule, uint64_t step) const {
-  for (uint32_t number = rule.row; number < rule.row + rule.rows; ++number) {
+  const uint32_t end = std::min(rule.col + rule.cols, tables_.at(rule.table).unchecked_cols);
+  for (uint32_t number = rule.row; number < rule.row + rule.rows && rule.col < end; ++number) {
     const std::span<const int32_t> values = row(rule.table, step, number);
-    for (uint32_t col = rule.col; col < rule.col + rule.cols; ++col) {
+    for (uint32_t col = rule.col; col < end; ++col) {
       if (values[col] < rule.least || values[col] > rule.most) violated(rule, rule.table, step, number, col);
     }
   }
 }
 
-void TableGuard::expect(const Distinct& rule, uint64_t step) const {
-  std::set<int32_t> seen;
-  for (uint32_t number = 0; number < declarations_.tensors[rule.table].layout.rows; ++number) {
-    if (!seen.insert(row(rule.table, step, number)[0]).second) violated(rule, rule.table, step, number, 0);
-  }
+void TableGuard::expect(const Distinct& rule, uint64_t step) {
+  const std::vector<int32_t>& sorted = sorted_column(rule.table, step);
+  const auto twice = std::ranges::adjacent_find(sorted);
+  if (twice != sorted.end()) violated(rule, rule.table, step, row_with(rule.table, step, *twice), 0);
 }
 
-void TableGuard::expect(const Unread& rule, uint64_t step) const {
-  const int64_t page_rows = rule.page_rows;
-  const int64_t length = int64_t{row(rule.lengths, step, rule.length_row)[0]} - rule.less;
-  const std::span<const int32_t> pages = row(rule.pages, step, rule.pages_row);
-  for (uint32_t number = 0; number < declarations_.tensors[rule.table].layout.rows; ++number) {
-    const int64_t slot = row(rule.table, step, number)[0];
-    // The pages in which the slot's row would be a position below the length.
-    const int64_t count =
-        std::clamp<int64_t>(ceil_div(length - slot % page_rows, page_rows), 0, std::ssize(pages));
-    if (std::ranges::count(pages.first(count), static_cast<int32_t>(slot / page_rows)) != 0) {
-      violated(rule, rule.table, step, number, 0);
-    }
+void TableGuard::expect(const Unread& rule, uint64_t step) {
+  const std::vector<int32_t>& slots = sorted_column(rule.table, step);
+  int64_t left = int64_t{row(rule.lengths, step, rule.length_row)[0]} - rule.less;
+  for (const int32_t page : row(rule.pages, step, rule.pages_row)) {
+    if (left <= 0) break;
+    const int64_t first = int64_t{page} * rule.page_rows,
+                  end = first + std::min<int64_t>(left, rule.page_rows);
+    const auto slot = std::ranges::lower_bound(slots, first);
+    if (slot != slots.end() && *slot < end)
+      violated(rule, rule.table, step, row_with(rule.table, step, *slot), 0);
+    left -= rule.page_rows;
   }
 }
 

@@ -5,12 +5,13 @@
 
 namespace headrace {
 
-size_t Buffer::count_rows(uint64_t first_row, size_t bytes) const {
+size_t Buffer::count_rows(uint64_t first_row, uint32_t cols, size_t bytes) const {
+  require(cols >= 1 && cols <= layout_.cols, "cannot take {} columns of a buffer of {}", cols, layout_.cols);
   const uint64_t total = layout_.total_rows();
-  const size_t rows = bytes / row_bytes();
+  const size_t width = size_t{cols} * bytes_of(layout_.dtype), rows = bytes / width;
   require(!is_packed(layout_.encoding), "a tensor that is packed as {} cannot be read or written by rows",
           name_of(layout_.encoding));
-  require(bytes % row_bytes() == 0, "{} bytes are not whole rows of {}", bytes, row_bytes());
+  require(bytes % width == 0, "{} bytes are not whole rows of {}", bytes, width);
   require(first_row <= total && rows <= total - first_row, "{} rows from row {} are outside a buffer of {}",
           rows, first_row, total);
   return rows;
@@ -18,7 +19,7 @@ size_t Buffer::count_rows(uint64_t first_row, size_t bytes) const {
 
 void Buffer::check_copy(uint32_t from, uint32_t to, uint32_t rows) const {
   const auto [lower, upper] = std::minmax(from, to);
-  count_rows(upper, rows * row_bytes());
+  count_rows(upper, layout_.cols, rows * row_bytes());
   require(uint64_t{upper} + rows <= layout_.rows, "{} rows from row {} are outside a plane of {}", rows,
           upper, layout_.rows);
   require(lower + rows <= upper, "the {} rows from row {} overlap those from row {}", rows, from, to);

@@ -35,7 +35,11 @@ class Buffer {
 
   /// Takes effect after the launches already queued and before later ones. `data` is free on return,
   /// and a small write does not wait for the device.
-  virtual void write(uint64_t first_row, std::span<const std::byte> data) = 0;
+  void write(uint64_t first_row, std::span<const std::byte> data) {
+    write_columns(first_row, layout_.cols, data);
+  }
+  /// The same for the first `cols` columns of each row, which are all that `data` holds.
+  virtual void write_columns(uint64_t first_row, uint32_t cols, std::span<const std::byte> data) = 0;
 
   /// From Residence::kDevice, waits for the queued launches. From kHost it does not wait, and sees
   /// every step that Executable::wait has reported closed.
@@ -62,7 +66,7 @@ class Buffer {
  protected:
   size_t row_bytes() const { return size_t{layout_.cols} * bytes_of(layout_.dtype); }
   /// The rows of a read or a write. These two throw InputError unless the rows are the buffer's.
-  size_t count_rows(uint64_t first_row, size_t bytes) const;
+  size_t count_rows(uint64_t first_row, uint32_t cols, size_t bytes) const;
   void check_copy(uint32_t from, uint32_t to, uint32_t rows) const;
 
  private:

@@ -275,11 +275,11 @@ class Guard : public testing::Test {
     write("slots", 0, {5 * 64 + 6, 0, 5 * 64 + 7, 0});
   }
 
-  void write(const char* name, uint64_t row, const std::vector<int32_t>& values) {
-    guard_.write(name, row, std::as_bytes(std::span(values)));
+  void write(const char* name, uint64_t row, const std::vector<int32_t>& values, uint32_t cols = 0) {
+    guard_.write(name, row, std::as_bytes(std::span(values)), cols);
   }
 
-  std::string complaint(uint64_t first_step, uint32_t steps) const {
+  std::string complaint(uint64_t first_step, uint32_t steps) {
     try {
       guard_.require_preconditions(first_step, steps);
     } catch (const InputError& error) {
@@ -301,6 +301,19 @@ TEST_F(Guard, LooksAtTheCopiesOfTheStepsInHand) {
 TEST_F(Guard, HoldsATableToItsRange) {
   write("pages", 0, {3, 5, 0, 8});
   EXPECT_THAT(complaint(0, 1), HasSubstr("pages[0, 3] is 8, which breaks `require range"));
+}
+
+TEST_F(Guard, RemembersTheColumnsThatAWriteLeavesOut) {
+  ASSERT_EQ(complaint(0, 1), "none");
+  write("pages", 0, {3, 5, 8}, 3);
+  EXPECT_THAT(complaint(0, 1), HasSubstr("pages[0, 2] is 8"));
+  write("pages", 0, {4}, 1);
+  EXPECT_THAT(complaint(0, 1), HasSubstr("pages[0, 2] is 8"));
+  write("pages", 0, {4, 5, 0}, 3);
+  ASSERT_EQ(complaint(0, 1), "none");
+  write("pages", 0, {3}, 1);
+  write("slots", 0, {5 * 64 + 5, 0});
+  EXPECT_THAT(complaint(0, 1), HasSubstr("which breaks `require unread"));
 }
 
 TEST_F(Guard, KeepsSlotsOffThePositionsThatAreRead) {

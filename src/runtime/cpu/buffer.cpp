@@ -30,10 +30,10 @@ HostBuffer::HostBuffer(const Layout& layout, Residence residence, Heap& heap, Wo
       memory_(std::make_shared<Allocation>(heap, checked_bytes(layout))),
       workers_(workers) {}
 
-void HostBuffer::write(uint64_t first_row, std::span<const std::byte> data) {
-  count_rows(first_row, data.size());
+void HostBuffer::write_columns(uint64_t first_row, uint32_t cols, std::span<const std::byte> data) {
+  count_rows(first_row, cols, data.size());
   const auto put = [first = row(first_row), pitch = layout().pitch(),
-                    width = row_bytes()](std::span<const std::byte> rows) {
+                    width = size_t{cols} * bytes_of(layout().dtype)](std::span<const std::byte> rows) {
     for (size_t i = 0; i < rows.size() / width; ++i) std::memcpy(first + i * pitch, &rows[i * width], width);
   };
   if (data.size() > kMaxQueuedWriteBytes) workers_.drain();
@@ -45,7 +45,7 @@ void HostBuffer::write(uint64_t first_row, std::span<const std::byte> data) {
 }
 
 void HostBuffer::read(uint64_t first_row, std::span<std::byte> data) {
-  count_rows(first_row, data.size());
+  count_rows(first_row, layout().cols, data.size());
   if (residence_ == Residence::kDevice) workers_.drain();
   for (size_t at = 0; at < data.size(); at += row_bytes()) {
     std::memcpy(&data[at], row(first_row++), row_bytes());

@@ -13,7 +13,7 @@ class HostBuffer final : public Buffer {
  public:
   HostBuffer(const Layout& layout, Residence residence, Heap& heap, Workers& workers);
 
-  void write(uint64_t first_row, std::span<const std::byte> data) override;
+  void write_columns(uint64_t first_row, uint32_t cols, std::span<const std::byte> data) override;
   void read(uint64_t first_row, std::span<std::byte> data) override;
   void copy_rows(uint32_t from, uint32_t to, uint32_t rows) override;
   void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) override;

@@ -8,22 +8,24 @@
 
 namespace headrace::gpu {
 
-void CudaBuffer::copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t rows) const {
-  check(to_pitch == from_pitch
-            ? cudaMemcpyAsync(to, from, rows * row_bytes(), cudaMemcpyDefault, card_.stream())
-            : cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, row_bytes(), rows, cudaMemcpyDefault,
-                                card_.stream()),
-        "to copy a tensor");
+void CudaBuffer::copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                      size_t rows) const {
+  check(
+      to_pitch == from_pitch || rows == 1
+          ? cudaMemcpyAsync(to, from, rows * width, cudaMemcpyDefault, card_.stream())
+          : cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, rows, cudaMemcpyDefault, card_.stream()),
+      "to copy a tensor");
 }
 
-void CudaBuffer::write(uint64_t first_row, std::span<const std::byte> data) {
+void CudaBuffer::write_columns(uint64_t first_row, uint32_t cols, std::span<const std::byte> data) {
   // The driver takes a small, contiguous copy from pageable memory into the stream without waiting.
   constexpr size_t kSmallBytes = size_t{64} * 1024;
-  const size_t rows = count_rows(first_row, data.size()), pitch = layout().pitch();
+  const size_t rows = count_rows(first_row, cols, data.size()), pitch = layout().pitch();
   std::byte* const to = this->data() + first_row * pitch;
   if (residence_ == Residence::kHost) card_.synchronize();
-  if (pitch == row_bytes() || rows * pitch > kSmallBytes)
-    return copy(to, pitch, data.data(), row_bytes(), rows);
+  const size_t width = size_t{cols} * bytes_of(layout().dtype);
+  if (pitch == width || width < row_bytes() || rows * pitch > kSmallBytes)
+    return copy(to, pitch, data.data(), width, width, rows);
 
   std::vector<std::byte> padded(rows * pitch);
   for (size_t row = 0; row < rows; ++row)
@@ -33,14 +35,14 @@ void CudaBuffer::write(uint64_t first_row, std::span<const std::byte> data) {
 }
 
 void CudaBuffer::read(uint64_t first_row, std::span<std::byte> data) {
-  const size_t rows = count_rows(first_row, data.size()), pitch = layout().pitch();
+  const size_t rows = count_rows(first_row, layout().cols, data.size()), pitch = layout().pitch();
   const std::byte* const from = this->data() + first_row * pitch;
   if (residence_ == Residence::kHost) {
     for (size_t row = 0; row < rows; ++row)
       std::copy_n(from + row * pitch, row_bytes(), &data[row * row_bytes()]);
     return;
   }
-  copy(data.data(), row_bytes(), from, pitch, rows);
+  copy(data.data(), row_bytes(), from, pitch, row_bytes(), rows);
   card_.synchronize();
 }
 

@@ -11,7 +11,7 @@ class CudaBuffer final : public Buffer {
   CudaBuffer(Card& card, const Layout& layout, Residence residence)
       : Buffer(layout), card_(card), residence_(residence), memory_(card, layout.bytes(), residence) {}
 
-  void write(uint64_t first_row, std::span<const std::byte> data) override;
+  void write_columns(uint64_t first_row, uint32_t cols, std::span<const std::byte> data) override;
   void read(uint64_t first_row, std::span<std::byte> data) override;
   void copy_rows(uint32_t from, uint32_t to, uint32_t rows) override;
   void pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) override;
@@ -21,7 +21,7 @@ class CudaBuffer final : public Buffer {
   std::byte* data() const { return memory_.get(); }
 
  private:
-  void copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t rows) const;
+  void copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t rows) const;
 
   Card& card_;
   Residence residence_;
