@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <ctime>
 #include <exception>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -41,7 +42,7 @@ void measure(std::string_view name, const Graph& graph, const Options& options) 
   const double checking = median_seconds(options.runs, [&] {
     if (const auto finding = check_program(program)) refuse("{}: {}", name, to_text(program, *finding));
   });
-  fmt::print("{:16} compile {:7.3f} s, check {:7.3f} s\n", name, compiling, checking);
+  fmt::print("{:22} compile {:7.3f} s, check {:7.3f} s\n", name, compiling, checking);
 }
 
 void measure_all(Config config, const Options& options) {
@@ -51,14 +52,18 @@ void measure_all(Config config, const Options& options) {
     config.windows.push_back(config.windows[layer % layers]);
   fmt::print("{} layers, {} SMs, median of {}\n", config.layers, options.sms, options.runs);
 
-  for (const uint32_t batch : {1, 8, 16}) {
+  for (const uint32_t batch : {1, 8, 16, 64, 256}) {
     const Capacity capacity = capacity_for(config, kContext, {.sequences = batch});
     measure(fmt::format("decode, batch {}", batch), step_graph(config, capacity, {.sequences = batch}),
             options);
   }
-  for (const uint32_t rows : {16, 128, 2048})
-    measure(fmt::format("prefill, {} rows", rows),
-            step_graph(config, capacity_for(config, kContext, {}), {.new_tokens = rows}), options);
+  for (const uint32_t rows : {16, 128, 512, 2048, 8192}) {
+    if (rows > most_chunk_rows(config)) break;
+    for (const StepShape& shape : std::set{mixed_shape(rows), mixed_shape(rows, kMaxBatch)}) {
+      measure(fmt::format("{} rows, {} sampled", rows, shape.sequences),
+              step_graph(config, capacity_for(config, kContext, {.sequences = 4}), shape), options);
+    }
+  }
 }
 
 }  // namespace

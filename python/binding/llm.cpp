@@ -9,8 +9,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "compiler/cache.h"
+#include "engine/buckets.h"
 #include "engine/inspect.h"
-#include "engine/prefill.h"
 #include "engine/target.h"
 #include "isa/text.h"
 #include "job.h"
@@ -110,7 +110,7 @@ void bind_results(nb::module_& module) {
 void bind_llm(nb::module_& module) {
   bind_results(module);
   module.attr("max_batch") = llm::kMaxBatch;
-  module.attr("chunk_rows") = std::vector<uint32_t>(llm::kChunkRows.begin(), llm::kChunkRows.end());
+  module.attr("chunk_rows") = std::vector<uint32_t>(llm::kMixedRows.begin(), llm::kMixedRows.end());
   module.attr("passes") = std::vector<std::string>(kPasses.begin(), kPasses.end());
   module.def("check_config", [](const path& folder) { llm::read_config(folder); });
   module.def("bench_decode", &bench_decode);

@@ -40,7 +40,7 @@ struct Served {
       if (serving) {
         engine.load_all(serving->adapters);
       } else {
-        engine.programs().decode(1);
+        engine.runner().load_decode(1);
       }
     });
   }

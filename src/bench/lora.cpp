@@ -39,7 +39,7 @@ llm::Lora lora_of(const llm::PoolShape& pool, const Mix& mix) {
 llm::Tables tables_of(const llm::Lora& lora, const Mix& mix) {
   std::vector<int32_t> pages(mix.rows.size() * pages_of(mix));
   std::iota(pages.begin(), pages.end(), 0);
-  llm::PagesBySequence rows;
+  llm::PagesByRow rows;
   for (size_t adapter = 0; adapter < mix.rows.size(); ++adapter)
     rows.insert(rows.end(), mix.rows[adapter],
                 std::span(pages).subspan(adapter * pages_of(mix), pages_of(mix)));

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "check/check.h"
+#include "engine/batch.h"
 #include "engine/kv_splits.h"
 #include "isa/require.h"
 #include "models/family.h"
@@ -76,14 +77,19 @@ Workload decode_step(const llm::Config& config, std::span<const uint32_t> length
 Workload prefill_step(llm::Config config, uint32_t rows, uint32_t layers) {
   config.layers = std::min(config.layers, layers);
   std::erase_if(config.experts.layers, [&](uint32_t layer) { return layer >= layers; });
-  const uint32_t page_rows = llm::page_rows(config);
-  Workload work{
-      llm::step_graph(config, {.context = rows, .pages = ceil_div(rows, page_rows)}, {.new_tokens = rows}),
-      sequence_tables(0, rows, page_rows)};
-  work.shape = llm::tuning_key(config, {.new_tokens = rows});
-  for (uint32_t row = 0; row < rows; ++row)
-    work.tables[llm::tensors::kTokens].push_back(static_cast<int32_t>(mix(row) % config.vocab));
-  return work;
+  const llm::StepShape shape = llm::mixed_shape(rows);
+  const llm::Capacity capacity = llm::capacity_for(config, rows, {});
+  llm::PagePool pool(capacity.pages, llm::page_rows(config), llm::null_pages(config));
+  llm::Sequence sequence(pool);
+  sequence.reserve(rows);
+  std::vector<int32_t> tokens(rows);
+  for (uint32_t row = 0; row < rows; ++row) tokens[row] = static_cast<int32_t>(mix(row) % config.vocab);
+
+  // With nothing cached, no page table is read. Settings of zeros sample nothing.
+  const llm::MixedTables mixed(shape, std::array{llm::Segment{&sequence, tokens}}, pool);
+  return {.graph = llm::step_graph(config, capacity, shape),
+          .tables = mixed.tables,
+          .shape = llm::tuning_key(config, shape)};
 }
 
 Workload qkv_and_rope(llm::Config config) {

@@ -90,9 +90,10 @@ void AdapterPool::write(const Adapter& adapter, std::span<const int32_t> pages) 
 
 StepExtension AdapterPool::extension(const Lora& lora) const {
   const auto tables = [this, lora](const StepShape& shape, std::span<const Sequence* const> sequences) {
-    PagesBySequence pages(sequences.size());
+    PagesByRow pages(sequences.size());
     for (size_t i = 0; i < sequences.size(); ++i) {
-      if (const uint64_t id = sequences[i]->adapter(); id != 0) pages[i] = residents_.at(id).pages;
+      const uint64_t id = sequences[i] != nullptr ? sequences[i]->adapter() : 0;
+      if (id != 0) pages[i] = residents_.at(id).pages;
     }
     return lora.tables(shape, pages);
   };

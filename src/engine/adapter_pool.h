@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "checkpoint/adapter.h"
-#include "engine/step_runner.h"
+#include "engine/step_program.h"
 #include "models/lora.h"
 
 namespace headrace::llm {

@@ -54,10 +54,35 @@ void Engine::allow(RequestId id, TokenMask mask) {
 }
 
 bool Engine::advance() {
-  if (running_.empty()) grow_cache();
-  // After a prefill there may be more to prefill, so the iteration has only one decode step.
-  const bool has_prefilled = prefill();
-  return decode(has_prefilled ? 1 : UINT32_MAX) || has_prefilled;
+  if (running_.empty()) prepare_for_queue();
+  const uint32_t budget = row_budget(plain_->costs(), backlog());
+  admit_for(budget);
+  while (!has_pages_for(1)) preempt(std::prev(running_.end()));
+  const std::vector<Entry*> entries = entries_to_run();
+  if (entries.empty()) return false;
+
+  std::vector<Segment> wanted;
+  for (Entry* entry : entries) {
+    RequestState& request = entry->request;
+    wanted.push_back({.sequence = &entry->sequence,
+                      .tokens = entry->remaining(),
+                      .settings = request.sampling(),
+                      .logits = request.logits_wanted(),
+                      .most_steps = request.tokens_left()});
+  }
+  // If the device has no room for the program, the youngest request with an adapter is the one to fail.
+  const auto youngest_first = std::views::reverse(running_);
+  const auto with_adapter = std::ranges::find_if(youngest_first, [](const Entry& entry) {
+    return entry.request.adapter() && !entry.remaining().empty();
+  });
+  Entry& user = with_adapter != youngest_first.end() ? *with_adapter : *entries.back();
+  Runner& runner = user.request.adapter() ? *adapted_ : *plain_;
+  Step step;
+  if (try_for(user, [&] { step = runner.plan(wanted, budget, total_rank(running_adapters())); })) {
+    latest_ = &runner;
+    run(step, std::span(entries).first(step.segments.size()));
+  }
+  return true;
 }
 
 void Engine::preempt_all() {
@@ -77,38 +102,84 @@ std::vector<RequestId> Engine::drop_all(bool trust_cache) {
   return ids;
 }
 
-/// Makes room for all the requests that could share a batch, at their greatest lengths.
-void Engine::grow_cache() {
-  uint64_t needed = 0;
-  for (const Entry& entry : waiting_ | std::views::take(most_rows_))
+/// Makes room for all the requests that could share a batch, at their greatest lengths. While a GPU works,
+/// the host is free to compile what they will need next.
+void Engine::prepare_for_queue() {
+  uint64_t needed = 0, rows = 0;
+  uint32_t prompts = 0;
+  for (const Entry& entry : waiting_ | std::views::take(most_rows_)) {
     needed += entry.sequence.missing_pages(entry.request.tokens().size() + entry.request.tokens_left());
-  const uint32_t pages = model_.pages_for(needed);
-  if (pages == model_.capacity().pages) return;
-  drop_pool();
-  plain_.emplace(model_);
-  model_.resize_cache(pages);
+    if (entry.request.adapter()) continue;
+    rows += round_up<uint64_t>(entry.request.tokens().size(), kPanelRows);
+    prompts += 1;
+  }
+  if (const uint32_t pages = model_.pages_for(needed); pages != model_.capacity().pages) {
+    drop_pool();
+    plain_.emplace(model_);
+    model_.resize_cache(pages);
+  }
+  if (prompts > 1 && model_.is_on_gpu()) plain_->expect(prompts, rows);
 }
 
-/// Moves the head of the queue into the batch, if there is room for it.
-bool Engine::admit() {
-  if (waiting_.empty() || running_.size() == most_rows_) return false;
-  Entry& entry = waiting_.front();
-  const std::shared_ptr<const Adapter>& adapter = entry.request.adapter();
-  Adapters needed = running_adapters();
-  if (adapter) needed.emplace(adapter->id, adapter);
-  if (total_rank(needed) > kMaxRanks) return false;
+Backlog Engine::backlog() const {
+  const auto first = std::ranges::find_if(running_, &Entry::is_prefilling);
+  const size_t admissible = std::min(waiting_.size(), most_rows_ - running_.size());
+  return {
+      .decoding = static_cast<uint32_t>(std::ranges::count_if(running_, &Entry::is_decoding)),
+      .prompts = static_cast<uint32_t>(std::ranges::count_if(running_, &Entry::is_prefilling) + admissible),
+      .positions = first != running_.end() ? first->sequence.length() : 0};
+}
 
-  // A page is left for each running request, so that this one is not pre-empted at once.
-  const bool bypasses = entry.prefix_cache == PrefixCache::kBypassed;
-  if (!entry.sequence.reuse_prefix(bypasses ? std::span<const int32_t>() : entry.to_prefill(),
-                                   entry.request.tokens().size(), running_.size(),
-                                   std::bind_front(&Model::copy_page, &model_))) {
-    return false;
+/// Admits requests until their prompts fill a step. The others may yet find more in the prefix cache.
+void Engine::admit_for(uint32_t budget) {
+  const auto prompt_rows = [](const Entry& entry) {
+    return entry.is_prefilling() ? round_up<uint64_t>(entry.remaining().size(), kPanelRows) : 0;
+  };
+  uint64_t rows = 0;
+  for (const Entry& entry : running_) rows += prompt_rows(entry);
+  size_t held_back = 0;  // each of these keeps a place in the batch
+  for (auto next = waiting_.begin();
+       next != waiting_.end() && rows < budget && running_.size() + held_back < most_rows_;) {
+    const auto entry = next++;
+    if (follows_a_prompt(*entry)) {
+      held_back += 1;
+      continue;
+    }
+    if (!admit(entry)) return;
+    if (!entry->request.adapter() || try_for(*entry, [&] { load_adapters(running_adapters()); }))
+      rows += prompt_rows(*entry);
   }
-  entry.request.admit(entry.sequence.length());
-  if (!bypasses) entry.prefix_cache = entry.sequence.length() > 0 ? PrefixCache::kHit : PrefixCache::kMissed;
-  running_.splice(running_.end(), waiting_, waiting_.begin());
-  if (adapter) try_for(entry, [&] { load_adapters(needed); });
+}
+
+/// Whether a prompt in the batch has yet to compute a page of this one, or all of it.
+bool Engine::follows_a_prompt(const Entry& entry) const {
+  const std::span<const int32_t> own = entry.reusable();
+  return std::ranges::any_of(running_, [&](const Entry& other) {
+    if (!other.is_prefilling() || other.sequence.adapter() != entry.sequence.adapter()) return false;
+    const size_t shared = std::ranges::mismatch(own, other.request.tokens()).in1 - own.begin();
+    const size_t computed = other.sequence.length();
+    return shared >= computed + model_.pages().page_rows() || (shared == own.size() && shared > computed);
+  });
+}
+
+/// Moves a request from the queue into the batch, if there is room for it.
+bool Engine::admit(std::list<Entry>::iterator entry) {
+  if (const std::shared_ptr<const Adapter>& adapter = entry->request.adapter()) {
+    Adapters needed = running_adapters();
+    needed.emplace(adapter->id, adapter);
+    if (total_rank(needed) > kMaxRanks) return false;
+  }
+  // A page is left for each running request, so that this one is not pre-empted at once.
+  Sequence& sequence = entry->sequence;
+  const Sequence::CopyRows copy = std::bind_front(&Model::copy_page, &model_);
+  if (!sequence.reuse_prefix(entry->reusable(), entry->request.tokens().size(), running_.size(), copy))
+    return false;
+  for (const Entry& other : running_) sequence.reuse_last_page(other.sequence, entry->reusable(), copy);
+
+  entry->request.admit(sequence.length());
+  if (entry->prefix_cache != PrefixCache::kBypassed)
+    entry->prefix_cache = sequence.length() > 0 ? PrefixCache::kHit : PrefixCache::kMissed;
+  running_.splice(running_.end(), waiting_, entry);
   return true;
 }
 
@@ -147,7 +218,7 @@ void Engine::reshape_pool(const PoolShape& shape) {
   if (pool_ && shape == pool_->shape()) return;
   drop_pool();
   pool_.emplace(model_, shape);
-  adapted_.emplace(model_, *pool_);
+  adapted_.emplace(model_, RunnerOptions{.pool = &*pool_});
 }
 
 void Engine::load_adapters(const Adapters& needed) {
@@ -155,89 +226,65 @@ void Engine::load_adapters(const Adapters& needed) {
   pool_->load(needed);
 }
 
-/// Prefills one prompt at a time, so that the next finds their common prefix in the cache. While other
-/// requests wait for a token, an iteration has about one prefill step.
-bool Engine::prefill() {
-  const Prefill& limits = plain_->prefill();
-  const bool is_alone = std::ranges::all_of(running_, &Entry::is_prefilling);
-  const uint32_t budget = is_alone ? limits.most_rows() : limits.shared_rows();
-  uint32_t spent = 0;
-  while (spent < budget) {
-    if (running_.empty() || !running_.back().is_prefilling()) {
-      if (admit()) continue;
-      break;
-    }
-    Entry& entry = running_.back();
-    std::span<const int32_t> remaining = entry.to_prefill().subspan(entry.sequence.length());
-    if (spent > 0 && remaining.size() > budget - spent) break;
-
-    Prefill& steps = (entry.request.adapter() ? *adapted_ : *plain_).prefill();
-    remaining = remaining.first(std::min<size_t>(remaining.size(), budget));
-    if (!try_for(entry, [&] { steps.run(entry.sequence, remaining); })) continue;
-    entry.sequence.reserve(
-        entry.request.tokens().size());  // run() frees the pages past the prompt if it pads
-    entry.sequence.cache_full_pages();
-    // However short it is, a step reads all the weights.
-    for (const uint32_t rows : steps.chunks()) spent += std::max(rows, limits.shared_rows() / 4);
-    if (callbacks_.should_yield()) break;
+/// A prompt has had all its pages since it was admitted.
+bool Engine::has_pages_for(uint32_t steps) const {
+  size_t missing = 0;
+  for (const Entry& entry : running_) {
+    if (entry.is_decoding())
+      missing += entry.sequence.missing_pages(entry.sequence.length() +
+                                              std::min(steps, entry.request.tokens_left()));
   }
-  return spent > 0;
+  return missing <= model_.pages().free_pages();
 }
 
-bool Engine::decode(uint32_t most_steps) {
-  std::vector<Entry*> entries;
-  std::vector<Decode::Row> rows;
-  uint32_t steps = most_steps, longest = 0;
-  for (Entry& entry : running_) {
+/// How many steps the requests that decode may run before the scheduler has to look again.
+uint32_t Engine::decode_steps() const {
+  if (callbacks_.should_yield()) return 1;
+  uint32_t steps = UINT32_MAX;
+  for (const Entry& entry : running_) {
     if (!entry.is_decoding()) continue;
-    RequestState& request = entry.request;
-    entries.push_back(&entry);
-    rows.push_back({&entry.sequence, request.tokens().back(), request.sampling(), request.logits_wanted()});
-    steps = std::min(steps, request.draws_on_host() ? 1 : request.tokens_left());
-    longest = std::max(longest, entry.sequence.length());
+    steps = std::min(steps, entry.request.draws_on_host() ? 1 : multi_step_limit(entry.sequence.length()));
+    if (!waiting_.empty()) steps = std::min(steps, entry.request.tokens_left());
   }
-  if (rows.empty()) return false;
+  while (steps > 1 && !has_pages_for(steps)) steps /= 2;
+  return steps;
+}
 
-  const auto has_pages = [&] {
-    size_t missing = 0;
-    for (const Decode::Row& row : rows)
-      missing += row.sequence->missing_pages(row.sequence->length() + steps);
-    return missing <= model_.pages().free_pages();
+/// Those that decode, and then the prompts.
+std::vector<Engine::Entry*> Engine::entries_to_run() {
+  std::vector<Entry*> entries;
+  for (const auto is_wanted : {&Entry::is_decoding, &Entry::is_prefilling}) {
+    for (Entry& entry : running_) {
+      if ((entry.*is_wanted)()) entries.push_back(&entry);
+    }
+  }
+  return entries;
+}
+
+/// A request that ends keeps its pages until the run is over, since steps that are queued still write to
+/// them.
+void Engine::run(const Step& step, std::span<Entry* const> entries) {
+  bool has_room_for_more = false;
+  const auto on_token = [&](size_t segment, int32_t token) {
+    take(*entries[segment], token);
+    has_room_for_more |= !entries[segment]->is_decoding();
+    return entries[segment]->is_decoding();
   };
-  steps = std::min(steps, multi_step_limit(longest));
-  while (steps > 1 && !has_pages()) steps /= 2;
-  if (!has_pages()) {
-    preempt(std::prev(running_.end()));
-    decode(1);
-    return true;
-  }
-
-  // If the device has no room for the program, the youngest request with an adapter is the one to fail.
-  const auto youngest_first = std::views::reverse(entries);
-  const auto with_adapter =
-      std::ranges::find_if(youngest_first, [](Entry* entry) { return entry->sequence.adapter() != 0; });
-  Entry& user = with_adapter != youngest_first.end() ? **with_adapter : *entries.back();
-  Programs& programs = user.request.adapter() ? *adapted_ : *plain_;
-  if (!try_for(user, [&] { latest_ = &programs.decode(rows.size(), total_rank(running_adapters())); }))
-    return true;
-  latest_->run(rows, steps, [&](std::span<const int32_t> tokens) {
-    for (size_t i = 0; i < tokens.size(); ++i) take(*entries[i], tokens[i]);
-    return std::ranges::all_of(entries, &Entry::is_decoding) && !callbacks_.should_yield();
-  });
-  for (const Decode::Row& row : rows) {
-    row.sequence->unreserve();
-    row.sequence->cache_full_pages();
+  const auto goes_on = [&] { return !callbacks_.should_yield() && (waiting_.empty() || !has_room_for_more); };
+  latest_->run(step, step.shape.is_mixed() ? 1 : decode_steps(), {on_token, goes_on});
+  for (Entry* entry : entries) {
+    if (!step.shape.is_mixed()) entry->sequence.unreserve();
+    entry->sequence.cache_full_pages();
   }
   for (auto entry = running_.begin(); entry != running_.end();) {
     if (const auto own = entry++; own->status == Status::kMustRecompute) preempt(own);
   }
   remove_ended();
-  return true;
 }
 
 void Engine::take(Entry& entry, int32_t drawn) {
   if (drawn == ops::kNoToken) {
-    // One NaN in a prefill chunk also spoils the rows before it, which may be in the prefix cache by now.
+    // One NaN in a chunk also spoils the rows before it, which may be in the prefix cache by now.
     entry.sequence.truncate(0);
     model_.pages().clear_prefix_cache();
     if (entry.prefix_cache == PrefixCache::kHit) {

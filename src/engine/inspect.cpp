@@ -9,8 +9,7 @@
 #include <deque>
 
 #include "compiler/compile.h"
-#include "engine/decode.h"
-#include "engine/prefill.h"
+#include "engine/runner.h"
 #include "isa/require.h"
 #include "models/encodings.h"
 #include "models/step.h"
@@ -80,31 +79,29 @@ ModelBench describe(const Model& model, const OpenedDevice& opened, std::string 
 }  // namespace
 
 Graph example_graph(const Config& config, uint32_t batch, uint32_t tokens) {
-  require(tokens == 0 || std::ranges::count(kChunkRows, tokens) != 0,
-          "a chunk of a prompt has {} tokens, not {}", fmt::join(kChunkRows, " or "), tokens);
-  const StepShape shape = tokens == 0 ? StepShape{.sequences = batch} : StepShape{.new_tokens = tokens};
-  require_batch(shape.sequences);
+  require(tokens == 0 || std::ranges::count(kMixedRows, tokens) != 0,
+          "a chunk of a prompt has {} tokens, not {}", fmt::join(kMixedRows, " or "), tokens);
+  const StepShape shape = tokens == 0 ? StepShape{.sequences = batch} : mixed_shape(tokens, batch);
+  require_batch(batch);
   const uint32_t context = std::max(std::min(config.max_positions, kCompiledContext), tokens);
-  return step_graph(config, capacity_for(config, context, {.sequences = shape.sequences}), shape);
+  return step_graph(config, capacity_for(config, context, {.sequences = batch}), shape);
 }
 
 PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens) {
   require(tokens >= 1 && tokens <= INT32_MAX, "there are {} tokens, but must be from 1 to {}", tokens,
           INT32_MAX);
   const OpenedDevice opened = open_device(options.device, options.threads);
-  // Leave room for the last chunk's padding, as a model that goes on to decode has.
-  const uint32_t room =
-      std::min(round_up(tokens, std::min(std::bit_ceil(tokens), kChunkRows.back())) + kPanelRows,
-               read_config(folder).max_positions);
-  Model model(*opened.device, folder, options, {.length = std::max(tokens, room)});
+  // A second sequence's pages are room for the padding rows, as a model that goes on to decode has.
+  Model model(*opened.device, folder, options, {.sequences = 2, .length = tokens});
   std::vector<int32_t> prompt(tokens);
   for (uint32_t i = 0; i < tokens; ++i) prompt[i] = static_cast<int32_t>(mix(i) % model.config().vocab);
 
-  Prefill prefill(model, {}, model.traces());
+  Runner runner(model);
+  std::vector<StepShape> shapes;
   const auto time = [&] {
     Sequence sequence(model.pages());
     const Clock::time_point start = Clock::now();
-    prefill.run(sequence, prompt);
+    shapes = runner.run_all({{&sequence, prompt}});
     return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
   };
   time();
@@ -112,7 +109,9 @@ PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions
   for (const Clock::time_point end = Clock::now() + kWarmUp; times.size() < 3 || Clock::now() < end;)
     times.push_back(time());
   std::ranges::sort(times);
-  return {describe(model, opened, prefill.trace()), times[times.size() / 2], prefill.chunks()};
+  PrefillBench bench{describe(model, opened, runner.trace(shapes.front())), times[times.size() / 2]};
+  for (const StepShape& shape : shapes) bench.chunks.push_back(shape.rows());
+  return bench;
 }
 
 DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& options,
@@ -129,29 +128,37 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
   Model model(device, folder, options,
               {.sequences = batch, .length = std::ranges::max(firsts) + kBenchSteps});
   const Config& config = model.config();
-  Decode decode(model, batch_for(batch));
+  Runner runner(model);
 
   // Random keys and values stand in for a prompt.
   model.buffers().at(tensors::kCache)->fill_random(0, 0, 1);
   std::deque<Sequence> sequences;
-  std::vector<Decode::Row> rows;
+  std::vector<int32_t> tokens(batch);
+  std::vector<Segment> segments;
   for (uint32_t i = 0; i < batch; ++i) {
     Sequence& sequence = sequences.emplace_back(model.pages());
     sequence.reserve(firsts[i]);
     while (sequence.length() < firsts[i]) sequence.append(0);
-    rows.push_back({&sequence, static_cast<int32_t>(mix(i) % config.vocab),
-                    sample_settings_of(*model.resolve({.seed = i}))});
+    tokens[i] = static_cast<int32_t>(mix(i) % config.vocab);
+    segments.push_back({.sequence = &sequence,
+                        .tokens = {&tokens[i], 1},
+                        .settings = sample_settings_of(*model.resolve({.seed = i}))});
   }
+  const Step step = runner.plan(segments);
+  const auto require_finite = [&](size_t segment, int32_t token) {
+    if (token == ops::kNoToken) throw DeviceError(not_finite_at(sequences[segment].length() - 1));
+    return true;
+  };
 
   const Clock::time_point warm = Clock::now() + kWarmUp;
-  decode.run(rows, kBenchSteps, [&](std::span<const int32_t>) { return Clock::now() < warm; });
+  runner.run(step, kBenchSteps, {require_finite, [&] { return Clock::now() < warm; }});
   for (uint32_t i = 0; i < batch; ++i) sequences[i].truncate(firsts[i]);
 
   const Clock::time_point start = Clock::now();
-  decode.run(rows, kBenchSteps, [](std::span<const int32_t>) { return true; });
+  runner.run(step, kBenchSteps, {require_finite});
   const std::chrono::duration<double, std::milli> elapsed = Clock::now() - start;
 
-  return {describe(model, opened, decode.trace()), elapsed.count() / kBenchSteps,
+  return {describe(model, opened, runner.trace()), elapsed.count() / kBenchSteps,
           predicted_ms(model, contexts), bytes_per_step(config, firsts),
           device.measure_read_ceiling() * 1e-9};
 }

@@ -13,9 +13,9 @@
 
 namespace headrace::llm {
 
-/// A step with a KV cache of up to 4,096 positions for each sequence. It decodes `batch` sequences if
-/// `tokens` is 0. Otherwise it prefills that many tokens, and throws InputError unless that is one of
-/// kChunkRows.
+/// A step with a KV cache of up to 4,096 positions for each of `batch` sequences. It is a decode step if
+/// `tokens` is 0. Otherwise it is a mixed step of that many rows, and throws InputError unless that is one of
+/// kMixedRows.
 Graph example_graph(const Config& config, uint32_t batch, uint32_t tokens = 0);
 
 /// What both benchmarks report.
@@ -32,8 +32,8 @@ struct PrefillBench : ModelBench {
   std::vector<uint32_t> chunks;
 };
 
-/// Times the prefill of `tokens` tokens into an empty cache by the host's clock: the median of a few, after
-/// one that compiles. The trace is of the last of the largest chunks.
+/// Times a prompt of `tokens` tokens, from an empty cache to its first token, by the host's clock: the median
+/// of a few, after one that compiles. The trace is of the last of the largest chunks.
 PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens);
 
 /// The trace is of the last step.

@@ -6,6 +6,7 @@
 #include "engine/weight_loader.h"
 #include "isa/require.h"
 #include "models/step.h"
+#include "runtime/cpu_count.h"
 
 namespace headrace::llm {
 
@@ -16,7 +17,8 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
       grows_(demand.wanted_contexts == 0),
       costs_(costs_of(device)),
       config_(with_kv_cache(read_config(folder), options.kv_cache)),
-      generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)) {
+      generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)),
+      compiler_(usable_cpus()) {
   if (!options_.progress) options_.progress = [](std::string_view, uint64_t, uint64_t) {};
   WeightLoader loader(device, folder, options_, config_, [this] { check_interrupt(); });
   const Memory before = memory();
@@ -29,7 +31,7 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
   allocate_cache(capacity_.pages);
 }
 
-Memory Model::memory() const { return {device_.free_bytes(), device_.id() != "cpu"}; }
+Memory Model::memory() const { return {device_.free_bytes(), is_on_gpu()}; }
 
 void Model::allocate_cache(uint32_t pages) {
   allocate(tensors::kCache, cache_layout(config_, pages));
@@ -66,17 +68,29 @@ Buffer& Model::allocate(const std::string& name, const Layout& layout) {
   return *(buffers_[name] = device_.allocate(layout, Residence::kDevice));
 }
 
+std::shared_ptr<Buffer> Model::logits(uint32_t rows) {
+  std::shared_ptr<Buffer>& buffer = logits_[rows];
+  if (!buffer)
+    buffer =
+        device_.allocate({.dtype = DType::kF32, .rows = rows, .cols = config_.vocab}, Residence::kDevice);
+  return buffer;
+}
+
 void Model::copy_page(int32_t from, int32_t to, uint32_t rows) {
   buffers_.at(tensors::kCache)->copy_rows(from * pages_.page_rows(), to * pages_.page_rows(), rows);
 }
 
-Program Model::compile(const Graph& graph, std::string_view key) const {
+CompileQueue::Ticket Model::start_compile(std::function<Graph()> make_graph, std::string key) {
+  return compiler_.start([this, make_graph = std::move(make_graph), key = std::move(key)](const auto& check) {
+    return compile_tuned(make_graph(), device_, {.costs = costs_, .check_interrupt = check}, key);
+  });
+}
+
+void Model::await(const CompileQueue::Ticket& ticket) {
   options_.progress("compiling", compiled_, 0);
-  Program program =
-      compile_tuned(graph, device_, {.costs = costs_, .check_interrupt = [this] { check_interrupt(); }}, key);
+  compiler_.await(ticket, [this] { check_interrupt(); });
   compiled_ += 1;
   options_.progress("compiling", compiled_, compiled_);
-  return program;
 }
 
 LLMInfo Model::info(const std::string& passed_over) const {

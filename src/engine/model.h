@@ -2,6 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -9,6 +12,7 @@
 
 #include "checkpoint/generation_config.h"
 #include "compiler/costs.h"
+#include "engine/compile_queue.h"
 #include "engine/pages.h"
 #include "graph/graph.h"
 #include "headrace/llm.h"
@@ -37,6 +41,9 @@ class Model {
   const Bindings& buffers() const { return buffers_; }
   PagePool& pages() { return pages_; }
 
+  /// The buffer for the logits of this many rows, which all programs share.
+  std::shared_ptr<Buffer> logits(uint32_t rows);
+
   /// The pages that the cache should have for requests that need this many. It is never fewer than now.
   uint32_t pages_for(uint64_t needed) const;
   /// Replaces the cache with an empty one, of the old size if the device has no room for the new. No sequence
@@ -48,10 +55,14 @@ class Model {
 
   const Costs& costs() const { return costs_; }
 
-  /// Compiles for the device through the user's cache, with the schedule that was tuned for `key` if any.
-  Program compile(const Graph& graph, std::string_view key) const;
+  /// Starts to compile for the device through the user's cache, with the schedule that was tuned for `key` if
+  /// any. Another thread calls `make_graph`. The ticket must not outlive the model.
+  CompileQueue::Ticket start_compile(std::function<Graph()> make_graph, std::string key);
+  /// Waits until the program is ready, while it reports progress and looks for an interrupt.
+  void await(const CompileQueue::Ticket& ticket);
 
   LLMInfo info(const std::string& passed_over) const;
+  bool is_on_gpu() const { return device_.id() != "cpu"; }
   bool traces() const { return options_.trace; }
   bool interrupted() const { return options_.interrupted && options_.interrupted(); }
 
@@ -66,7 +77,7 @@ class Model {
 
   Device& device_;
   LLMOptions options_;
-  mutable uint32_t compiled_ = 0;  // programs so far
+  uint32_t compiled_ = 0;  // programs so far
   bool grows_;
   Costs costs_;
   Config config_;
@@ -75,6 +86,8 @@ class Model {
   Capacity capacity_;
   PagePool pages_;
   Bindings buffers_;
+  std::map<uint32_t, std::shared_ptr<Buffer>> logits_;  // by rows
+  CompileQueue compiler_;                               // last, since its threads read the others
 };
 
 }  // namespace headrace::llm

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <numeric>
 
 #include "isa/require.h"
 #include "isa/scalar.h"
@@ -11,6 +12,20 @@ namespace headrace::llm {
 PagePool::PagePool(uint32_t pages, uint32_t page_rows, uint32_t null_pages)
     : page_rows_(page_rows), null_pages_(null_pages), states_(pages) {
   for (uint32_t page = pages; page > null_pages; --page) blank_.push_back(static_cast<int32_t>(page - 1));
+}
+
+std::vector<int32_t> PagePool::padding_slots(uint32_t count) {
+  std::vector<int32_t> slots(std::min(count, null_slots()));
+  std::iota(slots.begin(), slots.end(), 0);
+  const uint32_t pages = ceil_div<uint32_t>(count - slots.size(), page_rows_);
+  ensure(pages <= free_pages(), "the padding rows have room");
+  while (blank_.size() < pages) evict(idle_.begin()->second);
+  for (const int32_t page : std::span(blank_).last(pages)) {
+    for (uint32_t row = 0; row < page_rows_; ++row)
+      slots.push_back(static_cast<int32_t>(page * page_rows_ + row));
+  }
+  slots.resize(count);
+  return slots;
 }
 
 int32_t PagePool::take() {
@@ -130,6 +145,17 @@ bool Sequence::reuse_prefix(std::span<const int32_t> tokens, uint32_t length, si
   tokens_.assign(tokens.begin(), tokens.begin() + cached_ + match.rows);
   reserve(length);
   return true;
+}
+
+void Sequence::reuse_last_page(const Sequence& other, std::span<const int32_t> tokens, const CopyRows& copy) {
+  if (other.prefix_ != prefix_ || other.cached_ != cached_) return;
+  const std::span<const int32_t> wanted = tokens.subspan(cached_), there = other.tokens().subspan(cached_);
+  const auto rows =
+      std::min<uint32_t>(std::ranges::mismatch(wanted, there).in1 - wanted.begin(), pool_.page_rows());
+  if (cached_ + rows <= length()) return;
+  const uint32_t page = cached_ / pool_.page_rows();
+  copy(other.pages_[page], pages_[page], rows);
+  tokens_.assign(tokens.begin(), tokens.begin() + cached_ + rows);
 }
 
 void Sequence::cache_full_pages() {

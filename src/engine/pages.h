@@ -39,6 +39,10 @@ class PagePool {
   /// The pages that no sequence uses, whether they are blank or idle.
   size_t free_pages() const { return blank_.size() + idle_.size(); }
 
+  /// Distinct rows of the cache that hold nothing until the next take(): those of the null pages, and then
+  /// those of free ones.
+  std::vector<int32_t> padding_slots(uint32_t count);
+
   /// Takes a blank page, or else evicts the one that has been idle longest. One must be free.
   int32_t take();
   void share(int32_t page);
@@ -102,6 +106,9 @@ class Sequence {
   /// Gives back the pages that hold no token.
   void unreserve() { truncate(length()); }
   void append(int32_t token) { tokens_.push_back(token); }
+  void append(std::span<const int32_t> tokens) {
+    tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  }
   /// Forgets all but the first `length` tokens, and gives back the pages that they do not need. It keeps all
   /// its pages that are in the prefix cache, or none.
   void truncate(uint32_t length);
@@ -109,6 +116,9 @@ class Sequence {
   /// Gives an empty sequence as many of `tokens` as the prefix cache has, and reserves `length` positions,
   /// which are more. If that would not leave `margin` pages free, it stays empty and returns false.
   bool reuse_prefix(std::span<const int32_t> tokens, uint32_t length, size_t margin, const CopyRows& copy);
+  /// After reuse_prefix(), takes more of `tokens` from the last page of `other`, which is not full and so not
+  /// in the prefix cache.
+  void reuse_last_page(const Sequence& other, std::span<const int32_t> tokens, const CopyRows& copy);
   /// Adds its full pages to the prefix cache.
   void cache_full_pages();
   /// Adds all its pages to the prefix cache, and becomes empty.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/decode.h"
+#include "engine/runner.h"
 #include "isa/require.h"
 #include "ops/sample/cpu.h"
 

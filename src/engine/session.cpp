@@ -12,7 +12,7 @@ Session::Session(Model& model, std::shared_ptr<const Adapter> adapter)
       adapter_(std::move(adapter)),
       engine_(model, {.on_event = [this](const Event& event) { on_event(event); },
                       .should_yield = [this] { return !call_->cancelled.empty(); }}) {
-  if (!adapter_) engine_.programs().decode(1);
+  if (!adapter_) engine_.runner().load_decode(1);
 }
 
 Generation Session::stream(std::span<const int32_t> prompt, const GenerateOptions& options,
@@ -60,6 +60,7 @@ void Session::on_event(const Event& event) {
   if (!event.error.empty()) throw DeviceError(event.error);
   if (!event.token) return;
   Generation& result = call_->results[event.id];
+  if (result.finish_reason == FinishReason::kCancelled) return;  // its next step was already queued
   result.tokens.push_back(*event.token);
   result.logits.insert(result.logits.end(), event.logits.begin(), event.logits.end());
   if (!event.logprobs.empty()) result.logprobs.push_back(event.logprobs);
@@ -80,11 +81,10 @@ std::vector<float> Session::forced_logits(std::span<const int32_t> tokens, uint3
   model_.require_prompt(tokens);
   require(prefilled <= tokens.size(), "cannot prefill {} of {} tokens", prefilled, tokens.size());
   Sequence sequence(model_.pages());
-  engine_.programs().prefill().run(sequence, tokens.first(prefilled));
+  engine_.runner().prefill(sequence, tokens.first(prefilled));
   std::vector<float> result;
-  for (const int32_t token : tokens.subspan(prefilled)) {
-    const std::vector<float> logits =
-        engine_.programs().decode(1).logits(std::array{Decode::Row{&sequence, token}});
+  for (size_t position = prefilled; position < tokens.size(); ++position) {
+    const std::vector<float> logits = engine_.runner().logits({{&sequence, tokens.subspan(position, 1)}});
     result.insert(result.end(), logits.begin(), logits.end());
   }
   return result;

@@ -8,6 +8,7 @@
 #include "ops/attention/op.h"
 #include "ops/attention_rows/op.h"
 #include "ops/elementwise/op.h"
+#include "ops/gather/op.h"
 #include "ops/matvec/op.h"
 #include "ops/merge/op.h"
 #include "ops/rms_norm/op.h"
@@ -28,11 +29,14 @@ Value rotated(StepBuilder& step, const Linear& projection, Param norm, Value x) 
 Value attend(StepBuilder& step, Value q, Value k, Value v) {
   Graph& g = step.graph;
   const uint32_t head_dim = step.config.head_dim, window = step.config.windows[step.layer_index];
-  const uint32_t new_tokens = step.shape.new_tokens;
-  if (new_tokens > ops::kAttentionMaxFresh)
-    return ops::attention_rows(g, q, k, v, step.cache, head_dim, window);
-  if (!step.kv_splits || window != 0)
-    return ops::attention(g, q, k, v, step.cache, {head_dim, window, new_tokens});
+  if (step.mixed) {
+    ops::KvCache of_singles = step.cache;
+    of_singles.positions = step.mixed->lengths;
+    const Value singles =
+        g.named("attended_singles", ops::attention(g, q, k, v, of_singles, {head_dim, window}));
+    return ops::attention_rows(g, q, k, v, step.cache, step.mixed->segments, singles, head_dim, window);
+  }
+  if (!step.kv_splits || window != 0) return ops::attention(g, q, k, v, step.cache, {head_dim, window});
   const Value splits =
       g.named("attended_parts", ops::attention_part(g, q, k, v, step.cache, *step.kv_splits, head_dim));
   return ops::merge(g, splits, step.kv_splits->owners, step.shape.rows(), head_dim);
@@ -50,7 +54,8 @@ Value StepBuilder::input(const std::string& name, const Layout& layout) {
 
 Value StepBuilder::read(Param param) {
   const auto [own, plane] = param.weight->place_of(param.plane);
-  return graph.plane(tensor(own.name, own.layout), plane);
+  const bool is_gathered = mixed && mixed->first_gathered && layer_index < config.layers;
+  return graph.plane(tensor(std::string(is_gathered ? kGatheredPrefix : "") + own.name, own.layout), plane);
 }
 
 Value StepBuilder::linear(const Linear& layer, Value x, DType result) {
@@ -65,6 +70,19 @@ Value StepBuilder::linear(const Linear& layer, Value x, DType result) {
 Value StepBuilder::rms_norm(Param weight, Value x, DType result) {
   return graph.named(weight.weight->name + "ed",
                      ops::rms_norm(graph, x, read(weight), config.norm_eps, result));
+}
+
+Value StepBuilder::rows_still_needed(Value x) {
+  // A hook's tables are for all the rows.
+  const bool is_last = layer_index + 1 == config.layers && hook == nullptr;
+  return mixed && is_last && shape.sequences < graph[x].shape.rows ? sampled_rows_of(x) : x;
+}
+
+Value StepBuilder::sampled_rows_of(Value x) {
+  x = graph.named(graph[x].name + "_gathered", ops::gather(graph, x, mixed->sampled_rows));
+  mixed->first_gathered = mixed->first_gathered.value_or(x);
+  shape = {.sequences = shape.sequences};
+  return x;
 }
 
 void Attention::interleave_heads(uint32_t head_dim) const {
@@ -84,7 +102,7 @@ Value Attention::operator()(StepBuilder& step, Value x) const {
   step.cache.data = step.graph.plane(step.cache_tensor, step.layer_index);
   const Value attended = step.graph.named("attended", attend(step, queries, keys, values));
   ops::append(step.graph, keys, values, step.cache, step.config.head_dim);
-  return step.linear(o, attended, kF32);
+  return step.linear(o, step.rows_still_needed(attended), kF32);
 }
 
 Value GatedMlp::operator()(StepBuilder& step, Value x) const {
@@ -94,7 +112,8 @@ Value GatedMlp::operator()(StepBuilder& step, Value x) const {
 
 Value PreNormLayer::operator()(StepBuilder& step, Value x) const {
   Graph& g = step.graph;
-  x = g.named("mid", ops::add(g, x, attention(step, step.rms_norm(attention_norm, x, kBf16)), kBf16));
+  const Value attended = attention(step, step.rms_norm(attention_norm, x, kBf16));
+  x = g.named("mid", ops::add(g, step.rows_still_needed(x), attended, kBf16));
   return g.named("residual", ops::add(g, x, mlp(step, step.rms_norm(mlp_norm, x, kBf16)), kBf16));
 }
 

@@ -7,21 +7,33 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "graph/graph.h"
 #include "models/config.h"
 #include "models/weights.h"
-#include "ops/attention/op.h"
+#include "ops/attention_rows/op.h"
 
 namespace headrace::llm {
 
-/// A decode step has one new token for each sequence. A prefill step has one sequence and many new tokens.
+/// A *decode* step has one new token for each sequence, which is a *single*. A *mixed* step has singles in
+/// its first rows, and then chunks of prompts. Only the rows that a table lists are sampled.
 struct StepShape {
-  uint32_t sequences = 1, new_tokens = 1;
-  uint32_t kv_splits = 0;  // if not zero, layers without a window attend in this many splits in all
+  uint32_t sequences = 1;   // the most singles, and the most rows that are sampled
+  uint32_t mixed_rows = 0;  // 0: a decode step
+  uint32_t kv_splits = 0;   // if not zero, layers without a window attend in this many splits in all
 
-  uint32_t rows() const { return sequences * new_tokens; }
+  bool is_mixed() const { return mixed_rows != 0; }
+  uint32_t rows() const { return is_mixed() ? mixed_rows : sequences; }
+  uint32_t tiles() const { return ceil_div(rows(), kPanelRows); }
+
+  auto operator<=>(const StepShape&) const = default;
 };
+
+/// After the sampled rows are gathered, the last layer's nodes and weights have this before their names. The
+/// compiler makes one choice for all nodes of a name, and reads a tensor in one shape of tile. Such a weight
+/// has the buffer of the one without the prefix.
+constexpr std::string_view kGatheredPrefix = "last_";
 
 struct StepBuilder;
 
@@ -45,6 +57,11 @@ struct StepBuilder {
   Value linear(const Linear& layer, Value x, DType result);
   Value rms_norm(Param weight, Value x, DType result);
 
+  /// The rows of `x` that the rest of the step needs, once the layer's attention is over. After the last one,
+  /// those are the rows to sample, and `shape` becomes that of a decode step for them.
+  Value rows_still_needed(Value x);
+  Value sampled_rows_of(Value x);
+
   const Config& config;
   StepShape shape;
   const LinearHook* hook = nullptr;
@@ -58,6 +75,15 @@ struct StepBuilder {
   ops::KvCache cache{};
   Value frequencies{};
   std::optional<ops::KvSplits> kv_splits;
+
+  // What only a mixed step has.
+  struct Mixed {
+    ops::Segments segments;
+    Value lengths;  // of the singles' sequences
+    Value sampled_rows;
+    std::optional<Value> first_gathered;
+  };
+  std::optional<Mixed> mixed;
 };
 
 using Block = std::function<Value(StepBuilder& step, Value x)>;

@@ -16,8 +16,7 @@ namespace {
 
 using enum DType;
 
-constexpr const char* kRankMask =
-    "rank_mask";  // f32 [sequences, listed]: 1 for a sequence's ranks, or else 0
+constexpr const char* kRankMask = "rank_mask";        // f32 [rows, listed]: 1 for a row's ranks, or else 0
 constexpr const char* kShrinkPages = "shrink_pages";  // this and the next two are an ops::RankList
 constexpr const char* kExpandPages = "expand_pages";
 constexpr const char* kLiveRanks = "live_ranks";
@@ -45,7 +44,7 @@ uint32_t Lora::listed_ranks(const StepShape& shape) const {
 
 void Lora::declare_inputs(StepBuilder& step) const {
   const uint32_t listed = listed_ranks(step.shape);
-  step.input(kRankMask, {.dtype = kF32, .rows = step.shape.sequences, .cols = listed});
+  step.input(kRankMask, {.dtype = kF32, .rows = step.shape.rows(), .cols = listed});
   if (!lists_pages(step.shape)) return;
   step.input(kShrinkPages, {.dtype = kI32, .cols = listed / ops::kShrinkPageRanks});
   step.input(kExpandPages, {.dtype = kI32, .cols = listed / ops::kExpandPageRanks});
@@ -71,13 +70,13 @@ Value Lora::apply(StepBuilder& step, const Linear& layer, Value x, Value y, DTyp
   return named("_adapted", ops::add(g, gain, y, result));
 }
 
-Tables Lora::tables(const StepShape& shape, const PagesBySequence& sequences, bool shares_pages) const {
+Tables Lora::tables(const StepShape& shape, const PagesByRow& rows, bool shares_pages) const {
   const uint32_t listed = listed_ranks(shape);
-  std::vector<int32_t> mask(size_t{shape.sequences} * listed),
+  std::vector<int32_t> mask(size_t{shape.rows()} * listed),
       list(lists_pages(shape) ? 0 : listed / kPageRanks);
   std::iota(list.begin(), list.end(), 0);
-  for (size_t row = 0; row < sequences.size(); ++row) {
-    for (const int32_t page : sequences[row]) {
+  for (size_t row = 0; row < rows.size(); ++row) {
+    for (const int32_t page : rows[row]) {
       const size_t place = shares_pages ? std::ranges::find(list, page) - list.begin() : std::ssize(list);
       if (place == list.size()) list.push_back(page);
       ensure(list.size() * kPageRanks <= listed, "a step lists all the ranks of its rows");

@@ -1,4 +1,4 @@
-// How the graph of a step applies adapters, and the tables that say which adapter each sequence uses.
+// How the graph of a step applies adapters, and the tables that say which adapter each row uses.
 #pragma once
 
 #include <array>
@@ -26,8 +26,8 @@ struct PoolShape {
 /// The pool's two tensors for a linear layer: the shrink [ranks, inputs] and the expand [ranks, outputs].
 std::array<TensorDecl, 2> factors_of(const Weight& weight, uint32_t ranks);
 
-/// The pages of the pool that each sequence of a step uses.
-using PagesBySequence = std::vector<std::span<const int32_t>>;
+/// The pages of the pool that each row of a step uses.
+using PagesByRow = std::vector<std::span<const int32_t>>;
 
 /// A step of up to 16 rows reads only the pages that its tables list. A larger one multiplies by the whole
 /// pool on the tensor cores. Either way a mask keeps only the ranks of each row's own adapter.
@@ -45,8 +45,8 @@ class Lora final : public LinearHook {
   bool changes(const Weight& weight) const override { return pool_.weights.contains(weight.name); }
   Value apply(StepBuilder& step, const Linear& layer, Value x, Value y, DType result) const override;
 
-  /// The step's list and mask. Unless `shares_pages`, a page is listed again for each sequence that uses it.
-  Tables tables(const StepShape& shape, const PagesBySequence& sequences, bool shares_pages = true) const;
+  /// The step's list and mask. Unless `shares_pages`, a page is listed again for each row that uses it.
+  Tables tables(const StepShape& shape, const PagesByRow& rows, bool shares_pages = true) const;
 
  private:
   PoolShape pool_;

@@ -42,12 +42,10 @@ struct Decoder {
 /// Declares what the host writes for a step, and returns the tokens.
 Value declare_inputs(StepBuilder& step, const Capacity& capacity) {
   Graph& g = step.graph;
-  const auto [sequences, new_tokens, splits] = step.shape;
+  const uint32_t sequences = step.shape.sequences, splits = step.shape.kv_splits, tiles = step.shape.tiles();
   const uint32_t table_width = ceil_div(capacity.context, page_rows(step.config));
-  // A long prefill step takes long enough for the host to keep up without a ring.
-  const Layout ring{.dtype = kI32,
-                    .copies = new_tokens > ops::kAttentionMaxFresh ? 1 : kRingSteps,
-                    .rows = step.shape.rows()};
+  const Layout ring{
+      .dtype = kI32, .copies = step.shape.is_mixed() ? 1 : kRingSteps, .rows = step.shape.rows()};
   const Value tokens = g.input(tensors::kTokens, ring);
   step.cache.positions = g.input(tensors::kPositions, ring);
   step.cache.slots = g.input(tensors::kKvSlots, ring);
@@ -61,7 +59,24 @@ Value declare_inputs(StepBuilder& step, const Capacity& capacity) {
         g.input(tensors::kSplitSpans, {.dtype = kI32, .copies = kRingSteps, .rows = splits, .cols = 2}),
         g.input(tensors::kSplitSequences, {.dtype = kI32, .rows = splits})};
   }
+  if (step.shape.is_mixed()) {
+    step.mixed = {
+        .segments = {g.input(tensors::kTilePages, {.dtype = kI32, .rows = tiles, .cols = table_width}),
+                     g.input(tensors::kTileSpans, {.dtype = kI32, .rows = tiles, .cols = 2})},
+        .lengths = g.input(tensors::kLengths, {.dtype = kI32, .rows = sequences}),
+        .sampled_rows = g.input(tensors::kSampledRows, {.dtype = kI32, .rows = sequences})};
+  }
   return tokens;
+}
+
+/// Returns the rows of the last layer's result that are to be sampled.
+Value gather_sampled(StepBuilder& step, Value x) {
+  if (!step.mixed->first_gathered) return step.sampled_rows_of(x);
+  Graph& g = step.graph;
+  for (auto node = static_cast<uint32_t>(*step.mixed->first_gathered); node < g.nodes().size(); ++node) {
+    if (g[Value{node}].op) g.named(std::string(kGatheredPrefix) + g[Value{node}].name, Value{node});
+  }
+  return x;
 }
 
 /// A tensor has one shape of tile. The gather and the head read a packed table in different ones, so the head
@@ -79,7 +94,10 @@ Value sample(StepBuilder& step, const Decoder& decoder, Value x) {
   const Value logits = g.named(tensors::kLogits, ops::matvec(g, x, read_head(step, decoder.head), kF32));
   const Value settings = g.input(
       tensors::kSettings, {.dtype = kI32, .rows = step.shape.rows(), .cols = ops::kSampleSettingsWords});
-  const Value sampled = g.named(tensors::kSampled, ops::sample(g, logits, settings, step.cache.positions));
+  const Value positions =
+      step.mixed ? g.input(tensors::kSampledPositions, {.dtype = kI32, .rows = step.shape.rows()})
+                 : step.cache.positions;
+  const Value sampled = g.named(tensors::kSampled, ops::sample(g, logits, settings, positions));
   g.output(tensors::kLogits, logits);
   g.output(tensors::kSampled, sampled, kRingSteps);
   return sampled;
@@ -107,29 +125,36 @@ void require_batch(uint32_t batch) {
 uint32_t most_chunk_rows(const Config& config) {
   // If all experts see every row, the arithmetic takes longer than reading the weights past this many rows.
   constexpr uint32_t kMostUndispatched = 256;
-  return config.experts.layers.empty() || can_dispatch(config.experts) ? UINT32_MAX : kMostUndispatched;
+  if (config.experts.layers.empty()) return UINT32_MAX;
+  return can_dispatch(config.experts) ? kMaxChunkRows : kMostUndispatched;
+}
+
+StepShape mixed_shape(uint32_t rows, uint32_t sequences) {
+  constexpr uint32_t kFew = ops::kMatvecMaxRows;
+  return {.sequences = std::min(rows, sequences <= kFew ? kFew : kMaxBatch), .mixed_rows = rows};
 }
 
 Graph step_graph(const Config& config, const Capacity& capacity, const StepShape& shape,
                  const LinearHook* hook) {
   require_batch(shape.sequences);
-  require(shape.new_tokens <= most_chunk_rows(config),
+  require(shape.mixed_rows <= most_chunk_rows(config),
           "a chunk of this model with experts has at most {} tokens, not {}", most_chunk_rows(config),
-          shape.new_tokens);
+          shape.mixed_rows);
   const Decoder decoder(config);
   StepBuilder step{config, shape, hook};
   const Value tokens = declare_inputs(step, capacity);
   Value x = step.graph.named("embedded", ops::gather(step.graph, step.read(decoder.embedding), tokens));
   for (; step.layer_index < config.layers; ++step.layer_index) x = decoder.layers[step.layer_index](step, x);
-  if (shape.new_tokens == 1) step.graph.feed(tokens, sample(step, decoder, x));
+  const Value sampled = sample(step, decoder, shape.is_mixed() ? gather_sampled(step, x) : x);
+  if (!shape.is_mixed()) step.graph.feed(tokens, sampled);
   return std::move(step.graph);
 }
 
 std::string tuning_key(const Config& config, const StepShape& shape) {
-  if (shape.new_tokens == 1) return "";
+  if (!shape.is_mixed()) return "";
   const Experts& experts = config.experts;
   const Encoding encoding = main_encoding(config);
-  return fmt::format("prefill-{}x{}x{}-{}x{}x{}", shape.new_tokens, config.hidden, config.intermediate,
+  return fmt::format("prefill-{}x{}x{}-{}x{}x{}", shape.mixed_rows, config.hidden, config.intermediate,
                      config.heads, config.kv_heads, config.head_dim) +
          (experts.layers.empty() ? "" : fmt::format("-{}x{}", experts.count, experts.intermediate)) +
          (is_packed(encoding) ? fmt::format("-{}", name_of(encoding)) : "");

@@ -20,15 +20,23 @@ constexpr const char* kHead = "head";       // if the model is tied, another nam
 constexpr const char* kCache = "kv_cache";  // cache_layout()
 constexpr const char* kFrequencies = "frequencies";  // f32 [1, head_dim / 2]
 constexpr const char* kPages = "pages";              // i32 [sequences, pages of a whole context]
-constexpr const char* kTokens = "tokens";            // a ring of i32 [rows, 1], as are the next three
+constexpr const char* kTokens =
+    "tokens";  // i32 [rows, 1], as are the next two. In a decode step they are rings
 constexpr const char* kPositions = "positions";
 constexpr const char* kKvSlots = "slots";
-constexpr const char* kSampled = "sampled";
-constexpr const char* kSettings = "settings";      // an ops::SampleSettings for each row
-constexpr const char* kLogits = "logits";          // f32 [rows, vocab]
+constexpr const char* kSampled = "sampled";        // a ring of i32 [sequences, 1]
+constexpr const char* kSettings = "settings";      // an ops::SampleSettings for each sampled row
+constexpr const char* kLogits = "logits";          // f32 [sequences, vocab]
 constexpr const char* kSplitPages = "part_pages";  // this and the next two are an ops::KvSplits
 constexpr const char* kSplitSpans = "spans";       // a ring
 constexpr const char* kSplitSequences = "owners";
+// Only a mixed step has the rest.
+constexpr const char* kLengths =
+    "lengths";  // i32 [sequences, 1]: a single's position, or 0 for any other row
+constexpr const char* kTilePages = "tile_pages";  // this and the next are an ops::Segments
+constexpr const char* kTileSpans = "tile_spans";
+constexpr const char* kSampledRows = "sampled_rows";  // i32 [sequences, 1], as is the next
+constexpr const char* kSampledPositions = "sampled_positions";
 }  // namespace tensors
 
 /// The 32-bit words of some of a step's tensors, by name.
@@ -41,11 +49,15 @@ Layout frequencies_layout(const Config& config);
 /// Throws InputError unless a decode step can have this many rows.
 void require_batch(uint32_t batch);
 
-/// The most new tokens that a prefill step of this model can have.
+/// The most rows that a mixed step of this model can have.
 uint32_t most_chunk_rows(const Config& config);
 
-/// A decode step samples a token for each sequence, and feeds it to the next step. A prefill step has no
-/// head, and only fills the KV cache.
+/// The mixed step of this many rows with room for this many singles and sampled rows. Unused room costs
+/// attention and the head all the same, so there is one with room for a few and one with room for many.
+StepShape mixed_shape(uint32_t rows, uint32_t sequences = 1);
+
+/// A decode step samples a token for each sequence, and feeds it to the next step. A mixed step feeds
+/// nothing.
 Graph step_graph(const Config& config, const Capacity& capacity, const StepShape& shape,
                  const LinearHook* hook = nullptr);
 

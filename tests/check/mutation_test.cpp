@@ -208,6 +208,7 @@ Case make_wide_model(const Size& size, bool is_ragged = false, DType cache_type 
     const Value hidden = g.named("hidden", ops::swiglu(g, gate, up, kBf16));
     x = g.named("residual", ops::add(g, x, project("down", hidden, kWidth, kF32), kBf16));
   }
+  if (is_ragged) x = ops::cast(g, ops::gather(g, x, c.integers(3, {0, 127, 135})), kF32);  // the sampled rows
   g.output("y", x, kCopies);
   return c;
 }

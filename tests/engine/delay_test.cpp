@@ -66,21 +66,27 @@ class DelayingDevice final : public Device {
 std::pair<std::vector<int32_t>, std::vector<float>> decode_round(Model& model, uint32_t batch, uint32_t parts,
                                                                  uint32_t steps) {
   constexpr uint32_t kLogitSteps = 10;
-  Decode decode(model, batch, SplitRule{.splits = parts});
+  Runner runner(model, {.splits = SplitRule{.splits = parts}});
   std::deque<Sequence> sequences;
-  std::vector<Decode::Row> rows;
-  rows.reserve(batch);
-  for (int32_t i = 0; i < static_cast<int32_t>(batch); ++i)
-    rows.push_back({&sequences.emplace_back(model.pages()), i, ops::sample_settings(1, i % 2 * 50, 1, i)});
+  std::vector<int32_t> tokens(batch);
+  std::vector<Segment> segments;
+  for (uint32_t i = 0; i < batch; ++i) {
+    tokens[i] = static_cast<int32_t>(i);
+    segments.push_back({&sequences.emplace_back(model.pages()),
+                        {&tokens[i], 1},
+                        1,
+                        ops::sample_settings(1, i % 2 * 50, 1, i)});
+  }
 
   std::pair<std::vector<int32_t>, std::vector<float>> results;
-  const auto keep = [&](std::span<const int32_t> tokens) {
-    results.first.insert(results.first.end(), tokens.begin(), tokens.end());
+  const auto keep = [&](size_t, int32_t token) {
+    results.first.push_back(token);
     return true;
   };
-  decode.run(rows, steps - kLogitSteps, keep);
-  for (Decode::Row& row : rows) row.logits = &results.second;
-  decode.run(rows, kLogitSteps, keep);
+  Step step = runner.plan(segments);
+  runner.run(step, steps - kLogitSteps, {keep});
+  for (Segment& segment : step.segments) segment.logits = &results.second;
+  runner.run(step, kLogitSteps, {keep});
   return results;
 }
 

@@ -175,10 +175,50 @@ TEST_P(Batching, RunningRequestsSharePagesOfAPrefix) {
   while (engine_->load().running < 4) engine_->advance();
   EXPECT_EQ(pages_ - model_->pages().free_pages(), 2 + 4);
   finish();
-  EXPECT_EQ(records_[3].last.cached_tokens, 128);
+  EXPECT_GE(records_[3].last.cached_tokens, 128);  // and two more, if the first prompt was one chunk
   submit(prompt_of(4, 140, 130), 2);
   finish();
   EXPECT_EQ(records_[4].last.cached_tokens, 130);
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, ChoicesOfOnePromptComputeItOnceAndHoldUpNoOtherPrompt) {
+  start(20);
+  is_hurried_ = true;
+  for (uint64_t i = 0; i < 40; ++i) submit(prompt_of(i / 20, i < 20 ? 100 : 20), 3);
+  while (records_[0].tokens.empty()) engine_->advance();
+  EXPECT_EQ(engine_->load().running, 2);
+  finish();
+  for (size_t i = 0; i < records_.size(); ++i)
+    EXPECT_EQ(records_[i].last.cached_tokens, i % 20 == 0 ? 0 : records_[i].request.prompt.size() - 1) << i;
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, PromptsShareAStepWithEachOtherAndWithThoseThatDecode) {
+  start(4);
+  is_hurried_ = true;
+  for (uint64_t i = 0; i < 4; ++i) submit(prompt_of(i, 128), 9);
+  engine_->advance();
+  for (const Record& record : records_) EXPECT_THAT(record.tokens, SizeIs(1));
+  submit(prompt_of(4, 124), 9);
+  submit(prompt_of(5, 128), 9);
+  engine_->advance();
+  for (size_t i = 0; i < records_.size(); ++i) EXPECT_THAT(records_[i].tokens, SizeIs(i < 4 ? 2 : 1));
+  finish();
+  expect_each_as_alone();
+}
+
+TEST_P(Batching, ANanInOneRowSpoilsNoChunkBesideIt) {
+  start(2, kMaxBatch, poisoned_weights(config_of(kServedModel)));
+  is_hurried_ = true;
+  submit({3, 4}, 6, {}, {{kPoisoned, 100}});
+  engine_->advance();
+  submit(std::vector<int32_t>(40, 1), 1);
+  submit(std::vector<int32_t>(40, kPoisoned), 1);
+  finish();
+  EXPECT_THAT(records_[0].last.error, HasSubstr("not finite"));
+  EXPECT_THAT(records_[1].tokens, SizeIs(1));
+  EXPECT_THAT(records_[2].last.error, HasSubstr("not finite"));
   expect_each_as_alone();
 }
 
@@ -191,7 +231,7 @@ TEST_P(Batching, ALongPromptLetsOthersDecodeAndCanBeCancelledHalfway) {
   engine_->advance();
   EXPECT_THAT(records_[0].tokens, SizeIs(2));
   // A Hopper's share is as long as this prompt.
-  EXPECT_THAT(records_[longer].tokens, SizeIs(engine_->programs().prefill().shared_rows() < 499 ? 0 : 1));
+  EXPECT_THAT(records_[longer].tokens, SizeIs(row_budget(engine_->runner().costs(), {1, 1}) <= 500 ? 0 : 1));
   engine_->cancel(longer);
   EXPECT_EQ(pages_ - model_->pages().free_pages(), 1);
   finish();
@@ -329,7 +369,7 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   const auto large =
       load_adapter(TestAdapter(kServedModel, 490, {"v_proj"}).path(), weights_of(model.config()));
   // The large one's pool, and the masks of its programs for a prompt and for three rows.
-  for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 1U}, {DType::kF32, 4U}}) {
+  for (const auto& [dtype, rows] : {std::pair{DType::kBf16, 512U}, {DType::kF32, 16U}, {DType::kF32, 4U}}) {
     device.refuses = [&](const Layout& layout) {
       return layout.dtype == dtype && layout.rows == rows && (rows == 512 || layout.cols == 512);
     };

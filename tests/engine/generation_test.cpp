@@ -60,19 +60,20 @@ TEST_P(Generate, EachRowOfABatchMatchesThatRowAlone) {
   constexpr uint32_t kSteps = 4;
   Model model(device(), TestCheckpoint(config_of(kModel)).path(), {.max_context = 128}, {.sequences = 17});
   Session alone(model);
-  Prefill prefill(model);
+  Runner runner(model);
+  const std::vector<int32_t> firsts = counting(16, 0);
   // A batch may sum in another order, and then rounds to bf16 differently now and then.
   const float tolerance = reference_of(kModel).bf16_error;
   for (const uint32_t batch : {1, 2, 3, 5, 7, 8, 9, 16}) {
     std::deque<Sequence> sequences;
-    std::vector<Decode::Row> rows;
+    std::vector<Segment> rows;
     for (uint32_t i = 0; i < batch; ++i) {
-      prefill.run(sequences.emplace_back(model.pages()), counting(i * 31 % 67, static_cast<int32_t>(i)));
-      rows.push_back({&sequences.back(), static_cast<int32_t>(i), ops::sample_settings(1, 0, 1, i)});
+      runner.prefill(sequences.emplace_back(model.pages()), counting(i * 31 % 67, static_cast<int32_t>(i)));
+      rows.push_back({&sequences.back(), {&firsts[i], 1}, 1, ops::sample_settings(1, 0, 1, i)});
     }
     std::vector<float> together;
-    for (Decode::Row& row : rows) row.logits = &together;
-    Decode(model, batch).run(rows, kSteps, [](auto) { return true; });
+    for (Segment& row : rows) row.logits = &together;
+    runner.run(runner.plan(rows), kSteps, {});
 
     for (uint32_t i = 0; i < batch; ++i) {
       const std::vector<float> expected =
@@ -87,11 +88,49 @@ TEST_P(Generate, EachRowOfABatchMatchesThatRowAlone) {
   }
 }
 
+// The steps are cheap enough for launches of 16, so rows end while many steps are queued.
+TEST_P(Generate, RowsThatEndLeaveTheOthersAsTheyWere) {
+  constexpr uint32_t kSteps = 80;
+  Model model(device(), TestCheckpoint(config_of(kModel)).path(), {.max_context = 128}, {.sequences = 32});
+  Runner runner(model, {StepCosts{.row_ns = 1}});
+  const std::vector<int32_t> firsts = counting(32);
+  const auto draws = [&](const std::map<size_t, uint32_t>& stopped,
+                         const std::map<size_t, uint32_t>& limited) {
+    std::deque<Sequence> sequences;
+    std::vector<Segment> rows;
+    for (size_t i = 0; i < firsts.size(); ++i) {
+      rows.push_back(
+          {&sequences.emplace_back(model.pages()), {&firsts[i], 1}, 1, ops::sample_settings(1, 0, 1, i)});
+      if (limited.contains(i)) rows.back().most_steps = limited.at(i);
+    }
+    std::vector<std::vector<int32_t>> tokens(rows.size());
+    runner.run(runner.plan(rows), kSteps, {[&](size_t i, int32_t token) {
+                 tokens[i].push_back(token);
+                 return !stopped.contains(i) || tokens[i].size() < stopped.at(i);
+               }});
+    for (size_t i = 0; i < rows.size(); ++i) EXPECT_EQ(sequences[i].length(), tokens[i].size());
+    return tokens;
+  };
+  std::vector<std::vector<int32_t>> expected = draws({}, {});
+  const std::map<size_t, uint32_t> stopped{{0, 1}, {7, 16}, {31, 41}}, limited{{1, 1}, {8, 17}, {30, 64}};
+  for (const auto& ends : {stopped, limited}) {
+    for (const auto& [row, count] : ends) expected[row].resize(count);
+  }
+  EXPECT_EQ(draws(stopped, limited), expected);
+
+  // Once half of the rows have ended, a smaller program should take over.
+  std::map<size_t, uint32_t> half;
+  for (uint32_t row = 0; row < 16; ++row) half[row] = 1 + row;
+  EXPECT_THAT(draws({}, half).back(), SizeIs(16));
+  EXPECT_LT(draws(half, {}).back().size(), 16 + 2 * 16);
+}
+
 TEST_P(Generate, LaunchesNoTablesThatBreakAPrecondition) {
   Model model(device(), TestCheckpoint(config_of(kModel)).path(), {}, {.sequences = 2});
   Sequence shared(model.pages());
-  const std::vector<Decode::Row> rows{{&shared, 1}, {&shared, 2}};
-  EXPECT_THAT([&] { Decode(model, 2).logits(rows); }, is_refused("`require distinct slots`"));
+  const std::vector<int32_t> token{1};
+  EXPECT_THAT([&] { Runner(model).logits({{&shared, token}, {&shared, token}}); },
+              is_refused("`require distinct slots`"));
   EXPECT_EQ(shared.length(), 0);
 }
 
@@ -99,6 +138,7 @@ TEST_P(Generate, AStepRepeatsBitForBit) {
   Loaded loaded(device(), "qwen3");
   const std::vector<int32_t> prompt = counting(70);
   const GenerateOptions options{.max_tokens = 1, .temperature = 1, .top_p = 0.9F, .seed = 1, .logits = true};
+  loaded.generate(prompt, options);  // from here on, all but the last token are in the prefix cache
   const Generation first = loaded.generate(prompt, options);
   for (int repeat = 1; repeat < (on_gpu() ? 1000 : 50); ++repeat) {
     const Generation again = loaded.generate(prompt, options);

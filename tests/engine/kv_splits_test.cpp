@@ -55,19 +55,20 @@ HEADRACE_ON_EVERY_DEVICE(SplitDecode);
 // The multi-step run that starts at position 256 is the first to be split.
 TEST_P(SplitDecode, TakesOverInMidRunAndDoesNotDependOnWhereARunBegan) {
   Model model(device(), TestCheckpoint(config_of("llama_long")).path(), {.max_context = 300});
-  Prefill prefill(model);
   const std::vector<int32_t> prompt = reference_of("llama_long").tokens;
   const auto logits_of = [&](const SplitRule& rule, std::initializer_list<uint32_t> runs) {
-    Decode decode(model, 1, rule);
+    Runner runner(model, {.splits = rule});
     Sequence sequence(model.pages());
-    prefill.run(sequence, std::span(prompt).first(252));
+    runner.prefill(sequence, std::span(prompt).first(252));
     std::vector<float> logits;
-    Decode::Row row{.sequence = &sequence, .token = 5, .logits = &logits};
-    const auto listener = [&](std::span<const int32_t> tokens) {
-      row.token = tokens[0];
+    int32_t token = 5;
+    const Step step =
+        runner.plan(std::array{Segment{.sequence = &sequence, .tokens = {&token, 1}, .logits = &logits}});
+    const auto on_token = [&](size_t, int32_t drawn) {
+      token = drawn;
       return true;
     };
-    for (const uint32_t steps : runs) decode.run({&row, 1}, steps, listener);
+    for (const uint32_t steps : runs) runner.run(step, steps, {on_token});
     return logits;
   };
   constexpr SplitRule kRule{.splits = 4, .least_gain = 4};

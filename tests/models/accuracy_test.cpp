@@ -39,17 +39,17 @@ class Accuracy : public DeviceTest {
 
   void expect_rows_to_pass(Model& model, const Reference& reference, uint32_t batch,
                            const SplitRule& rule = {}) {
-    Prefill prefill(model);
-    Decode decode(model, batch > 16 ? std::bit_ceil(batch) : batch, rule);
+    Runner runner(model, {.splits = rule});
     std::deque<Sequence> sequences;
     for (uint32_t i = 0; i < batch; ++i) {
-      prefill.run(sequences.emplace_back(model.pages()), std::span(reference.tokens).first(i * 31 % 67));
+      runner.prefill(sequences.emplace_back(model.pages()), std::span(reference.tokens).first(i * 31 % 67));
     }
     for (int step = 0; step < 3; ++step) {
-      std::vector<Decode::Row> rows;
+      std::vector<Segment> rows;
       rows.reserve(batch);
-      for (Sequence& sequence : sequences) rows.push_back({&sequence, reference.tokens[sequence.length()]});
-      const std::vector<float> logits = decode.logits(rows);
+      for (Sequence& sequence : sequences)
+        rows.push_back({&sequence, {&reference.tokens[sequence.length()], 1}});
+      const std::vector<float> logits = runner.logits(rows);
       const size_t vocab = model.config().vocab;
       for (uint32_t i = 0; i < batch; ++i) {
         const std::vector<float>& exact = reference.logits[sequences[i].length() - 1];
@@ -73,16 +73,15 @@ TEST_P(Accuracy, Qwen2WithBiasesInTheHundreds) { expect_gate("qwen2_large_biases
 TEST_P(Accuracy, Qwen2WithMixedLayerTypes) { expect_gate("qwen2_mixed"); }
 TEST_P(Accuracy, Qwen3WithNormedHeadsOf128) { expect_gate("qwen3"); }
 
-TEST_P(Accuracy, APromptThatLapsTheRings) {
+TEST_P(Accuracy, APromptThatLapsTheRingOfSampledTokens) {
   const Reference reference = reference_of("llama_long");
   const auto prefilled = static_cast<uint32_t>(reference.tokens.size() - 8);
-  ASSERT_GT(prefilled, kRingSteps * kChunkRows.front());
+  ASSERT_GT(prefilled, kRingSteps * kMixedRows.front());
   Loaded loaded(device(), "llama_long");
-  Prefill prefill(loaded.model, ChunkRule{});  // in steps of the least size
+  Runner runner(loaded.model, {StepCosts{}});  // in steps of the least size
   Sequence sequence(loaded.model.pages());
-  prefill.run(sequence, std::span(reference.tokens).first(prefilled));
   const std::vector<float> logits =
-      Decode(loaded.model, 1).logits(std::array{Decode::Row{&sequence, reference.tokens[prefilled]}});
+      runner.logits({{&sequence, std::span(reference.tokens).first(prefilled + 1)}});
   EXPECT_LE(relative_error(logits, reference.logits[prefilled]), 2 * reference.bf16_error);
 }
 
@@ -116,7 +115,7 @@ TEST_P(Accuracy, EachRowOfABatchPassesAtItsOwnPosition) {
   for (const uint32_t batch : {1, 2, 3, 5, 7, 8, 9, 16, 17, 33, 64, 129, 256}) {
     expect_rows_to_pass(model, reference_of("qwen2_mixed"), batch);
   }
-  EXPECT_THAT([&] { Decode(model, 257); }, is_refused("batch is 257", "256"));
+  EXPECT_THAT([&] { Runner(model).load_decode(257); }, is_refused("batch is 257", "256"));
 }
 
 TEST_P(Accuracy, AttentionInKvSplits) {

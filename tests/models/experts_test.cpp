@@ -73,23 +73,22 @@ TEST_P(Mixture, TheGateCatchesAWrongRouter) {
 TEST_P(Mixture, BatchesMeetTheGateAndRepeat) {
   const Reference reference = reference_of(kMixture);
   Model model(device(), TestCheckpoint(config_of(kMixture)).path(), {.max_context = 72}, {.sequences = 20});
-  Prefill prefill(model);
+  Runner runner(model);
   for (const uint32_t batch : {3, 6, 16, 20}) {
-    Decode decode(model, batch > 16 ? 32 : batch);
     std::deque<Sequence> sequences;
-    std::vector<Decode::Row> rows;
+    std::vector<Segment> rows;
     for (uint32_t i = 0; i < batch; ++i) {
-      prefill.run(sequences.emplace_back(model.pages()), std::span(reference.tokens).first(i * 5 % 17));
-      rows.push_back({&sequences.back(), reference.tokens[sequences.back().length()]});
+      runner.prefill(sequences.emplace_back(model.pages()), std::span(reference.tokens).first(i * 5 % 17));
+      rows.push_back({&sequences.back(), {&reference.tokens[sequences.back().length()], 1}});
     }
-    const std::vector<float> logits = decode.logits(rows);
+    const std::vector<float> logits = runner.logits(rows);
     const size_t vocab = model.config().vocab;
     for (uint32_t i = 0; i < batch; ++i) {
       sequences[i].truncate(sequences[i].length() - 1);
       EXPECT_LE(gate_share(std::span(logits).subspan(i * vocab, vocab), reference, sequences[i].length()), 1)
           << "row " << i << " of " << batch;
     }
-    EXPECT_EQ(decode.logits(rows), logits) << batch;
+    EXPECT_EQ(runner.logits(rows), logits) << batch;
   }
 }
 
@@ -119,26 +118,26 @@ TEST(MixtureRandomWeights, SpreadTheRowsOfABatchOverTheExperts) {
   const auto cpu = open_cpu_device(1);
   Model model(*cpu, TestCheckpoint(config_of(kMixture)).path(), {.max_context = 16, .random_weights = true},
               {.sequences = kRows});
-  Prefill prefill(model);
-  Decode decode(model, kRows);
+  Runner runner(model);
   std::deque<Sequence> sequences;
-  std::vector<Decode::Row> rows;
-  std::vector<int32_t> prompt(kPrompt);
+  std::vector<Segment> rows;
+  std::vector<int32_t> prompt(kPrompt), firsts(kRows);
   for (uint32_t row = 0; row < kRows; ++row) {
     std::iota(prompt.begin(), prompt.end(), row * kPrompt);
-    prefill.run(sequences.emplace_back(model.pages()), prompt);
-    rows.push_back({&sequences.back(), prompt.front()});
+    runner.prefill(sequences.emplace_back(model.pages()), prompt);
+    firsts[row] = prompt.front();
+    rows.push_back({&sequences.back(), {&firsts[row], 1}});
   }
 
   const Experts& experts = model.config().experts;
   Buffer& up = *model.buffers().at("up_experts");
   const std::vector<std::byte> zeros(size_t{experts.intermediate} * model.config().hidden * 2);
-  std::vector<float> before = decode.logits(rows);
+  std::vector<float> before = runner.logits(rows);
   std::vector<uint32_t> takers(experts.count);
   for (uint32_t expert = 0; expert < experts.count; ++expert) {
     up.write(up.layout().first_row(0, up.layout().planes - 1) + size_t{expert} * experts.intermediate, zeros);
     for (Sequence& sequence : sequences) sequence.truncate(kPrompt);
-    const std::vector<float> after = decode.logits(rows);
+    const std::vector<float> after = runner.logits(rows);
     const size_t vocab = model.config().vocab;
     for (size_t at = 0; at < after.size(); at += vocab) {
       takers[expert] +=
@@ -155,8 +154,8 @@ TEST(MixtureChunks, AreShortAndTunedApartFromDenseOnes) {
   const Config config = parse_config(config_of(kMixture), kMixture);
   Config dense = config;
   dense.experts = {};
-  EXPECT_NE(tuning_key(config, {.new_tokens = 128}), tuning_key(dense, {.new_tokens = 128}));
-  EXPECT_THAT([&] { step_graph(config, {.context = 512, .pages = 8}, {.new_tokens = 512}); },
+  EXPECT_NE(tuning_key(config, mixed_shape(128)), tuning_key(dense, mixed_shape(128)));
+  EXPECT_THAT([&] { step_graph(config, {.context = 512, .pages = 8}, mixed_shape(512)); },
               is_refused("at most 256"));
 }
 

@@ -2,8 +2,11 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "check/check.h"
 #include "compiler/compile.h"
+#include "isa/text_lines.h"
 #include "models/step.h"
 
 namespace headrace::llm {
@@ -56,8 +59,29 @@ TEST_P(DenseModels, PassTheCheckerWithAttentionInKvSplits) {
   expect_to_pass(step_graph(config_, capacity_, {.sequences = 2, .kv_splits = 7}));
 }
 
-TEST_P(DenseModels, PassTheCheckerWhenTheyPrefill) {
-  for (const uint32_t rows : {16, 128}) expect_to_pass(step_graph(config_, capacity_, {.new_tokens = rows}));
+TEST_P(DenseModels, PassTheCheckerInMixedSteps) {
+  for (const StepShape& shape : {mixed_shape(16), mixed_shape(128), mixed_shape(64, 64)})
+    expect_to_pass(step_graph(config_, capacity_, shape));
+}
+
+TEST(MixedStepTables, TheProofNeedsEachOfTheirPreconditions) {
+  const Config config = shallow({"narrow", "llama", 128, 256, 2, 1, 64});
+  const Program program =
+      compile(step_graph(config, capacity_for(config, 1024, {}), {.sequences = 2, .mixed_rows = 256}),
+              Machine::hopper(3));
+  std::set<std::string> covered;
+  for (size_t i = 0; i < program.preconditions.size(); ++i) {
+    Program mutant = program;
+    mutant.preconditions.erase(mutant.preconditions.begin() + i);
+    const std::string rule = precondition_text(program, program.preconditions[i]);
+    EXPECT_TRUE(check_program(mutant)) << rule;
+    covered.insert(
+        program.tensors[std::visit([](const auto& own) { return own.table; }, program.preconditions[i])]
+            .name);
+  }
+  for (const char* name :
+       {tensors::kLengths, tensors::kTilePages, tensors::kTileSpans, tensors::kSampledRows})
+    EXPECT_TRUE(covered.contains(name)) << name;
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ def test_a_traced_run_gives_the_same_answer_and_its_last_step(traced, device):
     model, answer, path = traced
     assert answer == run_json(model, *PROMPT, "--device", device, "--threads", 2)
     metadata = json.loads(path.read_text())["metadata"]
-    assert (metadata["version"], metadata["step"], metadata["truncated"]) == (1, 4, False)
+    assert (metadata["version"], metadata["step"], metadata["truncated"]) == (1, 3, False)
 
 
 def test_slices_do_not_overlap_and_each_arrow_joins_two(traced):

@@ -40,7 +40,7 @@ inline double relative_error(std::span<const float> logits, std::span<const floa
 /// The largest error of the rows of `logits`, whose positions start at `first`, as a share of what the gate
 /// allows.
 inline double gate_share(std::span<const float> logits, const Reference& reference, size_t first) {
-  const size_t vocab = reference.logits.back().size();
+  const size_t vocab = reference.logits.at(first).size();
   double largest = logits.empty() ? INFINITY : 0;
   for (size_t row = 0; row * vocab < logits.size(); ++row)
     largest = std::max(largest,

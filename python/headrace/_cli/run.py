@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--json", action="store_true", help="print one JSON object at the end, in place of the text")
     add("--save-logits", type=Path, metavar="F.npy", help="float32, a row for each generated token")
-    trace.add_flag(parser, "the last decode step")
+    trace.add_flag(parser, "the last step")
     generation.add_flags(parser)
 
 

@@ -1,0 +1,58 @@
+// What is in a step: its segments, the rows that they take, and the tables that say so. No device is
+// involved.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/pages.h"
+#include "models/step.h"
+#include "ops/sample/rule.h"
+
+namespace headrace::llm {
+
+/// The next tokens of one sequence.
+struct Segment {
+  Sequence* sequence = nullptr;
+  std::span<const int32_t> tokens;  // at least one, and not yet in the sequence
+  uint32_t sampled = 1;             // how many of its last rows draw a token
+  ops::SampleSettings settings;
+  std::vector<float>* logits = nullptr;  // if given, the logits of each sampled row are appended to it
+  uint32_t most_steps = UINT32_MAX;      // of a run of decode steps, which feed it what it draws
+};
+
+/// The leading segments of one token are the step's *singles*, and have a row each. The others are *chunks*.
+/// The first chunk follows the singles, and each later one starts on a new tile of kPanelRows rows.
+struct Placement {
+  explicit Placement(std::span<const Segment> segments);
+
+  std::vector<uint32_t> first_rows;  // of each segment
+  uint32_t singles = 0;
+  uint32_t rows = 0;  // up to the end of the last segment
+  uint32_t tokens = 0, sampled = 0;
+};
+
+/// The first segments, as far as they fit a step of this many rows and its sampled rows. The last may be cut.
+std::vector<Segment> cut_to_fit(std::span<const Segment> segments, uint32_t rows);
+
+/// The pages of a sequence for each row, of which only the first `cols` columns are in use.
+struct PageTable {
+  /// A row with no sequence has the null page.
+  explicit PageTable(std::span<const Sequence* const> sequences);
+
+  uint32_t cols = 1;
+  std::vector<int32_t> pages;
+};
+
+/// What the host writes for a mixed step.
+struct MixedTables {
+  /// The segments' positions must be reserved. The padding rows write to pages that no sequence has.
+  MixedTables(const StepShape& shape, std::span<const Segment> segments, PagePool& pool);
+
+  Tables tables;
+  std::vector<ops::SampleSettings> settings;
+  std::vector<const Sequence*> of_singles, of_tiles, of_rows;
+};
+
+}  // namespace headrace::llm

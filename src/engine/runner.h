@@ -1,0 +1,99 @@
+// Runs steps of any segments: it picks the program, writes its tables and collects its tokens.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/batch.h"
+#include "engine/buckets.h"
+#include "engine/kv_splits.h"
+#include "engine/programs.h"
+
+namespace headrace::llm {
+
+/// A run of decode steps starts afresh when the longest sequence reaches a multiple of 256. There the device
+/// drains, and the KV splits are assigned again. So the splits, and with them every bit of a result, depend
+/// on the lengths alone and not on where a run began.
+constexpr uint32_t multi_step_limit(uint32_t longest) { return 256 - longest % 256; }
+
+/// The message for a step that drew ops::kNoToken.
+std::string not_finite_at(uint32_t position);
+
+/// Segments, and the program that takes them. If all are singles, it is a decode program.
+struct Step {
+  StepShape shape;
+  uint32_t ranks = 0;  // of its adapters together
+  std::vector<Segment> segments;
+};
+
+/// Without costs or a rule, a runner takes those that suit the device.
+struct RunnerOptions {
+  std::optional<StepCosts> costs;
+  std::optional<SplitRule> splits;
+  const AdapterPool* pool = nullptr;
+};
+
+class Runner {
+ public:
+  struct Listener {
+    /// Takes the token of each sampled row, and returns whether its segment goes on. A row whose logits are
+    /// not finite gets ops::kNoToken, and its segment ends.
+    std::function<bool(size_t segment, int32_t token)> on_token = [](size_t, int32_t) { return true; };
+    /// Asked after each decode step. If it says no, a few steps that are queued may still follow.
+    std::function<bool()> goes_on = [] { return true; };
+  };
+
+  explicit Runner(Model& model, const RunnerOptions& options = {});
+
+  const StepCosts& costs() const { return costs_; }
+
+  /// Each program is compiled when it is first needed, unless one of these three has done so.
+  void load_decode(uint32_t sequences, uint32_t ranks = 0);
+  /// Loads what any steps of this many sequences need, each with an adapter of up to `most_rank`. The largest
+  /// mixed steps compile in the background, and smaller ones serve until then.
+  void load_all(uint32_t sequences, uint32_t most_rank = 0);
+  /// Starts to compile what this many prompts are likely to need, whose tiles have `rows` rows in all.
+  void expect(uint32_t prompts, uint64_t rows);
+
+  /// The step for as much of `wanted` as is best done in at most `budget` rows. It has all the singles, which
+  /// come first. Throws InputError if the device has no room for its program.
+  Step plan(std::span<const Segment> wanted, uint32_t budget = UINT32_MAX, uint32_t ranks = 0);
+
+  /// Appends the tokens of a step to their sequences. A decode step goes on with the tokens that it draws,
+  /// for up to `steps` steps in all, and until its segments would fit a smaller program.
+  void run(const Step& step, uint32_t steps, const Listener& listener);
+
+  /// Runs as many steps as it takes to append all of the segments' tokens, and returns their shapes. Throws
+  /// DeviceError if sampled logits are not finite.
+  std::vector<StepShape> run_all(std::vector<Segment> segments);
+  /// The same for one sequence, with no row sampled.
+  void prefill(Sequence& sequence, std::span<const int32_t> tokens);
+  /// The same, and returns the logits of the sampled rows in order.
+  std::vector<float> logits(std::vector<Segment> segments);
+
+  /// The latest step of all, or of one shape, as a trace file. It is empty unless the model traces.
+  std::string trace() { return latest_ == nullptr ? "" : latest_->trace(); }
+  std::string trace(const StepShape& shape) { return programs_.load(shape, 0).trace(); }
+
+ private:
+  class Decoding;
+
+  std::vector<StepShape> decode_shapes(uint32_t batch) const;
+  std::vector<StepShape> shapes_for(uint32_t sequences, uint64_t rows) const;
+  bool try_load(const StepShape& shape, uint32_t ranks);
+  bool has_room_for_padding(const Step& step) const;
+  void run_mixed(const Step& step, const Listener& listener);
+  void read_logits(const Segment& segment, uint32_t first_row);
+
+  Model& model_;
+  StepCosts costs_;
+  SplitRule splits_;
+  Programs programs_;
+  StepProgram* latest_ = nullptr;
+};
+
+}  // namespace headrace::llm

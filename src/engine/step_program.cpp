@@ -1,0 +1,104 @@
+#include "engine/step_program.h"
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include "trace/file.h"
+
+namespace headrace::llm {
+namespace {
+
+constexpr std::chrono::milliseconds kPollInterval{20};
+
+std::shared_ptr<Buffer> buffer_for(Model& model, const TensorDecl& tensor) {
+  if (tensor.name.starts_with(kGatheredPrefix))
+    return model.buffers().at(tensor.name.substr(kGatheredPrefix.size()));
+  if (tensor.name == tensors::kLogits) return model.logits(tensor.layout.rows);
+  return model.device().allocate(tensor.layout,
+                                 tensor.name == tensors::kSampled ? Residence::kHost : Residence::kDevice);
+}
+
+}  // namespace
+
+StepProgram::StepProgram(Model& model, const StepShape& shape, Program program, StepExtension extension)
+    : model_(model),
+      shape_(shape),
+      extension_(std::move(extension)),
+      buffers_(model.buffers()),
+      guard_(program) {
+  Device& device = model.device();
+  buffers_.insert(extension_.buffers.begin(), extension_.buffers.end());
+  for (const TensorDecl& tensor : program.tensors) {
+    const bool is_bound = tensor.role == Role::kInput || tensor.role == Role::kOutput;
+    if (!is_bound || buffers_.contains(tensor.name)) continue;
+    buffers_[tensor.name] = buffer_for(model, tensor);
+  }
+  executable_ =
+      device.load(program, buffers_, {.trace_events = model.traces() ? trace::events_per_unit(program) : 0});
+  if (model.traces()) traced_ = std::move(program);
+}
+
+void StepProgram::run(const Run& run) {
+  try {
+    if (!launch_and_collect(run)) executable_->cancel();
+  } catch (...) {
+    executable_->cancel();
+    throw;
+  }
+}
+
+/// Returns whether every step that it launched has completed.
+bool StepProgram::launch_and_collect(const Run& run) {
+  const uint64_t origin = executable_->launched();
+  const uint32_t most = run.lockstep ? 1 : run.launch_steps, lead = run.lockstep ? 0 : run.launch_steps;
+  uint32_t launched = 0;
+  for (uint32_t step = 0;; ++step) {
+    while (launched - step <= lead) {
+      // A launch stops at the end of the rings, so that each of its tables is one write.
+      const auto ring_left = static_cast<uint32_t>(kRingSteps - (origin + launched) % kRingSteps);
+      const uint32_t count = run.prepare(launched, std::min(most, ring_left));
+      if (count == 0) break;
+      guard_.require_preconditions(executable_->launched(), count);
+      executable_->launch(count);
+      launched += count;
+    }
+    if (step == launched) return true;
+    collecting_ = origin + step;
+    do {
+      if (model_.interrupted()) throw Interrupted(executable_->cancel());
+    } while (!executable_->wait(collecting_ + 1, kPollInterval));
+    if (!run.collect(step, launched)) return step + 1 == launched;
+  }
+}
+
+void StepProgram::write(const std::string& name, std::span<const std::byte> data) {
+  Buffer& buffer = *buffers_.at(name);
+  const uint64_t first_row = buffer.layout().first_row(executable_->launched(), 0);
+  guard_.write(name, first_row, data);
+  buffer.write(first_row, data);
+}
+
+void StepProgram::write_pages(const std::string& name, std::span<const Sequence* const> sequences) {
+  if (sequences.empty()) return;
+  const PageTable table(sequences);
+  const auto data = std::as_bytes(std::span(table.pages));
+  guard_.write(name, 0, data, table.cols);
+  buffers_.at(name)->write_columns(0, table.cols, data);
+}
+
+void StepProgram::write_extension(std::span<const Sequence* const> sequences) {
+  if (!extension_.tables) return;
+  for (const auto& [name, words] : extension_.tables(shape_, sequences)) write(name, words);
+}
+
+void StepProgram::read(const std::string& name, uint32_t row, std::span<std::byte> data) {
+  Buffer& buffer = *buffers_.at(name);
+  buffer.read(buffer.layout().first_row(collecting_, 0) + row, data);
+}
+
+std::string StepProgram::trace() {
+  return traced_ ? trace::capture(model_.device(), *traced_, *executable_) : "";
+}
+
+}  // namespace headrace::llm
