@@ -37,10 +37,14 @@ struct WholeAttention : AttentionOptions {
 
   /// A grain has `together` heads, which divides the group.
   Op op(uint32_t together) const {
+    constexpr uint32_t kWidest = 2048;  // the arena of a wider task would cost every stage some slots
     return {.name = "attention",
             .attributes = {{"head", head}, {"span", span}, {"window", window}},
             .reaches = {Reach::kWindow, Reach::kWindow, Reach::kWindow, Reach::kTable},
-            .grain = {.cols = together * head, .bytes = uint64_t{4} * kTileBytes, .heavy = true},
+            .grain = {.cols = together * head,
+                      .bytes = uint64_t{4} * kTileBytes,
+                      .widest = kWidest,
+                      .heavy = true},
             .evaluate = std::bind_front(&WholeAttention::evaluate, *this),
             .lower = std::bind_front(&WholeAttention::lower, *this),
             .decompositions = std::bind_front(&WholeAttention::decompositions, *this)};
@@ -69,12 +73,13 @@ struct WholeAttention : AttentionOptions {
   }
 
   Place lower(Lowering& lowering, const Region& region) const {
-    const Place out = lowering.result();
+    const auto [q, out] = lowering.operand_and_result(kQ);
     Attention uop{.head = head};
     uop.last = lowering.new_register();
     if (window != 0) uop.first = lowering.new_register();
     for (uint32_t row = 0; row < region.rows; ++row) {
       uop.out = out.from(row, 0);
+      uop.q = q.from(row, 0);
       lower_row(lowering, uop, {region.row + row, 1, region.col, region.cols});
     }
     return out;
@@ -96,7 +101,7 @@ struct WholeAttention : AttentionOptions {
     const uint32_t group_cols = group * head, end = region.col + region.cols;
     const uint32_t first_kv = region.col / group_cols, kv_end = ceil_div(end, group_cols);
     const Region fresh{row + 1 - uop.fresh, uop.fresh, first_kv * head, (kv_end - first_kv) * head};
-    const Place out = uop.out, q = lowering.operand(kQ, region);
+    const Place out = uop.out, q = uop.q;
     const Place k = lowering.operand(kK, fresh), v = lowering.operand(kV, fresh);
     for (uint32_t col = region.col; col < end; col += uop.cols) {
       const uint32_t kv_head = col / group_cols;

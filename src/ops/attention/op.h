@@ -40,7 +40,8 @@ enum AttentionInput : uint8_t { kQ, kK, kV, kCache, kPages, kPositions, kSpans =
 
 struct Attention {
   enum Variant : uint8_t { kWhole, kPart };
-  static constexpr Mnemonic kMnemonics[]{{.name = "attention"}, {.name = "attention_part"}};
+  static constexpr Mnemonic kMnemonics[]{{.name = "attention", .works_in_place = true},
+                                         {.name = "attention_part"}};
 
   Place out, q, k, v, scratch;
   uint32_t rows = 0, cols = 0, head = 0;
