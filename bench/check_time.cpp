@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <ctime>
 #include <exception>
 #include <set>
@@ -43,6 +44,7 @@ void measure(std::string_view name, const Graph& graph, const Options& options) 
     if (const auto finding = check_program(program)) refuse("{}: {}", name, to_text(program, *finding));
   });
   fmt::print("{:22} compile {:7.3f} s, check {:7.3f} s\n", name, compiling, checking);
+  std::fflush(stdout);
 }
 
 void measure_all(Config config, const Options& options) {

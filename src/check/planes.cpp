@@ -7,28 +7,44 @@
 
 namespace headrace::check {
 
+Rect Planes::Use::key() const {
+  if (slots == kNone || !event->is_store()) return rect;
+  const MemoryFields& fields = event->memory();
+  return {fields.index_row, fields.index_row + fields.rows, rect.col, rect.col_end};
+}
+
 void Planes::Uses::add(const Use& use) {
-  if (uses_.size() % kGroup == 0) hulls_.push_back(use.rect);
-  hulls_.back() = hulls_.back() | use.rect;
-  uses_.push_back(use);
+  const Rect key = use.key();
+  Band& band = key.row_end - key.row > kBandRows ? tall_ : bands_[key.row / kBandRows];
+  if (band.uses.size() % kGroup == 0) band.hulls.push_back(key);
+  band.hulls.back() = band.hulls.back() | key;
+  band.uses.push_back(use);
 }
 
 template <class Visit>
 void Planes::Uses::for_each_meeting(Step& step, const Rect& rect, const Visit& visit) const {
-  step.spend(hulls_.size());
-  for (size_t group = 0; group < hulls_.size(); ++group) {
-    if (!hulls_[group].meets(rect)) continue;
-    step.spend(kGroup);
-    for (size_t i = group * kGroup; i < std::min((group + 1) * kGroup, uses_.size()); ++i) {
-      if (uses_[i].rect.meets(rect)) visit(uses_[i]);
+  const auto search = [&](const Band& band) {
+    step.spend(band.hulls.size());
+    for (size_t group = 0; group < band.hulls.size(); ++group) {
+      if (!band.hulls[group].meets(rect)) continue;
+      step.spend(kGroup);
+      for (size_t i = group * kGroup; i < std::min((group + 1) * kGroup, band.uses.size()); ++i) {
+        if (band.uses[i].key().meets(rect)) visit(band.uses[i]);
+      }
     }
-  }
+  };
+  search(tall_);
+  const auto end = bands_.upper_bound(rect.row_end / kBandRows);
+  for (auto at = bands_.lower_bound(std::max(rect.row / kBandRows, 1U) - 1); at != end; ++at)
+    search(at->second);
 }
 
 void Planes::Uses::carve(Step& step, const Rect& hole) {
-  step.spend(kGroup * uses_.size());
-  hulls_.clear();
-  for (const Use& use : std::exchange(uses_, {})) {
+  std::vector<Use> uses = std::exchange(tall_, {}).uses;
+  for (const auto& [number, band] : std::exchange(bands_, {}))
+    uses.insert(uses.end(), band.uses.begin(), band.uses.end());
+  step.spend(kGroup * uses.size());
+  for (const Use& use : uses) {
     if (use.is_indexed || !use.rect.meets(hole)) {
       add(use);
       continue;
@@ -44,10 +60,29 @@ void Planes::Uses::carve(Step& step, const Rect& hole) {
   }
 }
 
+template <class Visit>
+void Planes::for_each_near(const UsesBySlots& others, const Use& use, bool are_stores, const Visit& visit) {
+  for (const auto& [slots, uses] : others) {
+    if (slots == kNone) {
+      uses.for_each_meeting(step_, use.rect, visit);
+    } else if (slots != use.slots) {
+      uses.for_each_meeting(step_, {0, UINT32_MAX, use.rect.col, use.rect.col_end}, visit);
+    } else if (are_stores) {
+      uses.for_each_meeting(step_, use.key(), visit);
+    }
+  }
+}
+
 Planes::Use Planes::use_of(const Event& event) const {
   Use use{.rect = event.rect(), .is_indexed = event.memory().index != kNone, .event = &event};
   const Layout& layout = step_.tensor_of(event).layout;
   if (use.is_indexed) use.rect.row_end = layout.rows;
+  if (use.is_indexed && event.is_store() && step_.tables.is_distinct(event.memory().index))
+    use.slots = event.memory().index;
+  if (event.uop->opcode == Opcode::kLoadPages) {
+    const std::vector<uint16_t> tables = step_.tables.kept_off(event.memory(), event.last);
+    if (!tables.empty()) use.slots = tables.front();
+  }
   if (event.uop->opcode == Opcode::kLoadPicked)
     use = {.rect = {0, layout.rows, 0, layout.cols}, .event = &event};
   return use;
@@ -59,7 +94,7 @@ bool Planes::may_meet(const Use& write, const Use& other) const {
   const MemoryFields &a = write.event->memory(), &b = other.event->memory();
   // The tiles overlap the rows that the step appends, but the handler that takes them looks at none of those.
   if (other.event->uop->opcode == Opcode::kLoadPages)
-    return !step_.tables.is_unread(a.index, b, other.event->last);
+    return std::ranges::count(step_.tables.kept_off(b, other.event->last), a.index) == 0;
   const bool share_rows = a.index_row < b.index_row + b.rows && b.index_row < a.index_row + a.rows;
   return share_rows || a.index != b.index || !step_.tables.is_distinct(a.index);
 }
@@ -87,7 +122,7 @@ Piece Planes::read(uint16_t tensor, uint32_t number, const Use& use, const Clock
   if (step_.tables.is_stored(tensor)) {
     expect_over_by_closing(*use.event, tensor);
     Plane& plane = planes_[{tensor, number, false}];
-    plane.writes.for_each_meeting(step_, use.rect, [&](const Use& write) {
+    for_each_near(plane.writes, use, false, [&](const Use& write) {
       if (!may_meet(write, use)) return;
       // A handoff needs no counter: its reader polls the words until they are written.
       if (role != Role::kHandoff && !clock.sees(*write.event)) race(tensor, number, write, true, use, false);
@@ -95,7 +130,7 @@ Piece Planes::read(uint16_t tensor, uint32_t number, const Use& use, const Clock
       seen = !write.is_indexed && seen.value_or(piece) == piece ? piece : Piece{};
       if (!write.is_indexed) written += (write.rect & use.rect).area();
     });
-    if (role != Role::kHandoff) plane.reads.add(use);
+    if (role != Role::kHandoff) plane.reads[use.slots].add(use);
   }
 
   if (written == use.rect.area()) return *seen;
@@ -133,7 +168,7 @@ void Planes::write(const Event& store, const Clock& clock, const Piece& piece) {
   Plane& plane = planes_[{fields.tensor, store.plane, fields.next != 0}];
   const bool only_once = role == Role::kHandoff || (role != Role::kScratch && values_.has_graph());
   bool replaces = false;
-  plane.writes.for_each_meeting(step_, use.rect, [&](const Use& write) {
+  for_each_near(plane.writes, use, true, [&](const Use& write) {
     if (!may_meet(use, write)) return;
     replaces = true;
     if (!clock.sees(*write.event)) race(fields.tensor, store.plane, write, true, use, true);
@@ -143,22 +178,22 @@ void Planes::write(const Event& store, const Clock& clock, const Piece& piece) {
                             step_.region_text(fields.tensor, store.plane, write.rect & use.rect)),
                 {{write.event, "writes it"}, {&store, "writes it again"}}});
   });
-  plane.reads.for_each_meeting(step_, use.rect, [&](const Use& read) {
+  for_each_near(plane.reads, use, false, [&](const Use& read) {
     if (!may_meet(use, read)) return;
     replaces = true;
     if (!clock.follows(*read.event)) race(fields.tensor, store.plane, read, false, use, true);
   });
   if (replaces && !use.is_indexed) {
-    plane.writes.carve(step_, use.rect);
-    plane.reads.carve(step_, use.rect);
+    plane.writes[kNone].carve(step_, use.rect);
+    plane.reads[kNone].carve(step_, use.rect);
   }
-  plane.writes.add(use);
+  plane.writes[use.slots].add(use);
 }
 
 bool Planes::is_handed_off(const Event& load) {
   const Rect wanted = load.rect();
   uint64_t written = 0;
-  planes_[{load.memory().tensor, load.plane, false}].writes.for_each_meeting(
+  planes_[{load.memory().tensor, load.plane, false}].writes[kNone].for_each_meeting(
       step_, wanted, [&](const Use& write) { written += (write.rect & wanted).area(); });
   return written == wanted.area();
 }

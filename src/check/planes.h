@@ -35,9 +35,16 @@ class Planes {
     bool is_indexed = false;
     Piece piece;  // of a write
     const Event* event = nullptr;
+    /// The table of distinct rows that a store goes through, or one that a precondition keeps off a
+    /// load.pages. Among the uses with one such table, only two stores can meet.
+    uint16_t slots = kNone;
+
+    /// The same as `rect`, but for a store through `slots` its rows are those of that table.
+    Rect key() const;
   };
 
-  /// Neighbours in time are mostly neighbours in the plane, so a search skips whole groups by their hulls.
+  /// A search looks only at the bands of rows that are near. In a band, neighbours in time are mostly
+  /// neighbours in the plane, so it skips whole groups by their hulls.
   class Uses {
    public:
     void add(const Use& use);
@@ -48,14 +55,26 @@ class Planes {
 
    private:
     static constexpr size_t kGroup = 16;
+    static constexpr uint32_t kBandRows = kPanelRows;
 
-    std::vector<Use> uses_;
-    std::vector<Rect> hulls_;
+    struct Band {
+      std::vector<Use> uses;
+      std::vector<Rect> hulls;
+    };
+
+    std::map<uint32_t, Band> bands_;  // a use is in the band of its first row
+    Band tall_;                       // unless it has more rows than a band
   };
+
+  using UsesBySlots = std::map<uint16_t, Uses>;
 
   struct Plane {
-    Uses writes, reads;  // the writes that are not indexed are disjoint
+    UsesBySlots writes, reads;  // the writes that are not indexed are disjoint
   };
+
+  /// Visits at least the uses of `others` that may meet `use`. `are_stores` says that both sides are stores.
+  template <class Visit>
+  void for_each_near(const UsesBySlots& others, const Use& use, bool are_stores, const Visit& visit);
 
   Use use_of(const Event& event) const;
   bool may_meet(const Use& write, const Use& other) const;

@@ -56,7 +56,21 @@ Compare mirrored(Compare compare) {
 
 }  // namespace
 
-Tables::Tables(const Program& program) : program_(program), stored_(stored_tensors(program)) {}
+Tables::Tables(const Program& program)
+    : program_(program),
+      stored_(stored_tensors(program)),
+      distinct_(stored_.size()),
+      ranges_(stored_.size()) {
+  for (const Precondition& precondition : program.preconditions) {
+    if (const auto* rule = std::get_if<InRange>(&precondition)) ranges_[rule->table].push_back(*rule);
+    // The other two count only for tables that the program does not write, since the host tests them.
+    if (const auto* rule = std::get_if<Distinct>(&precondition))
+      distinct_[rule->table] = !stored_[rule->table];
+    const auto* rule = std::get_if<Unread>(&precondition);
+    if (rule != nullptr && !stored_[rule->table] && !stored_[rule->pages] && !stored_[rule->lengths])
+      unread_.emplace(std::pair(rule->pages, rule->pages_row), *rule);
+  }
+}
 
 Term Tables::intern(const Symbol& symbol) {
   const auto [found, is_new] = ids_.try_emplace(symbol, symbols_.size() + 1);
@@ -116,14 +130,11 @@ Range Tables::range_of_symbol(Term term) const {
 
 Range Tables::range_of(uint16_t table, uint32_t row, uint32_t col, uint32_t cols) const {
   Range range;
-  for (const Precondition& precondition : program_.preconditions) {
-    const auto* rule = std::get_if<InRange>(&precondition);
-    if (rule == nullptr || rule->table != table || row < rule->row || row >= rule->row + rule->rows ||
-        col < rule->col || col + cols > rule->col + rule->cols) {
+  for (const InRange& rule : ranges_[table]) {
+    if (row < rule.row || row >= rule.row + rule.rows || col < rule.col || col + cols > rule.col + rule.cols)
       continue;
-    }
     // Ranges that contradict each other would prove anything.
-    const Range both{std::max<int64_t>(range.least, rule->least), std::min<int64_t>(range.most, rule->most)};
+    const Range both{std::max<int64_t>(range.least, rule.least), std::min<int64_t>(range.most, rule.most)};
     if (both.least <= both.most) range = both;
   }
   return range;
@@ -143,25 +154,17 @@ bool Tables::is_at_most(Term term, Term limit) const {
   return symbol.opcode == Opcode::kImax && is_at_most(symbol.left, limit) && is_at_most(symbol.right, limit);
 }
 
-// The next two preconditions count only for tables that the program does not write, since the host tests
-// them.
-
-bool Tables::is_distinct(uint16_t table) const {
-  return !stored_[table] && std::ranges::count(program_.preconditions, Precondition{Distinct{table}}) != 0;
-}
-
-bool Tables::is_unread(uint16_t table, const MemoryFields& pages, Term last) {
-  if (stored_[table] || stored_[pages.index]) return false;
-  return std::ranges::any_of(program_.preconditions, [&](const Precondition& precondition) {
-    const auto* rule = std::get_if<Unread>(&precondition);
-    if (rule == nullptr || rule->table != table || rule->pages != pages.index || stored_[rule->lengths] ||
-        rule->pages_row != pages.index_row || rule->page_rows != pages.rows) {
-      return false;
+std::vector<uint16_t> Tables::kept_off(const MemoryFields& pages, Term last) {
+  std::vector<uint16_t> tables;
+  for (auto [at, end] = unread_.equal_range({pages.index, pages.index_row}); at != end; ++at) {
+    const Unread& rule = at->second;
+    const Term length = element(rule.lengths, rule.length_row, 0);
+    if (rule.page_rows == pages.rows && range_of(length).least - rule.less >= INT32_MIN &&
+        is_at_most(last, length.plus(-int64_t{rule.less}))) {
+      tables.push_back(rule.table);
     }
-    const Term length = element(rule->lengths, rule->length_row, 0);
-    return range_of(length).least - rule->less >= INT32_MIN &&
-           is_at_most(last, length.plus(-int64_t{rule->less}));
-  });
+  }
+  return tables;
 }
 
 std::optional<int64_t> Tables::choose(const Question& question, Range answers) {

@@ -45,9 +45,9 @@ class Tables {
   Range range_of(Term term) const;
   /// Of the first `cols` elements of a row, from column `col` on.
   Range range_of(uint16_t table, uint32_t row, uint32_t col, uint32_t cols) const;
-  bool is_distinct(uint16_t table) const;
-  /// Whether no row that `table` gives is among those that a load.pages up to `last` is for.
-  bool is_unread(uint16_t table, const MemoryFields& pages, Term last);
+  bool is_distinct(uint16_t table) const { return distinct_[table]; }
+  /// The tables that give no row among those that a load.pages up to `last` is for.
+  std::vector<uint16_t> kept_off(const MemoryFields& pages, Term last);
 
   // The current case. These give nothing if the answer would take too many cases, or could change from one
   // step of a launch to the next.
@@ -95,7 +95,9 @@ class Tables {
   std::optional<int64_t> choose(const Question& question, Range answers);
 
   const Program& program_;
-  std::vector<bool> stored_;
+  std::vector<bool> stored_, distinct_;
+  std::vector<std::vector<InRange>> ranges_;                     // by table
+  std::multimap<std::pair<uint16_t, uint32_t>, Unread> unread_;  // by the page table and its row
   std::map<Symbol, uint32_t> ids_;
   std::vector<Symbol> symbols_;  // by id, less one
   std::vector<Choice> choices_;
