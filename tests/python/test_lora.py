@@ -97,7 +97,7 @@ def test_adapters_load_and_unload_and_share_no_cache(model, tmp_path, device):
             server.complete(PROMPT, model="b")
 
 
-def test_2000_mixed_requests_from_64_clients(tmp_path, device, capsys):
+def test_2000_mixed_requests_from_256_clients(tmp_path, device, capsys):
     """A fifth of them hang up. The cache is so small that some are paused."""
     weights = {"m": sharp_tensors()}
     model = write_model(tmp_path / "model", weights["m"])
@@ -143,7 +143,7 @@ def test_2000_mixed_requests_from_64_clients(tmp_path, device, capsys):
         return [(name, prompts[each.index], list(map(int, each.text.split()))) for each in answer.choices]
 
     answers, crowded, resident = [], [], []
-    with serving(model, *flags) as server, ThreadPoolExecutor(64) as clients:
+    with serving(model, *flags) as server, ThreadPoolExecutor(257) as clients:
         for numbers, name in ((range(1000), "a"), (range(1000, 2000), "c")):
             together = clients.submit(crowd, name)
             answers += filter(None, clients.map(ask, numbers))
