@@ -39,6 +39,17 @@ TEST_P(Devices, BuffersCopyRowsWithinEveryPlane) {
   EXPECT_THAT([&] { rig.buffer("x").copy_rows(1, 0, 2); }, ThrowsMessage<InputError>(HasSubstr("overlap")));
 }
 
+TEST_P(Devices, ABufferCopiesAnotherBetweenTheWritesAroundIt) {
+  Rig rig(device(), "output x f32[4, 1] \n output y f32[2, 1] \n core 0");
+  rig->launch(1);
+  rig.write("y", {1, 2});
+  rig.buffer("x").copy_from(1, rig.buffer("y"));
+  rig.write("y", {3, 4});
+  EXPECT_EQ(rig.read("x"), (Values{0, 1, 2, 0}));
+  EXPECT_THAT([&] { rig.buffer("x").copy_from(3, rig.buffer("y")); },
+              ThrowsMessage<InputError>(HasSubstr("outside a buffer")));
+}
+
 TEST_P(Devices, RandomValuesFollowTheElementsNumbers) {
   Rig rig(device(), "input x f32[2, 3, 5] \n core 0");
   rig.buffer("x").fill_random(7, 0, 2);

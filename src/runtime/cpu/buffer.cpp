@@ -65,6 +65,15 @@ void HostBuffer::copy_rows(uint32_t from, uint32_t to, uint32_t rows) {
   workers_.post(copy);
 }
 
+void HostBuffer::copy_from(uint64_t first_row, const Buffer& source) {
+  check_source(first_row, source);
+  const auto copy = [to = row(first_row), alive = memory_,
+                     from = dynamic_cast<const HostBuffer&>(source).memory_,
+                     bytes = source.layout().bytes()] { std::memcpy(to, from->data(), bytes); };
+  if (workers_.is_idle()) return copy();
+  workers_.post(copy);
+}
+
 void HostBuffer::pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) {
   const formats::Packing packing(source, layout(), data(), first_row, first_col);
   workers_.drain();

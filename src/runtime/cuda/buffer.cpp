@@ -59,6 +59,13 @@ void CudaBuffer::copy_rows(uint32_t from, uint32_t to, uint32_t rows) {
   }
 }
 
+void CudaBuffer::copy_from(uint64_t first_row, const Buffer& source) {
+  check_source(first_row, source);
+  check(cudaMemcpyAsync(data() + first_row * layout().pitch(), dynamic_cast<const CudaBuffer&>(source).data(),
+                        source.layout().bytes(), cudaMemcpyDefault, card_.stream()),
+        "to copy a tensor");
+}
+
 void CudaBuffer::pack(const formats::Source& source, uint64_t first_row, uint32_t first_col) {
   const ContextGuard guard = card_.select();
   formats::Packing packing(source, layout(), data(), first_row, first_col);
