@@ -71,12 +71,14 @@ struct GenerateOptions {
   std::optional<TokenIds> suppress_tokens;        // never drawn
   std::optional<TokenIds> begin_suppress_tokens;  // never drawn first
   std::optional<TokenIds> stop_token_ids;         // these end the output even with ignore_eos
-  std::optional<uint32_t> logprobs;  // fill Generation::logprobs, with this many of the likeliest
+  std::optional<uint32_t> logprobs;         // fill Generation::logprobs, with this many of the likeliest
+  std::optional<uint32_t> prompt_logprobs;  // likewise for Generation::prompt_logprobs
 };
 
 struct Logprob {
   int32_t token = 0;
   float value = 0;
+  uint32_t rank = 0;  // 1 for the likeliest token; 0 for one that was drawn, whose rank is not counted
 };
 
 enum class FinishReason : uint8_t {
@@ -93,6 +95,9 @@ struct Generation {
   std::string trace;           // the latest decode step, as the content of a trace file
   /// For each token, its own log-probability and then those of the likeliest, all from the plain logits.
   std::vector<std::vector<Logprob>> logprobs;
+  /// Likewise for each token of the prompt, but empty for the first. With max_tokens 0, the prompt is only
+  /// scored.
+  std::vector<std::vector<Logprob>> prompt_logprobs;
 };
 
 struct LLMInfo {

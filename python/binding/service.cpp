@@ -5,8 +5,8 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
@@ -118,13 +118,20 @@ SettingsHandle resolve(const ServiceHandle& self, const GenerateOptions& options
   return {self.served()->model->resolve(options, fallbacks)};
 }
 
+llm::TokenMask mask_of(const nb::bytes& mask) {
+  const auto* const bytes = static_cast<const uint8_t*>(mask.data());
+  return {bytes, bytes + mask.size()};
+}
+
 RequestsHandle check(const ServiceHandle& self, const std::vector<int32_t>& prompt,
-                     const SettingsHandle& settings, const AdapterHandle* adapter, bool guided, uint32_t n) {
+                     const SettingsHandle& settings, const AdapterHandle* adapter,
+                     const std::optional<nb::bytes>& first_mask, uint32_t n) {
+  const std::optional<llm::TokenMask> mask = first_mask ? std::optional(mask_of(*first_mask)) : std::nullopt;
   return self.unlocked([&](Served& served) {
     RequestsHandle checked;
     for (uint32_t choice = 0; choice < n; ++choice) {
       checked.requests.push_back(served.running->check(
-          {prompt, settings.settings, adapter != nullptr ? adapter->adapter : nullptr, guided, choice}));
+          {prompt, settings.settings, adapter != nullptr ? adapter->adapter : nullptr, mask, choice}));
     }
     return checked;
   });
@@ -139,13 +146,19 @@ void submit(const ServiceHandle& self, const std::vector<RequestsHandle*>& check
 }
 
 void allow(const ServiceHandle& self, llm::RequestId id, const nb::bytes& mask) {
-  const auto* const bytes = static_cast<const uint8_t*>(mask.data());
-  self.served()->running->allow(id, {bytes, bytes + mask.size()});
+  self.served()->running->allow(id, mask_of(mask));
 }
 
 /// Finalisers call it, so it never throws.
 void cancel(const ServiceHandle& self, llm::RequestId id) {
   if (self.is_usable()) self.shared->running->cancel(id);
+}
+
+std::vector<std::tuple<int32_t, float, uint32_t>> as_tuples(const std::vector<Logprob>& logprobs) {
+  std::vector<std::tuple<int32_t, float, uint32_t>> tuples;
+  tuples.reserve(logprobs.size());
+  for (const auto [token, value, rank] : logprobs) tuples.emplace_back(token, value, rank);
+  return tuples;
 }
 
 void bind_values(nb::module_& module) {
@@ -155,13 +168,9 @@ void bind_values(nb::module_& module) {
       .def_ro("cached_tokens", &Event::cached_tokens)
       .def_ro("queued_seconds", &Event::queued_seconds)
       .def_ro("error", &Event::error)
-      .def_prop_ro("logprobs",
-                   [](const Event& self) {
-                     std::vector<std::pair<int32_t, float>> pairs;
-                     pairs.reserve(self.logprobs.size());
-                     for (const auto [token, value] : self.logprobs) pairs.emplace_back(token, value);
-                     return pairs;
-                   })
+      .def_prop_ro("logprobs", [](const Event& self) { return as_tuples(self.logprobs); })
+      .def("prompt_logprobs_at",
+           [](const Event& self, size_t position) { return as_tuples(self.prompt_logprobs.at(position)); })
       .def_prop_ro(
           "logits",
           [](Event& self) { return nb::ndarray<nb::numpy, float>(self.logits.data(), {self.logits.size()}); })
@@ -204,7 +213,7 @@ void bind_service(nb::module_& module) {
                    [](Self self) { return self.served()->model->info(self.shared->opened.passed_over); })
       .def("resolve", &resolve)
       .def("check", &check, nb::arg("prompt"), nb::arg("settings"), nb::arg("adapter").none(),
-           nb::arg("guided"), nb::arg("n"))
+           nb::arg("first_mask").none(), nb::arg("n"))
       .def("submit", &submit)
       .def("cancel", &cancel)
       .def("allow", &allow)

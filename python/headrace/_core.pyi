@@ -46,6 +46,7 @@ class GenerateOptions:
     top_p: float | None
     ignore_eos: bool
     logprobs: int | None
+    prompt_logprobs: int | None
     stop_tokens: list[int]
     logits: bool
 
@@ -103,13 +104,14 @@ def compile_step(
 class Event:
     id: int
     token: int | None
-    logprobs: list[tuple[int, float]]
+    logprobs: list[tuple[int, float, int]]
     logits: NDArray[np.float32]
     cached_tokens: int
     queued_seconds: float
     error: str
     is_last: bool
     stopped: bool
+    def prompt_logprobs_at(self, position: int, /) -> list[tuple[int, float, int]]: ...
 
 class Mailbox:
     def fileno(self) -> int: ...
@@ -137,7 +139,12 @@ class Service:
     info: LLMInfo
     def resolve(self, options: GenerateOptions, fallbacks: GenerateOptions, /) -> Resolved: ...
     def check(
-        self, prompt: Sequence[int], settings: Resolved, adapter: Adapter | None, guided: bool, n: int
+        self,
+        prompt: Sequence[int],
+        settings: Resolved,
+        adapter: Adapter | None,
+        first_mask: bytes | None,
+        n: int,
     ) -> Answers: ...
     def submit(self, answers: list[Answers], mailbox: Mailbox, /) -> None: ...
     def cancel(self, number: int, /) -> None: ...

@@ -50,6 +50,7 @@ class Keywords(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool
     logprobs: int | None
+    prompt_logprobs: int | None
 
     stop: str | Sequence[str] | None
     include_stop_str_in_output: bool

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from headrace._output import Guide
-
 # Any thread may receive their events. Each has one at a time, so the events stay in order.
 _GUIDED_STREAMS: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
@@ -40,6 +38,7 @@ class Generation:
     tool_calls: list[ToolCall] = field(default_factory=list)
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, found in the KV cache
     logprobs: list[Logprob] | None = field(default=None, compare=False, repr=False)
+    prompt_logprobs: list[Logprob | None] | None = field(default=None, compare=False, repr=False)
     logits: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -65,7 +64,6 @@ class Call:
         self._events: deque[_core.Event] = deque()
         self._logprobs: defaultdict[int, list[Logprob]] = defaultdict(list)
         self._logits: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
-        self._mask_errors: list[Exception] = []
         self._run = Run(model.service, prepared, self._mailbox)
         self._cancel = weakref.finalize(self, self._run.cancel)
 
@@ -107,6 +105,7 @@ class Call:
             tool_calls=[ToolCall(call.call_id, call.name, call.text) for call in choice.blocks.calls()],
             cached_tokens=choice.cached_tokens,
             logprobs=self._logprobs[choice.number] if choice.prompt.wants_logprobs else None,
+            prompt_logprobs=list(choice.prompt_logprobs()) if choice.prompt.wants_prompt_logprobs else None,
             logits=logits,
         )
 
@@ -115,24 +114,13 @@ class Call:
             while not (self._events or self._receive(self._mailbox.wait())):
                 model.service.status()  # which raises in a forked process, where no event would ever come
                 model.stages.update()
-                if self._mask_errors:
-                    raise self._mask_errors[0]
                 self._drive_unread_streams()
 
     def _receive(self, events: list[_core.Event]) -> bool:
         """Keeps the events for the reader, and starts each guided choice's next mask."""
         self._events += events
-        for event in events:
-            choice = self._run.open.get(event.id)
-            if choice and choice.guide and not (event.is_last or event.error):
-                GUIDE_THREADS.submit(self._send_mask, choice.guide, event)
+        GUIDE_THREADS.start_all(filter(None, map(self._run.mask_job, events)))
         return bool(events)
-
-    def _send_mask(self, guide: Guide, event: _core.Event) -> None:
-        try:
-            self._run.allow(event.id, guide.mask_after(event.token))
-        except Exception as error:
-            self._mask_errors.append(error)
 
     def _drive_unread_streams(self) -> None:
         """A guided stream that nobody reads gets no masks, and may hold the pages that this call needs."""

@@ -44,6 +44,7 @@ void for_each_setting(Visit visit) {
   visit({"ignore_eos", nullptr, "go on past end tokens"}, &O::ignore_eos);
   visit({"logprobs", nullptr, "report each token's log-probability, and those of this many likeliest", 0, 20},
         &O::logprobs);
+  visit({"prompt_logprobs", nullptr, "likewise for the tokens of the prompt", 0, 20}, &O::prompt_logprobs);
 }
 
 /// Options that have been checked, and completed from the checkpoint's. The choices of a request share them.

@@ -1,6 +1,7 @@
 #include "engine/decoding.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "isa/require.h"
 
@@ -39,7 +40,7 @@ uint32_t Runner::Decoding::steps_at_this_size() const {
 std::vector<uint32_t> Runner::Decoding::positions_in(uint32_t step) const {
   std::vector<uint32_t> positions;
   positions.reserve(batch_);
-  for (const Row& row : rows_) positions.push_back(step < row.steps ? row.start + step : 0);
+  for (const Row& row : rows_) positions.push_back(step < row.steps ? row.start + step - row.repeats : 0);
   return positions;
 }
 
@@ -65,20 +66,21 @@ void Runner::Decoding::run_to_limit() {
        .lockstep =
            std::ranges::any_of(step_.segments, [](const Segment& own) { return own.logits != nullptr; }),
        .prepare = prepare,
+       .follow = listener_.sampling ? std::function([&] { launch_sampler(); }) : nullptr,
        .collect = [&](uint32_t /*step*/, uint32_t launched) { return collect(origin + launched); }});
 }
 
 void Runner::Decoding::write_rows() {
   const auto is_live = [&](const Row& row) { return collected_ < row.steps; };
-  const int32_t harmless = tokens_[std::ranges::find_if(rows_, is_live) - rows_.begin()];
-  std::vector<ops::SampleSettings> settings(batch_, ops::no_draw(harmless));
+  padding_token_ = tokens_[std::ranges::find_if(rows_, is_live) - rows_.begin()];
+  std::vector<ops::SampleSettings> settings(batch_, ops::no_draw(padding_token_));
   std::vector<const Sequence*> sequences(batch_), of_splits;
   for (uint32_t i = 0; i < batch_; ++i) {
     if (is_live(rows_[i])) {
       settings[i] = step_.segments[i].settings;
       sequences[i] = step_.segments[i].sequence;
     } else {
-      tokens_[i] = harmless;
+      tokens_[i] = padding_token_;
     }
   }
   StepProgram& program = *runner_.latest_;
@@ -112,19 +114,40 @@ void Runner::Decoding::write_steps(uint32_t first, uint32_t count) {
   if (!sequence_ids_.empty()) program.write(tensors::kSplitSpans, spans);
 }
 
+void Runner::Decoding::launch_sampler() {
+  const Sampling& sampling = *listener_.sampling;
+  StepProgram& program = *runner_.latest_;
+  sampling.prepare([&] { return program.wait(); });
+  Draws draws(runner_.model_.config().vocab);
+  bool draws_any = false;
+  for (uint32_t i = 0; i < batch_; ++i) {
+    Row& row = rows_[i];
+    if (collected_ >= row.steps) {
+      draws.add(std::nullopt, padding_token_);
+      continue;
+    }
+    row.is_deferred = !draws.add(sampling.draw_at(i, step_.segments[i].sequence->length()), tokens_[i]);
+    draws_any |= !row.is_deferred;
+    if (!row.is_deferred) continue;
+    row.repeats += 1;
+    if (row.steps < end_) row.steps += 1;
+  }
+  if (!draws_any) end_ = std::min(end_, collected_ + 1);
+  program.write(tensors::kTokens, sampling.sampler->launch(batch_, draws));
+}
+
 bool Runner::Decoding::collect(uint32_t launched) {
   const uint32_t step = collected_++;
-  for (uint32_t i = 0; i < batch_; ++i) {
-    if (step >= rows_[i].steps) continue;
-    step_.segments[i].sequence->append(tokens_[i]);
-    runner_.read_logits(step_.segments[i], i);
-  }
-  runner_.latest_->read(tensors::kSampled, 0, std::as_writable_bytes(std::span(tokens_)));
-
+  std::vector<Drawn> drawn = runner_.read_drawn(step_, listener_);
   bool has_lost_rows = false;
   for (uint32_t i = 0; i < batch_; ++i) {
-    if (step >= rows_[i].steps || step_.segments[i].sampled == 0) continue;
-    if (listener_.on_token(i, tokens_[i]) && tokens_[i] != ops::kNoToken) continue;
+    const int32_t input = std::exchange(tokens_[i], drawn[i].token);
+    if (step >= rows_[i].steps || rows_[i].is_deferred) continue;
+    const Segment& segment = step_.segments[i];
+    segment.sequence->append(input);
+    if (segment.sampled == 0) continue;
+    runner_.read_logits(segment, i);
+    if (listener_.on_token(i, std::move(drawn[i])) && tokens_[i] != ops::kNoToken) continue;
     rows_[i].steps = collected_;
     has_lost_rows = true;
   }

@@ -11,6 +11,9 @@ namespace headrace::llm {
 
 /// A segment that has ended keeps its row. In the steps that were already queued, it still writes to its own
 /// pages. In later ones it is padding.
+///
+/// With a sampler, the device's queue holds a step, its draws, a copy of their tokens, and the next step. The
+/// host queues the draws of a step while that step runs, since they depend on the tokens of the one before.
 class Runner::Decoding {
  public:
   Decoding(Runner& runner, const Step& step, const Listener& listener);
@@ -19,8 +22,10 @@ class Runner::Decoding {
 
  private:
   struct Row {
-    uint32_t start = 0;  // its sequence's length before the run
-    uint32_t steps = 0;  // of the run that it is in; padding has none
+    uint32_t start = 0;        // its sequence's length before the run
+    uint32_t steps = 0;        // of the run that it is in; padding has none
+    uint32_t repeats = 0;      // the steps in which it had no draw, so that the next took the same token
+    bool is_deferred = false;  // in the step that is being collected
   };
 
   /// The steps after which half of the rows are padding.
@@ -31,6 +36,7 @@ class Runner::Decoding {
   /// These write the tables that hold until the device drains, and those of the steps [first, first + count).
   void write_rows();
   void write_steps(uint32_t first, uint32_t count);
+  void launch_sampler();
   /// Returns whether the steps that are queued should go on.
   bool collect(uint32_t launched);
 
@@ -41,6 +47,7 @@ class Runner::Decoding {
   std::vector<Row> rows_;
   std::vector<int32_t> tokens_;        // the inputs of the next step to be collected
   std::vector<int32_t> sequence_ids_;  // of the KV splits, if there are any
+  int32_t padding_token_ = 0;          // that of a live row, so that padding is as finite as that is
   uint32_t collected_ = 0, end_ = 0;   // in steps of the run
 };
 

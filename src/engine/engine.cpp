@@ -5,15 +5,35 @@
 #include <ranges>
 
 namespace headrace::llm {
+namespace {
+
+/// How often a wait for masks looks at the step, and how long it outlasts a step in which no row can draw.
+constexpr std::chrono::microseconds kMaskPollInterval{50}, kMaskPatience{20'000};
+
+}  // namespace
+
+Segment Engine::Entry::segment() {
+  return {.sequence = &sequence,
+          .tokens = remaining(),
+          .sampled = static_cast<uint32_t>(request.inputs().size()) - request.next_position(),
+          .settings = request.sampling(),
+          .logits = request.wants_logits() ? &logits : nullptr,
+          .most_steps = request.draws_left()};
+}
 
 Engine::Engine(Model& model, Callbacks callbacks, uint32_t most_rows)
-    : model_(model), callbacks_(std::move(callbacks)), most_rows_(most_rows), plain_(std::in_place, model) {
+    : model_(model),
+      callbacks_(std::move(callbacks)),
+      most_rows_(most_rows),
+      plain_(std::in_place, model),
+      sampler_(model) {
   require_batch(most_rows);
 }
 
 /// The pool gets room for any one adapter. A larger pool would slow large steps even if it never filled.
 void Engine::load_all(const Adapters& expected) {
   plain_->load_all(most_rows_);
+  sampler_.load(plain_->logit_sizes(most_rows_));
   if (expected.empty()) return;
   PoolShape shape;
   uint32_t most_rank = 0;
@@ -30,8 +50,7 @@ void Engine::load_all(const Adapters& expected) {
 }
 
 void Engine::submit(RequestState request) {
-  if (request.tokens_left() == 0)
-    return callbacks_.on_event({.id = request.id(), .finish = FinishReason::kLength});
+  if (std::optional<Event> event = request.end_if_complete()) return callbacks_.on_event(std::move(*event));
   waiting_.emplace_back(std::move(request), model_.pages());
 }
 
@@ -48,12 +67,9 @@ void Engine::cancel(RequestId id) {
   remove_ended();
 }
 
-void Engine::allow(RequestId id, TokenMask mask) {
-  if (Entry* const entry = find(id)) report(*entry, entry->request.allow(std::move(mask)));
-  remove_ended();
-}
-
 bool Engine::advance() {
+  take_masks();
+  remove_ended();
   if (running_.empty()) prepare_for_queue();
   const uint32_t budget = row_budget(plain_->costs(), backlog());
   admit_for(budget);
@@ -62,26 +78,19 @@ bool Engine::advance() {
   if (entries.empty()) return false;
 
   std::vector<Segment> wanted;
-  for (Entry* entry : entries) {
-    RequestState& request = entry->request;
-    wanted.push_back({.sequence = &entry->sequence,
-                      .tokens = entry->remaining(),
-                      .settings = request.sampling(),
-                      .logits = request.logits_wanted(),
-                      .most_steps = request.tokens_left()});
-  }
+  std::ranges::transform(entries, std::back_inserter(wanted), &Entry::segment);
   // If the device has no room for the program, the youngest request with an adapter is the one to fail.
   const auto youngest_first = std::views::reverse(running_);
   const auto with_adapter = std::ranges::find_if(youngest_first, [](const Entry& entry) {
-    return entry.request.adapter() && !entry.remaining().empty();
+    return entry.request.adapter() && (entry.is_decoding() || entry.is_prefilling());
   });
   Entry& user = with_adapter != youngest_first.end() ? *with_adapter : *entries.back();
   Runner& runner = user.request.adapter() ? *adapted_ : *plain_;
   Step step;
-  if (try_for(user, [&] { step = runner.plan(wanted, budget, total_rank(running_adapters())); })) {
-    latest_ = &runner;
-    run(step, std::span(entries).first(step.segments.size()));
-  }
+  if (!try_for(user, [&] { step = runner.plan(wanted, budget, total_rank(running_adapters())); }))
+    return true;
+  latest_ = &runner;
+  run(std::move(step), entries);
   return true;
 }
 
@@ -231,8 +240,8 @@ bool Engine::has_pages_for(uint32_t steps) const {
   size_t missing = 0;
   for (const Entry& entry : running_) {
     if (entry.is_decoding())
-      missing += entry.sequence.missing_pages(entry.sequence.length() +
-                                              std::min(steps, entry.request.tokens_left()));
+      missing +=
+          entry.sequence.missing_pages(entry.sequence.length() + std::min(steps, entry.request.draws_left()));
   }
   return missing <= model_.pages().free_pages();
 }
@@ -243,8 +252,8 @@ uint32_t Engine::decode_steps() const {
   uint32_t steps = UINT32_MAX;
   for (const Entry& entry : running_) {
     if (!entry.is_decoding()) continue;
-    steps = std::min(steps, entry.request.draws_on_host() ? 1 : multi_step_limit(entry.sequence.length()));
-    if (!waiting_.empty()) steps = std::min(steps, entry.request.tokens_left());
+    steps = std::min(steps, multi_step_limit(entry.sequence.length()));
+    if (!waiting_.empty()) steps = std::min(steps, entry.request.draws_left());
   }
   while (steps > 1 && !has_pages_for(steps)) steps /= 2;
   return steps;
@@ -263,15 +272,27 @@ std::vector<Engine::Entry*> Engine::entries_to_run() {
 
 /// A request that ends keeps its pages until the run is over, since steps that are queued still write to
 /// them.
-void Engine::run(const Step& step, std::span<Entry* const> entries) {
-  bool has_room_for_more = false;
-  const auto on_token = [&](size_t segment, int32_t token) {
-    take(*entries[segment], token);
-    has_room_for_more |= !entries[segment]->is_decoding();
-    return entries[segment]->is_decoding();
+void Engine::run(Step step, std::span<Entry* const> entries) {
+  entries = entries.first(step.segments.size());
+  Runner::Listener listener;
+  const auto needs_sampler = [&](size_t i) {
+    return step.segments[i].sampled > 0 && entries[i]->needs_sampler();
   };
-  const auto goes_on = [&] { return !callbacks_.should_yield() && (waiting_.empty() || !has_room_for_more); };
-  latest_->run(step, step.shape.is_mixed() ? 1 : decode_steps(), {on_token, goes_on});
+  if (std::ranges::any_of(std::views::iota(size_t{0}, entries.size()), needs_sampler)) {
+    sampler_.load({&step.shape.sequences, 1});
+    listener.sampling = sampling_for(entries);
+    for (Segment& segment : step.segments) segment.settings = ops::no_draw();
+  }
+  listener.on_token = [&](size_t segment, Drawn drawn) {
+    take(*entries[segment], std::move(drawn));
+    return entries[segment]->is_active();
+  };
+  listener.goes_on = [&] {
+    take_masks();
+    return !callbacks_.should_yield() && is_still_right(entries) &&
+           (!listener.sampling || std::ranges::any_of(entries, &Entry::needs_sampler));
+  };
+  latest_->run(step, step.shape.is_mixed() ? 1 : decode_steps(), listener);
   for (Entry* entry : entries) {
     if (!step.shape.is_mixed()) entry->sequence.unreserve();
     entry->sequence.cache_full_pages();
@@ -282,8 +303,50 @@ void Engine::run(const Step& step, std::span<Entry* const> entries) {
   remove_ended();
 }
 
-void Engine::take(Entry& entry, int32_t drawn) {
-  if (drawn == ops::kNoToken) {
+/// Whether no other request could decode beside these, or take the place of one.
+bool Engine::is_still_right(std::span<Entry* const> entries) const {
+  return (waiting_.empty() || std::ranges::all_of(entries, &Entry::is_active)) &&
+         std::ranges::count_if(running_, &Entry::is_decoding) ==
+             std::ranges::count_if(entries, &Entry::is_decoding);
+}
+
+Runner::Sampling Engine::sampling_for(std::span<Entry* const> entries) {
+  const auto draw_at = [entries](size_t segment, uint32_t position) {
+    Entry& entry = *entries[segment];
+    entry.is_mask_late = entry.request.awaits_mask();
+    return entry.is_mask_late ? std::nullopt : std::optional(entry.request.draw_at(position));
+  };
+  return {&sampler_, std::bind_front(&Engine::await_masks, this, entries), draw_at};
+}
+
+void Engine::take_masks(std::chrono::microseconds patience) {
+  for (auto& [id, mask] : masks_.take(patience)) {
+    Entry* const entry = find(id);
+    if (entry == nullptr || entry->status == Status::kEnded || !entry->request.awaits_mask()) continue;
+    entry->is_mask_late = false;
+    report(*entry, entry->request.allow(std::move(mask)));
+  }
+}
+
+/// Waiting is free while the step runs. After that it would hold up the rows that can draw.
+void Engine::await_masks(std::span<Entry* const> entries, const std::function<bool()>& has_step_ended) {
+  using Clock = std::chrono::steady_clock;
+  const auto is_awaited = [](const Entry* entry) {
+    return entry->is_active() && entry->request.awaits_mask() && !entry->is_mask_late;
+  };
+  const auto can_draw = [](const Entry* entry) {
+    return entry->is_active() && !entry->request.awaits_mask();
+  };
+  std::optional<Clock::time_point> deadline;
+  for (take_masks(); std::ranges::any_of(entries, is_awaited); take_masks(kMaskPollInterval)) {
+    if (!deadline && has_step_ended()) deadline = Clock::now() + kMaskPatience;
+    if (deadline && (std::ranges::any_of(entries, can_draw) || Clock::now() > *deadline)) return;
+  }
+}
+
+void Engine::take(Entry& entry, Drawn drawn) {
+  std::vector<float> logits = std::exchange(entry.logits, {});
+  if (drawn.token == ops::kNoToken) {
     // One NaN in a chunk also spoils the rows before it, which may be in the prefix cache by now.
     entry.sequence.truncate(0);
     model_.pages().clear_prefix_cache();
@@ -293,12 +356,11 @@ void Engine::take(Entry& entry, int32_t drawn) {
       return;
     }
   }
-  report(entry, entry.request.take(drawn));
+  report(entry, entry.request.take(std::move(drawn), std::move(logits)));
 }
 
 void Engine::preempt(std::list<Entry>::iterator entry) {
   entry->sequence.release();
-  entry->request.rewind();
   entry->status = Status::kActive;
   waiting_.splice(waiting_.begin(), running_, entry);
   preemptions_ += 1;

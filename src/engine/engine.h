@@ -1,6 +1,7 @@
 // Continuous batching: which requests are in each step.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -18,10 +19,10 @@ namespace headrace::llm {
 /// The scheduler. Requests join the batch in the order in which they came, once there is a row for them,
 /// pages for their prompt, and room for their adapter. If the pages run out, the youngest is pre-empted: it
 /// returns to the head of the queue, and later recomputes what the prefix cache has not kept. One thread at a
-/// time may use an engine.
+/// time may use an engine, but for allow() and has_masks().
 class Engine {
  public:
-  /// Neither callback may call the engine.
+  /// Neither callback may call the engine, but for allow().
   struct Callbacks {
     std::function<void(Event)> on_event;
     std::function<bool()> should_yield;  // asked around each decode step: whether to end the iteration
@@ -39,9 +40,14 @@ class Engine {
   void load_all(const Adapters& expected = {});
 
   void submit(RequestState request);
-  /// These two ignore a request that has ended. A cancelled one leaves its tokens in the prefix cache.
+  /// It ignores a request that has ended. A cancelled one leaves its tokens in the prefix cache.
   void cancel(RequestId id);
-  void allow(RequestId id, TokenMask mask);
+
+  /// Gives a guided request the mask for its next draw, once it has had an event with a token. If that comes
+  /// before the next step ends, it costs no time. Otherwise the other requests go on without this one.
+  void allow(RequestId id, TokenMask mask) { masks_.put(id, std::move(mask)); }
+  /// Whether advance() has yet to see a mask.
+  bool has_masks() const { return !masks_.is_empty(); }
 
   /// Runs one iteration: a mixed step, or else decode steps until the batch should change. Returns false if
   /// there was nothing to do. After an exception, call preempt_all() or drop_all().
@@ -68,19 +74,24 @@ class Engine {
     Entry(RequestState own, PagePool& pool)
         : request(std::move(own)), sequence(pool, request.adapter() ? request.adapter()->id : 0) {}
 
-    /// The tokens that are not in the KV cache. There are none while it waits for a mask.
-    std::span<const int32_t> remaining() const { return request.tokens().subspan(sequence.length()); }
-    /// The tokens that it may take from other requests. The last must go through a step, to give logits.
+    /// The inputs that are not in the KV cache.
+    std::span<const int32_t> remaining() const { return request.inputs().subspan(sequence.length()); }
+    /// The tokens that it may take from other requests. The rest must go through a step, to give logits.
     std::span<const int32_t> reusable() const {
-      return request.tokens().first(prefix_cache == PrefixCache::kBypassed ? 0 : request.tokens().size() - 1);
+      return request.tokens().first(prefix_cache == PrefixCache::kBypassed ? 0 : request.next_position());
     }
-    bool is_prefilling() const { return status == Status::kActive && remaining().size() > 1; }
-    bool is_decoding() const { return status == Status::kActive && remaining().size() == 1; }
+    bool is_active() const { return status == Status::kActive; }
+    bool is_prefilling() const { return is_active() && remaining().size() > 1; }
+    bool is_decoding() const { return is_active() && remaining().size() == 1 && !is_mask_late; }
+    bool needs_sampler() const { return is_active() && request.needs_sampler(); }
+    Segment segment();
 
     RequestState request;
     Sequence sequence;
     Status status = Status::kActive;
     PrefixCache prefix_cache = PrefixCache::kMissed;
+    bool is_mask_late = false;  // it has missed a draw, and joins no further run until the mask comes
+    std::vector<float> logits;  // of the row that is being taken, if it wants them
   };
 
   Entry* find(RequestId id);
@@ -97,8 +108,12 @@ class Engine {
   bool has_pages_for(uint32_t steps) const;
   uint32_t decode_steps() const;
   std::vector<Entry*> entries_to_run();
-  void run(const Step& step, std::span<Entry* const> entries);
-  void take(Entry& entry, int32_t drawn);
+  void run(Step step, std::span<Entry* const> entries);
+  bool is_still_right(std::span<Entry* const> entries) const;
+  Runner::Sampling sampling_for(std::span<Entry* const> entries);
+  void take_masks(std::chrono::microseconds patience = {});
+  void await_masks(std::span<Entry* const> entries, const std::function<bool()>& has_step_ended);
+  void take(Entry& entry, Drawn drawn);
   void preempt(std::list<Entry>::iterator entry);
   void report(Entry& entry, std::optional<Event> event);
   void remove_ended();
@@ -110,6 +125,8 @@ class Engine {
   std::optional<AdapterPool> pool_;
   std::optional<Runner> adapted_;  // for pool_
   Runner* latest_ = nullptr;
+  Sampler sampler_;
+  MaskQueue masks_;
   std::list<Entry> running_, waiting_;  // the oldest first
   uint64_t preemptions_ = 0;
 };

@@ -145,8 +145,8 @@ DecodeBench bench_decode(const std::filesystem::path& folder, const LLMOptions& 
                         .settings = sample_settings_of(*model.resolve({.seed = i}))});
   }
   const Step step = runner.plan(segments);
-  const auto require_finite = [&](size_t segment, int32_t token) {
-    if (token == ops::kNoToken) throw DeviceError(not_finite_at(sequences[segment].length() - 1));
+  const auto require_finite = [&](size_t segment, const Drawn& drawn) {
+    if (drawn.token == ops::kNoToken) throw DeviceError(not_finite_at(sequences[segment].length() - 1));
     return true;
   };
 

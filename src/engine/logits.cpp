@@ -2,81 +2,95 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
+#include <utility>
 
 namespace headrace::llm {
 namespace {
 
-// Both values lose every draw, and stay finite at the least temperature. If a mask allows only suppressed
-// tokens, as at the end of a schema that is shorter than min_tokens, the mask decides.
-constexpr float kSuppressed = -1e29F, kMasked = -1e30F;
-
 template <class List>
-bool has_any(const std::optional<List>& list) {
-  return list && !list->empty();
-}
-
-void penalise(std::span<float> logits, const GenerateOptions& settings, const History& history) {
-  if (const float penalty = settings.repetition_penalty.value_or(1); penalty != 1) {
-    std::vector<bool> seen(logits.size());
-    for (const int32_t token : history.tokens) {
-      if (!seen[token]) logits[token] = logits[token] > 0 ? logits[token] / penalty : logits[token] * penalty;
-      seen[token] = true;
-    }
-  }
-  std::vector<bool> seen(logits.size());
-  for (const int32_t token : history.output()) {
-    logits[token] -=
-        settings.frequency_penalty.value_or(0) + (seen[token] ? 0 : settings.presence_penalty.value_or(0));
-    seen[token] = true;
-  }
-}
-
-void suppress(std::span<float> logits, std::span<const int32_t> tokens) {
-  for (const int32_t token : tokens) logits[token] = kSuppressed;
-}
-
-void keep_allowed(std::span<float> logits, const TokenMask& allowed) {
-  for (size_t i = 0; i < logits.size(); ++i) {
-    if (i / 8 >= allowed.size() || (allowed[i / 8] >> i % 8 & 1) == 0) logits[i] = kMasked;
-  }
+size_t size_of(const std::optional<List>& list) {
+  return list ? list->size() : 0;
 }
 
 }  // namespace
 
-bool needs_processing(const GenerateOptions& settings, const History& history) {
-  return has_any(settings.logit_bias) || settings.repetition_penalty.value_or(1) != 1 ||
-         settings.presence_penalty.value_or(0) != 0 || settings.frequency_penalty.value_or(0) != 0 ||
-         has_any(settings.suppress_tokens) ||
-         (history.output().empty() && has_any(settings.begin_suppress_tokens)) ||
-         (!history.may_stop && !settings.stop_tokens.empty());
+Biases::Biases(Settings settings, bool is_first, bool may_stop)
+    : settings_(std::move(settings)),
+      bars_first_tokens_(is_first && size_of(settings_->begin_suppress_tokens) != 0),
+      bars_stop_tokens_(!may_stop) {}
+
+size_t Biases::most_edits() const {
+  if (!settings_) return 0;
+  return size_of(settings_->logit_bias) + size_of(settings_->suppress_tokens) +
+         (bars_first_tokens_ ? size_of(settings_->begin_suppress_tokens) : 0) +
+         (bars_stop_tokens_ ? settings_->stop_tokens.size() : 0);
 }
 
-void process_logits(std::span<float> logits, const GenerateOptions& settings, const History& history,
-                    const std::optional<TokenMask>& allowed) {
-  if (settings.logit_bias) {
-    for (const auto& [token, bias] : *settings.logit_bias) logits[token] += bias;
+std::vector<ops::Edit> Biases::edits() const {
+  if (!settings_) return {};
+  std::vector<ops::Edit> all;
+  const auto suppress = [&](const TokenIds& tokens) {
+    for (const int32_t token : tokens) all.push_back({static_cast<uint32_t>(token), -INFINITY});
+  };
+  for (const auto& [token, bias] : settings_->logit_bias.value_or(LogitBias{}))
+    all.push_back({static_cast<uint32_t>(token), bias});
+  suppress(settings_->suppress_tokens.value_or(TokenIds{}));
+  if (bars_first_tokens_) suppress(settings_->begin_suppress_tokens.value_or(TokenIds{}));
+  if (bars_stop_tokens_) suppress(settings_->stop_tokens);
+
+  std::ranges::stable_sort(all, {}, &ops::Edit::key);
+  std::vector<ops::Edit> merged;
+  for (const ops::Edit& edit : all) {
+    if (merged.empty() || merged.back().key != edit.key) merged.push_back({edit.key});
+    merged.back().addend += edit.addend;
   }
-  penalise(logits, settings, history);
-  if (settings.suppress_tokens) suppress(logits, *settings.suppress_tokens);
-  if (settings.begin_suppress_tokens && history.output().empty())
-    suppress(logits, *settings.begin_suppress_tokens);
-  if (!history.may_stop) suppress(logits, settings.stop_tokens);
-  if (allowed) keep_allowed(logits, *allowed);
+  return merged;
 }
 
-std::vector<Logprob> logprobs_of(std::span<const float> logits, int32_t token, uint32_t likeliest) {
-  const float largest = std::ranges::max(logits);
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - largest);
-  const auto offset = static_cast<float>(largest + std::log(total));
+Penalties::Penalties(const GenerateOptions& settings, size_t prompt_length)
+    : repetition_(settings.repetition_penalty.value_or(1)),
+      presence_(settings.presence_penalty.value_or(0)),
+      frequency_(settings.frequency_penalty.value_or(0)),
+      prompt_length_(prompt_length),
+      counted_(repetition_ == 1 ? prompt_length : 0) {}
 
-  std::vector<int32_t> best(std::min<size_t>(likeliest, logits.size()));
-  std::ranges::partial_sort_copy(
-      std::views::iota(0, static_cast<int32_t>(logits.size())), best,
-      [&](int32_t a, int32_t b) { return std::pair(logits[b], a) < std::pair(logits[a], b); });
-  std::vector<Logprob> result{{token, logits[token] - offset}};
-  for (const int32_t other : best) result.push_back({other, logits[other] - offset});
+std::span<const ops::Edit> Penalties::after(std::span<const int32_t> tokens) {
+  for (; are_on() && counted_ < tokens.size(); ++counted_) {
+    const int32_t token = tokens[counted_];
+    const auto [found, is_new] =
+        occurrences_.try_emplace(token, Occurrences{static_cast<uint32_t>(edits_.size())});
+    if (is_new) edits_.push_back({static_cast<uint32_t>(token) | ops::Edit::kRepeated});
+    if (Occurrences& own = found->second; counted_ >= prompt_length_)
+      edits_[own.edit].addend = -(presence_ + frequency_ * static_cast<float>(++own.in_output));
+  }
+  return edits_;
+}
+
+std::vector<Logprob> logprobs_of(std::span<const ops::Summary> summaries, uint32_t strip, uint32_t vocab,
+                                 int32_t token, const ops::LogprobsSettings& settings) {
+  const double largest = std::ranges::max_element(summaries, {}, &ops::Summary::largest)->largest;
+  double total = 0;
+  uint32_t above = 0, first = 0;
+  std::vector<ops::Summary::Entry> likeliest;
+  for (const ops::Summary& summary : summaries) {
+    total += summary.sum * std::exp(summary.largest - largest);
+    above += static_cast<uint32_t>(summary.above);
+    std::copy_n(summary.likeliest, std::min(settings.listed(), vocab - first), std::back_inserter(likeliest));
+    first += strip;
+  }
+  if (!std::isfinite(total)) return {};
+
+  const size_t count = std::min<size_t>(settings.listed(), likeliest.size());
+  std::ranges::partial_sort(
+      likeliest, likeliest.begin() + static_cast<ptrdiff_t>(count), {},
+      [](const ops::Summary::Entry& entry) { return std::pair(-entry.logit, entry.token); });
+  const auto logprob = [offset = largest + std::log(total)](float logit) {
+    return static_cast<float>(logit - offset);
+  };
+  std::vector<Logprob> result{
+      {token, logprob(summaries[token / strip].token_logit), settings.ranked == token ? above + 1 : 0}};
+  for (uint32_t i = 0; i < count; ++i)
+    result.push_back({static_cast<int32_t>(likeliest[i].token), logprob(likeliest[i].logit), i + 1});
   return result;
 }
 

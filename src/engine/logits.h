@@ -1,35 +1,64 @@
-// Logits processing on the host, for the requests that need more than the device's draw.
+// The host's side of logits processing: the edits that a request's settings make, and the log-probabilities
+// that the device's summaries give.
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
-#include "headrace/llm.h"
+#include "checkpoint/settings.h"
+#include "ops/logprobs/op.h"
+#include "ops/process_logits/op.h"
 
 namespace headrace::llm {
 
-/// Bit i % 8 of byte i / 8 stands for token i.
-using TokenMask = std::vector<uint8_t>;
+/// The biases and suppressed tokens of a draw. They do not depend on its history, so the choices of a request
+/// share them.
+class Biases {
+ public:
+  Biases() = default;
+  /// `may_stop` is false while the output is shorter than min_tokens.
+  Biases(Settings settings, bool is_first, bool may_stop);
 
-/// The tokens before the one to be drawn.
-struct History {
-  std::span<const int32_t> tokens;  // the prompt's, and then the output's
-  size_t prompt_length = 0;
-  bool may_stop = true;  // false while the output is shorter than min_tokens
+  /// At least as many as edits() gives, and zero if that gives none.
+  size_t most_edits() const;
+  /// One for each token that has any.
+  std::vector<ops::Edit> edits() const;
 
-  std::span<const int32_t> output() const { return tokens.subspan(prompt_length); }
+  bool operator==(const Biases&) const = default;
+
+ private:
+  Settings settings_;
+  bool bars_first_tokens_ = false, bars_stop_tokens_ = false;
 };
 
-/// Whether process_logits() would do anything, given no mask. Once false, it stays so as the output grows.
-bool needs_processing(const GenerateOptions& settings, const History& history);
+/// The repetition, presence and frequency penalties of a request: an edit for each token that has occurred.
+class Penalties {
+ public:
+  Penalties(const GenerateOptions& settings, size_t prompt_length);
 
-/// Applies biases, penalties, suppressed tokens and the mask, in that order. The logits stay finite.
-void process_logits(std::span<float> logits, const GenerateOptions& settings, const History& history,
-                    const std::optional<TokenMask>& allowed);
+  bool are_on() const { return repetition_ != 1 || presence_ != 0 || frequency_ != 0; }
+  float repetition_penalty() const { return repetition_; }
 
-/// The log-probability of `token`, and then those of the `likeliest` tokens in order.
-std::vector<Logprob> logprobs_of(std::span<const float> logits, int32_t token, uint32_t likeliest);
+  /// The edits after the prompt and the output so far. It looks only at the tokens that are new since the
+  /// last call.
+  std::span<const ops::Edit> after(std::span<const int32_t> tokens);
+
+ private:
+  struct Occurrences {
+    uint32_t edit = 0, in_output = 0;
+  };
+
+  float repetition_, presence_, frequency_;
+  size_t prompt_length_, counted_;
+  std::vector<ops::Edit> edits_;
+  std::unordered_map<int32_t, Occurrences> occurrences_;
+};
+
+/// The log-probability of `token`, and then those of the likeliest tokens in order, from the summaries of a
+/// row's strips of `strip` tokens. It is empty if a logit is not finite.
+std::vector<Logprob> logprobs_of(std::span<const ops::Summary> summaries, uint32_t strip, uint32_t vocab,
+                                 int32_t token, const ops::LogprobsSettings& settings);
 
 }  // namespace headrace::llm

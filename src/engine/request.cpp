@@ -5,17 +5,29 @@
 
 #include "engine/runner.h"
 #include "isa/require.h"
-#include "ops/sample/cpu.h"
 
 namespace headrace::llm {
+namespace {
+
+constexpr const char* kEmptyMask = "the guide allows no token";
+
+bool allows_any(const TokenMask& mask) {
+  return std::ranges::any_of(mask, [](uint8_t bits) { return bits != 0; });
+}
+
+}  // namespace
 
 RequestState::RequestState(const Model& model, RequestId id, Request request)
     : id_(id),
       request_(std::move(request)),
+      is_guided_(request_.mask.has_value()),
       sampling_(sample_settings_of(settings(), request_.choice)),
       tokens_(std::move(request_.prompt)),
-      prompt_length_(tokens_.size()) {
+      prompt_length_(tokens_.size()),
+      penalties_(settings(), prompt_length_),
+      prompt_logprobs_(settings().prompt_logprobs ? 1 : 0) {
   model.require_prompt(tokens_);
+  require(!request_.mask || allows_any(*request_.mask), "{}", kEmptyMask);
   const GenerationConfig& config = model.generation_config();
   const std::optional<uint32_t> least = settings().min_tokens, most = settings().max_tokens;
   earliest_end_ = least ? prompt_length_ + *least : config.min_length.value_or(0);
@@ -33,41 +45,58 @@ void RequestState::admit(uint32_t cached_tokens) {
   queued_seconds_ = std::chrono::duration<float>(Clock::now() - made_).count();
 }
 
-std::vector<float>* RequestState::logits_wanted() {
-  return settings().logits || settings().logprobs || draws_on_host() ? &logits_ : nullptr;
+std::optional<Event> RequestState::end_if_complete() {
+  return draws_left() == 0 ? std::optional(next_event()) : std::nullopt;
 }
 
-std::optional<Event> RequestState::take(int32_t drawn) {
-  return drawn != ops::kNoToken && draws_on_host() ? draw() : append(drawn);
+bool RequestState::needs_sampler() const {
+  return is_guided_ || is_scoring() || settings().logprobs || penalties_.are_on() ||
+         biases().most_edits() != 0;
+}
+
+Draw RequestState::draw_at(uint32_t position) {
+  if (position + 1 < tokens_.size()) {
+    const int32_t next = tokens_[position + 1];
+    return {.sampling = ops::no_draw(next),
+            .logprobs = {.passes = 1, .likeliest = settings().prompt_logprobs.value_or(0), .ranked = next}};
+  }
+  return {
+      .sampling = sampling_,
+      .position = static_cast<int32_t>(position),
+      .edits = {biases(), penalties_.after(tokens_)},
+      .repetition_penalty = penalties_.repetition_penalty(),
+      .mask = request_.mask ? &*request_.mask : nullptr,
+      .logprobs = {.passes = settings().logprobs ? 1U : 0U, .likeliest = settings().logprobs.value_or(0)}};
+}
+
+std::optional<Event> RequestState::take(Drawn drawn, std::vector<float> logits) {
+  if (drawn.token == ops::kNoToken) return Event{.id = id_, .error = not_finite_at(next_position())};
+  if (is_scoring()) {
+    prompt_logprobs_.push_back(std::move(drawn.logprobs));
+    return end_if_complete();
+  }
+  tokens_.push_back(drawn.token);
+  request_.mask.reset();
+  Event event = next_event();
+  event.token = drawn.token;
+  event.logprobs = std::move(drawn.logprobs);
+  event.logits = std::move(logits);
+  if (std::ranges::count(settings().stop_tokens, drawn.token) > 0) event.finish = FinishReason::kStop;
+  return event;
 }
 
 std::optional<Event> RequestState::allow(TokenMask mask) {
-  if (std::ranges::all_of(mask, [](uint8_t bits) { return bits == 0; }))
-    return Event{.id = id_, .error = "the guide allows no token"};
-  allowed_ = std::move(mask);
-  return awaits_mask() ? draw() : std::nullopt;
+  if (!allows_any(mask)) return Event{.id = id_, .error = kEmptyMask};
+  request_.mask = std::move(mask);
+  return std::nullopt;
 }
 
-std::optional<Event> RequestState::draw() {
-  if (request_.guided && !allowed_) return std::nullopt;
-  std::vector<float> processed = logits_;
-  process_logits(processed, settings(), history(), std::exchange(allowed_, std::nullopt));
-  return append(cpu::draw_token(processed, sampling_, static_cast<int32_t>(tokens_.size() - 1)));
-}
-
-Event RequestState::append(int32_t token) {
-  if (token == ops::kNoToken) return {.id = id_, .error = not_finite_at(tokens_.size() - 1)};
-  tokens_.push_back(token);
-  Event event{.id = id_,
-              .token = token,
-              .cached_tokens = cached_tokens_.value_or(0),
-              .queued_seconds = queued_seconds_};
-  if (const auto likeliest = settings().logprobs) event.logprobs = logprobs_of(logits_, token, *likeliest);
-  if (settings().logits) event.logits = logits_;
-  logits_.clear();
-  if (tokens_left() == 0) event.finish = FinishReason::kLength;
-  if (std::ranges::count(settings().stop_tokens, token) > 0) event.finish = FinishReason::kStop;
-  return event;
+Event RequestState::next_event() {
+  return {.id = id_,
+          .prompt_logprobs = std::exchange(prompt_logprobs_, {}),
+          .cached_tokens = cached_tokens_.value_or(0),
+          .queued_seconds = queued_seconds_,
+          .finish = tokens_left() == 0 ? std::optional(FinishReason::kLength) : std::nullopt};
 }
 
 }  // namespace headrace::llm

@@ -11,18 +11,20 @@
 
 #include "checkpoint/adapter.h"
 #include "engine/logits.h"
+#include "engine/masks.h"
 #include "engine/model.h"
+#include "engine/sampler.h"
 #include "headrace/llm.h"
 
 namespace headrace::llm {
-
-using RequestId = uint64_t;
 
 struct Request {
   std::vector<int32_t> prompt;
   Settings settings;  // from Model::resolve
   std::shared_ptr<const Adapter> adapter;
-  bool guided = false;  // each token must be one that Engine::allow has named
+  /// If given, the request is *guided*: these are the tokens that may come first, and each later draw needs a
+  /// mask from Engine::allow.
+  std::optional<TokenMask> mask;
   uint32_t choice = 0;  // its number among the choices for one prompt
 };
 
@@ -30,8 +32,9 @@ struct Request {
 struct Event {
   RequestId id = 0;
   std::optional<int32_t> token;
-  std::vector<Logprob> logprobs;  // as logprobs_of() gives them, of the plain logits
-  std::vector<float> logits;      // with GenerateOptions::logits
+  std::vector<Logprob> logprobs;                      // as logprobs_of() gives them, of the plain logits
+  std::vector<std::vector<Logprob>> prompt_logprobs;  // only in the first event
+  std::vector<float> logits;                          // with GenerateOptions::logits
   uint32_t cached_tokens = 0;
   float queued_seconds = 0;  // until it first joined the batch
   std::optional<FinishReason> finish;
@@ -48,48 +51,67 @@ class RequestState {
 
   RequestId id() const { return id_; }
   const std::shared_ptr<const Adapter>& adapter() const { return request_.adapter; }
-  /// If the host draws, the device's draw only has to find logits that are not finite, and greedy is
-  /// quickest.
-  ops::SampleSettings sampling() const { return draws_on_host() ? ops::SampleSettings{} : sampling_; }
 
   /// The prompt, and what has been drawn.
   std::span<const int32_t> tokens() const { return tokens_; }
   uint32_t tokens_left() const { return end_ - static_cast<uint32_t>(tokens_.size()); }
+  /// Those that steps take. Nothing follows the last token of all, so it is not among them.
+  std::span<const int32_t> inputs() const {
+    return tokens().first(tokens_.size() - (tokens_left() == 0 ? 1 : 0));
+  }
 
   /// Notes that the request has joined the batch. Only the first call counts.
   void admit(uint32_t cached_tokens);
 
-  /// Where a step is to leave the logits, if they are needed.
-  std::vector<float>* logits_wanted();
-  bool draws_on_host() const { return request_.guided || needs_processing(settings(), history()); }
+  /// Whether tokens of the prompt have yet to get their log-probabilities.
+  bool is_scoring() const { return !prompt_logprobs_.empty() && prompt_logprobs_.size() < prompt_length_; }
+  /// The first position whose logits are still needed. Only those before it may come from the prefix cache.
+  uint32_t next_position() const {
+    return static_cast<uint32_t>((is_scoring() ? prompt_logprobs_.size() : tokens_.size()) - 1);
+  }
+  /// How many positions from there on need their logits, at most.
+  uint32_t draws_left() const { return end_ - 1 - next_position(); }
+  /// The last event of a request that needs no step, since it wants no token and has nothing to score.
+  std::optional<Event> end_if_complete();
 
-  /// Takes what the device drew. A guided request has no event until it is told which tokens it may draw.
-  std::optional<Event> take(int32_t drawn);
+  bool wants_logits() const { return settings().logits; }
+  /// Whether the step's own draw, with sampling(), is not enough. Once false, it stays so.
+  bool needs_sampler() const;
+  const ops::SampleSettings& sampling() const { return sampling_; }
+
+  /// What the sampler is to do with the logits of a position, from next_position() on. It refers to this
+  /// object, and holds until the next take() or allow().
+  Draw draw_at(uint32_t position);
+  /// Takes the result for next_position(). There is no event for a token of the prompt, unless that ends the
+  /// request.
+  std::optional<Event> take(Drawn drawn, std::vector<float> logits = {});
+
+  bool awaits_mask() const { return is_guided_ && !request_.mask; }
+  /// Takes the mask for the next draw. There is an event only if it allows no token.
   std::optional<Event> allow(TokenMask mask);
-  bool awaits_mask() const { return !logits_.empty(); }
-  /// Drops the pending logits, since the step for the latest token will run again.
-  void rewind() { logits_.clear(); }
 
  private:
   using Clock = std::chrono::steady_clock;
 
   const GenerateOptions& settings() const { return *request_.settings; }
-  History history() const { return {tokens_, prompt_length_, tokens_.size() >= earliest_end_}; }
-  std::optional<Event> draw();
-  Event append(int32_t token);
+  Biases biases() const {
+    return {request_.settings, tokens_.size() == prompt_length_, tokens_.size() >= earliest_end_};
+  }
+  Event next_event();
 
   RequestId id_;
-  Request request_;  // whose prompt has moved to tokens_
+  Request request_;  // whose prompt has moved to tokens_, and whose mask is that of the next draw
+  bool is_guided_;
   ops::SampleSettings sampling_;
   std::vector<int32_t> tokens_;
   size_t prompt_length_;
+  Penalties penalties_;
   uint64_t earliest_end_ = 0;  // the length that tokens_ must have before an end token
   uint32_t end_ = 0;           // the greatest length that tokens_ may have
   Clock::time_point made_ = Clock::now();
   std::optional<uint32_t> cached_tokens_;
   float queued_seconds_ = 0;
-  std::vector<float> logits_;
-  std::optional<TokenMask> allowed_;
+  std::vector<std::vector<Logprob>> prompt_logprobs_;  // until the first event
 };
 
 }  // namespace headrace::llm

@@ -72,6 +72,12 @@ void Runner::load_all(uint32_t sequences, uint32_t most_rank) {
   }
 }
 
+std::vector<uint32_t> Runner::logit_sizes(uint32_t sequences) const {
+  std::vector<uint32_t> sizes;
+  std::ranges::transform(shapes_for(sequences, UINT64_MAX), std::back_inserter(sizes), &StepShape::sequences);
+  return sizes;
+}
+
 void Runner::expect(uint32_t prompts, uint64_t rows) {
   // The largest are needed first, and take longest.
   std::vector<StepShape> shapes = shapes_for(prompts, rows);
@@ -142,35 +148,66 @@ void Runner::run_mixed(const Step& step, const Listener& listener) {
   program.write_pages(tensors::kPages, mixed.of_singles);
   program.write_pages(tensors::kTilePages, mixed.of_tiles);
   program.write_extension(mixed.of_rows);
-  program.run({.prepare = [](uint32_t first, uint32_t) { return first == 0 ? 1U : 0U; },
-               .collect = [](uint32_t, uint32_t) { return true; }});
+  std::vector<size_t> deferred;
+  StepProgram::Run run{.prepare = [](uint32_t first, uint32_t) { return first == 0 ? 1U : 0U; },
+                       .collect = [](uint32_t, uint32_t) { return true; }};
+  if (listener.sampling) run.follow = [&] { deferred = launch_sampler(step, *listener.sampling); };
+  program.run(run);
 
-  std::vector<int32_t> tokens(step.shape.sequences);
-  program.read(tensors::kSampled, 0, std::as_writable_bytes(std::span(tokens)));
-  uint32_t row = 0;
-  for (const Segment& segment : step.segments) {
-    segment.sequence->append(segment.tokens);
-    read_logits(segment, std::exchange(row, row + segment.sampled));
-  }
-  row = 0;
-  for (size_t i = 0; i < step.segments.size(); ++i) {
-    for (uint32_t left = step.segments[i].sampled; left > 0; --left) listener.on_token(i, tokens[row++]);
+  std::vector<Drawn> drawn = read_drawn(step, listener);
+  for (uint32_t i = 0, first_row = 0; i < step.segments.size(); first_row += step.segments[i++].sampled) {
+    const Segment& segment = step.segments[i];
+    const size_t left_out = std::ranges::binary_search(deferred, i) ? 1 : 0;
+    segment.sequence->append(segment.tokens.first(segment.tokens.size() - left_out));
+    for (uint32_t row = first_row; row + left_out < first_row + segment.sampled; ++row) {
+      read_logits(segment, row);
+      if (!listener.on_token(i, std::move(drawn[row]))) break;
+    }
   }
 }
 
-void Runner::read_logits(const Segment& segment, uint32_t first_row) {
-  if (segment.logits == nullptr || segment.sampled == 0) return;
-  const size_t count = size_t{segment.sampled} * model_.config().vocab;
-  segment.logits->resize(segment.logits->size() + count);
-  latest_->read(tensors::kLogits, first_row, std::as_writable_bytes(std::span(*segment.logits).last(count)));
+/// Queues the draws of a mixed step, and returns the segments whose last row has none.
+std::vector<size_t> Runner::launch_sampler(const Step& step, const Sampling& sampling) {
+  sampling.prepare([&] { return latest_->wait(); });
+  Draws draws(model_.config().vocab);
+  std::vector<size_t> deferred;
+  for (size_t i = 0; i < step.segments.size(); ++i) {
+    const Segment& segment = step.segments[i];
+    const auto end = static_cast<uint32_t>(segment.sequence->length() + segment.tokens.size());
+    for (uint32_t position = end - segment.sampled; position < end; ++position) {
+      if (draws.add(sampling.draw_at(i, position), 0)) continue;
+      ensure(position + 1 == end, "only the last row of a segment has no draw");
+      deferred.push_back(i);
+    }
+  }
+  sampling.sampler->launch(step.shape.sequences, draws);
+  return deferred;
+}
+
+/// The results of the step that is being collected, by row of its logits.
+std::vector<Drawn> Runner::read_drawn(const Step& step, const Listener& listener) {
+  if (listener.sampling) return listener.sampling->sampler->collect();
+  std::vector<int32_t> tokens(step.shape.sequences);
+  latest_->read(tensors::kSampled, 0, std::as_writable_bytes(std::span(tokens)));
+  std::vector<Drawn> drawn(tokens.size());
+  std::ranges::transform(tokens, drawn.begin(), [](int32_t token) { return Drawn{token}; });
+  return drawn;
+}
+
+void Runner::read_logits(const Segment& segment, uint32_t row) {
+  if (segment.logits == nullptr) return;
+  const size_t vocab = model_.config().vocab;
+  segment.logits->resize(segment.logits->size() + vocab);
+  latest_->read(tensors::kLogits, row, std::as_writable_bytes(std::span(*segment.logits).last(vocab)));
 }
 
 std::vector<StepShape> Runner::run_all(std::vector<Segment> segments) {
   std::vector<StepShape> shapes;
   while (!segments.empty()) {
     const Step step = plan(segments);
-    run(step, 1, {.on_token = [&](size_t i, int32_t token) {
-          if (token == ops::kNoToken) throw DeviceError(not_finite_at(segments[i].sequence->length() - 1));
+    run(step, 1, {.on_token = [&](size_t i, const Drawn& drawn) {
+          if (drawn.token == ops::kNoToken)
+            throw DeviceError(not_finite_at(segments[i].sequence->length() - 1));
           return true;
         }});
     shapes.push_back(step.shape);

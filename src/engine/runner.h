@@ -12,6 +12,7 @@
 #include "engine/buckets.h"
 #include "engine/kv_splits.h"
 #include "engine/programs.h"
+#include "engine/sampler.h"
 
 namespace headrace::llm {
 
@@ -39,12 +40,23 @@ struct RunnerOptions {
 
 class Runner {
  public:
+  /// Has a sampler draw every row of a step, after the step's own draw and in place of it.
+  struct Sampling {
+    Sampler* sampler = nullptr;  // which has the program for the step's sequences
+    /// Called while a step runs and before its draws are asked for. It may wait for what they need.
+    std::function<void(const std::function<bool()>& has_step_ended)> prepare;
+    /// A segment's last row may have no draw. Its token is then not appended, and a later step takes it
+    /// again.
+    std::function<std::optional<Draw>(size_t segment, uint32_t position)> draw_at;
+  };
+
   struct Listener {
-    /// Takes the token of each sampled row, and returns whether its segment goes on. A row whose logits are
+    /// Takes the result of each sampled row, and returns whether its segment goes on. A row whose logits are
     /// not finite gets ops::kNoToken, and its segment ends.
-    std::function<bool(size_t segment, int32_t token)> on_token = [](size_t, int32_t) { return true; };
+    std::function<bool(size_t segment, Drawn drawn)> on_token = [](size_t, const Drawn&) { return true; };
     /// Asked after each decode step. If it says no, a few steps that are queued may still follow.
     std::function<bool()> goes_on = [] { return true; };
+    std::optional<Sampling> sampling;
   };
 
   explicit Runner(Model& model, const RunnerOptions& options = {});
@@ -56,6 +68,8 @@ class Runner {
   /// Loads what any steps of this many sequences need, each with an adapter of up to `most_rank`. The largest
   /// mixed steps compile in the background, and smaller ones serve until then.
   void load_all(uint32_t sequences, uint32_t most_rank = 0);
+  /// The numbers of rows that the logits of those steps have.
+  std::vector<uint32_t> logit_sizes(uint32_t sequences) const;
   /// Starts to compile what this many prompts are likely to need, whose tiles have `rows` rows in all.
   void expect(uint32_t prompts, uint64_t rows);
 
@@ -87,7 +101,9 @@ class Runner {
   bool try_load(const StepShape& shape, uint32_t ranks);
   bool has_room_for_padding(const Step& step) const;
   void run_mixed(const Step& step, const Listener& listener);
-  void read_logits(const Segment& segment, uint32_t first_row);
+  std::vector<size_t> launch_sampler(const Step& step, const Sampling& sampling);
+  std::vector<Drawn> read_drawn(const Step& step, const Listener& listener);
+  void read_logits(const Segment& segment, uint32_t row);
 
   Model& model_;
   StepCosts costs_;

@@ -61,7 +61,9 @@ void Service::cancel(RequestId id) {
 }
 
 void Service::allow(RequestId id, TokenMask mask) {
-  post([this, id, mask = std::move(mask)]() mutable { engine_.allow(id, std::move(mask)); });
+  engine_.allow(id, std::move(mask));
+  const std::scoped_lock lock(mutex_);  // so that the thread is not between its test and its sleep
+  posted_.notify_one();
 }
 
 std::string Service::interrupt(std::vector<RequestId> ids) {
@@ -103,7 +105,7 @@ void Service::work() {
     std::unique_lock lock(mutex_);
     note_progress();
     latest_step_.reset();
-    posted_.wait(lock, [&] { return is_busy || !commands_.empty(); });
+    posted_.wait(lock, [&] { return is_busy || !commands_.empty() || engine_.has_masks(); });
     note_progress();
     const auto commands = std::exchange(commands_, {});
     lock.unlock();

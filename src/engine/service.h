@@ -61,6 +61,7 @@ class Service {
   /// The requests join the queue together, so that the steps which they share do not depend on timing.
   void submit(std::vector<RequestState> requests, std::shared_ptr<Mailbox> mailbox);
   void cancel(RequestId id);
+  /// Unlike the other calls, it does not end the engine's iteration.
   void allow(RequestId id, TokenMask mask);
 
   /// The value for the model's LLMOptions::interrupted.

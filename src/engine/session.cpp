@@ -58,9 +58,10 @@ std::vector<Generation> Session::generate_all(std::span<const std::vector<int32_
 
 void Session::on_event(const Event& event) {
   if (!event.error.empty()) throw DeviceError(event.error);
-  if (!event.token) return;
   Generation& result = call_->results[event.id];
   if (result.finish_reason == FinishReason::kCancelled) return;  // its next step was already queued
+  if (!event.prompt_logprobs.empty()) result.prompt_logprobs = event.prompt_logprobs;
+  if (!event.token) return;
   result.tokens.push_back(*event.token);
   result.logits.insert(result.logits.end(), event.logits.begin(), event.logits.end());
   if (!event.logprobs.empty()) result.logprobs.push_back(event.logprobs);

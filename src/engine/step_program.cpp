@@ -51,25 +51,39 @@ void StepProgram::run(const Run& run) {
 /// Returns whether every step that it launched has completed.
 bool StepProgram::launch_and_collect(const Run& run) {
   const uint64_t origin = executable_->launched();
-  const uint32_t most = run.lockstep ? 1 : run.launch_steps, lead = run.lockstep ? 0 : run.launch_steps;
+  const uint32_t most = run.lockstep || run.follow ? 1 : run.launch_steps, lead = run.lockstep ? 0 : most;
   uint32_t launched = 0;
-  for (uint32_t step = 0;; ++step) {
-    while (launched - step <= lead) {
+  const auto launch_through = [&](uint32_t step) {
+    while (launched <= step) {
       // A launch stops at the end of the rings, so that each of its tables is one write.
       const auto ring_left = static_cast<uint32_t>(kRingSteps - (origin + launched) % kRingSteps);
       const uint32_t count = run.prepare(launched, std::min(most, ring_left));
-      if (count == 0) break;
+      if (count == 0) return;
       guard_.require_preconditions(executable_->launched(), count);
       executable_->launch(count);
       launched += count;
     }
+  };
+  for (uint32_t step = 0;; ++step) {
+    launch_through(step);
     if (step == launched) return true;
     collecting_ = origin + step;
-    do {
-      if (model_.interrupted()) throw Interrupted(executable_->cancel());
-    } while (!executable_->wait(collecting_ + 1, kPollInterval));
+    if (run.follow) run.follow();
+    launch_through(step + lead);
+    while (!wait(kPollInterval)) {
+    }
     if (!run.collect(step, launched)) return step + 1 == launched;
   }
+}
+
+bool StepProgram::wait(std::chrono::milliseconds timeout) {
+  if (model_.interrupted()) throw Interrupted(executable_->cancel());
+  return executable_->wait(collecting_ + 1, timeout);
+}
+
+void StepProgram::write(const std::string& name, const Buffer& source) {
+  Buffer& buffer = *buffers_.at(name);
+  buffer.copy_from(buffer.layout().first_row(executable_->launched(), 0), source);
 }
 
 void StepProgram::write(const std::string& name, std::span<const std::byte> data) {

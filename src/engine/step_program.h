@@ -1,6 +1,7 @@
 // Keeps a device busy with the steps of one program, while the host follows behind.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -34,6 +35,9 @@ class StepProgram {
     /// Writes the tables of the next launch, which has up to `most` steps from `first` on, and returns how
     /// many. Once it returns 0, the run ends with the steps that are queued.
     std::function<uint32_t(uint32_t first, uint32_t most)> prepare;
+    /// If given, it is called once for each step to queue work behind it: when the step is the latest that
+    /// has been launched, and all before it have been collected.
+    std::function<void()> follow;
     /// Called in order as each step completes, with the number of steps launched. False cancels the rest.
     std::function<bool(uint32_t step, uint32_t launched)> collect;
   };
@@ -47,10 +51,15 @@ class StepProgram {
   /// Writes a tensor from the next launch's first step on.
   void write(const std::string& name, std::span<const std::byte> data);
   void write(const std::string& name, std::span<const int32_t> data) { write(name, std::as_bytes(data)); }
+  /// The same from a buffer on the device, for a tensor that the program stores to.
+  void write(const std::string& name, const Buffer& source);
   /// Writes the first rows of a page table.
   void write_pages(const std::string& name, std::span<const Sequence* const> sequences);
   /// Writes the extension's tables, given the sequence of each row.
   void write_extension(std::span<const Sequence* const> sequences);
+
+  /// Whether the step that is being followed or collected has completed within `timeout`.
+  bool wait(std::chrono::milliseconds timeout = {});
 
   /// Reads a tensor from a row on, as the step that is being collected left it.
   void read(const std::string& name, uint32_t row, std::span<std::byte> data);

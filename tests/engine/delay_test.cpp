@@ -79,8 +79,8 @@ std::pair<std::vector<int32_t>, std::vector<float>> decode_round(Model& model, u
   }
 
   std::pair<std::vector<int32_t>, std::vector<float>> results;
-  const auto keep = [&](size_t, int32_t token) {
-    results.first.push_back(token);
+  const auto keep = [&](size_t, const Drawn& drawn) {
+    results.first.push_back(drawn.token);
     return true;
   };
   Step step = runner.plan(segments);

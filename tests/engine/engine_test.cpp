@@ -52,7 +52,7 @@ class Batching : public DeviceTest {
   }
 
   RequestId submit(std::vector<int32_t> prompt, uint32_t tokens, std::shared_ptr<const Adapter> adapter = {},
-                   LogitBias bias = {}, bool guided = false) {
+                   LogitBias bias = {}) {
     const RequestId id = records_.size();
     records_.push_back({{std::move(prompt),
                          model_->resolve({.max_tokens = tokens,
@@ -60,7 +60,7 @@ class Batching : public DeviceTest {
                                           .seed = id,
                                           .logits = wants_logits_,
                                           .logit_bias = std::move(bias)}),
-                         std::move(adapter), guided}});
+                         std::move(adapter)}});
     engine_->submit(RequestState(*model_, id, records_.back().request));
     return id;
   }
@@ -261,34 +261,6 @@ TEST_P(Batching, ANanInAPromptFailsNoOneWhoSharesItsStart) {
   EXPECT_THAT(records_[1].tokens, SizeIs(1));
   EXPECT_THAT(records_[2].last.error, HasSubstr("not finite"));
   expect_each_as_alone();
-}
-
-TEST_P(Batching, AGuidedRequestWaitsForItsMaskAndHoldsUpNoOther) {
-  start(2);
-  const RequestId guided = submit(prompt_of(0, 5), 3, {}, {}, /*guided=*/true);
-  submit(prompt_of(1, 5), 8);
-  for (const int32_t token : {9, 66, 0}) {
-    while (engine_->advance()) {
-    }
-    EXPECT_THAT(records_[1].tokens, SizeIs(8));
-    TokenMask mask(token / 8 + 1);
-    mask.back() = 1 << token % 8;
-    engine_->allow(guided, mask);
-  }
-  finish();
-  EXPECT_THAT(records_[guided].tokens, testing::ElementsAre(9, 66, 0));
-  expect_each_as_alone();
-}
-
-TEST_P(Batching, TheHostDrawsAsTheDeviceDoes) {
-  start(1);
-  submit(prompt_of(0, 5), 30);
-  finish();
-  const std::vector<int32_t> on_device = records_[0].tokens;
-  records_.clear();
-  submit(prompt_of(0, 5), 30, {}, {{0, 0}});
-  finish();
-  EXPECT_EQ(records_[0].tokens, on_device);
 }
 
 // Merged weights are rounded to bf16, so both sides have an error of their own.

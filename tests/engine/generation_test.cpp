@@ -104,8 +104,8 @@ TEST_P(Generate, RowsThatEndLeaveTheOthersAsTheyWere) {
       if (limited.contains(i)) rows.back().most_steps = limited.at(i);
     }
     std::vector<std::vector<int32_t>> tokens(rows.size());
-    runner.run(runner.plan(rows), kSteps, {[&](size_t i, int32_t token) {
-                 tokens[i].push_back(token);
+    runner.run(runner.plan(rows), kSteps, {[&](size_t i, const Drawn& drawn) {
+                 tokens[i].push_back(drawn.token);
                  return !stopped.contains(i) || tokens[i].size() < stopped.at(i);
                }});
     for (size_t i = 0; i < rows.size(); ++i) EXPECT_EQ(sequences[i].length(), tokens[i].size());

@@ -64,8 +64,8 @@ TEST_P(SplitDecode, TakesOverInMidRunAndDoesNotDependOnWhereARunBegan) {
     int32_t token = 5;
     const Step step =
         runner.plan(std::array{Segment{.sequence = &sequence, .tokens = {&token, 1}, .logits = &logits}});
-    const auto on_token = [&](size_t, int32_t drawn) {
-      token = drawn;
+    const auto on_token = [&](size_t, const Drawn& drawn) {
+      token = drawn.token;
       return true;
     };
     for (const uint32_t steps : runs) runner.run(step, steps, {on_token});

@@ -59,8 +59,8 @@ TEST(Service, AnInterruptionEndsOneRequestAndLeavesAnotherAllItsTokens) {
   Service service(model, 2);
   running = &service;
   const Client client{service};
-  const RequestId doomed =
-      client.submit({{1, 2, 3}, model.resolve({.ignore_eos = true}), {}, /*guided=*/true});
+  const Client unread{service};
+  const RequestId doomed = unread.submit({{1, 2, 3}, model.resolve({.ignore_eos = true}), {}, TokenMask{1}});
   const RequestId other = client.submit({{4, 5}, model.resolve({.max_tokens = 300, .ignore_eos = true})});
   size_t tokens = 0;
   while (tokens < 300) {

@@ -1,10 +1,9 @@
-// Where a request's settings come from, and what each does to the logits.
+// Where a request's settings come from.
 #include <gmock/gmock.h>
 
 #include <cmath>
 
 #include "checkpoint/generation_config.h"
-#include "engine/logits.h"
 
 namespace headrace::llm {
 namespace {
@@ -109,37 +108,6 @@ TEST(Settings, OneOutOfRangeIsRefusedByName) {
            {{.stop_token_ids = {{kSmallVocab}}}, "stop_token_ids"}})
     EXPECT_THAT([&] { resolved("{}", bad.first); }, ThrowsMessage<InputError>(HasSubstr(bad.second)));
   EXPECT_EQ(resolved("{}", {.repetition_penalty = 0.01F}).repetition_penalty, 0.01F);
-}
-
-/// After a prompt of one token, and this much of an output.
-std::vector<float> processed(const GenerateOptions& settings, size_t drawn = 3, bool may_stop = true,
-                             const std::optional<TokenMask>& allowed = {}) {
-  static constexpr std::array kTokens{1, 2, 2, 0};
-  const History history{std::span(kTokens).first(1 + drawn), 1, may_stop};
-  const std::vector<float> plain{4, -4, 4, 3};
-  std::vector<float> logits = plain;
-  process_logits(logits, settings, history, allowed);
-  EXPECT_EQ(needs_processing(settings, history) || allowed, logits != plain);
-  return logits;
-}
-
-TEST(Logits, PenaltiesFollowTheDefinitionsOfOpenAiAndOfTransformers) {
-  EXPECT_THAT(processed({.presence_penalty = 1, .frequency_penalty = 0.25}), ElementsAre(2.75, -4, 2.5, 3));
-  EXPECT_THAT(processed({.repetition_penalty = 2, .logit_bias = {{{0, 2}, {3, 1}}}}),
-              ElementsAre(3, -8, 2, 4));
-}
-
-TEST(Logits, SuppressedTokensCannotBeDrawn) {
-  const auto gone = testing::Lt(-1e20);
-  EXPECT_THAT(processed({.suppress_tokens = {{0}}}), ElementsAre(gone, -4, 4, 3));
-  EXPECT_THAT(processed({.begin_suppress_tokens = {{0}}}, 0), ElementsAre(gone, -4, 4, 3));
-  EXPECT_THAT(processed({.begin_suppress_tokens = {{0}}}, 1), ElementsAre(4, -4, 4, 3));
-  EXPECT_THAT(processed({.stop_tokens = {2}}, 3, /*may_stop=*/false), ElementsAre(4, -4, gone, 3));
-}
-
-TEST(Logits, AMaskThatAllowsOnlyAnEndTokenOutweighsMinTokens) {
-  const std::vector<float> logits = processed({.stop_tokens = {1}}, 3, /*may_stop=*/false, TokenMask{0b10});
-  EXPECT_EQ(std::ranges::max_element(logits) - logits.begin(), 1);
 }
 
 }  // namespace

@@ -68,7 +68,9 @@ BAD_CHATS = [
     ({"temperature": "hot"}, "temperature"),
     ({"temperature": -1}, "temperature"),
     ({"top_p": True}, "top_p"),
-    ({"max_tokens": 0}, "max_tokens"),
+    ({"max_tokens": -1}, "max_tokens"),
+    ({"prompt_logprobs": 21}, "prompt_logprobs"),
+    ({"prompt_logprobs": 0, "stream": True}, "cannot go with stream"),
     ({"max_tokens": 1.5}, "max_tokens"),
     ({"n": 4}, "4 choices"),
     ({"seed": 2**64}, "seed"),
@@ -105,7 +107,7 @@ BAD_COMPLETIONS = [
     ({"prompt": [[1], [VOCAB]]}, "outside the vocabulary"),
     ({"prompt": [1] * 2**19}, f"This model's maximum context length is {2**19} tokens"),
     ({"prompt": "a", "suffix": "z"}, "suffix"),
-    ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+    ({"prompt": [1] * 2**18, "echo": True, "logprobs": 20}, "log-probabilities of prompts"),
 ]
 HARMLESS = {
     "user": "u",
@@ -302,7 +304,7 @@ def test_health_is_a_matter_of_steps(tmp_path, monkeypatch):
     api = api_for(tmp_path, max_context=2**19)
     monkeypatch.setattr(engine, "_STUCK_SECONDS", 0)
     until(lambda: api.engine.illness() is None)  # it is idle
-    api.engine.start(api.model.prepare(Request([">"], read_settings({})), 100), engine.Inbox())
+    api.engine.start(api.model.prepare(Request([">"], read_settings({})), 100))
     until(lambda: "no step has closed" in (api.engine.illness() or ""))
 
 
@@ -327,3 +329,14 @@ def test_bench_serve_reports_its_figures(model, device):
         assert 0 < figures[key]["median"] <= figures[key]["p99"]
     assert (figures["tokens_per_s"] > 0, figures["device"], figures["clients"]) == (True, device, 3)
     assert "max_position_embeddings" in refusal("bench", "serve", model, "--prompt=1000")
+
+
+def test_bench_serve_sends_the_settings(model):
+    def bench(settings):
+        sizes = "--requests=1", "--prompt=4", "--tokens=8"
+        return "bench", "serve", model, "--device=cpu", *sizes, "--settings", json.dumps(settings)
+
+    settings = {"structured_outputs": {"regex": "a{3}"}, "logprobs": 2}
+    figures = json.loads(headrace(*bench(settings), "--json").stdout)
+    assert (figures["settings"], figures["tokens_per_s"] > 0) == (settings, True)
+    assert "min_p takes a number" in refusal(*bench({"min_p": 2}))

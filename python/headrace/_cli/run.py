@@ -50,7 +50,8 @@ def _prompt(options: argparse.Namespace) -> Prompt:
 
 
 def _logprob(own: Logprob) -> dict[str, object]:
-    fields = {"token_id": own.token_id, "token": own.token, "logprob": own.logprob}
+    fields: dict[str, object] = {"token_id": own.token_id, "token": own.token, "logprob": own.logprob}
+    fields |= {"rank": own.rank} if own.rank else {}
     return fields | ({"top": list(map(_logprob, own.top))} if own.top else {})
 
 
@@ -60,6 +61,7 @@ def _fields(answer: Generation) -> dict[str, object]:
         "reasoning": answer.reasoning,
         "tool_calls": list(map(asdict, answer.tool_calls)),
         "logprobs": list(map(_logprob, answer.logprobs or [])),
+        "prompt_logprobs": [own and _logprob(own) for own in answer.prompt_logprobs or []],
     }
     return fields | {key: value for key, value in extras.items() if value}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -26,13 +27,18 @@ class Logprob(msgspec.Struct, frozen=True, gc=False):
     spelling: bytes
     logprob: float
     top: tuple[Logprob, ...] = ()  # the likeliest tokens at its position, in order
+    rank: int | None = None  # 1 for the likeliest; unknown for a token that was drawn
 
     @property
     def token(self) -> str:
-        try:
-            return self.spelling.decode()
-        except UnicodeDecodeError:  # as OpenAI spells a part of a character
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.spelling)
+        return token_text(self.spelling)
+
+
+def token_text(spelling: bytes) -> str:
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:  # as OpenAI spells a part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 @dataclass
@@ -92,6 +98,7 @@ class Prompted:
     stops: StopStrings | None
     min_tokens: int
     wants_logprobs: bool
+    wants_prompt_logprobs: bool
     wants_logits: bool
     tokenizer: Tokenizer | None
 
@@ -109,6 +116,7 @@ class Choice:
         self.stop_string: str | None = None
         self.reasoning_tokens = 0
         self._text_length = 0
+        self._first_event: _core.Event | None = None
         tokenizer = prompt.tokenizer
         is_chat = prompt.expectation.format is not None and not prompt.expectation.continues
         self._detokenizer = tokenizer.detokenizer([] if is_chat else prompt.ids) if tokenizer else None
@@ -119,9 +127,10 @@ class Choice:
         token, is_last = event.token, event.is_last
         stopped = is_last and event.stopped
         spans: list[Span] = []
+        if not self.tokens:
+            self.cached_tokens = event.cached_tokens
+            self._first_event = event if self.prompt.wants_prompt_logprobs else None
         if token is not None:
-            if not self.tokens:
-                self.cached_tokens = event.cached_tokens
             self.tokens.append(token)
             if not stopped or self.prompt.settings.include_stop_str_in_output:
                 spans = self._spans_of(token)
@@ -146,6 +155,13 @@ class Choice:
         logprob = self._logprob(event.logprobs) if self.prompt.wants_logprobs and token is not None else None
         return Piece(self, deltas, logprob, self.finish, is_last and event.stopped, self._text_length)
 
+    def prompt_logprobs(self) -> Iterator[Logprob | None]:
+        """They come with the first piece, and may be many. The prompt's first token has none."""
+        if event := self._first_event:
+            yield None
+            for position in range(1, len(self.prompt.ids)):
+                yield self._logprob(event.prompt_logprobs_at(position))
+
     def _spans_of(self, token: int) -> list[Span]:
         tokenizer = self.prompt.tokenizer
         if not (tokenizer and self._detokenizer):
@@ -156,8 +172,9 @@ class Choice:
         self._text_length += len(text)
         return [(text, False)] if text else []
 
-    def _logprob(self, pairs: list[tuple[int, float]]) -> Logprob:
+    def _logprob(self, entries: list[tuple[int, float, int]]) -> Logprob:
         tokenizer = self.prompt.tokenizer
         spell = tokenizer.spelling if tokenizer else lambda token: b"token_id:%d" % token
-        (token, value), *likeliest = pairs
-        return Logprob(token, spell(token), value, tuple(Logprob(t, spell(t), v) for t, v in likeliest))
+        (token, value, rank), *likeliest = entries
+        top = tuple([Logprob(t, spell(t), v, (), r) for t, v, r in likeliest])
+        return Logprob(token, spell(token), value, top, rank or None)

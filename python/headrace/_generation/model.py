@@ -108,15 +108,16 @@ class Model:
                 stops=stops,
                 min_tokens=resolved.min_tokens,
                 wants_logprobs=engine.logprobs is not None,
+                wants_prompt_logprobs=engine.prompt_logprobs is not None,
                 wants_logits=engine.logits,
                 tokenizer=self.tokenizer,
             )
-            answers = self.service.check(ids, resolved, request.adapter, guide is not None, settings.n)
+            answers = self.service.check(ids, resolved, request.adapter, first_mask, settings.n)
             choices = [
                 Choice(number, index, prompted, guide.copy() if guide else None)
                 for index, number in enumerate(answers.ids, len(prepared) * settings.n)
             ]
-            prepared.append(Prepared(choices, answers, first_mask))
+            prepared.append(Prepared(choices, answers))
         return prepared
 
     def encode(self, prompt: Prompt, settings: TextSettings, limit: int) -> tuple[list[int], Expectation]:

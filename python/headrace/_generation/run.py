@@ -1,11 +1,13 @@
 """Choices that go to the engine together."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from headrace import _core
 from headrace._core import DeviceError
 from headrace._generation.choice import Choice, Piece
+from headrace._output import Guide
 
 
 @dataclass
@@ -14,29 +16,39 @@ class Prepared:
 
     choices: list[Choice]
     answers: _core.Answers
-    first_mask: bytes | None
 
 
 class Run:
-    """Its owner passes on the mailbox's events, and after each piece of a guided choice, the next mask."""
+    """Its owner passes on the mailbox's events: to mask_job() as they come, and then to push()."""
 
     def __init__(self, service: _core.Service, prepared: Iterable[Prepared], mailbox: _core.Mailbox) -> None:
         prepared = list(prepared)
         self.choices = [choice for each in prepared for choice in each.choices]
         self.open = {choice.number: choice for choice in self.choices}
-        self.allow = service.allow
         self._service = service
+        self._mask_errors: dict[int, Exception] = {}
         service.submit([each.answers for each in prepared], mailbox)
-        for each in prepared:
-            if each.first_mask is not None:
-                for choice in each.choices:
-                    service.allow(choice.number, each.first_mask)
+
+    def mask_job(self, event: _core.Event) -> Callable[[], None] | None:
+        """What GUIDE_THREADS must do before the next draw, if anything. The next step runs meanwhile."""
+        choice = self.open.get(event.id)
+        if choice is None or choice.guide is None or event.is_last:
+            return None
+        return partial(self._send_mask, choice.guide, event)
+
+    def _send_mask(self, guide: Guide, event: _core.Event) -> None:
+        try:
+            mask = guide.mask_after(event.token)
+        except Exception as error:
+            self._mask_errors[event.id] = error
+            mask = b""  # which allows no token, and so ends the choice with an error
+        self._service.allow(event.id, mask)
 
     def push(self, event: _core.Event) -> Piece | None:
         if (choice := self.open.get(event.id)) is None:
             return None  # it was on its way when a stop string ended the choice
         if event.error:
-            raise DeviceError(event.error)
+            raise self._mask_errors.get(event.id) or DeviceError(event.error)
         piece = choice.push(event)
         if piece.finish:
             del self.open[choice.number]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from headrace._core import InputError
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+_THREADS = 4
 _STACK_BYTES = 128 << 20  # address space; only the pages that a deep grammar touches are memory
 
 # In the place of llguidance's messages that name its own options and states.
@@ -47,9 +50,21 @@ class _DeepStackExecutor(ThreadPoolExecutor):
             finally:
                 threading.stack_size(usual)
 
+    def start_all(self, jobs: Iterable[Callable[[], None]]) -> None:
+        """For jobs that raise nothing. A future for each would cost about as much as a mask does."""
+        queue = deque(jobs)
+
+        def drain() -> None:
+            with suppress(IndexError):
+                while True:
+                    queue.popleft()()
+
+        for _ in range(min(len(queue), _THREADS)):
+            self.submit(drain)
+
 
 # Threads of their own, so that no prompt holds up a mask. llguidance releases the interpreter lock.
-GUIDE_THREADS = _DeepStackExecutor(4, "guide")
+GUIDE_THREADS = _DeepStackExecutor(_THREADS, "guide")
 
 
 class Guide:

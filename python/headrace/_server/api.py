@@ -237,7 +237,7 @@ class Api:
         async for pieces in completion.batches():
             for piece in pieces:
                 route.collect(piece)
-        is_small = route.settings.engine.logprobs is None
+        is_small = route.settings.engine.logprobs is None and route.settings.engine.prompt_logprobs is None
         return Response(route.whole() if is_small else await post.off_loop(route.whole))
 
     async def _stream(self, route: Route, completion: Completion, post: _Post) -> AsyncGenerator[bytes, None]:
@@ -245,7 +245,8 @@ class Api:
             yield opening
         try:
             async for pieces in completion.batches():
-                if events := b"".join(map(route.events, pieces)):
+                join = partial(b"".join, map(route.events, pieces))
+                if events := await post.off_loop(join) if route.is_slow(pieces) else join():
                     yield events
             closing = route.closing()
         except Exception as cause:

@@ -1,14 +1,12 @@
 """The choices of one request, while the engine works on them."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 
 from headrace import _core
 from headrace._generation.choice import Piece
 from headrace._generation.run import Prepared
-from headrace._output import GUIDE_THREADS
-from headrace._server.engine import Engine, Inbox, Places
+from headrace._server.engine import Engine, Places
 from headrace._server.exchange import Exchange
 from headrace._server.metrics import Metrics
 from headrace._server.usage import Usage
@@ -22,8 +20,8 @@ class Completion:
     ) -> None:
         """However it goes, call end() later."""
         self._engine, self._metrics, self._exchange, self._places = engine, metrics, exchange, places
-        self._inbox = Inbox()
-        self._run = engine.start(prepared, self._inbox)
+        self._inbox = engine.start(prepared)
+        self._run = self._inbox.run
         self._latest: dict[int, float] = {}  # when each choice had its latest token
         self.choices = self._run.choices
 
@@ -42,12 +40,8 @@ class Completion:
                 self._measure(event, piece, now)
                 if piece.finish:
                     self._places.hold(len(run.open))
-                elif guide := piece.choice.guide:
-                    # The next step runs meanwhile, since only its draw needs the mask.
-                    mask = await asyncio.wrap_future(GUIDE_THREADS.submit(guide.mask_after, event.token))
-                    run.allow(event.id, mask)
             if pieces:
-                self._metrics.output_tokens.inc(len(pieces))
+                self._metrics.output_tokens.inc(sum(bool(piece.choice.tokens) for piece in pieces))
                 yield pieces
 
     def end(self) -> None:

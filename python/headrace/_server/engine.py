@@ -5,13 +5,15 @@ from collections import deque
 
 from headrace import _core
 from headrace._generation.run import Prepared, Run
+from headrace._output import GUIDE_THREADS
 from headrace._server.errors import ApiError
 
 _STUCK_SECONDS = 120  # far above any step, or any compile
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self.events: deque[_core.Event] = deque()
         self.waiter: asyncio.Future[None] | None = None
 
@@ -41,11 +43,11 @@ class Engine:
         asyncio.get_running_loop().remove_reader(self._mailbox.fileno())
         self._service.close()
 
-    def start(self, prepared: list[Prepared], inbox: Inbox) -> Run:
+    def start(self, prepared: list[Prepared]) -> Inbox:
         """However it goes, call end() later."""
-        run = Run(self._service, prepared, self._mailbox)
-        self._inboxes |= dict.fromkeys(run.open, inbox)
-        return run
+        inbox = Inbox(Run(self._service, prepared, self._mailbox))
+        self._inboxes |= dict.fromkeys(inbox.run.open, inbox)
+        return inbox
 
     def end(self, run: Run) -> None:
         run.cancel()
@@ -60,6 +62,8 @@ class Engine:
         return status.failure or None
 
     def _deliver(self) -> None:
+        """Masks start at once, since the device needs them sooner than the clients need their text."""
+        masks = []
         for event in self._mailbox.take():
             if event.error and self.status().failure:
                 self.failed.set()
@@ -67,6 +71,10 @@ class Engine:
                 inbox.events.append(event)
                 if inbox.waiter and not inbox.waiter.done():
                     inbox.waiter.set_result(None)
+                if job := inbox.run.mask_job(event):
+                    masks.append(job)
+        if masks:
+            GUIDE_THREADS.start_all(masks)
 
 
 class Places:

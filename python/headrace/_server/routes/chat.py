@@ -55,6 +55,9 @@ class ChatRoute(ChoicesRoute):
         entries = msgspec.Raw(b"[%b]" % b",".join(self._logprobs.pop(choice.index, [])))
         return {"message": message, "logprobs": {"content": entries} if self.wants_logprobs else None}
 
+    def whole_fields(self) -> Json:
+        return super().whole_fields() | self.prompt_logprobs(self.choices[0])
+
     def opening(self) -> bytes:
         start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return b"".join(self.chunk({"index": choice.index, **start}) for choice in self.choices)

@@ -1,11 +1,12 @@
 """OpenAI's /v1/completions."""
 
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from headrace._generation.choice import Choice, Piece
+from headrace._generation.choice import Choice, Logprob, Piece, token_text
 from headrace._generation.model import Model, Request
 from headrace._generation.run import Prepared
 from headrace._generation.settings import MOST_CHOICES, Json, refuse
@@ -13,7 +14,11 @@ from headrace._server.body import Body
 from headrace._server.routes.choices import ChoicesRoute, shown_logprob
 from headrace._server.routes.route import encode, sampled_by_default
 
+if TYPE_CHECKING:
+    from headrace._tokenizer import Tokenizer
+
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_Row = tuple[str, float | None, dict[str, float] | None, int]
 
 
 class _Fields(msgspec.Struct):
@@ -34,11 +39,14 @@ class CompletionsRoute(ChoicesRoute):
         if len(self.prompts) > MOST_CHOICES or not all(isinstance(each, str | list) for each in self.prompts):
             refuse("prompt", f"must be a string, a list of token ids, or a list of up to {MOST_CHOICES} such")
         self.read_shared(body, logprobs=None if fields.logprobs is False else fields.logprobs)
-        if fields.echo and self.wants_logprobs:
-            refuse("echo", "cannot go with logprobs, since a prompt's are not computed")
+        engine = self.settings.engine
+        self._scores_echo = fields.echo and self.wants_logprobs
+        if self._scores_echo:
+            engine.prompt_logprobs = max(engine.logprobs or 0, engine.prompt_logprobs or 0)
         self._wants_echo = fields.echo
         self._echoes: dict[int, str] = {}  # what each choice starts with, until that is sent
-        self._offsets: Counter[int] = Counter()
+        self._echo_lengths: dict[int, int] = {}
+        self._offsets: Counter[int] = Counter()  # in the text after the echo
         self._rows: defaultdict[int, list[tuple[bytes, ...]]] = defaultdict(list)
 
     def prepare(self, model: Model, request: Request) -> list[Prepared]:
@@ -51,34 +59,67 @@ class CompletionsRoute(ChoicesRoute):
                 else model.text.tokenizer.decode(ids, skip_special_tokens=True)
             )
             self._echoes |= {choice.index: text for choice in own.choices}
+        self._echo_lengths = {index: len(text) for index, text in self._echoes.items()}
         return prepared
+
+    def is_slow(self, pieces: list[Piece]) -> bool:
+        return self._scores_echo and any(piece.choice.index in self._echoes for piece in pieces)
 
     def collect(self, piece: Piece) -> None:
         self._rows[piece.choice.index] += [tuple(map(encode, row)) for row in self._logprob_rows(piece)]
 
     def whole_choice(self, choice: Choice) -> Json:
-        rows = self._rows.pop(choice.index, [])
+        rows = [tuple(map(encode, row)) for row in self._echo_rows(choice)] + self._rows.pop(choice.index, [])
         logprobs = {
             name: msgspec.Raw(b"[%b]" % b",".join([row[i] for row in rows]))
             for i, name in enumerate(_COLUMNS)
         }
         text = self._echoes.pop(choice.index, "") + choice.blocks.text_of("content")
-        return {"text": text, "logprobs": logprobs if self.wants_logprobs else None}
+        fields = {"text": text, "logprobs": logprobs if self.wants_logprobs else None}
+        return fields | self.prompt_logprobs(choice)
 
     def opening(self) -> bytes:
         return b""
 
     def chunk_choice(self, piece: Piece) -> Json:
+        rows = [*self._echo_rows(piece.choice), *self._logprob_rows(piece)] if self.wants_logprobs else []
         text = self._echoes.pop(piece.choice.index, "") + "".join([delta.text for delta in piece.deltas])
         if not self.wants_logprobs:
             return {"text": text, "logprobs": None}
-        rows = self._logprob_rows(piece)
         return {"text": text, "logprobs": {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}}
 
-    def _logprob_rows(self, piece: Piece) -> list[tuple[object, ...]]:
-        """One, or none."""
-        if (own := shown_logprob(piece)) is None:
+    def _echo_rows(self, choice: Choice) -> Iterator[_Row]:
+        """Those of the prompt, until it has been sent."""
+        echo, tokenizer = self._echoes.get(choice.index), choice.prompt.tokenizer
+        if not self._scores_echo or echo is None or tokenizer is None:
+            return
+        ids, likeliest = choice.prompt.ids, self.settings.engine.logprobs
+        offsets = _offsets(tokenizer, ids, echo)
+        for token, own, offset in zip(ids, choice.prompt_logprobs(), offsets, strict=True):
+            if own is None:
+                yield token_text(tokenizer.spelling(token)), None, None, offset
+            else:
+                yield _row(own, offset, likeliest)
+
+    def _logprob_rows(self, piece: Piece) -> list[_Row]:
+        """One, or none. After an echo even an end token has one, since a scorer drops the last row."""
+        if (own := piece.logprob if self._scores_echo else shown_logprob(piece)) is None:
             return []
-        offset = self._offsets[piece.choice.index]
-        self._offsets[piece.choice.index] = piece.text_length
-        return [(own.token, own.logprob, {each.token: each.logprob for each in (*own.top, own)}, offset)]
+        index = piece.choice.index
+        offset, self._offsets[index] = self._offsets[index], piece.text_length
+        return [_row(own, self._echo_lengths.get(index, 0) + offset)]
+
+
+def _row(own: Logprob, offset: int, likeliest: int | None = None) -> _Row:
+    return own.token, own.logprob, {each.token: each.logprob for each in (*own.top[:likeliest], own)}, offset
+
+
+def _offsets(tokenizer: "Tokenizer", ids: list[int], text: str) -> Iterator[int]:
+    """Where each token starts in the text of them all, which may or may not spell a special one."""
+    detokenizer, offset = tokenizer.detokenizer(), 0
+    for token in ids:
+        yield min(offset, len(text))
+        if token not in tokenizer.special_ids:
+            offset += len(detokenizer.push(token))
+        elif text.startswith(spelling := tokenizer.spelling(token).decode(), offset):
+            offset += len(spelling)

@@ -43,8 +43,12 @@ class Route(ABC):
         """Sets `prompts`, `settings` and `streams`."""
 
     def prepare(self, model: Model, request: Request) -> list[Prepared]:
-        """It runs on another thread, so it may be slow. A prompt must leave room for a token."""
-        return model.prepare(request, model.info.max_context - 1)
+        """It runs on another thread, so it may be slow. A prompt leaves room for a token, if one is due."""
+        return model.prepare(request, model.info.max_context - (self.settings.engine.max_tokens != 0))
+
+    def is_slow(self, pieces: list[Piece]) -> bool:
+        """Whether the events of these must be made on another thread."""
+        return False
 
     # For a whole response.
 
@@ -78,6 +82,8 @@ class BlockRoute(Route):
         super().__init__(body, model, request_id)
         if self.settings.text.n != 1:
             refuse("n", "is not supported on this route")
+        if self.settings.engine.prompt_logprobs is not None:
+            refuse("prompt_logprobs", "is not supported on this route")
 
     def events(self, piece: Piece) -> bytes:
         sent, events = self.sent, []
