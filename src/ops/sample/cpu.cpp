@@ -1,5 +1,3 @@
-#include "ops/sample/cpu.h"
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -7,6 +5,9 @@
 #include <map>
 #include <numeric>
 #include <span>
+
+#include "isa/cpu_handler.h"
+#include "ops/sample/rule.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/sample/cpu.cpp"
@@ -36,6 +37,23 @@ float largest_finite(const float* logits, uint32_t count) {
   return largest_of(largest) + sum_of(zero);
 }
 
+/// As ops::depth_of for each logit, whose fminf and fmaxf are calls on a CPU.
+void find_depths(const float* logits, uint32_t count, float largest, float inverse_temperature,
+                 int32_t* depths) {
+  const hn::RebindToSigned<decltype(kF32)> integers;
+  const Vector deepest = hn::Set(kF32, ops::kDeepest);
+  uint32_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vector below = hn::Sub(hn::Set(kF32, largest), hn::LoadU(kF32, logits + i));
+    const Vector scaled =
+        hn::Mul(hn::Mul(below, hn::Set(kF32, inverse_temperature)), hn::Set(kF32, ops::kDepthsPerNat));
+    const Vector depth = hn::ZeroIfNegative(hn::IfThenElse(hn::Lt(scaled, deepest), scaled, deepest));
+    hn::StoreU(hn::ConvertTo(integers, depth), integers, depths + i);
+  }
+  for (; i < count; ++i)
+    depths[i] = static_cast<int32_t>(ops::depth_of(logits[i], largest, inverse_temperature));
+}
+
 }  // namespace
 }  // namespace headrace::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -44,6 +62,7 @@ HWY_AFTER_NAMESPACE();
 namespace headrace::cpu {
 
 HWY_EXPORT(largest_finite);
+HWY_EXPORT(find_depths);
 
 namespace {
 
@@ -66,10 +85,12 @@ class Sampler {
     if (fills_bins()) std::ranges::fill(bins_, 0);
   }
 
-  /// Takes the logits of the tokens from `first` on.
+  /// Takes a tile of logits, of the tokens from `first` on.
   void take(std::span<const float> logits, uint32_t first) {
     if (fills_bins()) {
-      for (const float logit : logits) count(depth(logit));
+      int32_t depths[ops::kSampleTileCols];
+      HWY_DYNAMIC_DISPATCH(find_depths)(logits.data(), logits.size(), largest_, inverse_temperature_, depths);
+      for (const int32_t own : std::span(depths, logits.size())) count(own);
       return;
     }
     const float largest = HWY_DYNAMIC_DISPATCH(largest_finite)(logits.data(), logits.size());
@@ -114,7 +135,7 @@ class Sampler {
 
   void count(uint32_t depth) {
     const uint32_t upper = depth >> ops::kSampleBinBits;
-    if (depth > deepest_ || (!is_coarse() && upper != coarse_bin_)) return;
+    if ((!is_coarse() && upper != coarse_bin_) || depth > deepest_) return;
     bins_[is_coarse() ? upper : depth % ops::kSampleBins] += is_by_mass() ? ops::mass_at(depth) : 1;
   }
 
@@ -122,10 +143,9 @@ class Sampler {
     constexpr float kLoudest = 23;  // above all noise, whose least `tail` is 2^-33
     for (uint32_t i = 0; i < logits.size(); ++i) {
       const float scaled = logits[i] * inverse_temperature_;
-      if (scaled + kLoudest < best_.score || (deepest_ < ops::kDeepest && depth(logits[i]) > deepest_))
+      if (scaled + kLoudest < best_.score || scaled + ops::noise_bound(noise_key_, first + i) < best_.score)
         continue;
-      if (scaled + ops::noise_bound(noise_key_, first + i) >= best_.score)
-        best_.take(scored(first + i, logits[i]));
+      if (deepest_ == ops::kDeepest || depth(logits[i]) <= deepest_) best_.take(scored(first + i, logits[i]));
     }
   }
 
@@ -195,18 +215,6 @@ Task run(const ops::Sample& uop, Context& context) {
     sampler.end();
   }
   *context.at(uop.out).row<int32_t>(0) = passes > 0 ? sampler.token() : settings.given;
-}
-
-int32_t draw_token(std::span<const float> logits, const ops::SampleSettings& settings, int32_t position) {
-  uint64_t bins[ops::kSampleBins];
-  Sampler sampler(settings, position, bins);
-  const auto passes = static_cast<int32_t>(settings.passes);
-  for (int32_t pass = 0; pass < passes; ++pass) {
-    sampler.begin(ops::sample_pass(settings, pass, passes));
-    sampler.take(logits, 0);
-    sampler.end();
-  }
-  return sampler.token();
 }
 
 }  // namespace headrace::cpu
