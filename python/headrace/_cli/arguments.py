@@ -128,8 +128,14 @@ def add_random_weights(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_override(parser: "argparse._ActionsContainer") -> None:
+    purpose = "keys that replace those of generation_config.json; a null removes one"
+    parser.add_argument("--override-generation-config", type=json_value, metavar="JSON", help=purpose)
+
+
 def add_loading(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("loading").add_argument
+    group = parser.add_argument_group("loading")
+    add = group.add_argument
     add(
         "--max-context",
         "--max-model-len",
@@ -145,12 +151,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
         help="the most for the KV cache, such as 4GiB",
     )
     add("--chat-template", type=Path, metavar="FILE", help="in place of the checkpoint's")
-    add(
-        "--override-generation-config",
-        type=json_value,
-        metavar="JSON",
-        help="keys that replace those of generation_config.json; a null removes one",
-    )
+    add_override(group)
     add_device(parser)
     add_formats(parser)
     add_random_weights(parser)

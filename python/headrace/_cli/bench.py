@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(decode)
     arguments.add_formats(decode)
     arguments.add_random_weights(decode)
+    arguments.add_override(decode)
     add = decode.add_argument
     add(
         "--batch",

@@ -18,6 +18,7 @@ from headrace._cli.serve import ANNOUNCEMENT
 from headrace._cli.status import say, say_progress
 
 _TOKEN_IDS = 64  # every vocabulary has as many
+_CONSTRAINTS = ("response_format", "structured_outputs", "guided_")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +36,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
+    purpose = "fields for each request's body, such as '{\"presence_penalty\": 1}' (default: greedy)"
+    parser.add_argument("--settings", type=_fields, default={}, metavar="JSON", help=purpose)
     arguments.add_json(parser)
     arguments.add_device(parser)
 
 
+def _fields(text: str) -> dict[str, object]:
+    if not isinstance(fields := arguments.json_value(text), dict):
+        raise argparse.ArgumentTypeError("expected a JSON object")
+    return fields
+
+
 @contextmanager
-def _server(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
+def own_server(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     """Yields its address, and what it says of its device."""
     command = [
         sys.executable,
@@ -80,20 +89,23 @@ def _server(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
             server.terminate()
 
 
-async def _times(url: str, options: argparse.Namespace) -> list[list[float]]:
+async def time_requests(url: str, options: argparse.Namespace) -> list[list[float]]:
     """For each request, when it was sent and when each token came."""
     import asyncio
 
     import aiohttp
 
     draw = random.Random(0)
+    must_end = any(name.startswith(_CONSTRAINTS) for name in options.settings)
+    settings = {"ignore_eos": not must_end, "temperature": 0} | options.settings
 
     async def ask(session: aiohttp.ClientSession) -> list[float]:
         prompt = draw.choices(range(_TOKEN_IDS), k=options.prompt)
-        settings = {"max_tokens": options.tokens, "ignore_eos": True, "temperature": 0}
-        body = {"prompt": prompt, "stream": True, **settings}
+        body = settings | {"prompt": prompt, "stream": True, "max_tokens": options.tokens}
         times = [time.perf_counter()]
         async with session.post(f"{url}/v1/completions", json=body) as response:
+            if response.status == 400:
+                raise InputError(f"--settings: {(await response.json())['error']['message']}")
             async for line in response.content:
                 if b'"choices"' in line:
                     times.append(time.perf_counter())
@@ -123,15 +135,19 @@ def _bench(options: argparse.Namespace) -> None:
     import asyncio
 
     say_progress(f"loading and timing {options.model}")
-    with _server(options) as (url, device):
-        requests = asyncio.run(_times(url, options))
+    with own_server(options) as (url, device):
+        requests = asyncio.run(time_requests(url, options))
     first = _spread([times[1] - times[0] for times in requests])
-    between = _spread([b - a for times in requests for a, b in itertools.pairwise(times[1:])])
+    if not (gaps := [b - a for times in requests for a, b in itertools.pairwise(times[1:])]):
+        raise InputError("--settings: every answer ended with its first token")
+    between = _spread(gaps)
     seconds = max(times[-1] for times in requests) - min(times[0] for times in requests)
     rate = sum(len(times) - 1 for times in requests) / seconds
     if options.json:
         figures = {"ms_to_first_token": first, "ms_between_tokens": between, "tokens_per_s": rate}
-        setting = {key: getattr(options, key) for key in ("clients", "requests", "prompt", "tokens")}
+        setting = {
+            key: getattr(options, key) for key in ("clients", "requests", "prompt", "tokens", "settings")
+        }
         name, _, detail = device.partition(" (")
         print(json.dumps(figures | setting | {"device": name, "device_name": detail.removesuffix(")")}))
         return
