@@ -60,7 +60,7 @@ class Sampler {
 
   /// Queues the draws from the first of the model's logits of `rows` rows, behind the launches so far.
   /// Returns the buffer on the device that gets the tokens, i32 [rows, 1].
-  const Buffer& launch(uint32_t rows, const Draws& draws);
+  const Buffer& launch(uint32_t rows, const Draws& all);
 
   /// Waits for the latest launch, and returns a result for each of its draws.
   std::vector<Drawn> collect();

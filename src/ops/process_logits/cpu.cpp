@@ -8,7 +8,7 @@ namespace headrace::cpu {
 
 Task run(const ops::ProcessLogits& uop, Context& context) {
   const auto settings = *context.at(uop.settings).row<const ops::ProcessSettings>(0);
-  float* const out = context.at(uop.out).row<float>(0);
+  auto* const out = context.at(uop.out).row<float>(0);
   std::memmove(out, context.at(uop.logits).row<float>(0), uop.cols * sizeof(float));
   if (settings.is_masked != 0) {
     const uint32_t* const mask = context.at(uop.mask).row<uint32_t>(0);

@@ -64,7 +64,7 @@ HEADRACE_PORTABLE constexpr uint32_t mask_words(uint32_t tokens) { return ceil_d
 
 /// Adding `logit - logit` keeps the result from being finite if the logit is not.
 HEADRACE_PORTABLE float masked(float logit, bool is_allowed) {
-  return is_allowed ? logit : kMasked + (logit - logit);
+  return is_allowed ? logit : kMasked + (logit - logit);  // NOLINT(misc-redundant-expression)
 }
 
 struct ProcessLogits {
