@@ -13,7 +13,7 @@ constexpr uint32_t kMostRowsOnCpu = 512;
 
 /// How long one prompt's step may hold up the sequences that decode. The costs leave out all but matmuls and
 /// attention, and a real step takes up to half as long again.
-constexpr double kSharedStepNs = 24e6;
+constexpr double kSharedStepNs = 21e6;
 
 /// A launch at batch 1 is long enough for the gap before it not to count, and no launch is shorter than the
 /// host needs to queue the next.

@@ -38,9 +38,9 @@ TEST(Buckets, ACardPadsWhereACpuWouldRatherTakeMoreSteps) {
 }
 
 TEST(Buckets, OnePromptHoldsUpOthersBrieflyAndAQueueFillsTheLargest) {
-  for (uint32_t positions = 0; positions < 8192; positions += 512)
+  for (uint32_t positions = 0; positions <= 4096; positions += 512)
     EXPECT_EQ(row_budget(kOnH200, {.decoding = 8, .prompts = 1, .positions = positions}), 1024);
-  EXPECT_EQ(row_budget(kOnH200, {.decoding = 8, .prompts = 1, .positions = 100000}), 512);
+  EXPECT_EQ(row_budget(kOnH200, {.decoding = 8, .prompts = 1, .positions = 6144}), 512);
   EXPECT_EQ(row_budget(kOnH200, {.decoding = 8, .prompts = 248}), 8192);
   EXPECT_EQ(row_budget(kOnH200, {.prompts = 1}), 8192);
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <deque>
 #include <random>
+#include <thread>
 
 #include "support/cramped.h"
 #include "support/devices.h"
@@ -189,6 +190,20 @@ TEST_P(MixedSteps, WorkingMemoryDoesNotGrowWithThePrompt) {
   };
   const uint64_t bytes = bytes_after(128);
   EXPECT_EQ(bytes_after(384), bytes);
+}
+
+TEST_P(MixedSteps, ALargeBucketTakesOverOnceItHasCompiledInTheBackground) {
+  load("qwen3_long");
+  runner_->load_all(1);
+  Sequence sequence(model_->pages());
+  EXPECT_LE(share_at(sequence, 1023), 1);
+  sequence.truncate(0);
+  while (true) {
+    const uint32_t rows = runner_->plan(std::array{up_to(sequence, 1024)}).shape.rows();
+    if (rows == 1024) break;
+    ASSERT_EQ(rows, 512);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 TEST_P(MixedSteps, SmallerBucketsStandInForOneThatFindsNoRoom) {
