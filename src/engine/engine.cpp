@@ -26,26 +26,19 @@ Engine::Engine(Model& model, Callbacks callbacks, uint32_t most_rows)
       callbacks_(std::move(callbacks)),
       most_rows_(most_rows),
       plain_(std::in_place, model),
+      adapted_(model),
       sampler_(model) {
   require_batch(most_rows);
 }
 
-/// The pool gets room for any one adapter. A larger pool would slow large steps even if it never filled.
 void Engine::load_all(const Adapters& expected) {
   plain_->load_all(most_rows_);
   sampler_.load(plain_->logit_sizes(most_rows_));
   if (expected.empty()) return;
-  PoolShape shape;
-  uint32_t most_rank = 0;
-  for (const auto& adapter : expected) {
-    shape = AdapterPool::shape_for({adapter}, shape);
-    most_rank = std::max(most_rank, total_rank({adapter}));
-  }
   try {
-    reshape_pool(shape);
-    adapted_->load_all(most_rows_, most_rank);
+    adapted_.load_all(expected, most_rows_);
   } catch (const InputError&) {
-    drop_pool();  // there may yet be room for what a request needs
+    adapted_.clear();  // there may yet be room for what a request needs
   }
 }
 
@@ -85,12 +78,14 @@ bool Engine::advance() {
     return entry.request.adapter() && (entry.is_decoding() || entry.is_prefilling());
   });
   Entry& user = with_adapter != youngest_first.end() ? *with_adapter : *entries.back();
-  Runner& runner = user.request.adapter() ? *adapted_ : *plain_;
   Step step;
-  if (!try_for(user, [&] { step = runner.plan(wanted, budget, total_rank(running_adapters())); }))
-    return true;
-  latest_ = &runner;
-  run(std::move(step), entries);
+  const auto plan = [&] {
+    const Adapters adapters = running_adapters();
+    Runner& runner = user.request.adapter() ? adapted_.load(adapters) : *plain_;
+    step = runner.plan(wanted, budget, total_rank(adapters));
+    latest_ = &runner;
+  };
+  if (try_for(user, plan)) run(std::move(step), entries);
   return true;
 }
 
@@ -123,7 +118,8 @@ void Engine::prepare_for_queue() {
     prompts += 1;
   }
   if (const uint32_t pages = model_.pages_for(needed); pages != model_.capacity().pages) {
-    drop_pool();
+    latest_ = nullptr;
+    adapted_.clear();
     plain_.emplace(model_);
     model_.resize_cache(pages);
   }
@@ -155,7 +151,7 @@ void Engine::admit_for(uint32_t budget) {
       continue;
     }
     if (!admit(entry)) return;
-    if (!entry->request.adapter() || try_for(*entry, [&] { load_adapters(running_adapters()); }))
+    if (!entry->request.adapter() || try_for(*entry, [&] { adapted_.load(running_adapters()); }))
       rows += prompt_rows(*entry);
   }
 }
@@ -200,39 +196,24 @@ Adapters Engine::running_adapters() const {
   return adapters;
 }
 
-/// Adapter pools and their programs are made on demand. If the device has no room for one, only the request
-/// that needs it fails. This then returns false, and `entry` no longer exists.
+/// Adapter pools and their programs are made on demand. If the device has no room for one, even without the
+/// others, only the request that needs it fails. This then returns false, and `entry` no longer exists.
 bool Engine::try_for(Entry& entry, const std::function<void()>& work) {
-  try {
-    work();
-    return true;
-  } catch (const InputError& error) {
-    if (!entry.request.adapter()) throw;
-    report(entry, Event{.id = entry.request.id(), .error = error.what()});
-    remove_ended();
-    // The pool may have grown for the failed request, or have been dropped to make room.
-    drop_pool();
-    if (const Adapters others = running_adapters(); !others.empty()) load_adapters(others);
-    return false;
-  }
-}
-
-void Engine::drop_pool() {
   latest_ = nullptr;
-  adapted_.reset();
-  pool_.reset();
-}
-
-void Engine::reshape_pool(const PoolShape& shape) {
-  if (pool_ && shape == pool_->shape()) return;
-  drop_pool();
-  pool_.emplace(model_, shape);
-  adapted_.emplace(model_, RunnerOptions{.pool = &*pool_});
-}
-
-void Engine::load_adapters(const Adapters& needed) {
-  reshape_pool(AdapterPool::shape_for(needed, pool_ ? pool_->shape() : PoolShape{}));
-  pool_->load(needed);
+  std::string reason;
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    try {
+      work();
+      return true;
+    } catch (const InputError& error) {
+      if (!entry.request.adapter()) throw;
+      reason = error.what();
+      adapted_.clear();
+    }
+  }
+  report(entry, Event{.id = entry.request.id(), .error = reason});
+  remove_ended();
+  return false;
 }
 
 /// A prompt has had all its pages since it was admitted.

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/adapter_pool.h"
+#include "engine/adapter_runners.h"
 #include "engine/request.h"
 #include "engine/runner.h"
 
@@ -101,9 +101,6 @@ class Engine {
   bool follows_a_prompt(const Entry& entry) const;
   bool admit(std::list<Entry>::iterator entry);
   Adapters running_adapters() const;
-  void drop_pool();
-  void reshape_pool(const PoolShape& shape);
-  void load_adapters(const Adapters& needed);
   bool try_for(Entry& entry, const std::function<void()>& work);
   bool has_pages_for(uint32_t steps) const;
   uint32_t decode_steps() const;
@@ -122,8 +119,7 @@ class Engine {
   Callbacks callbacks_;
   uint32_t most_rows_;
   std::optional<Runner> plain_;
-  std::optional<AdapterPool> pool_;
-  std::optional<Runner> adapted_;  // for pool_
+  AdapterRunners adapted_;
   Runner* latest_ = nullptr;
   Sampler sampler_;
   MaskQueue masks_;

@@ -12,6 +12,9 @@ namespace {
 /// A server waits for no larger mixed step before it listens.
 constexpr uint32_t kMostAwaitedRows = 512;
 
+/// Adapters make a step's activations three times as large, and its program eight times.
+constexpr uint32_t kMostAdaptedRows = 2048;
+
 }  // namespace
 
 std::string not_finite_at(uint32_t position) {
@@ -25,7 +28,9 @@ Runner::Runner(Model& model, const RunnerOptions& options)
       costs_(options.costs.value_or(
           step_costs(model.config(), model.costs(), model.device().machine(), model.is_on_gpu()))),
       splits_(options.splits.value_or(split_rule(model.config(), model.device().machine()))),
-      programs_(model, options.pool) {}
+      programs_(model, options.pool) {
+  if (options.pool != nullptr) costs_.most_rows = std::min(costs_.most_rows, kMostAdaptedRows);
+}
 
 /// The plain program, and the one with KV splits if the context is long enough for it ever to be used.
 std::vector<StepShape> Runner::decode_shapes(uint32_t batch) const {

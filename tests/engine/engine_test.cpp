@@ -332,6 +332,21 @@ TEST_P(Batching, ALargeBatchMixesAdaptersToo) {
   }
 }
 
+TEST_P(Batching, AnAdapterIsRightInEachPoolThatItPassesThrough) {
+  start(4);
+  is_hurried_ = true;
+  const TestAdapter small(kServedModel, 4, {"v_proj"}), large(kServedModel, 200, {"v_proj"});
+  submit(prompt_of(0, 40), 9, load_adapter(small.path(), weights_of(model_->config())));
+  engine_->advance();
+  engine_->advance();
+  submit(prompt_of(1, 40), 3, load_adapter(large.path(), weights_of(model_->config())));
+  finish();
+  for (size_t i = 0; const TestAdapter* folder : {&small, &large}) {
+    Loaded merged(device(), TestCheckpoint(config_of(kServedModel), folder->merged));
+    EXPECT_LE(error_of(records_[i++], merged), 2);
+  }
+}
+
 TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
   const auto cpu = open_cpu_device(1);
   Cramped device(*cpu);
@@ -363,6 +378,22 @@ TEST(Engine, AnAdapterThatFindsNoRoomFailsAlone) {
     EXPECT_EQ(last[1].finish, FinishReason::kLength) << rows;
     EXPECT_EQ(last[2].error, "no room") << rows;
   }
+}
+
+TEST(Engine, ReturnsToASmallPoolOnceItsAdaptersFitAgain) {
+  const auto cpu = open_cpu_device(1);
+  Model model(*cpu, TestCheckpoint(config_of(kServedModel)).path(), {});
+  const auto adapter_of = [&](uint32_t rank) {
+    const auto adapter =
+        load_adapter(TestAdapter(kServedModel, rank, {"v_proj"}).path(), weights_of(model.config()));
+    return Adapters{{adapter->id, adapter}};
+  };
+  const Adapters small = adapter_of(4), middling = adapter_of(200), large = adapter_of(490);
+  AdapterRunners runners(model);
+  const Runner *const first = &runners.load(small), *const grown = &runners.load(large);
+  EXPECT_NE(grown, first);
+  EXPECT_EQ(&runners.load(middling), grown);
+  EXPECT_EQ(&runners.load(small), first);
 }
 
 TEST(Engine, LoadsNothingMoreForAdaptersThatItExpected) {
