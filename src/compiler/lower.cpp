@@ -65,6 +65,8 @@ class TaskLowering final : public Lowering {
 
   Encoding encoding(size_t input) const override { return encoding_of(graph_, input_of(input)); }
 
+  const Machine& machine() const override { return machine_; }
+
   uint8_t new_register() override {
     require(current_.free_register < kRegisters, "`{}` needs over {} registers", graph_[task_.root].name,
             kRegisters);

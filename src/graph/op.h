@@ -102,6 +102,7 @@ class Lowering {
   /// Whether a kRows input has to come as tiles.
   virtual bool is_tiled(size_t input) const = 0;
   virtual Encoding encoding(size_t input) const = 0;
+  virtual const Machine& machine() const = 0;
 
   /// Room for the region that is being lowered.
   virtual Place result() = 0;

@@ -46,6 +46,8 @@ struct Machine {
   /// A scheduling policy sets this, not the device. If it is not zero, each core is *split*: one execution
   /// unit runs the tasks that take tiles, and the other has this much arena for the rest.
   uint32_t vector_bytes = 0;
+  /// If not zero, a matvec's handler prefetches a whole block of weights ahead, which should be no larger.
+  uint32_t lookahead_bytes = 0;
 
   bool is_split() const { return vector_bytes != 0; }
 
@@ -59,7 +61,10 @@ struct Machine {
   }
 
   static Machine cpu(uint32_t threads) {
-    return {.cores = threads, .local_bytes = 768 * 1024, .in_flight_bytes = 8 * kTileBytes};
+    return {.cores = threads,
+            .local_bytes = 768 * 1024,
+            .in_flight_bytes = 8 * kTileBytes,
+            .lookahead_bytes = 4 * kTileBytes};
   }
 };
 

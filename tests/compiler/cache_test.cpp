@@ -93,6 +93,7 @@ TEST_F(Cache, KeepsAnEntryForEachGraphMachineAndOption) {
       [](Request& r) { r.machine.cores = 4; },
       [](Request& r) { r.machine.local_bytes -= kTileBytes; },
       [](Request& r) { r.machine.in_flight_bytes += kTileBytes; },
+      [](Request& r) { r.machine.lookahead_bytes += kTileBytes; },
       [](Request& r) { r.machine.prefetch_bytes += kTileBytes; },
       [](Request& r) { r.machine.streams = 2; },
       [](Request& r) { r.options.costs.memory_rate += 1; },

@@ -64,12 +64,15 @@ class RandomTile {
 /// x times the transpose of the first `count` rows of `weights`.
 Values dots(const Values& x, const Matrix& weights, uint32_t count) {
   LoneContext context;
-  const WideRows wide{.data = context.workspace(), .stride = x.cols, .rows = x.rows, .cols = x.cols};
-  widen(context.at(context.put(DType::kBf16, x)), wide);
+  const WideRows wide{.data = context.workspace(),
+                      .stride = wide_stride(weights.encoding, x.cols),
+                      .rows = x.rows,
+                      .cols = x.cols};
+  widen_for(weights.encoding, context.at(context.put(DType::kBf16, x)), wide);
   Values sums{x.rows, count};
   (is_packed(weights.encoding) ? add_packed_dots : add_dots)(
       wide, weights, count,
-      {reinterpret_cast<std::byte*>(sums.data.data()), count * sizeof(float), DType::kF32}, nullptr);
+      {reinterpret_cast<std::byte*>(sums.data.data()), count * sizeof(float), DType::kF32}, {});
   return sums;
 }
 

@@ -139,7 +139,7 @@ struct AttentionWorkspace {
     }
     const Matrix scores{reinterpret_cast<std::byte*>(state.scores), sizeof state.scores[0], DType::kF32};
     std::fill_n(scores.data, state.heads * scores.pitch, std::byte{0});
-    add_dots(queries_of(state), new_keys, count, scores, upcoming);
+    add_dots(queries_of(state), new_keys, count, scores, {upcoming});
     const std::byte* upcoming_values =
         upcoming != nullptr ? upcoming + size_t{2} * head_cols : new_values.data;
     HWY_DYNAMIC_DISPATCH(absorb_scores)(state, new_values, count, scale, upcoming_values);

@@ -21,7 +21,7 @@ Task run(const ops::Shrink& uop, Context& context) {
   const ops::Matvec product = uop.product();
   const uint32_t live =
       paged_rows(context.reg(uop.first), context.reg(uop.last), ops::kShrinkPageRanks, uop.cols);
-  co_await sum_block(product, context, live, false);
+  co_await sum_block(product, context, 0, live);
 
   const Matrix sums = sums_of(product, context), masks = context.at(uop.mask), out = context.at(uop.out);
   for (uint32_t row = 0; row < uop.rows; ++row) {

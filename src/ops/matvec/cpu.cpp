@@ -1,6 +1,7 @@
 #include "ops/matvec/cpu.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/matvec/cpu_dots.h"
 #include "ops/matvec/cpu_packed.h"
@@ -19,33 +20,76 @@ void write_block(const Matrix& sums, const Matrix& out, uint32_t rows, uint32_t 
   }
 }
 
+/// x as float32, in the workspace. If all of it fits, the first block leaves it there for the others.
+class WideX {
+ public:
+  WideX(const ops::Matvec& uop, float* workspace, uint32_t tile_cols)
+      : uop_(uop),
+        workspace_(workspace),
+        tile_cols_(tile_cols),
+        stride_(wide_stride(uop.encoding, tile_cols) + kGap),
+        is_kept_(!uop.streamed &&
+                 uint64_t{ceil_div(uop.k, tile_cols)} * uop.rows * stride_ <= kWorkspaceFloats) {}
+
+  bool is_kept() const { return is_kept_; }
+
+  /// A tile's width of it.
+  WideRows from(uint32_t col) const {
+    const size_t number = is_kept_ ? col / tile_cols_ : 0;
+    return {workspace_ + number * uop_.rows * stride_, stride_, uop_.rows,
+            std::min(tile_cols_, uop_.k - col)};
+  }
+
+ private:
+  static constexpr uint32_t kGap = 16;  // a cache line between rows
+  static_assert(ops::kMatvecMaxRows * (kMostWidening * ops::kMatvecTileCols + kGap) <= kWorkspaceFloats);
+
+  const ops::Matvec& uop_;
+  float* workspace_;
+  uint32_t tile_cols_, stride_;
+  bool is_kept_;
+};
+
+/// Where the block after the one that starts with this tile lies, if that is one run of bytes that stays in
+/// the cache until it is needed. Memory delivers one long run much faster than the same bytes tile by tile.
+const std::byte* next_block(const ops::Matvec& uop, const Matrix& first_tile) {
+  constexpr uint64_t kMostBytes = 256 * 1024;
+  const Layout layout{.encoding = uop.encoding, .cols = uop.k};
+  const uint64_t bytes = uint64_t{uop.block} * layout.pitch();
+  const bool has_whole_rows = first_tile.pitch == size_t{layout.pitch()} * layout.band_rows();
+  return has_whole_rows && bytes <= kMostBytes ? first_tile.data + bytes : nullptr;
+}
+
 }  // namespace
 
-Task sum_block(const ops::Matvec& uop, Context& context, uint32_t outputs, bool follows) {
-  const uint32_t k = uop.k;
-  const TileShape shape = ops::matvec_tile(k, uop.tile_cols());
-  const TileShape weights = ops::matvec_tile(k, uop.tile_cols(), uop.encoding);
+Task sum_block(const ops::Matvec& uop, Context& context, uint32_t first, uint32_t outputs) {
+  const TileShape shape = ops::matvec_tile(uop.k, uop.tile_cols());
+  const TileShape weights = ops::matvec_tile(uop.k, uop.tile_cols(), uop.encoding);
   const Matrix sums = sums_of(uop, context);
-  constexpr uint32_t kStride = ops::kMatvecTileCols + 16;  // with a cache line between rows
-  static_assert(ops::kMatvecMaxRows * kStride <= kWorkspaceFloats);
-  WideRows x{.data = context.workspace(), .stride = kStride, .rows = uop.rows};
+  const WideX wide(uop, context.workspace(), shape.cols);
+  const bool is_last = first + uop.block >= uop.cols;
   std::fill_n(sums.row<float>(0), uop.rows * uop.block, 0.0F);
 
-  for (uint32_t col = 0; col < k; col += shape.cols) {
-    x.cols = std::min(shape.cols, k - col);
+  const std::byte* ahead = nullptr;
+  for (uint32_t col = 0; col < uop.k; col += shape.cols) {
+    const WideRows x = wide.from(col);
     if (uop.streamed) {
       for (uint32_t row = 0; row < x.rows; row += shape.rows) {
         const Matrix tile = co_await context.next_tile(shape, DType::kBf16);
-        widen(tile, x.slice(row, std::min(shape.rows, x.rows - row)));
+        widen_for(uop.encoding, tile, x.slice(row, std::min(shape.rows, x.rows - row)));
       }
-    } else if (!follows || x.cols < k) {  // an x of one tile's width is still there from the block before
-      widen(context.at(uop.x).from(0, col), x);
+    } else if (first == 0 || !wide.is_kept()) {
+      widen_for(uop.encoding, context.at(uop.x).from(0, col), x);
     }
 
+    const uint64_t tile_bytes = Layout{.encoding = uop.encoding}.bytes_in(weights.rows, x.cols);
     for (uint32_t row = 0; row < outputs; row += weights.rows) {
       const Matrix tile = co_await context.next_tile(weights, DType::kBf16, uop.encoding);
+      if (col == 0 && row == 0 && !is_last) ahead = next_block(uop, tile);
+      const Upcoming upcoming = ahead != nullptr ? Upcoming{std::exchange(ahead, ahead + tile_bytes), true}
+                                                 : Upcoming{context.upcoming_tile()};
       (is_packed(uop.encoding) ? add_packed_dots : add_dots)(x, tile, std::min(weights.rows, outputs - row),
-                                                             sums.from(0, row), context.upcoming_tile());
+                                                             sums.from(0, row), upcoming);
     }
   }
 }
@@ -53,7 +97,7 @@ Task sum_block(const ops::Matvec& uop, Context& context, uint32_t outputs, bool 
 Task run(const ops::Matvec& uop, Context& context) {
   for (uint32_t first = 0; first < uop.cols; first += uop.block) {
     const uint32_t outputs = std::min(uop.block, uop.cols - first);
-    co_await sum_block(uop, context, outputs, first != 0);
+    co_await sum_block(uop, context, first, outputs);
     write_block(sums_of(uop, context), context.at(uop.out).from(0, first), uop.rows, outputs);
   }
 }

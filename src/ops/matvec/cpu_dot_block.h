@@ -15,8 +15,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 
-/// totals[i] = the sum of the lanes of vectors[i]. Each round adds neighbouring lanes of two vectors into
-/// one, which takes a third of the work of summing each vector by itself.
+/// Sums each run of kRunLanes lanes of the vectors, in order. Each round adds neighbouring lanes of two
+/// vectors into one, which takes a third of the work of summing each vector by itself.
 template <uint32_t kCount, uint32_t kRunLanes = kLanes>
 HWY_INLINE void total_lanes(const Vector* vectors, float* totals) {
   if constexpr (kRunLanes == 1) {
@@ -35,30 +35,40 @@ HWY_INLINE void total_lanes(const Vector* vectors, float* totals) {
   }
 }
 
-/// The dot products of kRows rows of x with kCount rows of weights, in registers.
-template <uint32_t kRows, uint32_t kCount>
+/// The dot products of kRows rows of x with kCount rows of weights, in registers. Each has kRunLanes
+/// neighbouring lanes of a vector.
+template <uint32_t kRows, uint32_t kCount, uint32_t kRunLanes = kLanes>
 class DotBlock {
  public:
+  static constexpr uint32_t kVectors = kCount * kRunLanes / kLanes;  // for each row of x
+
   HWY_INLINE DotBlock() {
     HWY_UNROLL(16)
     for (Vector& partial : partials_) partial = hn::Zero(kF32);
   }
+
+  HWY_INLINE Vector& of(uint32_t row, uint32_t vector) { return partials_[row * kVectors + vector]; }
 
   /// Adds the kStep columns from `col` of row `j` of the weights.
   HWY_INLINE void add(const WideRows& x, uint32_t j, uint32_t col, const Step& weights) {
     HWY_UNROLL(4)
     for (uint32_t i = 0; i < kRows; ++i) {
       const float* wide = x.slice(i, 1).data + col;
-      Vector& partial = partials_[i * kCount + j];
+      Vector& partial = of(i, j);
       partial = hn::MulAdd(weights.even, hn::Load(kF32, wide), partial);
       partial = hn::MulAdd(weights.odd, hn::Load(kF32, wide + kLanes), partial);
     }
   }
 
+  HWY_INLINE void scale(float factor) {
+    HWY_UNROLL(16)
+    for (Vector& partial : partials_) partial = hn::Mul(partial, hn::Set(kF32, factor));
+  }
+
   HWY_INLINE void add_to(const Matrix& sums) const {
     constexpr hn::CappedTag<float, std::min(kCount, kLanes)> kRun;
     float totals[round_up(kRows * kCount, kLanes)];
-    total_lanes<kRows * kCount>(partials_, totals);
+    total_lanes<kRows * kVectors, kRunLanes>(partials_, totals);
     HWY_UNROLL(16)
     for (uint32_t i = 0; i < kRows * kCount; i += hn::MaxLanes(kRun)) {
       float* to = sums.row<float>(i / kCount) + i % kCount;
@@ -67,7 +77,7 @@ class DotBlock {
   }
 
  private:
-  Vector partials_[kRows * kCount];
+  Vector partials_[kRows * kVectors];
 };
 
 }  // namespace headrace::cpu::HWY_NAMESPACE

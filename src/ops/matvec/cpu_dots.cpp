@@ -33,10 +33,12 @@ void widen_rows(const Matrix& from, const WideRows& to) {
   }
 }
 
-/// The part of the upcoming weights that one pass over the current ones asks for, at the same pitch.
+/// The part of the upcoming weights that one pass over the current ones asks for.
 struct Prefetch {
   const std::byte* first;
-  uint32_t bytes_per_step;
+  size_t bytes_per_step,
+      bytes_per_row;  // that it asks for, for each step and for each row of the current ones
+  bool is_one_run;
 };
 
 /// Adds the kStep columns from `col`, keeping only the bits of the weights that are in `keep`.
@@ -51,10 +53,12 @@ HWY_INLINE void add_step(DotBlock<kRows, kCount>& block, const WideRows& x, cons
 template <uint32_t kRows, uint32_t kCount>
 HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, Prefetch ahead) {
   DotBlock<kRows, kCount> block;
+  const size_t down = ahead.is_one_run ? ahead.bytes_per_step : weights.pitch;
+  const size_t across = ahead.bytes_per_step * (ahead.is_one_run ? kCount : 1);
   uint32_t col = 0;
-  for (; col + kStep <= x.cols; col += kStep, ahead.first += ahead.bytes_per_step) {
+  for (; col + kStep <= x.cols; col += kStep, ahead.first += across) {
     HWY_UNROLL(8)
-    for (uint32_t j = 0; j < kCount; ++j) prefetch(ahead.first + j * weights.pitch);
+    for (uint32_t j = 0; j < kCount; ++j) prefetch(ahead.first + j * down);
     add_step(block, x, weights, col, hn::Set(kU32, ~0U));
   }
   if (col < x.cols) {
@@ -66,26 +70,36 @@ HWY_INLINE void add_block(WideRows x, Matrix weights, Matrix sums, Prefetch ahea
   block.add_to(sums);
 }
 
-template <uint32_t kRows>
+template <uint32_t kRows,
+          uint32_t kCount = std::bit_floor(std::min(kAccumulators / kRows, ops::kMatvecTileRows))>
 HWY_INLINE void add_rows(WideRows x, Matrix weights, uint32_t count, Matrix sums, Prefetch ahead) {
-  constexpr uint32_t kCount = std::bit_floor(std::min(kAccumulators / kRows, ops::kMatvecTileRows));
+  const size_t pitch = ahead.is_one_run ? ahead.bytes_per_row : weights.pitch;
   uint32_t j = 0;
-  for (; j + kCount <= count; j += kCount, ahead.first += kCount * weights.pitch) {
+  for (; j + kCount <= count; j += kCount, ahead.first += kCount * pitch) {
     add_block<kRows, kCount>(x, weights.from(j, 0), sums.from(0, j), ahead);
   }
-  for (; j < count; ++j, ahead.first += weights.pitch) {
+  for (; j < count; ++j, ahead.first += pitch) {
     add_block<kRows, 1>(x, weights.from(j, 0), sums.from(0, j), ahead);
   }
 }
 
 void add_all_rows(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
-                  const std::byte* upcoming) {
+                  Upcoming upcoming) {
+  // Reading many rows at once slows the prefetching of a run, so one row of x takes as few as keep the FMAs
+  // busy.
+  if (x.rows == 1 && upcoming.is_one_run) {
+    constexpr uint32_t kFew = std::min(16 / kLanes, ops::kMatvecTileRows);
+    return add_rows<1, kFew>(x, weights, count, sums,
+                             {upcoming.data, size_t{2} * kStep, size_t{2} * x.cols, true});
+  }
   // Each pass takes four rows of x and a share of the prefetching, so memory is busy during all of them.
   const uint32_t passes = ceil_div(x.rows, 4U);
   for (uint32_t pass = 0; pass < passes; ++pass) {
     const WideRows some = x.slice(4 * pass, std::min(x.rows - 4 * pass, 4U));
     const Matrix their_sums = sums.from(4 * pass, 0);
-    const Prefetch ahead{upcoming + 2 * x.cols * pass / passes, 2 * kStep / passes};
+    const size_t row_bytes = size_t{2} * x.cols, all_bytes = row_bytes * (upcoming.is_one_run ? count : 1);
+    const Prefetch ahead{upcoming.data + all_bytes * pass / passes, 2 * kStep / passes, row_bytes / passes,
+                         upcoming.is_one_run};
     switch (some.rows) {
       case 1: add_rows<1>(some, weights, count, their_sums, ahead); break;
       case 2: add_rows<2>(some, weights, count, their_sums, ahead); break;
@@ -108,8 +122,9 @@ HWY_EXPORT(add_all_rows);
 void widen(const Matrix& from, const WideRows& to) { HWY_DYNAMIC_DISPATCH(widen_rows)(from, to); }
 
 void add_dots(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
-              const std::byte* upcoming) {
-  HWY_DYNAMIC_DISPATCH(add_all_rows)(x, weights, count, sums, upcoming != nullptr ? upcoming : weights.data);
+              Upcoming upcoming) {
+  HWY_DYNAMIC_DISPATCH(add_all_rows)(x, weights, count, sums,
+                                     upcoming.data != nullptr ? upcoming : Upcoming{weights.data});
 }
 
 }  // namespace headrace::cpu

@@ -22,10 +22,16 @@ struct WideRows {
 
 void widen(const Matrix& from, const WideRows& to);
 
+/// Weights that a later call will read, and that this one prefetches. They are as many bytes as its own.
+struct Upcoming {
+  const std::byte* data = nullptr;  // null if there are none
+  bool is_one_run = false;          // if not, they have the pitch of this call's
+};
+
 /// sums[i][j] += x[i] . weights[j] for each j below `count`, where `sums` is f32. A row of weights must be
-/// readable to the end of its last line. `upcoming`, unless null, is the next call's weights.
+/// readable to the end of its last line.
 /// The order of a sum depends only on x.cols, so a row gets the same bits alone as in any batch.
 void add_dots(const WideRows& x, const Matrix& weights, uint32_t count, const Matrix& sums,
-              const std::byte* upcoming);
+              Upcoming upcoming);
 
 }  // namespace headrace::cpu

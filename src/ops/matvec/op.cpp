@@ -81,6 +81,16 @@ struct MatvecCut {
     out.fill([&](uint32_t row, uint32_t col) { return span.dot(in[kX], row, in[kWeights], col); });
   }
 
+  /// A taller block reads x less often and takes more scratch. Reading a streamed x costs bandwidth.
+  static uint32_t tallest_block(const Matvec& uop, const Machine& machine) {
+    constexpr uint32_t kTallest = 128;
+    if (uop.rows > 2) return uop.streamed || uop.rows <= 8 ? 64 : 32;
+    if (machine.lookahead_bytes == 0 || uop.streamed) return kTallest;
+    const uint32_t step = uop.block_step();
+    const uint64_t steps = machine.lookahead_bytes / Layout{.encoding = uop.encoding}.bytes_in(step, uop.k);
+    return std::clamp<uint64_t>(steps * step, step, kTallest);
+  }
+
   Place lower(Lowering& lowering, const Region& region) const {
     require(region.rows <= kMatvecMaxRows, "matvec: a µop takes {} rows, not {}", kMatvecMaxRows,
             region.rows);
@@ -88,10 +98,8 @@ struct MatvecCut {
         .rows = region.rows, .cols = region.cols, .k = span.k, .encoding = lowering.encoding(kWeights)};
     uop.width = static_cast<uint16_t>(width() % kMatvecTileCols);
     uop.streamed = may_stream() && lowering.is_tiled(kX);
-    // A taller block reads x less often and takes more scratch. Reading a streamed x costs bandwidth.
-    const uint32_t usual = uop.streamed || region.rows <= 8 ? 64 : 32,
-                   tallest = region.rows <= 2 ? 128 : usual;
-    uop.block = std::min(round_up(region.cols, uop.block_step()), block != 0 ? block : tallest);
+    uop.block = std::min(round_up(region.cols, uop.block_step()),
+                         block != 0 ? block : tallest_block(uop, lowering.machine()));
     const TileShape tile = matvec_tile(span.k, width(), uop.encoding);
 
     if (uop.streamed) {
