@@ -81,7 +81,8 @@ HEADRACE_PORTABLE uint32_t tiles_per_page(const MemoryFields& fields, TileShape 
 /// Those of a run of `tiles` that are numbered [first, last).
 HEADRACE_PORTABLE PageRange tiles_between(int32_t first, int32_t last, uint32_t tiles) {
   const auto within = [&](int32_t number) {
-    return number < 0 ? 0 : (static_cast<uint32_t>(number) < tiles ? static_cast<uint32_t>(number) : tiles);
+    const uint32_t counted = number < 0 ? 0 : static_cast<uint32_t>(number);
+    return counted < tiles ? counted : tiles;
   };
   return {within(first), last > first ? within(last) - within(first) : 0};
 }

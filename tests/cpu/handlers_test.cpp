@@ -226,7 +226,7 @@ TEST_P(Handlers, AttentionMatchesWithNanInTheMaskedRows) {
                                 .v = keys.from(0, head),
                                 .cols = q.cols,
                                 .head = head,
-                                .fresh = fresh,
+                                .fresh = static_cast<uint16_t>(fresh),
                                 .scale = 0.125F,
                                 .first = 1,
                                 .last = 2};

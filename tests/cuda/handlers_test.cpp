@@ -299,7 +299,7 @@ TEST_P(LoneHandlers, AttentionOverPagesAndFreshKeys) {
                                 .scratch = context.scratch(ops::attention_scratch_bytes(heads, head)),
                                 .cols = heads * head,
                                 .head = head,
-                                .fresh = fresh,
+                                .fresh = static_cast<uint16_t>(fresh),
                                 .scale = 0.125F,
                                 .first = 1,
                                 .last = 2};
@@ -321,7 +321,7 @@ TEST_P(LoneHandlers, AttentionPartOfOneOfSeveralQueries) {
                                 .rows = 4,
                                 .cols = 3 * 128,
                                 .head = 128,
-                                .fresh = fresh,
+                                .fresh = static_cast<uint16_t>(fresh),
                                 .scale = 0.125F,
                                 .first = 1,
                                 .last = 2,
