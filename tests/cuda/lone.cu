@@ -40,6 +40,7 @@ struct LoneStream {
     __device__ TilesAhead resolve() const { return ahead; }
   };
   __device__ Peek peek_tiles() const { return {{0, {tile(0), tile(1)}}}; }
+  __device__ static bool have_landed(uint32_t /*first*/, uint32_t /*count*/) { return true; }
   __device__ static void await_tiles(uint32_t /*first*/, uint32_t /*count*/) {}
 };
 
