@@ -17,7 +17,7 @@ PagePool::PagePool(uint32_t pages, uint32_t page_rows, uint32_t null_pages)
 std::vector<int32_t> PagePool::padding_slots(uint32_t count) {
   std::vector<int32_t> slots(std::min(count, null_slots()));
   std::iota(slots.begin(), slots.end(), 0);
-  const uint32_t pages = ceil_div<uint32_t>(count - slots.size(), page_rows_);
+  const auto pages = ceil_div<uint32_t>(count - slots.size(), page_rows_);
   ensure(pages <= free_pages(), "the padding rows have room");
   while (blank_.size() < pages) evict(idle_.begin()->second);
   for (const int32_t page : std::span(blank_).last(pages)) {

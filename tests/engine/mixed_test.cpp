@@ -121,6 +121,7 @@ TEST_P(MixedSteps, SinglesAndSeveralChunksPassInOneStep) {
       if (GetParam() == "adversarial" && singles > 17) break;
       for (const uint32_t end : {127, 128, 129}) {
         std::vector<std::pair<uint32_t, uint32_t>> lengths;
+        lengths.reserve(singles + 3);
         for (uint32_t i = 0; i < singles; ++i)
           lengths.emplace_back(31 + i % 2 + i % 4 * 32, 32 + i % 2 + i % 4 * 32);
         const uint32_t first = std::max(end, singles % 128 + 2) - singles % 128;
