@@ -30,6 +30,11 @@ __device__ __forceinline__ int32_t load_cached(const int32_t* from) {
   return word;
 }
 
+/// A hint that load_cached() will want this word.
+__device__ __forceinline__ void prefetch_cached(const int32_t* word) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(word));
+}
+
 /// Keeps the optimiser from lifting what is derived from a value out of a loop.
 __device__ __forceinline__ uint32_t opaque(uint32_t value) {
   asm volatile("" : "+r"(value));

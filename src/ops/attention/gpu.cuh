@@ -9,8 +9,13 @@
 
 namespace headrace::ops {
 
-/// A warp takes this many keys at a time.
-constexpr uint32_t kWarpKeys = 16;
+/// The keys of one mma.
+constexpr uint32_t kBlockRows = 16;
+
+/// A warp takes this many keys in a *turn*. Those of fp8 come twice as fast, so two blocks share the latency
+/// of waiting for a tile and of the softmax.
+template <DType kType>
+constexpr uint32_t kTurnKeys = kType == DType::kFp8 ? 2 * kBlockRows : kBlockRows;
 
 /// One warp's running softmax over blocks of 16 keys. Everything is transposed, with keys or dimensions
 /// down and the 8 heads across, since that is the narrow side of an mma. A lane holds two heads:
@@ -23,40 +28,52 @@ class WarpAttention {
   __device__ __forceinline__ WarpAttention(const Row& q, uint32_t heads, float scale, uint32_t lane)
       : lane_(lane), scale_(scale * 1.44269504F), products_(q, heads, lane) {}
 
-  /// The rows of a block that a lane passes to `add`. Those outside [first, last) are swapped for one
-  /// inside, so that whatever they hold is never read.
-  __device__ uint32_t key_row(int32_t first, int32_t last) const { return clamp(lane_ % 16, first, last); }
-  __device__ uint32_t value_row(int32_t first, int32_t last) const {
-    return clamp(Products::value_row(lane_), first, last);
-  }
-
-  /// Takes in the keys [first, last) of a block, which must be at least one. The values start at a granule
-  /// of their rows.
-  __device__ __forceinline__ void add(const Row& keys, const Row& values, uint32_t granule, int32_t first,
-                                      int32_t last) {
-    const float4 dots = products_.dots(keys, lane_);
-    const auto key = static_cast<int32_t>(lane_ / 4);
-    const auto scores = [&](int32_t at, float left, float right) {
-      return at >= first && at < last ? float2{left * scale_, right * scale_} : float2{-INFINITY, -INFINITY};
+  /// Takes in the keys [first, last) of kBlocks blocks, which must be at least one key. `keys(n)` and
+  /// `values(n)` give the rows of key n, and are called only for those, so that whatever the others hold is
+  /// never read. The values start at a granule of their rows.
+  template <uint32_t kBlocks>
+  __device__ __forceinline__ void add(auto keys, auto values, uint32_t granule, int32_t first, int32_t last) {
+    const auto row_of = [&](uint32_t block, uint32_t row) {
+      return static_cast<uint32_t>(min(max(static_cast<int32_t>(block * kBlockRows + row), first), last - 1));
     };
-    const float2 top = scores(key, dots.x, dots.y);
-    const float2 bottom = scores(key + 8, dots.z, dots.w);
+    float4 dots[kBlocks];
+#pragma unroll
+    for (uint32_t block = 0; block < kBlocks; ++block)
+      dots[block] = products_.dots(keys(row_of(block, lane_ % kBlockRows)), lane_);
 
-    const float2 largest{fmaxf(largest_.x, lanes_max<4>(fmaxf(top.x, bottom.x))),
-                         fmaxf(largest_.y, lanes_max<4>(fmaxf(top.y, bottom.y)))};
-    const auto weights = [&](float2 score) {
-      return float2{exp2f(score.x - largest.x), exp2f(score.y - largest.y)};
+    float2 scores[2 * kBlocks];  // of the lane's key in each half of a block
+    float2 largest = largest_;
+#pragma unroll
+    for (uint32_t half = 0; half < 2 * kBlocks; ++half) {
+      const float4 own = dots[half / 2];
+      const auto key = static_cast<int32_t>(half * kBlockRows / 2 + lane_ / 4);
+      scores[half] =
+          half % 2 == 0 ? float2{own.x * scale_, own.y * scale_} : float2{own.z * scale_, own.w * scale_};
+      if (key < first || key >= last) scores[half] = {-INFINITY, -INFINITY};
+      largest = {fmaxf(largest.x, scores[half].x), fmaxf(largest.y, scores[half].y)};
+    }
+    largest = {lanes_max<4>(largest.x), lanes_max<4>(largest.y)};
+
+    const auto weights_of = [&](float2 score) {
+      return float2{ptx::exp2(score.x - largest.x), ptx::exp2(score.y - largest.y)};
     };
-    const float2 decay = weights(largest_), top_weights = weights(top), bottom_weights = weights(bottom);
+    const float2 decay = weights_of(largest_);
     largest_ = largest;
-    total_ = {total_.x * decay.x + top_weights.x + bottom_weights.x,
-              total_.y * decay.y + top_weights.y + bottom_weights.y};
-
-    const uint32_t left = ptx::transpose(Products::pack(top_weights));
-    const uint32_t right = ptx::transpose(Products::pack(bottom_weights));
+    total_ = {total_.x * decay.x, total_.y * decay.y};
+    uint32_t weights[2 * kBlocks];
+#pragma unroll
+    for (uint32_t half = 0; half < 2 * kBlocks; ++half) {
+      const float2 own = weights_of(scores[half]);
+      total_ = {total_.x + own.x, total_.y + own.y};
+      weights[half] = ptx::transpose(Products::pack(own));
+    }
 #pragma unroll
     for (float4& out : out_) out = {out.x * decay.x, out.y * decay.y, out.z * decay.x, out.w * decay.y};
-    Products::add_values(out_, values, granule, left, right, lane_);
+#pragma unroll
+    for (uint32_t block = 0; block < kBlocks; ++block) {
+      Products::add_values(out_, values(row_of(block, Products::value_row(lane_))), granule,
+                           weights[2 * block], weights[2 * block + 1], lane_);
+    }
   }
 
   /// Writes [heads][kResultFloats].
@@ -82,10 +99,6 @@ class WarpAttention {
   using Products = BlockProducts<kHead, kType>;
   static constexpr uint32_t kSteps = kHead / 16;
 
-  __device__ static uint32_t clamp(uint32_t row, int32_t first, int32_t last) {
-    return min(max(static_cast<int32_t>(row), first), last - 1);
-  }
-
   uint32_t lane_;
   float scale_;  // to base 2
   Products products_;
@@ -94,7 +107,7 @@ class WarpAttention {
   float2 total_{};  // of this lane's keys only
 };
 
-/// A *team* of warps takes each KV head. Blocks of 16 positions go round its warps, the fresh keys last, and
+/// A *team* of warps takes each KV head. The turns go round its warps, the fresh keys last, and
 /// their results are then merged.
 struct Attention::Gpu {
   template <class Context>
@@ -121,8 +134,8 @@ struct Attention::Gpu {
       static_assert(kAttentionMaxKvHeads == 4 && Context::kWarps >= kAttentionMaxKvHeads);
     }
 
-    /// The calling warp's first block from this one on.
-    __device__ uint32_t next_block(uint32_t block) const { return block + ((rank - block) & (size - 1)); }
+    /// The calling warp's first turn from this one on.
+    __device__ uint32_t next_turn(uint32_t turn) const { return turn + ((rank - turn) & (size - 1)); }
   };
 
   template <uint32_t kHead, class Context>
@@ -154,11 +167,14 @@ struct Attention::Gpu {
 
     Warp warp(own(uop.q, heads * kHead * 2).row(query), heads, uop.scale, context.lane());
     add_pages(context, team, warp, first, last);
-    if (const auto block = ceil_div<uint32_t>(last, kWarpKeys);
-        fresh != 0 && team.next_block(block) == block) {
-      constexpr uint32_t kKeyBytes = kHead * bytes_of(kType);
-      warp.add(own(uop.k, kKeyBytes).row(query + warp.key_row(0, fresh)),
-               own(uop.v, kKeyBytes).row(query + warp.value_row(0, fresh)), 0, 0, fresh);
+    if (const auto turn = ceil_div<uint32_t>(last, kTurnKeys<kType>);
+        fresh != 0 && team.next_turn(turn) == turn) {
+      const auto rows_of = [&](Place place) {
+        return [view = own(place, kHead * bytes_of(kType)), query](uint32_t key) {
+          return view.row(query + key);
+        };
+      };
+      warp.template add<1>(rows_of(uop.k), rows_of(uop.v), 0, 0, fresh);
     }
     warp.write(results + context.warp() * heads * Warp::kResultFloats, heads);
   }
@@ -183,27 +199,29 @@ struct Attention::Gpu {
   __device__ __forceinline__ static void add_pages(Context& context, const Team& team,
                                                    WarpAttention<kHead, kType>& warp, int32_t first,
                                                    int32_t last) {
-    constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageBlocks = kPageRows / kWarpKeys;
-    constexpr uint32_t kKeyBytes = kHead * bytes_of(kType);
-    const PageRange pages = pages_of(first, last, kPageRows), blocks = pages_of(first, last, kWarpKeys);
+    constexpr uint32_t kKeys = kTurnKeys<kType>, kKeyBytes = kHead * bytes_of(kType);
+    constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageTurns = kPageRows / kKeys;
+    const PageRange pages = pages_of(first, last, kPageRows), turns = pages_of(first, last, kKeys);
     uint32_t released = 0;  // tiles
 #pragma unroll 1
-    for (uint32_t block = team.next_block(blocks.first);; block += team.size) {
-      const bool is_there = block < blocks.first + blocks.count;
-      const uint32_t number = is_there ? ((block / kPageBlocks - pages.first) << team.shift) + team.kv_head
+    for (uint32_t turn = team.next_turn(turns.first);; turn += team.size) {
+      const bool is_there = turn < turns.first + turns.count;
+      const uint32_t number = is_there ? ((turn / kPageTurns - pages.first) << team.shift) + team.kv_head
                                        : pages.count << team.shift;
       pass_tiles(context, number - released, is_there);
       if (!is_there) break;
       released = number;
 
       const Tile tile = context.tile(0);
-      const uint32_t row = block % kPageBlocks * kWarpKeys;
-      const auto start = static_cast<int32_t>(block * kWarpKeys);
-      const int32_t from = first - start, to = last - start;
-      Row values = tile.row(row + warp.value_row(from, to), kPageRows);
-      values.start += kKeyBytes / kLineBytes * values.line_stride;
-      warp.add(tile.row(row + warp.key_row(from, to), kPageRows), values,
-               kKeyBytes % kLineBytes / kGranuleBytes, from, to);
+      const auto keys = [&](uint32_t key) { return tile.row(turn % kPageTurns * kKeys + key, kPageRows); };
+      const auto values = [&](uint32_t key) {
+        Row row = keys(key);
+        row.start += kKeyBytes / kLineBytes * row.line_stride;
+        return row;
+      };
+      const auto start = static_cast<int32_t>(turn * kKeys);
+      warp.template add<kKeys / kBlockRows>(keys, values, kKeyBytes % kLineBytes / kGranuleBytes,
+                                            first - start, last - start);
     }
   }
 
@@ -229,7 +247,7 @@ struct Attention::Gpu {
       float4 sum{};
 #pragma unroll
       for (uint32_t rank = 0; rank < Context::kWarps; ++rank) {
-        const float weight = exp2f(scales[rank].x - largest);
+        const float weight = ptx::exp2(scales[rank].x - largest);
         const float4 part = parts[rank];
         total += weight * scales[rank].y;
         sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z,

@@ -88,9 +88,13 @@ __device__ __forceinline__ Box find_tiles(const Core& core, const Uop& uop, cons
   } else {
     const LinkedTensor table = core.tensors[uop.memory.index];
     const uint32_t across = tiles_per_page(uop.memory, tensor.tile);
-    require_below(request.row + (request.entries - 1) / across, table.layout.cols);
-    const uint32_t page =
-        element_of(table, request.step, uop.memory.index_row, request.row + number / across);
+    const uint32_t last = request.row + (request.entries - 1) / across, own = request.row + number / across;
+    require_below(last, table.layout.cols);
+    // No copy starts during a lookup, so the next one should not have to go to L2.
+    const auto* const pages =
+        reinterpret_cast<const int32_t*>(row_of(table, request.step, 0, uop.memory.index_row));
+    const uint32_t page = ptx::load_cached(pages + own);
+    ptx::prefetch_cached(pages + min(own + kWarpSize, last));
     require_below(page, tensor.layout.rows / tensor.tile.rows);
     corner = {page * tensor.tile.rows, number % across * tensor.tile.cols};
   }
