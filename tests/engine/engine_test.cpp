@@ -195,16 +195,21 @@ TEST_P(Batching, ChoicesOfOnePromptComputeItOnceAndHoldUpNoOtherPrompt) {
 }
 
 TEST_P(Batching, PromptsShareAStepWithEachOtherAndWithThoseThatDecode) {
-  start(4);
+  start(4, kMaxBatch, {}, "qwen3_long");
   is_hurried_ = true;
   for (uint64_t i = 0; i < 4; ++i) submit(prompt_of(i, 128), 9);
   engine_->advance();
   for (const Record& record : records_) EXPECT_THAT(record.tokens, SizeIs(1));
-  submit(prompt_of(4, 124), 9);
+  const Reference reference = reference_of(name_);
+  submit({reference.tokens.begin(), reference.tokens.begin() + 97}, 1);
   submit(prompt_of(5, 128), 9);
   engine_->advance();
   for (size_t i = 0; i < records_.size(); ++i) EXPECT_THAT(records_[i].tokens, SizeIs(i < 4 ? 2 : 1));
   finish();
+  // This chunk follows the singles, so its blocks of keys are not those that it has alone, and a GPU rounds
+  // them differently.
+  EXPECT_LE(gate_share(records_[4].logits, reference, 96), 1);
+  records_.erase(records_.begin() + 4);
   expect_each_as_alone();
 }
 

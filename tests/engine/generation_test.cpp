@@ -253,14 +253,20 @@ TEST_P(Generate, WorksAfterTheCallbackStopsItOrThrows) {
 
 TEST_P(Generate, WorksAfterAnInterruptInPrefillOrDecode) {
   int polls_left = -1;
-  Loaded loaded(device(), kModel, {.max_context = 128, .interrupted = [&] { return polls_left-- == 0; }});
-  const std::vector<int32_t> prompt = counting(100);  // 7 steps, each with a poll or more
+  Loaded loaded(device(), "qwen3_long",
+                {.max_context = 128, .interrupted = [&] { return polls_left-- == 0; }});
+  const Reference reference = reference_of("qwen3_long");
+  const std::span prompt = std::span(reference.tokens).first(97);
   const Generation whole = loaded.generate(prompt, with_logits(sampled(20)));
-  for (const int polls : {0, 3, 7, 15}) {
-    loaded.generate(counting(100, 2), sampled(1));
+  for (const int polls : {0, 3, 7, 15}) {  // each step has a poll or more
+    SCOPED_TRACE(fmt::format("{} polls", polls));
+    loaded.model.pages().clear_prefix_cache();
     polls_left = polls;
     EXPECT_THROW(loaded.generate(prompt, sampled(20)), Interrupted);
-    EXPECT_EQ(loaded.generate(prompt, with_logits(sampled(20))).logits, whole.logits) << polls << " polls";
+    // With what that call has cached, the last token may take another kind of step, which rounds differently.
+    EXPECT_LE(gate_share(loaded.generate(prompt, with_logits(sampled(1))).logits, reference, 96), 1);
+    loaded.model.pages().clear_prefix_cache();
+    EXPECT_EQ(loaded.generate(prompt, with_logits(sampled(20))).logits, whole.logits);
   }
 }
 
