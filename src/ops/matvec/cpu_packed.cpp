@@ -36,6 +36,10 @@ HWY_NOINLINE void add_pass(WideRows x, Matrix weights, uint32_t count, Matrix su
       HWY_UNROLL(16)
       for (uint32_t byte = 0; byte < kCount * kRowBytes; byte += kCacheLineBytes) prefetch(ahead + byte);
       if constexpr (TakesArrangedX<Atom>) {
+        // These loops are quick enough to feel the latency of the second-level cache.
+        HWY_UNROLL(16)
+        for (uint32_t byte = 0; byte < kCount * kRowBytes; byte += kCacheLineBytes)
+          __builtin_prefetch(reinterpret_cast<const std::byte*>(atom + 2) + size_t{first} * kRowBytes + byte);
         Arranged<Atom>::add(block, {x.data + size_t{col / kAtomCols} * Arranged<Atom>::kAtomFloats, x.stride},
                             *atom, first);
       } else {

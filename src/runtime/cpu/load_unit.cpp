@@ -85,11 +85,10 @@ class Load {
 
   auto room_in_flight() {
     return unit_.until(WaitReason::kCopy, [this] {
-      return port_.in_flight_bytes + tile_bytes() <= core_.globals.program.in_flight_bytes;
+      return port_.in_flight_bytes + tile_bytes_ <= core_.globals.program.in_flight_bytes;
     });
   }
 
-  uint32_t tile_bytes() const { return tensor_.tile.bytes_in(tensor_.layout); }
   uint64_t number_of(uint32_t index) const {
     return request_.first_entry + uint64_t{index} * entry_stride(fields_);
   }
@@ -169,7 +168,7 @@ class Load {
     if (tile.has_slab(slab, tensor_.layout)) return send_tile(to, tile.corner_in(slab));
     to.shape = tensor_.tile;
     to.tile = slot_of(to);
-    std::memset(to.tile.data, 0, tile_bytes());
+    std::memset(to.tile.data, 0, tile_bytes_);
     --to.pending;
   }
 
@@ -205,10 +204,10 @@ class Load {
       to.tile = from;
     } else {
       to.tile = slot_of(to);
-      if (core_.fuzz_mode == FuzzMode::kOn) poison(to.tile.data, tile_bytes());
+      if (core_.fuzz_mode == FuzzMode::kOn) poison(to.tile.data, tile_bytes_);
       const uint32_t rows = std::min(shape.rows, layout.rows - row);
       const uint32_t cols = std::min(shape.cols, layout.cols - col);
-      start({from, to.tile, ceil_div(rows, layout.band_rows()), layout.offset_of(cols), &to, tile_bytes()});
+      start({from, to.tile, ceil_div(rows, layout.band_rows()), layout.offset_of(cols), &to, tile_bytes_});
     }
     --to.pending;
   }
@@ -220,6 +219,7 @@ class Load {
   const MemoryFields& fields_;
   const Tensor& tensor_;
   StreamQueues& stream_;
+  uint32_t tile_bytes_ = tensor_.tile.bytes_in(tensor_.layout);
 };
 
 }  // namespace
