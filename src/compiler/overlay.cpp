@@ -69,9 +69,9 @@ void overlay(const Graph& graph, const Events& events, const std::vector<Task>& 
   for (const Task& task : tasks) add_task(task, events, roots);
   find_order(graph, events, roots);
   const auto collide = [&](Value earlier, Value later) {
-    return !std::ranges::all_of(roots[earlier].readers, [&](Value reader) {
-      return roots[later].before[static_cast<size_t>(reader)];
-    });
+    // Its readers' loads may all be empty, and so wait for none of its stores.
+    const auto is_over = [&](Value root) -> bool { return roots[later].before[static_cast<size_t>(root)]; };
+    return !is_over(earlier) || !std::ranges::all_of(roots[earlier].readers, is_over);
   };
   for (const auto& [tensor, planes] : roots_by_tensor)
     program.tensors[tensor].layout.overlaid =

@@ -68,8 +68,9 @@ def test_bench_counts_half_the_bytes(model, device):
 
 
 @pytest.mark.parametrize("step", ["--batch=2", "--tokens=128"])
-def test_a_compiled_step_reads_back_and_passes(model, tmp_path, step):
-    headrace("compile", model, "--sms=4", "--target=h200", "--kv-cache=fp8", step, "-o", tmp_path / "step")
+@pytest.mark.parametrize("sms", ["--sms=4", "--sms=132"])
+def test_a_compiled_step_reads_back_and_passes(model, tmp_path, step, sms):
+    headrace("compile", model, sms, "--target=h200", "--kv-cache=fp8", step, "-o", tmp_path / "step")
     assert "input kv_cache fp8[" in (tmp_path / "step").read_text()
     headrace("check", tmp_path / "step")
 
