@@ -78,11 +78,11 @@ def output_of(*command: object) -> str:
 
 def kernel_name(symbol: str) -> str | None:
     """Of a build of the interpreter, such as `wide_1_traced`. The benchmarks' rivals have none."""
-    build = re.search(r"BuildForILj(\d)ELb(\d)ELb(\d)E", symbol)
+    build = re.search(r"BuildForILj(\d)ELb(\d)EL\w*?4TierE(\d)E", symbol)
     if build is None or "bench" in symbol:
         return None
-    streams, traced, wide = map(int, build.groups())
-    return f"{'wide' if wide else 'decode'}_{streams}{'_traced' if traced else ''}"
+    streams, traced, tier = map(int, build.groups())
+    return f"{('decode', 'batch', 'wide')[tier]}_{streams}{'_traced' if traced else ''}"
 
 
 def write_kernels(binary: Path, folder: Path) -> str:

@@ -9,7 +9,7 @@ namespace headrace::async::detail {
 
 ParsedCompanion::ParsedCompanion(std::string_view text) : program_(parse_program(text, "program")) {
   require(
-      program_.streams == 1 && !is_wide(program_),
+      program_.streams == 1 && tier_of(program_) == Tier::kDecode,
       "a program that runs beside tasks has one stream and is not wide, since no other has a warp to spare");
 }
 

@@ -214,7 +214,7 @@ Arrangement arrange(const Graph& original, Candidate refined, std::vector<Trial>
   if (claims && policy == Policy::kByCost) policy = Policy::kReady;
   require(!claims || policy == Policy::kReady, "only the policy `ready` has tasks that are claimed");
   // A schedule's rewrites assume the policy `stages`, unless the schedule names another.
-  const bool has_schedule = !options.pinned.empty() || options.slots != 0 || refined.machine.streams != 1;
+  const bool has_schedule = options.has_schedule() || refined.machine.streams != 1;
   if (policy == Policy::kStages || (policy == Policy::kByCost && has_schedule))
     return Arrangement(std::move(refined));
   require(refined.machine.streams == 1, "the policy `{}` needs a machine of one stream", name_of(policy));

@@ -35,7 +35,7 @@ class Binder {
 
   void run(std::vector<Task>& tasks) {
     PerNode<Traffic> traffic(graph_);
-    for (const Task& task : tasks) add_traffic(task, traffic);
+    for (const Task& task : tasks) add_traffic(graph_, task, traffic);
     for (const bool is_index : {false, true}) {
       for (const Value value : values_of(graph_)) {
         if (traffic[value].indexes.has_value() == is_index) bindings_[value] = choose(value, traffic[value]);

@@ -73,7 +73,9 @@ Program compile(const Graph& graph, const Machine& machine, const CompileOptions
   const std::vector<Section> memory = order_for_slots(codes, program, candidate.machine);
   after("slots", memory, program);
   encode(std::move(codes), memory, options, program);
-  if (graph.has_packed_tensor() && options.slots == 0) share_slots(machine, program);
+  const bool has_skinny = std::ranges::any_of(tasks, &Task::is_skinny);
+  if ((graph.has_packed_tensor() || has_skinny) && options.slots == 0)
+    share_slots(machine, has_skinny, program);
   declare_meaning(candidate.graph, program);
   after("encode", program);
 

@@ -19,6 +19,8 @@ deal               3000       20      400        0        0
 combine             550       20        0        0        0
 apply               600      130      200        0        0
 matmul             1500        0      185        0       35
+skinny             1100       15      170      0.9        0
+sum                 450       10        0        0        0
 attention_rows     2500        0      390        0        0
 )";
 
@@ -130,6 +132,8 @@ deal               2000      100     2000        0        0
 combine             200      100        0        0        0
 apply               200      400     8000        0        0
 matmul            30000        0    14000        0     3000
+skinny            30000        0    14000        0        0
+sum                 212     44.8        0        0        0
 attention_rows    30000        0    30000        0        0
 )");
   return costs;
@@ -173,6 +177,8 @@ deal               1000        8      130        0        0
 combine             300        8        0        0        0
 apply               300        8      100        0        0
 matmul             1000        0       80        0       27
+skinny             1000        0       80        0        0
+sum                 300        8        0        0        0
 attention_rows     2000        0      200        0        0
 )");
   return costs;

@@ -22,9 +22,9 @@ Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool 
           .streams = streams_of(machine)};
 }
 
-void share_slots(const Machine& machine, Program& program) {
-  constexpr uint32_t kLeastSlots = 3;  // for a matvec's two tiles, once one is given up to the ring's end
-  if (program.streams != 1 || is_wide(program) || program.slots < kLeastSlots) return;
+void share_slots(const Machine& machine, bool has_skinny, Program& program) {
+  const uint32_t held = has_skinny ? 6 : 2;  // by a handler; one more is given up to the ring's end
+  if (program.streams != 1 || is_wide(program) || program.slots <= held) return;
   program.ring_bytes = ring_beside(program.arena_bytes, machine);
   program.slots = program.ring_bytes / program.slot_bytes - 1;
 }

@@ -12,6 +12,8 @@
 namespace headrace::compiler {
 namespace {
 
+constexpr uint32_t kPartsAtOnce = kLoadUnits - 2;
+
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
 struct Demand {
@@ -55,6 +57,11 @@ struct Finish {
   std::optional<size_t> segment;
 };
 
+bool has_skinny(const std::vector<Stage>& stages) {
+  return std::ranges::any_of(std::views::join(stages),
+                             [](const Tiling& tiling) { return tiling.sample.front().is_skinny(); });
+}
+
 class Estimator {
  public:
   Estimator(const Graph& graph, const Machine& machine, const CompileOptions& options, bool prefetches)
@@ -73,14 +80,14 @@ class Estimator {
     for (const Stage& stage : stages) {
       for (const Tiling& tiling : stage) {
         for (const Task& task : tiling.sample) {
-          add_traffic(task, traffic_);
+          add_traffic(graph_, task, traffic_);
           arena_bytes = std::max(arena_bytes, task.arena_bytes);
         }
       }
     }
     slots_ = slots_beside(arena_offset(machine_, machine_.streams - 1) + arena_bytes, machine_);
-    ring_bytes_ =
-        machine_.streams == 1 && graph_.has_packed_tensor() ? ring_beside(arena_bytes, machine_) : 0;
+    const bool has_small_tiles = graph_.has_packed_tensor() || has_skinny(stages);
+    ring_bytes_ = machine_.streams == 1 && has_small_tiles ? ring_beside(arena_bytes, machine_) : 0;
     for (uint32_t number = 0; number < stages.size(); ++number) run_stage(stages[number], number);
 
     const Finish last = std::ranges::max(workers_, {}, &Finish::time);
@@ -135,6 +142,17 @@ class Estimator {
     if (latest && std::ranges::count(task.operands, *latest, &MemoryUop::data) == 0) bytes += kTileBytes;
     const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
     profile.waiting += slowdown_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
+    // The load units wait for only a few results at once, and a lone warp stores a large one slowly.
+    const auto is_part = [&](const MemoryUop& load) {
+      return graph_[load.data].op && graph_[load.data].op->grain.apart;
+    };
+    const auto parts = static_cast<uint32_t>(std::ranges::count_if(task.operands, is_part));
+    profile.waiting += (std::max(ceil_div(parts, kPartsAtOnce), 1U) - 1) * costs_.handoff.front() / 2;
+    if (task.is_skinny()) {
+      const Region& out = task.region;
+      profile.computing += static_cast<double>(out.rows) * out.cols *
+                           bytes_of(graph_[task.root].shape.dtype) / costs_.core_rate;
+    }
   }
 
   /// Returns how many tiles the load has.
@@ -273,9 +291,11 @@ class Estimator {
     }
   }
 
-  /// Whether all bands of rows read the same tiles. They do for weights, but each row has its own KV pages.
+  /// Whether all bands of rows read the same tiles. They do for weights, but each row has its own KV pages,
+  /// and each expert slot its own weights.
   static bool shares_tiles(const Tiling& tiling) {
-    return std::ranges::none_of(tiling.sample.front().body,
+    return !tiling.grain.may_idle &&
+           std::ranges::none_of(tiling.sample.front().body,
                                 [](const MemoryUop& load) { return load.uop.opcode == Opcode::kLoadPages; });
   }
 
@@ -306,6 +326,8 @@ Estimate estimate(const Graph& graph, const Machine& machine, const std::vector<
     return tiling.grain.gives_tiles() || graph[tiling.root].shape.is_tall();
   });
   if (machine.prefetch_bytes == 0 || machine.streams != 1 || !options.overlap || is_wide) return with(false);
+  // With x streaming past the weights, the way from L2 to the cores is the limit, and not memory.
+  if (has_skinny(stages)) return with(false);
   if (options.prefetch) return with(*options.prefetch);
   return std::ranges::min(with(false), with(true), {}, &Estimate::step_ns);
 }

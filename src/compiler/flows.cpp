@@ -69,7 +69,7 @@ void add_pieces(const Uop& load, size_t most, std::vector<Uop>& loads) {
 bool has_short_runs(const Task& task) {
   uint32_t runs = 0, tiles = 0;
   for (const MemoryUop& load : task.body) {
-    if (!walks_tiles(load.uop.opcode)) continue;
+    if (!walks_tiles(load.uop.opcode) || load.is_woven()) continue;
     runs += 1;
     tiles += TileWalk(load.uop.memory, load.tile).count();
   }
@@ -80,7 +80,11 @@ class FlowAssigner {
  public:
   FlowAssigner(const std::vector<Task>& tasks, const Program& program, const Machine& machine,
                const CompileOptions& options)
-      : program_(program), machine_(machine), options_(options), stored_(program.tensors.size()) {
+      : program_(program),
+        machine_(machine),
+        options_(options),
+        stored_(program.tensors.size()),
+        has_skinny_(std::ranges::any_of(tasks, &Task::is_skinny)) {
     for (const Task& task : tasks) {
       for (const MemoryUop& store : task.results) stored_[store.uop.memory.tensor] = true;
     }
@@ -88,7 +92,8 @@ class FlowAssigner {
 
   /// `previous_stores` is the number of stores in the previous task of the same stream.
   TaskCode join(const Task& task, size_t previous_stores) const {
-    const uint32_t flows = (kLoadUnits - 1) / program_.streams;
+    // The last unit streams half of a skinny GEMM's weights, which should not queue behind a wait.
+    const uint32_t flows = (kLoadUnits - 1) / program_.streams - (has_skinny_ ? 1 : 0);
     const uint8_t first_flow = kFreeFlow + 1 + task.stream * flows;
     Chains chains(first_flow, options_.flows ? flows : 1);
     const bool tiles_wait = std::ranges::any_of(
@@ -169,6 +174,7 @@ class FlowAssigner {
     for (Uop& uop : memory) {
       if (!uop.is_memory() || uop.memory.weave == 0) continue;
       uop.memory.flow = may_wait(uop) ? kFreeFlow + ++waiting : (kFreeFlow + units - free++) % units;
+      if (uop.memory.more == 0) waiting = free = 0;
     }
   }
 
@@ -206,6 +212,7 @@ class FlowAssigner {
   const Machine& machine_;
   const CompileOptions& options_;
   std::vector<bool> stored_;  // by tensor
+  bool has_skinny_;
 };
 
 }  // namespace

@@ -13,6 +13,7 @@ constexpr uint32_t kMaxFusedOperators = 12;
 struct Uses {
   uint32_t count = 0;
   bool in_step = true;     // every use is pointwise, with a grain no wider than the node's
+  bool coarse = false;     // some use is heavy, or takes whole rows
   bool global = false;     // some use, or the graph's caller, needs it in global memory
   uint32_t most_rows = 0;  // the most whole rows of it that one task of a consumer reads
 };
@@ -31,6 +32,7 @@ PerNode<Uses> find_uses(const Graph& graph) {
       Uses& use = uses[node.inputs[i]];
       use.count += 1;
       use.in_step &= reach == Reach::kPointwise && input.op && node.op->grain.cols <= input.op->grain.cols;
+      use.coarse |= node.op->grain.heavy || node.op->grain.cols >= input.shape.cols;
       use.global |= reach == Reach::kTiles;
       if (reach == Reach::kRows)
         use.most_rows = std::max(use.most_rows, std::min(node.op->grain.rows, input.shape.rows));
@@ -55,12 +57,26 @@ class Fuser {
   }
 
  private:
+  /// Whether it joins the parts of a product that is cut along K, or several rows for each of its own, or has
+  /// such a node fused into it.
+  bool has_many_terms(const Node& node) const {
+    return std::ranges::any_of(node.inputs, [&](Value value) {
+      const Node& input = graph_[value];
+      if (!input.op || input.op->picking) return false;
+      const bool has_more_rows = input.shape.rows > node.shape.rows && input.shape.cols == node.shape.cols;
+      return input.op->grain.apart || has_more_rows ||
+             (homes_[value].where == Where::kArena && has_many_terms(input));
+    });
+  }
+
   Path path_by_rule(Value value, const Uses& uses) const {
     const Node& node = graph_[value];
     // A larger operand would displace slots, which are worth more, so it is streamed as tiles.
     const uint64_t bytes = uint64_t{uses.most_rows} * node.shape.cols * bytes_of(node.shape.dtype);
     if (bytes > arena_budget(machine_) / 3) return Path::kTiles;
     if (!node.op) return Path::kGlobal;
+    // All cores should share the loading of those terms, once, and in pieces that leave the arena small.
+    if (node.shape.rows > 2 && has_many_terms(node) && (uses.count > 1 || uses.coarse)) return Path::kGlobal;
     const Grain grain = fused_grain(graph_, homes_, value);
     const bool computed_once = uses.count == 1 && uses.in_step && !grain.apart;
     return computed_once || !grain.heavy ? Path::kArena : Path::kGlobal;

@@ -54,8 +54,11 @@ bool load_the_same(const Uop& a, const Uop& b) {
 void multicast(const Graph& graph, const Machine& machine, const Plan& plan, const std::vector<Task>& tasks,
                std::vector<TaskCode>& codes, Program& program) {
   const auto wants_multicast = [&](Value root) { return plan.placing_of(graph[root]).multicast; };
+  // A cluster makes a program wide, which costs a skinny GEMM more than a multicast gains.
+  const auto gives_tiles = [&](const Task& task) { return graph[task.root].op->grain.gives_tiles(); };
   const bool has_clusters = machine.cluster == kMaxCluster && machine.cores % kMaxCluster == 0 &&
-                            machine.streams == 1 && std::ranges::none_of(tasks, &Task::is_claimed);
+                            machine.streams == 1 && std::ranges::none_of(tasks, &Task::is_claimed) &&
+                            std::ranges::any_of(tasks, gives_tiles);
   std::set<Value> shared;
   const auto queues =
       has_clusters ? queues_of(tasks, codes, machine.cores) : std::vector<std::vector<Item>>();

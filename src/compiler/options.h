@@ -73,6 +73,9 @@ struct CompileOptions {
   std::optional<bool> prefetch;  // if the machine can, or not; empty: by cost
   std::optional<bool> handoffs;  // true: wherever possible; false: nowhere; empty: by cost
 
+  /// A schedule's rewrites are for matvecs and matmuls, so no product is then a skinny GEMM.
+  bool has_schedule() const { return !pinned.empty() || slots != 0; }
+
   void poll_interrupt() const {
     if (check_interrupt) check_interrupt();
   }

@@ -101,9 +101,8 @@ Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool 
 void encode(std::vector<TaskCode> codes, const std::vector<Section>& memory, const CompileOptions& options,
             Program& program);
 
-/// Lets packed tiles take only their own size, so that more of them run ahead, if the program is of that
-/// kind.
-void share_slots(const Machine& machine, Program& program);
+/// Lets tiles take only their own size, so that more small ones run ahead, if the program is of that kind.
+void share_slots(const Machine& machine, bool has_skinny, Program& program);
 
 /// The text of `--explain`: what the compiler chose and why, summed over the layers. The tasks must be bound.
 std::string explain(const Arrangement& arrangement, const std::vector<Trial>& trials, const Pruned& pruned,

@@ -67,6 +67,20 @@ void balance(std::span<const RootTasks> roots, const Machine& machine, std::vect
   if (balance(roots, machine, fewest, tasks) > on_all) balance(roots, machine, machine.cores, tasks);
 }
 
+/// Each core begins at another of its tasks. So few are idle at once, and the rest can take up their share of
+/// the memory's rate.
+void stagger(std::span<Task> tasks, uint32_t workers) {
+  const size_t rounds = ceil_div<size_t>(tasks.size(), workers);
+  std::vector<Task> staggered;
+  for (size_t round = 0; round < rounds; ++round) {
+    for (size_t worker = 0; worker < workers; ++worker) {
+      const size_t number = (round + worker) % rounds * workers + worker;
+      if (number < tasks.size()) staggered.push_back(std::move(tasks[number]));
+    }
+  }
+  std::ranges::move(staggered, tasks.begin());
+}
+
 }  // namespace
 
 std::vector<Task> place(const Candidate& candidate) {
@@ -89,6 +103,7 @@ std::vector<Task> place(const Candidate& candidate) {
                    .stream = tiling.stream + worker / machine.cores},
                   tasks);
       }
+      if (tiling.grain.may_idle) stagger(std::span(tasks).subspan(first), tiling.workers);
       if (tiling.grain.gives_tiles()) roots.push_back({&tiling, first, tasks.size() - first});
     }
     if (!roots.empty()) balance(roots, machine, tasks);

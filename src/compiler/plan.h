@@ -44,6 +44,10 @@ class Plan {
   const Sharing& sharing() const { return sharing_; }
   void share(Sharing sharing) { sharing_ = std::move(sharing); }
 
+  /// Whether a product of too many rows for a matvec is at first a skinny GEMM, where it can be one.
+  bool starts_skinny() const { return starts_skinny_; }
+  void start_skinny() { starts_skinny_ = true; }
+
   /// The choice that a schedule has fixed for nodes of this name.
   Choice pinned_for(const std::string& name) const {
     const auto pinned = options_->pinned.find(name);
@@ -78,6 +82,7 @@ class Plan {
  private:
   const CompileOptions* options_;
   Sharing sharing_;
+  bool starts_skinny_ = false;
   std::map<NodeKey, Choice> choices_;
 };
 

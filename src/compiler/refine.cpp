@@ -6,6 +6,7 @@
 #include <map>
 #include <ranges>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "compiler/fuse.h"
@@ -68,12 +69,36 @@ class Changes {
       add_paths(tiling.root, false);
       add_node(tiling.root);
     }
-    for (const auto& [label, keys] : offers_) add({.keys = keys, .decomposition = label});
+    keep_shortest_skinny();
+    for (const auto& [label, offer] : offers_) add({.keys = offer.keys, .decomposition = label});
   }
 
   std::vector<Change> take() && { return std::move(changes_); }
 
  private:
+  /// A decomposition that some nodes of a stage have in common.
+  struct Offer {
+    std::set<NodeKey> keys;
+    Traits traits;
+    uint32_t skinny_tasks = 0;
+  };
+
+  /// There are dozens of skinny ones, so for each number of parts along K only the shortest are tried.
+  void keep_shortest_skinny() {
+    std::map<uint32_t, std::set<std::tuple<uint32_t, int64_t, std::string>>> by_parts;
+    for (const auto& [label, offer] : offers_) {
+      const uint32_t tasks = offer.skinny_tasks, rounds = ceil_div(tasks, draft_.machine.cores);
+      // A step takes as long for a short tile as for a full one.
+      if (tasks != 0)
+        by_parts[offer.traits.parts].emplace(rounds * round_up(offer.traits.cols, kPanelRows),
+                                             -int64_t{tasks}, label);
+    }
+    for (const auto& [parts, ranked] : by_parts) {
+      for (const auto& [length, tasks, label] : ranked | std::views::drop(parts == 1 ? 4 : 1))
+        offers_.erase(label);
+    }
+  }
+
   void add(const Change& change) {
     if (std::ranges::count(changes_, change) == 0) changes_.push_back(change);
   }
@@ -95,16 +120,27 @@ class Changes {
     if (!original.op) return;
     const Choice choice = draft_.plan.of(original);
     const std::string& current = choice.decomposition;
-    if (!current.empty()) offers_[""].insert(node_key(original));
+    if (!current.empty()) offers_[""].keys.insert(node_key(original));
     const bool wants_wide = original.op->prefers_decomposition && original.shape.is_tall();
+    const std::vector<Decomposition> offers = original.op->decompositions();
+    // Past the rows of a matvec, nothing else is worth a trial.
+    const bool stays_skinny = draft_.plan.starts_skinny() && original.shape.rows > original.op->grain.rows &&
+                              std::ranges::any_of(offers, &Decomposition::is_skinny);
     Traits previous;
-    for (const Decomposition& offered : original.op->decompositions()) {
+    for (const Decomposition& offered : offers) {
       if (choice.constraint.depth != 0 && offered.traits.depth != choice.constraint.depth) continue;
       // The cost model cannot tell pipeline depths apart, so only the first is tried.
       previous.depth = offered.traits.depth;
       const bool is_repeat = std::exchange(previous, offered.traits) == offered.traits && offered.is_wide;
-      if (offered.label == current || is_repeat || (wants_wide && !offered.is_wide)) continue;
-      offers_[offered.label].insert(node_key(original));
+      if (offered.label == current || is_repeat || !can_run(draft_.machine, offered)) continue;
+      if (offered.is_skinny ? draft_.plan.options().has_schedule()
+                            : stays_skinny || (wants_wide && !offered.is_wide))
+        continue;
+      Offer& offer = offers_[offered.label];
+      const bool is_new = offer.keys.insert(node_key(original)).second;
+      offer.traits = offered.traits;
+      if (is_new && offered.is_skinny)
+        offer.skinny_tasks += ceil_div(original.shape.cols, offered.traits.cols) * offered.traits.parts;
     }
   }
 
@@ -129,7 +165,7 @@ class Changes {
   const Candidate& draft_;
   std::map<NodeKey, const Node*> originals_;
   std::set<Value> early_;
-  std::map<std::string, std::set<NodeKey>> offers_;  // by label, in the latest stage
+  std::map<std::string, Offer> offers_;  // by label, in the latest stage
   std::vector<Change> changes_;
 };
 
@@ -155,6 +191,33 @@ std::vector<Change> changes_for(const Graph& original, const Candidate& candidat
   return std::move(changes).take();
 }
 
+/// A tensor has tiles of one shape, and the results of one name and shape are planes of one tensor.
+void require_one_tile_each(const Graph& graph, const std::vector<Stage>& stages) {
+  std::map<std::tuple<std::string_view, uint32_t, uint32_t>, TileShape> tiles;
+  for (const Tiling& tiling : std::views::join(stages)) {
+    for (const MemoryUop& load : tiling.sample.front().body) {
+      if (!walks_tiles(load.uop.opcode)) continue;
+      const Node& node = graph[load.data];
+      const std::string& name = node.op ? node.name : graph[node.plane.tensor].name;
+      require(
+          tiles.try_emplace({name, node.shape.rows, node.shape.cols}, load.tile).first->second == load.tile,
+          "`{}` is read in tiles of two shapes", name);
+    }
+  }
+}
+
+Candidate first_candidate(const Graph& graph, const Machine& machine, const CompileOptions& options) {
+  const Plan plain(options);
+  if (options.has_schedule() || !can_run(machine, {.is_skinny = true})) return {graph, machine, plain};
+  Plan skinny = plain;
+  skinny.start_skinny();
+  try {
+    return {graph, machine, skinny};
+  } catch (const InputError&) {
+    return {graph, machine, plain};  // a product of more rows may need the same weights as panels
+  }
+}
+
 }  // namespace
 
 Candidate::Candidate(const Graph& original, const Machine& given, Plan chosen)
@@ -164,13 +227,14 @@ Candidate::Candidate(const Graph& original, const Machine& given, Plan chosen)
       homes(fuse(graph, machine, plan)),
       stages(tile(graph, homes, machine, plan)),
       cost(estimate(graph, machine, stages, plan.options())) {
+  require_one_tile_each(graph, stages);
   plan.options().poll_interrupt();
 }
 
 Candidate refine(const Graph& given, const Machine& machine, const CompileOptions& options,
                  std::vector<Trial>& trials) {
   const Graph graph = given.as_planned();
-  Candidate best(graph, machine, Plan(options));
+  Candidate best = first_candidate(graph, machine, options);
   const auto weigh = [&](const Change& change, bool may_take) {
     Trial trial{change.text()};
     try {

@@ -95,11 +95,13 @@ class Rewriter {
       return std::nullopt;
     std::vector<Decomposition> offers = node.op->decompositions();
     std::erase_if(offers, [&](const Decomposition& offer) {
-      return !can_run(machine_, offer) || (offer.is_wide && !can_give_tiles(node));
+      const bool is_unasked = offer.is_skinny && is_open && (has_constraint || !plan_.starts_skinny());
+      return !can_run(machine_, offer) || (offer.is_wide && !can_give_tiles(node)) || is_unasked;
     });
     const auto offer = std::ranges::find_if(offers, [&](const Decomposition& offered) {
       return meets(offered.traits, choice.constraint) &&
-             (is_open ? has_constraint || offered.is_wide : offered.label == choice.decomposition);
+             (is_open ? has_constraint || offered.is_wide || offered.is_skinny
+                      : offered.label == choice.decomposition);
     });
     if (offer != offers.end()) return offer->build(copy, node);
     if (has_constraint) refuse_constraint(node, offers);

@@ -85,8 +85,13 @@ inline uint32_t piece_budget(const Machine& machine, uint32_t stream = 0) {
   return std::clamp(machine.local_bytes - slots * kTileBytes, kTileBytes, arena_budget(machine));
 }
 
+/// The local memory that leaves a skinny GEMM its six tiles, whatever the arena takes.
+constexpr uint32_t kSkinnyBytes = 2 * 6 * kTileBytes;
+
 /// Tensor-core work needs a machine of one stream. A split core has registers for only one panel of columns.
 inline bool can_run(const Machine& machine, const Decomposition& offer) {
+  if (offer.is_skinny)
+    return machine.streams == 1 && !machine.is_split() && machine.local_bytes >= kSkinnyBytes;
   return !offer.is_wide || (machine.streams == 1 && (!machine.is_split() || offer.traits.cols <= kPanelRows));
 }
 
@@ -113,6 +118,7 @@ struct MemoryUop {
     return uop.is_memory() && takes_slots(uop.opcode) && uop.memory.range.is_set();
   }
 
+  bool is_woven() const { return uop.is_memory() && uop.memory.weave != 0; }
   bool loads_tiles() const { return takes_slots(uop.opcode); }
   bool loads_place() const { return uop.is_memory() && !loads_tiles(); }
 };
@@ -152,6 +158,12 @@ struct Task {
   std::vector<MemoryUop> results;   // stores
   std::vector<Uop> compute;
   uint64_t arena_bytes = 0;
+
+  /// Whether its result stays in the arena, although its tiles come as a weave.
+  bool is_skinny() const {
+    return !operands.empty() &&
+           std::ranges::any_of(body, [](const MemoryUop& load) { return load.is_woven(); });
+  }
 
   bool is_hoisted(size_t operand) const { return operand < hoisted.size() && hoisted[operand]; }
 

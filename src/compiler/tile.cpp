@@ -58,6 +58,29 @@ std::vector<std::vector<Cut>> find_stages(const Graph& graph, const Homes& homes
   return stages;
 }
 
+uint64_t pieces_of(std::span<const Cut> stage) {
+  uint64_t pieces = 0;
+  for (const Cut& cut : stage) pieces += uint64_t{cut.bands} * cut.grains;
+  return pieces;
+}
+
+/// Nothing in a step waits for a root that only updates a source. So a small one leaves a crowded stage for
+/// the next in which most workers are idle.
+void defer_updates(const Graph& graph, uint32_t workers, std::vector<std::vector<Cut>>& stages) {
+  for (auto stage = stages.begin(); stage != stages.end(); ++stage) {
+    const Node& last = graph[stage->back().root];
+    const Shape& shape = last.shape;
+    if (stage->size() == 1 || last.op->has_result || shape.is_tall() || shape.rows <= 2 ||
+        pieces_of(*stage) <= workers)
+      continue;
+    const auto idle = std::find_if(stage + 1, stages.end(),
+                                   [&](const auto& later) { return 2 * pieces_of(later) <= workers; });
+    if (idle == stages.end()) continue;
+    idle->push_back(stage->back());
+    stage->pop_back();
+  }
+}
+
 /// Gives each spare worker to the root whose strips read most.
 void add_strips(std::span<Cut> stage, uint32_t workers, bool only_early) {
   uint32_t busy = 0;
@@ -173,12 +196,12 @@ class Tiler {
     uint64_t tall_bytes = 0;
     for (const Cut& cut : cuts) tall_bytes += is_tall_and_cheap(cut) ? cut.bytes() : 0;
     for (Cut& cut : cuts) {
-      if (cut.grain.gives_tiles()) cut_to_tiles(cut);
+      if (cut.grain.gives_tiles() || cut.grain.may_idle) cut_to_pieces(cut);
       if (!is_tall_and_cheap(cut)) continue;
       // The roots of a wave fill the machine together, so each is cut only for its share of the workers.
       cut_tall(cut, plan_.sharing().goes_by_waves() ? ceil_div(workers * cut.bytes(), tall_bytes) : workers);
     }
-    choose_strips(cuts, workers);
+    if (!share_among_light(cuts, workers)) choose_strips(cuts, workers);
 
     uint32_t worker = 0;
     for (Cut& cut : cuts) {
@@ -187,7 +210,33 @@ class Tiler {
     }
   }
 
-  void cut_to_tiles(Cut& cut) const {
+  /// Light roots take about as long whatever their size. So several that have many rows run side by side, if
+  /// need be in taller bands. Returns false, and changes nothing, unless they are such roots and those bands
+  /// are small.
+  bool share_among_light(std::span<Cut> cuts, uint32_t workers) const {
+    uint64_t bytes = 0, bands = 0;
+    for (const Cut& cut : cuts) {
+      if (cut.grain.heavy || cut.is_fixed) return false;
+      bytes += cut.bytes();
+      bands += cut.bands;
+    }
+    if (cuts.size() == 1 || 4 * bands <= workers) return false;
+    const bool all_fit = pieces_of(cuts) <= workers;
+    std::vector<Cut> shared(cuts.begin(), cuts.end());
+    for (Cut& cut : shared) {
+      const uint32_t share =
+          all_fit ? workers : std::max<uint32_t>(workers * cut.bytes() / std::max<uint64_t>(bytes, 1), 1);
+      const uint32_t grains_down = ceil_div(cut.bands, share);
+      if (grains_down > 1 && first_task(cut, grains_down, 1).arena_bytes > piece_budget(machine_, cut.stream))
+        return false;
+      cut.bands = ceil_div(cut.bands, grains_down);
+      cut.strips = std::min(share / cut.bands, cut.grains);
+    }
+    std::ranges::copy(shared, cuts.begin());
+    return true;
+  }
+
+  void cut_to_pieces(Cut& cut) const {
     const Node& node = graph_[cut.root];
     require(machine_.streams == 1, "`{}` ({}) needs a machine of one stream", node.name, node.op->name);
     require(!machine_.is_split() || !cut.grain.both_units, "`{}` ({}) needs both execution units", node.name,
@@ -282,8 +331,9 @@ void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, c
 std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan) {
   const Tiler tiler(graph, homes, machine, plan);
   std::vector<Stage> stages;
-  for (std::vector<Cut>& cuts : find_stages(graph, homes, machine))
-    stages.push_back(tiler.run(std::move(cuts)));
+  std::vector<std::vector<Cut>> found = find_stages(graph, homes, machine);
+  if (machine.streams == 1) defer_updates(graph, machine.cores, found);
+  for (std::vector<Cut>& cuts : found) stages.push_back(tiler.run(std::move(cuts)));
   return stages;
 }
 

@@ -13,19 +13,28 @@ namespace headrace::compiler {
 struct Traffic {
   bool loaded = false;
   bool needs_counter = false;  // it is read as tiles, or by an index
-  Region largest_load;
+  uint64_t polled_bytes =
+      0;              // by the task that loads most of it, with the other parts if it is one of several
+  uint32_t rows = 0;  // of that load
   std::optional<Value> indexes;  // if it is an index: the value that it indexes
 };
 
-inline void add_traffic(const Task& task, PerNode<Traffic>& traffic) {
+inline void add_traffic(const Graph& graph, const Task& task, PerNode<Traffic>& traffic) {
+  const auto is_part = [&](const MemoryUop& load) {
+    return graph[load.data].op && graph[load.data].op->grain.apart;
+  };
+  const auto parts = static_cast<uint32_t>(std::ranges::count_if(task.operands, is_part));
   task.for_each_load([&](const MemoryUop& load) {
     const MemoryFields& fields = load.uop.memory;
     Traffic& own = traffic[load.data];
     own.loaded = true;
     if (load.index) traffic[*load.index].indexes = load.data;
     own.needs_counter |= load.loads_tiles() || load.index || fields.index != kNone;
-    if (uint64_t{fields.rows} * fields.cols > uint64_t{own.largest_load.rows} * own.largest_load.cols)
-      own.largest_load = {.rows = fields.rows, .cols = fields.cols};
+    const uint64_t bytes = uint64_t{fields.rows} * fields.cols * bytes_of(graph[load.data].shape.dtype) *
+                           (is_part(load) ? std::max(parts, 1U) : 1);
+    if (bytes <= own.polled_bytes) return;
+    own.polled_bytes = bytes;
+    own.rows = fields.rows;
   });
 }
 
@@ -34,8 +43,10 @@ inline bool goes_by_handoff(const Node& node, const Traffic& traffic, const Comp
   const bool is_output = std::ranges::count(node.sinks, false, &Sink::next) != 0;
   if (!node.op || is_output || traffic.needs_counter || node.shape.dtype > DType::kF32) return false;
   if (node.shape.is_tall() || node.op->grain.gives_tiles() || node.op->stores_itself) return false;
-  const Region& load = traffic.largest_load;
-  const Terms edge = edge_terms(uint64_t{load.rows} * load.cols * bytes_of(node.shape.dtype), load.rows);
+  // Each core has parts of its own, which copies bring much sooner than they do a result that all cores load.
+  constexpr uint64_t kMostPolledParts = 8 * 1024;
+  if (!options.handoffs && node.op->grain.apart && traffic.polled_bytes > kMostPolledParts) return false;
+  const Terms edge = edge_terms(traffic.polled_bytes, traffic.rows);
   return options.handoffs.value_or(dot(options.costs.handoff, edge) <= dot(options.costs.counter, edge));
 }
 

@@ -5,7 +5,9 @@
 // lanes is one 8 x 8 fragment, for `mma` and `wgmma` alike. Each atom type has
 //
 //   Share share(lane)               a lane's bytes, which it reads in one go
-//   LanePairs widen(share, term)        its weights. They are the sum of kTerms such terms
+//   LanePairs widen(share, term)    its weights. They are the sum of kTerms such terms
+//
+// One with escapes widens in three stages instead: high_bytes(), patch() and joined().
 #pragma once
 
 #include <cstdint>
@@ -57,15 +59,32 @@ struct Bf12Atom {
     return {low[lane], high[lane], base[lane / 4], escapes};
   }
 
-  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
-    LanePairs pairs;
+  /// Those of weights that have escapes are wrong until they are patched.
+  HEADRACE_PORTABLE static Words<4> high_bytes(const Share& share) {
+    Words<4> bytes;
     HEADRACE_UNROLLED
     for (uint32_t i = 0; i < 4; ++i) {
       const uint32_t word = share.high.at[i / 2], stored = i % 2 == 0 ? word : word << 4 | word >> 28;
-      const uint32_t high_bytes = share.base * 0x01010101 + (stored & kStoredBits);
-      pairs.at[2 * i] = permute(share.low.at[i], high_bytes, 0x5140);
-      pairs.at[2 * i + 1] = permute(share.low.at[i], high_bytes, 0x7362);
+      bytes.at[i] = share.base * 0x01010101 + (stored & kStoredBits);
     }
+    return bytes;
+  }
+
+  /// Applies the first of `escapes`. One of zero changes nothing.
+  HEADRACE_PORTABLE static void patch(uint64_t escapes, uint32_t lane, Words<4>& high_bytes) {
+    const auto escape = static_cast<uint32_t>(escapes);
+    const uint32_t word = (escape >> 9 & 0x7F) - lane * 4, flipped = (escape & 0x7F) << (escape >> 4 & 24);
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < 4; ++i) {
+      if (i == word) high_bytes.at[i] ^= flipped;
+    }
+  }
+
+  HEADRACE_PORTABLE static LanePairs joined(const Share& share, const Words<4>& high_bytes) {
+    LanePairs pairs;
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i)
+      pairs.at[i] = permute(share.low.at[i / 2], high_bytes.at[i / 2], i % 2 == 0 ? 0x5140 : 0x7362);
     return pairs;
   }
 
@@ -73,16 +92,6 @@ struct Bf12Atom {
   HEADRACE_PORTABLE static uint32_t escaped_pair(uint32_t escapes) { return escapes >> 8 & 0xFF; }
   HEADRACE_PORTABLE static uint32_t flipped_bits(uint32_t escapes) {
     return (escapes & 0x7F) << ((escapes & 0x80) != 0 ? 24 : 8);
-  }
-
-  /// Applies the first of `escapes` to what widen() gave.
-  HEADRACE_PORTABLE static void patch(uint64_t escapes, uint32_t lane, LanePairs& pairs) {
-    const auto escape = static_cast<uint32_t>(escapes);
-    const uint32_t pair = escaped_pair(escape) - lane * kLanePairs, flipped = flipped_bits(escape);
-    HEADRACE_UNROLLED
-    for (uint32_t i = 0; i < kLanePairs; ++i) {
-      if (i == pair) pairs.at[i] ^= flipped;
-    }
   }
 };
 

@@ -11,11 +11,13 @@ namespace headrace::formats {
 template <class Atom>
 HEADRACE_PORTABLE LanePairs pairs_of(const Atom& atom, uint32_t lane, uint32_t term) {
   const typename Atom::Share share = atom.share(lane);
-  LanePairs pairs = Atom::widen(share, term);
   if constexpr (kHasEscapes<Atom>) {
-    for (uint32_t i = 0; i < Atom::kEscapes; ++i) Atom::patch(share.escapes >> 16 * i, lane, pairs);
+    Words<4> high_bytes = Atom::high_bytes(share);
+    for (uint32_t i = 0; i < Atom::kEscapes; ++i) Atom::patch(share.escapes >> 16 * i, lane, high_bytes);
+    return Atom::joined(share, high_bytes);
+  } else {
+    return Atom::widen(share, term);
   }
-  return pairs;
 }
 
 /// The sum of the terms, rounded to bf16.

@@ -38,6 +38,9 @@ struct Grain {
   /// If not zero, each piece is a task, whose result leaves as tiles. The number says how many pieces of one
   /// column should run together, to share their reads in L2.
   uint32_t column = 0;
+  /// Each piece is a task, and those of the last rows may have next to nothing to do, as unused expert slots
+  /// have.
+  bool may_idle = false;
   bool both_units = false;  // a piece needs the registers of both of a core's execution units
 
   bool gives_tiles() const { return column != 0; }
@@ -64,7 +67,8 @@ struct Decomposition {
   /// Adds nodes that compute `node` from its inputs, and returns the last.
   std::function<Value(Graph& graph, const Node& node)> build;
   Traits traits{};
-  bool is_wide = false;  // it needs the tensor cores, and so a machine of one stream
+  bool is_wide = false;    // it needs the tensor cores, and so a machine of one stream
+  bool is_skinny = false;  // its weights stream through both execution units, beside a few rows of x
 };
 
 /// Collects the µops that compute one region of a node. Inputs are numbered as in Node::inputs.
@@ -159,7 +163,7 @@ struct Op {
   std::function<Place(Lowering&, const Region&)> lower;
 
   std::function<std::vector<Decomposition>()> decompositions = [] { return std::vector<Decomposition>(); };
-  /// The first wide one of those is better than the operator itself, where the machine can run it.
+  /// The first skinny or wide one of those is better than the operator itself, where the machine can run it.
   bool prefers_decomposition = false;
 
   /// If given, it tries to fuse `user` with its input number `own`, which has this operator, and adds one

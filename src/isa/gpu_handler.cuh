@@ -5,12 +5,11 @@
 // and all threads of a stream call `run` together, once its operands are in the arena. The context has
 //
 //   kWarps, kThreads                     the size of the stream
-//   kWide                                whether the kernel is a wide one, and so meant for many rows
-//   thread(), warp(), lane()             the caller's position in it
-//   sync()                               a barrier among them; another follows the handler
-//   reg(index)                           a register of the stream
-//   view(place)                          an operand, as a View
-//   next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when read
+//   kManyRows                            whether the kernel is meant for many rows, as all but the decode one
+//   are thread(), warp(), lane()             the caller's position in it sync() a barrier among them; another
+//   follows the handler reg(index)                           a register of the stream view(place) an operand,
+//   as a View next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when
+//   read
 //
 // A handler that says so in takes() may hold several tiles. They are counted from the oldest that it holds.
 //

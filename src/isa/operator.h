@@ -24,6 +24,7 @@
 #include <string_view>
 
 #include "headrace/operator.h"
+#include "isa/kernel.h"
 #include "isa/uop.h"
 
 namespace headrace {
@@ -75,8 +76,8 @@ struct Mnemonic {
   /// Its handlers read each element before they write it, so `out` may be the place of an operand of its
   /// shape.
   bool works_in_place = false;
-  /// Only the wide kernel has its GPU handler, which may use wgmma and hold several tiles.
-  bool is_wide = false;
+  /// The least kernel that has its GPU handler. Past kDecode, that may use wgmma.
+  Tier tier = Tier::kDecode;
   /// Its result leaves as panels, for a store.tiles. Such a µop is wide.
   bool gives_tiles = false;
   /// Its GPU handler needs all the compute warps, so it cannot run on a core with two streams.

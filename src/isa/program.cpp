@@ -34,20 +34,20 @@ std::vector<bool> stored_tensors(const Program& program) {
   return stored;
 }
 
-Demands demands_of(const Program& program) {
-  Demands demands{.slot_ring = program.cluster != 1, .pools = !program.tasks.empty()};
-  for (const TensorDecl& tensor : program.tensors) demands.many_rows |= tensor.layout.overlaid;
+Tier tier_of(const Program& program) {
+  Tier tier = program.cluster != 1 || !program.tasks.empty() ? Tier::kWide : Tier::kDecode;
+  bool has_batch_kernel = program.streams == 1;
   program.for_each_uop([&](const Uop& uop) {
     const OpcodeInfo* const info = find_opcode(uop.opcode);  // the program may not be valid
-    demands.many_rows |= info != nullptr && info->is_wide;
-    demands.slot_ring |= uop.opcode == Opcode::kStoreTiles || (uop.is_memory() && uop.memory.weave != 0);
+    if (info == nullptr) return;
+    has_batch_kernel &= info->is_built_in();
+    tier = std::max(tier, uop.opcode == Opcode::kStoreTiles ? Tier::kWide : info->tier);
+    if (uop.is_memory() && uop.memory.weave != 0) tier = std::max(tier, Tier::kBatch);
   });
-  return demands;
-}
-
-bool is_wide(const Program& program) {
-  const auto [slot_ring, pools, many_rows] = demands_of(program);
-  return slot_ring || pools || many_rows;
+  // An overlaid tensor is tall, and the decode kernel copies those slowly.
+  const auto is_overlaid = [](const TensorDecl& tensor) { return tensor.layout.overlaid; };
+  if (tier == Tier::kDecode && std::ranges::any_of(program.tensors, is_overlaid)) return Tier::kWide;
+  return tier == Tier::kBatch && !has_batch_kernel ? Tier::kWide : tier;
 }
 
 std::string code_name(const Program& program, uint32_t number) {

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "isa/kernel.h"
 #include "isa/layout.h"
 #include "isa/meaning.h"
 #include "isa/uop.h"
@@ -99,21 +100,12 @@ void link_loops(std::span<Uop> stream);
 /// For each tensor, whether any µop stores to it.
 std::vector<bool> stored_tensors(const Program& program);
 
-/// What a program asks of a core that the decode kernel does not have.
-struct Demands {
-  /// Slots that are taken in the order of the queue, for weaves, multicasts and the panels of results.
-  bool slot_ring = false;
-  /// Tasks that cores claim as they run.
-  bool pools = false;
-  /// Handlers and copies that are made for many rows: a wide operator's, or those of an overlaid tensor.
-  bool many_rows = false;
-};
+/// The least kernel that can run a program.
+Tier tier_of(const Program& program);
 
-Demands demands_of(const Program& program);
-
-/// A *wide* program has any of those. Every entry of its first stream's queue takes a slot. If it has a
-/// second stream, it is *split*.
-bool is_wide(const Program& program);
+/// Every entry of a *wide* program's first stream's queue takes a slot. If it has a second stream, it is
+/// *split*.
+inline bool is_wide(const Program& program) { return tier_of(program) == Tier::kWide; }
 
 /// `core 3` or `task 7`.
 std::string code_name(const Program& program, uint32_t number);

@@ -12,7 +12,7 @@ struct Shape {
   uint32_t rows = 0, cols = 0;
 
   /// With more rows than a decode step has, the time to move a result counts for more than its latency.
-  bool is_tall() const { return rows > 32; }
+  bool is_tall() const { return rows > 64; }
 
   bool operator==(const Shape&) const = default;
 };

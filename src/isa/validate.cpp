@@ -72,7 +72,7 @@ void check_tensor(const TensorDecl& tensor) {
 /// Walks a program, throws at its first flaw, and remembers where it was.
 class Validator {
  public:
-  explicit Validator(const Program& program) : program_(program), is_wide_(is_wide(program)) {}
+  explicit Validator(const Program& program) : program_(program), tier_(tier_of(program)) {}
 
   const Site& site() const { return site_; }
 
@@ -85,7 +85,7 @@ class Validator {
     const std::vector<bool> stored = stored_tensors(program_);
     for_each_stream([&](std::span<const Uop> stream) { check_reads(stream, stored); });
     check_pools();
-    if (is_wide_) check_setting(&Program::slots, 1, kMaxSlots);
+    if (tier_ == Tier::kWide) check_setting(&Program::slots, 1, kMaxSlots);
   }
 
  private:
@@ -106,7 +106,7 @@ class Validator {
       // Where the ring wraps, up to a slot of it goes unused.
       check_setting(&Program::ring_bytes, (program_.slots + 1) * program_.slot_bytes,
                     (kMaxSlots + 1) * program_.slot_bytes, kSlotAlignment);
-      require(program_.streams == 1 && !is_wide_,
+      require(program_.streams == 1 && tier_ != Tier::kWide,
               "`ring_bytes` is for a program of one stream that is not wide");
     }
     check_setting(&Program::cluster, 1, kMaxCluster);
@@ -189,8 +189,9 @@ class Validator {
       require(uop.kind() == UopKind::kControl || uop.is_memory() != computes,
               "`{}` belongs in a `{}` section", info.name, computes ? "memory" : "compute");
       validate_uop(program_, uop);
-      if (is_wide_ && program_.streams > 1) validate_split(uop, computes ? site_.stream : uop.stream);
-      if (!is_wide_ && uop.opcode == Opcode::kLoad && uop.memory.index != kNone)
+      if (tier_ == Tier::kWide && program_.streams > 1)
+        validate_split(uop, computes ? site_.stream : uop.stream);
+      if (tier_ == Tier::kDecode && uop.opcode == Opcode::kLoad && uop.memory.index != kNone)
         table_at(program_, uop.memory.index);
     }
     check_loops(stream);
@@ -274,7 +275,7 @@ class Validator {
   }
 
   const Program& program_;
-  bool is_wide_;
+  Tier tier_;
   Site site_;
 };
 

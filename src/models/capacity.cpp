@@ -17,11 +17,13 @@ constexpr uint64_t kWorkingBytes = 64 << 20;
 /// An estimate for the activations and logits of all of a model's programs, and for the adapter pool.
 uint64_t serving_bytes(const Config& config) {
   constexpr uint64_t kRowsOfAllPrograms = 36 << 10, kRowsOfLogits = 6 * kMaxBatch;
+  constexpr uint64_t kRowsOfSkinnyPrograms = 192;  // whose layers do not share their results' memory
   constexpr uint64_t kAdapterBytes = uint64_t{2} << 30;
   const uint64_t experts = uint64_t{config.experts.top} * (config.experts.intermediate + config.hidden);
   const uint64_t row_bytes =
       8 * (std::max<uint64_t>(config.intermediate, experts) + uint64_t{4} * config.hidden);
-  return kRowsOfAllPrograms * row_bytes + kRowsOfLogits * config.vocab * sizeof(float) + kAdapterBytes;
+  return (kRowsOfAllPrograms + kRowsOfSkinnyPrograms * config.layers) * row_bytes +
+         kRowsOfLogits * config.vocab * sizeof(float) + kAdapterBytes;
 }
 
 /// Programs are compiled for a number of pages. A coarse number is the same at the next start, when the free

@@ -20,19 +20,31 @@ __device__ __forceinline__ const Atom* atoms_of(const Tile& tile) {
 template <class Atom, uint32_t kCount>
 __device__ __forceinline__ void widen(const typename Atom::Share (&shares)[kCount], uint32_t term,
                                       uint32_t lane, LanePairs (&pairs)[kCount]) {
-#pragma unroll
-  for (uint32_t i = 0; i < kCount; ++i) pairs[i] = Atom::widen(shares[i], term);
   if constexpr (kHasEscapes<Atom>) {
-    uint32_t any = 0;
+    uint64_t left[kCount];
+    formats::Words<4> high_bytes[kCount];
 #pragma unroll
-    for (const auto& share : shares) any |= static_cast<uint32_t>(share.escapes);
-    if (ptx::all(any == 0)) return;
+    for (uint32_t i = 0; i < kCount; ++i)
+      left[i] = shares[i].escapes, high_bytes[i] = Atom::high_bytes(shares[i]);
+    const auto are_done = [&] {
+      uint32_t any = 0;
 #pragma unroll
-    for (uint32_t i = 0; i < kCount; ++i) {
+      for (const uint64_t own : left) any |= static_cast<uint32_t>(own);
+      return ptx::all(any == 0);
+    };
 #pragma unroll 1
-      for (uint64_t left = shares[i].escapes; !ptx::all(static_cast<uint32_t>(left) == 0); left >>= 16)
-        Atom::patch(left, lane, pairs[i]);
+    while (!are_done()) {
+#pragma unroll
+      for (uint32_t i = 0; i < kCount; ++i) {
+        Atom::patch(left[i], lane, high_bytes[i]);
+        left[i] >>= 16;
+      }
     }
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) pairs[i] = Atom::joined(shares[i], high_bytes[i]);
+  } else {
+#pragma unroll
+    for (uint32_t i = 0; i < kCount; ++i) pairs[i] = Atom::widen(shares[i], term);
   }
 }
 

@@ -13,7 +13,7 @@ template <class Op, class Stream>
 constexpr bool has_handler(const Mnemonic& mnemonic) {
   constexpr bool kExists =
       kIsShort<Op> ? op::kTakesOnGpu<Op> || op::kRunsOnGpu<Op> : requires { sizeof(typename Op::Gpu); };
-  return kExists && (Stream::kWide || !mnemonic.is_wide) && (Stream::kHasSlots || !kTakesTiles<Op>) &&
+  return kExists && Stream::kTier >= mnemonic.tier && (Stream::kHasSlots || !kTakesTiles<Op>) &&
          (Stream::kWarps == kComputeWarps || !mnemonic.needs_both_units);
 }
 

@@ -18,6 +18,8 @@ using BuiltIn = OperatorList<
     Attention,
     Merge,
     Sample,
+    Skinny,
+    Sum,
     Expand,
     Shrink,
     Route,

@@ -26,7 +26,8 @@ constexpr bool kAsksForWide =
 template <class Op>
 constexpr auto mnemonics_of() {
   if constexpr (kIsShort<Op>) {
-    Mnemonic mnemonic{.name = Op::kName, .is_wide = kAsksForWide<Op>, .has_one_rate = true};
+    Mnemonic mnemonic{
+        .name = Op::kName, .tier = kAsksForWide<Op> ? Tier::kWide : Tier::kDecode, .has_one_rate = true};
     if constexpr (requires { requires std::is_same_v<decltype(Op::kUpdates), const uint8_t>; }) {
       static_assert(Op::kUpdates < Op::kInputs.size() && !kIsStore<Op>, "it cannot update that input");
       mnemonic.updates = std::optional(Op::kUpdates);

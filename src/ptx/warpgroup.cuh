@@ -9,6 +9,7 @@
 
 #include "ptx/barrier.cuh"
 #include "ptx/matrix.cuh"
+#include "ptx/warp.cuh"
 
 namespace headrace::ptx {
 
@@ -18,6 +19,13 @@ class Lines {
   Lines() = default;
   /// The high bits of an address say which block of a cluster it is in.
   __device__ explicit Lines(const void* first) : start_(shared_address(first) % (1 << 18) / 16) {}
+
+  /// The same in every lane, which the compiler then knows, and so forms descriptors in uniform registers.
+  __device__ Lines uniform() const {
+    Lines same;
+    same.start_ = from_lane(0, start_);
+    return same;
+  }
 
   __device__ Lines after(uint32_t bytes) const {
     Lines later;
@@ -52,7 +60,10 @@ __device__ __forceinline__ void await_products() {
 template <uint32_t kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (uint32_t i = 0; i < kCount; ++i)
+    asm volatile(
+        ""
+        : "+f"(sums[i])::"memory");  // NOLINT(modernize-loop-convert): nvcc may not unroll a long range
 }
 
 /// Likewise, keeps the arithmetic that makes an operand ahead of begin_products().
@@ -67,7 +78,8 @@ __device__ __forceinline__ void pin(Fragments& operand) {
 #define HEADRACE_SUMS_16(use, i) HEADRACE_SUMS_8(use, i), HEADRACE_SUMS_8(use, (i) + 8)
 #define HEADRACE_SUMS_32(use, i) HEADRACE_SUMS_16(use, i), HEADRACE_SUMS_16(use, (i) + 16)
 #define HEADRACE_SUMS_64(use, i) HEADRACE_SUMS_32(use, i), HEADRACE_SUMS_32(use, (i) + 32)
-#define HEADRACE_LIST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define HEADRACE_LIST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define HEADRACE_LIST_16 HEADRACE_LIST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define HEADRACE_LIST_32 HEADRACE_LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define HEADRACE_LIST_64 HEADRACE_LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                           ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -126,6 +138,7 @@ __device__ __forceinline__ void set_to_product(float* sums, const Fragments& a, 
 #undef HEADRACE_SUMS_16
 #undef HEADRACE_SUMS_32
 #undef HEADRACE_SUMS_64
+#undef HEADRACE_LIST_8
 #undef HEADRACE_LIST_16
 #undef HEADRACE_LIST_32
 #undef HEADRACE_LIST_64

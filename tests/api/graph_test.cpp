@@ -171,9 +171,9 @@ TEST(Compiling, TakesWorkInProportionToTheBranchesOfAnInput) {
     check_program(parse_program(branches(count).check("h100").program, "program"), [&] { ++calls; });
     return calls;
   };
-  const uint32_t few = polls(500);
+  const uint32_t few = polls(2000);
   ASSERT_GE(few, 8);
-  EXPECT_LE(polls(2000), 4 * (few + 1));
+  EXPECT_LE(polls(8000), 4 * (few + 1));
 }
 
 TEST(Compiling, EndsWithWhatTheCallerThrowsAtAnyPoll) {

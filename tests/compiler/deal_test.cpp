@@ -51,8 +51,10 @@ TEST_P(Dealing, ListsAreExactForAnyChoices) {
     std::vector<int32_t> choices(size_t{tokens} * top);
     for (int32_t& choice : choices) choice = static_cast<int32_t>(c.below(experts + 2)) - 1;
     const Value table = c.integers(tokens, choices);
-    for (const ops::DealList list : {ops::DealList::kTokens, ops::DealList::kExperts, ops::DealList::kRows})
-      c.output(ops::deal(c.graph, table, experts, list));
+    for (const ops::DealList list : {ops::DealList::kTokens, ops::DealList::kExperts, ops::DealList::kRows}) {
+      for (const uint32_t group : {8U, 24U, kPanelRows})
+        c.output(ops::deal(c.graph, table, experts, list, group));
+    }
     c.expect_match(device(), device().machine(), 0);
   }
 }
@@ -72,7 +74,8 @@ TEST_P(Dealing, ChoosesWithTiesAndWithNan) {
 }
 
 /// With `alike`, all rows choose the same experts, and the others hold NaN.
-Case dealt_mixture(uint32_t rows, uint32_t hidden, bool alike, uint32_t layers = 2) {
+Case dealt_mixture(uint32_t rows, uint32_t hidden, bool alike, uint32_t layers = 2,
+                   uint32_t group = kPanelRows) {
   constexpr uint32_t kExperts = 4, kSpan = 128;
   Case c(rows);
   Graph& g = c.graph;
@@ -91,16 +94,16 @@ Case dealt_mixture(uint32_t rows, uint32_t hidden, bool alike, uint32_t layers =
     const Value own = g.plane(scores, layer),
                 chosen = g.named("chosen", ops::choose(g, own, {2, true}, kI32));
     const auto list = [&](const char* name, ops::DealList which) {
-      return g.named(name, ops::deal(g, chosen, kExperts, which));
+      return g.named(name, ops::deal(g, chosen, kExperts, which, group));
     };
     const Value slots = list("slots", ops::DealList::kExperts);
     const auto picked = [&](TensorId id, bool across) {
       return ops::pick(g, g.plane(id, layer), slots, {kSpan, across});
     };
     const Value dealt = g.named("dealt", ops::gather(g, x, list("tokens", ops::DealList::kTokens)));
-    const Value wide =
-        g.named("hidden", ops::grouped_matmul(g, dealt, picked(gate, false), picked(up, false), kBf16));
-    const Value narrow = g.named("down", ops::grouped_matmul(g, wide, picked(down, true), {}, kBf16));
+    const Value wide = g.named(
+        "hidden", ops::grouped_matmul(g, dealt, picked(gate, false), picked(up, false), kBf16, group));
+    const Value narrow = g.named("down", ops::grouped_matmul(g, wide, picked(down, true), {}, kBf16, group));
     x = g.named("combined", ops::combine(g, ops::gather(g, narrow, list("rows", ops::DealList::kRows)),
                                          ops::choose(g, own, {2, true}, kF32), kBf16));
   }
@@ -122,6 +125,24 @@ TEST_P(Dealing, AMixtureGivesTheSameBitsWhoeverRunsItsTasks) {
         EXPECT_TRUE(c.run(device(), program, steps).at("t5") == expected.at("t5"));
     }
   }
+}
+
+TEST_P(Dealing, SlotsOfFewRowsAreSkinnyGemms) {
+  for (const auto& [rows, group, alike] :
+       {std::tuple{3U, 8U, true}, {30, 8, false}, {50, 24, true}, {70, 64, false}}) {
+    SCOPED_TRACE(rows);
+    const Case c = dealt_mixture(rows, 320, alike, 2, group);
+    const Program program = compile(c.graph, device().machine());
+    EXPECT_EQ(tier_of(program), Tier::kBatch);
+    c.expect_match(device(), program, 2 * kBf16Tolerance, 2);
+  }
+}
+
+TEST(DealtPrograms, MustTellASkinnyGemmOfItsOwnSlot) {
+  const std::string text = to_text(compile(dealt_mixture(12, 64, false, 1, 8).graph, Machine::hopper(1)));
+  EXPECT_EQ(verdict(text), "passes");
+  EXPECT_THAT(verdict(text, {{"slot=2", "slot=1"}}), breaks("wrong result", "needs `slots`"));
+  EXPECT_THAT(verdict(text, {{"experts=4 group=8", "experts=4 group=16"}}), breaks("wrong result"));
 }
 
 TEST(DealtPrograms, LetAnExpertStartOnItsOwnTokens) {

@@ -12,7 +12,8 @@ namespace {
 template <uint32_t kStreamWarps>
 struct LoneStream {
   static constexpr uint32_t kWarps = kStreamWarps, kThreads = kWarps * kWarpSize;
-  static constexpr bool kWide = false, kHasSlots = true;
+  static constexpr Tier kTier = Tier::kDecode;
+  static constexpr bool kManyRows = false, kHasSlots = true;
 
   const LoneLaunch& launch;
   uint32_t taken = 0;

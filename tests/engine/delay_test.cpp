@@ -45,6 +45,7 @@ class DelayingDevice final : public Device {
       for (auto loop = section.begin(); loop < at; ++loop) {
         if (is_closed(*loop) && at <= loop + loop->control.jump) at = loop;
       }
+      while (at != section.begin() && at[-1].is_memory() && at[-1].memory.more != 0) --at;  // nor in a weave
       section.insert(at, {Uop(Opcode::kLoop, ControlFields{.immediate = turns, .dst = kCounter}),
                           Uop(Opcode::kEnd, ControlFields{})});
       link_loops(section);

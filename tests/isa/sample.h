@@ -79,6 +79,7 @@ core 2
 /// What needs one stream, or a cluster.
 constexpr std::string_view kEverythingWide = R"(headrace-program 6
 slots 6
+arena_bytes 8192
 in_flight_bytes 16384
 cluster 2
 
@@ -104,6 +105,10 @@ compute 0
 core 1
 compute 0
   matmul rows=100 cols=64 k=128 transposed
+  skinny out=f32@0/400 rows=9 cols=96 k=256 height=48 width=128 encoding=fp8
+  skinny out=bf16@16/272 experts=i32@0 rows=8 cols=128 k=64 height=128 width=64 slot=2 gated grouped
+  sum out=bf16@0 a=f32@64 b=f32@128 c=bf16@192 terms=3 rows=1 cols=16
+  deal out=i32@0/16 scratch=f32@1024 count=9 tokens=20 top=2 experts=4 group=8
 )";
 
 /// What needs a pool, or a second stream in a wide program.

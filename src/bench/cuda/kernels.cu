@@ -56,8 +56,8 @@ class SingleLoop {
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& uop) {
     Request request{.pc = pc, .step = step, .entry = entries_};
-    uint32_t packed_bytes = 0;
-    if (!ptx::all(decode(core_, size_, uop, registers_, request, packed_bytes)))
+    TileRoom room;
+    if (!ptx::all(decode(core_, size_, uop, registers_, request, room)))
       watch_.fault(WaitReason::kBadAddress);
     if (uop.kind() == UopKind::kStore) {
       stores_ += 1;
@@ -66,7 +66,7 @@ class SingleLoop {
     } else {
       entries_ += uop.send;
       request.ticket = stores_ + 1 - uop.memory.after;
-      allocator_.allocate(0, entries_, entries_, 0, watch_);
+      allocator_.allocate(0, entries_, entries_, {}, watch_);
       load_unit_.serve(request);
     }
     return 1;
@@ -89,7 +89,7 @@ class SingleLoop {
   uint32_t size_;
   Watch<NoExitHook> watch_;
   WarpRegisters registers_;
-  RingAllocator allocator_;
+  RingAllocator<false> allocator_;
   LoadUnit<BuildFor<1, false>> load_unit_;
   StoreUnit<BuildFor<1, false>> store_unit_;
   uint32_t entries_ = 0, stores_ = 0, tokens_ = 0;

@@ -36,7 +36,7 @@ constexpr uint8_t kSingles = kSpans;
 
 struct AttentionRows {
   static constexpr Mnemonic kMnemonics[]{
-      {.name = "attention_rows", .is_wide = true, .gives_tiles = true, .needs_both_units = true}};
+      {.name = "attention_rows", .tier = Tier::kWide, .gives_tiles = true, .needs_both_units = true}};
 
   uint32_t rows = 0, head = 0, row = 0, window = 0;
   float scale = 0;

@@ -8,6 +8,7 @@ void Deal::signature(Signature& s) const {
   s.size(experts, kRouteMaxExperts);
   s.size(count, kMaxCols);
   s.size(top, kChooseMaxTop);
+  s.offset(group, kPanelRows - 1);
   s.offset(first, kMaxCols);
   require(list <= DealList::kRows, "`list` is {}, but must be 0, 1 or 2", static_cast<int>(list));
   const bool is_row = list == DealList::kExperts;
@@ -21,6 +22,7 @@ void Deal::matches(Fit& f) const {
   f.field("tokens", tokens, f.shape(0).rows);
   f.field("top", top, f.shape(0).cols);
   f.attribute("experts", experts);
+  f.attribute("group", group);
   f.attribute("list", static_cast<uint32_t>(list));
   (list == DealList::kExperts ? f.col : f.row) = first;
 }
@@ -37,10 +39,11 @@ uint64_t Deal::bound(const Program& program, const NodeDecl& node) {
     return found == node.attributes.end() ? 0 : static_cast<uint32_t>(found->second);
   };
   const Shape choices = check::shape_of(program, node.inputs[0]);
+  const uint32_t group = Deal{.group = attribute("group")}.slot_rows();
   switch (static_cast<DealList>(attribute("list"))) {
     case DealList::kTokens: return choices.rows;
     case DealList::kRows:
-      return uint64_t{kPanelRows} * deal_slots(choices.rows, choices.cols, attribute("experts"));
+      return uint64_t{group} * deal_slots(choices.rows, choices.cols, attribute("experts"), group);
     default: return UINT64_MAX;  // an unused slot has the expert -1
   }
 }

@@ -8,14 +8,15 @@ namespace headrace::ops {
 
 using enum DType;
 
-Value deal(Graph& graph, Value choices, uint32_t experts, DealList list) {
+Value deal(Graph& graph, Value choices, uint32_t experts, DealList list, uint32_t group) {
   const uint32_t tokens = graph[choices].shape.rows, top = graph[choices].shape.cols;
   expect_shape("deal", graph[choices],
                {kI32, std::min(tokens, kDealMaxTokens), std::min(top, kChooseMaxTop)});
   require(experts >= 1 && experts <= kRouteMaxExperts, "deal: there are {} experts; expected 1 to {}",
           experts, kRouteMaxExperts);
-  const uint32_t slots = deal_slots(tokens, top, experts);
-  Shape shape{kI32, list == DealList::kTokens ? slots * kPanelRows : tokens * top, 1};
+  require(group >= 1 && group <= kPanelRows, "deal: a slot has {} rows; expected 1 to {}", group, kPanelRows);
+  const uint32_t slots = deal_slots(tokens, top, experts, group);
+  Shape shape{kI32, list == DealList::kTokens ? slots * group : tokens * top, 1};
   if (list == DealList::kExperts) shape = {kI32, 1, slots};
 
   // Each piece counts all the choices, so there should be few.
@@ -23,18 +24,19 @@ Value deal(Graph& graph, Value choices, uint32_t experts, DealList list) {
         .attributes = {{"experts", experts}, {"list", static_cast<int>(list)}},
         .reaches = {Reach::kTiles},
         .grain = {.rows = 256, .cols = 256, .bytes = uint64_t{kLineBytes} * tokens, .heavy = true}};
+  if (group != kPanelRows) op.attributes["group"] = group;
   op.evaluate = [=](Matrices in, const Matrix& out) {
     std::vector<uint32_t> entries(size_t{out.rows} * out.cols, list == DealList::kExperts ? UINT32_MAX : 0);
     for (uint32_t row = 0; list == DealList::kTokens && row < entries.size(); ++row)
       entries[row] = row % tokens;
     std::vector<uint32_t> dealt(tokens);
-    for (uint32_t expert = 0, row = 0; expert < experts; ++expert, row = round_up(row, kPanelRows)) {
+    for (uint32_t expert = 0, row = 0; expert < experts; ++expert, row = round_up(row, group)) {
       for (uint32_t token = 0; token < tokens; ++token) {
         bool has_chosen = false;
         for (uint32_t i = 0; i < top; ++i) has_chosen |= std::cmp_equal(in[0].integer(token, i), expert);
         if (!has_chosen) continue;
         if (list == DealList::kTokens) entries.at(row) = token;
-        if (list == DealList::kExperts) entries.at(row / kPanelRows) = expert;
+        if (list == DealList::kExperts) entries.at(row / group) = expert;
         if (list == DealList::kRows) entries.at(token * top + dealt[token]++) = row;
         row += 1;
       }
@@ -43,7 +45,7 @@ Value deal(Graph& graph, Value choices, uint32_t experts, DealList list) {
   };
   op.lower = [=](Lowering& lowering, const Region& region) {
     const bool is_row = list == DealList::kExperts;
-    Deal uop{.tokens = tokens, .top = top, .experts = experts, .list = list};
+    Deal uop{.tokens = tokens, .top = top, .experts = experts, .group = group % kPanelRows, .list = list};
     uop.first = is_row ? region.col : region.row;
     uop.count = is_row ? region.cols : region.rows;
     lowering.load_tiles(0, {0, tokens, 0, top}, panel(kI32), kPanelRows);

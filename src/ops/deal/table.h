@@ -11,7 +11,12 @@ namespace headrace::ops {
 class DealTable {
  public:
   HEADRACE_PORTABLE DealTable(const Deal& uop, uint32_t* scratch)
-      : scratch_(scratch), tokens_(uop.tokens), experts_(uop.experts), top_(uop.top), list_(uop.list) {}
+      : scratch_(scratch),
+        tokens_(uop.tokens),
+        experts_(uop.experts),
+        top_(uop.top),
+        group_(uop.slot_rows()),
+        list_(uop.list) {}
 
   /// Which tokens have chosen each expert.
   HEADRACE_PORTABLE uint32_t* bits() const { return scratch_; }
@@ -23,17 +28,17 @@ class DealTable {
   /// The sum of slots_of() before each expert, and then over all.
   HEADRACE_PORTABLE uint32_t* first_slots() const { return scratch_ + words(); }
   HEADRACE_PORTABLE uint32_t slots_of(uint32_t expert) const {
-    return ceil_div(count_before(tokens_, expert), kPanelRows);
+    return ceil_div(count_before(tokens_, expert), group_);
   }
 
   HEADRACE_PORTABLE bool is_row() const { return list_ == DealList::kExperts; }
 
   HEADRACE_PORTABLE uint32_t entry(uint32_t number) const {
     if (list_ == DealList::kRows) return row_of(number / top_, number % top_);
-    const uint32_t expert = expert_of(is_row() ? number : number / kPanelRows);
+    const uint32_t expert = expert_of(is_row() ? number : number / group_);
     if (is_row()) return expert < experts_ ? expert : UINT32_MAX;
     const uint32_t token =
-        expert < experts_ ? nth_token(expert, number - first_slots()[expert] * kPanelRows) : tokens_;
+        expert < experts_ ? nth_token(expert, number - first_slots()[expert] * group_) : tokens_;
     return token < tokens_ ? token : number % tokens_;
   }
 
@@ -82,11 +87,11 @@ class DealTable {
       seen += word(token, other) >> token % 32 & 1;
       expert += seen <= choice ? 1 : 0;
     }
-    return expert == experts_ ? 0 : first_slots()[expert] * kPanelRows + count_before(token, expert);
+    return expert == experts_ ? 0 : first_slots()[expert] * group_ + count_before(token, expert);
   }
 
   uint32_t* scratch_;
-  uint32_t tokens_, experts_, top_;
+  uint32_t tokens_, experts_, top_, group_;
   DealList list_;
 };
 

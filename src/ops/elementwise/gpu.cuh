@@ -17,7 +17,7 @@ struct Elementwise::Gpu {
     const View b = context.view(uop.variant == kCopy ? uop.a : uop.b);
     if (uop.has_fp8()) [[unlikely]] {
       convert(context, uop, out, a);
-    } else if constexpr (Context::kWide) {
+    } else if constexpr (Context::kManyRows) {
       // Four elements at a time, which takes longer to start and less long over many rows.
       const auto map = [&](Variant known) {
         for_each_cell(context, uop.rows, ceil_div(uop.cols, 4U), [&](uint32_t row, uint32_t four) {

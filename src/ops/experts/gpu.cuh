@@ -10,7 +10,7 @@ namespace headrace::ops {
 struct Route::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Route& uop) {
-    if constexpr (Context::kWide) {
+    if constexpr (Context::kManyRows) {
       if (uop.variant == kChoose) return choose(context, uop);
     }
     route(context, uop);

@@ -100,8 +100,10 @@ Value choose(Graph& graph, Value logits, const Routing& routing, DType result) {
   Op op = routing_op("choose", graph[logits], routing);
   require(top <= kChooseMaxTop, "choose: a row has {} choices; the limit is {}", top, kChooseMaxTop);
 
-  op.grain = {
-      .rows = 4 * kComputeWarps, .cols = kChooseMaxTop, .bytes = uint64_t{4} * experts, .heavy = true};
+  op.grain = {.rows = (graph[logits].shape.rows > 4 * kPanelRows ? 4 : 1) * kComputeWarps,
+              .cols = kChooseMaxTop,
+              .bytes = uint64_t{4} * experts,
+              .heavy = true};
   op.evaluate = [=](Matrices in, const Matrix& out) {
     for (uint32_t row = 0; row < out.rows; ++row)
       fill_slots(routing, {&in[0](row, 0), 1, experts}, {&out(row, 0), 1, top}, result == kI32, true);

@@ -28,7 +28,7 @@ HEADRACE_PORTABLE uint32_t route_scratch_bytes(uint32_t rows, uint32_t experts) 
 
 struct Route {
   enum Variant : uint8_t { kRoute, kChoose };
-  static constexpr Mnemonic kMnemonics[]{{.name = "route"}, {.name = "choose", .is_wide = true}};
+  static constexpr Mnemonic kMnemonics[]{{.name = "route"}, {.name = "choose", .tier = Tier::kBatch}};
 
   Place out, logits, scratch;
   uint32_t rows = 0, slots = 0, experts = 0, top = 0;

@@ -1,13 +1,10 @@
-// A matmul of packed weights. Those are widened in registers, from where `wgmma` takes only its first
-// operand. So the operands trade places, and the sums are the result's transpose: a warp has 16 of its
-// columns, for all 128 rows. The warps together have one *group* of columns, and a thread keeps the sums of
-// up to two groups.
+// A matmul of packed weights, whose sums are transposed. The warps together have one *group* of columns, for
+// all 128 rows, and a thread keeps the sums of up to two groups.
 #pragma once
 
 #include <cstdint>
 
-#include "ops/gpu_panels.cuh"
-#include "ops/gpu_weights.cuh"
+#include "ops/gpu_widened.cuh"
 #include "ops/matmul/op.h"
 
 namespace headrace::ops {
@@ -79,72 +76,28 @@ __device__ __forceinline__ void walk_columns(Context& context, float (&sums)[2 *
   }
 }
 
-/// A warp's operands for one step of one group.
-struct Operands {
-  ptx::Fragments at[kLineBytes / kStepBytes];
+/// A warp has two neighbouring bands of each panel of weights, and each panel is a half of the step.
+struct PanelBands {
+  uint32_t first_band;
+
+  __device__ __forceinline__ Bands bands(const Tile (&weights)[2], uint32_t half, uint32_t band_bytes) const {
+    const std::byte* const top = weights[half].data + first_band * band_bytes;
+    return {top, top + band_bytes};
+  }
+
+  __device__ static uint32_t second_line() { return 0; }
 };
 
-/// The branch on the encoding is here, since ptxas serialises every `wgmma` of a kernel that has a loop of
-/// them for each encoding.
-__device__ __forceinline__ Operands widen_group(Encoding encoding, const Tile& tile, uint32_t thread,
-                                                uint32_t term) {
-  LanePairs weights[2];
-  const bool is_known = formats::AllAtoms::visit(encoding, [&]<class Atom>(formats::Tag<Atom> /*tag*/) {
-    const uint32_t own = ptx::opaque(thread), lane = own % kWarpSize;
-    const Atom* const atoms = atoms_of<Atom>(tile) + own / kWarpSize * 2;
-    const typename Atom::Share shares[2] = {atoms[0].share(lane), atoms[1].share(lane)};
-    widen<Atom>(shares, term, lane, weights);
-  });
-  if (!is_known) __builtin_unreachable();
-  Operands operands;
-#pragma unroll
-  for (uint32_t i = 0; i < kLineBytes / kStepBytes; ++i)
-    operands.at[i] = operand_of(weights[0], weights[1], 2 * i, 2 * i + 1);
-  return operands;
-}
-
-__device__ __forceinline__ void begin_group(Operands weights, ptx::Lines x, float* sums) {
-#pragma unroll
-  for (ptx::Fragments& operand : weights.at) ptx::pin(operand);
-  ptx::begin_products();
-#pragma unroll
-  for (uint32_t i = 0; i < kLineBytes / kStepBytes; ++i)
-    ptx::multiply<kPanelRows, 0>(sums, weights.at[i], x.after(i * kStepBytes).descriptor());
-  ptx::commit_products();
-}
-
-/// While the tensor cores work on one group, the warp widens the next.
 template <class Context>
 __device__ __forceinline__ void run_packed_steps(Context& context, const Matmul& uop,
                                                  float (&sums)[2 * kGroupSums]) {
-  const uint32_t tiles = 1 + uop.weight_panels(), thread = ptx::kept(context.thread());
-  const uint32_t last_term = uop.encoding == Encoding::kF16 ? 1 : 0;  // each term of a step is an iteration
-  uint32_t left = uop.k / kAtomCols << last_term;
-  context.await_tiles(0, tiles);
-  Operands first = widen_group(uop.encoding, context.tile(1), thread, left & last_term);
-  ptx::pin(sums);
-#pragma unroll 1
-  do {
-    const ptx::Lines x(context.tile(0).data);
-    begin_group(first, x, sums);
-    const bool has_landed = context.have_landed(tiles, tiles);
-    if (tiles == 3) {
-      begin_group(widen_group(uop.encoding, context.tile(2), thread, left & last_term), x, sums + kGroupSums);
-      ptx::await_products<1>();
-    } else {
-      ptx::await_products<0>();
-    }
-    left -= 1;
-    const uint32_t spent = (left & last_term) == 0 ? tiles : 0;
-    // After the last step, the warp widens its weights once more, in place of a branch.
-    const uint32_t next = left == 0 ? 0 : spent;
-    if (!ptx::all(has_landed || next == 0)) context.await_tiles(next, tiles);
-    const Operands upcoming = widen_group(uop.encoding, context.tile(next + 1), thread, left & last_term);
-    ptx::await_products<0>();
-    first = upcoming;
-    context.release_tiles(spent);
-  } while (left != 0);
-  ptx::pin(sums);
+  const PanelBands where{ptx::kept(context.thread() / kWarpSize * 2)};
+  const uint32_t steps = uop.k / kAtomCols;
+  const bool is_known = formats::AllAtoms::visit(uop.encoding, [&]<class Atom>(formats::Tag<Atom> /*tag*/) {
+    if (uop.weight_panels() == 1) return multiply_widened<Atom, 1>(context, where, steps, sums);
+    multiply_widened<Atom, 2>(context, where, steps, sums);
+  });
+  if (!is_known) __builtin_unreachable();
 }
 
 }  // namespace headrace::ops

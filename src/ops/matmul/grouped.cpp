@@ -5,41 +5,64 @@
 #include "graph/op.h"
 #include "ops/elementwise/op.h"
 #include "ops/matmul/op.h"
+#include "ops/matmul/parts.h"
+#include "ops/skinny/op.h"
 
 namespace headrace::ops {
 
-Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> second, DType result) {
+Grouping::Grouping(const Graph& graph, Value x, Value weights, std::optional<Value> second,
+                   uint32_t slot_rows, DType result)
+    : group(slot_rows), gated(second.has_value()) {
   constexpr std::string_view kName = "grouped matmul";
-  const std::optional<Picking> picking = picking_of(graph[weights]);
-  require(picking && (!second || picking_of(graph[*second])), "{}: the weights must be picked", kName);
+  require(picking_of(graph[weights]) && (!second || picking_of(graph[*second])),
+          "{}: the weights must be picked", kName);
+  picking = *picking_of(graph[weights]);
+  const auto [span, across] = picking;
+  require(across || span % kPanelRows == 0, "{}: a slab has {} rows; expected a multiple of {}", kName, span,
+          kPanelRows);
+  const uint32_t slots = ceil_div(graph[x].shape.rows, group);
+  k = across ? span : graph[x].shape.cols;
+  shape = {result, slots * group, across ? graph[weights].shape.rows : span};
+  expect_floats(kName, graph[x], result);
+  expect_shape(kName, graph[x], {DType::kBf16, shape.rows, k});
+  for (const Value own : {weights, second.value_or(weights)})
+    expect_shape(kName, graph[own],
+                 {DType::kBf16, across ? shape.cols : slots * span, across ? slots * span : k});
+}
+
+Region Grouping::weights_of(uint32_t row, uint32_t col, uint32_t count) const {
+  const uint32_t slab = row / group * picking.span;
+  return picking.across ? Region{col, count, slab, k} : Region{slab + col, count, 0, k};
+}
+
+float Grouping::element(Matrices in, uint32_t row, uint32_t col) const {
+  const Region own = weights_of(row, col, 1);
+  const auto dot = [&](const Matrix& of) {
+    return std::inner_product(&in[0](row, 0), &in[0](row, 0) + k, &of(own.row, own.col), 0.0F);
+  };
+  const float sum = dot(in[1]);
+  return gated ? sum / (1 + std::exp(-sum)) * dot(in[2]) : sum;
+}
+
+Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> second, DType result,
+                     uint32_t group) {
   if (second && encoding_of(graph, *second) != encoding_of(graph, weights)) {
     const auto alone = [&](Value own) {
-      return graph.named(graph[own].name + "_product", grouped_matmul(graph, x, own, {}, DType::kF32));
+      return graph.named(graph[own].name + "_product", grouped_matmul(graph, x, own, {}, DType::kF32, group));
     };
     const Value gate = alone(weights), up = alone(*second);
     return swiglu(graph, gate, up, result);
   }
-  const uint32_t span = picking->span;
-  const bool across = picking->across, gated = second.has_value();
-  require(across || span % kPanelRows == 0, "{}: a slab has {} rows; expected a multiple of {}", kName, span,
-          kPanelRows);
-  const uint32_t slots = ceil_div(graph[x].shape.rows, kPanelRows), k = across ? span : graph[x].shape.cols;
-  const uint32_t cols = across ? graph[weights].shape.rows : span;
-  expect_floats(kName, graph[x], result);
-  expect_shape(kName, graph[x], {DType::kBf16, slots * kPanelRows, k});
+  if (group != kPanelRows) return grouped_skinny(graph, x, weights, second, group, result);
+  const Grouping grouping(graph, x, weights, second, group, result);
+  const uint32_t k = grouping.k;
+  const bool gated = grouping.gated;
   std::vector<Value> inputs{x, weights};
   if (second) inputs.push_back(*second);
-  for (const Value own : std::span(inputs).subspan(1))
-    expect_shape(kName, graph[own], {DType::kBf16, across ? cols : slots * span, across ? slots * span : k});
 
-  // Where the weights are for some columns of a row of the result.
-  const auto weights_of = [=](uint32_t row, uint32_t col, uint32_t count) {
-    const uint32_t slab = row / kPanelRows * span;
-    return across ? Region{col, count, slab, k} : Region{slab + col, count, 0, k};
-  };
   // The tasks of one group of rows run together, since they share x and the event that they wait for.
   Op op{.name = "matmul",
-        .attributes = {{"across", across}, {"gated", gated}, {"span", span}},
+        .attributes = grouping.attributes(),
         .reaches = {Reach::kTiles},
         .grain = {.rows = kPanelRows,
                   .cols = gated ? kPanelRows : 2 * kPanelRows,
@@ -49,21 +72,15 @@ Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> 
                   .both_units = true},
         .takes_picked = true};
   op.evaluate = [=](Matrices in, const Matrix& out) {
-    out.fill([&](uint32_t row, uint32_t col) {
-      const Region own = weights_of(row, col, 1);
-      const auto dot = [&](const Matrix& of) {
-        return std::inner_product(&in[0](row, 0), &in[0](row, 0) + k, &of(own.row, own.col), 0.0F);
-      };
-      const float sum = dot(in[1]);
-      return gated ? sum / (1 + std::exp(-sum)) * dot(in[2]) : sum;
-    });
+    out.fill([&](uint32_t row, uint32_t col) { return grouping.element(in, row, col); });
   };
   op.lower = [=](Lowering& lowering, const Region& region) {
     const TileShape tile = panel(DType::kBf16);
     std::vector<Lowering::Run> runs{{0, {region.row, region.rows, 0, k}, tile}};
     for (uint32_t done = 0; done < region.cols; done += kPanelRows)
       runs.push_back(
-          {1, weights_of(region.row, region.col + done, std::min(kPanelRows, region.cols - done)), tile});
+          {1, grouping.weights_of(region.row, region.col + done, std::min(kPanelRows, region.cols - done)),
+           tile});
     if (gated) runs.push_back({2, runs.back().region, tile});
     lowering.load_woven(runs);
     const Encoding encoding = lowering.encoding(1);
@@ -77,7 +94,7 @@ Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> 
                             .k = k});
     return Place{};
   };
-  return graph.add(op, std::move(inputs), {result, slots * kPanelRows, cols});
+  return graph.add(op, std::move(inputs), grouping.shape);
 }
 
 }  // namespace headrace::ops

@@ -25,7 +25,7 @@ namespace headrace::ops {
 HEADRACE_PORTABLE constexpr TileShape transposed_panel() { return {kLineBytes / 2, kPanelRows}; }
 
 struct Matmul {
-  static constexpr Mnemonic kMnemonics[]{{.name = "matmul", .is_wide = true, .gives_tiles = true}};
+  static constexpr Mnemonic kMnemonics[]{{.name = "matmul", .tier = Tier::kWide, .gives_tiles = true}};
 
   DType type = DType::kBf16, out = DType::kBf16, addend = DType::kBf16;
   Flag gated, adds, async, hold, transposed;
@@ -50,9 +50,11 @@ Value matmul(Graph& graph, Value x, Value weights, DType result);
 /// x [rows, k] and weights [k, n], both bf16, give [rows, n]. k is a multiple of 64.
 Value transposed_matmul(Graph& graph, Value x, Value weights, DType result);
 
-/// A grouped GEMM: each 128 rows of x times their own slab of `weights`, which is the result of a pick().
-/// With `second`, which is picked likewise, that is gated. The node has the pick's attributes.
-Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> second, DType result);
+/// A grouped GEMM: each `group` rows of x times their own slab of `weights`, which is the result of a pick().
+/// With `second`, which is picked likewise, that is gated. The node has the pick's attributes. A group is
+/// a panel, or else few enough rows for a skinny GEMM.
+Value grouped_matmul(Graph& graph, Value x, Value weights, std::optional<Value> second, DType result,
+                     uint32_t group = kPanelRows);
 
 }  // namespace headrace::ops
 

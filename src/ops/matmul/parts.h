@@ -1,4 +1,4 @@
-// What matvec and matmul share: the reference, and the cut along K.
+// What the products share: the reference, and the cut along K.
 #pragma once
 
 #include <fmt/format.h>
@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "graph/op.h"
-#include "ops/elementwise/op.h"
+#include "ops/sum/op.h"
 
 namespace headrace::ops {
 
@@ -36,20 +36,36 @@ inline uint32_t start_of_part(uint32_t part, uint32_t parts, uint32_t k, uint32_
 inline Value sum_of_parts(Graph& graph, const Node& node, uint32_t parts, uint32_t grain,
                           const std::function<Op(const Span&)>& product_over) {
   const uint32_t k = graph[node.inputs[0]].shape.cols;
-  Value sum{};
+  std::vector<Value> terms;
   for (uint32_t part = 0; part < parts; ++part) {
-    const bool is_last = part + 1 == parts;
     const uint32_t from = start_of_part(part, parts, k, grain),
                    end = start_of_part(part + 1, parts, k, grain);
-    const Value term = graph.named(fmt::format("{}.part{}", node.name, part),
-                                   graph.add(product_over({from, end - from, true}), node.inputs,
-                                             {DType::kF32, node.shape.rows, node.shape.cols}));
-    sum = part == 0 ? term
-                    : graph.named(fmt::format("{}.sum{}", node.name, part),
-                                  add(graph, sum, term, is_last ? node.shape.dtype : DType::kF32));
+    terms.push_back(graph.named(fmt::format("{}.part{}", node.name, part),
+                                graph.add(product_over({from, end - from, true}), node.inputs,
+                                          {DType::kF32, node.shape.rows, node.shape.cols})));
   }
-  return sum;
+  return sum(graph, terms, node.shape.dtype);
 }
+
+/// A grouped product: each *slot* of `group` rows of x has its own slab of picked weights.
+struct Grouping {
+  /// Throws InputError if the shapes do not fit.
+  Grouping(const Graph& graph, Value x, Value weights, std::optional<Value> second, uint32_t slot_rows,
+           DType result);
+
+  Attributes attributes() const {
+    return {{"across", picking.across}, {"gated", gated}, {"span", picking.span}};
+  }
+  /// Where the weights are for some columns of a row of the result.
+  Region weights_of(uint32_t row, uint32_t col, uint32_t count) const;
+  /// The reference, from x, the weights and any second weights.
+  float element(Matrices in, uint32_t row, uint32_t col) const;
+
+  uint32_t group, k = 0;
+  bool gated;
+  Picking picking;
+  Shape shape;
+};
 
 /// The ways to run a matmul over `k` columns as matmul µops, the usual one first.
 std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k, Encoding encoding);

@@ -4,6 +4,7 @@
 
 #include "graph/op.h"
 #include "ops/matmul/parts.h"
+#include "ops/skinny/op.h"
 
 namespace headrace::ops {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 struct MatvecCut {
   static constexpr size_t kX = 0, kWeights = 1;
 
-  uint32_t all_rows = 0;
+  uint32_t all_rows = 0, all_cols = 0;
   std::optional<Picking> picking;  // of the weights
   Encoding encoding = Encoding::kRows;
   Span span;
@@ -34,9 +35,12 @@ struct MatvecCut {
             .evaluate = std::bind_front(&MatvecCut::evaluate, *this),
             .lower = std::bind_front(&MatvecCut::lower, *this),
             .decompositions = std::bind_front(&MatvecCut::decompositions, *this),
-            .prefers_decomposition = prefers_tensor_cores(),
+            .prefers_decomposition = prefers_skinny(),
             .takes_picked = true};
   }
+
+  /// A ninth row nearly doubles the time that a matvec takes over a tile.
+  bool prefers_skinny() const { return all_rows > kMatvecTileRows && !picking; }
 
   /// Each further band of rows would read the weights again.
   bool prefers_tensor_cores() const { return all_rows > kMatvecMaxRows && !picking; }
@@ -54,10 +58,12 @@ struct MatvecCut {
   /// The grain is a cut along N already. A finer one takes less of the arena, and so leaves more slots.
   std::vector<Decomposition> decompositions() const {
     std::vector<Decomposition> offers;
-    if (prefers_tensor_cores()) offers = on_tensor_cores(DType::kBf16, span.k, encoding);
+    if (prefers_skinny()) offers = as_skinny(all_rows, all_cols, span.k, encoding);
+    if (prefers_tensor_cores())
+      std::ranges::copy(on_tensor_cores(DType::kBf16, span.k, encoding), std::back_inserter(offers));
     const auto offer = [&](std::string label, uint32_t grain_rows, uint32_t own_block, uint32_t most_cols,
                            Traits traits) {
-      const MatvecCut cut{all_rows, picking, encoding, span, grain_rows, own_block, most_cols};
+      const MatvecCut cut{all_rows, all_cols, picking, encoding, span, grain_rows, own_block, most_cols};
       offers.push_back(replaced_by(std::move(label), [cut] { return cut.op(); }, traits));
     };
     if (all_rows > 8) offer("along M", 8, 0, UINT32_MAX, {.rows = 8, .parts = 1});
@@ -69,7 +75,7 @@ struct MatvecCut {
     for (uint32_t parts = 2; parts <= std::min(span.k / width(), 8U); parts *= 2) {
       const auto build = [parts, whole = *this](Graph& graph, const Node& node) {
         return sum_of_parts(graph, node, parts, whole.width(), [&](const Span& part) {
-          return MatvecCut{whole.all_rows, whole.picking, whole.encoding, part}.op();
+          return MatvecCut{whole.all_rows, whole.all_cols, whole.picking, whole.encoding, part}.op();
         });
       };
       offers.push_back({fmt::format("along K in {}", parts), build, {.parts = parts}});
@@ -133,7 +139,8 @@ Value matvec(Graph& graph, Value x, Value weights, DType result) {
   expect_shape("matvec", graph[x], {DType::kBf16, shape.rows, k});
   expect_shape("matvec", graph[weights], {DType::kBf16, shape.cols, k});
   return graph.add(
-      MatvecCut{shape.rows, picking_of(graph[weights]), encoding_of(graph, weights), {.k = k}}.op(),
+      MatvecCut{shape.rows, shape.cols, picking_of(graph[weights]), encoding_of(graph, weights), {.k = k}}
+          .op(),
       {x, weights}, shape);
 }
 

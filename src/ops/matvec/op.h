@@ -61,7 +61,7 @@ struct Matvec {
 };
 
 /// x [rows, k] and weights [n, k], both bf16, give [rows, n]. With more rows than a µop takes, the compiler
-/// makes it a matmul.
+/// makes it a skinny GEMM or a matmul.
 Value matvec(Graph& graph, Value x, Value weights, DType result);
 
 }  // namespace headrace::ops

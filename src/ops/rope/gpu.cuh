@@ -32,8 +32,9 @@ __device__ __forceinline__ uint32_t remainder_of(uint32_t number, uint32_t divis
 struct Rope::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Rope& uop) {
-    if constexpr (Context::kWide) {
-      if (uop.adjacent && 4 * Context::kThreads % uop.head == 0) return by_columns(context, uop);
+    if constexpr (Context::kManyRows) {
+      if (uop.adjacent && uop.cols >= Context::kThreads * 2 && 4 * Context::kThreads % uop.head == 0)
+        return by_columns(context, uop);
     }
     by_pairs(context, uop);
   }

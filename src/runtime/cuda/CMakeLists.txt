@@ -1,8 +1,9 @@
 set(decode_kernels kernels/decode.cu kernels/decode_split.cu kernels/decode_traced.cu kernels/decode_split_traced.cu)
-set(wide_kernels kernels/wide.cu kernels/wide_split.cu kernels/wide_traced.cu kernels/wide_split_traced.cu)
+set(larger_kernels kernels/batch.cu kernels/batch_traced.cu
+  kernels/wide.cu kernels/wide_split.cu kernels/wide_traced.cu kernels/wide_split_traced.cu)
 headrace_library(cuda
   SOURCES buffer.cpp context.cpp device.cpp driver.cpp executable.cpp external_binder.cpp image.cpp
-          kernels.cpp ${decode_kernels} ${wide_kernels} service_kernels.cu
+          kernels.cpp ${decode_kernels} ${larger_kernels} service_kernels.cu
           tensor_tables.cpp trace_ring.cpp
   LINKS headrace_runtime_common CUDA::cudart_static ${CMAKE_DL_LIBS})
 # A spill is a trip to L2 behind the weights.
@@ -10,5 +11,5 @@ set_property(TARGET headrace_cuda PROPERTY CUDA_COMPILER_LAUNCHER
   sh ${PROJECT_SOURCE_DIR}/scripts/refuse-slow-kernel ${CMAKE_CUDA_COMPILER_LAUNCHER})
 # The packer rounds as the CPU's does, so that both back ends hold the same weights.
 set_source_files_properties(service_kernels.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
-# The wide kernels keep a few words of the interpreter on the stack, and their µops are too long to notice.
-set_source_files_properties(${wide_kernels} PROPERTIES COMPILE_DEFINITIONS HEADRACE_MAY_SPILL)
+# The larger kernels keep a few words of the interpreter on the stack, and their µops are too long to notice.
+set_source_files_properties(${larger_kernels} PROPERTIES COMPILE_DEFINITIONS HEADRACE_MAY_SPILL)

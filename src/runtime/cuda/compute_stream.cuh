@@ -13,21 +13,21 @@
 namespace headrace::gpu {
 
 /// The barrier of a stream's warps, and their exit hook: one that exits flags it here, and the rest follow.
-template <uint32_t kThreads, bool kWide>
+template <uint32_t kThreads, bool kUsesWgmma>
 struct StreamBarrier {
   uint32_t id = 0;
 
   /// A warp must not exit or make a call while its wgmma instructions are in flight.
   __device__ __forceinline__ static void before_exit() {
-    if constexpr (kWide) ptx::await_products<0>();
+    if constexpr (kUsesWgmma) ptx::await_products<0>();
   }
 
   /// All four warps of a warpgroup must issue a wgmma, so none may give up on a tile that the others then see
   /// land. Once the load units have exited, no more tiles land.
   __device__ __forceinline__ static bool may_exit()
-    requires kWide
+    requires kUsesWgmma
   {
-    return ptx::all(wide_queues().have_load_units_exited());
+    return ptx::all(local_memory().queues.have_load_units_exited());
   }
 
   __device__ __forceinline__ void join() const {
@@ -41,7 +41,8 @@ struct StreamBarrier {
 template <class Build, class Handlers, bool kIsVectorStream = false>
 class ComputeStream {
  public:
-  static constexpr bool kWide = Build::kWide, kHasSlots = !kIsVectorStream;
+  static constexpr Tier kTier = Build::kTier;
+  static constexpr bool kManyRows = Build::kManyRows, kHasSlots = !kIsVectorStream;
   static constexpr uint32_t kWarps = kComputeWarps / Build::kStreams;
   static constexpr uint32_t kThreads = kWarps * kWarpSize;
 
@@ -73,7 +74,7 @@ class ComputeStream {
       release_entry();
     }
     landed_ = false;
-    if constexpr (Build::kWide) sync();  // no wgmma may start if a warp exited between two µops
+    if constexpr (kManyRows) sync();  // no wgmma may start if a warp exited between two µops
     tracer_.ready();
     Handlers::run(*this, uop);
     sync();
@@ -194,8 +195,8 @@ class ComputeStream {
   const Core& core_;
   uint32_t warp_;
   StreamQueues& queues_;
-  StreamBarrier<kThreads, Build::kWide> barrier_;
-  Watch<StreamBarrier<kThreads, Build::kWide>> watch_;
+  StreamBarrier<kThreads, kManyRows> barrier_;
+  Watch<StreamBarrier<kThreads, kManyRows>> watch_;
   Tracer<Build::kTraced> tracer_;
   RingCursor slot_;  // of entry_, in a wide core
   WarpRegisters registers_;

@@ -42,7 +42,7 @@ class ControlUnit {
     const uint32_t count =
         ptx::lanes_before_first(!decode<Build::kWide>(core_, size, uop, registers_, own.request, own.room));
     if (count == 0) watch_.fault(WaitReason::kBadAddress);
-    own.entries = Build::kWide ? entries_at(uop.memory, own.request.entries) : own.request.entries;
+    own.entries = Build::kManyRows ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
 
     // Requests are sent before their entries are allocated, so that a unit is ready when its load can start.
@@ -51,7 +51,7 @@ class ControlUnit {
       watch_.at(step, pc + done);
       const uint32_t end = dispatch(own, done, count);
       tracer_.ready();
-      if constexpr (!Build::kWide) allocate(own, step, pc, done, end);
+      if constexpr (!Build::kWide) allocate(uop.memory, own, step, pc, done, end);
       tracer_.finish_together(own.request, done, end);
       done = end;
     }
@@ -140,10 +140,11 @@ class ControlUnit {
   }
 
   /// With one stream, the entries of loads into the arena go with the next run of tiles.
-  __device__ __forceinline__ void allocate(const Decoded& own, uint32_t step, uint32_t pc, uint32_t first,
-                                           uint32_t end) {
+  __device__ __forceinline__ void allocate(const MemoryFields& fields, const Decoded& own, uint32_t step,
+                                           uint32_t pc, uint32_t first, uint32_t end) {
     const bool ends_run = own.tiled || Build::kStreams > 1 || lane_id() == end - 1;
-    const uint32_t own_end = own.request.entry + own.entries, size = allocator_.size_of(own.room);
+    const uint32_t own_end = own.request.entry + own.entries;
+    const uint32_t size = cuda::std::bit_cast<uint32_t>(allocator_.size_of(own.room, fields));
 #pragma unroll 1
     for (uint32_t lanes = ptx::ballot(lane_id() >= first && lane_id() < end && ends_run); lanes != 0;
          lanes &= lanes - 1) {
@@ -151,7 +152,8 @@ class ControlUnit {
       watch_.at(step, pc + lane);
       allocator_.allocate(Build::kStreams == 1 ? 0 : ptx::from_lane(lane, own.stream),
                           ptx::from_lane(lane, own.tiled ? own.request.entry : own_end),
-                          ptx::from_lane(lane, own_end), ptx::from_lane(lane, size), watch_);
+                          ptx::from_lane(lane, own_end),
+                          cuda::std::bit_cast<TileSize>(ptx::from_lane(lane, size)), watch_);
     }
   }
 
@@ -178,7 +180,7 @@ class ControlUnit {
   uint32_t size_;
   Watch<ExitHook> watch_;
   Tracer<Build::kTraced> tracer_;
-  cuda::std::conditional_t<Build::kStreams == 1, RingAllocator, SlotAllocator> allocator_;
+  cuda::std::conditional_t<Build::kStreams == 1, RingAllocator<Build::kManyRows>, SlotAllocator> allocator_;
   WarpRegisters registers_;
   Counts counts_[Build::kStreams];
   uint32_t slot_ = 0;  // of the next entry, in a wide core

@@ -61,9 +61,10 @@ __device__ __forceinline__ Box box_at(const Layout& layout, const Request& reque
 }
 
 /// The copy engine fills a box that is outside its map with zeros, and reads nothing.
+constexpr uint32_t kPastEveryRow = 1 << 24;  // in lines
+
 __device__ __forceinline__ Box picked_box(const Core& core, const MemoryFields& fields,
                                           const LinkedTensor& tensor, const Request& request, Corner corner) {
-  constexpr uint32_t kPastEveryRow = 1 << 24;  // in lines
   const PickedTile tile(fields, {corner.row, request.col + corner.col});
   const LinkedTensor table = core.tensors[fields.index];
   const uint32_t slab = element_of(table, request.step, fields.index_row, tile.entry(),

@@ -12,7 +12,7 @@ template <bool kWide>
 struct AwaitCopies {
   __device__ __forceinline__ void operator()() const {
     local_memory().queues.await_started_copies<kWide>();
-    if constexpr (kWide) wide_queues().count_exit();
+    local_memory().queues.count_exit();
   }
 };
 

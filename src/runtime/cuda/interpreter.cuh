@@ -31,7 +31,7 @@ __device__ __forceinline__ bool await_predecessor(const Launch& launch) {
 
 template <class Build>
 struct MemoryCore {
-  static constexpr bool kHasPrefetcher = Build::kStreams == 1 && !Build::kWide;  // as its last warp
+  static constexpr bool kHasPrefetcher = Build::kStreams == 1 && !Build::kManyRows;  // as its last warp
 
   /// Called by each warp of the memory core. `size` is the length of the memory section.
   __device__ __forceinline__ static void run(const Core& core, uint32_t size, uint32_t unit) {
@@ -99,7 +99,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) interpret(const __grid_const
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
   constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 200 : 176;
-  constexpr uint32_t kDecodeRegisters = Build::kStreams != 1 && Build::kTraced ? 152 : 144;
+  constexpr uint32_t kDecodeRegisters =
+      Build::kManyRows || (Build::kStreams != 1 && Build::kTraced) ? 152 : 144;
   constexpr uint32_t kComputeRegisters = Build::kWide ? kWideRegisters : kDecodeRegisters,
                      kMemoryRegisters = 256 - kComputeRegisters;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&

@@ -13,7 +13,7 @@ template <class Build, class Handlers = ops::HandlerSet<ops::BuiltIn>>
 Kernel kernel_of() {
   return {.entry = [] { return reinterpret_cast<const void*>(&interpret<Build, Handlers>); },
           .streams = Build::kStreams,
-          .is_wide = Build::kWide,
+          .tier = Build::kTier,
           .is_traced = Build::kTraced,
           .handlers = Handlers::template opcodes<ComputeStream<Build, Handlers>>()};
 }

@@ -37,7 +37,9 @@ const OperatorLibrary* module_of(const std::set<Opcode>& operators) {
 template <bool kTraced>
 std::vector<Kernel> built_in_kernels() {
   return {built_in_kernel<BuildFor<1, kTraced>>(), built_in_kernel<BuildFor<2, kTraced>>(),
-          built_in_kernel<BuildFor<1, kTraced, true>>(), built_in_kernel<BuildFor<2, kTraced, true>>()};
+          built_in_kernel<BuildFor<1, kTraced, Tier::kBatch>>(),
+          built_in_kernel<BuildFor<1, kTraced, Tier::kWide>>(),
+          built_in_kernel<BuildFor<2, kTraced, Tier::kWide>>()};
 }
 
 }  // namespace
@@ -55,8 +57,8 @@ Kernel kernel_for(const Program& program, bool traced) {
 
   const auto built_in = traced ? built_in_kernels<true> : built_in_kernels<false>;
   std::vector<Kernel> kernels = module != nullptr ? module->kernels : built_in();
-  std::erase_if(kernels, [&, wide = is_wide(program)](const Kernel& kernel) {
-    return kernel.is_wide != wide || kernel.streams != program.streams || kernel.is_traced != traced ||
+  std::erase_if(kernels, [&, tier = tier_of(program)](const Kernel& kernel) {
+    return kernel.tier != tier || kernel.streams != program.streams || kernel.is_traced != traced ||
            !std::ranges::all_of(operators, [&](Opcode opcode) { return has_handler(kernel, opcode); });
   });
   require(!kernels.empty(), "no kernel has the handlers for all of the program's operators");

@@ -46,7 +46,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   /// The granules that a lane has in flight while it polls. A short round sees the data sooner, and a wide
   /// core's memory units have registers only for that.
   static constexpr uint32_t kShortPoll = Build::kWide ? 2 : 4, kMediumPoll = 8;
-  static constexpr uint32_t kLongPoll = Build::kWide ? kShortPoll : 16;
+  static constexpr uint32_t kLongPoll = Build::kWide ? kShortPoll : Build::kManyRows ? kMediumPoll : 16;
 
   __device__ uint32_t stream() const { return Build::kStreams == 1 ? 0 : uop_.stream; }
   __device__ StreamQueues& queues() const { return local_memory().queues.streams[stream()]; }
@@ -78,13 +78,20 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     }
   }
 
-  /// Calls `act(row, start)` for each row, in one lane, since the copy engine takes one row at a time.
+  /// Calls `act(row, start)` for each row, in one lane. The copy engine takes one row at a time, so the lanes
+  /// share the rows only where there are many addresses to form, and entries of an index to read.
   template <class Act>
   __device__ __forceinline__ void for_each_row(Act act) {
 #pragma unroll 1
-    for (uint32_t row = 0; row < fields().rows; ++row) {
+    for (uint32_t done = 0; done < fields().rows; done += Build::kManyRows ? kWarpSize : 1) {
+      const uint32_t row = done + (Build::kManyRows ? lane_id() : 0);
       const std::byte* const start = this->row_start(row, request_.step);
-      ptx::as_one([&] { act(row, start); });
+      if constexpr (Build::kManyRows) {
+        if (row < fields().rows) act(row, start);
+        __syncwarp();
+      } else {
+        ptx::as_one([&] { act(row, start); });
+      }
     }
   }
 
@@ -175,7 +182,20 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     return landed;
   }
 
+  /// The copy engine would take several times as long over an absent tile's zeros as over a real tile.
+  __device__ __forceinline__ void clear_tile(const Source& source, uint32_t entry, std::byte* slot) {
+    const auto left = static_cast<int32_t>(source.tile_bytes / kGranuleBytes - lane_id());
+#pragma unroll
+    for (int32_t i = 0; i < static_cast<int32_t>(kTileBytes / kGranuleBytes); i += kWarpSize) {
+      if (i < left) reinterpret_cast<uint4*>(slot)[lane_id() + i] = {};
+    }
+    __syncwarp();
+    if constexpr (Build::kWide) ptx::fence_shared_for_copies();  // only a matmul reads it in the async proxy
+    ptx::as_one([&] { start_entry(queues(), entry).arrive(); });
+  }
+
   __device__ __forceinline__ void copy_tile(const Source& source, Box box, uint32_t entry, std::byte* slot) {
+    if (Build::kManyRows && box.line == kPastEveryRow) return clear_tile(source, entry, slot);
     ptx::as_one([&] {
       ptx::copy_box(slot, source.map, box.row, box.line, expect_tile(source, entry), source.policy);
     });
@@ -184,19 +204,21 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   /// A lone warp takes some 30 cycles for each shuffle, read of shared memory and branch, and a packed tile
   /// is due every 500. So the reads overlap, and one branch serves a tile that has nothing to wait for.
   __device__ __forceinline__ void copy_to_allocated(const Source& source) {
+    const uint32_t stride = Build::kManyRows ? entry_stride(fields()) : 1;
     uint32_t allocated = request_.entry;
     for_each_tile([&](uint32_t number, Box box) {
-      const uint32_t entry = request_.entry + number;
+      const uint32_t entry = request_.entry + number * stride;
+      const bool is_allocated = reached(allocated, entry + 1);
       const auto oldest = in_flight_.oldest(tensor_.tiles_in_flight);
       uint32_t offset = ptx::load_relaxed_shared(queues().slot_offsets[entry % kQueueEntries]);
-      if (Build::kStreams != 1 || !ptx::all(oldest.has_landed() & (allocated != entry))) {
-        if (!ptx::all(allocated != entry)) {
+      if (Build::kStreams != 1 || !ptx::all(oldest.has_landed() & is_allocated)) {
+        if (!ptx::all(is_allocated)) {
           tracer_.stall([&] { allocated = watch_.until(WaitReason::kSlot, queues().allocated, entry + 1); });
           ptx::fence_shared_for_copies();  // after the reads of those slots' last tiles
           offset = queues().slot_offsets[entry % kQueueEntries];
         }
         // The cap comes last, so that a copy follows closely on the one that made room for it.
-        oldest.await(watch_);
+        if (!Build::kManyRows || box.line != kPastEveryRow) oldest.await(watch_);
       }
       copy_tile(source, box, entry, arena_at(offset));
       in_flight_.add(stream(), entry);

@@ -102,7 +102,7 @@ class MemoryUnit {
   __device__ __forceinline__ uint32_t index_of(uint32_t row) const {
     const LinkedTensor table = core_.tensors[fields().index];
     return element_of(table, request_.step, fields().index_row + min(row, fields().rows - 1), 0,
-                      Build::kWide ? index_plane(table.layout, request_.plane) : 0);
+                      Build::kManyRows ? index_plane(table.layout, request_.plane) : 0);
   }
 
   UnitQueue& queue_;

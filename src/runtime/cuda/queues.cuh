@@ -103,6 +103,7 @@ struct StreamQueues {
 struct Queues {
   UnitQueue units[kLoadUnits + kMaxStreams];
   StreamQueues streams[kMaxStreams];
+  uint32_t exited;  // how many load units have exited
 
   /// For the whole block, which must then synchronise. `rank` numbers its threads, in any order.
   __device__ __forceinline__ void init(uint32_t rank, uint32_t warps_per_stream) {
@@ -124,6 +125,7 @@ struct Queues {
         stream.stores.init();
       }
     }
+    if (rank == 0) exited = 0;
     ptx::fence_shared_for_copies();
   }
 
@@ -141,6 +143,17 @@ struct Queues {
       }
     }
   }
+
+  __device__ void count_exit() {
+    ptx::as_one([&] { BlockWord(exited).fetch_add(1, cuda::memory_order_release); });
+  }
+
+  __device__ bool have_load_units_exited() {
+    return BlockWord(exited).load(cuda::memory_order_acquire) == kLoadUnits;
+  }
+
+ private:
+  using BlockWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_block>;
 };
 
 /// A task's pc on its way from the control unit to a compute stream, one at a time.
@@ -157,7 +170,6 @@ struct alignas(16) WideQueues {
   uint32_t consumed[kMaxStreams];  // how many entries each stream's first warp is done with
   /// The cluster's other core writes an entry's number plus one here, once it has a slot for that entry.
   uint32_t granted[kQueueEntries];
-  uint32_t exited;  // how many load units have exited
 
   /// For the whole block, before Queues::init.
   __device__ __forceinline__ void init(uint32_t warps_per_stream) {
@@ -170,19 +182,7 @@ struct alignas(16) WideQueues {
       tasks[threadIdx.x].taken[0].init(warps_per_stream);
       consumed[threadIdx.x] = 0;
     }
-    if (threadIdx.x == 0) exited = 0;
   }
-
-  __device__ void count_exit() {
-    ptx::as_one([&] { BlockWord(exited).fetch_add(1, cuda::memory_order_release); });
-  }
-
-  __device__ bool have_load_units_exited() {
-    return BlockWord(exited).load(cuda::memory_order_acquire) == kLoadUnits;
-  }
-
- private:
-  using BlockWord = cuda::atomic_ref<uint32_t, cuda::thread_scope_block>;
 };
 
 }  // namespace headrace::gpu

@@ -1,5 +1,5 @@
 // A store unit writes one stream's results. Small results use ordinary stores, which arrive sooner than a
-// bulk copy and its fence. Only wide programs have results that are large enough for bulk copies.
+// bulk copy and its fence. The decode kernel has no results that are large enough for bulk copies.
 #pragma once
 
 #include <cstdint>
@@ -30,13 +30,15 @@ class StoreUnit : MemoryUnit<Build, NoExitHook> {
       close_step();
     } else {
       this->fetch();
-      const bool is_bulky = Build::kWide && uop_.opcode == Opcode::kStore &&
+      const bool is_bulky = Build::kManyRows && uop_.opcode == Opcode::kStore &&
                             this->row_granules() >= kBulkyRow &&
                             fields().rows * this->row_granules() >= kBulkyPlace;
       if (Build::kWide && uop_.opcode == Opcode::kStoreTiles) {
         store_panels();
       } else if (is_bulky) {
         start_bulk_stores();
+      } else if (Build::kTier == Tier::kBatch && fields().rows >= kBatch && fields().index == kNone) {
+        store_block(uop_.opcode == Opcode::kStoreHandoff);
       } else {
         store_rows(uop_.opcode == Opcode::kStoreHandoff);
       }
@@ -46,8 +48,8 @@ class StoreUnit : MemoryUnit<Build, NoExitHook> {
   }
 
  private:
-  static constexpr uint32_t kBatch = 4;
-  static constexpr uint32_t kBulkyRow = 32, kBulkyPlace = 1024;  // in granules
+  static constexpr uint32_t kBatch = 4, kBlockBatch = 8;
+  static constexpr uint32_t kBulkyRow = Build::kWide ? 32 : 128, kBulkyPlace = 1024;  // in granules
 
   /// Returns once the place has been read. A lane takes each row.
   __device__ __forceinline__ void start_bulk_stores() {
@@ -91,7 +93,7 @@ class StoreUnit : MemoryUnit<Build, NoExitHook> {
       watch_.until(WaitReason::kResult, queues_.tokens, request_.ticket);
       if (done == 0) tracer_.ready();
       uint32_t i = rank;
-      if (Build::kWide && !handoff) {
+      if (Build::kManyRows && !handoff) {
 #pragma unroll 1
         for (; i + (kBatch - 1) * teams.size() < end; i += kBatch * teams.size()) {
           copy_batch([&](uint32_t j) { return from[i + j * teams.size()]; },
@@ -105,6 +107,52 @@ class StoreUnit : MemoryUnit<Build, NoExitHook> {
         ptx::store_relaxed(to + i, {written(words.x), written(words.y), written(words.z), written(words.w)});
       }
     }
+  }
+
+  /// For many short rows. Neighbouring lanes write neighbouring granules, and several rows are on their way.
+  __device__ __forceinline__ void store_block(bool handoff) {
+    const uint32_t granules = this->row_granules();
+    const Teams teams(kWarpSize, kWarpSize >> min(32 - __clz(static_cast<int>(granules - 1)), 5));
+    const uint32_t own_row = teams.team_of(lane_id()), rank = teams.rank_of(lane_id());
+    const uint32_t from_stride = teams.count() * fields().place.pitch();
+    const uint64_t to_stride = uint64_t{teams.count()} * this->tensor_.pitch;
+    const auto turns_from = [&](uint32_t row) {
+      return static_cast<int32_t>((teams.size() * (fields().rows - row) + kWarpSize - 1) / kWarpSize);
+    };
+    const int32_t turns = turns_from(0), own_turns = own_row < fields().rows ? turns_from(own_row) : 0;
+    const auto fill = [&](std::byte* first, auto changed) {
+#pragma unroll 1
+      for (uint32_t start = 0; start < granules; start += kWarpSize) {
+        const std::byte* from = this->place_row(own_row) + (start + rank) * kGranuleBytes;
+        std::byte* to = first + (start + rank) * kGranuleBytes;
+        int32_t left = start + rank < granules ? own_turns : 0;
+#pragma unroll 1
+        for (int32_t done = 0; done < turns; done += kBlockBatch, left -= kBlockBatch) {
+          copy_batch<kBlockBatch>(
+              [&](int32_t j) {
+                return j < left ? *reinterpret_cast<const uint4*>(from + j * from_stride) : uint4{};
+              },
+              [&](int32_t j, uint4 words) {
+                if (j < left) ptx::store_relaxed(to + j * to_stride, changed(words));
+              });
+          from += kBlockBatch * from_stride;
+          to += kBlockBatch * to_stride;
+        }
+      }
+      __syncwarp();
+    };
+    if (handoff) {
+      fill(this->row_start(own_row, request_.step + 1),
+           [](uint4 /*words*/) { return uint4{kUnwritten, kUnwritten, kUnwritten, kUnwritten}; });
+    }
+    std::byte* const first = this->row_start(own_row, request_.step + fields().next);
+    watch_.until(WaitReason::kResult, queues_.tokens, request_.ticket);
+    tracer_.ready();
+    if (!handoff) return fill(first, [](uint4 words) { return words; });
+    const auto written = [](uint32_t word) { return word == kUnwritten ? kWrittenNan : word; };
+    fill(first, [&](uint4 words) {
+      return uint4{written(words.x), written(words.y), written(words.z), written(words.w)};
+    });
   }
 
   __device__ __forceinline__ void store_panels() {
@@ -164,13 +212,13 @@ class StoreUnit : MemoryUnit<Build, NoExitHook> {
   }
 
   /// A lone warp needs several granules on their way to keep up.
-  template <class Read, class Write>
+  template <uint32_t kCount = kBatch, class Read, class Write>
   __device__ __forceinline__ static void copy_batch(Read read, Write write) {
-    uint4 batch[kBatch];
+    uint4 batch[kCount];
 #pragma unroll
-    for (uint32_t j = 0; j < kBatch; ++j) batch[j] = read(j);
+    for (uint32_t j = 0; j < kCount; ++j) batch[j] = read(j);
 #pragma unroll
-    for (uint32_t j = 0; j < kBatch; ++j) write(j, batch[j]);
+    for (uint32_t j = 0; j < kCount; ++j) write(j, batch[j]);
   }
 
   __device__ __forceinline__ void signal_done(bool is_in_flight) {

@@ -7,7 +7,9 @@
 #include <bit>
 #include <map>
 #include <tuple>
+#include <utility>
 
+#include "isa/address.h"
 #include "runtime/cuda/driver.h"
 
 namespace headrace::gpu {
@@ -42,10 +44,22 @@ TensorMap encode_map(std::string_view name, const LinkedTensor& tensor, TileShap
   return std::bit_cast<TensorMap>(map);
 }
 
-uint8_t tiles_in_flight(const Program& program, const TensorDecl& tensor) {
+/// For each tensor, among how many units a weave shares the streaming of it and of its like. The first load
+/// of a weave is taken to be of something else.
+std::vector<uint32_t> sharing_units(const Program& program) {
+  std::vector<uint32_t> units(program.tensors.size(), 1);
+  bool follows = false;
+  program.for_each_uop([&](const Uop& uop) {
+    if (!uop.is_memory()) return;
+    if (std::exchange(follows, is_woven_with_next(uop.memory)))
+      units[uop.memory.tensor] = uop.memory.weave - 1;
+  });
+  return units;
+}
+
+uint8_t tiles_in_flight(uint32_t most_bytes, const TensorDecl& tensor) {
   const uint32_t tile_bytes = tensor.tile.bytes_in(tensor.layout);
-  return tile_bytes == 0 ? 0
-                         : std::clamp((program.in_flight_bytes + tile_bytes / 2) / tile_bytes, 1U, kMaxSlots);
+  return tile_bytes == 0 ? 0 : std::clamp((most_bytes + tile_bytes / 2) / tile_bytes, 1U, kMaxSlots);
 }
 
 /// For each tensor, whether weaves load more of it than a plane has, so that its tiles are worth keeping in
@@ -72,13 +86,15 @@ std::vector<bool> reread_tensors(const Program& program) {
 TensorTables::TensorTables(const Program& program)
     : maps_(program.tensors.size() * (is_wide(program) ? 2 : 1)), takes_panels_(program.tensors.size()) {
   const std::vector<bool> stored = stored_tensors(program), reread = reread_tensors(program);
+  const std::vector<uint32_t> units = sharing_units(program);
   for (const TensorDecl& tensor : program.tensors) {
-    tensors_.push_back({.layout = tensor.layout,
-                        .tile = tensor.tile,
-                        .tile_bytes = static_cast<uint16_t>(tensor.tile.bytes_in(tensor.layout)),
-                        .tiles_in_flight = tiles_in_flight(program, tensor),
-                        .stored = stored[tensors_.size()],
-                        .read_once = tensor.role == Role::kInput && !reread[tensors_.size()]});
+    tensors_.push_back(
+        {.layout = tensor.layout,
+         .tile = tensor.tile,
+         .tile_bytes = static_cast<uint16_t>(tensor.tile.bytes_in(tensor.layout)),
+         .tiles_in_flight = tiles_in_flight(program.in_flight_bytes / units[tensors_.size()], tensor),
+         .stored = stored[tensors_.size()],
+         .read_once = tensor.role == Role::kInput && !reread[tensors_.size()]});
   }
   for (uint32_t number = 0; number < program.codes(); ++number) {
     for (const Uop& uop : program.code(number).memory) {

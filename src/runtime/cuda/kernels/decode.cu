@@ -1,4 +1,4 @@
-// The kernel for programs that are not wide.
+// The kernel for steps of a few rows.
 #include "runtime/cuda/kernel.cuh"
 
 template headrace::Kernel headrace::gpu::built_in_kernel<headrace::gpu::BuildFor<1, false>>();

@@ -1,4 +1,5 @@
 // The wide kernel with tracing.
 #include "runtime/cuda/kernel.cuh"
 
-template headrace::Kernel headrace::gpu::built_in_kernel<headrace::gpu::BuildFor<1, true, true>>();
+template headrace::Kernel
+headrace::gpu::built_in_kernel<headrace::gpu::BuildFor<1, true, headrace::Tier::kWide>>();
