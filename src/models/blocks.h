@@ -117,6 +117,4 @@ struct PreNormLayer {
   Value operator()(StepBuilder& step, Value x) const;
 };
 
-constexpr uint32_t kMaxChunkRows = 2048;
-
 }  // namespace headrace::llm

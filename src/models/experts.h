@@ -12,7 +12,7 @@ struct MixtureOfExperts {
   Value operator()(StepBuilder& step, Value x) const;
 };
 
-/// Whether the tokens of a long prefill chunk can be dispatched to their experts.
-bool can_dispatch(const Experts& experts);
+/// The most tokens of a step that can be dispatched to their experts. Some shapes allow none.
+uint32_t most_dispatched_rows(const Config& config);
 
 }  // namespace headrace::llm

@@ -126,7 +126,7 @@ uint32_t most_chunk_rows(const Config& config) {
   // If all experts see every row, the arithmetic takes longer than reading the weights past this many rows.
   constexpr uint32_t kMostUndispatched = 256;
   if (config.experts.layers.empty()) return UINT32_MAX;
-  return can_dispatch(config.experts) ? kMaxChunkRows : kMostUndispatched;
+  return std::max(most_dispatched_rows(config), kMostUndispatched);
 }
 
 StepShape mixed_shape(uint32_t rows, uint32_t sequences) {
