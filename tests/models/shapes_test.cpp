@@ -7,6 +7,7 @@
 #include "check/check.h"
 #include "compiler/compile.h"
 #include "isa/text_lines.h"
+#include "models/lora.h"
 #include "models/step.h"
 
 namespace headrace::llm {
@@ -62,6 +63,16 @@ TEST_P(DenseModels, PassTheCheckerWithAttentionInKvSplits) {
 TEST_P(DenseModels, PassTheCheckerInMixedSteps) {
   for (const StepShape& shape : {mixed_shape(16), mixed_shape(128), mixed_shape(64, 64)})
     expect_to_pass(step_graph(config_, capacity_, shape));
+}
+
+TEST_P(DenseModels, CompileWithAdaptersInLargeSteps) {
+  PoolShape pool{.ranks = kPanelRows};
+  for (const Weight& weight : weights_of(config_)) {
+    if (weight.kind == WeightKind::kLinear) pool.weights.insert(weight.name);
+  }
+  const Lora lora(pool, kPageRanks);
+  for (const StepShape& shape : {StepShape{.sequences = 32}, StepShape{.sequences = 64}, mixed_shape(64)})
+    EXPECT_NO_THROW(compile(step_graph(config_, capacity_, shape, &lora), Machine::hopper())) << shape.rows();
 }
 
 TEST(MixedStepTables, TheProofNeedsEachOfTheirPreconditions) {
