@@ -3,6 +3,7 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import openai
@@ -144,7 +145,11 @@ def test_2000_mixed_requests_from_256_clients(tmp_path, device, capsys):
 
     answers, crowded, resident = [], [], []
     with serving(model, *flags) as server, ThreadPoolExecutor(257) as clients:
-        for numbers, name in ((range(1000), "a"), (range(1000, 2000), "c")):
+        # A step's memory becomes resident when it first runs, which for the largest would be left to chance.
+        for name, count in product(weights, (1, 2, 4, 64)):
+            prompts = [[count, first, *PROMPT[:8]] for first in range(count)]
+            server.complete(prompts, model=name, max_tokens=24, extra_body={"ignore_eos": True})
+        for numbers, name in ((range(600), "a"), (range(600, 1300), "c"), (range(1300, 2000), "b")):
             together = clients.submit(crowd, name)
             answers += filter(None, clients.map(ask, numbers))
             crowded += together.result()
@@ -157,7 +162,8 @@ def test_2000_mixed_requests_from_256_clients(tmp_path, device, capsys):
         print(f"\n{pauses:.0f} pauses, largest regret {max(regrets):.3f}, MiB {np.round(resident, 1)}")
     assert (len(answers), pauses > 0) == (1600, True)
     assert max(regrets) < TOLERANCE
-    assert resident[1] - resident[0] < 8
+    # A leak shows in every round, and a step that runs for the first time in only one.
+    assert np.diff(resident).min() < 8 * 700 / 1000
 
     # The same measure finds another adapter, or another start of the prompt.
     name, prompt, output = max(answers, key=lambda answer: len(answer[2]) * (answer[0] == "b"))
