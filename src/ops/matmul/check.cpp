@@ -1,4 +1,5 @@
 #include "check/rules.h"
+#include "ops/matmul/grouped_rule.h"
 #include "ops/matmul/op.h"
 #include "ops/matvec/op.h"
 
@@ -13,24 +14,9 @@ void matches_transposed(const Matmul& uop, Fit& f) {
   f.field("k", uop.k, f.shape(1).rows);
 }
 
-/// Each 128 rows have their own slab of the weights: `span` of their rows, or else of their columns.
 void matches_grouped(const Matmul& uop, Fit& f) {
-  const uint32_t slot = f.row / kPanelRows, span = f.whole("span");
-  const bool across = f.whole("across") != 0;
-  const uint32_t top = across ? 0 : slot * span, left = across ? slot * span : 0;
-  f.col = f.has(1).row - top;
-  f.expect(f.row % kPanelRows + uop.rows <= kPanelRows, "its rows are of two slots");
-  f.expect(f.has(1).row >= top && (across || f.col + uop.cols <= span),
-           "its weights are not of its rows' slot");
   f.expect(!uop.transposed && !uop.adds, "a grouped product is not `transposed`, and `adds` nothing");
-  f.needs(0, f.row, 0);
-  f.field("k", uop.k, f.shape(0).cols);
-  f.field("k", uop.k, across ? span : f.shape(1).cols);
-  f.attribute("gated", uop.gated);
-  for (uint32_t input = 1; input <= (uop.gated ? 2U : 1U); ++input) {
-    f.needs(input, top + f.col, left);
-    f.expect(f.shape(input) == f.shape(1), "the node's two weights differ in shape");
-  }
+  match_slot(f, uop, 0, kPanelRows);
 }
 
 }  // namespace

@@ -1,31 +1,9 @@
 #include "check/rules.h"
+#include "ops/matmul/grouped_rule.h"
 #include "ops/matvec/op.h"
 #include "ops/skinny/op.h"
 
 namespace headrace::ops {
-namespace {
-
-/// Each `group` rows have their own slab of the weights: `span` of their rows, or else of their columns.
-void matches_grouped(const Skinny& uop, Fit& f) {
-  const uint32_t span = f.whole("span"), group = std::max(f.whole("group"), 1U);
-  const bool across = f.whole("across") != 0;
-  f.row = f.has(1).row;
-  const uint32_t slot = f.row / group, top = across ? 0 : slot * span, left = across ? slot * span : 0;
-  f.col = f.has(2).row - top;
-  f.expect(f.row % group + uop.rows <= group, "its rows are of two slots");
-  f.expect(f.has(2).row >= top && (across || f.col + uop.cols <= span),
-           "its weights are not of its rows' slot");
-  f.needs(0, 0, slot - uop.slot);
-  f.needs(1, f.row, 0);
-  f.field("k", uop.k, f.shape(1).cols);
-  f.field("k", uop.k, across ? span : f.shape(2).cols);
-  for (uint32_t input = 2; input <= (uop.gated ? 3U : 2U); ++input) {
-    f.needs(input, top + f.col, left);
-    f.expect(f.shape(input) == f.shape(2), "the node's two weights differ in shape");
-  }
-}
-
-}  // namespace
 
 void Skinny::signature(Signature& s) const {
   s.size(rows, kSkinnyMaxRows);
@@ -42,7 +20,7 @@ void Skinny::signature(Signature& s) const {
 void Skinny::matches(Fit& f) const {
   f.attribute("gated", gated);
   f.expect(grouped == (f.whole("span") != 0), "only one of it and its node is grouped");
-  if (grouped) return matches_grouped(*this, f);
+  if (grouped) return f.needs(0, 0, match_slot(f, *this, 1, std::max(f.whole("group"), 1U)) - slot);
   Matvec{.k = k}.matches(f);
   if (!gated) return;
   f.needs(2, f.col, f.whole("from"));
