@@ -70,7 +70,7 @@ void balance(std::span<const RootTasks> roots, const Machine& machine, std::vect
 /// Each core begins at another of its tasks. So few are idle at once, and the rest can take up their share of
 /// the memory's rate.
 void stagger(std::span<Task> tasks, uint32_t workers) {
-  const size_t rounds = ceil_div<size_t>(tasks.size(), workers);
+  const auto rounds = ceil_div<size_t>(tasks.size(), workers);
   std::vector<Task> staggered;
   for (size_t round = 0; round < rounds; ++round) {
     for (size_t worker = 0; worker < workers; ++worker) {

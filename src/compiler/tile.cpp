@@ -333,6 +333,7 @@ std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& m
   std::vector<Stage> stages;
   std::vector<std::vector<Cut>> found = find_stages(graph, homes, machine);
   if (machine.streams == 1) defer_updates(graph, machine.cores, found);
+  stages.reserve(found.size());
   for (std::vector<Cut>& cuts : found) stages.push_back(tiler.run(std::move(cuts)));
   return stages;
 }

@@ -101,6 +101,7 @@ TEST_P(Skinny, ASumTakesAnyNumberOfTermsOfEitherType) {
   for (const uint32_t count : {2, 3, 6, 7, 12}) {
     Case c;
     std::vector<Value> terms;
+    terms.reserve(count);
     for (uint32_t i = 0; i < count; ++i) terms.push_back(c.random(i % 3 == 1 ? kBf16 : kF32, 9, 203));
     c.output(ops::sum(c.graph, terms, kF32));
     c.expect_match(device(), device().machine(), kFloatTolerance);

@@ -83,7 +83,7 @@ TEST(MixedStepTables, TheProofNeedsEachOfTheirPreconditions) {
   std::set<std::string> covered;
   for (size_t i = 0; i < program.preconditions.size(); ++i) {
     Program mutant = program;
-    mutant.preconditions.erase(mutant.preconditions.begin() + i);
+    mutant.preconditions.erase(mutant.preconditions.begin() + static_cast<ptrdiff_t>(i));
     const std::string rule = precondition_text(program, program.preconditions[i]);
     EXPECT_TRUE(check_program(mutant)) << rule;
     covered.insert(

@@ -14,7 +14,7 @@ constexpr uint32_t kBlockRows = 16;
 
 /// A warp takes this many keys in a *turn*. Those of fp8 come twice as fast, so two blocks share the latency
 /// of waiting for a tile and of the softmax.
-template <DType kType>
+template <DType kType>  // NOLINTNEXTLINE(modernize-avoid-c-style-cast): there is none
 constexpr uint32_t kTurnKeys = kType == DType::kFp8 ? 2 * kBlockRows : kBlockRows;
 
 /// One warp's running softmax over blocks of 16 keys. Everything is transposed, with keys or dimensions

@@ -46,7 +46,7 @@ struct ProcessLogits::Gpu {
   template <class Context>
   __device__ __forceinline__ static void apply(Context& context, const ProcessLogits& uop, PageRange tiles,
                                                EditList list, float repetition_penalty) {
-    float* const out = context.view(uop.out).template as<float>();
+    auto* const out = context.view(uop.out).template as<float>();
 #pragma unroll 1
     for (uint32_t done = 0; done < tiles.count; ++done) {
       const Tile tile = context.next_tile();

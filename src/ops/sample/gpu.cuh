@@ -166,6 +166,7 @@ class GpuSampler {
 #pragma unroll
         for (uint32_t i = 0; i < kBatch; ++i) {
           const uint32_t depth = depth_at(logits[done + i]), mass = mass_at(depth);
+          // NOLINTNEXTLINE(readability-avoid-nested-conditional-operator)
           weights[i] = depth > last ? 0 : (by_mass ? mass : 1);
           bins[i] = weights[i] == 0 ? context_.lane() : depth / kSampleBins;
         }

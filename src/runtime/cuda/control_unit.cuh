@@ -144,7 +144,7 @@ class ControlUnit {
                                            uint32_t pc, uint32_t first, uint32_t end) {
     const bool ends_run = own.tiled || Build::kStreams > 1 || lane_id() == end - 1;
     const uint32_t own_end = own.request.entry + own.entries;
-    const uint32_t size = cuda::std::bit_cast<uint32_t>(allocator_.size_of(own.room, fields));
+    const auto size = cuda::std::bit_cast<uint32_t>(allocator_.size_of(own.room, fields));
 #pragma unroll 1
     for (uint32_t lanes = ptx::ballot(lane_id() >= first && lane_id() < end && ends_run); lanes != 0;
          lanes &= lanes - 1) {

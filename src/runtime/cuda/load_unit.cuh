@@ -43,10 +43,11 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
   }
 
  private:
-  /// The granules that a lane has in flight while it polls. A short round sees the data sooner, and a wide
-  /// core's memory units have registers only for that.
+  /// The granules that a lane has in flight while it polls. A short round sees the data sooner, and the
+  /// memory units of a larger kernel have fewer registers.
   static constexpr uint32_t kShortPoll = Build::kWide ? 2 : 4, kMediumPoll = 8;
-  static constexpr uint32_t kLongPoll = Build::kWide ? kShortPoll : Build::kManyRows ? kMediumPoll : 16;
+  static constexpr uint32_t kLongestPoll = Build::kManyRows ? kMediumPoll : 16;
+  static constexpr uint32_t kLongPoll = Build::kWide ? kShortPoll : kLongestPoll;
 
   __device__ uint32_t stream() const { return Build::kStreams == 1 ? 0 : uop_.stream; }
   __device__ StreamQueues& queues() const { return local_memory().queues.streams[stream()]; }
