@@ -23,7 +23,8 @@ Program header_for(const std::vector<Task>& tasks, const Machine& machine, bool 
 }
 
 void share_slots(const Machine& machine, bool has_skinny, Program& program) {
-  const uint32_t held = has_skinny ? 6 : 2;  // by a handler; one more is given up to the ring's end
+  const uint32_t held =
+      has_skinny ? kSkinnyTiles : 2;  // by a handler; one more is given up to the ring's end
   if (program.streams != 1 || is_wide(program) || program.slots <= held) return;
   program.ring_bytes = ring_beside(program.arena_bytes, machine);
   program.slots = program.ring_bytes / program.slot_bytes - 1;

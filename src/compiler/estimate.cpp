@@ -143,10 +143,7 @@ class Estimator {
     const bool polls = !latest || goes_by_handoff(graph_[*latest], traffic_[*latest], options_);
     profile.waiting += slowdown_ * dot(polls ? costs_.handoff : costs_.counter, edge_terms(bytes, rows));
     // The load units wait for only a few results at once, and a lone warp stores a large one slowly.
-    const auto is_part = [&](const MemoryUop& load) {
-      return graph_[load.data].op && graph_[load.data].op->grain.apart;
-    };
-    const auto parts = static_cast<uint32_t>(std::ranges::count_if(task.operands, is_part));
+    const uint32_t parts = parts_loaded_by(graph_, task);
     profile.waiting += (std::max(ceil_div(parts, kPartsAtOnce), 1U) - 1) * costs_.handoff.front() / 2;
     if (task.is_skinny()) {
       const Region& out = task.region;

@@ -85,8 +85,8 @@ inline uint32_t piece_budget(const Machine& machine, uint32_t stream = 0) {
   return std::clamp(machine.local_bytes - slots * kTileBytes, kTileBytes, arena_budget(machine));
 }
 
-/// The local memory that leaves a skinny GEMM its six tiles, whatever the arena takes.
-constexpr uint32_t kSkinnyBytes = 2 * 6 * kTileBytes;
+/// The tiles that a skinny GEMM holds, and the local memory that leaves it those whatever the arena takes.
+constexpr uint32_t kSkinnyTiles = 6, kSkinnyBytes = 2 * kSkinnyTiles * kTileBytes;
 
 /// Tensor-core work needs a machine of one stream. A split core has registers for only one panel of columns.
 inline bool can_run(const Machine& machine, const Decomposition& offer) {

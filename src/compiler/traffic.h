@@ -19,11 +19,18 @@ struct Traffic {
   std::optional<Value> indexes;  // if it is an index: the value that it indexes
 };
 
+/// Whether it is of a part of a product that is cut along K.
+inline bool loads_part(const Graph& graph, const MemoryUop& load) {
+  return graph[load.data].op && graph[load.data].op->grain.apart;
+}
+
+inline uint32_t parts_loaded_by(const Graph& graph, const Task& task) {
+  return static_cast<uint32_t>(
+      std::ranges::count_if(task.operands, [&](const MemoryUop& load) { return loads_part(graph, load); }));
+}
+
 inline void add_traffic(const Graph& graph, const Task& task, PerNode<Traffic>& traffic) {
-  const auto is_part = [&](const MemoryUop& load) {
-    return graph[load.data].op && graph[load.data].op->grain.apart;
-  };
-  const auto parts = static_cast<uint32_t>(std::ranges::count_if(task.operands, is_part));
+  const uint32_t parts = parts_loaded_by(graph, task);
   task.for_each_load([&](const MemoryUop& load) {
     const MemoryFields& fields = load.uop.memory;
     Traffic& own = traffic[load.data];
@@ -31,7 +38,7 @@ inline void add_traffic(const Graph& graph, const Task& task, PerNode<Traffic>& 
     if (load.index) traffic[*load.index].indexes = load.data;
     own.needs_counter |= load.loads_tiles() || load.index || fields.index != kNone;
     const uint64_t bytes = uint64_t{fields.rows} * fields.cols * bytes_of(graph[load.data].shape.dtype) *
-                           (is_part(load) ? std::max(parts, 1U) : 1);
+                           (loads_part(graph, load) ? std::max(parts, 1U) : 1);
     if (bytes <= own.polled_bytes) return;
     own.polled_bytes = bytes;
     own.rows = fields.rows;

@@ -59,11 +59,9 @@ __device__ __forceinline__ void await_products() {
 /// The compiler does not know that a wait guards the sums. This keeps it from moving their uses across one.
 template <uint32_t kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
+  // By index, since nvcc may not unroll a long range.
 #pragma unroll
-  for (uint32_t i = 0; i < kCount; ++i)
-    asm volatile(
-        ""
-        : "+f"(sums[i])::"memory");  // NOLINT(modernize-loop-convert): nvcc may not unroll a long range
+  for (uint32_t i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 /// Likewise, keeps the arithmetic that makes an operand ahead of begin_products().
@@ -78,8 +76,7 @@ __device__ __forceinline__ void pin(Fragments& operand) {
 #define HEADRACE_SUMS_16(use, i) HEADRACE_SUMS_8(use, i), HEADRACE_SUMS_8(use, (i) + 8)
 #define HEADRACE_SUMS_32(use, i) HEADRACE_SUMS_16(use, i), HEADRACE_SUMS_16(use, (i) + 16)
 #define HEADRACE_SUMS_64(use, i) HEADRACE_SUMS_32(use, i), HEADRACE_SUMS_32(use, (i) + 32)
-#define HEADRACE_LIST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define HEADRACE_LIST_16 HEADRACE_LIST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define HEADRACE_LIST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define HEADRACE_LIST_32 HEADRACE_LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define HEADRACE_LIST_64 HEADRACE_LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                           ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -138,7 +135,6 @@ __device__ __forceinline__ void set_to_product(float* sums, const Fragments& a, 
 #undef HEADRACE_SUMS_16
 #undef HEADRACE_SUMS_32
 #undef HEADRACE_SUMS_64
-#undef HEADRACE_LIST_8
 #undef HEADRACE_LIST_16
 #undef HEADRACE_LIST_32
 #undef HEADRACE_LIST_64
