@@ -44,18 +44,25 @@ std::unique_ptr<Job> start_with(const LLMOptions& options, const Work& work) {
   });
 }
 
+std::function<void()> pause_if(bool pauses, Job& job) {
+  if (!pauses) return {};
+  return [&job] { job.pause(); };
+}
+
 std::unique_ptr<Job> bench_decode(const path& folder, const LLMOptions& options, uint32_t batch,
                                   std::vector<uint32_t> contexts, bool pauses) {
   llm::require_batch(batch);
   contexts.resize(batch, contexts.at(0));
   return start_with(options, [=](const LLMOptions& own, Job& job) {
-    const std::function<void()> pause = [&] { job.pause(); };
-    return llm::bench_decode(folder, own, contexts, pauses ? pause : nullptr);
+    return llm::bench_decode(folder, own, contexts, pause_if(pauses, job));
   });
 }
 
-std::unique_ptr<Job> bench_prefill(const path& folder, const LLMOptions& options, uint32_t tokens) {
-  return start_with(options, [=](const LLMOptions& own) { return llm::bench_prefill(folder, own, tokens); });
+std::unique_ptr<Job> bench_prefill(const path& folder, const LLMOptions& options, uint32_t tokens,
+                                   bool pauses) {
+  return start_with(options, [=](const LLMOptions& own, Job& job) {
+    return llm::bench_prefill(folder, own, tokens, pause_if(pauses, job));
+  });
 }
 
 /// Returns the program, the dump and the explanation. `cores` are those of each rank: 0 for a whole card, or

@@ -140,7 +140,8 @@ Graph example_graph(const Config& config, uint32_t batch, uint32_t tokens, uint3
   return step_graph(config, capacity_for(config, context, {.sequences = batch}), shape);
 }
 
-PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens) {
+PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens,
+                           const std::function<void()>& when_ready) {
   require(tokens >= 1 && tokens <= INT32_MAX, "there are {} tokens, but must be from 1 to {}", tokens,
           INT32_MAX);
   const OpenedDevice opened = open_device(options.device, options.threads, options.tensor_parallel);
@@ -158,6 +159,7 @@ PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions
     return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
   };
   time();
+  if (when_ready) when_ready();
   std::vector<double> times;
   for (const Clock::time_point end = Clock::now() + kWarmUp; times.size() < 3 || Clock::now() < end;)
     times.push_back(time());

@@ -34,8 +34,10 @@ struct PrefillBench : ModelBench {
 };
 
 /// Times a prompt of `tokens` tokens, from an empty cache to its first token, by the host's clock: the median
-/// of a few, after one that compiles. The trace is of the last of the largest chunks.
-PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens);
+/// of a few, after one that compiles. The trace is of the last of the largest chunks. `when_ready` is
+/// called after that first one.
+PrefillBench bench_prefill(const std::filesystem::path& folder, const LLMOptions& options, uint32_t tokens,
+                           const std::function<void()>& when_ready = {});
 
 /// The trace is of the last step.
 struct DecodeBench : ModelBench {

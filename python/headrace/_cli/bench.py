@@ -54,7 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N[,N...]",
         help="at the middle step, of every sequence or of each (default: 128)",
     )
-    add("--wait", action="store_true", help="once compiled, print `ready` and wait for a line of input")
+    _add_wait(decode)
     arguments.add_json(decode)
     trace.add_flag(decode, "the last step")
     arguments.add_device(decode, several=True)
@@ -68,6 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prefill.add_argument(
         "--tokens", type=arguments.integer(1), required=True, metavar="N", help="in the prompt"
     )
+    _add_wait(prefill)
     arguments.add_json(prefill)
     trace.add_flag(prefill, "the last of the largest chunks")
     arguments.add_device(prefill, several=True)
@@ -84,6 +85,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("ablation", ablation),
     ):
         module.configure(benchmarks.add_parser(name, help=module.__doc__, description=module.__doc__))
+
+
+def _add_wait(parser: argparse.ArgumentParser) -> None:
+    purpose = "once compiled, print `ready` and wait for a line of input"
+    parser.add_argument("--wait", action="store_true", help=purpose)
 
 
 def _lengths(text: str) -> list[int]:
@@ -116,7 +122,9 @@ def _decode(options: argparse.Namespace) -> None:
 
 
 def _prefill(options: argparse.Namespace) -> None:
-    bench = _time(options, lambda folder, engine: _core.bench_prefill(folder, engine, options.tokens))
+    bench = _time(
+        options, lambda folder, engine: _core.bench_prefill(folder, engine, options.tokens, options.wait)
+    )
     if options.json:
         figures = {name: getattr(bench, name) for name in ("ms", "chunks", *_MEMORY)}
         setting = {
