@@ -59,12 +59,28 @@ struct HandlerSet<OperatorList<Ops...>, All> {
            static_cast<uint32_t>(opcode) - All::template kOpcode<Op> < kOpcodeCount<Op>;
   }
 
+  /// A copy that is made of whole words. If the handlers shared one, the compiler would cut each word up as
+  /// finely as any of them needs, and join it again for the others. The ptxas of CUDA 13.0 can lose half of
+  /// such a word.
+  __device__ __forceinline__ static Uop own_copy(const Uop& uop) {
+    uint32_t words[sizeof(Uop) / sizeof(uint32_t)];
+    memcpy(words, &uop, sizeof uop);
+#pragma unroll
+    for (uint32_t& word : words) word = ptx::opaque(word);
+    Uop copy;
+    memcpy(static_cast<void*>(&copy), words, sizeof copy);
+    return copy;
+  }
+
   template <class Op, class Context>
-  __device__ __forceinline__ static void run_one(Context& context, const Uop& uop) {
-    if constexpr (kHasHandler<Op, Context> && kIsShort<Op>) {
-      op::run_short<Op>(context, uop.as<Applied>());
-    } else if constexpr (kHasHandler<Op, Context>) {
-      Op::Gpu::run(context, uop.as<Op>());
+  __device__ __forceinline__ static void run_one(Context& context, const Uop& shared) {
+    if constexpr (kHasHandler<Op, Context>) {
+      const Uop uop = own_copy(shared);
+      if constexpr (kIsShort<Op>) {
+        op::run_short<Op>(context, uop.as<Applied>());
+      } else {
+        Op::Gpu::run(context, uop.as<Op>());
+      }
     }
   }
 
