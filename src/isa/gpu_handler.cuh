@@ -5,11 +5,17 @@
 // and all threads of a stream call `run` together, once its operands are in the arena. The context has
 //
 //   kWarps, kThreads                     the size of the stream
-//   kManyRows                            whether the kernel is meant for many rows, as all but the decode one
-//   are thread(), warp(), lane()             the caller's position in it sync() a barrier among them; another
-//   follows the handler reg(index)                           a register of the stream view(place) an operand,
-//   as a View next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when
-//   read
+//   kManyRows                            whether the kernel is for many rows, as all but the decode one are
+//   thread(), warp(), lane()             the caller's position in the stream
+//   sync()                               a barrier among its threads; another follows the handler
+//   reg(index)                           a register of the stream
+//   slots()                              how many tiles the core can hold at least
+//   view(place)                          an operand, as a View
+//   next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when read
+//
+// A handler with `static constexpr bool kAwaitsOperands = true` is called sooner, so that it can work out its
+// addresses while the operands are on their way. Each warp must then call await_operands() before it touches
+// the arena, or waits for or releases a tile. A second call does nothing.
 //
 // A handler that says so in takes() may hold several tiles. They are counted from the oldest that it holds.
 //

@@ -25,6 +25,9 @@ constexpr bool kHasHandler = [] {
   return has_any;
 }();
 
+template <class Op>
+constexpr bool kAwaitsOperands = requires { requires Op::Gpu::kAwaitsOperands; };
+
 /// The handlers of the operators in `Some`, which have their opcodes in `All`. The gpu.cuh of each must have
 /// been included.
 template <class Some, class All = BuiltIn>
@@ -35,6 +38,11 @@ struct HandlerSet<OperatorList<Ops...>, All> {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
     static_cast<void>(((handles<Ops, Context>(uop.opcode) && (run_one<Ops>(context, uop), true)) || ...));
+  }
+
+  /// Whether the handler for an opcode waits for its operands itself.
+  __device__ __forceinline__ static bool awaits_operands(Opcode opcode) {
+    return ((kAwaitsOperands<Ops> && is_of<Ops>(opcode)) || ...);
   }
 
   static constexpr bool kHasStores = (op::kStoresOnGpu<Ops> || ...);
@@ -53,10 +61,14 @@ struct HandlerSet<OperatorList<Ops...>, All> {
 
  private:
   /// An operator's mnemonics have consecutive opcodes, and share one copy of its code.
+  template <class Op>
+  __device__ __forceinline__ static bool is_of(Opcode opcode) {
+    return static_cast<uint32_t>(opcode) - All::template kOpcode<Op> < kOpcodeCount<Op>;
+  }
+
   template <class Op, class Context>
   __device__ __forceinline__ static bool handles(Opcode opcode) {
-    return kHasHandler<Op, Context> &&
-           static_cast<uint32_t>(opcode) - All::template kOpcode<Op> < kOpcodeCount<Op>;
+    return kHasHandler<Op, Context> && is_of<Op>(opcode);
   }
 
   /// A copy that is made of whole words. If the handlers shared one, the compiler would cut each word up as

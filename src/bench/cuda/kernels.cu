@@ -9,6 +9,10 @@ using namespace gpu;
 
 /// A product with an epilogue has one row and one block, so a thread takes each output.
 struct HandFusedHandlers : ops::Matvec::Gpu {
+  __device__ static bool awaits_operands(Opcode opcode) {
+    return ops::HandlerSet<ops::BuiltIn>::awaits_operands(opcode);
+  }
+
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Uop& uop) {
     if (static_cast<uint32_t>(uop.opcode) != ops::BuiltIn::kOpcode<ops::Matvec>)
@@ -23,6 +27,7 @@ struct HandFusedHandlers : ops::Matvec::Gpu {
     uop.eps = 0;
     const View other = context.view(fused.other());
     auto* const sums = context.view(uop.scratch).template as<float>();
+    context.await_operands();
 #pragma unroll 1
     for (uint32_t product = 0; product < (fused.epilogue == FusedMatvec::kGate ? 2 : 1); ++product)
       sum_block(context, uop, uop.cols, product == 0 ? sums : other.as<float>());

@@ -13,6 +13,7 @@ struct Shrink::Gpu : Matvec::Gpu {
     const uint32_t live =
         paged_rows(context.reg(uop.first), context.reg(uop.last), kShrinkPageRanks, uop.cols);
     auto* const sums = context.view(uop.scratch).template as<float>();
+    context.await_operands();
     sum_block(context, product, live, sums);
     context.sync();
     const View masks = context.view(uop.mask), out = context.view(uop.out);

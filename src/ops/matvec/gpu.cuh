@@ -109,6 +109,8 @@ class MatvecShare {
 /// column of tiles, so a tile costs one read of shared memory. Its sums wait in scratch, as
 /// [warp][tile of the block][row of x][row of the tile], until the block ends and they are added in order.
 struct Matvec::Gpu {
+  static constexpr bool kAwaitsOperands = true;
+
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Matvec& uop) {
     auto* const sums = context.view(uop.scratch).template as<float>();
@@ -116,6 +118,7 @@ struct Matvec::Gpu {
     for (uint32_t done = 0; done < uop.cols; done += uop.block) {
       const uint32_t outputs = min(uint32_t{uop.block}, uop.cols - done);
       if (done > 0) context.sync();
+      context.await_operands();
       if (Context::kWarps != kComputeWarps || !is_packed(uop.encoding)) {
         sum_block(context, uop, outputs, sums);
       } else if constexpr (Context::kWarps == kComputeWarps) {

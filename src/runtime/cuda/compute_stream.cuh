@@ -68,14 +68,10 @@ class ComputeStream {
     warp_ = ptx::opaque(warp_);
     tracer_.issue();
     const uint32_t first_entry = entry_;
-#pragma unroll 1
-    for (uint32_t i = 0; i < uop.recv; ++i) {
-      await_entry();
-      release_entry();
-    }
+    take_operands(uop);
     landed_ = false;
     if constexpr (kManyRows) sync();  // no wgmma may start if a warp exited between two µops
-    tracer_.ready();
+    if (operands_ == 0) tracer_.ready();
     Handlers::run(*this, uop);
     sync();
     if (uop.send != 0) {
@@ -106,9 +102,20 @@ class ComputeStream {
   __device__ uint32_t warp() const { return warp_ % kWarps; }
   __device__ uint32_t lane() const { return thread_ % kWarpSize; }
   __device__ void sync() const { barrier_.join(); }
+  __device__ uint32_t slots() const { return core_.first_launch.slots; }
   __device__ int32_t reg(uint32_t index) const { return registers_.get(index); }
   __device__ View view(Place place) const {
     return {arena_at(place.offset()), place.pitch(), place.dtype() == DType::kBf16};
+  }
+
+  __device__ __forceinline__ void await_operands() {
+    if (Build::kWide || operands_ == 0) return;
+    const uint32_t own = entry_ - operands_ + min(lane(), operands_ - 1);
+    watch_.until(WaitReason::kOperand, [&] { return queues_.landed.try_wait(own); });
+    if (lane() < operands_) queues_.released[own].arrive();
+    __syncwarp();
+    operands_ = 0;
+    tracer_.ready();
   }
 
   __device__ __forceinline__ Tile next_tile() {
@@ -179,6 +186,23 @@ class ComputeStream {
  private:
   __device__ uint32_t stream() const { return Build::kStreams == 1 ? 0 : warp_ / kWarps; }
 
+  /// Moves past the µop's operands, and waits for them unless its handler will. An mbarrier tells only two
+  /// phases apart, so no handler may look at the tiles that follow many operands until those have landed.
+  __device__ __forceinline__ void take_operands(const Uop& uop) {
+    if constexpr (Build::kWide) {
+      // Each takes a slot of the ring, so the last may need the first's.
+#pragma unroll 1
+      for (uint32_t i = 0; i < uop.recv; ++i) {
+        await_entry();
+        release_entry();
+      }
+    } else {
+      operands_ = uop.recv;
+      advance(operands_);
+      if (!Handlers::awaits_operands(uop.opcode) || operands_ > kQueueEntries / 2) await_operands();
+    }
+  }
+
   __device__ __forceinline__ void advance(uint32_t entries) {
     entry_ += entries;
     if constexpr (Build::kWide) {
@@ -205,6 +229,7 @@ class ComputeStream {
   RingCursor slot_;  // of entry_, in a wide core
   WarpRegisters registers_;
   uint32_t thread_ = 0, entry_ = 0, given_ = 0;
+  uint32_t operands_ = 0;  // the entries before entry_ that it has yet to wait for
   bool landed_ = false;  // whether entry_ is already known to have landed
   uint32_t tokens_ = 0;
 };
