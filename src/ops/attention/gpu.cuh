@@ -12,6 +12,8 @@ namespace headrace::ops {
 /// A *team* of warps takes each KV head, or each slice of a wide one. The turns go round its warps, the fresh
 /// keys last, and their results are then merged.
 struct Attention::Gpu {
+  static constexpr bool kAwaitsOperands = true;
+
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Attention& uop) {
     const bool is_plain =
@@ -19,6 +21,7 @@ struct Attention::Gpu {
     if (is_plain) [[likely]] {
       uop.head == 64 ? attend_plain<64>(context, uop) : attend_plain<kSliceCols>(context, uop);
     } else {
+      context.await_operands();
       uop.head == 64 ? attend<64>(context, uop) : attend<kSliceCols>(context, uop);
     }
   }
@@ -85,8 +88,11 @@ struct Attention::Gpu {
       return view;
     };
 
-    Warp warp(own(uop.q, heads * kHead * 2).row(query), heads, kHead, {uop.scale, uop.soft_cap},
-              context.lane());
+    Row q = own(uop.q, heads * kHead * 2).row(query);
+    q.start = ptx::kept_shared(q.start);
+    float* const own_results = ptx::kept_shared(results + context.warp() * heads * Warp::kResultFloats);
+    context.await_operands();
+    Warp warp(q, heads, kHead, {uop.scale, uop.soft_cap}, context.lane());
     add_sinks(context, uop, team, warp, ((1 << team.shift) - team.number) * heads, heads);
     add_pages(context, team, warp, first, last);
     if (const auto turn = ceil_div<uint32_t>(last, kTurnKeys<kType>);
@@ -98,7 +104,7 @@ struct Attention::Gpu {
       };
       warp.template add<1>(rows_of(uop.k), rows_of(uop.v), 0, 0, fresh);
     }
-    warp.write(results + context.warp() * heads * Warp::kResultFloats, heads);
+    warp.write(own_results, heads);
   }
 
   /// The first warp of a team takes the sinks of its `heads`, which start `back` before the µop's end.
@@ -202,17 +208,24 @@ struct Attention::Gpu {
     constexpr uint32_t kKeys = kTurnKeys<kType>, kKeyBytes = kHead * bytes_of(kType);
     constexpr uint32_t kPageRows = attention_tile(kHead).rows, kPageTurns = kPageRows / kKeys;
     const PageRange pages = pages_of(first, last, kPageRows), turns = pages_of(first, last, kKeys);
-    uint32_t released = 0;  // tiles
+    // A short context has most likely landed by now, and is quicker to take all at once.
+    constexpr uint32_t kFewTiles = !Context::kManyRows && Context::kWarps == kComputeWarps ? 8 : 0;
+    const uint32_t tiles = pages.count << team.shift;
+    const bool holds_all = tiles - 1 < min(kFewTiles, context.slots());
+    if (holds_all) context.await_tiles(0, tiles);
+    uint32_t released = 0;
 #pragma unroll 1
     for (uint32_t turn = team.next_turn(turns.first);; turn += team.size) {
       const bool is_there = turn < turns.first + turns.count;
-      const uint32_t number = is_there ? ((turn / kPageTurns - pages.first) << team.shift) + team.number
-                                       : pages.count << team.shift;
-      pass_tiles(context, number - released, is_there);
+      const uint32_t number =
+          is_there ? ((turn / kPageTurns - pages.first) << team.shift) + team.number : tiles;
+      if (!holds_all) {
+        pass_tiles(context, number - released, is_there);
+        released = number;
+      }
       if (!is_there) break;
-      released = number;
 
-      const Tile tile = context.tile(0);
+      const Tile tile = context.tile(number - released);
       const auto keys = [&](uint32_t key) { return tile.row(turn % kPageTurns * kKeys + key, kPageRows); };
       const auto values = [&](uint32_t key) {
         Row row = keys(key);
@@ -223,6 +236,7 @@ struct Attention::Gpu {
       warp.template add<kKeys / kBlockRows>(keys, values, kKeyBytes % kLineBytes / kGranuleBytes,
                                             first - start, last - start);
     }
+    if (holds_all) context.release_tiles(tiles);
   }
 
   /// `results` is [team_size][heads][kResultFloats], where each slice of a wide head counts as one.

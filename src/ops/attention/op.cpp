@@ -100,11 +100,14 @@ struct WholeAttention : AttentionOptions {
   }
 
   Place lower(Lowering& lowering, const Region& region) const {
-    const auto [q, out] = lowering.operand_and_result(kQ);
     Attention uop = uop_of(*this, Attention::kWhole);
     uop.last = lowering.new_register();
     if (window != 0 || view.least != 0) uop.first = lowering.new_register();
+    // The first row's range is worked out while the operands are still on their way.
+    find_range(lowering, uop, region.row);
+    const auto [q, out] = lowering.operand_and_result(kQ);
     for (uint32_t row = 0; row < region.rows; ++row) {
+      if (row != 0) find_range(lowering, uop, region.row + row);
       uop.out = out.from(row, 0);
       uop.q = q.from(row, 0);
       lower_row(lowering, uop, {region.row + row, 1, region.col, region.cols});
@@ -112,10 +115,9 @@ struct WholeAttention : AttentionOptions {
     return out;
   }
 
-  /// The heads share their operands, so that what is fused into those takes one µop for all of them.
-  void lower_row(Lowering& lowering, Attention uop, const Region& region) const {
-    // The cached range is worked out first, while the operands are still on their way.
-    const uint32_t row = region.row, earlier = row % span;
+  /// Puts the range of a row's cached positions in the µop's registers.
+  void find_range(Lowering& lowering, const Attention& uop, uint32_t row) const {
+    const uint32_t earlier = row % span;
     const auto offset = [&](uint8_t dst, int64_t by) {
       lowering.control(Opcode::kIadd, {.immediate = static_cast<int32_t>(by), .dst = dst, .src = uop.last},
                        false);
@@ -124,7 +126,11 @@ struct WholeAttention : AttentionOptions {
     if (window != 0) offset(uop.first, 1 - int64_t{window});
     if (earlier != 0 && keys == 0) offset(uop.last, -int64_t{earlier});
     if (view.least != 0) raise_to(lowering, uop.first, window != 0 ? uop.first : Register{}, view.least);
+  }
 
+  /// The heads share their operands, so that what is fused into those takes one µop for all of them.
+  void lower_row(Lowering& lowering, Attention uop, const Region& region) const {
+    const uint32_t row = region.row;
     const auto [first_fresh, fresh_count] = first_and_count_of_fresh(row);
     uop.fresh = static_cast<uint8_t>(fresh_count);
     const uint32_t group_cols = group * head, end = region.col + region.cols;
