@@ -293,13 +293,14 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     const Teams teams(kWarpSize, fields().rows);
     const uint32_t granules = this->row_granules(), rank = teams.rank_of(lane_id());
     await_place();
+    tracer_.ready();
+    if (!this->has_previous_step_closed()) await_dependencies();
 
 #pragma unroll 1
     for (uint32_t done = 0; done < fields().rows; done += teams.count()) {
       const uint32_t row = done + teams.team_of(lane_id());
       const auto* from = reinterpret_cast<const uint4*>(this->row_start(row, request_.step));
       auto* to = reinterpret_cast<uint4*>(this->place_row(row));
-      if (done == 0) await_dependencies();
 #pragma unroll 1
       for (uint32_t start = 0; start < granules; start += kLongPoll * teams.size()) {
         const uint32_t first = start + rank;
@@ -325,7 +326,14 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
                                                 uint32_t count) {
     const uint32_t all = (1U << min(count, kMost)) - 1;
     uint32_t missing = all, asked = all;
-    watch_.until(WaitReason::kHandoff, [&] {
+    // The wait for the place is in the same loop, so that the first round follows it closely.
+    WaitReason reason = fields().after != 0 ? WaitReason::kStore : WaitReason::kHandoff;
+    watch_.until(reason, [&] {
+      if (ptx::all(reason == WaitReason::kStore)) {
+        if (!ptx::all(reached(queues().stores.poll(request_.ticket), request_.ticket))) return false;
+        reason = WaitReason::kHandoff;
+        tracer_.ready();
+      }
       const uint4* const start = ptx::opaque(from);
       uint4 words[kMost];
 #pragma unroll
@@ -339,6 +347,7 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
         to[i * stride] = words[i];
         missing &= ~(1U << i);
       }
+      __syncwarp();
       asked = kMost == kLongPoll && ptx::all(missing == all) ? missing & 1 : missing;
       return missing == 0;
     });

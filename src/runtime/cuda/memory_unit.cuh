@@ -44,8 +44,11 @@ class MemoryUnit {
 
   __device__ const MemoryFields& fields() const { return uop_.memory; }
 
+  /// As far as the unit knows.
+  __device__ bool has_previous_step_closed() const { return open_step_ == request_.step; }
+
   __device__ __forceinline__ void await_previous_step() {
-    if (open_step_ == request_.step) return;
+    if (has_previous_step_closed()) return;
     open_step_ = request_.step;
     await_closing<Build>(core_.launch, open_step_, watch_);
   }

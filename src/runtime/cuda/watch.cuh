@@ -33,10 +33,10 @@ class Watch {
     pc_ = pc;
   }
 
-  /// Spins until `ready` holds in every lane. `seen` is read after it, for the report.
+  /// Spins until `ready` holds in every lane. `reason` and `seen` are read after it, for the report.
   /// An idle unit (WaitReason::kNothing) has no deadline.
   template <class Ready>
-  __device__ __forceinline__ void until(WaitReason reason, Ready ready, const int32_t& seen = 0,
+  __device__ __forceinline__ void until(const WaitReason& reason, Ready ready, const int32_t& seen = 0,
                                         int32_t wanted = 0) {
     uint32_t began = cuda::ptx::get_sreg_clock(), periods = 0;
     bool may_exit = !kHookDelaysExit;
