@@ -147,6 +147,7 @@ struct MatvecCut {
   static uint32_t tallest_block(const Matvec& uop, const Machine& machine) {
     constexpr uint32_t kTallest = 128;
     if (uop.rows > 2) return uop.streamed || uop.rows <= 8 ? 64 : 32;
+    if (machine.lookahead_bytes == 0 && uop.rows == 1 && uop.cols <= 2 * kTallest) return 2 * kTallest;
     if (machine.lookahead_bytes == 0 || uop.streamed) return kTallest;
     const uint32_t step = uop.block_step();
     const uint64_t steps = machine.lookahead_bytes / Layout{.encoding = uop.encoding}.bytes_in(step, uop.k);
