@@ -11,6 +11,7 @@
 //   reg(index)                           a register of the stream
 //   slots()                              how many tiles the core can hold at least
 //   view(place)                          an operand, as a View
+//   fused(), uop(ahead)                  how many more µops it must do, and those; see ops/epilogue.h
 //   next_tile(), release_tile()          each warp takes every Tile in turn, and releases it when read
 //
 // A handler with `static constexpr bool kAwaitsOperands = true` is called sooner, so that it can work out its

@@ -32,6 +32,18 @@ class Mbarrier {
   uint64_t state_;
 };
 
+/// Joins `kThreads` threads at a named barrier.
+template <uint32_t kThreads>
+__device__ __forceinline__ void named_sync(uint32_t barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+/// Counts towards named_sync(), without waiting.
+template <uint32_t kThreads>
+__device__ __forceinline__ void named_arrive(uint32_t barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 /// Joins `kThreads` threads at a named barrier, and tells each whether any of them passed true.
 template <uint32_t kThreads>
 __device__ __forceinline__ bool named_sync_any(uint32_t barrier, bool vote) {

@@ -94,6 +94,13 @@ __device__ __forceinline__ float reciprocal(float x) {
   return inverse;
 }
 
+/// Like exp2(), one instruction.
+__device__ __forceinline__ float inverse_sqrt(float x) {
+  float inverse = 0;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
+}
+
 /// Like exp2(), one instruction. It is right to 11 bits.
 __device__ __forceinline__ float tanh(float x) {
   float result = 0;

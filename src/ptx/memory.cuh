@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ptx/barrier.cuh"
+#include "ptx/warp.cuh"
 
 namespace headrace::ptx {
 
@@ -66,6 +67,12 @@ template <class T>
 __device__ __forceinline__ T* opaque(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
+}
+
+/// As kept(), for a pointer to shared memory.
+template <class T>
+__device__ __forceinline__ T* kept_shared(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(kept(shared_address(pointer))));
 }
 
 // The rest is for shared memory at block scope, where atomic_ref would use a generic address.

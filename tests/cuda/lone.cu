@@ -23,6 +23,8 @@ struct LoneStream {
   __device__ static uint32_t lane() { return lane_id(); }
   __device__ static void sync() { __syncthreads(); }
   __device__ static void await_operands() {}
+  __device__ static uint32_t fused() { return 0; }
+  __device__ Uop uop(uint32_t /*ahead*/) const { return launch.uop; }
   __device__ uint32_t slots() const { return launch.slots; }
   __device__ int32_t reg(uint32_t index) const { return launch.registers[index]; }
   __device__ View view(Place place) const {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/gpu_epilogue.cuh"
 #include "ops/matvec/gpu_norm.cuh"
 #include "ops/matvec/gpu_packed.cuh"
+#include "ops/matvec/gpu_totals.cuh"
 
 namespace headrace::ops {
 
@@ -114,19 +116,45 @@ struct Matvec::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Matvec& uop) {
     auto* const sums = context.view(uop.scratch).template as<float>();
+    // A thread finishes a pair of a block's outputs in each round, and the block's first round sums it.
+    uint32_t products = max(context.fused(), 1U), done = 0, first_pair = 0;
+    bool is_first = true;
 #pragma unroll 1
-    for (uint32_t done = 0; done < uop.cols; done += uop.block) {
-      const uint32_t outputs = min(uint32_t{uop.block}, uop.cols - done);
-      if (done > 0) context.sync();
-      context.await_operands();
-      if (Context::kWarps != kComputeWarps || !is_packed(uop.encoding)) {
-        sum_block(context, uop, outputs, sums);
-      } else if constexpr (Context::kWarps == kComputeWarps) {
-        sum_packed_block(context, uop, outputs, sums);
+    do {
+      Epilogue epilogue{.result = uop.out};
+      if (products == 1 && context.fused() != 0) {
+        const Uop next = context.uop(1);
+        epilogue = next.as<Epilogue>();
       }
-      context.sync();
-      add_up(context, uop, sums, done, outputs);
-    }
+      const uint32_t outputs = min(uint32_t{uop.block}, uop.cols - done);
+      const uint32_t shift = 31 - __clz(static_cast<int>(outputs - 1) | 1),
+                     pair = first_pair + context.thread();
+      const uint32_t row = pair >> shift, col = 2 * (pair - (row << shift));
+      const Totals<Context> totals(context, uop, row, col);
+      ResultPair result(context, epilogue, row, done + col);
+      const bool has_pair = ptx::kept(row < uop.rows && col < outputs) != 0, starts_block = first_pair == 0;
+      first_pair += Context::kThreads;
+      if (first_pair >= uop.rows << shift) first_pair = 0, done += uop.block;
+      if (done >= uop.cols) done = 0, products -= 1;
+      products = ptx::opaque(products);
+
+      if (starts_block) {
+        if (!is_first) context.sync();
+        context.await_operands();
+        if (Context::kWarps != kComputeWarps || !is_packed(uop.encoding)) {
+          sum_block(context, uop, outputs, sums);
+        } else if constexpr (Context::kWarps == kComputeWarps) {
+          sum_packed_block(context, uop, outputs, sums);
+        }
+        context.sync();
+      }
+      if (has_pair) {
+        result.prepare();
+        result.write(totals.get());
+      }
+      __syncwarp();
+      is_first = false;
+    } while (products != 0);
   }
 
  protected:
@@ -198,16 +226,6 @@ struct Matvec::Gpu {
         if (has_bottom) sum[kWarpSize] = bottom_sum;
       }
     }
-  }
-
-  template <class Context>
-  __device__ __forceinline__ static void add_up(Context& context, const Matvec& uop, const float* sums,
-                                                uint32_t first_output, uint32_t outputs) {
-    const View out = context.view(uop.out);
-    for_each_cell(context, uop.rows, outputs, [&](uint32_t row, uint32_t output) {
-      const float scale = uop.normalises() ? norm_scale(context, uop, row) : 1;
-      out.set(row, first_output + output, scale * total_of<Context>(uop, sums, row, output));
-    });
   }
 };
 

@@ -44,15 +44,4 @@ class NormShare {
   float4 top_{}, bottom_{};
 };
 
-/// What a row's sums are multiplied by, once all the warps have saved their shares.
-template <class Context>
-__device__ __forceinline__ float norm_scale(const Context& context, const Matvec& uop, uint32_t row) {
-  const auto* const fours = reinterpret_cast<const float4*>(squares_of(context, uop, row));
-  float squares = 0;
-#pragma unroll
-  for (uint32_t i = 0; i < Context::kWarps / 4; ++i)
-    squares += (fours[i].x + fours[i].y) + (fours[i].z + fours[i].w);
-  return rsqrtf(__fdividef(squares, static_cast<float>(uop.k)) + uop.eps);
-}
-
 }  // namespace headrace::ops

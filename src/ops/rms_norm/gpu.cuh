@@ -1,6 +1,7 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/gpu_epilogue.cuh"
 #include "ops/rms_norm/op.h"
 
 namespace headrace::ops {
@@ -49,8 +50,12 @@ struct Bf16Chunk {
 
 /// A team of warps takes each group of each row.
 struct RmsNorm::Gpu {
+  static constexpr bool kAwaitsOperands = true;
+
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const RmsNorm& uop) {
+    if (context.fused() != 0) return by_pairs(context, uop.cols);
+    context.await_operands();
     const auto is_bf16 = [](Place place) { return place.dtype() == DType::kBf16; };
     if (is_bf16(uop.out) && is_bf16(uop.x) && is_bf16(uop.weight) && (!uop.adds || is_bf16(uop.addend)) &&
         uop.group % Bf16Chunk::kCols == 0) {
@@ -61,6 +66,45 @@ struct RmsNorm::Gpu {
   }
 
  private:
+  /// For a few heads, and those of any norm that is fused with this one. A thread takes a pair. Each warp
+  /// sums the squares of its own head, so no sum passes between warps.
+  template <class Context>
+  __device__ __forceinline__ static void by_pairs(Context& context, uint32_t first_cols) {
+    constexpr uint32_t kPairCols = 2 * kWarpSize, kChunkCols = AnyChunk::kCols * kWarpSize;
+    const Uop last = context.uop(context.fused() - 1);
+    const uint32_t cols = last.as<RmsNorm>().cols + (context.fused() == 1 ? 0 : first_cols);
+#pragma unroll 1
+    for (uint32_t done = 0; done < cols; done += Context::kWarps * kPairCols) {
+      const uint32_t place = done + context.warp() * kPairCols, own = min(place, cols - kPairCols);
+      const uint32_t ahead = own < first_cols ? 0 : 2;
+      const Uop words[]{context.uop(ahead), context.uop(ahead + 1)};
+      const auto& uop = words[0].as<RmsNorm>();
+      const uint32_t col = own - (ahead == 0 ? 0 : first_cols) + 2 * context.lane(), start = col & -uop.group;
+      const View x = context.view(uop.x);
+      const PairAt pair(x, 0, col), weights(context.view(uop.weight), 0, col - start);
+      const uint32_t chunk = AnyChunk::kCols * context.lane();
+      const auto* const fours = ptx::kept_shared(x.as<float4>() + (start + chunk) / AnyChunk::kCols);
+      ResultPair result(context, words[1].as<Epilogue>(), 0, col);
+      const float inverse = ptx::reciprocal(static_cast<float>(uop.group)), offset = uop.plus_one ? 1 : 0;
+      context.await_operands();
+
+      float squares = 0;
+#pragma unroll
+      for (uint32_t i = 0; i < 2; ++i) {
+        const float4 four = i * kChunkCols + chunk < uop.group ? fours[i * kWarpSize] : float4{};
+        squares += (four.x * four.x + four.y * four.y) + (four.z * four.z + four.w * four.w);
+      }
+      const float2 values = pair.get(), weight = weights.get();
+      result.prepare();
+      const float scale = ptx::inverse_sqrt(fmaf(lanes_sum(squares), inverse, uop.eps));
+      context.sync();  // it may work in place
+      if (place < cols) {
+        result.write(
+            {__fmul_rn(values.x * scale, weight.x + offset), __fmul_rn(values.y * scale, weight.y + offset)});
+      }
+    }
+  }
+
   template <class Chunk, class Context>
   __device__ __forceinline__ static void normalise(Context& context, const RmsNorm& uop) {
     const View out = context.view(uop.out), x = context.view(uop.x), weight = context.view(uop.weight);

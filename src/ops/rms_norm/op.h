@@ -30,6 +30,12 @@ struct RmsNorm {
   void signature(Signature& s) const;
   void matches(check::Fit& f) const;
   struct Gpu;
+
+  /// A GPU can give a thread to each pair of such a µop's columns.
+  HEADRACE_PORTABLE bool is_of_few_heads() const {
+    return !adds && (group == 64 || group == 128 || group == 256) && rows == 1 && cols <= 1024 &&
+           x.dtype() == DType::kF32;
+  }
 };
 
 struct NormOptions {

@@ -1,31 +1,10 @@
 #pragma once
 
 #include "isa/gpu_handler.cuh"
+#include "ops/rope/gpu_rotation.cuh"
 #include "ops/rope/op.h"
 
 namespace headrace::ops {
-
-/// The rotation by one angle. The hardware's sine is good only near zero, and sincosf needs a stack for large
-/// angles. So whole turns are taken off first, with 2 pi split over two floats.
-struct Rotation {
-  float cos, sin;
-
-  __device__ __forceinline__ Rotation(int32_t position, float frequency, const RopeScaling& scaling) {
-    const float angle = __fmul_rn(static_cast<float>(position), frequency),
-                turns = rintf(angle * 0.159154943F);
-    const float rest = fmaf(turns, 1.74845560e-7F, fmaf(turns, -6.28318548F, angle));
-    cos = __cosf(rest);
-    sin = __sinf(rest);
-    if (scaling.gain == 0) return;
-    const float factor = scaling.of(position, frequency);
-    cos *= factor;
-    sin *= factor;
-  }
-
-  __device__ float2 of(float2 pair) const {
-    return {pair.x * cos - pair.y * sin, pair.y * cos + pair.x * sin};
-  }
-};
 
 /// For numbers below 2^20, which a core's arena cannot exceed. An integer division takes twice as long.
 __device__ __forceinline__ uint32_t remainder_of(uint32_t number, uint32_t divisor) {

@@ -7,7 +7,7 @@ if(NOT HEADRACE_TRACED_KERNELS)
   list(FILTER larger_kernels EXCLUDE REGEX traced)
 endif()
 headrace_library(cuda
-  SOURCES buffer.cpp context.cpp device.cpp driver.cpp executable.cpp external_binder.cpp image.cpp
+  SOURCES buffer.cpp context.cpp device.cpp driver.cpp executable.cpp external_binder.cpp fusion.cpp image.cpp
           kernels.cpp ${decode_kernels} ${larger_kernels} rank_group.cpp service_kernels.cu
           storage.cpp tensor_tables.cpp trace_ring.cpp
   LINKS headrace_runtime_common CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -4,39 +4,14 @@
 
 #include <cstdint>
 
-#include "ptx/warpgroup.cuh"
+#include "ops/epilogue.h"
 #include "runtime/cuda/build.cuh"
 #include "runtime/cuda/ring.cuh"
 #include "runtime/cuda/sequencer.cuh"
+#include "runtime/cuda/stream_barrier.cuh"
 #include "runtime/cuda/tracer.cuh"
 
 namespace headrace::gpu {
-
-/// The barrier of a stream's warps, and their exit hook: one that exits flags it here, and the rest follow.
-template <uint32_t kThreads, bool kUsesWgmma>
-struct StreamBarrier {
-  uint32_t id = 0;
-
-  /// A warp must not exit or make a call while its wgmma instructions are in flight.
-  __device__ __forceinline__ static void before_exit() {
-    if constexpr (kUsesWgmma) ptx::await_products<0>();
-  }
-
-  /// All four warps of a warpgroup must issue a wgmma, so none may give up on a tile that the others then see
-  /// land. Once the load units have exited, no more tiles land.
-  __device__ __forceinline__ static bool may_exit()
-    requires kUsesWgmma
-  {
-    return ptx::all(local_memory().queues.have_load_units_exited());
-  }
-
-  __device__ __forceinline__ void join() const {
-    before_exit();
-    if (ptx::named_sync_any<kThreads>(id, false)) ptx::exit();
-  }
-
-  __device__ __forceinline__ void operator()() const { ptx::named_sync_any<kThreads>(id, true); }
-};
 
 template <class Build, class Handlers, bool kIsVectorStream = false>
 class ComputeStream {
@@ -50,14 +25,15 @@ class ComputeStream {
       : core_(core),
         warp_(warp),
         queues_(local_memory().queues.streams[stream]),
-        barrier_{1 + stream},  // 0 is the whole block's
+        barrier_{stream},
         watch_(core.launch, kFirstComputeUnit + stream, barrier_),
         tracer_(core.launch, kFirstComputeUnit + stream),
         slot_(core.first_launch) {}
 
   __device__ __forceinline__ void run(uint32_t first, uint32_t size) {
+    first_ = first;
     sequence(core_, core_.compute, first, size, registers_, watch_, *this);
-    barrier_();
+    barrier_.finish();
   }
 
   // For the sequencer.
@@ -69,6 +45,8 @@ class ComputeStream {
     tracer_.issue();
     const uint32_t first_entry = entry_;
     take_operands(uop);
+    pc_ = pc;
+    fused_ = Build::kWide ? 0 : ops::count_fused(uop);
     landed_ = false;
     if constexpr (kManyRows) sync();  // no wgmma may start if a warp exited between two µops
     if (operands_ == 0) tracer_.ready();
@@ -79,7 +57,13 @@ class ComputeStream {
       if (warp() == 0) queues_.tokens.publish({tokens_, tokens_});
     }
     tracer_.finish({.pc = pc, .step = step, .entries = entry_ - first_entry}, thread() == kThreads - 1);
-    return 1;
+#pragma unroll 1
+    for (uint32_t i = 1; Build::kTraced && i <= fused_; ++i) {
+      tracer_.issue();
+      tracer_.ready();
+      tracer_.finish({.pc = pc + i, .step = step}, thread() == kThreads - 1);
+    }
+    return 1 + fused_;
   }
 
   __device__ static void end_step(uint32_t /*step*/) {}
@@ -108,11 +92,22 @@ class ComputeStream {
     return {arena_at(place.offset()), place.pitch(), place.dtype() == DType::kBf16};
   }
 
+  __device__ uint32_t fused() const { return fused_; }
+  __device__ __forceinline__ Uop uop(uint32_t ahead) const { return core_.compute[first_ + pc_ + ahead]; }
+
   __device__ __forceinline__ void await_operands() {
     if (Build::kWide || operands_ == 0) return;
-    const uint32_t own = entry_ - operands_ + min(lane(), operands_ - 1);
-    watch_.until(WaitReason::kOperand, [&] { return queues_.landed.try_wait(own); });
-    if (lane() < operands_) queues_.released[own].arrive();
+    // A warp parks only if all its lanes try one barrier.
+    const uint32_t first = entry_ - operands_;
+    uint32_t next = first;
+    watch_.until(WaitReason::kOperand, [&] {
+#pragma unroll 1
+      while (ptx::all(queues_.landed.try_wait(next))) {
+        if (++next == entry_) return true;
+      }
+      return false;
+    });
+    if (lane() < operands_) queues_.released[first + lane()].arrive();
     __syncwarp();
     operands_ = 0;
     tracer_.ready();
@@ -184,6 +179,8 @@ class ComputeStream {
   }
 
  private:
+  using Barrier = cuda::std::conditional_t<kManyRows, VotingBarrier<kThreads>, FlagBarrier<kThreads>>;
+
   __device__ uint32_t stream() const { return Build::kStreams == 1 ? 0 : warp_ / kWarps; }
 
   /// Moves past the µop's operands, and waits for them unless its handler will. An mbarrier tells only two
@@ -223,14 +220,15 @@ class ComputeStream {
   const Core& core_;
   uint32_t warp_;
   StreamQueues& queues_;
-  StreamBarrier<kThreads, kManyRows> barrier_;
-  Watch<StreamBarrier<kThreads, kManyRows>> watch_;
+  Barrier barrier_;
+  Watch<Barrier> watch_;
   Tracer<Build::kTraced> tracer_;
   RingCursor slot_;  // of entry_, in a wide core
   WarpRegisters registers_;
   uint32_t thread_ = 0, entry_ = 0, given_ = 0;
+  uint32_t first_ = 0, pc_ = 0, fused_ = 0;
   uint32_t operands_ = 0;  // the entries before entry_ that it has yet to wait for
-  bool landed_ = false;  // whether entry_ is already known to have landed
+  bool landed_ = false;    // whether entry_ is already known to have landed
   uint32_t tokens_ = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include "isa/pool.h"
 #include "isa/registry.h"
+#include "runtime/cuda/fusion.h"
 
 namespace headrace::gpu {
 namespace {
@@ -52,7 +53,7 @@ Image::Image(Card& card, const RankProgram& own, const Storage& storage, uint32_
   link_tensors(own, storage, rank);
   link_dependencies(own, storage, rank);
   if (program.ranks > 1) link_peers(own, storage, rank);
-  link_code(program);
+  link_code(program, !own.is_wide);
   if (!program.tasks.empty()) link_pools(program, storage.counters(rank));
 }
 
@@ -100,7 +101,7 @@ void Image::link_peers(const RankProgram& own, const Storage& storage, uint32_t 
                    .statuses = upload(std::vector{storage.statuses()})};
 }
 
-void Image::link_code(const Program& program) {
+void Image::link_code(const Program& program, bool fuses) {
   std::vector<Uop> code;
   std::vector<CoreCode> cores;
   for (const CoreProgram& core : program.cores) {
@@ -110,6 +111,7 @@ void Image::link_code(const Program& program) {
       const std::vector<Uop>& section = i == 0 ? core.memory : core.compute[i - 1];
       linked.sizes[i] = section.size();
       code.insert(code.end(), section.begin(), section.end());
+      if (i != 0 && fuses) fuse_small_uops(std::span(code).last(section.size()));
     }
   }
   launch_.code = upload(for_kernel(std::move(code)));

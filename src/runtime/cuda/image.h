@@ -29,7 +29,7 @@ class Image {
   void link_tensors(const RankProgram& own, const Storage& storage, uint32_t rank);
   void link_dependencies(const RankProgram& own, const Storage& storage, uint32_t rank);
   void link_peers(const RankProgram& own, const Storage& storage, uint32_t rank);
-  void link_code(const Program& program);
+  void link_code(const Program& program, bool fuses);
   void link_pools(const Program& program, uint32_t* counters);
 
   template <class T>

@@ -99,6 +99,7 @@ struct StreamQueues {
   uint32_t started[kQueueEntries];       // the latest entry whose load has begun
   EventCount tokens;                     // compute stream -> store unit
   EventCount stores;                     // store unit -> load units
+  uint32_t is_ending;                    // whether a compute warp has exited early
 
   /// Of an entry that is allocated. Once it is released, that of a later one may take its place.
   __device__ uint32_t ring_start(uint32_t entry) const {
@@ -133,6 +134,7 @@ struct Queues {
         stream.allocated.init();
         stream.tokens.init();
         stream.stores.init();
+        stream.is_ending = 0;
       }
     }
     if (rank == 0) exited = 0;
