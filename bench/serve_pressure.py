@@ -44,9 +44,10 @@ def write_model(folder: Path, tokenizer_model: str, vocab: int | None) -> int:
 
 
 @contextmanager
-def serving(folder: Path, *flags: str) -> Iterator[tuple[int, int]]:
+def serving(model: Path | str, *flags: str, random: bool = True) -> Iterator[tuple[int, int]]:
     """Yields the port and the process's id."""
-    command = [sys.executable, "-m", "headrace", "serve", str(folder), "--random-weights", "--port=0", *flags]
+    command = [sys.executable, "-m", "headrace", "serve", str(model), "--port=0", *flags]
+    command += ["--random-weights"] if random else []
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as server:
         try:
             said = ""
