@@ -31,8 +31,11 @@ Task run(const ops::Skinny& uop, Context& context) {
     step.set_x(co_await context.next_tile(uop.x_tile(), DType::kBf16), uop.width);
     for (const uint32_t i : {0, 1}) {
       const Matrix tile = co_await context.next_tile(uop.weight_tile(), DType::kBf16, uop.encoding);
-      if (i == 0 && uop.grouped && context.is_cut_short()) left = 1;
-      step.multiply(tile, outputs[i], sums[i]);
+      if (uop.grouped && context.is_cut_short()) {
+        left = 1;
+      } else {
+        step.multiply(tile, outputs[i], sums[i]);
+      }
     }
   }
   if (uop.gated) activate_columns(uop.activation, sums[0], sums[1], uop.rows, top);
