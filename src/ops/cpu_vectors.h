@@ -14,6 +14,7 @@
 #include <cstring>
 
 #include "isa/cpu_handler.h"
+#include "ops/elementwise/activation.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
@@ -50,16 +51,45 @@ HWY_INLINE void store_bf16(Vector values, uint16_t* to) {
   hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, bf16_bits(values))), kU16, to);
 }
 
+/// Consecutive vectors. A loop over these branches on a type or on a row's end only once for them all.
+template <uint32_t kCount>
+struct Vectors {
+  static constexpr uint32_t kSize = kCount * kLanes;
+  Vector at[kCount];
+};
+
+constexpr uint32_t kLongRun = kLanes == 1 ? 1 : 4;
+
+/// Those that `each(i)` gives.
+template <uint32_t kCount>
+HWY_INLINE Vectors<kCount> vectors_of(auto each) {
+  Vectors<kCount> run;
+  HWY_UNROLL(4)
+  for (uint32_t i = 0; i < kCount; ++i) run.at[i] = each(i);
+  return run;
+}
+
 /// The elements from `col` on in the first row of a bf16 or f32 matrix, with zeros from `end` on.
-HWY_INLINE Vector load(const Matrix& matrix, uint32_t col, uint32_t end) {
+template <uint32_t kCount>
+HWY_INLINE Vectors<kCount> load_run(const Matrix& matrix, uint32_t col, uint32_t end) {
+  constexpr size_t kSize = Vectors<kCount>::kSize;
   Matrix from = matrix.from(0, col);
-  float tail[kLanes];
-  if (HWY_UNLIKELY(end - col < kLanes)) {
-    std::fill_n(tail, kLanes, 0.0F);
+  float tail[kSize];
+  if (HWY_UNLIKELY(end - col < kSize)) {
+    HWY_UNROLL(4)
+    for (size_t i = 0; i < kSize; i += kLanes) hn::StoreU(hn::Zero(kF32), kF32, tail + i);
     std::memcpy(tail, from.data, size_t{end - col} * bytes_of(from.dtype));
     from.data = reinterpret_cast<std::byte*>(tail);
   }
-  return from.dtype == DType::kBf16 ? load_bf16(from.row<uint16_t>(0)) : hn::LoadU(kF32, from.row<float>(0));
+  if (from.dtype == DType::kBf16)
+    return vectors_of<kCount>([&](size_t i)
+                                  HWY_ATTR { return load_bf16(from.row<uint16_t>(0) + i * kLanes); });
+  return vectors_of<kCount>([&](size_t i)
+                                HWY_ATTR { return hn::LoadU(kF32, from.row<float>(0) + i * kLanes); });
+}
+
+HWY_INLINE Vector load(const Matrix& matrix, uint32_t col, uint32_t end) {
+  return load_run<1>(matrix, col, end).at[0];
 }
 
 /// Likewise, with minus infinity from `end` on.
@@ -70,18 +100,25 @@ HWY_INLINE Vector load_or_least(const Matrix& matrix, uint32_t col, uint32_t end
              : hn::IfThenElse(hn::FirstN(kF32, end - col), values, hn::Set(kF32, -INFINITY));
 }
 
-/// The reverse of load(). It writes nothing from `end` on.
-HWY_INLINE void store(Vector values, const Matrix& matrix, uint32_t col, uint32_t end) {
+/// The reverse of load_run(). It writes nothing from `end` on.
+template <uint32_t kCount>
+HWY_INLINE void store_run(const Vectors<kCount>& run, const Matrix& matrix, uint32_t col, uint32_t end) {
   const Matrix to = matrix.from(0, col);
-  const bool whole = end - col >= kLanes;
-  float tail[kLanes];
+  const bool whole = end - col >= Vectors<kCount>::kSize;
+  float tail[Vectors<kCount>::kSize];
   void* first = whole ? static_cast<void*>(to.data) : tail;
   if (to.dtype == DType::kBf16) {
-    store_bf16(values, static_cast<uint16_t*>(first));
+    HWY_UNROLL(4)
+    for (size_t i = 0; i < kCount; ++i) store_bf16(run.at[i], static_cast<uint16_t*>(first) + i * kLanes);
   } else {
-    hn::StoreU(values, kF32, static_cast<float*>(first));
+    HWY_UNROLL(4)
+    for (size_t i = 0; i < kCount; ++i) hn::StoreU(run.at[i], kF32, static_cast<float*>(first) + i * kLanes);
   }
   if (HWY_UNLIKELY(!whole)) std::memcpy(to.data, tail, size_t{end - col} * bytes_of(to.dtype));
+}
+
+HWY_INLINE void store(Vector values, const Matrix& matrix, uint32_t col, uint32_t end) {
+  store_run<1>({{values}}, matrix, col, end);
 }
 
 /// e^x for every x. Highway's is defined only up to 104, and turns NaN into zero.
@@ -89,8 +126,22 @@ HWY_INLINE Vector exp(Vector x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(kF32, hn::Min(x, hn::Set(kF32, 100.0F))));
 }
 
-HWY_INLINE Vector swiglu(Vector gate, Vector up) {
-  return hn::Mul(hn::Div(gate, hn::Add(hn::Set(kF32, 1.0F), exp(hn::Neg(gate)))), up);
+/// As ops::activate() does.
+HWY_INLINE Vector activate(ops::Activation activation, Vector gate, Vector up) {
+  const Vector one = hn::Set(kF32, 1);
+  Vector logit = gate;
+  if (activation == ops::Activation::kGeluTanh) {
+    constexpr float kSlope = 1.5957691216F;
+    const Vector cubic = hn::Mul(hn::Mul(hn::Set(kF32, kSlope * 0.044715F), gate), gate);
+    logit = hn::Mul(hn::Add(hn::Set(kF32, kSlope), cubic), gate);
+  } else if (activation == ops::Activation::kClampedSilu) {
+    const Vector limit = hn::Set(kF32, ops::kClampedSiluLimit);
+    gate = hn::IfThenElse(hn::Gt(gate, limit), limit, gate);
+    up = hn::Add(hn::IfThenElse(hn::Gt(hn::Abs(up), limit), hn::CopySign(limit, up), up), one);
+    logit = hn::Mul(hn::Set(kF32, ops::kClampedSiluSlope), gate);
+  }
+  if (activation == ops::Activation::kSigmoid) gate = one;
+  return hn::Mul(hn::Div(gate, hn::Add(one, exp(hn::Neg(logit)))), up);
 }
 
 /// 2^x to 22 bits, in half of the time of exp(). It is zero below -126.5, and infinity above 127.5.

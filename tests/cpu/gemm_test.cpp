@@ -1,4 +1,4 @@
-// A step of the GEMMs on each Highway target. On AVX-512 it multiplies pairs of bf16, if the processor does.
+// A step of the GEMMs on each Highway target. On AVX-512 it multiplies pairs of bf16, or uses AMX, if it can.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -56,9 +56,18 @@ TEST_P(Gemm, AStepMatchesForEveryTail) {
   expect_product(DType::kBf16, kPanelRows, kPanelRows, kAtomCols, false);
 }
 
+TEST_P(Gemm, SoDoesOneThatReadsSomeWeightsInPlaceAndWidensTheRest) {
+  for (uint32_t cols = 29; cols <= kPanelRows; cols += 7) {
+    expect_product(DType::kBf16, up_to(kPanelRows), cols, 32 * up_to(4), false);
+    expect_product(DType::kF32, up_to(kPanelRows), cols, 32, false);
+  }
+}
+
 TEST_P(Gemm, SoDoesOneWithTransposedWeights) {
-  for (uint32_t cols = 1; cols <= kPanelRows; cols += 9)
+  for (uint32_t cols = 1; cols <= kPanelRows; cols += 9) {
     expect_product(DType::kBf16, up_to(kPanelRows), cols, kAtomCols, true);
+    expect_product(DType::kBf16, up_to(kPanelRows), cols, up_to(kAtomCols), true);
+  }
 }
 
 }  // namespace

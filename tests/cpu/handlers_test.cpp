@@ -68,6 +68,32 @@ TEST_P(Handlers, ElementwiseMatchesForEveryTailAndType) {
   }
 }
 
+TEST_P(Handlers, EachActivationMatchesTheScalarOne) {
+  using enum ops::Activation;
+  Values gates = random(1, 203, 9), ups = random(1, 203, 9);
+  gates(0, 0) = ups(0, 1) = NAN;
+  gates(0, 2) = 300;
+  gates(0, 3) = -300;
+  for (const ops::Activation activation : {kSilu, kGeluTanh, kClampedSilu, kSigmoid}) {
+    LoneContext context;
+    ops::Elementwise uop{.out = context.place(kF32, 1, gates.cols),
+                         .a = context.put(kF32, gates),
+                         .b = context.put(kF32, ups),
+                         .rows = 1,
+                         .cols = gates.cols,
+                         .variant = Variant::kSwiglu};
+    uop.activation = activation;
+    run(uop, context);
+    EXPECT_TRUE(std::isnan(context.get(uop.out, 0, 0)) && std::isnan(context.get(uop.out, 0, 1)));
+    for (uint32_t i = 2; i < gates.cols; ++i) {
+      const double exact = activate(activation, gates(0, i), ups(0, i));
+      // The error of an exponential is its argument's, which in a GELU grows with the cube of the gate.
+      const double growth = 1 + (activation == kGeluTanh ? std::abs(std::pow(gates(0, i), 3)) / 14 : 0);
+      ASSERT_NEAR(context.get(uop.out, 0, i), exact, tolerance(kF32, exact, growth * std::abs(exact))) << i;
+    }
+  }
+}
+
 TEST_P(Handlers, NarrowingRoundsAsTheScalarRuleDoes) {
   Values values{1, 0};
   for (const uint32_t high :

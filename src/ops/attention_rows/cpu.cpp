@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <numbers>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,10 @@ HWY_BEFORE_NAMESPACE();
 namespace headrace::cpu::HWY_NAMESPACE {
 namespace {
 
+HWY_INLINE Vector weight_of(Vector score, Vector largest) {
+  return quick_exp2(hn::Mul(hn::Sub(score, largest), hn::Set(kF32, std::numbers::log2e_v<float>)));
+}
+
 /// Turns the scores of `keys` keys into weights, and rescales the totals and the sums to match. A row sees
 /// the keys from its element of `seen[0]` up to that of `seen[1]`.
 void weigh_columns(const ops::AttentionRows& uop, Column* scores, uint32_t keys, const Column* seen,
@@ -38,10 +43,10 @@ void weigh_columns(const ops::AttentionRows& uop, Column* scores, uint32_t keys,
       hn::Store(score, kF32, &scores[key].rows[row]);
       largest = hn::Max(largest, score);
     }
-    const Vector decay = exp(hn::Sub(before, largest));
+    const Vector decay = weight_of(before, largest);
     Vector total = hn::Mul(hn::Load(kF32, &totals.rows[row]), decay);
     for (uint32_t key = 0; key < keys; ++key) {
-      const Vector weight = exp(hn::Sub(hn::Load(kF32, &scores[key].rows[row]), largest));
+      const Vector weight = weight_of(hn::Load(kF32, &scores[key].rows[row]), largest);
       hn::Store(weight, kF32, &scores[key].rows[row]);
       total = hn::Add(total, weight);
     }
@@ -79,7 +84,7 @@ class RowAttention {
         cols_(ops::task_shape(uop.head).cols),
         start_(start),
         breaks_(breaks),
-        queries_(uop.head),
+        queries_(words_in(uop.head, word_)),
         work_(*new (workspace) Work) {
     std::fill_n(work_.sums, cols_, Column{});
     // Finite, so that a row which has seen no key yet has weights of zero.
@@ -92,7 +97,7 @@ class RowAttention {
   }
 
   void set_queries(const Matrix& tile, uint32_t col, uint32_t cols) {
-    to_columns(tile, uop_.rows, cols, &queries_[col]);
+    to_columns(tile, uop_.rows, cols, &queries_[words_in(col, word_)], word_);
   }
 
   /// Takes what it needs of `cols` columns from `col` on, of rows that are a key and then its value.
@@ -131,11 +136,13 @@ class RowAttention {
   static_assert(sizeof(Work) <= kWorkspaceFloats * sizeof(float));
 
   void take_keys(const Block& block, const Matrix& keys, uint32_t col, uint32_t cols) {
-    const uint32_t count = round_up(block.count, kSumsAtOnce);
-    std::fill(work_.block + size_t{block.count} * cols, work_.block + size_t{count} * cols, 0.0F);
-    widen_block(work_.page.of(keys, block.count, cols), block.count, cols, work_.block, cols);
+    const uint32_t words = words_in(cols, word_);
+    widen_block(work_.page.of(keys, block.count, cols), block.count, cols, work_.block, words, word_);
+    const uint32_t count = round_up(block.count, sums_at_once(word_));
+    std::fill(work_.block + size_t{block.count} * words, work_.block + size_t{count} * words, 0.0F);
     if (col == 0) std::fill_n(work_.scores, count, Column{});
-    add_products(work_.scores, count, {work_.block, cols, 1}, &queries_[col], cols, uop_.rows);
+    add_products(work_.scores, count, {work_.block, words * sizeof(float), word_},
+                 &queries_[words_in(col, word_)], words, uop_.rows);
   }
 
   void weigh(const Block& block) {
@@ -158,16 +165,20 @@ class RowAttention {
 
   void take_values(const Block& block, const Matrix& values) {
     weigh(block);
-    widen_block(work_.page.of(values, block.count, cols_), block.count, cols_, work_.block, cols_);
-    for (uint32_t key = 0; breaks_ != 0 && key < block.count; ++key) screen(key);
-    add_products(work_.sums, cols_, {work_.block, 1, cols_}, work_.scores, block.count, uop_.rows);
+    const uint32_t stride = round_up(block.count, 16U);
+    widen_transposed(work_.page.of(values, block.count, cols_), block.count, cols_, work_.block, stride,
+                     Word::kFloat);
+    for (uint32_t key = 0; breaks_ != 0 && key < block.count; ++key) screen(key, stride);
+    add_products(work_.sums, cols_, {work_.block, stride * sizeof(float)}, work_.scores, block.count,
+                 uop_.rows);
   }
 
   /// Even a weight of zero would let another segment's NaN through. So only the rows that see one get it.
-  void screen(uint32_t key) {
-    const std::span value(work_.block + size_t{key} * cols_, cols_);
-    if (std::ranges::all_of(value, [](float element) { return std::isfinite(element); })) return;
-    std::ranges::fill(value, 0.0F);
+  void screen(uint32_t key, size_t stride) {
+    bool is_finite = true;
+    for (uint32_t col = 0; col < cols_; ++col) is_finite &= std::isfinite(work_.block[col * stride + key]);
+    if (is_finite) return;
+    for (uint32_t col = 0; col < cols_; ++col) work_.block[col * stride + key] = 0;
     for (uint32_t row = 0; row < uop_.rows; ++row) {
       if (work_.scores[key].rows[row] != 0) totals_.rows[row] = NAN;
     }
@@ -178,6 +189,7 @@ class RowAttention {
   uint32_t cols_;
   int32_t start_;
   uint32_t breaks_;
+  Word word_ = fastest_word();   // of the queries and the keys
   std::vector<Column> queries_;  // those of a wide head do not fit the workspace
   Work& work_;
 };

@@ -16,18 +16,25 @@ namespace {
 
 using Variant = ops::Elementwise::Variant;
 
-HWY_INLINE Vector apply(Variant variant, Vector a, Vector b) {
+using Run = Vectors<kLongRun>;
+
+HWY_INLINE Run apply(Variant variant, ops::Activation activation, const Run& a, const Run& b) {
   switch (variant) {
-    case Variant::kAdd: return hn::Add(a, b);
-    case Variant::kMul: return hn::Mul(a, b);
-    case Variant::kSwiglu: return swiglu(a, b);
+    case Variant::kAdd:
+      return vectors_of<kLongRun>([&](uint32_t i) HWY_ATTR { return hn::Add(a.at[i], b.at[i]); });
+    case Variant::kMul:
+      return vectors_of<kLongRun>([&](uint32_t i) HWY_ATTR { return hn::Mul(a.at[i], b.at[i]); });
+    case Variant::kSwiglu:
+      return vectors_of<kLongRun>([&](uint32_t i)
+                                      HWY_ATTR { return activate(activation, a.at[i], b.at[i]); });
     default: return a;
   }
 }
 
-void map_row(Variant variant, Matrix out, Matrix a, Matrix b, uint32_t cols) {
-  for (uint32_t col = 0; col < cols; col += kLanes) {
-    store(apply(variant, load(a, col, cols), load(b, col, cols)), out, col, cols);
+void map_row(Variant variant, ops::Activation activation, Matrix out, Matrix a, Matrix b, uint32_t cols) {
+  for (uint32_t col = 0; col < cols; col += Run::kSize) {
+    store_run(apply(variant, activation, load_run<kLongRun>(a, col, cols), load_run<kLongRun>(b, col, cols)),
+              out, col, cols);
   }
 }
 
@@ -51,11 +58,6 @@ void convert_row(const Matrix& out, const Matrix& a, uint32_t cols) {
   }
 }
 
-void activate_row(ops::Activation activation, const Matrix& out, const Matrix& gate, const Matrix& up,
-                  uint32_t cols) {
-  for (uint32_t col = 0; col < cols; ++col) out.set(col, activate(activation, gate.get(col), up.get(col)));
-}
-
 }  // namespace
 
 void run(const ops::Elementwise& uop, Context& context) {
@@ -67,10 +69,9 @@ void run(const ops::Elementwise& uop, Context& context) {
       std::memmove(out.row<void>(row), a.row<void>(row), size_t{uop.cols} * bytes_of(a.dtype));
     } else if (uop.has_fp8()) {
       convert_row(out.from(row, 0), a.from(row, 0), uop.cols);
-    } else if (uop.activation != ops::Activation::kSilu) {
-      activate_row(uop.activation, out.from(row, 0), a.from(row, 0), b.from(row, 0), uop.cols);
     } else {
-      HWY_DYNAMIC_DISPATCH(map_row)(uop.variant, out.from(row, 0), a.from(row, 0), b.from(row, 0), uop.cols);
+      HWY_DYNAMIC_DISPATCH(map_row)(uop.variant, uop.activation, out.from(row, 0), a.from(row, 0),
+                                    b.from(row, 0), uop.cols);
     }
   }
 }

@@ -6,11 +6,16 @@
 
 #include "isa/cpu_handler.h"
 #include "ops/elementwise/activation.h"
+#include "ops/matmul/cpu_lookahead.h"
 
 namespace headrace::cpu {
 
 /// What each word of an operand holds: a float, or two bf16 that are neighbours along k.
 enum class Word : uint8_t { kFloat, kPair };
+
+constexpr uint32_t words_in(uint32_t elements, Word word) {
+  return word == Word::kPair ? ceil_div(elements, 2U) : elements;
+}
 
 /// kPair if this processor multiplies pairs of bf16, and does so faster than floats.
 Word fastest_word();
@@ -20,14 +25,16 @@ struct alignas(64) Column {
   float rows[kPanelRows];
 };
 
-/// add_products() takes this many sums at a time.
-constexpr uint32_t kSumsAtOnce = 4;
+/// How many sums add_products() takes at a time. It is a power of two, from 4 to 32.
+uint32_t sums_at_once(Word word);
 
-/// Words, as a matrix or as its transpose.
+/// A row of words for each sum.
 struct Factors {
-  const float* data = nullptr;
-  size_t sum_stride = 0, term_stride = 0;
+  const void* data = nullptr;
+  size_t pitch = 0;
   Word word = Word::kFloat;  // of the terms too
+
+  const std::byte* row(size_t index) const { return static_cast<const std::byte*>(data) + index * pitch; }
 };
 
 /// Into rows that are `stride` words apart, each filled up to a multiple of 16 words, or if `from` is packed
@@ -35,7 +42,7 @@ struct Factors {
 void widen_block(const Matrix& from, uint32_t rows, uint32_t cols, float* to, size_t stride,
                  Word word = Word::kFloat);
 
-/// Likewise for a transpose, whose pairs are from two rows. `rows` is then even.
+/// Likewise into the transpose of what is not packed. It writes up to a multiple of 16 rows.
 void widen_transposed(const Matrix& from, uint32_t rows, uint32_t cols, float* to, size_t stride, Word word);
 
 /// For at most a line of columns. It fills up to a multiple of 16 Columns.
@@ -43,10 +50,11 @@ void to_columns(const Matrix& from, uint32_t rows, uint32_t cols, Column* to, Wo
 /// It reads up to a multiple of 16 Columns.
 void from_columns(const Column* from, uint32_t rows, uint32_t cols, const Matrix& to);
 
-/// sums[i] += factors[i][j] * terms[j], in the order of j, for at least the first `rows` rows. `count` is
-/// rounded up to a multiple of kSumsAtOnce.
+/// sums[i] += factors[i][j] * terms[j], in a fixed order, for at least the first `rows` rows. `count` is
+/// rounded up to a multiple of sums_at_once(). Pairs must be zeros from `term_count` up to a multiple of 16.
+/// For each sum it may prefetch a row of each tile `ahead`.
 void add_products(Column* sums, uint32_t count, Factors factors, const Column* terms, uint32_t term_count,
-                  uint32_t rows);
+                  uint32_t rows, Lookahead* ahead = nullptr);
 
 /// Replaces each gate by the activation of it and its partner.
 void activate_columns(ops::Activation activation, Column* gates, const Column* ups, uint32_t rows,

@@ -11,33 +11,39 @@ class GemmStep {
  public:
   GemmStep(uint32_t rows, DType type, Encoding encoding)
       : rows_(rows),
-        word_(type == DType::kBf16 && encoding != Encoding::kF16 ? fastest_word() : Word::kFloat) {}
+        word_(type == DType::kBf16 && encoding != Encoding::kF16 ? fastest_word() : Word::kFloat),
+        band_(std::max(sums_at_once(word_), kAtomRows)) {}
 
   /// For at most two lines of x.
   void set_x(const Matrix& x, uint32_t k) {
     k_ = k;
     for (uint32_t col = 0; col < k; col += kAtomCols)
       to_columns(x.from(0, col), rows_, std::min(kAtomCols, k - col), &x_[words(col)], word_);
-    prefetch<kIntoL2>(x, rows_, 1);
+    ahead_.x = NextTile(x, rows_, k);
   }
 
-  /// With weights [outputs, k]. It goes band by band, so that later weights arrive during the arithmetic.
+  /// With weights [outputs, k]. Those that are words already are read where they lie. The others are widened
+  /// band by band, so that they stay in the first-level cache.
   void multiply(const Matrix& weights, uint32_t outputs, Column* sums) {
-    const uint32_t stride = words(round_up(k_, kAtomCols));
-    for (uint32_t first = 0; first < outputs; first += kAtomRows) {
-      const uint32_t count = std::min(kAtomRows, outputs - first);
+    const bool are_words = !is_packed(weights.encoding) && k_ % 32 == 0 &&
+                           weights.dtype == (word_ == Word::kPair ? DType::kBf16 : DType::kF32);
+    const uint32_t in_place = are_words ? outputs / band_ * band_ : 0,
+                   stride = words(round_up(k_, kAtomCols));
+    ahead_.weights = NextTile(weights, in_place, k_);
+    if (in_place != 0) accumulate(sums, in_place, weights.data, weights.pitch);
+    for (uint32_t first = in_place; first < outputs; first += band_) {
+      const uint32_t count = std::min(band_, outputs - first);
       const Matrix band = rows_from(weights, first);
       widen_block(band, count, k_, weights_, stride, word_);
-      prefetch<kIntoL2>(band, count, 1);
-      prefetch<kIntoL1>(rows_from(band, kAtomRows), count, 0);
-      add_products(sums + first, count, {weights_, stride, 1, word_}, x_, words(k_), rows_);
+      NextTile(band, count, k_).prefetch(count);
+      accumulate(sums + first, count, weights_, stride * sizeof(float));
     }
   }
 
-  /// With weights [k, outputs].
+  /// With weights [k, outputs], where k is at most a line.
   void multiply_transposed(const Matrix& weights, uint32_t outputs, Column* sums) {
-    widen_transposed(weights, k_, outputs, weights_, kPanelRows, word_);
-    add_products(sums, outputs, {weights_, 1, kPanelRows, word_}, x_, words(k_), rows_);
+    widen_transposed(weights, k_, outputs, weights_, kAtomCols, word_);
+    accumulate(sums, outputs, weights_, kAtomCols * sizeof(float));
   }
 
   /// For at most a line of the addend, which takes the place of x.
@@ -49,31 +55,23 @@ class GemmStep {
   }
 
  private:
-  static constexpr int kIntoL2 = 2, kIntoL1 = 3;
+  void accumulate(Column* sums, uint32_t count, const void* weights, size_t pitch) {
+    add_products(sums, count, {weights, pitch, word_}, x_, words(k_), rows_, &ahead_);
+  }
 
   static Matrix rows_from(Matrix tile, uint32_t row) {
     tile.data += (is_packed(tile.encoding) ? row / kAtomRows : row) * tile.pitch;
     return tile;
   }
 
-  /// Tiles lie in their tensors, so that of a `later` step is to the right of this one. GCC drops a call that
-  /// only prefetches, unless it is inlined.
-  template <int kLocality>
-  [[gnu::always_inline]] void prefetch(const Matrix& tile, uint32_t rows, uint32_t later) const {
-    const Layout layout{.dtype = tile.dtype, .encoding = tile.encoding};
-    const uint32_t bytes = layout.offset_of(k_), bands = ceil_div(rows, layout.band_rows());
-    for (uint32_t band = 0; band < bands; ++band) {
-      for (uint32_t at = later * bytes; at < (later + 1) * bytes; at += kCacheLineBytes)
-        __builtin_prefetch(tile.row<std::byte>(band) + at, 0, kLocality);
-    }
-  }
-
-  uint32_t words(uint32_t elements) const { return word_ == Word::kPair ? ceil_div(elements, 2U) : elements; }
+  uint32_t words(uint32_t elements) const { return words_in(elements, word_); }
 
   Column x_[2 * kAtomCols] = {};
   alignas(64) float weights_[kPanelRows * kAtomCols] = {};
   uint32_t rows_, k_ = 0;
   Word word_;
+  uint32_t band_;  // rows of weights
+  Lookahead ahead_;
 };
 
 }  // namespace headrace::cpu
