@@ -18,57 +18,71 @@ namespace hn = hwy::HWY_NAMESPACE;
 namespace vectors = cpu::HWY_NAMESPACE;
 using vectors::kF32, vectors::Vector;
 
-struct Floats {
-  static constexpr uint32_t kSize = vectors::kLanes;
+template <uint32_t kVectors>
+struct Floats : vectors::Vectors<kVectors> {
+  static constexpr uint32_t kCount = kVectors;
 
-  Vector at;
-
-  HWY_INLINE explicit Floats(float all) : at(hn::Set(kF32, all)) {}
-  HWY_INLINE Floats(Vector lanes) : at(lanes) {}  // NOLINT(google-explicit-constructor)
+  HWY_INLINE explicit Floats(float all)
+      : Floats(vectors::vectors_of<kCount>([&](uint32_t /*i*/) HWY_ATTR { return hn::Set(kF32, all); })) {}
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  HWY_INLINE Floats(const vectors::Vectors<kCount>& run) : vectors::Vectors<kCount>(run) {}
 };
 
-HWY_INLINE Floats operator+(Floats a, Floats b) { return hn::Add(a.at, b.at); }
-HWY_INLINE Floats operator-(Floats a, Floats b) { return hn::Sub(a.at, b.at); }
-HWY_INLINE Floats operator*(Floats a, Floats b) { return hn::Mul(a.at, b.at); }
-HWY_INLINE Floats fma(Floats a, Floats b, Floats c) { return hn::MulAdd(a.at, b.at, c.at); }
-HWY_INLINE Floats quotient(Floats a, Floats b) { return hn::Div(a.at, b.at); }
-HWY_INLINE Floats root(Floats x) { return hn::Sqrt(x.at); }
-HWY_INLINE Floats abs(Floats x) { return hn::Abs(x.at); }
-HWY_INLINE Floats exp(Floats x) { return vectors::exp(x.at); }
-HWY_INLINE Floats quick_exp2(Floats x) { return vectors::quick_exp2(x.at); }
-HWY_INLINE Floats quick_inverse(Floats x) { return quotient(Floats(1), x); }
-
-HWY_INLINE Floats maximum(Floats a, Floats b) {
-  return hn::IfThenElse(hn::Or(hn::Gt(a.at, b.at), hn::IsNaN(a.at)), a.at, b.at);
+HWY_INLINE Vector maximum_of(Vector a, Vector b) {
+  return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
 }
-
-HWY_INLINE Floats minimum(Floats a, Floats b) {
-  return hn::IfThenElse(hn::Or(hn::Lt(a.at, b.at), hn::IsNaN(a.at)), a.at, b.at);
+HWY_INLINE Vector minimum_of(Vector a, Vector b) {
+  return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
 }
 
 /// Highway's is defined only for positive finite numbers. For all others but zero, the root has the answer.
-HWY_INLINE Floats log(Floats x) {
-  const Vector zero = hn::Zero(kF32), infinity = hn::Set(kF32, INFINITY);
-  const auto is_usual = hn::And(hn::Gt(x.at, zero), hn::Lt(x.at, infinity));
-  if (hn::AllTrue(kF32, is_usual)) return hn::Log(kF32, x.at);
-  return hn::IfThenElse(is_usual, hn::Log(kF32, x.at),
-                        hn::IfThenElse(hn::Eq(x.at, zero), hn::Neg(infinity), hn::Sqrt(x.at)));
+HWY_INLINE Vector log_of(Vector x) {
+  const Vector zero = hn::Zero(kF32), infinity = hn::Set(kF32, INFINITY), usual = hn::Log(kF32, x);
+  const auto is_usual = hn::And(hn::Gt(x, zero), hn::Lt(x, infinity));
+  if (hn::AllTrue(kF32, is_usual)) return usual;
+  return hn::IfThenElse(is_usual, usual, hn::IfThenElse(hn::Eq(x, zero), hn::Neg(infinity), hn::Sqrt(x)));
 }
 
-HWY_INLINE Floats tanh(Floats x) { return hn::IfThenElse(hn::IsNaN(x.at), x.at, hn::Tanh(kF32, x.at)); }
-
-HWY_INLINE Floats keep(Floats x, uint32_t first, uint32_t last, float fill) {
-  const auto kept = hn::AndNot(hn::FirstN(kF32, first), hn::FirstN(kF32, std::min(last, Floats::kSize)));
-  return hn::IfThenElse(kept, x.at, hn::Set(kF32, fill));
+/// For the vector that starts at element `lane` of a run.
+HWY_INLINE Vector keep_of(Vector x, uint32_t lane, uint32_t first, uint32_t last, float fill) {
+  const auto below = [&](uint32_t end) HWY_ATTR {
+    return hn::FirstN(kF32, std::clamp(end, lane, lane + vectors::kLanes) - lane);
+  };
+  return hn::IfThenElse(hn::AndNot(below(first), below(last)), x, hn::Set(kF32, fill));
 }
 
-struct Elements {
-  float at[Floats::kSize];
-};
+#define HEADRACE_BY_VECTOR(signature, each)                                        \
+  template <uint32_t kCount, class Run = Floats<kCount>>                           \
+  HWY_INLINE Floats<kCount> signature {                                            \
+    return vectors::vectors_of<kCount>([&](uint32_t i) HWY_ATTR { return each; }); \
+  }
 
-HWY_INLINE Elements elements_of(Floats run) {
-  Elements elements{};
-  hn::StoreU(run.at, kF32, elements.at);
+// clang-format off
+HEADRACE_BY_VECTOR(operator+(Floats<kCount> a, Run b), hn::Add(a.at[i], b.at[i]))
+HEADRACE_BY_VECTOR(operator-(Floats<kCount> a, Run b), hn::Sub(a.at[i], b.at[i]))
+HEADRACE_BY_VECTOR(operator*(Floats<kCount> a, Run b), hn::Mul(a.at[i], b.at[i]))
+HEADRACE_BY_VECTOR(fma(Floats<kCount> a, Run b, Run c), hn::MulAdd(a.at[i], b.at[i], c.at[i]))
+HEADRACE_BY_VECTOR(quotient(Floats<kCount> a, Run b), hn::Div(a.at[i], b.at[i]))
+HEADRACE_BY_VECTOR(maximum(Floats<kCount> a, Run b), maximum_of(a.at[i], b.at[i]))
+HEADRACE_BY_VECTOR(minimum(Floats<kCount> a, Run b), minimum_of(a.at[i], b.at[i]))
+HEADRACE_BY_VECTOR(root(Floats<kCount> x), hn::Sqrt(x.at[i]))
+HEADRACE_BY_VECTOR(abs(Floats<kCount> x), hn::Abs(x.at[i]))
+HEADRACE_BY_VECTOR(exp(Floats<kCount> x), vectors::exp(x.at[i]))
+HEADRACE_BY_VECTOR(log(Floats<kCount> x), log_of(x.at[i]))
+HEADRACE_BY_VECTOR(tanh(Floats<kCount> x), hn::IfThenElse(hn::IsNaN(x.at[i]), x.at[i], hn::Tanh(kF32, x.at[i])))
+HEADRACE_BY_VECTOR(quick_exp2(Floats<kCount> x), vectors::quick_exp2(x.at[i]))
+HEADRACE_BY_VECTOR(quick_inverse(Floats<kCount> x), hn::Div(hn::Set(kF32, 1), x.at[i]))
+HEADRACE_BY_VECTOR(keep(Floats<kCount> x, uint32_t first, uint32_t last, float fill),
+                   keep_of(x.at[i], i * vectors::kLanes, first, last, fill))
+// clang-format on
+#undef HEADRACE_BY_VECTOR
+
+template <uint32_t kCount>
+HWY_INLINE auto elements_of(Floats<kCount> run) {
+  struct {
+    float at[Floats<kCount>::kSize];
+  } elements{};
+  for (size_t i = 0; i < kCount; ++i) hn::StoreU(run.at[i], kF32, elements.at + i * vectors::kLanes);
   return elements;
 }
 
@@ -78,18 +92,20 @@ HWY_INLINE cpu::Matrix row_of(const op::CpuView& view, uint32_t row, DType dtype
 
 template <class Run>
 HWY_INLINE Run load(const op::CpuView& view, uint32_t row, uint32_t col, uint32_t end) {
-  return view.is_bf16 ? vectors::load(row_of(view, row, DType::kBf16), col, end)
-                      : vectors::load(row_of(view, row, DType::kF32), col, end);
+  return view.is_bf16 ? vectors::load_run<Run::kCount>(row_of(view, row, DType::kBf16), col, end)
+                      : vectors::load_run<Run::kCount>(row_of(view, row, DType::kF32), col, end);
 }
 
-HWY_INLINE void store(Floats run, const op::CpuView& view, uint32_t row, uint32_t col, uint32_t end) {
-  view.is_bf16 ? vectors::store(run.at, row_of(view, row, DType::kBf16), col, end)
-               : vectors::store(run.at, row_of(view, row, DType::kF32), col, end);
+template <uint32_t kCount>
+HWY_INLINE void store(const vectors::Vectors<kCount>& run, const op::CpuView& view, uint32_t row,
+                      uint32_t col, uint32_t end) {
+  view.is_bf16 ? vectors::store_run(run, row_of(view, row, DType::kBf16), col, end)
+               : vectors::store_run(run, row_of(view, row, DType::kF32), col, end);
 }
 
 /// That of op::Cpu is compiled for no instruction set, and so could not take in `visit`.
 template <class Visit>
-HWY_INLINE void for_each_cell(op::Cpu& /*on*/, uint32_t rows, uint32_t cols, Visit visit) {
+void for_each_cell(op::Cpu& /*on*/, uint32_t rows, uint32_t cols, Visit visit) {
   for (uint32_t row = 0; row < rows; ++row) {
     for (uint32_t col = 0; col < cols; ++col) visit(row, col);
   }
@@ -99,12 +115,12 @@ HWY_INLINE void for_each_cell(op::Cpu& /*on*/, uint32_t rows, uint32_t cols, Vis
 /// element's column into its row.
 template <class Run>
 HWY_INLINE void transpose(op::Cpu& on, op::CpuView from, op::CpuView to, uint32_t rows, uint32_t cols) {
-  constexpr uint32_t kSide = Run::kSize;
+  constexpr uint32_t kSide = vectors::kLanes;
   for_each_cell(on, ceil_div(rows, kSide), ceil_div(cols, kSide), [&](uint32_t down, uint32_t across) {
     const uint32_t row = down * kSide, col = across * kSide;
     Vector square[kSide];
     for (uint32_t i = 0; i < kSide; ++i)
-      square[i] = load<Run>(from, std::min(col + i, cols - 1), row, rows).at;
+      square[i] = load<Floats<1>>(from, std::min(col + i, cols - 1), row, rows).at[0];
 #if HWY_TARGET != HWY_SCALAR
 #pragma GCC unroll 4
     for (uint32_t bit = 1; bit < kSide; bit *= 2) {
@@ -118,14 +134,26 @@ HWY_INLINE void transpose(op::Cpu& on, op::CpuView from, op::CpuView to, uint32_
       for (uint32_t i = 0; i < kSide; ++i) square[i] = next[i];
     }
 #endif
-    for (uint32_t i = 0; i < std::min(kSide, rows - row); ++i) store(square[i], to, row + i, col, cols);
+    for (uint32_t i = 0; i < std::min(kSide, rows - row); ++i)
+      store<1>({{square[i]}}, to, row + i, col, cols);
   });
 }
 
 #include "ops/general/handlers.h"
 
+using Long = Floats<vectors::kLongRun>;
+
+void handle_in_runs(const auto& op, op::Cpu& on) { handle<Long>(op, on); }
+
+// A fold along a row ends by combining the elements of a run one by one, so its runs are short.
+void handle_in_runs(const LayerNorm& op, op::Cpu& on) { handle<Floats<1>>(op, on); }
+void handle_in_runs(const Reduce& op, op::Cpu& on) {
+  op.axis == 0 ? handle<Long>(op, on) : handle<Floats<1>>(op, on);
+}
+
+// GCC does not flatten what an HWY_INLINE function calls, so none may lie between an entry and its loops.
 #define HEADRACE_DEFINE_ENTRY(Operator) \
-  HWY_FLATTEN void run_##Operator(Operator op, op::Cpu on) { handle<Floats>(op, on); }
+  HWY_FLATTEN void run_##Operator(Operator op, op::Cpu on) { handle_in_runs(op, on); }
 HEADRACE_FOR_EACH_GENERAL(HEADRACE_DEFINE_ENTRY)
 #undef HEADRACE_DEFINE_ENTRY
 

@@ -57,16 +57,6 @@ bool check_index(Unit& unit, int64_t index, uint32_t size) {
   return index >= 0 && index < size;
 }
 
-std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Request& request, uint32_t row) {
-  const MemoryFields& fields = request.uop->memory;
-  if (fields.index == kNone) return request.origin.row + row;
-  const Tensor& table = core.memory.tensors[fields.index];
-  const int32_t index =
-      table.entry(request.step, fields.index_row + row, 0, index_plane(table.layout, request.origin.plane));
-  if (!check_index(unit, index, core.memory.tensors[fields.tensor].layout.rows)) return std::nullopt;
-  return index;
-}
-
 bool is_signalled(const Core& core, Unit& unit, const Request& load) {
   const uint16_t dependency = load.uop->memory.wait;
   const uint64_t signals = core.globals.program.dependencies[dependency].signals;

@@ -143,12 +143,21 @@ Task run_compute_unit(Core& core, Unit& unit, uint32_t stream);
 /// Sets `pc` to the memory section of the core's next task of a pool, or to kNoTask.
 Task claim_task(Core& core, Unit& unit, uint64_t step, uint32_t pool, bool is_first, uint32_t& pc);
 
-/// Maps a row of a request's region to a row of the plane, through its index if it has one. Returns nothing
-/// if the index is out of range, and puts that in the unit's record.
-std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Request& request, uint32_t row);
-
 /// Whether `index` is in [0, size). If not, it goes on the unit's record.
 bool check_index(Unit& unit, int64_t index, uint32_t size);
+
+/// Maps a row of a request's region to a row of the plane, through its index if it has one. Returns nothing
+/// if the index is out of range, and puts that in the unit's record.
+inline std::optional<uint32_t> resolve_row(const Core& core, Unit& unit, const Request& request,
+                                           uint32_t row) {
+  const MemoryFields& fields = request.uop->memory;
+  if (fields.index == kNone) return request.origin.row + row;
+  const Tensor& table = core.memory.tensors[fields.index];
+  const int32_t index =
+      table.entry(request.step, fields.index_row + row, 0, index_plane(table.layout, request.origin.plane));
+  if (!check_index(unit, index, core.memory.tensors[fields.tensor].layout.rows)) return std::nullopt;
+  return index;
+}
 
 /// The bytes that a load or a store moves for each row of its place.
 inline uint32_t moved_bytes(const MemoryFields& fields) {

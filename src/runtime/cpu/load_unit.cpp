@@ -111,7 +111,11 @@ class Load {
   Task load_place() {
     co_await allocation(0);
     const uint32_t bytes = tensor_.clip(request_.origin.col, moved_bytes(fields_));
-    for (uint32_t row = 0; row < fields_.rows; ++row) {
+    // Under fuzzing, each row lands at a time of its own.
+    const bool is_one_copy =
+        core_.fuzz_mode == FuzzMode::kOff && fields_.index == kNone && !is_packed(tensor_.layout.encoding);
+    const uint32_t rows = is_one_copy ? fields_.rows : 1;
+    for (uint32_t row = 0; row < fields_.rows; row += rows) {
       const std::optional<uint32_t> from = resolve_row(core_, unit_, request_, row);
       if (!from) co_await core_.fault(unit_, WaitReason::kBadIndex);
       const Matrix to = core_.at(fields_.place).from(row, 0);
@@ -120,7 +124,7 @@ class Load {
       if (is_packed(first.encoding)) {
         formats::widen_row(first.encoding, first.data, *from % kAtomRows, fields_.cols, to.row<uint16_t>(0));
       } else {
-        start({first, to, 1, bytes, &entry(0)});
+        start({first, to, rows, bytes, &entry(0)});
       }
     }
     --entry(0).pending;
