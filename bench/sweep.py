@@ -48,7 +48,10 @@ def main() -> None:
     add("--jobs", type=int, default=12, help="the cases to prepare at one time (default: %(default)s)")
     add("--memory", type=float, default=70, metavar="GB", help="for those models (default: %(default)s)")
     add("--torch-compile", action="store_true", help="compare chains of operators with torch.compile")
+    add("--shape", type=int, nargs=2, metavar=("ROWS", "COLS"), help="the operators' only size")
     options = parser.parse_args()
+    if options.shape and (options.shape[0] < 2 or options.shape[1] < 256 or options.shape[1] % 64 != 0):
+        parser.error("--shape needs at least 2 rows and 256 columns, and a multiple of 64 columns")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
 
@@ -63,6 +66,7 @@ def main() -> None:
         jobs=options.jobs,
         memory_bytes=options.memory * 1e9,
         compiles_torch=options.torch_compile,
+        shape=tuple(options.shape) if options.shape else None,
     )
     try:
         for result in measure(sweep, [options.parts] if options.parts else ["operators", "models"]):

@@ -13,6 +13,7 @@ class Sweep:
     jobs: int
     memory_bytes: float
     compiles_torch: bool
+    shape: tuple[int, int] | None  # of the operators, in place of their usual sizes
 
     def is_over(self) -> bool:
         return time.monotonic() >= self.deadline

@@ -25,9 +25,14 @@ _WORST_ERROR = 0.02  # of the whole result, against PyTorch's. It only tells a w
 @dataclass(frozen=True)
 class Size:
     rows: int
-    cols: int  # a multiple of 5 heads
+    cols: int  # whole heads
     outputs: int  # of a product
     sequence: int  # the length of attention's sequences, which divides the rows
+
+    @property
+    def key_cols(self) -> int:
+        """Up to five heads of attention share their keys."""
+        return self.cols // max(group for group in range(1, 6) if self.cols // _HEAD % group == 0)
 
 
 SIZES = {
@@ -53,7 +58,7 @@ def random_input(letter: str, size: Size, dtype: torch.dtype, device: str) -> to
         return torch.rand(1, _HEAD // 2, device=device) / rows
     if letter == "p":  # positive
         return torch.empty(rows, cols, dtype=dtype, device=device).uniform_(0.5, 2)
-    shapes = {"x": (rows, cols), "r": (1, cols), "c": (rows, 1), "k": (rows, cols // 5)}
+    shapes = {"x": (rows, cols), "r": (1, cols), "c": (rows, 1), "k": (rows, size.key_cols)}
     shapes |= {"w": (size.outputs, cols), "m": (cols, size.outputs)}
     return torch.randn(shapes[letter], dtype=dtype, device=device)
 
@@ -170,9 +175,13 @@ class Case:
         return graph
 
 
-def cases(device: str) -> Iterator[Case]:
+def cases(device: str, shape: tuple[int, int] | None = None) -> Iterator[Case]:
     """The large ones come first."""
-    for label, size in reversed(SIZES[device].items()):
+    sizes = SIZES[device]
+    if shape is not None:
+        rows, cols = shape
+        sizes = {f"{rows}x{cols}": Size(rows, cols, cols, math.gcd(rows, 1024))}
+    for label, size in reversed(sizes.items()):
         for dtype, type_name in ((torch.bfloat16, "bf16"), (torch.float32, "f32")):
             for name, own in operators(size).items():
                 if dtype in own.types:
@@ -217,7 +226,7 @@ def measure(sweep: Sweep) -> Iterator[Result]:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.allow_tf32 = True
-    left = [case for case in cases(sweep.device) if sweep.wants(case.name)]
+    left = [case for case in cases(sweep.device, sweep.shape) if sweep.wants(case.name)]
     threads = 1 if sweep.device == "cpu" else None
     while left and not sweep.is_over():
         wave, left = left[: sweep.jobs], left[sweep.jobs :]
