@@ -271,14 +271,6 @@ def test_a_value_combines_with_a_numpy_number_but_not_an_array():
             product_of(np.ones((2, 8), np.float32))
 
 
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@only_on_a_card
-def test_a_stream_under_capture_is_refused(torch, device):
-    program, arrays = product(device), placed(torch, device)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(InputError, match="is being captured"):
-        program.run(arrays)
-
-
 def test_any_producer_of_dlpack_will_do(torch, device):
     class Foreign:
         def __init__(self, tensor):

@@ -99,6 +99,7 @@ struct Core {
   Table<LinkedDependency> dependencies;
   Table<Uop> compute;  // the streams' sections, end to end
   Table<Uop> memory;
+  uint32_t first_step = launch.first_step;
 
   /// A µop of the section that starts at `first` in `code`, or with kWide perhaps one of a task.
   template <bool kWide>

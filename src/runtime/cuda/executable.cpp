@@ -58,6 +58,19 @@ class LaunchOrder {
   unsigned long long stream_id_ = 0;  // unlike a handle, an id is never reused
 };
 
+/// Until the end of the scope, this thread may allocate, and wait for other streams, without ending a
+/// capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 /// Converts a time to periods of kCheckCycles at the card's highest clock, so that no deadline comes early.
 uint32_t periods_in(std::chrono::milliseconds time, const Card& card) {
   int cycles_per_ms = 0;
@@ -94,13 +107,16 @@ CudaExecutable::CudaExecutable(std::span<Card* const> cards, const Program& prog
   }
   shared_bytes_ = kRuntimeBytes + linked().slots_offset + linked().ring_bytes;
   if (options.trace_events != 0) trace_ring_.emplace(card_, program.cores.size(), options.trace_events);
-  if (options.has_external_buffers) external_.emplace(card_, program_, bindings, ranks_[0].image.tables());
+  if (options.has_external_buffers) {
+    external_.emplace(card_, program_, bindings, ranks_[0].image.tables());
+    step_counts_.emplace(card_, program.cores.size() * sizeof(uint32_t), Residence::kDevice);
+  }
 }
 
 CudaExecutable::~CudaExecutable() {
   const ContextGuard guard = card_.select();
   ask_to_cancel();
-  cudaEventSynchronize(last_launch_->get());
+  await_launches();
 }
 
 void CudaExecutable::launch(uint32_t steps) {
@@ -123,20 +139,34 @@ void CudaExecutable::launch_on(std::span<const ExternalBuffer> arrays, void* str
   auto* const callers = static_cast<cudaStream_t>(stream);
   cudaStreamCaptureStatus capture{};
   check(cudaStreamIsCapturing(callers, &capture), "to examine the stream");
-  require(capture == cudaStreamCaptureStatusNone,
-          "the stream is being captured; a CUDA graph cannot replay a program, whose steps are numbered");
+  if (capture != cudaStreamCaptureStatusNone) {
+    const RelaxedCapture relaxed;
+    const ExternalBinder::Tables tables = external_->lasting_tables(arrays);
+    card_.synchronize();
+    is_captured_ = true;
+    enqueue_on(arrays, tables, callers);
+    return;
+  }
   if (ended_early()) throw DeviceError(drain_and_reset());
 
   // The card's own stream holds only the uploads and fills that precede the first step.
   if (launched_ == 0) card_.synchronize();
   LaunchOrder order(card_, callers);
-  Launch launch = launch_of(ranks_[0], 1);
-  launch.skips_host = !trace_ring_;
-  external_->before_launch(arrays, callers, launch);
-  enqueue(&launch, 1, callers);
+  enqueue_on(arrays, external_->recent_tables(arrays, callers), callers);
   launched_ += 1;
-  external_->after_launch(arrays, callers);
   order.record(last_launch_);
+}
+
+void CudaExecutable::enqueue_on(std::span<const ExternalBuffer> arrays, ExternalBinder::Tables tables,
+                                cudaStream_t stream) const {
+  Launch launch = launch_of(ranks_[0], 1);
+  launch.maps = tables.maps;
+  launch.tensors = tables.tensors;
+  launch.skips_host = !trace_ring_;
+  launch.step_counts = step_counts_->get<uint32_t>();
+  external_->stage_inputs(arrays, stream);
+  enqueue(&launch, 1, stream);
+  external_->unstage_results(arrays, stream);
 }
 
 Launch CudaExecutable::launch_of(const Rank& rank, uint32_t steps) const {
@@ -194,7 +224,12 @@ bool CudaExecutable::ended_early() const {
       ranks_, [](const Rank& rank) { return std::atomic_ref(rank.status().ended_early).load() != 0; });
 }
 
+cudaError_t CudaExecutable::await_launches() const {
+  return is_captured_ ? cudaDeviceSynchronize() : cudaEventSynchronize(last_launch_->get());
+}
+
 uint64_t CudaExecutable::closed() const {
+  if (step_counts_) return std::atomic_ref(ranks_[0].status().closed_steps).load(std::memory_order_acquire);
   uint32_t open = 0;
   for (const Rank& rank : ranks_) {
     const uint32_t ended = std::atomic_ref(rank.status().closed_steps).load(std::memory_order_acquire);
@@ -218,6 +253,7 @@ bool CudaExecutable::wait(uint64_t steps, std::chrono::milliseconds timeout) {
     // The last step counts only once the kernel has left, since a unit that stores nothing may yet fail.
     if (steps < launched_ && closed() >= steps) return true;
     if (is_idle()) {
+      if (is_captured_) check(await_launches(), "while running");
       if (!ended_early() || (steps < launched_ && closed() >= steps)) return true;
       throw DeviceError(drain_and_reset());
     }
@@ -233,7 +269,7 @@ std::string CudaExecutable::cancel() {
 
 StepTrace CudaExecutable::trace() {
   const ContextGuard guard = card_.select();
-  check(cudaEventSynchronize(last_launch_->get()), "while running");
+  check(await_launches(), "while running");
   card_.synchronize();
   if (trace_ring_ && closed() > 0) latest_trace_ = trace_ring_->read(closed() - 1);
   return latest_trace_;
@@ -261,7 +297,7 @@ std::string CudaExecutable::read_report() const {
 
 std::string CudaExecutable::drain_and_reset() {
   const ContextGuard guard = card_.select();
-  check(cudaEventSynchronize(last_launch_->get()), "while running");
+  check(await_launches(), "while running");
   std::string report = ended_early() ? read_report() : "";
   if (trace_ring_) {
     trace();
@@ -273,6 +309,8 @@ std::string CudaExecutable::drain_and_reset() {
     rank.records.fill(0);
     rank.status() = {};
   }
+  if (step_counts_) step_counts_->fill(0);
+  if (is_captured_) card_.synchronize();  // a replay would not wait for those fills
   launched_ = 0;
   return report;
 }

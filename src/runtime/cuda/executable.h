@@ -44,10 +44,14 @@ class CudaExecutable final : public Executable {
   Launch launch_of(const Rank& rank, uint32_t steps) const;
   /// `argument` is what the kernel takes, for `ranks` ranks.
   void enqueue(void* argument, uint32_t ranks, cudaStream_t stream) const;
+  void enqueue_on(std::span<const ExternalBuffer> arrays, ExternalBinder::Tables tables,
+                  cudaStream_t stream) const;
   void enqueue_ranks(uint32_t steps) const;
   void ask_to_cancel() const;
   bool ended_early() const;
   std::string read_report() const;
+  /// Nothing says which stream replays a captured launch, so after a capture this waits for the whole card.
+  cudaError_t await_launches() const;
   uint64_t closed() const;
   bool is_idle() const;
   /// Waits for the launches to leave, resets, and returns their report if they ended early.
@@ -64,7 +68,9 @@ class CudaExecutable final : public Executable {
   uint32_t shared_bytes_ = 0;
   uint32_t deadline_periods_;
   uint64_t launched_ = 0;
+  bool is_captured_ = false;
   std::optional<ExternalBinder> external_;
+  std::optional<Allocation> step_counts_;  // with external buffers; see Launch
   std::optional<TraceRing> trace_ring_;
   StepTrace latest_trace_;
 };

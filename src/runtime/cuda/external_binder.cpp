@@ -39,7 +39,8 @@ bool is_addressable(const void* data) {
 
 ExternalBinder::ExternalBinder(Card& card, const Program& program, const Bindings& bindings,
                                TensorTables tables)
-    : program_(program),
+    : card_(card),
+      program_(program),
       tables_(std::move(tables)),
       linked_(linked_tensors(program)),
       maps_bytes_(std::span(tables_.maps()).size_bytes()),
@@ -58,11 +59,35 @@ ExternalBinder::ExternalBinder(Card& card, const Program& program, const Binding
   }
 }
 
-void ExternalBinder::before_launch(std::span<const ExternalBuffer> arrays, cudaStream_t stream,
-                                   Launch& launch) {
-  const size_t version = version_for(arrays, stream);
-  launch.maps = reinterpret_cast<const TensorMap*>(maps_of(version));
-  launch.tensors = reinterpret_cast<const LinkedTensor*>(tensors_of(version));
+ExternalBinder::Tables ExternalBinder::recent_tables(std::span<const ExternalBuffer> arrays,
+                                                     cudaStream_t stream) {
+  const auto memory_of = [&](size_t version) { return memory_.get() + version * version_bytes_; };
+  const auto known = std::ranges::find_if(
+      versions_, [&](const std::vector<ExternalBuffer>& own) { return std::ranges::equal(own, arrays); });
+  if (known != versions_.end()) return tables_in(memory_of(known - versions_.begin()));
+
+  point_at(arrays);
+  // The launches that used this version are ahead of its replacement in the stream.
+  const size_t version = std::exchange(oldest_, (oldest_ + 1) % kVersions);
+  versions_[version].clear();
+  upload_tables(memory_of(version), stream);
+  versions_[version].assign(arrays.begin(), arrays.end());
+  return tables_in(memory_of(version));
+}
+
+ExternalBinder::Tables ExternalBinder::lasting_tables(std::span<const ExternalBuffer> arrays) {
+  const auto known = std::ranges::find_if(
+      lasting_, [&](const Lasting& own) { return std::ranges::equal(own.arrays, arrays); });
+  if (known != lasting_.end()) return tables_in(known->version.get());
+
+  point_at(arrays);
+  Allocation version(card_, version_bytes_, Residence::kDevice);
+  upload_tables(version.get(), card_.stream());
+  lasting_.push_back({{arrays.begin(), arrays.end()}, std::move(version)});
+  return tables_in(lasting_.back().version.get());
+}
+
+void ExternalBinder::stage_inputs(std::span<const ExternalBuffer> arrays, cudaStream_t stream) const {
   for (const auto& [id, padded] : staged_) {
     const TensorDecl& tensor = program_.tensors[id];
     if (tensor.role == Role::kInput)
@@ -70,18 +95,14 @@ void ExternalBinder::before_launch(std::span<const ExternalBuffer> arrays, cudaS
   }
 }
 
-void ExternalBinder::after_launch(std::span<const ExternalBuffer> arrays, cudaStream_t stream) const {
+void ExternalBinder::unstage_results(std::span<const ExternalBuffer> arrays, cudaStream_t stream) const {
   for (const auto& [id, padded] : staged_) {
     const LinkedTensor& tensor = tables_.tensors()[id];
     if (tensor.stored) copy(arrays[id], {padded.get(), tensor.pitch}, tensor.layout, stream);
   }
 }
 
-size_t ExternalBinder::version_for(std::span<const ExternalBuffer> arrays, cudaStream_t stream) {
-  const auto known = std::ranges::find_if(
-      versions_, [&](const std::vector<ExternalBuffer>& own) { return std::ranges::equal(own, arrays); });
-  if (known != versions_.end()) return known - versions_.begin();
-
+void ExternalBinder::point_at(std::span<const ExternalBuffer> arrays) {
   for (const auto [id, alignment, is_staged] : direct_) {
     const std::string& name = program_.tensors[id].name;
     const auto [data, pitch] = arrays[id];
@@ -93,13 +114,16 @@ size_t ExternalBinder::version_for(std::span<const ExternalBuffer> arrays, cudaS
             "the link `{}` is in memory that this card cannot address; enable peer access to its card", name);
     tables_.point(id, name, arrays[id]);
   }
-  // The launches that used this version are ahead of its replacement in the stream.
-  const size_t version = std::exchange(oldest_, (oldest_ + 1) % kVersions);
-  versions_[version].clear();
-  upload(maps_of(version), std::as_bytes(std::span(tables_.maps())), stream);
-  upload(tensors_of(version), std::as_bytes(std::span(tables_.tensors())), stream);
-  versions_[version].assign(arrays.begin(), arrays.end());
-  return version;
+}
+
+void ExternalBinder::upload_tables(std::byte* version, cudaStream_t stream) const {
+  upload(version, std::as_bytes(std::span(tables_.maps())), stream);
+  upload(version + maps_bytes_, std::as_bytes(std::span(tables_.tensors())), stream);
+}
+
+ExternalBinder::Tables ExternalBinder::tables_in(const std::byte* version) const {
+  return {reinterpret_cast<const TensorMap*>(version),
+          reinterpret_cast<const LinkedTensor*>(version + maps_bytes_)};
 }
 
 }  // namespace headrace::gpu

@@ -16,10 +16,19 @@ class ExternalBinder {
   /// `program` must outlive this object. Throws as plan_external_buffers() does.
   ExternalBinder(Card& card, const Program& program, const Bindings& bindings, TensorTables tables);
 
-  /// Sets the launch's tables and stages ragged inputs. `stream` must be ordered after all earlier launches.
-  void before_launch(std::span<const ExternalBuffer> arrays, cudaStream_t stream, Launch& launch);
-  /// Copies staged results back to the caller's arrays.
-  void after_launch(std::span<const ExternalBuffer> arrays, cudaStream_t stream) const;
+  struct Tables {
+    const TensorMap* maps;
+    const LinkedTensor* tensors;
+  };
+
+  /// For the next launch in `stream`, which must be ordered after all earlier launches.
+  Tables recent_tables(std::span<const ExternalBuffer> arrays, cudaStream_t stream);
+  /// For a launch that is captured. They last as long as this object, and are uploaded in the card's stream.
+  Tables lasting_tables(std::span<const ExternalBuffer> arrays);
+
+  /// These copy ragged arrays to padded buffers, and back.
+  void stage_inputs(std::span<const ExternalBuffer> arrays, cudaStream_t stream) const;
+  void unstage_results(std::span<const ExternalBuffer> arrays, cudaStream_t stream) const;
 
  private:
   struct Staged {
@@ -27,11 +36,17 @@ class ExternalBinder {
     Allocation padded;
   };
 
-  /// The number of the version for these arrays, which is uploaded if there is none.
-  size_t version_for(std::span<const ExternalBuffer> arrays, cudaStream_t stream);
-  std::byte* maps_of(size_t version) const { return memory_.get() + version * version_bytes_; }
-  std::byte* tensors_of(size_t version) const { return maps_of(version) + maps_bytes_; }
+  struct Lasting {
+    std::vector<ExternalBuffer> arrays;
+    Allocation version;
+  };
 
+  /// Checks the arrays, and points `tables_` at them.
+  void point_at(std::span<const ExternalBuffer> arrays);
+  void upload_tables(std::byte* version, cudaStream_t stream) const;
+  Tables tables_in(const std::byte* version) const;
+
+  Card& card_;
   const Program& program_;
   TensorTables tables_;
   std::vector<bool> linked_;
@@ -41,6 +56,7 @@ class ExternalBinder {
   std::vector<std::vector<ExternalBuffer>> versions_;  // the arrays of each; empty while it is unused
   size_t oldest_ = 0;
   Allocation memory_;
+  std::vector<Lasting> lasting_;
 };
 
 }  // namespace headrace::gpu

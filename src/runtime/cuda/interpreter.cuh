@@ -17,11 +17,17 @@ namespace headrace::gpu {
 /// Called by the block's first kThreads. Waits for the previous kernel, which a programmatic launch may
 /// overlap. Returns false if an earlier launch ended early, in which case this one must do nothing.
 template <class Build, uint32_t kThreads>
-__device__ __forceinline__ bool await_predecessor(const Launch& launch) {
+__device__ __forceinline__ bool await_predecessor(Core& core) {
+  const Launch& launch = core.launch;
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
+  const bool counts_steps = !Build::kHasRanks && launch.step_counts != nullptr;
+  uint32_t step = launch.first_step;
+  if (counts_steps) step = DeviceWord(launch.step_counts[blockIdx.x]).load(cuda::memory_order_relaxed);
   const bool has_ended = ptx::named_sync_any<kThreads>(
       0, threadIdx.x == 0 && SharedWord<Build>(launch.status->ending).load(cuda::memory_order_relaxed) != 0);
+  if (counts_steps && threadIdx.x == 0) launch.step_counts[blockIdx.x] = step + 1;
+  core.first_step = ptx::from_lane(0, step);
   if constexpr (Build::kWide) {
     AwaitCluster()();  // the other core's queues are initialised after this
     if (has_ended) AwaitCluster()();
@@ -79,12 +85,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const Launch& launch = launch_of(argument, blockIdx.y);
   const CoreCode code = launch.cores[blockIdx.x];
   uint32_t cached = Build::kWide ? sizeof(WideQueues) / sizeof(uint4) : 0;
-  const Core core{launch,
-                  launch_of(argument, 0),
-                  {launch.tensors, launch.tensor_count, 0, cached, 0},
-                  {launch.dependencies, launch.dependency_count, 0, cached, 128},
-                  {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached, 256},
-                  {launch.code + code.first, code.sizes[0], code.hot_pc, cached, 384}};
+  Core core{launch,
+            launch_of(argument, 0),
+            {launch.tensors, launch.tensor_count, 0, cached, 0},
+            {launch.dependencies, launch.dependency_count, 0, cached, 128},
+            {launch.code + code.first + code.sizes[0], code.sizes[1] + code.sizes[2], 0, cached, 256},
+            {launch.code + code.first, code.sizes[0], code.hot_pc, cached, 384}};
   // The lanes of a warp initialise barriers one at a time, which shows in a short launch, so the work is
   // spread across warps. A wide kernel runs long, and would spill if it did the same.
   const uint32_t across_warps = ptx::lane_id() * (kBlockThreads / kWarpSize) + threadIdx.x / kWarpSize;
@@ -99,14 +105,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       std::is_same_v<Memory, MemoryCore<Build>> && MemoryCore<Build>::kHasPrefetcher;
   if constexpr (kPrefetchesEarly) {
     __syncthreads();
-  } else if (!await_predecessor<Build, kBlockThreads>(launch)) {
+  } else if (!await_predecessor<Build, kBlockThreads>(core)) {
     return;
   }
   // The other warps wait only after `setmaxnreg`, which the prefetch warp's whole warpgroup must reach.
   const auto may_begin = [&] {
     constexpr uint32_t kPrefetchWarp = kBlockThreads / kWarpSize - 1;
     return !kPrefetchesEarly || warp == kPrefetchWarp ||
-           await_predecessor<Build, kPrefetchWarp * kWarpSize>(launch);
+           await_predecessor<Build, kPrefetchWarp * kWarpSize>(core);
   };
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.

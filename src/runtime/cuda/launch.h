@@ -126,6 +126,9 @@ struct Launch {
   bool skips_host;  // the launch has one step, and closes it without touching host memory
   LinkedPools pools;
   Peers peers;
+  /// If not null, each core counts its steps here, and the launch is the next one, whatever `first_step` is.
+  /// So a CUDA graph can replay it.
+  uint32_t* step_counts;
 };
 
 /// The kernel for several ranks has a row of its grid for each rank that is on its card.

@@ -19,7 +19,7 @@ class MemoryUnit {
         watch_(core.launch, kFirstLoadUnit + number),
         tracer_(core.launch, kFirstLoadUnit + number),
         queue_(local_memory().queues.units[number]),
-        open_step_(core.launch.first_step) {}
+        open_step_(core.first_step) {}
 
   /// The next request from the control unit, if there is one.
   __device__ __forceinline__ bool take(Request& request) {

@@ -57,14 +57,14 @@ __device__ __forceinline__ void sequence(const Core& core, const Table<Uop>& cod
   uint32_t checked = cuda::ptx::get_sreg_clock(), checks = 0;
   constexpr bool kClaims = requires { unit.claim(0U, 0U, true); };
 
-  uint32_t step = core.launch.first_step, pc = 0;
+  uint32_t step = core.first_step, pc = 0;
   if (core.launch.steps == 0) return;
   while (true) {
     watch.at(step, pc);
     int32_t distance = 1;
     if (pc == size) {
       unit.end_step(step++);
-      if (step == core.launch.first_step + core.launch.steps) return;
+      if (step == core.launch.first_step + core.launch.steps || core.launch.step_counts != nullptr) return;
       kClaims ? registers.clear() : void(registers = {});
       checks = 0;
       distance = -static_cast<int32_t>(size);
