@@ -163,6 +163,8 @@ class Tiler {
       : graph_(graph), homes_(homes), machine_(machine), plan_(plan), jobs_(graph, homes) {
     const auto takes_tiles = [&](const Cut& cut) { return first_task(cut, 1, 1).takes_tiles(); };
     takes_tiles_ = std::ranges::any_of(std::views::join(stages), takes_tiles);
+    has_panels_ =
+        std::ranges::any_of(std::views::join(stages), [](const Cut& cut) { return cut.grain.gives_tiles(); });
   }
 
   Stage run(std::vector<Cut> cuts) const {
@@ -204,11 +206,19 @@ class Tiler {
     return graph_[cut.root].shape.is_tall() && (!cut.grain.heavy || !takes_tiles_);
   }
 
+  /// A task of the wide kernel has a fixed cost of microseconds, and the tensor cores can spare one more
+  /// slot.
+  uint32_t budget_beside_tiles(const Cut& cut) const {
+    const uint32_t budget = piece_budget(machine_, cut.stream);
+    return has_panels_ && !machine_.is_split() ? std::min(budget + kTileBytes, arena_budget(machine_))
+                                               : budget;
+  }
+
   /// The arena for a task of a tall result, of which a worker gets `rounds`. Large tasks spread their fixed
   /// cost, but nothing overlaps the first one's loads or the last one's store.
   uint32_t tall_budget(const Cut& cut, uint32_t rounds) const {
     constexpr uint32_t kManyRounds = 12;
-    if (takes_tiles_ || machine_.is_split()) return piece_budget(machine_, cut.stream);
+    if (takes_tiles_ || machine_.is_split()) return budget_beside_tiles(cut);
     return rounds >= kManyRounds ? overlap_budget(machine_) : arena_budget(machine_) / 2;
   }
 
@@ -226,6 +236,7 @@ class Tiler {
 
     uint32_t worker = 0;
     for (Cut& cut : cuts) {
+      if (has_panels_ && !cut.is_fixed) limit_arena(cut);
       Tiling& tiling = stage.emplace_back(limit_duration(cut));
       tiling.first_worker = std::exchange(worker, worker + tiling.strips);
     }
@@ -299,6 +310,16 @@ class Tiler {
     return tiling;
   }
 
+  /// One task with a large arena, such as a prompt's head, would take slots from the tensor cores for the
+  /// whole step. So its strips are halved, as long as they keep work enough to pay for starting them.
+  void limit_arena(Cut& cut) const {
+    constexpr uint32_t kLeastBytes = 8 * kTileBytes;
+    const auto is_large = [&](const Task& task) { return task.arena_bytes > budget_beside_tiles(cut); };
+    while (cut.strips < cut.grains && cut.strip_bytes() >= 2 * kLeastBytes &&
+           std::ranges::any_of(sampled(cut).sample, is_large))
+      cut.strips = std::min(2 * cut.strips, cut.grains);
+  }
+
   /// Halves the strips until they meet `longest_ns`, or until most of their time is a task's fixed cost.
   Tiling limit_duration(Cut& cut) const {
     constexpr double kLeastSaving = 0.25;
@@ -321,7 +342,7 @@ class Tiler {
   const Machine& machine_;
   const Plan& plan_;
   Jobs jobs_;
-  bool takes_tiles_ = false;
+  bool takes_tiles_ = false, has_panels_ = false;
 };
 
 }  // namespace

@@ -125,6 +125,18 @@ TEST_P(Matmul, LayersShareTheirScratch) {
   EXPECT_THAT(expect_match(c, kBf16Tolerance), HasSubstr("scratch normed bf16[4, 150, 136] overlaid"));
 }
 
+TEST(MatmulPrograms, LoseNoSlotToTheProductsOfAFewRows) {
+  Graph g;
+  const auto normed_product = [&](const std::string& name, uint32_t rows, uint32_t cols) {
+    const Value x = g.input(name + "_x", {.rows = rows, .cols = 4096});
+    const Value normed = ops::rms_norm(g, x, g.input(name + "_norm", {.cols = 4096}), 1e-5F, kBf16);
+    g.output(name, ops::matvec(g, normed, g.input(name + "_weights", {.rows = cols, .cols = 4096}), kF32));
+  };
+  normed_product("many", 128, 256);
+  normed_product("few", 16, 2048);
+  EXPECT_GE(compile(g, Machine::hopper(2), {.policy = Policy::kStages, .refine = false}).slots, 10);
+}
+
 TEST_P(Matmul, AFewRowsMakeAMatvec) {
   EXPECT_THAT(expect_match(product_case(kBf16, 16, 40, 70, kF32), kFloatTolerance), Not(HasSubstr("matmul")));
 }
