@@ -111,9 +111,8 @@ std::array<Value, 3> Attention::project(StepBuilder& step, Value x) const {
   const auto rotated = [&](const Linear& layer, Value heads, const ops::RopeScaling& scaling = {}) {
     return g.named(layer.name, ops::rope(g, heads, step.positions, frequencies, kBf16, pairs, scaling));
   };
-  // In a large decode step each core attends for several rows. As bf16, the next one's heads fit beside
-  // these.
-  const DType early = !step.mixed && g[x].shape.is_tall() ? kBf16 : kF32;
+  // The heads of many rows go through memory, and through an arena that has room for only a few.
+  const DType early = g[x].shape.is_tall() ? kBf16 : kF32;
   const Value queries = step.only_appends ? Value{}
                                           : rotated(q, normed(step, q_norm, step.linear(q, x, early), early),
                                                     query_scaling(step.config.ropes[rope]));

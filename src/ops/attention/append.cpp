@@ -12,11 +12,13 @@ Value add_append(Graph& graph, const std::vector<Value>& inputs, const Shape& sh
   graph.assume(all_below(graph, inputs[kAppendSlots], graph[inputs[kAppendCache]].shape.rows));
   graph.assume(Distinct{graph.table(inputs[kAppendSlots])});
 
-  // Each of a head's two stores takes about as long as reading a tile.
+  // Each of a head's two stores takes about as long as reading a tile. So a prompt's tasks have more rows,
+  // and thereby fewer heads.
+  const uint32_t rows = kAttentionMaxFresh * std::clamp(shape.rows / 512, 1U, 4U);
   Op op{.name = "append",
         .attributes = {{"head", head}},
         .reaches = {Reach::kWindow, Reach::kWindow, Reach::kTable},
-        .grain = {.rows = std::max(kAttentionMaxFresh * slice_cols(head) / head, 1U),
+        .grain = {.rows = std::max(rows * slice_cols(head) / head, 1U),
                   .cols = head,
                   .bytes = uint64_t{2} * kTileBytes},
         .updates = kAppendCache,
