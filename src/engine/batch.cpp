@@ -42,15 +42,6 @@ std::vector<int32_t> slots_of(CacheKind kind, std::span<const Sequence* const> o
   return slots;
 }
 
-std::vector<int32_t> previous_slots_of(const StepShape& shape, std::span<const Segment> segments,
-                                       const Placement& placement, const Pages& pages) {
-  std::vector<int32_t> slots(shape.rows(), pages.no_hidden_slot());
-  for (size_t i = 0; i < segments.size(); ++i)
-    slots[placement.first_rows[i]] =
-        segments[i].sequence->previous_slot(segments[i].sequence->queued_length());
-  return slots;
-}
-
 void add_state_tables(const StepShape& shape, std::span<const Segment> segments, const Placement& placement,
                       Tables& tables) {
   ops::StateTables state(shape.sequences, shape.tiles());
@@ -95,6 +86,13 @@ Placement::Placement(std::span<const Segment> segments) {
 
 uint32_t next_chunk_row(uint32_t end, const Sequence& before, const Sequence& next) {
   return round_up(end, next.has_history_of(before) ? ops::kBreakRows : kPanelRows);
+}
+
+void add_previous_slot(const Pages& pages, const Sequence* sequence, uint32_t position, Tables& tables) {
+  const std::optional<CacheKind> kind = pages.hidden_kind();
+  if (!kind) return;
+  tables[tensors::kPreviousSlots].push_back(position == 0 ? pages.no_hidden_slot()
+                                                          : sequence->kv_slot(*kind, position - 1));
 }
 
 std::vector<int32_t> rope_sets(std::span<const Sequence* const> of_rows) {
@@ -194,7 +192,10 @@ MixedTables::MixedTables(std::span<const KvGroup> groups, const StepShape& shape
   for (const KvGroup& group : groups)
     tables[group.name(kKvSlots)] = slots_of(kind_of(group), of_rows, positions, pages);
   if (pages.has(kRecurrent)) add_state_tables(shape, segments, placement, tables);
-  if (pages.hidden_kind()) tables[kPreviousSlots] = previous_slots_of(shape, segments, placement, pages);
+  for (uint32_t row = 0; row < shape.rows(); ++row) {
+    const bool is_first = row == 0 || of_rows[row] != of_rows[row - 1];
+    add_previous_slot(pages, of_rows[row], is_first ? positions[row] : 0, tables);
+  }
   if (pages.has_long_rope()) tables[kRopeSets] = rope_sets(of_rows);
   tables[kTileSpans] = spans_of(shape, segments, placement, of_tiles);
 }

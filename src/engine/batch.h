@@ -44,6 +44,10 @@ struct Placement {
 /// prefix.
 uint32_t next_chunk_row(uint32_t end, const Sequence& before, const Sequence& next);
 
+/// Adds a row to tensors::kPreviousSlots, if the model has that table. Position 0 takes no hidden state from
+/// the cache, and needs no sequence.
+void add_previous_slot(const Pages& pages, const Sequence* sequence, uint32_t position, Tables& tables);
+
 /// The table tensors::kRopeSets, for rows with these sequences or with none.
 std::vector<int32_t> rope_sets(std::span<const Sequence* const> of_rows);
 

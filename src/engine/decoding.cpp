@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "isa/require.h"
-#include "models/drafters/pass.h"
 
 namespace headrace::llm {
 
@@ -111,11 +110,9 @@ void Runner::Decoding::write_steps(uint32_t first, uint32_t count) {
       if (splits_.of(group).empty()) continue;
       append_spans(splits_, group, positions, tables[group.name(tensors::kSplitSpans)]);
     }
-    for (uint32_t i = 0; pages.hidden_kind() && i < batch_; ++i) {
-      tables[tensors::kPreviousSlots].push_back(positions[i] != 0
-                                                    ? step_.segments[i].sequence->previous_slot(positions[i])
-                                                    : pages.no_hidden_slot());
-    }
+    for (uint32_t i = 0; pages.hidden_kind() && i < batch_; ++i)
+      add_previous_slot(pages, step < rows_[i].steps ? step_.segments[i].sequence : nullptr, positions[i],
+                        tables);
     if (pages.has(kRecurrent)) append_state_moves(step, positions, tables);
   }
   for (const auto& [name, words] : tables) runner_.latest_->write(name, words);

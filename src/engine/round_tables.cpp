@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "models/drafters/pass.h"
+#include "engine/batch.h"
 
 namespace headrace::llm {
 
@@ -26,9 +26,7 @@ Tables RoundTables::at(uint32_t offset) const {
     for (uint32_t row = 0; row < shape_.span; ++row) positions.push_back(length + row);
     if (!has_draft_model_) continue;
     tables[tensors::kLengths].push_back(static_cast<int32_t>(length));
-    if (!pages_.hidden_kind()) continue;
-    tables[tensors::kPreviousSlots].push_back(length != 0 ? chain.sequence->previous_slot(length)
-                                                          : pages_.no_hidden_slot());
+    add_previous_slot(pages_, chain.sequence, length, tables);
   }
   tables[tensors::kPositions].assign(positions.begin(), positions.end());
   for (const KvGroup& group : groups_) {

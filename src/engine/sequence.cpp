@@ -25,10 +25,6 @@ int32_t Sequence::kv_slot(CacheKind kind, uint32_t position) const {
          static_cast<int32_t>(position % rows);
 }
 
-int32_t Sequence::previous_slot(uint32_t position) const {
-  return position == 0 ? pools_.no_hidden_slot() : kv_slot(pools_.hidden_kind().value(), position - 1);
-}
-
 size_t Sequence::missing(CacheKind kind, uint32_t length) const {
   const size_t held = pages_[kind].size();
   return pools_.has(kind) ? std::max<size_t>(ceil_div(length, pools_.page_rows()), held) - held : 0;

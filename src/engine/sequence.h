@@ -37,9 +37,6 @@ class Sequence {
   /// The row of the cache for a reserved position.
   int32_t kv_slot(CacheKind kind, uint32_t position) const;
 
-  /// The row of the cached hidden states for the position before this one. See tensors::kPreviousSlots.
-  int32_t previous_slot(uint32_t position) const;
-
   /// Whether the cache holds the same for both, so that their next chunks can attend to one copy of it.
   bool has_history_of(const Sequence& other) const;
 
