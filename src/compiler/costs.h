@@ -46,7 +46,7 @@ struct Costs {
   double queue_ns = 0;                // extra time for an edge while memory is busy
   double drag = 0;                    // the fraction by which prefetching slows µops and edges
   double claim_ns = 0;                // extra time for a claimed task
-  double drain_ns = 100e3;            // from a launch's end to the next, if the host acts in between
+  double drain_ns = 50e3;             // from a launch's end to the next, if the host acts in between
   std::array<double, 2> split{1, 1};  // the slowdown of matrix and of vector µops in a split core
   Terms handoff{}, counter{};
   // Between ranks. The defaults are NVLink's, from the sources in docs/several-gpus.md.

@@ -5,6 +5,7 @@
 
 #include "isa/require.h"
 #include "isa/scalar.h"
+#include "models/drafters/draft_model.h"
 
 namespace headrace::llm {
 namespace {
@@ -27,6 +28,25 @@ uint32_t match_length(std::span<const int32_t> tokens, uint32_t end) {
 }
 
 }  // namespace
+
+HostDrafter::HostDrafter() : acceptance_([](uint32_t streak) { return (streak + 1.0) / (streak + 4.0); }) {}
+
+std::vector<double> HostDrafter::chances(uint32_t most) const {
+  return acceptance_.chances(streak_, std::min<size_t>(most, drafts_.size()));
+}
+
+uint32_t HostDrafter::draft(uint32_t most, std::vector<int32_t>& chain) const {
+  const uint32_t count = std::min<size_t>(most, drafts_.size());
+  chain.insert(chain.end(), drafts_.begin(), drafts_.begin() + count);
+  return count;
+}
+
+void HostDrafter::follow(std::span<const int32_t> tokens) {
+  const bool is_right = !drafts_.empty() && drafts_.front() == tokens.back();
+  if (!drafts_.empty()) acceptance_.add(streak_, is_right);
+  streak_ = is_right ? streak_ + 1 : 0;
+  drafts_ = propose(tokens, kMostDrafts);
+}
 
 std::vector<int32_t> Lookup::propose(std::span<const int32_t> tokens, uint32_t most) {
   if (tokens.size() <= kShortestMatch) return {};
@@ -52,15 +72,38 @@ std::vector<int32_t> Lookup::propose(std::span<const int32_t> tokens, uint32_t m
   return drafts;
 }
 
-Drafting drafting_of(const LLMOptions& options) {
-  const std::string& name = options.draft;
+DeviceDrafter::DeviceDrafter() : acceptance_([](uint32_t /*streak*/) { return 0.7; }) {}
+
+void DeviceDrafter::expect(std::span<const int32_t> drafts) {
+  drafts_.assign(drafts.begin(), drafts.end());
+  streak_ = 0;
+}
+
+/// Each token without a draft fades the acceptance, so that a drafter which did badly is tried again.
+void DeviceDrafter::follow(std::span<const int32_t> tokens) {
+  if (streak_ >= drafts_.size()) return acceptance_.fade();
+  const bool is_right = drafts_[streak_] == tokens.back();
+  acceptance_.add(streak_++, is_right);
+  if (!is_right) drafts_.clear();
+}
+
+void require_drafting(const LLMOptions& options) {
   require(options.draft_tokens <= kMostDrafts, "draft_tokens is {}, but it must be from 1 to {}",
           options.draft_tokens, kMostDrafts);
-  require(name != "none" || options.draft_tokens == 0, "draft_tokens is {}, but draft is none",
+  require(options.draft != "none" || options.draft_tokens == 0, "draft_tokens is {}, but draft is none",
           options.draft_tokens);
-  if (name != "auto" && name != "none" && name != "lookup") return {.fixed = options.draft_tokens};
+}
+
+Drafting drafting_of(const LLMOptions& options, const Config& config) {
+  if (config.drafter) {
+    return {.make = [] { return std::make_unique<DeviceDrafter>(); },
+            .fixed = options.draft_tokens,
+            .most = config.drafter->most_drafts,
+            .learns_from_decode = false};
+  }
   // Random weights repeat themselves, which would flatter lookup.
-  if (name == "none" || (name == "auto" && options.random_weights && options.draft_tokens == 0)) return {};
+  const bool is_unasked = options.draft == "auto" && options.random_weights && options.draft_tokens == 0;
+  if (options.draft == "none" || is_unasked) return {};
   return {[] { return std::make_unique<Lookup>(); }, options.draft_tokens};
 }
 

@@ -59,7 +59,7 @@ void Engine::load_all(const Adapters& expected) {
   } catch (const InputError&) {
     most_sampled_ = kMixedRows.front();  // only scored prompts need more, in so small a batch
   }
-  if (drafting_.make || model_.config().drafter) {
+  if (drafting_.make) {
     if (drafting_.fixed == 0 && most_rows_ > 1) step_times_.prepare();
     plain_->load_round(1, most_span(1));
   }
@@ -74,11 +74,7 @@ void Engine::load_all(const Adapters& expected) {
 void Engine::submit(RequestState request) {
   if (std::optional<Event> event = request.end_if_complete()) return callbacks_.on_event(std::move(*event));
   Entry& entry = waiting_.emplace_back(std::move(request), model_.pages());
-  if (model_.config().drafter) {
-    entry.speculation.emplace();
-  } else if (drafting_.make) {
-    entry.speculation.emplace(drafting_.make());
-  }
+  if (drafting_.make) entry.drafter = drafting_.make();
 }
 
 Engine::Entry* Engine::find(RequestId id) {
@@ -271,7 +267,7 @@ void Engine::run_decode(Step step, std::span<Entry* const> entries) {
            (!listener.sampling || std::ranges::any_of(entries, &Entry::needs_sampler));
   };
   // If a round is wanted already, it has no pages or no program, and is not worth a stop after every step.
-  if (!model_.config().drafter && span_for(entries) == 1) {
+  if (drafting_.learns_from_decode && span_for(entries) == 1) {
     const auto wants_round = [&] { return span_for(entries) > 1; };
     if (latest_->costs().can_cancel) {
       listener.stops_at_once = wants_round;
@@ -279,7 +275,7 @@ void Engine::run_decode(Step step, std::span<Entry* const> entries) {
       listener.goes_on = [=, goes_on = listener.goes_on] { return goes_on() && !wants_round(); };
     }
   }
-  latest_->run(step, decode_steps(), listener);
+  latest_->run(step, expects_a_round(entries) ? 1 : decode_steps(), listener);
   for (Entry* entry : entries) {
     if (!entry->is_prefilling()) entry->sequence.unreserve();
   }
@@ -373,7 +369,7 @@ void Engine::take(Entry& entry, Drawn drawn) {
   std::optional<Event> event = entry.request.take(std::move(drawn), std::move(logits));
   if (event && event->token) {
     event->shares_step = shares_step;
-    if (entry.speculation) entry.speculation->follow(entry.request.tokens());
+    entry.follow_token(shares_step);
   }
   if (event && !event->prompt_logprobs.empty()) share_scores(entry, *event);
   report(entry, std::move(event));

@@ -5,15 +5,16 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "engine/adapter_runners.h"
+#include "engine/drafter.h"
 #include "engine/mixed_step.h"
 #include "engine/request.h"
-#include "engine/speculation.h"
 #include "engine/step_times.h"
 
 namespace headrace::llm {
@@ -102,18 +103,21 @@ class Engine {
     Segment segment(bool is_recurrent);
     void allow_for_missed_draws();
     uint32_t most_drafts() const;
+    void follow_token(bool was_a_draft);
 
     RequestState request;
     Sequence sequence;
     Status status = Status::kActive;
     PrefixCache prefix_cache = PrefixCache::kMissed;
-    bool is_mask_late = false;  // it has missed a draw, and joins no further run until the mask comes
-    uint64_t turn = 0;          // prompts fill a step in this order
-    uint32_t queued_steps = 0;  // the mixed steps that refer to it
-    std::vector<float> logits;  // of the row that is being taken, if it wants them
-    std::optional<Speculation> speculation;  // unless it gets no drafts
-    std::vector<int32_t> chain;              // the tokens of its segment of a round
-    std::vector<int32_t> drafts;             // that the round under way verifies
+    bool is_mask_late = false;         // it has missed a draw, and joins no further run until the mask comes
+    uint64_t turn = 0;                 // prompts fill a step in this order
+    uint32_t queued_steps = 0;         // the mixed steps that refer to it
+    std::vector<float> logits;         // of the row that is being taken, if it wants them
+    std::unique_ptr<Drafter> drafter;  // unless it gets no drafts
+    std::vector<int32_t> chain;        // the tokens of its segment of a round
+    std::vector<int32_t> drafts;       // that the round under way verifies
+    uint32_t accepted = 0;             // drafts, in its latest step
+    uint32_t wary_steps = 0;           // for which it still expects to resume a quotation
   };
 
   struct Queued {
@@ -143,6 +147,8 @@ class Engine {
   Runner::Listener listener_for(Step& step, std::span<Entry* const> entries);
   void run_decode(Step step, std::span<Entry* const> entries);
   uint32_t most_span(uint32_t sequences) const;
+  void expect_rounds(uint32_t length);
+  bool expects_a_round(std::span<Entry* const> entries) const;
   uint32_t span_for(std::span<Entry* const> entries) const;
   std::optional<Step> plan_round(Runner& runner, std::span<Entry* const> entries, uint32_t ranks);
   void run_rounds(Step step, std::span<Entry* const> entries);

@@ -30,7 +30,9 @@ void Engine::prepare_for_queue() {
     plain_.emplace(model_);
     model_.resize_cache(capacity);
   }
-  if (prompts > 1 && model_.is_on_gpu()) plain_->expect(prompts, rows);
+  if (!model_.is_on_gpu()) return;
+  if (prompts > 1) plain_->expect(prompts, rows);
+  if (prompts == 1 && waiting_.size() == 1) expect_rounds(waiting_.front().request.tokens().size());
 }
 
 Backlog Engine::backlog() const {

@@ -3,34 +3,63 @@
 #include <ranges>
 
 #include "engine/engine.h"
-#include "models/drafters/draft_model.h"
+#include "runtime/cpu_count.h"
 
 namespace headrace::llm {
+namespace {
+
+/// An answer that has had this many drafts accepted at once is likely to quote again within so many steps.
+constexpr uint32_t kQuotedDrafts = 3, kWarySteps = 32;
+
+}  // namespace
 
 uint32_t Engine::Entry::most_drafts() const {
-  return speculation
-             ? std::min({request.most_drafts(), sequence.rope_room() - 1, sequence.tokens_to_mark() - 1})
-             : 0;
+  return drafter ? std::min({request.most_drafts(), sequence.rope_room() - 1, sequence.tokens_to_mark() - 1})
+                 : 0;
+}
+
+void Engine::Entry::follow_token(bool was_a_draft) {
+  if (!drafter) return;
+  drafter->follow(request.tokens());
+  accepted = was_a_draft ? accepted + 1 : 0;
+  if (accepted >= kQuotedDrafts) wary_steps = kWarySteps;
+  if (!was_a_draft && wary_steps > 0) wary_steps -= 1;
+}
+
+/// Decode steps are then not queued. A drain after each costs less than to cancel them for that round.
+bool Engine::expects_a_round(std::span<Entry* const> entries) const {
+  return drafting_.learns_from_decode && entries.size() == 1 && entries.front()->wary_steps > 0;
 }
 
 /// The most rows that each of this many sequences can have in a round.
 uint32_t Engine::most_span(uint32_t sequences) const {
-  const std::shared_ptr<const DraftModel>& draft_model = model_.config().drafter;
-  const uint32_t drafts = std::min(drafting_.fixed != 0 ? drafting_.fixed : kMostDrafts,
-                                   draft_model ? draft_model->most_drafts : kMostDrafts);
+  const uint32_t drafts = std::min(drafting_.fixed != 0 ? drafting_.fixed : kMostDrafts, drafting_.most);
   return std::clamp(std::min(kMostRoundRows, most_sampled_) / batch_for(sequences), 1U, drafts + 1);
+}
+
+/// Starts to price and to compile the rounds of one sequence, if the host has cores to spare. Either takes as
+/// long as hundreds of a small model's steps on a GPU.
+void Engine::expect_rounds(uint32_t length) {
+  if (!drafting_.make || usable_cpus() <= kSpans.size()) return;
+  if (drafting_.fixed != 0) return plain_->expect_round(most_span(1), length);
+  step_times_.prepare(1, length);
+  for (const uint32_t wanted : kSpans) {
+    const uint32_t span = std::min(wanted, most_span(1));
+    step_times_.prepare(span, length);
+    plain_->expect_round(span, length);
+  }
 }
 
 /// The rows that each of these should have in the next step, which is a round if that is more than one.
 uint32_t Engine::span_for(std::span<Entry* const> entries) const {
   if (!queued_.empty() || std::ranges::any_of(running_, &Entry::is_prefilling)) return 1;
-  // Decode steps learn nothing of a DraftModel, so they are never cancelled for one.
-  Offer offer{.cancels = !follows_a_round_ && !model_.config().drafter && plain_->costs().can_cancel};
+  const bool is_drained = follows_a_round_ || expects_a_round(entries);
+  Offer offer{.cancels = !is_drained && drafting_.learns_from_decode && plain_->costs().can_cancel};
   uint32_t longest = 0;
   for (const Entry* entry : entries) {
     if (!entry->is_decoding()) continue;
-    offer.chances.push_back(entry->speculation ? entry->speculation->chances(entry->most_drafts())
-                                               : std::vector<double>());
+    offer.chances.push_back(entry->drafter ? entry->drafter->chances(entry->most_drafts())
+                                           : std::vector<double>());
     longest = std::max(longest, entry->sequence.length());
   }
   if (std::ranges::all_of(offer.chances, &std::vector<double>::empty)) return 1;
@@ -48,12 +77,8 @@ std::optional<Step> Engine::plan_round(Runner& runner, std::span<Entry* const> e
     Segment& segment = segments.emplace_back(entry->segment(/*is_recurrent=*/false));
     const uint32_t most = std::min(entry->most_drafts(), span - 1);
     entry->chain = {segment.tokens.front()};
-    if (entry->speculation && !model_.config().drafter) {
-      std::ranges::copy(entry->speculation->drafts() | std::views::take(most),
-                        std::back_inserter(entry->chain));
-    }
+    segment.sampled = 1 + (entry->drafter ? entry->drafter->draft(most, entry->chain) : 0);
     segment.tokens = entry->chain;
-    segment.sampled = model_.config().drafter ? most + 1 : entry->chain.size();
   }
   return runner.plan_round(std::move(segments), span, ranks);
 }
@@ -63,7 +88,7 @@ void Engine::run_rounds(Step step, std::span<Entry* const> entries) {
   listener.on_drafts = [&](size_t segment, std::span<const int32_t> drafts) {
     Entry& entry = *entries[segment];
     entry.drafts.assign(drafts.begin(), drafts.end());
-    if (entry.speculation) entry.speculation->verify(drafts);
+    if (entry.drafter) entry.drafter->expect(drafts);
     if (entry.is_active()) report(entry, entry.request.expect(drafts));
   };
   listener.goes_on = [&] {

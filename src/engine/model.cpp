@@ -14,12 +14,12 @@ Model::Model(Device& device, const std::filesystem::path& folder, const LLMOptio
              const Demand& demand)
     : device_(device),
       options_(options),
-      drafting_(drafting_of(options)),
       grows_(demand.wanted_contexts == 0),
       costs_(costs_of(device)),
       config_(with_kv_cache(read_config(folder), options.kv_cache)),
       generation_config_(read_generation_config(folder, options.override_generation_config, config_.vocab)),
       compiler_(usable_cpus()) {
+  require_drafting(options);
   if (!options_.progress) options_.progress = [](std::string_view, uint64_t, uint64_t) {};
   WeightLoader loader(device, folder, options_, config_, [this] { check_interrupt(); });
   shards_ = loader.shards();

@@ -39,7 +39,7 @@ class Model {
   Settings resolve(GenerateOptions options, const GenerateOptions& fallbacks = {}) const {
     return llm::resolve(generation_config_, config_.vocab, std::move(options), fallbacks);
   }
-  const Drafting& drafting() const { return drafting_; }
+  Drafting drafting() const { return drafting_of(options_, config_); }
   const Capacity& capacity() const { return capacity_; }
   const Bindings& buffers() const { return buffers_; }
   std::span<const KvGroup> kv_groups() const { return kv_groups_; }
@@ -83,7 +83,6 @@ class Model {
 
   Device& device_;
   LLMOptions options_;
-  Drafting drafting_;
   uint32_t compiled_ = 0;  // programs so far
   bool grows_;
   Costs costs_;

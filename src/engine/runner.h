@@ -87,6 +87,10 @@ class Runner {
 
   /// The round with `span` rows for each of these segments, if there are pages and a program for it.
   std::optional<Step> plan_round(std::vector<Segment> segments, uint32_t span, uint32_t ranks = 0);
+  /// Starts to compile a round of one sequence with this length.
+  void expect_round(uint32_t span, uint32_t length) {
+    programs_.start(splits_for(1, span, length).shape(1, span), 0, round_urgency_);
+  }
   /// Loads the round of this many short sequences, if the device has room.
   void load_round(uint32_t sequences, uint32_t span) { try_load({.sequences = sequences, .span = span}, 0); }
 

@@ -5,43 +5,37 @@
 #include <array>
 #include <cstdint>
 #include <functional>
-#include <memory>
-#include <span>
 #include <vector>
-
-#include "engine/drafter.h"
 
 namespace headrace::llm {
 
-/// One request's drafts, and how often they have been right.
-class Speculation {
+/// With the token before them, they are the most new keys that attention takes.
+constexpr uint32_t kMostDrafts = 15;
+
+/// How often a request's drafts have been right. A draft's chance depends on its *streak*, which is how many
+/// were right just before it.
+class Acceptance {
  public:
-  /// With a drafter, each token is held against the first draft for it, verified or not, so plain steps
-  /// measure the acceptance too. Without one, the drafts come from a DraftModel, and only in rounds.
-  explicit Speculation(std::unique_ptr<Drafter> drafter = nullptr) : drafter_(std::move(drafter)) {}
+  /// The chance of a draft with this streak before anything is measured.
+  using Prior = double (*)(uint32_t streak);
 
-  /// Call it with the drafts of each round, before its tokens.
-  void verify(std::span<const int32_t> drafts);
-  /// Call it after each token that the request draws, with all of its tokens.
-  void follow(std::span<const int32_t> tokens);
+  explicit Acceptance(Prior prior) : prior_(prior) {}
 
-  std::span<const int32_t> drafts() const { return drafts_; }
-  /// For each of the next round's first `most` drafts, the chance that it and all before it are accepted.
-  std::vector<double> chances(uint32_t most) const;
+  void add(uint32_t streak, bool is_right);
+  /// Moves all chances a little towards the prior.
+  void fade();
+  /// For each of `count` drafts after a streak, the chance that it and all before it are right.
+  std::vector<double> chances(uint32_t streak, uint32_t count) const;
 
  private:
   struct Tally {
     double hits = 0, trials = 0;
   };
 
-  /// A draft's chance depends on how many were right just before it, so each power of two of those has a
-  /// tally. For a DraftModel, only those of the same round count.
-  static constexpr uint32_t kTallies = 6;
+  static constexpr uint32_t kTallies = 6;  // one for each power of two of the streak
   static uint32_t tally_for(uint32_t streak);
 
-  std::unique_ptr<Drafter> drafter_;
-  std::vector<int32_t> drafts_;
-  uint32_t streak_ = 0;
+  Prior prior_;
   std::array<Tally, kTallies> tallies_{};
 };
 

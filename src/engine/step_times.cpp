@@ -7,6 +7,7 @@
 #include "engine/buckets.h"
 #include "graph/op.h"
 #include "headrace/error.h"
+#include "isa/require.h"
 #include "models/capacity.h"
 #include "models/delta_net.h"
 #include "ops/attention/op.h"
@@ -50,13 +51,28 @@ void StepTimes::prepare() const {
     gain_of_refining(rows);
 }
 
+void StepTimes::prepare(uint32_t span, uint32_t length) const {
+  ensure(span <= ops::kMatvecMaxRows, "the step is priced without gains_, which only one thread may use");
+  line_for(splits_of(1, span, length).shape(1, span), std::launch::async);
+}
+
+Splits StepTimes::splits_of(uint32_t batch, uint32_t span, uint32_t longest) const {
+  return round_splits(rule_, groups_, batch, span, longest + multi_step_limit(longest));
+}
+
+const std::shared_future<StepTimes::Line>& StepTimes::line_for(const StepShape& shape,
+                                                               std::launch when) const {
+  std::shared_future<Line>& line = lines_[shape];
+  if (!line.valid()) line = std::async(when, &StepTimes::line_of, this, shape);
+  return line;
+}
+
 double StepTimes::ns(uint32_t sequences, uint32_t span, uint32_t longest) const {
   const uint32_t batch = batch_for(sequences), rows = batch * span;
   if (rows > ops::kSkinnyMaxRows) return INFINITY;  // the cost model flatters a matmul of so few rows
-  const Splits splits = round_splits(rule_, groups_, batch, span, longest + multi_step_limit(longest));
+  const Splits splits = splits_of(batch, span, longest);
   const StepShape shape = splits.shape(batch, span);
-  if (!lines_.contains(shape)) lines_[shape] = line_of(shape);
-  const Line& line = lines_.at(shape);
+  const Line& line = line_for(shape, std::launch::deferred).get();
   const bool drains = shape.is_round() && !config_.drafter;
   const uint32_t split = longest_split(splits, std::vector(rows, longest));
   return line.ns + line.ns_per_position * split + line.ns_per_draft_position * (longest - split) +

@@ -23,6 +23,8 @@ class StepTimes {
 
   /// Starts the slow part of pricing on other threads, so that ns() seldom waits.
   void prepare() const;
+  /// Likewise for a step of one sequence with this length.
+  void prepare(uint32_t span, uint32_t length) const;
 
   /// For this many sequences with `span` rows each, of which the longest has this length. A round includes
   /// its commit, and its DraftModel's work, or else the time for which the device waits for the host's
@@ -37,6 +39,8 @@ class StepTimes {
     double ns_per_draft_position = 0;  // the share of a drafter that attends without the KV splits
   };
 
+  Splits splits_of(uint32_t batch, uint32_t span, uint32_t longest) const;
+  const std::shared_future<Line>& line_for(const StepShape& shape, std::launch when) const;
   Line line_of(const StepShape& shape) const;
   const std::shared_future<double>& gain_of_refining(uint32_t rows) const;
   double predicted(const StepShape& shape, uint32_t positions, bool refines) const;
@@ -47,8 +51,9 @@ class StepTimes {
   std::vector<KvGroup> groups_;
   SplitRule rule_;
   std::atomic<bool> is_closing_ = false;
-  mutable std::map<StepShape, Line> lines_;
-  mutable std::map<uint32_t, std::shared_future<double>> gains_;  // last, since its threads read the others
+  // These are last, since their threads read the others.
+  mutable std::map<uint32_t, std::shared_future<double>> gains_;
+  mutable std::map<StepShape, std::shared_future<Line>> lines_;
 };
 
 }  // namespace headrace::llm

@@ -124,7 +124,7 @@ class CacheKinds : public DeviceTest {
   /// are accepted and many are not.
   void draft(uint32_t count) {
     drafts_ = true;
-    engine_->draft_with(drafting_of({.draft_tokens = count}));
+    engine_->draft_with(drafting_of({.draft_tokens = count}, model_->config()));
   }
   std::optional<LogitBias> two_tokens() const {
     return drafts_ ? std::optional(LogitBias{{0, 100}, {1, 100}}) : std::nullopt;
@@ -270,7 +270,7 @@ TEST_P(CacheKinds, RecurrentLayersWithADraftModelSoak) {
 TEST_P(CacheKinds, AHybridsQueuedRoundsLeaveItsStateOrASnapshot) {
   if (GetParam() == "adversarial") GTEST_SKIP() << "it is slow";
   start(kHybrid, 512, 8, "bf16", /*has_draft_model=*/true);
-  engine_->draft_with(drafting_of({.draft_tokens = 4}));
+  engine_->draft_with(drafting_of({.draft_tokens = 4}, model_->config()));
   constexpr uint32_t kRequests = 6;
   for (uint32_t i = 0; i < kRequests; ++i) {
     submit(random_tokens(5 + i), {.max_tokens = 150 + 7 * i,
@@ -322,7 +322,7 @@ TEST_P(CacheKinds, ABadDrafterLeavesAHybridsDistributionExactUnderAGuideToo) {
 TEST_P(CacheKinds, AHybridGoesFromDecodeStepsToRoundsWithItsState) {
   if (GetParam() == "adversarial") GTEST_SKIP() << "it is slow";
   start(kHybrid, 512, 3);
-  engine_->draft_with(drafting_of({.draft_tokens = 7}));
+  engine_->draft_with(drafting_of({.draft_tokens = 7}, model_->config()));
   submit(random_tokens(5), {.max_tokens = 200, .temperature = 0});
   finish();
   EXPECT_GT(accepted(false), 0);

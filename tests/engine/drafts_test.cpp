@@ -30,13 +30,13 @@ TEST(Lookups, ContinueTheLongestMatchAndOfEqualOnesTheLatest) {
 
 /// The chances of the drafts after an output of 400 tokens.
 std::vector<double> chances_after(const std::function<int32_t(uint64_t)>& token_at) {
-  Speculation speculation(std::make_unique<Lookup>());
+  Lookup drafter;
   Tokens tokens;
   while (tokens.size() < 400) {
     tokens.push_back(token_at(tokens.size()));
-    speculation.follow(tokens);
+    drafter.follow(tokens);
   }
-  return speculation.chances(kMostDrafts);
+  return drafter.chances(kMostDrafts);
 }
 
 /// As the cost model has it for Llama-3.1-8B on an H200.
@@ -84,16 +84,16 @@ TEST(Rounds, ADrafterOfBlocksPaysForTheWholeContext) {
 }
 
 TEST(Rounds, ADraftModelThatDidBadlyIsTriedAgain) {
-  Speculation speculation;
-  EXPECT_GE(span_for({{speculation.chances(7)}}), 4);
+  DeviceDrafter drafter;
+  EXPECT_GE(span_for({{drafter.chances(7)}}), 4);
   for (int round = 0; round < 200; ++round) {
-    speculation.verify(Tokens{1, 2, 3});
-    speculation.follow(Tokens{round % 2 == 0 ? 1 : 0});
-    if (round % 2 == 0) speculation.follow(Tokens{0});
+    drafter.expect(Tokens{1, 2, 3});
+    drafter.follow(Tokens{round % 2 == 0 ? 1 : 0});
+    if (round % 2 == 0) drafter.follow(Tokens{0});
   }
-  EXPECT_THAT(speculation.chances(2), ElementsAre(testing::DoubleNear(0.5, 0.05), testing::Le(0.05)));
-  for (int step = 0; step < 256; ++step) speculation.follow(Tokens{0});
-  EXPECT_GT(speculation.chances(2)[1], 0.25);
+  EXPECT_THAT(drafter.chances(2), ElementsAre(testing::DoubleNear(0.5, 0.05), testing::Le(0.05)));
+  for (int step = 0; step < 256; ++step) drafter.follow(Tokens{0});
+  EXPECT_GT(drafter.chances(2)[1], 0.25);
 }
 
 TEST(Rounds, OfQwen35CommitTheirStatesInAFiftiethOfAStep) {
@@ -125,8 +125,8 @@ TEST(Guides, AnswerForAsLongAsTheTokensFollowTheirDrafts) {
   EXPECT_EQ(masks.ask(Tokens{9, 7}), Tokens());
 }
 
-/// Proposes what a function gives for each position.
-class Scripted final : public Drafter {
+/// Proposes what a function gives for each position, up to the first that is -1.
+class Scripted final : public HostDrafter {
  public:
   using Script = std::function<int32_t(std::span<const int32_t> known, size_t position)>;
 
@@ -135,6 +135,7 @@ class Scripted final : public Drafter {
   Tokens propose(std::span<const int32_t> tokens, uint32_t most) override {
     Tokens drafts(most);
     for (size_t i = 0; i < most; ++i) drafts[i] = script_(tokens, tokens.size() + i);
+    drafts.erase(std::ranges::find(drafts, -1), drafts.end());
     return drafts;
   }
 
@@ -155,9 +156,11 @@ class Drafts : public DeviceTest {
     size_t accepted() const { return std::ranges::count_if(events, &Event::shares_step); }
   };
 
-  void start(const TestTensors& tensors = hashed_weights(config_of(kName))) {
+  void start(const TestTensors& tensors = hashed_weights(config_of(kName)),
+             const LLMOptions& options = {.max_context = 256}) {
+    engine_.reset();
     const TestCheckpoint folder(config_of(kName), tensors);
-    model_.emplace(device(), folder.path(), LLMOptions{.max_context = 256}, Demand{.wanted_contexts = 8});
+    model_.emplace(device(), folder.path(), options, Demand{.wanted_contexts = 8});
     const auto on_event = [this](const Event& event) {
       EXPECT_EQ(event.error, "");
       answers_.at(event.id).events.push_back(event);
@@ -183,8 +186,7 @@ class Drafts : public DeviceTest {
       answers_.push_back({own.prompt});
       engine_->submit({*model_, answers_.size() - 1, own});
     }
-    while (engine_->advance()) {
-    }
+    for (iterations_ = 0; engine_->advance();) iterations_ += 1;
     EXPECT_EQ(model_->pages().free_pages(), model_->pages().fullest().size());
     return std::exchange(answers_, {});
   }
@@ -209,6 +211,7 @@ class Drafts : public DeviceTest {
   std::optional<Model> model_;
   std::optional<Engine> engine_;
   std::vector<Answer> answers_;
+  size_t iterations_ = 0;  // of the latest run
 };
 HEADRACE_ON_EVERY_DEVICE(Drafts);
 
@@ -299,6 +302,18 @@ TEST_P(Drafts, GoodOnesAreTakenUpAndBadOnesAreNot) {
   EXPECT_EQ(good.tokens, plain[0].tokens);
   EXPECT_GE(good.accepted(), do_rounds_pay ? 40 : 0);
   EXPECT_EQ(run(requests, 0, knowing(plain, 2))[0].accepted(), 0);
+}
+
+// A run of queued decode steps is one iteration.
+TEST_P(Drafts, DecodeStepsAreNotQueuedForAWhileAfterAQuotation) {
+  start();
+  const std::vector requests{
+      request(0, {.max_tokens = 100, .temperature = 0, .logit_bias = LogitBias{{5, 100}}})};
+  for (const size_t quoted : {2, 6}) {
+    const auto script = [&](auto, size_t position) { return position <= kPrompt + quoted ? 5 : -1; };
+    EXPECT_EQ(run(requests, 7, script)[0].accepted(), quoted);
+    EXPECT_NEAR(iterations_, quoted == 2 ? 3 : 35, 1);
+  }
 }
 
 TEST_P(Drafts, OneThatGivesANanFailsNoRequest) {

@@ -212,7 +212,7 @@ TEST_P(Sampled, RowsWhoseEditsFindNoRoomTakeTurns) {
 TEST_P(Sampled, ChainsWhoseEditsFindNoRoomTakeTurnsToo) {
   constexpr int32_t kWideVocab = 5000;
   start(20, config_with_vocab(kWideVocab));
-  engine_->draft_with(drafting_of({.draft_tokens = 2}));
+  engine_->draft_with(drafting_of({.draft_tokens = 2}, model_->config()));
   for (int32_t i = 0; i < 20; ++i) {
     LogitBias bias;
     for (int32_t token = 0; token < kWideVocab; ++token) bias.emplace_back(token, token == i ? 100 : 1);
