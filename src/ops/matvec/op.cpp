@@ -146,6 +146,8 @@ struct MatvecCut {
   /// A taller block reads x less often and takes more scratch. Reading a streamed x costs bandwidth.
   static uint32_t tallest_block(const Matvec& uop, const Machine& machine) {
     constexpr uint32_t kTallest = 128;
+    const bool may_be_whole = matvec_scratch_bytes(uop.rows, uop.cols) <= 3 * kTileBytes / 2;
+    if (uop.streamed && uop.cols <= kTallest && may_be_whole) return kTallest;
     if (uop.rows > 2) return uop.streamed || uop.rows <= 8 ? 64 : 32;
     if (machine.lookahead_bytes == 0 && uop.rows == 1 && uop.cols <= 2 * kTallest) return 2 * kTallest;
     if (machine.lookahead_bytes == 0 || uop.streamed) return kTallest;
