@@ -210,7 +210,8 @@ struct AttentionSize {
   std::vector<int32_t> starts;         // of each sequence's rows
   std::vector<int32_t> owners, spans;  // if the attention is in parts
   bool has_sinks = false;
-  uint32_t together = 1;  // the rows that share each part
+  uint32_t together = 1;            // the rows that share each part
+  std::optional<uint32_t> nan_row;  // of the new values
 };
 
 /// Pages are shuffled, and every position that the step may not see holds NaN.
@@ -245,6 +246,7 @@ Case attention_case(const AttentionSize& size, DType type = kBf16) {
                            c.integers(rows, slots)};
   const Value k = c.random(kBf16, rows, cols / 2), v = c.random(kBf16, rows, cols / 2);
   const Value q = c.random(kBf16, rows, size.group * cols / 2, 2);
+  if (size.nan_row) std::fill_n(&c.data(v)[size_t{*size.nan_row} * cols / 2], cols / 2, NAN);
   if (size.has_sinks) options.sinks = c.random(kF32, 1, size.kv_heads * size.group, 4);
   if (span > ops::kAttentionMaxFresh) {
     c.output(ops::attention_rows(c.graph, q, k, v, cache, options));
@@ -310,6 +312,9 @@ TEST_P(Operators, AttentionInPartsThatRowsShare) {
     for (const DType type : {kBf16, DType::kFp8}) {
       Machine machine = device().machine();
       attention_case(size, type).expect_match(device(), machine, kBf16Tolerance);
+      AttentionSize poisoned = size;
+      poisoned.nan_row = size.options.span / 3;
+      attention_case(poisoned, type).expect_match(device(), machine, kBf16Tolerance);
       machine.cores = 1;
       attention_case(size, type).expect_match(device(), machine, kBf16Tolerance);
     }

@@ -316,11 +316,25 @@ TEST_P(Drafts, DecodeStepsAreNotQueuedForAWhileAfterAQuotation) {
   }
 }
 
+// After the long prompt, the rows of a round attend together.
 TEST_P(Drafts, OneThatGivesANanFailsNoRequest) {
-  start(poisoned_weights(config_of(kName)));
-  const Request own{{1, 2, 3},
-                    model_->resolve({.max_tokens = 9, .logit_bias = LogitBias{{kPoisoned, -100}}})};
-  EXPECT_THAT(run({own}, 3, [](auto, size_t) { return kPoisoned; })[0].events, SizeIs(9));
+  constexpr uint32_t kLong = 1990, kSpan = 16;
+  for (const auto& [length, kv_cache] : {std::pair{3U, "bf16"}, {kLong, "bf16"}, {kLong, "fp8"}}) {
+    if (length == kLong && GetParam() == "adversarial") return;  // it is slow
+    SCOPED_TRACE(fmt::format("{} tokens, {}", length, kv_cache));
+    start(poisoned_weights(config_of(kName)), {.max_context = 2048, .kv_cache = kv_cache});
+    const SplitRule rule = split_rule(model_->config(), device().machine());
+    ASSERT_EQ(round_splits(rule, model_->kv_groups(), 1, kSpan, length).together > 1, length == kLong);
+    Request own =
+        request(0, {.max_tokens = 12, .temperature = 5, .logit_bias = LogitBias{{kPoisoned, -100}}});
+    own.prompt = Tokens(length, 0);
+    const std::vector<Answer> plain = run({own});
+    const Answer drafted = run({own}, kSpan - 1, [&](std::span<const int32_t> known, size_t position) {
+      return position % 3 == 0 ? kPoisoned : knowing(plain, 10'000)(known, position);
+    })[0];
+    EXPECT_EQ(drafted.tokens, plain[0].tokens);
+    EXPECT_GE(drafted.accepted(), 6);
+  }
 }
 
 // The drafter always proposes one of three tokens. Favouring it, or barring it after a rejection, would show.

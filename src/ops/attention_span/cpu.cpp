@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <new>
 #include <span>
@@ -39,19 +40,34 @@ class SpanSoftmax {
         {tile.from(0, uop_.head), count, 0, uop_.head, upcoming != nullptr ? upcoming + key_bytes : nullptr});
   }
 
+  /// Even a weight of zero would let a NaN through. So no value is read from the first such row on, and only
+  /// the queries that see that row get a NaN.
   void add_fresh(const Matrix& keys, const Matrix& values) {
-    add_keys({keys, uop_.fresh, 0, uop_.head});
+    const uint32_t finite = finite_rows(values), read = std::max(finite, 1U);
+    add_keys({keys, read, 0, uop_.head});
     for_each_query([&](RunningSoftmax& team, uint32_t own, uint32_t query) {
       std::fill(team.scores[own] + uop_.fresh_seen_by(query), team.scores[own] + uop_.fresh,
                 -std::numeric_limits<float>::infinity());
+      if (uop_.fresh_seen_by(query) > finite) team.total[own] = NAN;
     });
-    add_values({values, uop_.fresh, 0, uop_.head});
+    add_values({values, read, 0, uop_.head});
   }
 
  private:
   static constexpr uint32_t kTeam = ops::kAttentionMaxHeads;
 
   std::span<RunningSoftmax> teams() { return {teams_, ceil_div(uop_.queries(), kTeam)}; }
+
+  /// How many of the fresh values come before the first that is not finite.
+  uint32_t finite_rows(const Matrix& stored) {
+    const Matrix values = as_bf16({stored, uop_.fresh, 0, uop_.head}, widened_).rows;
+    const auto is_finite = [](uint16_t element) { return std::isfinite(from_bf16(element)); };
+    uint32_t row = 0;
+    while (row < uop_.fresh &&
+           std::ranges::all_of(std::span(values.row<uint16_t>(row), uop_.head), is_finite))
+      row += 1;
+    return row;
+  }
 
   void add_keys(const HeadColumns& stored) {
     HeadColumns keys = as_bf16(stored, widened_);

@@ -27,6 +27,23 @@ struct AttentionSpan::Gpu : private Attention::Gpu {
     merge<kHead>(context, as_heads, results, team.size);
   }
 
+  /// How many of the `count` rows come before the first that is not finite. Two lanes take each row.
+  template <uint32_t kHead, DType kType>
+  __device__ __forceinline__ static uint32_t finite_rows(const View& values, uint32_t count, uint32_t lane) {
+    // In an element that is not finite these bits are all set, so adding their lowest carries into its sign.
+    constexpr uint32_t kBits = kType == DType::kFp8 ? 0x7F7F7F7F : 0x7F807F80,
+                       kLowest = kBits & ~(kBits << 1), kSigns = kBits << 1 & ~kBits;
+    const auto carry = [](uint32_t word) { return (word & kBits) + kLowest; };
+    const uint4* const own = values.as<uint4>(min(lane / 2, count - 1)) + lane % 2;
+    uint32_t carries = 0;
+#pragma unroll 2
+    for (uint32_t granule = 0; granule < kHead * bytes_of(kType) / kGranuleBytes; granule += 2) {
+      const uint4 words = own[granule];
+      carries |= carry(words.x) | carry(words.y) | carry(words.z) | carry(words.w);
+    }
+    return min(ptx::lanes_before_first((carries & kSigns) != 0) / 2, count);
+  }
+
   template <uint32_t kHead, DType kType, class Context>
   __device__ __forceinline__ static void attend_in_team(Context& context, const AttentionSpan& uop, Team team,
                                                         float* results) {
@@ -58,9 +75,16 @@ struct AttentionSpan::Gpu : private Attention::Gpu {
       };
       const uint32_t seen_x = uop.fresh_seen_by(query_at(2 * (lane % 4))),
                      seen_y = uop.fresh_seen_by(query_at(2 * (lane % 4) + 1));
-      float4 dots[]{warp.dots_of(rows_of(uop.k), 0, 0, uop.fresh)};
-      warp.absorb(dots, rows_of(uop.v), 0, 0, uop.fresh, [&](uint32_t key, float2 scores) {
-        return float2{key < seen_x ? scores.x : -INFINITY, key < seen_y ? scores.y : -INFINITY};
+      // Even a weight of zero would let a NaN through. So no value is read from the first such row on, and
+      // only the queries that see that row get a NaN.
+      const uint32_t finite = finite_rows<kHead, kType>(context.view(uop.v), uop.fresh, lane),
+                     read = max(finite, 1U);
+      const auto masked = [&](uint32_t key, uint32_t seen, float score) {
+        return key >= seen ? -INFINITY : (key < finite ? score : NAN);
+      };
+      float4 dots[]{warp.dots_of(rows_of(uop.k), 0, 0, read)};
+      warp.absorb(dots, rows_of(uop.v), 0, 0, read, [&](uint32_t key, float2 scores) {
+        return float2{masked(key, seen_x, scores.x), masked(key, seen_y, scores.y)};
       });
     }
     warp.write(results + (team.rank * uop.queries() + start) * Warp::kResultFloats, count);

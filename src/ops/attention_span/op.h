@@ -3,8 +3,8 @@
 // *queries*. q is bf16 [rows, group * head]. The keys are
 //   - the sinks and the cached positions [r(first), r(last)), as for `attention`; and
 //   - the `fresh` rows of k and v [fresh, head], if that is not zero. The last `rows` of them belong to the
-//     rows of q, each of which sees them up to its own. Later values count with a weight of zero, and so must
-//     be finite.
+//     rows of q, each of which sees them up to its own. Whatever a later row holds, even a NaN, does not
+//     reach a query's result.
 // out is f32 [1, rows * group * part_cols(head)]. It has what attention_part gives for each row in turn.
 #pragma once
 
