@@ -70,6 +70,55 @@ uint64_t pieces_of(std::span<const Cut> stage) {
   return pieces;
 }
 
+/// The roots that lead only to updates of sources and that read weights, and the roots after those.
+PerNode<uint8_t> side_work_of(const Graph& graph, const std::vector<std::vector<Cut>>& stages) {
+  PerNode<uint8_t> leads_out(graph), is_side(graph);
+  for (const Value value : values_of(graph) | std::views::reverse) {
+    if (!graph[value].sinks.empty()) leads_out[value] = 1;
+    for (const Value input : graph[value].inputs) leads_out[input] |= leads_out[value];
+  }
+  for (const Cut& cut : std::views::join(stages))
+    is_side[cut.root] = leads_out[cut.root] == 0 && cut.grain.heavy && !graph[cut.root].shape.is_tall();
+  for (const Value value : values_of(graph)) {
+    for (const Value input : graph[value].inputs) is_side[value] |= is_side[input];
+  }
+  return is_side;
+}
+
+/// Such work, as a drafter's on its own cache, would crowd the stages of the layer that it follows. So a
+/// short chain of it starts after the stage that reads most. That is the head, and sampling leaves the memory
+/// idle.
+void defer_side_work(const Graph& graph, const Homes& homes, std::vector<std::vector<Cut>>& stages) {
+  constexpr uint32_t kMostStages = 6;
+  const PerNode<uint8_t> is_side = side_work_of(graph, stages);
+  PerNode<uint32_t> depth(graph);  // the stages of side work before a node's own
+  for (const Value value : values_of(graph)) {
+    for (const Value input : graph[value].inputs) {
+      if (is_side[input] == 0) continue;
+      depth[value] = std::max(depth[value], depth[input] + (homes[input].where == Where::kGlobal ? 1 : 0));
+    }
+    if (depth[value] >= kMostStages) return;
+  }
+  std::vector<Cut> side;
+  size_t first = 0;
+  uint64_t most_bytes = 0;
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    for (const Cut& cut : stages[stage]) {
+      if (is_side[cut.root] != 0) {
+        side.push_back(cut);
+        first = std::max(first, stage - depth[cut.root]);
+      } else if (cut.bytes() >= most_bytes) {
+        most_bytes = cut.bytes();
+        first = std::max(first, stage + 1);
+      }
+    }
+    std::erase_if(stages[stage], [&](const Cut& cut) { return is_side[cut.root] != 0; });
+  }
+  stages.resize(stages.size() + kMostStages);
+  for (const Cut& cut : side) stages[first + depth[cut.root]].push_back(cut);
+  std::erase_if(stages, [](const std::vector<Cut>& stage) { return stage.empty(); });
+}
+
 /// Nothing in a step waits for a root that only updates a source. So a small one leaves a crowded stage for
 /// the next in which most workers are idle, if its layer has one.
 void defer_updates(const Graph& graph, uint32_t workers, std::vector<std::vector<Cut>>& stages) {
@@ -380,7 +429,10 @@ void add_tasks(const Graph& graph, const Homes& homes, const Machine& machine, c
 std::vector<Stage> tile(const Graph& graph, const Homes& homes, const Machine& machine, const Plan& plan) {
   std::vector<Stage> stages;
   std::vector<std::vector<Cut>> found = find_stages(graph, homes, machine);
-  if (machine.streams == 1) defer_updates(graph, machine.cores, found);
+  if (machine.streams == 1) {
+    defer_side_work(graph, homes, found);
+    defer_updates(graph, machine.cores, found);
+  }
   const Tiler tiler(graph, homes, machine, plan, found);
   stages.reserve(found.size());
   for (std::vector<Cut>& cuts : found) stages.push_back(tiler.run(std::move(cuts)));

@@ -83,6 +83,23 @@ TEST(Rounds, ADrafterOfBlocksPaysForTheWholeContext) {
   EXPECT_THAT(more, testing::AllOf(testing::Gt(drafting), testing::Lt(1.2 * drafting)));
 }
 
+TEST(Rounds, ADrafterOfBlocksCostsTheTargetNoSlot) {
+  const std::string target = R"({"model_type": "qwen3", "intermediate_size": 12288, "num_key_value_heads": 8,
+      "num_hidden_layers": 3, "vocab_size": 32000})";
+  const TempFolder folder;
+  std::ofstream(folder.path() / "config.json") << replaced(target, "{", R"({
+      "architectures": ["DFlashDraftModel"], "block_size": 8, "num_target_layers": 3,
+      "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0]},)");
+  Config config = parse_config(target, "target");
+  const auto slots = [&] {
+    const Graph round = step_graph(config, capacity_for(config, 256, {}), {.span = 8});
+    return compile(round, Machine::hopper(), {.costs = Costs::h200(), .refine = false}).slots;
+  };
+  const uint32_t alone = slots();
+  config.drafter = chosen_drafter({}, config, {.draft = folder.path()});
+  EXPECT_EQ(slots(), alone);
+}
+
 TEST(Rounds, ADraftModelThatDidBadlyIsTriedAgain) {
   DeviceDrafter drafter;
   EXPECT_GE(span_for({{drafter.chances(7)}}), 4);

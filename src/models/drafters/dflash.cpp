@@ -34,10 +34,7 @@ class DFlash final : public TrainedDrafter {
 
   Value draft(DraftPass& pass) const override {
     const Network network(*this);
-    const auto block = [&](StepBuilder& step, Value x) {
-      return step.rms_norm(network.final_norm, through(network.layers, step, x), kBf16);
-    };
-    return pass.block(block, network.head, has_causal_windows_);
+    return pass.block(network.layers, network.final_norm, network.head, has_causal_windows_);
   }
 
  private:

@@ -190,7 +190,7 @@ Value DraftPass::chain(const std::function<Value(Value tokens)>& next) {
   return all;
 }
 
-Value DraftPass::block(const Block& block, Param head, bool is_causal) {
+Value DraftPass::block(std::span<const Block> layers, Param norm, Param head, bool is_causal) {
   Graph& g = step.graph;
   const uint32_t sequences = step.shape.sequences;
   step.attend = [this, is_causal, span = step.shape.span](const KvAccess& kv, const std::array<Value, 3>& qkv,
@@ -202,8 +202,11 @@ Value DraftPass::block(const Block& block, Param head, bool is_causal) {
     return attend(kv, qkv, options, view);
   };
   const Value masks = step.input(tensors::kDraftMasks, {.dtype = kI32, .rows = sequences * drafts()});
-  const Value hidden = block(step, g.named("block", after(embed(tokens), embed(masks))));
-  const Value logits = logits_of(g.named("of_masks", ops::slice(g, hidden, sequences, 1, drafts())), head);
+  const Value hidden = through(layers, step, g.named("block", after(embed(tokens), embed(masks))));
+  // The head takes in a norm that comes right before it. By itself, that would need the whole block in the
+  // arena, which costs every layer of the round slots.
+  const Value of_masks = g.named("of_masks", ops::slice(g, hidden, sequences, 1, drafts()));
+  const Value logits = logits_of(step.rms_norm(norm, of_masks, kBf16), head);
   return after(tokens, draw(logits, ops::slice(g, step.positions, sequences, 0, drafts()), 0));
 }
 

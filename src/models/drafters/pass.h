@@ -64,10 +64,10 @@ class DraftPass {
   /// Drafts one token after another. `next` gives the logits for a row of each sequence, whose attention sees
   /// the cache and the rows before. Returns what DraftModel::draft() does.
   Value chain(const std::function<Value(Value tokens)>& next);
-  /// Drafts all at once. `block` gets each sequence's token and then its masks, embedded, and gives the
-  /// hidden states for the head. Its attention sees the cache and the whole block, except that with
-  /// `is_causal`, layers with a window see only the rows before. Returns as chain() does.
-  Value block(const Block& block, Param head, bool is_causal);
+  /// Drafts all at once. Each sequence's token and then its masks, embedded, go through the layers, and the
+  /// masks' rows go on through the norm and the head. Attention sees the cache and the whole block, except
+  /// that with `is_causal`, layers with a window see only the rows before. Returns as chain() does.
+  Value block(std::span<const Block> layers, Param norm, Param head, bool is_causal);
 
  private:
   friend Value add_drafts(StepBuilder&, const Decoder&, const Capacity&, Value, Value);
