@@ -211,14 +211,27 @@ struct Fp4AtomOf {
   static constexpr uint32_t kTerms = 1, kGroup = kGroupCols, kGroups = kAtomCols / kGroup;
   using Code = E2m1;
 
-  /// Each half of a word has a code of each of four pairs, placed so that few shifts bring them out.
+  /// The scales are stored times 2 to this power, since they could overflow with all of Code::kShortfall.
+  static constexpr uint32_t kScalePower = 120;
+  static constexpr uint32_t kCodeBits = 0x81C081C0;  // where two bf16 have the bits of their codes
+
+  /// Each half of a word has a code of each of four pairs.
   Words<2> codes[kAtomLanes];
   Words<kGroups / 2> scales[kAtomRows];
 
-  HEADRACE_PORTABLE static constexpr uint32_t magnitude_bit(uint32_t pair) {
-    return 0x9036 >> 4 * pair & 0xF;
+  /// Which bit of its half holds a bit of a pair's code.
+  HEADRACE_PORTABLE static constexpr uint32_t place_of(uint32_t pair, uint32_t bit) {
+    return 0xBAED'9210'C543'F876 >> (16 * pair + 4 * bit) & 0xF;
   }
-  HEADRACE_PORTABLE static constexpr uint32_t sign_bit(uint32_t pair) { return 0xDECF >> 4 * pair & 0xF; }
+
+  /// `(word >> shift & mask) * factor` has a pair's codes in its kCodeBits. Three of the pairs only move
+  /// left. The last has the bits that those leave, and its factor makes three copies that do not overlap.
+  struct Move {
+    uint32_t shift, mask, factor;
+  };
+  HEADRACE_PORTABLE static constexpr Move move_of(uint32_t pair) {
+    return pair < 3 ? Move{0, ~0U, 1U << 3 * pair} : Move{7, 0x00D800D8, 0x821};
+  }
 
   struct Share {
     Words<2> codes;
@@ -227,20 +240,36 @@ struct Fp4AtomOf {
 
   HEADRACE_PORTABLE Share share(uint32_t lane) const { return {codes[lane], scales[lane / 4]}; }
 
-  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
-    const auto moved = [](uint32_t word, uint32_t from, uint32_t to) {
-      return from < to ? word << (to - from) : word >> (from - to);
-    };
+  /// The weights over scale(), which take one product less than the weights.
+  HEADRACE_PORTABLE static LanePairs unscaled(const Share& share) {
     LanePairs pairs;
     HEADRACE_UNROLLED
-    for (uint32_t i = 0; i < kLanePairs; ++i) {
-      const uint32_t word = share.codes.at[i / 4], group = i * kGroups / kLanePairs;
-      const uint32_t bits = (moved(word, magnitude_bit(i % 4), 6) & 0x01C001C0) |
-                            (moved(word, sign_bit(i % 4), 15) & 0x80008000);
-      pairs.at[i] = pair_product(pair_product(bits, pair_of_power(Code::kShortfall)),
-                                 repeat_half(share.scales.at[group / 2], group % 2 != 0));
-    }
+    for (uint32_t i = 0; i < kLanePairs; ++i)
+      pairs.at[i] = pair_product(bits_at(share, i), scale_at(share, i));
     return pairs;
+  }
+
+  HEADRACE_PORTABLE static float scale(const Share& /*share*/, uint32_t /*group*/) { return 1 << kRest; }
+
+  HEADRACE_PORTABLE static LanePairs widen(const Share& share, uint32_t /*term*/) {
+    LanePairs pairs;
+    HEADRACE_UNROLLED
+    for (uint32_t i = 0; i < kLanePairs; ++i)
+      pairs.at[i] = pair_product(pair_product(bits_at(share, i), pair_of_power(kRest)), scale_at(share, i));
+    return pairs;
+  }
+
+ private:
+  static constexpr uint32_t kRest = Code::kShortfall - kScalePower;
+
+  HEADRACE_PORTABLE static uint32_t bits_at(const Share& share, uint32_t pair) {
+    const Move move = move_of(pair % 4);
+    return (share.codes.at[pair / 4] >> move.shift & move.mask) * move.factor & kCodeBits;
+  }
+
+  HEADRACE_PORTABLE static uint32_t scale_at(const Share& share, uint32_t pair) {
+    const uint32_t group = pair * kGroups / kLanePairs;
+    return repeat_half(share.scales.at[group / 2], group % 2 != 0);
   }
 };
 

@@ -231,11 +231,15 @@ HEADRACE_PORTABLE void pack(Piece& piece, Fp4AtomOf<kIs, kGroup>& atom) {
   using Atom = Fp4AtomOf<kIs, kGroup>;
   for (uint32_t row = 0; row < kAtomRows; ++row) {
     const QuantisedRow<Atom> own(piece, row);
-    for (uint32_t group = 0; group < Atom::kGroups; ++group)
-      atom.scales[row].at[group / 2] |= uint32_t{to_bf16(own.scales[group])} << group % 2 * 16;
+    for (uint32_t group = 0; group < Atom::kGroups; ++group) {
+      const uint32_t scale = to_bf16(own.scales[group] * from_bf16(pair_of_power(Atom::kScalePower) >> 16));
+      atom.scales[row].at[group / 2] |= scale << group % 2 * 16;
+    }
     for_each_weight(row, [&](uint32_t lane, uint32_t weight, uint32_t col) {
-      const uint32_t code = own.codes[col], pair = weight / 2 % 4;
-      const uint32_t half = code % 8 << Atom::magnitude_bit(pair) | code / 8 << Atom::sign_bit(pair);
+      uint32_t half = 0;
+      HEADRACE_UNROLLED
+      for (uint32_t bit = 0; bit < 4; ++bit)
+        half |= (own.codes[col] >> bit & 1) << Atom::place_of(weight / 2 % 4, bit);
       atom.codes[lane].at[weight / 8] |= half << weight % 2 * 16;
     });
   }

@@ -148,10 +148,16 @@ HWY_INLINE Step widen_step(const formats::Int4AtomOf<kIs, kGroup>& atom, uint32_
   return {hn::MulAdd(biased.even, scale, offset), hn::MulAdd(biased.odd, scale, offset)};
 }
 
-/// The magnitude of an E2M1 is at the bottom of each word, and its sign at the top of another.
+/// The magnitude of an E2M1 is at the bottom of each word, and its sign at the top of another. The result is
+/// its value over the factor by which its scale is stored.
+template <class Atom>
 HWY_INLINE Vector from_e2m1(Words magnitudes, Words signs) {
-  static constexpr auto kSizes =
-      std::bit_cast<std::array<uint32_t, 8>>(std::to_array<float>({0, 0.5, 1, 1.5, 2, 3, 4, 6}));
+  static constexpr auto kSizes = [] {
+    const auto unit = std::bit_cast<float>((127 - Atom::kScalePower) << 23);
+    auto sizes = std::to_array<float>({0, 0.5, 1, 1.5, 2, 3, 4, 6});
+    for (float& size : sizes) size *= unit;
+    return std::bit_cast<std::array<uint32_t, 8>>(sizes);
+  }();
   const Words size = look_up<8>(kSizes.data(), hn::And(magnitudes, hn::Set(kU32, 7)));
   return hn::BitCast(kF32, hn::OrAnd(size, signs, hn::Set(kU32, 0x80000000)));
 }
@@ -159,17 +165,19 @@ HWY_INLINE Vector from_e2m1(Words magnitudes, Words signs) {
 template <Encoding kIs, uint32_t kGroup>
 HWY_INLINE Step widen_step(const formats::Fp4AtomOf<kIs, kGroup>& atom, uint32_t row, uint32_t col) {
   using Atom = formats::Fp4AtomOf<kIs, kGroup>;
-  static constexpr PairTable kMagnitudeShift(
-      [](uint32_t /*share*/, uint32_t pair) { return Atom::magnitude_bit(pair % 4); });
-  static constexpr PairTable kSignShift(
-      [](uint32_t /*share*/, uint32_t pair) { return 15 - Atom::sign_bit(pair % 4); });
+  static constexpr PairTable kShift(
+      [](uint32_t /*share*/, uint32_t pair) { return Atom::move_of(pair % 4).shift; });
+  static constexpr PairTable kMask(
+      [](uint32_t /*share*/, uint32_t pair) { return Atom::move_of(pair % 4).mask; });
+  static constexpr PairTable kFactor(
+      [](uint32_t /*share*/, uint32_t pair) { return Atom::move_of(pair % 4).factor; });
   static constexpr PairTable kScaleShift(
       [](uint32_t share, uint32_t pair) { return formats::col_of(share, 2 * pair) / kGroup % 2 * 16; });
-  const Words codes = words_of(atom.codes, row, col);
-  const Words magnitudes = codes >> kMagnitudeShift.at(col), signs = codes << kSignShift.at(col);
+  const Words bits =
+      hn::Mul(hn::And(words_of(atom.codes, row, col) >> kShift.at(col), kMask.at(col)), kFactor.at(col));
   const Vector scale = even_of(hn::Set(kU32, atom.scales[row].at[col / kGroup / 2]) >> kScaleShift.at(col));
-  return {hn::Mul(from_e2m1(magnitudes, hn::ShiftLeft<16>(signs)), scale),
-          hn::Mul(from_e2m1(hn::ShiftRight<16>(magnitudes), signs), scale)};
+  return {hn::Mul(from_e2m1<Atom>(hn::ShiftRight<6>(bits), hn::ShiftLeft<16>(bits)), scale),
+          hn::Mul(from_e2m1<Atom>(hn::ShiftRight<22>(bits), bits), scale)};
 }
 
 }  // namespace headrace::cpu::HWY_NAMESPACE
