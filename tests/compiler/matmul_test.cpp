@@ -125,6 +125,17 @@ TEST_P(Matmul, LayersShareTheirScratch) {
   EXPECT_THAT(expect_match(c, kBf16Tolerance), HasSubstr("scratch normed bf16[4, 150, 136] overlaid"));
 }
 
+TEST_P(Matmul, HasItsHeadsNormalised) {
+  for (const auto& [head, heads] : {std::pair{128U, 5U}, {256U, 9U}, {16U, 3U}}) {
+    Case c;
+    const Value x = c.random(kBf16, 131, 64), weights = c.random(kBf16, heads * head, 64);
+    const Value product = ops::matmul(c.graph, x, weights, kBf16);
+    c.output(
+        ops::rms_norm(c.graph, product, c.random(kBf16, 1, head), 0.1F, kBf16, {.plus_one = head == 256}));
+    c.expect_match(device(), with_cores(2), kBf16Tolerance);
+  }
+}
+
 TEST(MatmulPrograms, LoseNoSlotToTheProductsOfAFewRows) {
   Graph g;
   const auto normed_product = [&](const std::string& name, uint32_t rows, uint32_t cols) {

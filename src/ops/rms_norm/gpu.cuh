@@ -59,6 +59,8 @@ struct RmsNorm::Gpu {
     const auto is_bf16 = [](Place place) { return place.dtype() == DType::kBf16; };
     if (is_bf16(uop.out) && is_bf16(uop.x) && is_bf16(uop.weight) && (!uop.adds || is_bf16(uop.addend)) &&
         uop.group % Bf16Chunk::kCols == 0) {
+      if (Context::kTier == Tier::kWide && !uop.adds && Bf16Chunk::kCols * kWarpSize % uop.group == 0)
+        return by_lanes(context, uop);
       normalise<Bf16Chunk>(context, uop);
     } else {
       normalise<AnyChunk>(context, uop);
@@ -153,6 +155,34 @@ struct RmsNorm::Gpu {
         Chunk::write(out, row, start + col, summed, Chunk(x, row, start + col), Chunk(weight, 0, col),
                      Chunk(addend, row, start + col));
       }
+    }
+  }
+
+  /// For the many heads of a prompt. Neighbouring lanes take each, and read it once.
+  template <class Context>
+  __device__ __forceinline__ static void by_lanes(Context& context, const RmsNorm& uop) {
+    constexpr uint32_t kCols = Bf16Chunk::kCols, kStride = kCols * Context::kThreads;
+    const View out = context.view(uop.out), x = context.view(uop.x);
+    const uint32_t first = kCols * context.thread(), down = kStride / uop.cols, across = kStride % uop.cols;
+    const Bf16Chunk weight(context.view(uop.weight), 0, first & (uop.group - 1));
+    const float offset = uop.plus_one ? 1 : 0;
+    uint32_t row = first / uop.cols, col = first % uop.cols;
+#pragma unroll 1
+    while (!ptx::all(row >= uop.rows)) {
+      const Bf16Chunk own(x, row < uop.rows ? row : 0, col);
+      float squares = own.sum_of_squares(kCols);
+#pragma unroll
+      for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
+        const float other = ptx::from_lane(context.lane() ^ distance, squares);
+        squares += distance * kCols < uop.group ? other : 0;
+      }
+      const float scale = rsqrtf(__fdividef(squares, static_cast<float>(uop.group)) + uop.eps);
+      const auto normed = [=](float value, float w) { return value * scale * (w + offset); };
+      if (row < uop.rows) Bf16Chunk::write(out, row, col, normed, own, weight);
+      __syncwarp();
+      const bool wraps = col + across >= uop.cols;
+      row += down + (wraps ? 1 : 0);
+      col += across - (wraps ? uop.cols : 0);
     }
   }
 };
