@@ -85,7 +85,7 @@ Terms uop_terms(const Uop& uop, uint32_t tiles) {
   double bytes = 0;
   for (const Operand& operand : signature.operands)
     bytes += static_cast<double>(operand.rows) * static_cast<double>(operand.row_bytes());
-  const double all = tiles;
+  const double all = tiles * signature.tile_share;
   return {1, bytes / 1024, all, all * signature.rows_per_tile, signature.has_slow_tiles ? all : 0};
 }
 

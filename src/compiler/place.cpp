@@ -10,11 +10,16 @@ namespace headrace::compiler {
 namespace {
 
 std::vector<Region> strips_of(const Tiling& tiling, const Shape& shape, bool from_below) {
+  // A cluster takes neighbouring tasks, which should share their larger operand.
+  const bool shares_x = tiling.grain.gives_tiles() && tiling.height > kPanelRows;
+  const uint32_t together = (shares_x ? kMaxCluster : 1) * tiling.width;
   std::vector<Region> strips;
   for (uint64_t top = 0; top < tiling.bands; top += tiling.column) {
-    for (uint32_t col = 0; col < shape.cols; col += tiling.width) {
-      for (uint64_t band = top; band < std::min<uint64_t>(top + tiling.column, tiling.bands); ++band)
-        strips.push_back(tiling.strip_at(shape, from_below ? tiling.bands - 1 - band : band, col));
+    for (uint32_t left = 0; left < shape.cols; left += together) {
+      for (uint64_t band = top; band < std::min<uint64_t>(top + tiling.column, tiling.bands); ++band) {
+        for (uint32_t col = left; col < std::min(left + together, shape.cols); col += tiling.width)
+          strips.push_back(tiling.strip_at(shape, from_below ? tiling.bands - 1 - band : band, col));
+      }
     }
   }
   return strips;

@@ -119,7 +119,10 @@ class Rewriter {
     std::vector<Decomposition> offers = node.op->decompositions();
     std::erase_if(offers, [&](const Decomposition& offer) {
       const bool is_unasked = offer.is_skinny && is_open && (has_constraint || !plan_.starts_skinny());
-      return !can_run(machine_, offer) || (offer.is_wide && !can_give_tiles(node)) || is_unasked;
+      // Two panels of x are too much for a core to load, unless a cluster shares them.
+      const bool is_too_tall = offer.traits.rows > kPanelRows && machine_.cluster < kMaxCluster;
+      return !can_run(machine_, offer) || (offer.is_wide && (is_too_tall || !can_give_tiles(node))) ||
+             is_unasked;
     });
     const auto offer = std::ranges::find_if(offers, [&](const Decomposition& offered) {
       return meets(offered.traits, choice.constraint) &&

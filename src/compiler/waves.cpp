@@ -32,7 +32,8 @@ std::map<uint32_t, std::map<NodeKey, std::string>> labels_of(const Graph& origin
     const auto matmul = nodes.find(matmul_of(candidate.graph[tiling.root]));
     if (!tiling.grain.gives_tiles() || matmul == nodes.end()) continue;
     for (const Decomposition& offer : matmul->second->op->decompositions()) {
-      if (offer.is_wide && offer.traits.parts == 1 && can_run(candidate.machine, offer))
+      if (offer.is_wide && offer.traits.rows == kPanelRows && offer.traits.parts == 1 &&
+          can_run(candidate.machine, offer))
         labels[offer.traits.cols].try_emplace(matmul->first, offer.label);
     }
   }

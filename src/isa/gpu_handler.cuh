@@ -31,6 +31,15 @@
 //   await_result(), give_tile()          before and after filling tile 0 with a panel of the result
 //   give_tile()                          also in place of releasing a tile that a store.picked writes back
 //
+// In a wide kernel, a Context::TileRun takes the place of those calls until its end(). It is quicker, and may
+// release tiles out of order. Each lane may give its own `number`, which counts from the first tile not
+// passed.
+//
+//   next()                               the tiles in turn, whether or not they have landed
+//   has_landed(number), await(number)
+//   release(number, takes_part)          exactly one lane of each warp releases each tile
+//   pass(count)                          goes past tiles that are all released
+//
 // A handler waits for nothing else and forms no global address. If the launch ends early, sync() and
 // the waits for tiles do not return.
 #pragma once

@@ -56,6 +56,7 @@ class Signature {
   // For the cost model: the rows that it works on for each tile, and whether its tiles take a slower path.
   uint32_t rows_per_tile = 0;
   bool has_slow_tiles = false;
+  double tile_share = 1;  // what one of its tiles counts for, on average
 
   /// Set if these fields rule out a core with two streams. It completes "with two streams, the µop ...".
   std::string_view needs_both_units;

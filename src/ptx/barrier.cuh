@@ -10,6 +10,11 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+__device__ __forceinline__ T* shared_pointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 /// An mbarrier in shared memory. An arrival releases and a successful wait acquires, at block scope.
 class Mbarrier {
  public:

@@ -71,7 +71,7 @@ TEST_P(Matmul, MatchesInEachDecomposition) {
   for (const DType operands : {kBf16, kF32}) {
     const uint32_t k = operands == kBf16 ? 2070 : 1030;
     const Case c = product_case(operands, 34, 264, k, kF32);
-    for (const Decomposition& offered : ops::on_tensor_cores(operands, k, Encoding::kRows)) {
+    for (const Decomposition& offered : ops::on_tensor_cores(34, 264, k, operands, Encoding::kRows)) {
       SCOPED_TRACE(offered.label);
       const CompileOptions options{.pinned = {{"c", {.decomposition = offered.label}}}, .refine = false};
       c.expect_match(device(), compile(c.graph, with_cores(2), options), tolerance_for(operands, kF32));

@@ -96,6 +96,31 @@ TEST_P(Packed, AMatmulTakesInItsSumOrItsGate) {
   }
 }
 
+TEST_P(Packed, TwoPanelsOfXShareTheirWeightsAndChangeNoBit) {
+  Machine pair = device().machine();
+  pair.cores = pair.cluster = kMaxCluster;
+  for (const Encoding encoding : kPackedEncodings) {
+    // An odd number of tiles across, and of steps.
+    const uint32_t cols = encoding == Encoding::kBf12 ? 384 : 128, k = encoding == Encoding::kFp8 ? 64 : 320;
+    Case c;
+    const Value x = c.random(kBf16, encoding == Encoding::kBf12 ? 512 : 256, k);
+    const auto product = [&] { return ops::matvec(c.graph, x, c.packed(encoding, cols, k), kF32); };
+    for (const DType type : {kBf16, kF32}) {
+      const Value term = product(), addend = c.random(type, c.graph[x].shape.rows, cols);
+      c.output(ops::add(c.graph, term, addend, type));
+      const Value gate = product(), up = product();
+      c.output(ops::swiglu(c.graph, gate, up, type));
+    }
+    const Program program = compile(c.graph, pair, {.policy = Policy::kStages, .refine = false});
+    EXPECT_EQ(to_text(program).find("matmul rows=256") == std::string::npos, encoding == Encoding::kF16);
+    c.expect_match(device(), program, kBf16Tolerance);
+  }
+  const auto result_of = [&](Encoding encoding) {
+    return packed_product(encoding, 256, 256, 1024).run(device(), pair).at("y");
+  };
+  EXPECT_EQ(result_of(Encoding::kBf12), result_of(Encoding::kRows));
+}
+
 TEST_P(Packed, AnAbsentExpertIsZeros) {
   for (const Encoding encoding : kPackedEncodings) {
     for (const bool across : {false, true}) {
@@ -153,6 +178,30 @@ TEST(PackedPrograms, AreRefusedIfAHandlerGetsAnotherEncodingOrTooFewSlots) {
   EXPECT_THAT(verdict(kPackedProduct, {{"encoding=fp8 tile", "tile"}}),
               testing::HasSubstr("takes fp8 tiles"));
   EXPECT_THAT(verdict(kPackedProduct, {{"slots 2", "slots 1"}}), testing::HasSubstr("holds 2 tiles"));
+}
+
+TEST(PackedPrograms, MustKeepTwoPanelsOfXInOrder) {
+  Case c;
+  const Value product =
+      ops::matvec(c.graph, c.random(kBf16, 256, 64), c.packed(Encoding::kFp8, 128, 64), kF32);
+  c.output(ops::add(c.graph, product, c.random(kBf16, 256, 128), kBf16));
+  const std::string text = to_text(compile(c.graph, Machine::hopper(1), {.refine = false}));
+  EXPECT_EQ(verdict(text), "passes");
+  for (const std::string_view part : {"[128:256, 0:64]", "[128:256, 0:128] block"}) {
+    const std::string first = "[0:128" + std::string(part.substr(part.find(',')));
+    EXPECT_THAT(verdict(text, {{part, first}}), breaks("wrong result")) << part;
+  }
+  EXPECT_THAT(verdict(text, {{"[64:128, 0:64]", "[0:64, 0:64]"}}), breaks("wrong result"));
+  EXPECT_THAT(verdict(text, {{"slots 13", "slots 5"}}), breaks("deadlock"));
+  EXPECT_THROW(verdict(text, {{"rows=256", "rows=248"}}), InputError);
+}
+
+TEST(PackedPrograms, PreferTwoPanelsOfXToSquareTiles) {
+  Graph g;
+  const Value x = g.input("x", {.rows = 2048, .cols = 4096});
+  const Value weights = g.input("w", {.encoding = Encoding::kFp8, .rows = 5120, .cols = 4096});
+  g.output("y", ops::matvec(g, x, weights, kBf16));
+  EXPECT_THAT(to_text(compile(g, Machine::hopper(108))), testing::HasSubstr("matmul rows=256"));
 }
 
 TEST(PackedPrograms, AreInvalidUnlessTheyKeepToAtoms) {

@@ -15,18 +15,16 @@ struct Matmul::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Matmul& uop) {
     float sums[2 * kPanelSums] = {};
-    if constexpr (Context::kWarps == kComputeWarps) {
-      if (is_packed(uop.encoding)) {
-        run_packed_steps(context, uop, is_skipped(context, uop) ? 1 : uop.k / kAtomCols, sums);
-        return finish<true>(context, uop, sums);
-      }
-    }
-    if (uop.type == DType::kF32) {
-      multiply<DType::kF32>(context, uop, sums);
-    } else if (uop.transposed) {
-      run_steps<DType::kBf16, 1, true>(context, uop, sums);
+    if constexpr (Context::kWarps != kComputeWarps) {
+      multiply_rows(context, uop, sums);
+    } else if (is_skipped(context, uop)) {
+      context.await_tiles(0, 1 + uop.weight_panels());
+      context.release_tiles(1 + uop.weight_panels());
+    } else if (is_packed(uop.encoding)) {
+      run_packed_steps(context, uop, sums);
+      return finish<true>(context, uop, sums);
     } else {
-      multiply<DType::kBf16>(context, uop, sums);
+      multiply_rows(context, uop, sums);
     }
     finish<false>(context, uop, sums);
   }
@@ -39,16 +37,20 @@ struct Matmul::Gpu {
   __device__ __forceinline__ static void finish(Context& context, const Matmul& uop,
                                                 float (&sums)[2 * kPanelSums]) {
     if (Context::kWarps == kComputeWarps && uop.biased) add_biases<kByColumns>(context, uop, sums);
+    const bool has_two_panels = kByColumns && uop.x_panels() == 2;
+    const uint32_t second_col = has_two_panels ? 0 : kPanelRows;
     if (Context::kWarps == kComputeWarps && uop.gated) {
+      if (has_two_panels) separate_gates(sums);
       specialise(uop.activation, [&](Activation activation) {
 #pragma unroll
         for (uint32_t i = 0; i < kPanelSums; ++i)
           sums[i] = activate(activation, sums[i], sums[kPanelSums + i]);
       });
+      if (has_two_panels) return give_gated(context, sums);
     } else if (uop.adds) {
-      walk<false, kByColumns>(context, uop.addend, sums, uop.cols);
+      walk<false, kByColumns>(context, uop.addend, sums, uop.cols, second_col);
     }
-    walk<true, kByColumns>(context, uop.out, sums, uop.cols);
+    walk<true, kByColumns>(context, uop.out, sums, uop.cols, second_col);
   }
 
   /// Of each four sums, a thread has two rows of two neighbouring columns. If they are transposed, it has the
@@ -69,13 +71,25 @@ struct Matmul::Gpu {
 
   template <bool kGives, bool kByColumns, class Context>
   __device__ __forceinline__ static void walk(Context& context, DType type, float (&sums)[2 * kPanelSums],
-                                              uint32_t cols) {
+                                              uint32_t cols, uint32_t second_col) {
     if constexpr (kByColumns) {
-      type == DType::kF32 ? walk_columns<kGives, DType::kF32>(context, sums, cols)
-                          : walk_columns<kGives, DType::kBf16>(context, sums, cols);
+      type == DType::kF32 ? walk_columns<kGives, DType::kF32>(context, sums, cols, second_col)
+                          : walk_columns<kGives, DType::kBf16>(context, sums, cols, second_col);
     } else {
       type == DType::kF32 ? walk_panels<kGives, DType::kF32>(context, sums, cols)
                           : walk_panels<kGives, DType::kBf16>(context, sums, cols);
+    }
+  }
+
+  template <class Context>
+  __device__ __forceinline__ static void multiply_rows(Context& context, const Matmul& uop,
+                                                       float (&sums)[2 * kPanelSums]) {
+    if (uop.type == DType::kF32) {
+      multiply<DType::kF32>(context, uop, sums);
+    } else if (uop.transposed) {
+      run_steps<DType::kBf16, 1, true>(context, uop, sums);
+    } else {
+      multiply<DType::kBf16>(context, uop, sums);
     }
   }
 
@@ -95,7 +109,6 @@ struct Matmul::Gpu {
     const uint32_t own_rows = context.warp() / 4 * (kTileBytes / 2);
     uint32_t held = 0;
     auto left = static_cast<int32_t>(uop.k * bytes_of(kType));
-    if (kBands == 1 && is_skipped(context, uop)) left = min(left, static_cast<int32_t>(kLineBytes));
     ptx::pin(sums);
 #pragma unroll 1
     do {

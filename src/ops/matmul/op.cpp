@@ -11,7 +11,7 @@ namespace headrace::ops {
 namespace {
 
 /// The tasks of one round then cover a square of about 2,048 elements a side, whose operands L2 reads once.
-constexpr uint32_t kTasksInColumn = 16;
+constexpr uint32_t kRowsInColumn = 16 * kPanelRows;
 
 /// A part along K must have work enough to pay for storing its sums.
 constexpr uint32_t kLeastPartSteps = 4;
@@ -26,7 +26,7 @@ struct Form {
 
   DType operands = DType::kBf16, result = DType::kF32;
   Span span;
-  uint32_t cols = 2 * kPanelRows;  // of a task
+  uint32_t rows = kPanelRows, cols = 2 * kPanelRows;  // of a task
   uint32_t depth = 1;
   bool gated = false;
   std::optional<DType> addend;
@@ -38,17 +38,16 @@ struct Form {
     Op op{.name = "matmul",
           .attributes = gated ? gated_attributes(activation) : span.attributes(),
           .reaches = {Reach::kTiles},
-          .grain = {.rows = kPanelRows,
+          .grain = {.rows = rows,
                     .cols = cols,
-                    .bytes = uint64_t{kPanelRows + cols} * span.k * bytes_of(operands),
+                    .bytes = uint64_t{rows + cols} * span.k * bytes_of(operands),
                     .heavy = true,
-                    .column = kTasksInColumn,
+                    .column = kRowsInColumn / rows,
                     .both_units = gated || cols > kPanelRows || is_packed(encoding)},
           .evaluate = std::bind_front(&Form::evaluate, *this),
           .lower = std::bind_front(&Form::lower, *this),
           .absorb = std::bind_front(&Form::absorb, *this)};
     if (transposed) op.attributes = {{"transposed", 1}};
-    if (!transposed) op.decompositions = std::bind_front(on_tensor_cores, operands, span.k, encoding);
     return op;
   }
 
@@ -75,9 +74,10 @@ struct Form {
       inputs.push_back(user.inputs[1 - own]);
     } else if (user.op->name == "swiglu" && own == 0 && is_plain(1) && other.inputs[kX] == inputs[kX] &&
                encoding_of(graph, other.inputs[kWeights]) == encoding_of(graph, inputs[kWeights])) {
+      if (rows > kPanelRows && form.result != DType::kBf16) return std::nullopt;
       form.gated = true;
       form.activation = activation_of(user);
-      form.cols = kPanelRows;
+      form.cols = rows > kPanelRows ? half_panel().rows : kPanelRows;
       inputs.push_back(other.inputs[kWeights]);
     } else {
       return std::nullopt;
@@ -93,18 +93,28 @@ struct Form {
     });
   }
 
-  Place lower(Lowering& lowering, const Region& region) const {
+  std::vector<Lowering::Run> weave_for(const Region& region) const {
     std::vector<Lowering::Run> runs;
-    const auto add_run = [&](size_t input, uint32_t row, uint32_t rows) {
-      runs.push_back({input, {row, rows, span.from, span.k}, panel(operands)});
+    const auto add_runs = [&](size_t input, uint32_t first, uint32_t count, TileShape tile) {
+      for (uint32_t done = 0; done < count; done += tile.rows)
+        runs.push_back({input, {first + done, std::min(tile.rows, count - done), span.from, span.k}, tile});
     };
-    add_run(kX, region.row, region.rows);
-    for (uint32_t done = 0; done < region.cols; done += kPanelRows)
-      add_run(kWeights, region.col + done, std::min(kPanelRows, region.cols - done));
+    const TileShape weights = rows > kPanelRows ? half_panel() : panel(operands);
+    if (rows == kPanelRows) add_runs(kX, region.row, region.rows, panel(operands));
+    add_runs(kWeights, region.col, region.cols, weights);
     if (transposed) runs.back() = {kWeights, {0, span.k, region.col, region.cols}, transposed_panel()};
-    if (gated) add_run(kThird, region.col, region.cols);
-    lowering.load_woven(runs);
-    if (addend) lowering.load_tiles(kThird, region, panel(*addend), kPanelRows);
+    if (gated) add_runs(kThird, region.col, region.cols, weights);
+    if (rows > kPanelRows) add_runs(kX, region.row, region.rows, panel(operands));
+    return runs;
+  }
+
+  Place lower(Lowering& lowering, const Region& region) const {
+    lowering.load_woven(weave_for(region));
+    for (uint32_t top = 0; addend && top < region.rows; top += kPanelRows) {
+      const Region own{region.row + top, std::min(kPanelRows, region.rows), region.col, region.cols};
+      lowering.load_tiles(kThird, own, panel(*addend), kPanelRows);
+    }
+    if (region.rows > kPanelRows) lowering.store_early(kPanelRows);
 
     const bool overlaps = depth > 1 || is_packed(lowering.encoding(kWeights));
     lowering.compute(Matmul{.type = operands,
@@ -139,20 +149,38 @@ Decomposition decomposition_of(const Form& whole, uint32_t parts) {
   std::string label = fmt::format("in tiles of {}x{}", kPanelRows, whole.cols);
   if (parts > 1) label += fmt::format(", along K in {}", parts);
   if (whole.depth != usual_depth(whole.cols)) label += fmt::format(", {} deep", whole.depth);
-  return {label, build, {kPanelRows, whole.cols, parts, whole.depth}, true};
+  return {label, build, {whole.rows, whole.cols, parts, whole.depth}, true};
+}
+
+/// Tiles of 256x128 add in the same order as those of 128x256, and widen each weight half as often. They have
+/// the same label, since lossless weights follow the plan for row-major ones.
+Decomposition with_two_panels(Form whole, uint32_t parts) {
+  const Decomposition plain = decomposition_of(whole, parts);
+  std::swap(whole.rows, whole.cols);
+  Decomposition offer = decomposition_of(whole, parts);
+  offer.label = plain.label;
+  offer.build = [own = offer.build, as_planned = plain.build](Graph& graph, const Node& node) {
+    return (is_packed(encoding_of(graph, node.inputs[Form::kWeights])) ? own : as_planned)(graph, node);
+  };
+  return offer;
 }
 
 }  // namespace
 
-std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k, Encoding encoding) {
+std::vector<Decomposition> on_tensor_cores(uint32_t rows, uint32_t cols, uint32_t k, DType operands,
+                                           Encoding encoding) {
   std::vector<Decomposition> offers;
   for (const uint32_t parts : {1, 2, 3, 4, 8}) {
     if (parts > 1 && k < parts * kLeastPartSteps * panel(operands).cols) break;
-    for (const uint32_t cols : {2 * kPanelRows, kPanelRows}) {
-      for (const uint32_t depth : {usual_depth(cols), 3 - usual_depth(cols)})
-        offers.push_back(decomposition_of(
-            {.operands = operands, .span = {.k = k}, .cols = cols, .depth = depth, .encoding = encoding},
-            parts));
+    Form form{.operands = operands, .span = {.k = k}, .encoding = encoding};
+    if (takes_two_panels(encoding) && rows % (2 * kPanelRows) == 0 && cols % kPanelRows == 0)
+      offers.push_back(with_two_panels(form, parts));
+    for (const uint32_t width : {2 * kPanelRows, kPanelRows}) {
+      for (const uint32_t depth : {usual_depth(width), 3 - usual_depth(width)}) {
+        form.cols = width;
+        form.depth = depth;
+        offers.push_back(decomposition_of(form, parts));
+      }
     }
   }
   return offers;
@@ -164,7 +192,9 @@ Value matmul(Graph& graph, Value x, Value weights, DType result) {
   expect_floats("matmul", graph[x], result);
   expect_shape("matmul", graph[weights], {operands, shape.cols, k});
   if (operands == DType::kBf16) return matvec(graph, x, weights, result);
-  return graph.add(Form{operands, result, {.k = k}}.op(), {x, weights}, shape);
+  Op op = Form{operands, result, {.k = k}}.op();
+  op.decompositions = std::bind_front(on_tensor_cores, rows, shape.cols, k, operands, Encoding::kRows);
+  return graph.add(std::move(op), {x, weights}, shape);
 }
 
 Value transposed_matmul(Graph& graph, Value x, Value weights, DType result) {

@@ -14,6 +14,10 @@
 //
 // With `grouped`, the weave may be one that `skips`.
 //
+// With packed weights, `rows` may also be 256, so that each weight is widened once for *two panels* of x.
+// Then cols is 128, or at most 64 if it is `gated`. A step has two half_panel() tiles of weights and then the
+// panels of x. The addend and the result come and go as for the first 128 rows, and then as for the others.
+//
 // A node with the attributes `from` and `k` is a partial sum, as for matvec. A third input is the second
 // weights if it has the attribute `gated`, and otherwise the addend.
 #pragma once
@@ -27,6 +31,12 @@ namespace headrace::ops {
 
 /// A step of a matmul's weights, if they are `transposed`.
 HEADRACE_PORTABLE constexpr TileShape transposed_panel() { return {kLineBytes / 2, kPanelRows}; }
+
+/// A step of half of a matmul's weights, if it has two panels of x.
+HEADRACE_PORTABLE constexpr TileShape half_panel() { return {kPanelRows / 2, kLineBytes / 2}; }
+
+/// Whether a matmul of such weights may have two panels of x.
+constexpr bool takes_two_panels(Encoding weights) { return is_packed(weights) && weights != Encoding::kF16; }
 
 struct Matmul {
   static constexpr Mnemonic kMnemonics[]{{.name = "matmul", .tier = Tier::kWide, .gives_tiles = true}};
@@ -47,6 +57,7 @@ struct Matmul {
   struct Gpu;
 
   /// In each step.
+  HEADRACE_PORTABLE uint32_t x_panels() const { return rows > kPanelRows ? 2 : 1; }
   HEADRACE_PORTABLE uint32_t weight_panels() const { return gated || cols > kPanelRows ? 2 : 1; }
 };
 

@@ -68,7 +68,8 @@ inline std::optional<Share> cut_along_k(const ShareRequest& request) {
   return found != cuts.end() ? std::optional(*found) : std::nullopt;
 }
 
-/// The ways to run a matmul over `k` columns as matmul µops, the usual one first.
-std::vector<Decomposition> on_tensor_cores(DType operands, uint32_t k, Encoding encoding);
+/// The ways to compute `rows` by `cols` sums over `k` columns as matmul µops, the usual one first.
+std::vector<Decomposition> on_tensor_cores(uint32_t rows, uint32_t cols, uint32_t k, DType operands,
+                                           Encoding encoding);
 
 }  // namespace headrace::ops

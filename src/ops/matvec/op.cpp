@@ -107,7 +107,8 @@ struct MatvecCut {
     std::vector<Decomposition> offers;
     if (prefers_tensor_cores()) {
       offers = as_skinny(all_rows, all_cols, span.k, encoding);
-      std::ranges::copy(on_tensor_cores(DType::kBf16, span.k, encoding), std::back_inserter(offers));
+      std::ranges::copy(on_tensor_cores(all_rows, all_cols, span.k, DType::kBf16, encoding),
+                        std::back_inserter(offers));
     }
     const auto offer = [&](std::string label, uint32_t grain_rows, uint32_t own_block, uint32_t most_cols,
                            Traits traits) {

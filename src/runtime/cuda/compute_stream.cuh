@@ -151,6 +151,56 @@ class ComputeStream {
     return {has_landed, static_cast<uint32_t>(tile(lane() % 2).data - arena_at(0)), lane()};
   }
 
+  /// See isa/gpu_handler.cuh. Every instruction in a loop of wgmma instructions takes time from the tensor
+  /// cores, so this keeps in registers what the compiler would work out anew in each iteration.
+  class TileRun {
+   public:
+    __device__ __forceinline__ explicit TileRun(ComputeStream& stream)
+        : stream_(stream),
+          memory_(*ptx::shared_pointer<LocalMemory>(ptx::from_lane(0, ptx::shared_address(&local_memory())))),
+          slots_(stream.slot_),
+          entry_(ptx::from_lane(0, stream.entry_)),
+          is_first_(ptx::all(stream.warp() == 0)) {}
+
+    __device__ __forceinline__ Tile next() { return {slots_.next()}; }
+
+    __device__ __forceinline__ bool has_landed(uint32_t number) const {
+      return queues().landed.test(entry_ + number);
+    }
+
+    __device__ __forceinline__ void await(uint32_t number) {
+      stream_.tracer_.stall([&] {
+        stream_.watch_.until(WaitReason::kOperand, [&] { return queues().landed.try_wait(entry_ + number); });
+      });
+    }
+
+    __device__ __forceinline__ void release(uint32_t number, bool takes_part) {
+      __syncwarp();
+      if (takes_part) queues().released[entry_ + number].arrive();
+      __syncwarp();
+    }
+
+    __device__ __forceinline__ void pass(uint32_t count) {
+      entry_ += count;
+      if (is_first_) ptx::store_relaxed_shared(wide_queues(memory_).consumed[0], entry_);
+    }
+
+    __device__ __forceinline__ void end() {
+      const uint32_t count = entry_ - stream_.entry_;
+      stream_.entry_ += count;
+      stream_.slot_.advance(count % stream_.core_.first_launch.slots);
+    }
+
+   private:
+    __device__ StreamQueues& queues() const { return memory_.queues.streams[0]; }
+
+    ComputeStream& stream_;
+    LocalMemory& memory_;
+    RingWalk slots_;
+    uint32_t entry_;
+    bool is_first_;
+  };
+
   __device__ __forceinline__ void await_result() {
     tracer_.stall([&] { await_slot(core_.first_launch, entry_, watch_); });
   }

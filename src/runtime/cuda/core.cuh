@@ -28,8 +28,8 @@ __device__ __forceinline__ LocalMemory& local_memory() {
 }
 
 /// The queues of a wide core occupy the start of the cache.
-__device__ __forceinline__ WideQueues& wide_queues() {
-  return *reinterpret_cast<WideQueues*>(local_memory().cache);
+__device__ __forceinline__ WideQueues& wide_queues(LocalMemory& memory = local_memory()) {
+  return *reinterpret_cast<WideQueues*>(memory.cache);
 }
 
 __device__ __forceinline__ std::byte* arena_at(uint32_t offset) {

@@ -21,6 +21,8 @@ class RingCursor {
   }
 
  private:
+  friend class RingWalk;
+
   /// The result stays inside the ring, even if a program holds more tiles than there are slots.
   __device__ uint32_t ahead(uint32_t entries) const {
     const uint32_t slot = slot_ + entries;
@@ -29,6 +31,26 @@ class RingCursor {
 
   const Launch& launch_;
   uint32_t slot_;
+};
+
+/// Gives the slots one after another, from a cursor's on. That takes three instructions of the uniform
+/// datapath for each.
+class RingWalk {
+ public:
+  __device__ __forceinline__ explicit RingWalk(const RingCursor& cursor)
+      : bytes_(cursor.launch_.slot_bytes),
+        begin_(ptx::from_lane(0, ptx::shared_address(arena_at(cursor.launch_.slots_offset)))),
+        end_(begin_ + cursor.launch_.slots * bytes_),
+        at_(begin_ + cursor.slot_ * bytes_) {}
+
+  __device__ __forceinline__ std::byte* next() {
+    const uint32_t slot = at_;
+    at_ = at_ + bytes_ == end_ ? begin_ : at_ + bytes_;
+    return ptx::shared_pointer<std::byte>(slot);
+  }
+
+ private:
+  uint32_t bytes_, begin_, end_, at_;
 };
 
 /// Waits until an entry's slot is free. An mbarrier tells only two phases apart, so the stream must be within

@@ -272,6 +272,7 @@ class StoreUnit : MemoryUnit<Build, NoExitHook> {
       });
       release(entry);
     }
+    if (uop_.recv == 0) return;  // the next signal waits for an early store's copies
     ptx::as_one([] { ptx::await_stored(); });
     watch_.until(WaitReason::kResult, queues_.tokens, request_.ticket);
   }
@@ -348,7 +349,7 @@ class StoreUnit : MemoryUnit<Build, NoExitHook> {
   __device__ __forceinline__ void signal_done(bool is_in_flight) {
     stores_ = stores_.plus(1);
     queues_.stores.publish(stores_);
-    if (is_in_flight) {
+    if (is_in_flight || (Build::kWide && fields().signal != kNone)) {
       ptx::await_stored();
       __syncwarp();
     }
