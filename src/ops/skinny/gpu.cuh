@@ -12,8 +12,7 @@ struct Skinny::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Skinny& uop) {
     if (uop.biased) keep_biases(context, uop);
-    const uint32_t steps =
-        is_skipped(context, uop) ? 1 : uop.k / kAtomCols >> (uop.width == kAtomCols ? 0 : 1);
+    const uint32_t steps = uop.k / kAtomCols >> (uop.width == kAtomCols ? 0 : 1);
     if (uop.rows <= 32) return multiply<32>(context, uop, steps);
     multiply<kSkinnyMaxRows>(context, uop, steps);
   }
@@ -52,7 +51,12 @@ struct Skinny::Gpu {
     const auto run_steps = [&]<class Atom>(formats::Tag<Atom> /*tag*/) {
       multiply_widened<Atom, 2>(context, where, steps, sums);
     };
-    if (!formats::AllAtoms::visit(uop.encoding, run_steps)) run_steps(formats::Tag<RowsAtom>());
+    context.await_tiles(0, 3);
+    if (uop.grouped && context.is_cut_short(1) && context.is_cut_short(2)) {
+      context.release_tiles(3);
+    } else if (!formats::AllAtoms::visit(uop.encoding, run_steps)) {
+      run_steps(formats::Tag<RowsAtom>());
+    }
 
     if (uop.width != kAtomCols) {
 #pragma unroll

@@ -32,7 +32,6 @@ class ControlUnit {
 
   __device__ __forceinline__ uint32_t issue(uint32_t step, uint32_t pc, const Uop& first) {
     tracer_.issue();
-    const bool skips = Build::kManyRows && may_skip(first) && is_absent(step, pc + 1);
     // A task needs no bound: it ends with a control µop, and the last task is followed by a warp of padding.
     const uint32_t size = Build::kWide && pc >= kFirstTaskPc ? UINT32_MAX : size_;
     const Uop uop = core_.uop_at<Build::kWide>(core_.memory, 0, min(pc + lane_id(), size - 1));
@@ -44,8 +43,8 @@ class ControlUnit {
     const bool is_decoded = decode<Build::kWide>(core_, size, uop, registers_, own.request, own.room);
     const uint32_t count =
         ptx::lanes_before_first(!is_decoded || (Build::kManyRows && lane_id() != 0 && may_skip(uop)));
-    if (skips && lane_id() < first.memory.weave) own.request.entries = 1;
     if (count == 0) watch_.fault(WaitReason::kBadAddress);
+    if (Build::kManyRows && may_skip(first)) look_up(uop.memory, first.memory.weave, count, own.request);
     own.entries = Build::kManyRows ? entries_at(uop.memory, own.request.entries) : own.request.entries;
     number_in_order(uop, lane_id() < count, own);
 
@@ -93,18 +92,31 @@ class ControlUnit {
     TileRoom room;
   };
 
-  /// Looks up the slab of the load.picked at `pc`, once its wait is over.
-  __device__ __forceinline__ bool is_absent(uint32_t step, uint32_t pc) {
-    const MemoryFields fields = core_.uop_at<Build::kWide>(core_.memory, 0, pc).memory;
-    const Layout layout = core_.tensors[fields.tensor].layout;
-    const Origin origin = origin_of(Opcode::kLoadPicked, fields, layout, registers_);
-    watch_.at(step, pc);
-    if (!ptx::all(origin.valid)) watch_.fault(WaitReason::kBadAddress);
-    if (fields.wait != kNone)
-      await_counter<Build>(core_.dependencies[fields.wait], origin.plane, step, watch_);
-    watch_.at(step, pc - 1);
-    const PickedTile tile(fields);
-    return !ptx::all(tile.has_slab(slab_of(core_, fields, tile, step, origin.plane), layout));
+  /// Looks up the slab of a weave that `skips`, once its second load's wait is over. That also saves the load
+  /// units their own trip to the index, during which their tiles in flight would drain.
+  __device__ __forceinline__ void look_up(const MemoryFields& fields, uint32_t weave, uint32_t decoded,
+                                          Request& request) {
+    const uint32_t pc = ptx::from_lane(0, request.pc), wait = ptx::from_lane<uint32_t>(1, fields.wait);
+    watch_.at(request.step, pc + min(decoded, weave - 1));
+    if (decoded < weave) watch_.fault(WaitReason::kBadAddress);
+    watch_.at(request.step, pc + 1);
+    if (wait != kNone) {
+      await_counter<Build>(core_.dependencies[wait], ptx::from_lane<uint32_t>(1, request.plane), request.step,
+                           watch_);
+    }
+    bool is_absent = false;
+    if (lane_id() != 0 && lane_id() < weave) {
+      const PickedTile tile(fields);
+      const uint32_t slab = slab_of(core_, fields, tile, request.step, request.plane);
+      is_absent = !tile.has_slab(slab, core_.tensors[fields.tensor].layout);
+      const Corner corner = tile.corner_in(slab);
+      if (!Build::kWide)
+        request.row = corner.row, request.col = corner.col, request.slab = Request::Slab::kThere;
+    }
+    __syncwarp();
+    if (ptx::ballot(is_absent) != 0 && lane_id() < weave)
+      request.entries = 1, request.slab = Request::Slab::kAbsent;
+    __syncwarp();
   }
 
   /// Gives each live lane its entries, its ticket and its place in its unit's queue.

@@ -145,12 +145,25 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     const Source source{&core_.launch.maps[fields().tensor], ptx::cache_policy(tensor_.read_once),
                         tensor_.tile_bytes};
     await_dependencies();
+    if constexpr (Build::kTier == Tier::kBatch) {
+      if (ptx::all(request_.slab == Request::Slab::kAbsent)) return skip_tile();
+      if (ptx::all(request_.slab == Request::Slab::kThere)) uop_.opcode = Opcode::kLoadTiles;
+    }
     if (tensor_.stored) ptx::fence_global_for_copies();
     if constexpr (Build::kWide) {
       copy_to_ring(source);
     } else {
       copy_to_allocated(source);
     }
+  }
+
+  /// No handler reads the one round of a weave that is cut short.
+  __device__ __forceinline__ void skip_tile() {
+    await_place();
+    ptx::as_one([&] {
+      local_memory().queues.cut_short[request_.entry % kQueueEntries] = request_.entry;
+      start_entry(queues(), request_.entry).arrive();
+    });
   }
 
   /// Calls `act(number, box)` for each tile of the run.

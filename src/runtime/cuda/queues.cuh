@@ -74,10 +74,15 @@ struct BarrierRing {
 struct alignas(16) Request {
   static constexpr uint32_t kEndOfStep = 0xFFFFFFFE, kEndOfLaunch = 0xFFFFFFFF;  // in place of a pc
 
+  /// What the control unit has found at a weave that `skips`. If the slab is there, `row` and `col` are in
+  /// it.
+  enum class Slab : uint8_t { kUnknown, kThere, kAbsent };
+
   uint32_t pc;
   uint32_t step;
   uint16_t plane;
-  uint16_t slot;            // of its first entry, in a wide core
+  uint8_t slot;  // of its first entry, in a wide core
+  Slab slab;
   uint32_t row, col;        // `row` is the first page of a load.pages, and `last` of a store.picked
   uint32_t entry, entries;  // of a load: its run of entries in the stream's queue
   uint32_t ticket;          // the count to wait for: of stores for a load, of tokens for a store
