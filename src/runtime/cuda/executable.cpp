@@ -9,15 +9,13 @@
 #include <vector>
 
 #include "isa/require.h"
+#include "runtime/cuda/service_kernels.h"
 
 namespace headrace::gpu {
 namespace {
 
 /// Cores wait for each other, and only a cooperative launch keeps all of them resident, under MPS too.
 constexpr cudaLaunchAttribute kCooperative{.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
-/// The launch may overlap the previous kernel. Each core waits for that itself, in await_predecessor().
-constexpr cudaLaunchAttribute kProgrammatic{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                            .val = {.programmaticStreamSerializationAllowed = 1}};
 
 /// Keeps the launches on a card in the order of their calls, even if they use different CUDA streams.
 class LaunchOrder {

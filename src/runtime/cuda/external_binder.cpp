@@ -5,6 +5,7 @@
 
 #include "isa/operands.h"
 #include "isa/require.h"
+#include "runtime/cuda/service_kernels.h"
 
 namespace headrace::gpu {
 namespace {
@@ -23,10 +24,7 @@ void upload(std::byte* to, std::span<const std::byte> from, cudaStream_t stream)
 }
 
 void copy(ExternalBuffer to, ExternalBuffer from, const Layout& layout, cudaStream_t stream) {
-  check(
-      cudaMemcpy2DAsync(to.data, to.pitch, from.data, from.pitch,
-                        size_t{layout.cols} * bytes_of(layout.dtype), layout.rows, cudaMemcpyDefault, stream),
-      "to copy an array");
+  check(launch_copy(to, from, layout.rows, layout.cols * bytes_of(layout.dtype), stream), "to copy an array");
 }
 
 bool is_addressable(const void* data) {
@@ -51,6 +49,7 @@ ExternalBinder::ExternalBinder(Card& card, const Program& program, const Binding
   for (const ExternalUse& use : plan_external_buffers(program, bindings)) {
     const TensorDecl& tensor = program.tensors[use.tensor];
     if (use.is_staged) {
+      check(load_copy(), "to load a kernel");
       staged_.push_back({use.tensor, Allocation(card, tensor.layout.bytes(), Residence::kDevice)});
       tables_.point(use.tensor, tensor.name, {staged_.back().padded.get(), tensor.layout.pitch()});
     } else {
@@ -103,6 +102,11 @@ void ExternalBinder::unstage_results(std::span<const ExternalBuffer> arrays, cud
 }
 
 void ExternalBinder::point_at(std::span<const ExternalBuffer> arrays) {
+  for (size_t id = 0; id < arrays.size(); ++id) {
+    require(!linked_[id] || arrays[id].data == nullptr || is_addressable(arrays[id].data),
+            "the link `{}` is in memory that this card cannot address; enable peer access to its card",
+            program_.tensors[id].name);
+  }
   for (const auto [id, alignment, is_staged] : direct_) {
     const std::string& name = program_.tensors[id].name;
     const auto [data, pitch] = arrays[id];
@@ -110,8 +114,6 @@ void ExternalBinder::point_at(std::span<const ExternalBuffer> arrays) {
             "`{}` starts at {}; expected a multiple of {} bytes on a GPU", name, fmt::ptr(data), alignment);
     require(pitch % alignment == 0, "`{}` has rows {} bytes apart; expected a multiple of {} on a GPU", name,
             pitch, alignment);
-    require(!linked_[id] || is_addressable(data),
-            "the link `{}` is in memory that this card cannot address; enable peer access to its card", name);
     tables_.point(id, name, arrays[id]);
   }
 }
