@@ -1,6 +1,8 @@
 #include "engine/kv_splits.h"
 
 #include <algorithm>
+#include <bit>
+#include <functional>
 #include <numeric>
 
 #include "isa/address.h"
@@ -10,8 +12,8 @@
 namespace headrace::llm {
 namespace {
 
-/// Every merge reads all the splits.
-constexpr uint32_t kMostSplits = 32;
+/// Every merge reads all the splits, which bounds a crowded batch too.
+constexpr uint32_t kMostSplits = 32, kLargestBatch = 64;
 
 /// About the tiles that a Hopper core attends to in the time of the merge and its dependency.
 constexpr uint32_t kLeastGain = 12;
@@ -52,6 +54,25 @@ uint32_t largest_share(std::span<const int32_t> ids, std::span<const uint32_t> l
     largest =
         std::max(largest, ceil_div(size(lengths[id]), std::max<uint32_t>(std::ranges::count(ids, id), 1)));
   return largest;
+}
+
+/// The tiles that splits take off the busiest core in a layer, less what they cost. In a crowded batch a core
+/// has several KV heads, memory may be what limits it, and there are more rows to merge from more splits.
+int64_t gain_of(const SplitRule& rule, const KvGroup& group, std::span<const int32_t> ids,
+                std::span<const uint32_t> lengths) {
+  const auto tiles = [&](uint32_t length) { return tiles_seen(group, length); };
+  const int64_t whole = largest_share({}, lengths, tiles), split = largest_share(ids, lengths, tiles);
+  if (group.window != 0 || ids.size() <= rule.splits) return whole - split - least_gain(rule, group);
+
+  // One core alone reads about half as fast again as it does among all.
+  const int64_t even = std::transform_reduce(lengths.begin(), lengths.end(), int64_t{0}, std::plus(), tiles) *
+                       3 / 2 / rule.splits;
+  const auto busiest = [&](int64_t longest, size_t count) {
+    return std::max(longest * std::bit_ceil(ceil_div<uint32_t>(count, rule.splits)), even);
+  };
+  const int64_t rounds = ceil_div<uint32_t>(ids.size(), rule.splits);
+  return busiest(whole, lengths.size()) - busiest(split, ids.size()) -
+         rounds * rounds * least_gain(rule, group);
 }
 
 /// The rows whose heads attention_span can take at once. It needs whole groups of heads on each rank.
@@ -95,6 +116,8 @@ SplitRule split_rule(const Config& config, const Machine& machine) {
     if (group.window == 0)
       rule.most_together = std::min(rule.most_together, most_together(config, group, machine.ranks));
   }
+  constexpr uint32_t kFewestWorthAdding = 8;
+  rule.largest_batch = rule.splits >= kFewestWorthAdding ? kLargestBatch : 0;
   return rule;
 }
 
@@ -110,17 +133,17 @@ Splits assign_splits(const SplitRule& rule, std::span<const KvGroup> groups,
                      std::span<const uint32_t> lengths) {
   Splits splits;
   for (const KvGroup& group : groups) {
-    const uint32_t count = group.window != 0 ? rule.window_splits : rule.splits;
+    uint32_t count = group.window != 0 ? rule.window_splits : rule.splits;
+    if (group.window == 0 && count != 0 && count <= lengths.size() && lengths.size() <= rule.largest_batch)
+      count += lengths.size();
     const uint32_t most = tiles_seen(group, INT32_MAX);  // a short window bounds a layer's work already
     if (count > lengths.size() && most - ceil_div(most, count) >= least_gain(rule, group))
       (group.window != 0 ? splits.windowed : splits.full) = shared_out(count, group, lengths);
   }
   int64_t gain = 0;
   for (const KvGroup& group : groups) {
-    if (splits.of(group).empty()) continue;
-    const auto tiles = [&](uint32_t length) { return tiles_seen(group, length); };
-    const int64_t saved = largest_share({}, lengths, tiles) - largest_share(splits.of(group), lengths, tiles);
-    gain += std::ssize(group.layers) * (saved - least_gain(rule, group));
+    if (!splits.of(group).empty())
+      gain += std::ssize(group.layers) * gain_of(rule, group, splits.of(group), lengths);
   }
   return gain >= 0 ? splits : Splits{};
 }
@@ -133,6 +156,7 @@ Splits round_splits(const SplitRule& rule, std::span<const KvGroup> groups, uint
 
   // Splits of single rows go round the rows.
   SplitRule by_row = rule;
+  by_row.largest_batch = 0;
   if (together > 1) by_row.splits = 0;
   Splits splits = assign_splits(by_row, groups, std::vector(rows, longest));
   for (std::vector<int32_t>* ids : {&splits.full, &splits.windowed}) {

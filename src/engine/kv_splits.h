@@ -19,6 +19,10 @@ struct SplitRule {
   uint32_t least_gain = 0;
   uint32_t window_splits = 0;
   uint32_t most_together = 1;  // the rows of a round that can share a split, in layers without a window
+  /// A batch of up to this many sequences that has no split to spare is *crowded*. Its layers without a
+  /// window may have `splits` more than one for each sequence, so that a long one does not hold up all the
+  /// others.
+  uint32_t largest_batch = 0;
 };
 
 SplitRule split_rule(const Config& config, const Machine& machine);

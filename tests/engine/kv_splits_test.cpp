@@ -31,6 +31,22 @@ TEST(KvSplits, GoToTheLongSequenceAndOnlyIfThatGainsEnough) {
   EXPECT_THAT(ids(std::vector(6, 9999U)), IsEmpty());
 }
 
+TEST(KvSplits, AreAddedToACrowdedBatchOnlyForSequencesFarLongerThanTheRest) {
+  const auto ids = [](uint32_t batch, uint32_t usual, uint32_t first) {
+    std::vector lengths(batch, usual);
+    lengths[0] = first;
+    return assign_splits({.splits = 16, .least_gain = 12, .largest_batch = 32}, std::array{group_of(128)},
+                         lengths)
+        .full;
+  };
+  EXPECT_EQ(std::ranges::count(ids(16, 100, 30000), 0), 17);
+  EXPECT_THAT(ids(32, 3000, 30000), testing::SizeIs(48));
+  EXPECT_THAT(ids(32, 100, 1000), IsEmpty());
+  EXPECT_THAT(ids(16, 30000, 30000), IsEmpty());
+  EXPECT_THAT(ids(32, 20000, 30000), IsEmpty());
+  EXPECT_THAT(ids(64, 100, 30000), IsEmpty());
+}
+
 TEST(KvSplits, OfAWindowAreWorthWhatItHolds) {
   const auto shape = [](const KvGroup& windowed, const std::vector<uint32_t>& lengths) {
     constexpr SplitRule kRule{.splits = 32, .least_gain = 12, .window_splits = 8};
@@ -119,6 +135,36 @@ TEST_P(SplitDecode, TakesOverInMidRunAndDoesNotDependOnWhereARunBegan) {
   EXPECT_LE(
       relative_error(std::span(split).subspan(4 * vocab, vocab), std::span(whole).subspan(4 * vocab, vocab)),
       reference_of("llama_long").bf16_error);
+}
+
+TEST_P(SplitDecode, OfACrowdedBatchAgreesWithThePlainProgram) {
+  const Reference reference = reference_of("llama_long");
+  constexpr SplitRule kRule{.splits = 8, .largest_batch = 64};
+  for (const uint32_t batch : {32, 64}) {
+    Model model(device(), TestCheckpoint(config_of("llama_long")).path(), {.max_context = 300},
+                {.sequences = batch});
+    std::vector<uint32_t> lengths(batch);
+    for (uint32_t i = 5; i < batch; i += 8) lengths[i] = i == 5 ? 252 : i / 2;
+    ASSERT_THAT(assign_splits(kRule, model.kv_groups(), lengths).full, testing::SizeIs(batch + 8));
+    const auto logits_of = [&](const SplitRule& rule) {
+      Runner runner(model, {.splits = rule});
+      std::deque<Sequence> sequences;
+      std::vector<Segment> rows;
+      for (uint32_t i = 0; i < batch; ++i) {
+        Sequence& sequence = sequences.emplace_back(model.pages());
+        runner.prefill(sequence, std::span(reference.tokens).first(lengths[i]));
+        rows.push_back({&sequence, {&reference.tokens[i], 1}});
+      }
+      return runner.logits(rows);
+    };
+    const std::vector<float> whole = logits_of({}), split = logits_of(kRule);
+    const size_t vocab = model.config().vocab;
+    for (size_t first = 0; first < whole.size(); first += vocab) {
+      EXPECT_LE(
+          relative_error(std::span(split).subspan(first, vocab), std::span(whole).subspan(first, vocab)),
+          reference.bf16_error);
+    }
+  }
 }
 
 }  // namespace

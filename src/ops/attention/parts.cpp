@@ -126,9 +126,9 @@ Value attention_part(Graph& graph, Value q, Value k, Value v, const KvCache& cac
   require(queries <= count, "{}: {} queries need as many parts, not {}", kName, queries, count);
   assume_parts(kName, graph, cache, parts, head, queries);
   // Gathering each part's own row takes one more stage, but many wide queries would fill the arena.
-  constexpr uint32_t kMostCols = 4096;
+  constexpr uint32_t kMostCols = 4096, kMostUngathered = 32;
   const uint32_t group = shape.cols / graph[k].shape.cols;
-  const bool gathers = head > kSliceCols && queries * group * head > kMostCols;
+  const bool gathers = (head > kSliceCols || count > kMostUngathered) && queries * group * head > kMostCols;
   const auto op_for = [=](uint32_t heads) {
     Op op = PartAttention{options, heads, queries, gathers}.op();
     if (queries != shape.rows || gathers) op.attributes["queries"] = queries;

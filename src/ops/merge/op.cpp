@@ -69,10 +69,12 @@ Value merge(Graph& graph, Value parts, Value owners, uint32_t rows, uint32_t hea
   expect_shape("merge", graph[parts], {DType::kF32, runs * count, heads / group * group_cols});
   expect_shape("merge", graph[owners], {DType::kI32, runs * count, 1});
 
-  // Wide heads have so many slices that a core's share of them would take the room of several slots.
-  constexpr uint32_t kMostBytes = 56 << 10;
-  const uint32_t bytes = 4 * count * part_cols(head),
-                 widest = head_dim > head ? kMostBytes / bytes * head : UINT32_MAX;
+  // Wide heads have so many slices, and large batches so many parts, that a core's share of them would take
+  // the room of several slots.
+  constexpr uint32_t kMostBytes = 56 << 10, kFewParts = 32;
+  const uint32_t bytes = 4 * count * part_cols(head), widest = head_dim > head || count > kFewParts
+                                                                   ? std::max(kMostBytes / bytes, 1U) * head
+                                                                   : UINT32_MAX;
 
   // It reads many times what it writes, so it is heavy: a consumer of whole rows should not repeat it.
   Op op{.name = "merge",
