@@ -105,11 +105,6 @@ class Estimator {
  private:
   bool is_tall(const Task& task) const { return graph_[task.root].shape.is_tall(); }
 
-  /// Whether `hoist` double-buffers the task, as it does where there are no tiles to leave room for.
-  bool loads_ahead(const Task& task) const {
-    return !takes_tiles_ && is_tall(task) && task.arena_bytes <= overlap_budget(machine_);
-  }
-
   /// How many of these tiles a core has room for.
   double room_for(const Demand& demand) const {
     if (ring_bytes_ == 0 || demand.tiles == 0) return slots_;
@@ -211,10 +206,12 @@ class Estimator {
     }
     // A skinny GEMM is hardly faster than memory, so after each late tile it stays behind for long.
     if (tiling.sample.front().is_skinny()) profile.tail += kSkinnyLag * profile.computing;
-    if (loads_ahead(tiling.sample.front())) {
-      // Two tasks are under way at a time, unless the handlers or memory cannot keep up with that.
+    const uint32_t buffers = buffers_for(tiling.sample.front().arena_bytes, machine_);
+    if (!takes_tiles_ && is_tall(tiling.sample.front()) && buffers > 1) {
+      // So many tasks are under way at a time, unless the handlers or memory cannot keep up with that.
       const double moving = profile.placed_bytes * machine_.cores / costs_.memory_rate;
-      const double period = std::max({profile.computing, (profile.waiting + profile.computing) / 2, moving});
+      const double period =
+          std::max({profile.computing, (profile.waiting + profile.computing) / buffers, moving});
       if (tiling.strips > tiling.workers) profile.waiting = period - profile.computing;
     }
     return profile;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -95,8 +96,8 @@ class FlowAssigner {
     }
   }
 
-  /// `previous_stores` is the number of stores in the previous task of the same stream.
-  TaskCode join(const Task& task, size_t previous_stores) const {
+  /// `overtaken_stores` is the number of stores in the tasks that its hoisted operands overtake.
+  TaskCode join(const Task& task, size_t overtaken_stores) const {
     // The last unit streams half of a skinny GEMM's weights, which should not queue behind a wait.
     const uint32_t flows = (kLoadUnits - 1) / program_.streams - (has_skinny_ ? 1 : 0);
     const uint8_t first_flow = kFreeFlow + 1 + task.stream * flows;
@@ -109,7 +110,7 @@ class FlowAssigner {
       free_flows[1] = chains.reserve_last(kFreeFlow);
       if (tiles_wait) waiting_flows[1] = chains.reserve_first(waiting_flows[0]);
     }
-    const std::vector<Uop> operands = operands_of(task, previous_stores, chains.flows());
+    const std::vector<Uop> operands = operands_of(task, overtaken_stores, chains.flows());
 
     TaskCode code{.compute = task.compute, .stage = task.stage, .core = task.core, .stream = task.stream};
     for (const Uop& load : operands) add_prefetch(load, code.memory);
@@ -186,12 +187,12 @@ class FlowAssigner {
     }
   }
 
-  std::vector<Uop> operands_of(const Task& task, size_t previous_stores, size_t flows) const {
+  std::vector<Uop> operands_of(const Task& task, size_t overtaken_stores, size_t flows) const {
     std::vector<Uop> operands;
     for (size_t i = 0; i < task.operands.size(); ++i) {
       const size_t still_to_come = task.operands.size() - i - 1;
       Uop load = task.operands[i].uop;
-      load.memory.after = task.is_hoisted(i) ? std::min<size_t>(previous_stores + 1, UINT8_MAX) : 1;
+      load.memory.after = task.is_hoisted(i) ? std::min<size_t>(overtaken_stores + 1, UINT8_MAX) : 1;
       add_pieces(load, std::min(flows, kQueueEntries - operands.size() - still_to_come), operands);
     }
     // A unit runs its loads in order, so those that can start soonest go first.
@@ -230,10 +231,12 @@ std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program
   const FlowAssigner assigner(tasks, program, machine, options);
   std::vector<TaskCode> codes;
   codes.reserve(tasks.size());
-  std::map<std::pair<uint32_t, uint32_t>, size_t> latest_stores;  // by core and stream
+  std::map<std::pair<uint32_t, uint32_t>, std::vector<size_t>> stores;  // by core and stream
   for (const Task& task : tasks) {
-    const size_t previous_stores = std::exchange(latest_stores[{task.core, task.stream}], task.stores());
-    codes.push_back(assigner.join(task, previous_stores));
+    std::vector<size_t>& earlier = stores[{task.core, task.stream}];
+    const std::span latest = std::span(earlier).last(std::min<size_t>(task.overtakes, earlier.size()));
+    codes.push_back(assigner.join(task, std::reduce(latest.begin(), latest.end())));
+    earlier.push_back(task.stores());
   }
   return codes;
 }

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <deque>
 #include <optional>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -55,16 +57,21 @@ Extent plan(const Graph& graph, Task& task, const Extent& previous, uint32_t lim
   return {.low = static_cast<uint32_t>(task.arena_bytes)};
 }
 
-/// Double-buffering: puts the whole task below or above the previous one, if it ends by `limit` there. Only
-/// compute µops touch a scratch, and they run in order, so the two may share one. The upper one starts
-/// at `middle` or later, which leaves room below for a task that is larger than the previous one.
-std::optional<Extent> plan_whole(Task& task, const Extent& previous, uint32_t middle, uint32_t limit) {
+/// Puts the whole task at the one of `starts` that is clear of the most tasks just before it, whose extents
+/// are `recent`. Only compute µops touch a scratch, and they run in order, so the tasks may share one.
+std::optional<Extent> plan_whole(Task& task, const std::deque<Extent>& recent,
+                                 std::span<const uint32_t> starts, uint32_t limit) {
   const uint32_t floor = task.shared_scratch, bytes = static_cast<uint32_t>(task.arena_bytes) - floor;
-  const uint32_t begin = previous.low == floor && floor + bytes <= previous.begin
-                             ? floor
-                             : std::max({previous.low, previous.end, middle});
-  if (task.operands.empty() || begin + bytes > limit) return std::nullopt;
+  const auto overtaken = [&](uint32_t begin) {
+    const auto meets = [&](const Extent& own) {
+      return begin < own.low || (begin < own.end && own.begin < begin + bytes);
+    };
+    return begin + bytes > limit ? 0 : std::ranges::find_if(recent, meets) - recent.begin();
+  };
+  const uint32_t begin = std::ranges::max(starts, {}, overtaken);
+  if (task.operands.empty() || overtaken(begin) == 0) return std::nullopt;
   task.hoisted.assign(task.operands.size(), true);
+  task.overtakes = overtaken(begin);
   task.hoisted_offset = begin;
   task.is_all_hoisted = true;
   return begin == floor ? Extent{.low = floor + bytes} : Extent{floor, begin, begin + bytes};
@@ -89,27 +96,37 @@ uint32_t free_limit(const Machine& machine, uint32_t most) {
 void hoist(const Graph& graph, const Homes& homes, const Machine& machine, std::vector<Task>& tasks) {
   struct Latest {
     const Task* task = nullptr;
-    Extent extent;
+    std::deque<Extent> extents;  // its own, and then those of the tasks that it follows closely
   };
   std::vector<Latest> latest(size_t{machine.cores} * machine.streams);
   uint32_t most = 0;
-  for (const Task& task : tasks) most = std::max(most, static_cast<uint32_t>(task.arena_bytes));
+  PerNode<uint32_t> largest(graph);
+  for (const Task& task : tasks) {
+    largest[task.root] = std::max(largest[task.root], static_cast<uint32_t>(task.arena_bytes));
+    most = std::max(most, largest[task.root]);
+  }
   const bool takes_tiles = std::ranges::any_of(tasks, &Task::takes_tiles);
   const uint32_t limit = takes_tiles ? free_limit(machine, most) : 2 * overlap_budget(machine);
-  const uint32_t middle = takes_tiles ? 0 : std::min(most, limit / 2);
   for (Task& task : tasks) {
-    Latest& previous = latest[task.core * machine.streams + task.stream];
+    auto& [previous, extents] = latest[task.core * machine.streams + task.stream];
     if (graph[task.root].shape.is_tall()) task.shared_scratch = task.scratch_bytes;
     std::optional<Extent> extent;
-    if (previous.task == nullptr) {
+    if (previous == nullptr) {
       // A stream's first task hoists nothing: it follows the previous step's last, whose extent is unknown.
       extent = Extent{.low = static_cast<uint32_t>(task.arena_bytes)};
-    } else if (follows_closely(graph, task, *previous.task)) {
+    } else if (follows_closely(graph, task, *previous)) {
+      const uint32_t buffers = takes_tiles ? 2 : std::max(buffers_for(largest[task.root], machine), 2U);
+      extents.resize(std::min<size_t>(extents.size(), buffers - 1));
+      std::vector<uint32_t> starts{task.shared_scratch};
+      for (uint32_t i = 1; !takes_tiles && i < buffers; ++i) starts.push_back(i * largest[task.root]);
+      starts.push_back(std::max(extents.front().low, extents.front().end));
       // Few rows leave spare bytes to the ring of tiles. With many, only whole slots count.
-      extent =
-          plan_whole(task, previous.extent, middle, task.shared_scratch != 0 || !takes_tiles ? limit : most);
+      extent = plan_whole(task, extents, starts, task.shared_scratch != 0 || !takes_tiles ? limit : most);
     }
-    previous = {&task, extent ? *extent : plan(graph, task, previous.extent, limit)};
+    if (!extent) extent = plan(graph, task, extents.front(), limit);
+    if (!task.is_all_hoisted) extents.clear();
+    extents.push_front(*extent);
+    previous = &task;
     if (!task.hoisted.empty() || task.shared_scratch != 0) lower(graph, homes, machine, task);
   }
 }

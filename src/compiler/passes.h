@@ -24,7 +24,7 @@ void require_constraints(const Candidate& candidate, const CompileOptions& optio
 /// A stream's tasks share one arena, so a task's operands cannot load until the previous task has stored its
 /// results. This pass moves graph inputs and small results to bytes that the previous task does not use, so
 /// that they load while it runs. One operand of each task stays where it is, and the core loses no slot.
-/// Where the arena has room for two tasks of one root, those take turns in it instead, with all that they
+/// Where the arena has room for several tasks of one root, those take turns in it instead, with all that they
 /// have.
 void hoist(const Graph& graph, const Homes& homes, const Machine& machine, std::vector<Task>& tasks);
 
@@ -48,7 +48,8 @@ struct TaskCode {
 /// Connects each bound task's memory and compute µops through the queues, and assigns its loads to flows. A
 /// *chain* is a set of loads that wait for the same thing, and it gets one flow. Tiles that wait for nothing
 /// share flow 0 across tasks and streams, so weights keep arriving while a task waits. An operand loads after
-/// the previous task's last store, or one task earlier if it is hoisted.
+/// the previous task's last store, or if it is hoisted, after that of the last task that it does not
+/// overtake.
 std::vector<TaskCode> assign_flows(const std::vector<Task>& tasks, const Program& program,
                                    const Machine& machine, const CompileOptions& options);
 

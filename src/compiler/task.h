@@ -85,12 +85,19 @@ inline uint32_t piece_budget(const Machine& machine, uint32_t stream = 0) {
   return std::clamp(machine.local_bytes - slots * kTileBytes, kTileBytes, arena_budget(machine));
 }
 
-/// In a graph that takes no tiles, the arena holds two tasks, and one loads while the other runs. This is the
-/// most that each may have. It leaves two slots, since the loads of a wide program take some.
+/// In a graph that takes no tiles, the arena holds two tasks or more, and some load while another runs. This
+/// is the most that each may have. It leaves two slots, since the loads of a wide program take some.
 inline uint32_t overlap_budget(const Machine& machine) {
   constexpr uint32_t kAmple = 6 * kTileBytes;  // a CPU's cache would not hold more
   const uint32_t room = streams_of(machine) == 1 ? machine.local_bytes - 2 * kTileBytes : 0;
   return std::max(arena_budget(machine) / 2, std::min(room / 2 / kLineBytes * kLineBytes, kAmple));
+}
+
+/// How many tasks of this size take turns in the arena of such a graph.
+inline uint32_t buffers_for(uint64_t arena_bytes, const Machine& machine) {
+  constexpr uint64_t kMost = 4;
+  return std::clamp<uint64_t>(uint64_t{2} * overlap_budget(machine) / std::max<uint64_t>(arena_bytes, 1), 1,
+                              kMost);
 }
 
 /// The tiles that a skinny GEMM holds, and the local memory that leaves it those whatever the arena takes.
@@ -153,9 +160,10 @@ struct Task {
   Value root{};
   Region region;
   uint32_t stage = 0, core = 0, stream = 0;
-  /// For each operand, whether it may load while the stream's previous task runs; empty if none may.
+  /// For each operand, whether it may load while the stream's previous tasks run; empty if none may.
   /// Those lie end to end from `hoisted_offset`.
   std::vector<bool> hoisted;
+  uint32_t overtakes = 1;  // the number of those tasks
   uint32_t hoisted_offset = 0;
   bool is_all_hoisted = false;  // so is all else that it has in the arena
   uint32_t shared_scratch = 0;  // if not zero, its scratch lies below this, and all else above
