@@ -122,6 +122,26 @@ __device__ __forceinline__ float sqrt(float x) {
   return root;
 }
 
+/// Likewise.
+__device__ __forceinline__ float divide(float a, float b) {
+  float quotient = 0;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
+/// These give NaN if either is.
+__device__ __forceinline__ float maximum(float a, float b) {
+  float larger = 0;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+__device__ __forceinline__ float minimum(float a, float b) {
+  float smaller = 0;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+  return smaller;
+}
+
 __device__ __forceinline__ float2 unpack(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }

@@ -26,7 +26,11 @@ struct Elementwise::Gpu {
                    {of(known, x.x, y.x), of(known, x.y, y.y), of(known, x.z, y.z), of(known, x.w, y.w)});
         });
       };
-      uop.variant == kAdd ? map(kAdd) : map(uop.variant);
+      if ((uop.variant == kAdd || uop.variant == kMul) && out.is_bf16 && a.is_bf16 && b.is_bf16) {
+        map_pairs(context, uop, out, a, b);
+      } else {
+        uop.variant == kAdd ? map(kAdd) : map(uop.variant);
+      }
     } else {
       for_each_cell(context, uop.rows, uop.cols, [&](uint32_t row, uint32_t col) {
         out.set(row, col, of(uop.variant, a.get(row, col), b.get(row, col)));
@@ -35,6 +39,30 @@ struct Elementwise::Gpu {
   }
 
  private:
+  /// A sum or a product of two bf16 is the same whether or not it is rounded to float32 first. A thread keeps
+  /// to its columns, and takes four rows at a time.
+  template <class Context>
+  __device__ __forceinline__ static void map_pairs(Context& context, const Elementwise& uop, const View& out,
+                                                   const View& a, const View& b) {
+    constexpr uint32_t kRows = 4, kOnes = 0x3F803F80, kMinusZeros = 0x80008000;
+    const auto of = [adds = uop.variant == kAdd](uint32_t x, uint32_t y) {
+      return ptx::pair_fma(x, adds ? kOnes : y, adds ? y : kMinusZeros);
+    };
+    const uint32_t granules = ceil_div<uint32_t>(uop.cols, 8);
+    for_each_cell(context, ceil_div<uint32_t>(uop.rows, kRows), granules,
+                  [&](uint32_t band, uint32_t granule) {
+                    const auto row = [&](uint32_t i) { return min(band * kRows + i, uop.rows - 1U); };
+                    uint4 results[kRows];
+#pragma unroll
+                    for (uint32_t i = 0; i < kRows; ++i) {
+                      const uint4 x = a.as<uint4>(row(i))[granule], y = b.as<uint4>(row(i))[granule];
+                      results[i] = {of(x.x, y.x), of(x.y, y.y), of(x.z, y.z), of(x.w, y.w)};
+                    }
+#pragma unroll
+                    for (uint32_t i = 0; i < kRows; ++i) out.as<uint4>(row(i))[granule] = results[i];
+                  });
+  }
+
   template <class Context>
   __device__ __forceinline__ static void convert(Context& context, const Elementwise& uop, const View& out,
                                                  const View& a) {

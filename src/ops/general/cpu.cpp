@@ -72,6 +72,9 @@ HEADRACE_BY_VECTOR(log(Floats<kCount> x), log_of(x.at[i]))
 HEADRACE_BY_VECTOR(tanh(Floats<kCount> x), hn::IfThenElse(hn::IsNaN(x.at[i]), x.at[i], hn::Tanh(kF32, x.at[i])))
 HEADRACE_BY_VECTOR(quick_exp2(Floats<kCount> x), vectors::quick_exp2(x.at[i]))
 HEADRACE_BY_VECTOR(quick_inverse(Floats<kCount> x), hn::Div(hn::Set(kF32, 1), x.at[i]))
+HEADRACE_BY_VECTOR(rough_quotient(Floats<kCount> a, Run b), hn::Div(a.at[i], b.at[i]))
+HEADRACE_BY_VECTOR(rough_root(Floats<kCount> x), hn::Sqrt(x.at[i]))
+HEADRACE_BY_VECTOR(rough_log(Floats<kCount> x), log_of(x.at[i]))
 HEADRACE_BY_VECTOR(keep(Floats<kCount> x, uint32_t first, uint32_t last, float fill),
                    keep_of(x.at[i], i * vectors::kLanes, first, last, fill))
 // clang-format on
@@ -109,6 +112,14 @@ void for_each_cell(op::Cpu& /*on*/, uint32_t rows, uint32_t cols, Visit visit) {
   for (uint32_t row = 0; row < rows; ++row) {
     for (uint32_t col = 0; col < cols; ++col) visit(row, col);
   }
+}
+
+template <class Run, class Of>
+HWY_INLINE void fill_quickly(op::Cpu& on, const op::CpuView& out, Of of) {
+  const uint32_t cols = on.piece.cols;
+  for_each_cell(on, on.piece.rows, ceil_div(cols, Run::kSize), [&](uint32_t row, uint32_t number) HWY_ATTR {
+    store(of(row, number * Run::kSize), out, row, number * Run::kSize, cols);
+  });
 }
 
 /// By squares of vectors. Each round takes the even and the odd elements apart, and so moves one bit of an

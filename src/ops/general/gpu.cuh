@@ -45,8 +45,8 @@ HEADRACE_BY_ELEMENT(operator-(Floats<kCount> a, Run b), a.at[i] - b.at[i])
 HEADRACE_BY_ELEMENT(operator*(Floats<kCount> a, Run b), a.at[i] * b.at[i])
 HEADRACE_BY_ELEMENT(fma(Floats<kCount> a, Run b, Run c), fmaf(a.at[i], b.at[i], c.at[i]))
 HEADRACE_BY_ELEMENT(quotient(Floats<kCount> a, Run b), general::quotient(a.at[i], b.at[i]))
-HEADRACE_BY_ELEMENT(maximum(Floats<kCount> a, Run b), general::maximum(a.at[i], b.at[i]))
-HEADRACE_BY_ELEMENT(minimum(Floats<kCount> a, Run b), general::minimum(a.at[i], b.at[i]))
+HEADRACE_BY_ELEMENT(maximum(Floats<kCount> a, Run b), ptx::maximum(a.at[i], b.at[i]))
+HEADRACE_BY_ELEMENT(minimum(Floats<kCount> a, Run b), ptx::minimum(a.at[i], b.at[i]))
 HEADRACE_BY_ELEMENT(root(Floats<kCount> x), general::root(x.at[i]))
 HEADRACE_BY_ELEMENT(abs(Floats<kCount> x), fabsf(x.at[i]))
 HEADRACE_BY_ELEMENT(exp(Floats<kCount> x), expf(x.at[i]))
@@ -54,6 +54,9 @@ HEADRACE_BY_ELEMENT(log(Floats<kCount> x), logf(x.at[i]))
 HEADRACE_BY_ELEMENT(tanh(Floats<kCount> x), tanhf(x.at[i]))
 HEADRACE_BY_ELEMENT(quick_exp2(Floats<kCount> x), ptx::exp2(x.at[i]))
 HEADRACE_BY_ELEMENT(quick_inverse(Floats<kCount> x), ptx::reciprocal(x.at[i]))
+HEADRACE_BY_ELEMENT(rough_quotient(Floats<kCount> a, Run b), ptx::divide(a.at[i], b.at[i]))
+HEADRACE_BY_ELEMENT(rough_root(Floats<kCount> x), ptx::sqrt(x.at[i]))
+HEADRACE_BY_ELEMENT(rough_log(Floats<kCount> x), __logf(x.at[i]))
 HEADRACE_BY_ELEMENT(keep(Floats<kCount> x, uint32_t first, uint32_t last, float fill),
                     i >= first && i < last ? x.at[i] : fill)
 // clang-format on
@@ -101,6 +104,27 @@ HEADRACE_HANDLER void store(Floats<kCount> run, const View& view, uint32_t row, 
 template <op::Gpu On, class Visit>
 HEADRACE_HANDLER void for_each_cell(On& on, uint32_t rows, uint32_t cols, Visit visit) {
   on.for_each_cell(rows, cols, visit);
+}
+
+/// A thread computes two runs before it stores either, so that it seldom waits for a read.
+template <class Run, op::Gpu On, class Of>
+HEADRACE_HANDLER void fill_quickly(On& on, const View& out, Of of) {
+  constexpr uint32_t kThreads = On::kWarps * On::kLanes;
+  const uint32_t cols = on.piece.cols, across = ceil_div(cols, Run::kSize), runs = on.piece.rows * across;
+  const uint32_t inverse = INT32_MAX / across + 1;  // exact for as many runs as an arena holds
+  const auto corner_of = [&](uint32_t number) {
+    const uint32_t row = __umulhi(2 * number, inverse);
+    return uint2{row, (number - row * across) * Run::kSize};
+  };
+#pragma unroll 1
+  for (uint32_t number = on.warp() * On::kLanes + on.lane(); number < runs; number += 2 * kThreads) {
+    const uint2 first = corner_of(number),
+                second = corner_of(number + kThreads < runs ? number + kThreads : number);
+    const Run of_first = of(first.x, first.y), of_second = of(second.x, second.y);
+    store(of_first, out, first.x, first.y, cols);
+    store(of_second, out, second.x, second.y, cols);
+  }
+  __syncwarp();
 }
 
 /// A thread writes a run, and neighbouring threads read neighbouring elements.

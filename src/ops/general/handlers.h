@@ -7,12 +7,14 @@
 //   Run::kSize, Run(x)                        the number of floats, a power of two; as many copies of x
 //   + - *, fma, abs, exp, log, tanh           of runs, and also all that arithmetic.h has for floats
 //   quick_exp2, quick_inverse                 right to about 22 bits, and perhaps zero for a subnormal
+//   rough_quotient, rough_root, rough_log     for bf16. The first two round to it as the exact ones do
 //   load<Run>(view, row, col, end)            `col` starts a run or a granule, and the row ends at `end`
 //   store(run, view, row, col, end)           it may also write the rest of the row's last granule
 //   keep(run, first, last, fill)              `fill` in place of the elements outside [first, last)
 //   elements_of(run).at                       as an array
 //   for_each_cell(on, rows, cols, visit)      as the member of `on`
-//   transpose<Run>(on, from, to, rows, cols)  into `rows` by `cols`
+//   fill_quickly<Run>(on, out, of)            stores `of(row, col)` for each run, and may have two copies of
+//   it transpose<Run>(on, from, to, rows, cols)  into `rows` by `cols`
 //
 // What a run holds from `end` on is arbitrary.
 
@@ -47,9 +49,10 @@ HEADRACE_HANDLER void map(auto& on, auto function, auto of) {
   const uint32_t cols = on.piece.cols;
   specialise<Run, kCommon...>(function, on.in(0).is_bf16 && on.out().is_bf16, [&](auto own, bool is_bf16) {
     const auto a = known(on.in(0), is_bf16), out = known(on.out(), is_bf16);
-    for_each_run<Run>(on, on.piece.rows, cols, [&](uint32_t row, uint32_t col) {
-      store(of(own, load<Run>(a, row, col, cols)), out, row, col, cols);
-    });
+    const auto at = [&](uint32_t row, uint32_t col) { return of(own, load<Run>(a, row, col, cols)); };
+    if (is_bf16) return fill_quickly<Run>(on, out, at);
+    for_each_run<Run>(on, on.piece.rows, cols,
+                      [&](uint32_t row, uint32_t col) { store(at(row, col), out, row, col, cols); });
   });
 }
 
@@ -94,8 +97,9 @@ HEADRACE_HANDLER Run gelu(Run x) {
   return fma(size, Run(0.5F) - quick_exp2(power), x * Run(0.5F));
 }
 
+/// With `is_bf16`, so are the operand and the result.
 template <class Run>
-HEADRACE_HANDLER Run value_of(Unary::Function function, Run x) {
+HEADRACE_HANDLER Run value_of(Unary::Function function, Run x, bool is_bf16) {
   constexpr float kLog2E = 1.442695041F;
   // 1 + tanh(y) is twice the sigmoid of 2y.
   constexpr auto kSlope = static_cast<float>(-2 * Unary::kGeluSlope * kLog2E),
@@ -112,21 +116,25 @@ HEADRACE_HANDLER Run value_of(Unary::Function function, Run x) {
     }
     case Unary::kTanh: return tanh(x);
     case Unary::kExp: return exp(x);
-    case Unary::kLog: return log(x);
+    case Unary::kLog: return Run::kSize > 1 && is_bf16 ? rough_log(x) : log(x);
     case Unary::kAbs: return abs(x);
     default:
+      if (Run::kSize > 1 && is_bf16) {
+        if (function != Unary::kReciprocal) x = rough_root(x);
+        return function == Unary::kSqrt ? x : rough_quotient(Run(1), x);
+      }
       if (function != Unary::kReciprocal) x = root(x);
       return function == Unary::kSqrt ? x : quotient(Run(1), x);
   }
 }
 
 template <class Run>
-HEADRACE_HANDLER Run value_of(Binary::Function function, Run a, Run b) {
+HEADRACE_HANDLER Run value_of(Binary::Function function, Run a, Run b, bool are_bf16 = false) {
   switch (function) {
     case Binary::kAdd: return a + b;
     case Binary::kSub: return a - b;
     case Binary::kMul: return a * b;
-    case Binary::kDiv: return quotient(a, b);
+    case Binary::kDiv: return Run::kSize > 1 && are_bf16 ? rough_quotient(a, b) : quotient(a, b);
     case Binary::kMaximum: return maximum(a, b);
     default: return minimum(a, b);
   }
@@ -141,8 +149,9 @@ HEADRACE_HANDLER Real value_of(Reduce::Function function, Real a, Real b) {
 
 template <class Run>
 HEADRACE_HANDLER void handle(const Unary& op, auto& on) {
+  const bool is_bf16 = on.in(0).is_bf16 && on.out().is_bf16;
   map<Run, Unary::kGelu, Unary::kGeluTanh, Unary::kSilu, Unary::kRelu>(
-      on, op.function, [](Unary::Function function, Run x) { return value_of(function, x); });
+      on, op.function, [=](Unary::Function function, Run x) { return value_of(function, x, is_bf16); });
 }
 
 template <class Run>
@@ -162,12 +171,14 @@ template <class Run>
 HEADRACE_HANDLER void handle(const Binary& op, auto& on) {
   const auto a = on.in(0), b = on.in(1), out = on.out();
   const uint32_t cols = on.piece.cols;
+  const bool are_bf16 = a.is_bf16 && b.is_bf16 && out.is_bf16;
   for_each_run<Run>(on, on.piece.rows, cols, [&](uint32_t row, uint32_t col) {
     const auto run_of = [&](const auto& side, uint8_t repeats) {
       const uint32_t own = (repeats & Binary::kRow) != 0 ? 0 : row;
       return (repeats & Binary::kCol) != 0 ? Run(side.get(own, 0)) : load<Run>(side, own, col, cols);
     };
-    store(value_of(op.function, run_of(a, op.a_repeats), run_of(b, op.b_repeats)), out, row, col, cols);
+    store(value_of(op.function, run_of(a, op.a_repeats), run_of(b, op.b_repeats), are_bf16), out, row, col,
+          cols);
   });
 }
 
@@ -177,25 +188,35 @@ HEADRACE_HANDLER void normalise(const LayerNorm& op, auto& on, bool is_bf16) {
   const auto x = known(on.in(0), is_bf16), weight = known(on.in(1), is_bf16), bias = known(on.in(2), is_bf16),
              out = known(on.out(), is_bf16);
   const Region piece = on.piece;
+  const float inverse = quotient(1, static_cast<float>(op.width));
   auto team = team_for(on, piece.rows);
   team.for_each_line([&](uint32_t row) {
     const auto at = [&](uint32_t col) { return load<Run>(x, row, col, op.width); };
     const auto mean_of = [&](uint32_t call, auto term) {
       const float sum = fold<Run>(team, call, 0, op.width, 0, term, [](auto a, auto b) { return a + b; });
-      return quotient(sum, static_cast<float>(op.width));
+      return is_bf16 ? sum * inverse : quotient(sum, static_cast<float>(op.width));
     };
     const Run mean(mean_of(0, at));
     const float variance = mean_of(1, [&](uint32_t col) {
       const Run deviation = at(col) - mean;
       return deviation * deviation;
     });
-    const Run scale(quotient(1, root(variance + op.eps)));
-    const uint32_t end = team.is_idle() ? 0 : piece.cols;
-    HEADRACE_UNROLL("unroll 1")
-    for (uint32_t col = team.rank() * Run::kSize; col < end; col += team.size() * Run::kSize) {
+    const Run scale = is_bf16 ? quick_inverse(rough_root(Run(variance + op.eps)))
+                              : Run(quotient(1, root(variance + op.eps)));
+    const uint32_t end = team.is_idle() ? 0 : piece.cols, stride = team.size() * Run::kSize;
+    const auto result = [&](uint32_t col) {
       const Run normal = (at(piece.col + col) - mean) * scale;
-      store(fma(normal, load<Run>(weight, 0, col, end), load<Run>(bias, 0, col, end)), out, row, col, end);
+      return fma(normal, load<Run>(weight, 0, col, end), load<Run>(bias, 0, col, end));
+    };
+    uint32_t col = team.rank() * Run::kSize;
+    HEADRACE_UNROLL("unroll 1")
+    for (; is_bf16 && col + stride < end; col += 2 * stride) {
+      const Run first = result(col), second = result(col + stride);
+      store(first, out, row, col, end);
+      store(second, out, row, col + stride, end);
     }
+    HEADRACE_UNROLL("unroll 1")
+    for (; col < end; col += stride) store(result(col), out, row, col, end);
     team.converge();
   });
 }
@@ -240,11 +261,12 @@ HEADRACE_HANDLER void reduce_across(const Reduce& op, auto& on, const auto& a, a
 
 template <class Run>
 HEADRACE_HANDLER void handle(const Reduce& op, auto& on) {
-  specialise<Run, Reduce::kSum>(op.function, on.in(0).is_bf16, [&](Reduce::Function function, bool is_bf16) {
-    const auto a = known(on.in(0), is_bf16);
-    const auto combine = [&](auto x, auto y) { return value_of(function, x, y); };
-    op.axis == 0 ? reduce_down<Run>(op, on, a, combine) : reduce_across<Run>(op, on, a, combine);
-  });
+  specialise<Run, Reduce::kSum, Reduce::kMax, Reduce::kMin>(
+      op.function, on.in(0).is_bf16, [&](Reduce::Function function, bool is_bf16) {
+        const auto a = known(on.in(0), is_bf16);
+        const auto combine = [&](auto x, auto y) { return value_of(function, x, y); };
+        op.axis == 0 ? reduce_down<Run>(op, on, a, combine) : reduce_across<Run>(op, on, a, combine);
+      });
 }
 
 template <class Run>

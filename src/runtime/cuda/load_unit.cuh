@@ -105,8 +105,10 @@ class LoadUnit : MemoryUnit<Build, AwaitCopies<Build::kWide>> {
     // A core's arena is smaller than the most bytes that a barrier can expect.
     ptx::Mbarrier& landed = queues().landed[request_.entry];
     ptx::as_one([&] { start_entry(queues(), request_.entry).arrive_and_expect(fields().rows * row_bytes); });
+    const ptx::CachePolicy policy =
+        ptx::cache_policy(Build::kManyRows && tensor_.read_once && fields().rows > 1);
     for_each_row([&](uint32_t row, const std::byte* start) {
-      ptx::copy_bytes(this->place_row(row), start, row_bytes, landed, ptx::cache_policy(false));
+      ptx::copy_bytes(this->place_row(row), start, row_bytes, landed, policy);
     });
   }
 
