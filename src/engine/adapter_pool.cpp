@@ -73,7 +73,7 @@ void AdapterPool::load(const Adapters& needed) {
     }
     const std::vector<int32_t> pages(free_pages_.end() - count, free_pages_.end());
     write(*adapter, pages);
-    free_pages_.resize(free_pages_.size() - count);
+    free_pages_.erase(free_pages_.end() - count, free_pages_.end());
     residents_[id] = {pages, clock_};
   }
 }
