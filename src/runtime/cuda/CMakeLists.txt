@@ -1,7 +1,7 @@
-set(decode_kernels kernels/decode.cu kernels/decode_traced.cu kernels/decode_ranks.cu)
+set(decode_kernels kernels/decode.cu kernels/decode_traced.cu)
 set(larger_kernels kernels/decode_split.cu kernels/decode_split_traced.cu kernels/batch.cu kernels/batch_traced.cu
   kernels/wide.cu kernels/wide_split.cu kernels/wide_traced.cu kernels/wide_split_traced.cu
-  kernels/batch_ranks.cu kernels/wide_ranks.cu)
+  kernels/decode_ranks.cu kernels/batch_ranks.cu kernels/wide_ranks.cu)
 if(NOT HEADRACE_TRACED_KERNELS)
   list(FILTER decode_kernels EXCLUDE REGEX traced)
   list(FILTER larger_kernels EXCLUDE REGEX traced)
@@ -18,5 +18,5 @@ set_property(TARGET headrace_cuda PROPERTY CUDA_COMPILER_LAUNCHER
 # The packer rounds as the CPU's does, so that both back ends hold the same weights.
 set_source_files_properties(service_kernels.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 # The larger kernels keep a few words of the interpreter on the stack, and their µops are too long to notice. No model
-# decodes on two streams.
+# decodes on two streams. The decode kernel for ranks keeps four words there.
 set_source_files_properties(${larger_kernels} PROPERTIES COMPILE_DEFINITIONS HEADRACE_MAY_SPILL)

@@ -117,8 +117,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   // Half of the warps are the memory core, and they lend the compute core some of their registers.
   constexpr uint32_t kWideRegisters = Build::kStreams == 1 ? 200 : 176;
-  constexpr uint32_t kDecodeRegisters =
-      Build::kManyRows || (Build::kStreams != 1 && Build::kTraced) ? 152 : 144;
+  constexpr uint32_t kDecodeRegisters = Build::kStreams != 1 && !Build::kTraced ? 144 : 152;
   constexpr uint32_t kComputeRegisters = Build::kWide ? kWideRegisters : kDecodeRegisters,
                      kMemoryRegisters = 256 - kComputeRegisters;
   static_assert(kBlockThreads == 2 * kComputeWarps * kWarpSize &&
