@@ -256,11 +256,13 @@ class Tiler {
   }
 
   /// A task of the wide kernel has a fixed cost of microseconds, and the tensor cores can spare one more
-  /// slot.
+  /// slot, unless the machine has few.
   uint32_t budget_beside_tiles(const Cut& cut) const {
     const uint32_t budget = piece_budget(machine_, cut.stream);
-    return has_panels_ && !machine_.is_split() ? std::min(budget + kTileBytes, arena_budget(machine_))
-                                               : budget;
+    const uint32_t larger = std::min(budget + kTileBytes, arena_budget(machine_));
+    constexpr uint32_t kEnoughSlots = 8;
+    return has_panels_ && !machine_.is_split() && slots_beside(larger, machine_) >= kEnoughSlots ? larger
+                                                                                                 : budget;
   }
 
   /// The arena for a task of a tall result, of which a worker gets `rounds`. Large tasks spread their fixed
