@@ -80,7 +80,8 @@ struct AttentionSpan::Gpu : private Attention::Gpu {
       const uint32_t finite = finite_rows<kHead, kType>(context.view(uop.v), uop.fresh, lane),
                      read = max(finite, 1U);
       const auto masked = [&](uint32_t key, uint32_t seen, float score) {
-        return key >= seen ? -INFINITY : (key < finite ? score : NAN);
+        const float own = key < finite ? score : NAN;
+        return key >= seen ? -INFINITY : own;
       };
       float4 dots[]{warp.dots_of(rows_of(uop.k), 0, 0, read)};
       warp.absorb(dots, rows_of(uop.v), 0, 0, read, [&](uint32_t key, float2 scores) {

@@ -48,7 +48,7 @@ struct Elementwise::Gpu {
     const auto of = [adds = uop.variant == kAdd](uint32_t x, uint32_t y) {
       return ptx::pair_fma(x, adds ? kOnes : y, adds ? y : kMinusZeros);
     };
-    const uint32_t granules = ceil_div<uint32_t>(uop.cols, 8);
+    const auto granules = ceil_div<uint32_t>(uop.cols, 8);
     for_each_cell(context, ceil_div<uint32_t>(uop.rows, kRows), granules,
                   [&](uint32_t band, uint32_t granule) {
                     const auto row = [&](uint32_t i) { return min(band * kRows + i, uop.rows - 1U); };

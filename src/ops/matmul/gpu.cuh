@@ -15,7 +15,7 @@ struct Matmul::Gpu {
   template <class Context>
   __device__ __forceinline__ static void run(Context& context, const Matmul& uop) {
     float sums[2 * kPanelSums] = {};
-    if constexpr (Context::kWarps != kComputeWarps) {
+    if constexpr (Context::kWarps != kComputeWarps) {  // NOLINT(bugprone-branch-clone): it lacks the rest
       multiply_rows(context, uop, sums);
     } else if (is_skipped(context, uop)) {
       context.await_tiles(0, 1 + uop.weight_panels());

@@ -80,13 +80,13 @@ struct RmsNorm::Gpu {
       const uint32_t place = done + context.warp() * kPairCols, own = min(place, cols - kPairCols);
       const uint32_t ahead = own < first_cols ? 0 : 2;
       const Uop words[]{context.uop(ahead), context.uop(ahead + 1)};
-      const auto& uop = words[0].as<RmsNorm>();
+      const auto& uop = words[0].template as<RmsNorm>();
       const uint32_t col = own - (ahead == 0 ? 0 : first_cols) + 2 * context.lane(), start = col & -uop.group;
       const View x = context.view(uop.x);
       const PairAt pair(x, 0, col), weights(context.view(uop.weight), 0, col - start);
       const uint32_t chunk = AnyChunk::kCols * context.lane();
       const auto* const fours = ptx::kept_shared(x.as<float4>() + (start + chunk) / AnyChunk::kCols);
-      ResultPair result(context, words[1].as<Epilogue>(), 0, col);
+      ResultPair result(context, words[1].template as<Epilogue>(), 0, col);
       const float inverse = ptx::reciprocal(static_cast<float>(uop.group)), offset = uop.plus_one ? 1 : 0;
       context.await_operands();
 
